@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.22)
+project(attnd VERSION 0.1.0 LANGUAGES C CXX)
+
+include(cmake/Settings.cmake)
+
+add_subdirectory(kernels)
+add_subdirectory(bench)
+
+if(ATTND_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

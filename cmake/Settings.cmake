@@ -1,0 +1,32 @@
+# Options and compiler settings, shared by the whole project and by a build of kernels/ alone.
+include_guard(GLOBAL)
+
+set(ATTND_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO if there is an nvcc")
+set(ATTND_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+option(ATTND_BUILD_TESTS "Build the tests" ON)
+
+get_filename_component(ATTND_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/bin")
+
+find_program(ATTND_CCACHE ccache)
+if(ATTND_CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${ATTND_CCACHE}")
+  set(CMAKE_CUDA_COMPILER_LAUNCHER "${ATTND_CCACHE}")
+endif()
+
+# Designated initialisers leave out fields that have defaults, on purpose.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+if(ATTND_SANITIZE)
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${ATTND_SANITIZE};-fno-sanitize-recover=all>"
+    "$<$<COMPILE_LANGUAGE:CXX>:-fno-omit-frame-pointer>")
+  add_link_options("-fsanitize=${ATTND_SANITIZE}")
+endif()

@@ -1,0 +1,103 @@
+// A device that holds memory and computes attention.
+//
+// Work is queued on one of three lanes. Each lane runs its work in order, and events order work
+// between lanes, so that copies can overlap kernels. The CPU backend does each piece of work before
+// the call that queues it returns.
+//
+// A result depends on its own sequence alone: it has the same bits in any batch.
+//
+// Thread safety: the const methods, and an Event's methods, may be called from any thread. The
+// others must be called by one thread at a time.
+//
+// Errors: work that was admitted fails only if the device does. Such an error is kInternal, and the
+// backend is of no further use.
+
+#ifndef ATTND_KERNELS_BACKEND_H_
+#define ATTND_KERNELS_BACKEND_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/calls.h"
+
+namespace attnd {
+
+struct DeviceInfo {
+  std::string device;     // "cpu" or "cuda:N".
+  std::string name;       // The model of the processor or GPU.
+  std::string code_path;  // "cpu", "hopper" or "plain".
+  bool is_gpu = false;  // If not, both kinds of memory are the same, and need no copy between them.
+};
+
+enum class MemoryKind : uint8_t { kDevice, kPinnedHost };
+
+// Uninitialised, aligned to kPageAlignment, and freed on destruction.
+using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+enum class Lane : uint8_t { kCopyIn, kCompute, kCopyOut };
+
+// A point in a lane's work. It can be recorded again once nothing waits on it.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  // Whether the lane has come this far.
+  virtual absl::StatusOr<bool> Reached() const = 0;
+  // Blocks until it has.
+  virtual absl::Status Wait() const = 0;
+  // The time between two events that were both reached.
+  virtual absl::StatusOr<double> SecondsSince(const Event& earlier) const = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  // Device memory that Allocate could still hand out.
+  virtual absl::StatusOr<int64_t> FreeBytes() const = 0;
+
+  // These two are slow, and belong to start-up. Too large a size is ResourceExhausted.
+  virtual absl::StatusOr<Memory> Allocate(MemoryKind kind, int64_t bytes) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Event>> NewEvent() = 0;
+
+  virtual absl::Status Record(Lane lane, Event& event) = 0;
+  // Holds back the lane's later work until the event is reached.
+  virtual absl::Status Await(Lane lane, const Event& event) = 0;
+  // Between any two kinds of memory. With host memory that isn't pinned it may block.
+  virtual absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) = 0;
+  virtual absl::Status Fill(Lane lane, std::byte* to, uint8_t value, int64_t bytes) = 0;
+
+  // ResourceExhausted if one of the call's sequences is too big for the backend's scratch memory.
+  // This reads no pointer and no page, so it can come before anything is allocated or changed.
+  // Sequences that were admitted apart can be run together.
+  virtual absl::Status Admit(const ForwardCall& call) const = 0;
+  virtual absl::Status Admit(const StepCall& call) const = 0;
+
+  // Queue admitted work on Lane::kCompute.
+  virtual absl::Status Forward(const ForwardCall& call) = 0;
+  virtual absl::Status Step(const StepCall& call) = 0;
+};
+
+struct BackendOptions {
+  // The most that one launch may take for block maps, block lists and partial results. A GPU
+  // reserves it at start.
+  int64_t scratch_bytes = int64_t{1} << 30;
+  // On a GPU, use the plain fp32 kernels even where there are tuned ones.
+  bool plain_kernels = false;
+};
+
+// `device` is "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one and else the
+// CPU. A GPU that is not there, or a build without CUDA, is FailedPrecondition.
+absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device,
+                                                     const BackendOptions& options = {});
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_BACKEND_H_

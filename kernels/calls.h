@@ -1,0 +1,92 @@
+// The work that a Backend takes: attention over plain tensors, or a step over pages.
+//
+// Pointers are to device memory, aligned to kTensorAlignment, and must stay valid until the work
+// has run. Vectors and spans are host memory, which a backend has finished with when its method
+// returns.
+
+#ifndef ATTND_KERNELS_CALLS_H_
+#define ATTND_KERNELS_CALLS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/geometry.h"
+#include "kernels/operator.h"
+
+namespace attnd {
+
+inline constexpr int64_t kTensorAlignment = 16;
+
+// The tokens of all a call's sequences, back to back, as [tokens, heads, dim].
+struct PackedTensors {
+  const std::byte* q = nullptr;
+  const std::byte* k = nullptr;
+  const std::byte* v = nullptr;
+  std::byte* out = nullptr;
+  float* lse = nullptr;  // Null if not wanted.
+};
+
+struct SequenceLengths {
+  int32_t queries = 0;
+  int32_t keys = 0;
+};
+
+// The keys [start, end).
+struct KeyRange {
+  int32_t start = 0;
+  int32_t end = 0;
+};
+
+// A stateless call. CheckForward, in kernels/check.h, makes one from a caller's tensors.
+struct ForwardCall {
+  Operator op;
+  Geometry geometry;
+  std::vector<SequenceLengths> sequences;
+  PackedTensors tensors;
+
+  // dense: this many ranges for each query, 0 to 2, each within its sequence's keys.
+  int32_t ranges_per_query = 0;
+  std::vector<KeyRange> key_ranges;
+
+  // block_sparse, whose sequences all have the same lengths: [heads, query blocks, key blocks] for
+  // each sequence, or one such map for all.
+  const uint8_t* block_map = nullptr;
+  bool block_map_is_shared = false;
+  std::vector<int32_t> block_sizes;  // Empty if every block is full.
+};
+
+// One session's layer, as a step finds it once the pages for its new tokens are in place.
+struct PagedSequence {
+  int32_t queries = 0;     // Zero to store only.
+  int32_t new_tokens = 0;  // Zero to attend only. They are the last of `length`.
+  int32_t length = 0;
+
+  // The pool offset of each page that is held, in token order, up to the page of the last token.
+  // The `dropped_pages` that follow the sinks' CeilDiv(sink_tokens, kPageTokens) pages have left
+  // the window and are not listed: the step must neither write nor see them. Slots that were never
+  // written, or lie past `length`, may hold anything.
+  absl::Span<const int64_t> pages;
+  int32_t dropped_pages = 0;
+};
+
+// Writes each sequence's new keys and values to its pages, and then attends over the pages.
+struct StepCall {
+  Operator op;  // Passes CheckSessionOperator.
+  Geometry geometry;
+  absl::Span<std::byte> pool;  // Device memory from Backend::Allocate, whole.
+  std::vector<PagedSequence> sequences;
+  PackedTensors tensors;
+
+  // Null, or new keys for the sinks of every sequence, which are no shorter than their sinks:
+  // [sequences, sink_tokens, kv_heads, key_dim].
+  const std::byte* sink_k = nullptr;
+};
+
+// The size of a page of a layer with this operator and geometry.
+int64_t PageBytes(const Operator& op, const Geometry& geometry);
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_CALLS_H_

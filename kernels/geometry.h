@@ -1,0 +1,61 @@
+// The shape of one token, and of a page of tokens. Safe to include from device code.
+
+#ifndef ATTND_KERNELS_GEOMETRY_H_
+#define ATTND_KERNELS_GEOMETRY_H_
+
+#include <cstdint>
+
+#include "kernels/dtype.h"
+#include "kernels/host_device.h"
+
+namespace attnd {
+
+inline constexpr int32_t kMaxDim = 512;
+inline constexpr int32_t kMaxHeads = 1024;
+// Of a sequence, and of a whole call. It leaves room to add two positions in 32 bits.
+inline constexpr int32_t kMaxTokens = 1'000'000'000;
+
+// Keys are stored, fetched and masked in blocks of this many tokens. A page holds one block.
+inline constexpr int32_t kPageTokens = 64;
+// A page's offset in the pool is a multiple of this, and so is its size.
+inline constexpr int64_t kPageAlignment = 512;
+
+struct Geometry {
+  DType dtype = DType::kBFloat16;
+  int32_t query_heads = 0;
+  int32_t kv_heads = 0;
+  int32_t key_dim = 0;
+  int32_t value_dim = 0;
+
+  // Query heads that share a key head.
+  ATTND_HOST_DEVICE int32_t group() const { return query_heads / kv_heads; }
+
+  // Bytes that one token takes in each tensor.
+  ATTND_HOST_DEVICE int64_t q_bytes() const { return Bytes(query_heads, key_dim); }
+  ATTND_HOST_DEVICE int64_t k_bytes() const { return Bytes(kv_heads, key_dim); }
+  ATTND_HOST_DEVICE int64_t v_bytes() const { return Bytes(kv_heads, value_dim); }
+  ATTND_HOST_DEVICE int64_t out_bytes() const { return Bytes(query_heads, value_dim); }
+  ATTND_HOST_DEVICE int64_t lse_bytes() const { return int64_t{4} * query_heads; }
+
+  // A page is keys [kv_heads, 64, key_dim], then values [kv_heads, 64, value_dim], and then, in a
+  // hierarchical layer, the mean keys, float32 [kv_heads, key_dim]. These are one head's offsets.
+  ATTND_HOST_DEVICE int64_t PageKeys(int32_t head) const {
+    return kPageTokens * Bytes(head, key_dim);
+  }
+  ATTND_HOST_DEVICE int64_t PageValues(int32_t head) const {
+    return PageKeys(kv_heads) + kPageTokens * Bytes(head, value_dim);
+  }
+  ATTND_HOST_DEVICE int64_t PageMean(int32_t head) const {
+    return PageValues(kv_heads) + int64_t{4} * head * key_dim;
+  }
+
+  ATTND_HOST_DEVICE int64_t Bytes(int32_t heads, int32_t dim) const {
+    return int64_t{SizeOf(dtype)} * heads * dim;
+  }
+
+  bool operator==(const Geometry&) const = default;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_GEOMETRY_H_

@@ -1,0 +1,76 @@
+// The operators and their parameters. proto/attnd/v1/operator.proto says what each field means.
+
+#ifndef ATTND_KERNELS_OPERATOR_H_
+#define ATTND_KERNELS_OPERATOR_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "absl/status/status.h"
+
+namespace attnd {
+
+// The latest `tokens` keys and the first `sink_tokens`, or every key if `tokens` is zero.
+struct Window {
+  int32_t tokens = 0;
+  int32_t sink_tokens = 0;
+
+  bool operator==(const Window&) const = default;
+};
+
+struct Dense {
+  bool causal = false;
+  Window window;
+  double softcap = 0;
+
+  bool operator==(const Dense&) const = default;
+};
+
+struct BlockSparse {
+  int32_t block_size = 64;
+
+  bool operator==(const BlockSparse&) const = default;
+};
+
+struct Hierarchical {
+  double keep_ratio = 1;
+  int32_t block_size = 64;
+  int32_t frame_tokens = 1536;
+  int32_t keep_frames = 6;
+  int32_t sink_frames = 0;
+  int32_t near_frames = 0;
+  Window window;
+
+  bool operator==(const Hierarchical&) const = default;
+};
+
+struct Operator {
+  std::variant<Dense, BlockSparse, Hierarchical> kind;
+  std::optional<double> scale;
+
+  bool operator==(const Operator&) const = default;
+};
+
+// "dense", "block_sparse" and so on.
+std::string KindName(const Operator& op);
+
+// The operator's window; an empty one if its kind has none.
+Window WindowOf(const Operator& op);
+
+// The earliest key, sinks aside, that the last `queries` of `keys` tokens can see.
+int64_t FirstKeyInWindow(const Operator& op, int64_t queries, int64_t keys);
+
+// InvalidArgument, naming the field, unless every parameter is in range.
+absl::Status CheckOperator(const Operator& op);
+
+// The same, and also unless a session's layer can have this operator.
+absl::Status CheckSessionOperator(const Operator& op);
+
+// The number of tokens that a step which stores must be a multiple of.
+int32_t StepGranule(const Operator& op);
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_OPERATOR_H_

@@ -1,0 +1,43 @@
+// Element types and non-owning views of dense, row-major tensors.
+
+#ifndef ATTND_KERNELS_TENSOR_H_
+#define ATTND_KERNELS_TENSOR_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "kernels/dtype.h"
+
+namespace attnd {
+
+using Shape = absl::InlinedVector<int64_t, 4>;
+
+// "bfloat16", "int32" and so on.
+std::string DTypeName(DType dtype);
+
+// "[1, 128, 12, 64]".
+std::string ShapeString(absl::Span<const int64_t> shape);
+
+// The size of the tensor called `name`, or InvalidArgument if a dimension is negative or the
+// product of those that aren't zero overflows.
+absl::StatusOr<int64_t> TensorBytes(std::string_view name, DType dtype,
+                                    absl::Span<const int64_t> shape);
+
+// A tensor in host memory that someone else owns. Its bytes need no alignment.
+struct TensorView {
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  absl::Span<const std::byte> bytes;
+};
+
+// InvalidArgument unless the tensor's bytes are exactly those that its type and shape call for.
+absl::Status CheckBytes(std::string_view name, const TensorView& tensor);
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_TENSOR_H_
