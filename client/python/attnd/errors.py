@@ -1,0 +1,90 @@
+"""The exceptions for calls that failed. A call that the server refuses changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+
+from attnd import _wire
+from attnd.v1 import attention_service_pb2
+
+
+class AttndError(Exception):
+    """A failed call, with the server's message.
+
+    `reason` and `metadata` are those of the status's `google.rpc.ErrorInfo`. They are empty if the
+    failure didn't come from the server, as when it can't be reached.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        code: grpc.StatusCode = grpc.StatusCode.UNKNOWN,
+        reason: str = "",
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.reason = reason
+        self.metadata = dict(metadata or {})
+
+
+class InvalidArgumentError(AttndError, ValueError):
+    """The request is wrong, whatever the server's state."""
+
+
+class NotFoundError(AttndError):
+    """The session was deleted, has expired, or never existed."""
+
+
+class FailedPreconditionError(AttndError):
+    """The step doesn't fit its session: a wrong position, or a late duplicate."""
+
+
+class ResourceExhaustedError(AttndError):
+    """The request is too big, or the server is full. Its sessions stay usable."""
+
+
+class UnavailableError(AttndError):
+    """The server can't be reached just now. This is the only error that invites a plain retry."""
+
+
+_CLASSES: dict[grpc.StatusCode, type[AttndError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidArgumentError,
+    grpc.StatusCode.NOT_FOUND: NotFoundError,
+    grpc.StatusCode.FAILED_PRECONDITION: FailedPreconditionError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
+    grpc.StatusCode.UNAVAILABLE: UnavailableError,
+}
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+def from_refusal(refusal: attention_service_pb2.Refusal) -> AttndError:
+    code = _CODES.get(refusal.code, grpc.StatusCode.UNKNOWN)
+    return _CLASSES.get(code, AttndError)(refusal.message, code, refusal.reason, refusal.metadata)
+
+
+def from_rpc(failure: grpc.RpcError, address: str) -> AttndError:
+    code, message = failure.code(), failure.details() or ""
+    trailers: Any = failure.trailing_metadata() or ()
+    reason, metadata = _read_error_info(dict(trailers).get("grpc-status-details-bin", b""))
+    if not reason and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        code = grpc.StatusCode.UNAVAILABLE
+        message = f"No answer from {address}. Is attnd running there? gRPC says: {message}"
+    return _CLASSES.get(code, AttndError)(message, code, reason, metadata)
+
+
+def _read_error_info(status: bytes) -> tuple[str, dict[str, str]]:
+    """Reads a `google.rpc.Status` by field number, which spares users Google's common protos."""
+    for detail in _wire.values(memoryview(status), 3):
+        if _text(detail, 1).endswith("/google.rpc.ErrorInfo"):
+            for info in _wire.values(detail, 2):
+                return _text(info, 1), {_text(x, 1): _text(x, 2) for x in _wire.values(info, 3)}
+    return "", {}
+
+
+def _text(message: memoryview, number: int) -> str:
+    return b"".join(_wire.values(message, number)).decode(errors="replace")

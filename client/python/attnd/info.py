@@ -1,0 +1,85 @@
+"""What a server says about itself and its sessions."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from attnd.layer import Layer
+from attnd.v1 import attention_service_pb2, session_pb2
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Requests beyond these are refused."""
+
+    max_message_bytes: int
+    max_call_bytes: int
+    max_tokens: int
+    max_heads: int
+    max_dim: int
+    max_layers: int
+    max_sessions: int
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    version: str
+    replica: str
+    device: str
+    device_name: str
+    code_path: str
+    pool_bytes: int
+    pool_free_bytes: int
+    sessions: int
+    limits: Limits
+
+    @staticmethod
+    def from_proto(message: attention_service_pb2.GetServerInfoResponse) -> ServerInfo:
+        fields = _fields(ServerInfo, message)
+        fields["limits"] = Limits(**_fields(Limits, message.limits))
+        return ServerInfo(**fields)
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """A step at `length` appends, and one at `previous_start` replaces the last."""
+
+    spec: Layer
+    length: int
+    previous_start: int
+    serial: int
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    """`layers` is empty in a listing. `ttl` and `idle` are in seconds."""
+
+    id: str
+    layers: tuple[LayerInfo, ...]
+    layer_count: int
+    tokens: int
+    pool_bytes: int
+    ttl: float
+    idle: float
+
+    @staticmethod
+    def from_proto(message: session_pb2.Session) -> SessionInfo:
+        layers = tuple(
+            LayerInfo(Layer.from_proto(x.spec), x.length, x.previous_start, x.serial)
+            for x in message.layers
+        )
+        return SessionInfo(
+            id=message.id,
+            layers=layers,
+            layer_count=message.layer_count,
+            tokens=message.tokens,
+            pool_bytes=message.pool_bytes,
+            ttl=message.ttl.ToNanoseconds() / 1e9,
+            idle=message.idle.ToNanoseconds() / 1e9,
+        )
+
+
+def _fields(cls: type[Limits | ServerInfo], message: object) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in dataclasses.fields(cls)}

@@ -1,0 +1,46 @@
+"""The operator and shape of one layer of a session."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+
+from attnd import _arrays, operators
+from attnd.operators import Operator
+from attnd.v1 import session_pb2
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`dtype` is float32, float16 or bfloat16: a name, a NumPy type or a PyTorch type.
+
+    `kv_heads` defaults to `query_heads`, and `value_dim` to `key_dim`.
+    """
+
+    op: Operator
+    _: KW_ONLY
+    dtype: _arrays.DType
+    query_heads: int
+    key_dim: int
+    kv_heads: int | None = None
+    value_dim: int | None = None
+
+    def to_proto(self) -> session_pb2.LayerSpec:
+        return session_pb2.LayerSpec(
+            op=operators.encode(self.op),
+            dtype=_arrays.data_type("The layer", self.dtype),
+            query_heads=self.query_heads,
+            kv_heads=self.kv_heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+        )
+
+    @staticmethod
+    def from_proto(message: session_pb2.LayerSpec) -> Layer:
+        return Layer(
+            Operator.from_proto(message.op),
+            dtype=_arrays.NAMES[message.dtype],
+            query_heads=message.query_heads,
+            kv_heads=message.kv_heads or message.query_heads,
+            key_dim=message.key_dim,
+            value_dim=message.value_dim or message.key_dim,
+        )

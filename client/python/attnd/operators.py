@@ -1,0 +1,85 @@
+"""Which attention to compute. The fields are those of proto/attnd/v1/operator.proto."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from attnd.v1 import operator_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operator:
+    """The base of all operators. `scale` multiplies the scores, and defaults to 1 / sqrt(dim)."""
+
+    kind: ClassVar[str]
+    scale: float | None = None
+
+    def to_proto(self) -> operator_pb2.Operator:
+        parameters = dict(vars(self))
+        try:
+            return operator_pb2.Operator(scale=parameters.pop("scale"), **{self.kind: parameters})
+        except (TypeError, ValueError) as problem:
+            raise ValueError(f"{self} has a field of the wrong type or size: {problem}") from None
+
+    @staticmethod
+    def from_proto(message: operator_pb2.Operator) -> Operator:
+        kind = message.WhichOneof("kind")
+        if kind not in _KINDS:
+            raise ValueError("The server uses an operator that this client lacks. Upgrade attnd.")
+        parameters = {field.name: value for field, value in getattr(message, kind).ListFields()}
+        scale = message.scale if message.HasField("scale") else None
+        return _KINDS[kind](scale=scale, **parameters)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dense(Operator):
+    """Every key, or with `window` the latest ones and the first `sink_tokens`.
+
+    With `causal` the window ends at each query; without, all queries share the last one.
+    With `softcap`, a scaled score s becomes softcap * tanh(s / softcap).
+    """
+
+    kind = "dense"
+    causal: bool = False
+    window: int = 0
+    sink_tokens: int = 0
+    softcap: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSparse(Operator):
+    """The blocks that the call's `block_map` marks. Stateless and unpacked calls only."""
+
+    kind = "block_sparse"
+    block_size: int = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hierarchical(Operator):
+    """Light Forcing: each block of queries picks past frames, then the best key blocks in them.
+
+    It picks `keep_frames` frames, always with the first `sink_frames` and the last `near_frames`,
+    and attends `keep_ratio` of all key blocks. With `window`, only that many of the latest keys
+    exist, and the first `sink_tokens`.
+    """
+
+    kind = "hierarchical"
+    keep_ratio: float
+    block_size: int = 64
+    frame_tokens: int = 1536
+    keep_frames: int = 6
+    sink_frames: int = 0
+    near_frames: int = 0
+    window: int = 0
+    sink_tokens: int = 0
+
+
+_KINDS: dict[str, type[Operator]] = {cls.kind: cls for cls in Operator.__subclasses__()}
+
+
+def encode(op: Operator) -> operator_pb2.Operator:
+    """`op` as a message, or a TypeError that says what an operator is."""
+    if not isinstance(op, Operator):
+        raise TypeError(f"op is {op!r}, not an operator such as attnd.Dense(causal=True).")
+    return op.to_proto()
