@@ -4,10 +4,29 @@ project(attnd_kernels LANGUAGES CXX)
 include("${CMAKE_CURRENT_LIST_DIR}/../cmake/Settings.cmake")
 
 find_package(absl CONFIG REQUIRED)
+find_package(hwy CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Tensors, operators and checks: all that a client needs.
-add_library(attnd_types calls.cc check.cc operator.cc tensor.cc)
+add_library(attnd_types calls.cc check.cc convert.cc operator.cc tensor.cc)
 add_library(attnd::types ALIAS attnd_types)
 target_include_directories(attnd_types PUBLIC "${ATTND_ROOT}")
 target_link_libraries(attnd_types PUBLIC absl::inlined_vector absl::span absl::status
                                          absl::statusor absl::str_format absl::strings)
+
+add_library(attnd_kernels
+  backend.cc
+  cpu/attend.cc
+  cpu/block_math.cc
+  cpu/cpu_backend.cc
+  cpu/host.cc
+  cpu/pages.cc
+  cpu/select.cc
+  softmax/block_runs.cc
+  softmax/launches.cc
+  softmax/plan.cc
+  softmax/problem.cc)
+add_library(attnd::kernels ALIAS attnd_kernels)
+target_link_libraries(attnd_kernels
+  PUBLIC attnd::types absl::function_ref
+  PRIVATE hwy::hwy OpenMP::OpenMP_CXX)

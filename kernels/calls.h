@@ -19,24 +19,9 @@ namespace attnd {
 
 inline constexpr int64_t kTensorAlignment = 16;
 
-// The tokens of all a call's sequences, back to back, as [tokens, heads, dim].
-struct PackedTensors {
-  const std::byte* q = nullptr;
-  const std::byte* k = nullptr;
-  const std::byte* v = nullptr;
-  std::byte* out = nullptr;
-  float* lse = nullptr;  // Null if not wanted.
-};
-
 struct SequenceLengths {
   int32_t queries = 0;
   int32_t keys = 0;
-};
-
-// The keys [start, end).
-struct KeyRange {
-  int32_t start = 0;
-  int32_t end = 0;
 };
 
 // A stateless call. CheckForward, in kernels/check.h, makes one from a caller's tensors.

@@ -1,8 +1,9 @@
-// The shape of one token, and of a page of tokens. Safe to include from device code.
+// How tokens lie in memory: in packed tensors, and in pages. Safe to include from device code.
 
 #ifndef ATTND_KERNELS_GEOMETRY_H_
 #define ATTND_KERNELS_GEOMETRY_H_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/dtype.h"
@@ -12,6 +13,7 @@ namespace attnd {
 
 inline constexpr int32_t kMaxDim = 512;
 inline constexpr int32_t kMaxHeads = 1024;
+inline constexpr int32_t kMaxSequences = 1 << 20;  // In a call.
 // Of a sequence, and of a whole call. It leaves room to add two positions in 32 bits.
 inline constexpr int32_t kMaxTokens = 1'000'000'000;
 
@@ -19,6 +21,21 @@ inline constexpr int32_t kMaxTokens = 1'000'000'000;
 inline constexpr int32_t kPageTokens = 64;
 // A page's offset in the pool is a multiple of this, and so is its size.
 inline constexpr int64_t kPageAlignment = 512;
+
+// The keys [start, end).
+struct KeyRange {
+  int32_t start = 0;
+  int32_t end = 0;
+};
+
+// The tokens of all a call's sequences, back to back, as [tokens, heads, dim].
+struct PackedTensors {
+  const std::byte* q = nullptr;
+  const std::byte* k = nullptr;
+  const std::byte* v = nullptr;
+  std::byte* out = nullptr;
+  float* lse = nullptr;  // Null if not wanted.
+};
 
 struct Geometry {
   DType dtype = DType::kBFloat16;
@@ -38,7 +55,7 @@ struct Geometry {
   ATTND_HOST_DEVICE int64_t lse_bytes() const { return int64_t{4} * query_heads; }
 
   // A page is keys [kv_heads, 64, key_dim], then values [kv_heads, 64, value_dim], and then, in a
-  // hierarchical layer, the mean keys, float32 [kv_heads, key_dim]. These are one head's offsets.
+  // hierarchical layer, the mean keys, float32 [kv_heads, mean_dim]. These are one head's offsets.
   ATTND_HOST_DEVICE int64_t PageKeys(int32_t head) const {
     return kPageTokens * Bytes(head, key_dim);
   }
@@ -46,8 +63,10 @@ struct Geometry {
     return PageKeys(kv_heads) + kPageTokens * Bytes(head, value_dim);
   }
   ATTND_HOST_DEVICE int64_t PageMean(int32_t head) const {
-    return PageValues(kv_heads) + int64_t{4} * head * key_dim;
+    return PageValues(kv_heads) + int64_t{4} * head * mean_dim();
   }
+  // Mean keys are padded with zeros to whole 16-byte vectors.
+  ATTND_HOST_DEVICE int32_t mean_dim() const { return RoundUp(key_dim, 4); }
 
   ATTND_HOST_DEVICE int64_t Bytes(int32_t heads, int32_t dim) const {
     return int64_t{SizeOf(dtype)} * heads * dim;

@@ -5,8 +5,10 @@
 
 #ifdef __CUDACC__
 #define ATTND_HOST_DEVICE __host__ __device__ __forceinline__
+#define ATTND_NO_UNROLL _Pragma("unroll 1")
 #else
 #define ATTND_HOST_DEVICE inline
+#define ATTND_NO_UNROLL
 #endif
 
 namespace attnd {

@@ -1,0 +1,10 @@
+#include "kernels/calls.h"
+
+namespace attnd {
+
+int64_t PageBytes(const Operator& op, const Geometry& geometry) {
+  const bool keeps_means = std::holds_alternative<Hierarchical>(op.kind);
+  return RoundUp(geometry.PageMean(keeps_means ? geometry.kv_heads : 0), kPageAlignment);
+}
+
+}  // namespace attnd

@@ -1,0 +1,107 @@
+#include "kernels/cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <utility>
+
+#include "kernels/cpu/attend.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/pages.h"
+#include "kernels/cpu/select.h"
+#include "kernels/softmax/launches.h"
+#include "kernels/status_macros.h"
+
+namespace attnd::cpu {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+class CpuEvent final : public Event {
+ public:
+  void Stamp() { time_ = Clock::now(); }
+
+  absl::StatusOr<bool> Reached() const override { return true; }
+  absl::Status Wait() const override { return absl::OkStatus(); }
+  absl::StatusOr<double> SecondsSince(const Event& earlier) const override {
+    const Clock::time_point start = static_cast<const CpuEvent&>(earlier).time_;
+    return std::chrono::duration<double>(time_.load() - start).count();
+  }
+
+ private:
+  std::atomic<Clock::time_point> time_;
+};
+
+softmax::Tiling ChooseTiling(const softmax::Problem& problem, const softmax::Member& member) {
+  const bool packs = member.policy == softmax::PolicyKind::kRanges;
+  return {.packed_heads = packs ? softmax::MostPackedHeads(problem.common.geometry) : 1};
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(Memory scratch, int64_t scratch_bytes)
+      : info_{.device = "cpu", .name = ProcessorName(), .code_path = "cpu"},
+        scratch_(std::move(scratch)),
+        limit_{.tables = int64_t{256} << 20, .scratch = scratch_bytes} {}
+
+  const DeviceInfo& info() const override { return info_; }
+  absl::StatusOr<int64_t> FreeBytes() const override { return AvailableBytes(); }
+
+  absl::StatusOr<Memory> Allocate(MemoryKind /*kind*/, int64_t bytes) override {
+    return AllocateHost(bytes);
+  }
+  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
+    return std::make_unique<CpuEvent>();
+  }
+
+  absl::Status Record(Lane /*lane*/, Event& event) override {
+    static_cast<CpuEvent&>(event).Stamp();
+    return absl::OkStatus();
+  }
+  absl::Status Await(Lane /*lane*/, const Event& /*event*/) override { return absl::OkStatus(); }
+  absl::Status Copy(Lane /*lane*/, std::byte* to, const std::byte* from, int64_t bytes) override {
+    std::copy_n(from, bytes, to);
+    return absl::OkStatus();
+  }
+  absl::Status Fill(Lane /*lane*/, std::byte* to, uint8_t value, int64_t bytes) override {
+    std::fill_n(to, bytes, std::byte{value});
+    return absl::OkStatus();
+  }
+
+  absl::Status Admit(const ForwardCall& call) const override {
+    return softmax::Admit(softmax::ProblemOf(call), ChooseTiling, limit_);
+  }
+  absl::Status Admit(const StepCall& call) const override {
+    return softmax::Admit(softmax::ProblemOf(call), ChooseTiling, limit_);
+  }
+
+  absl::Status Forward(const ForwardCall& call) override { return Solve(softmax::ProblemOf(call)); }
+  absl::Status Step(const StepCall& call) override {
+    for (const softmax::Writes& writes : softmax::WritesOf(call)) WritePages(writes);
+    return Solve(softmax::ProblemOf(call));
+  }
+
+ private:
+  absl::Status Solve(const softmax::Problem& problem) {
+    return softmax::ForEachPlan(problem, ChooseTiling, limit_, [&](const softmax::Plan& plan) {
+      const auto in_place = [](const void* table, int64_t /*bytes*/) { return table; };
+      const softmax::Work work = plan.Bind(in_place, scratch_.get());
+      if (work.selects) Select(work);
+      Attend(work);
+      return absl::OkStatus();
+    });
+  }
+
+  const DeviceInfo info_;
+  const Memory scratch_;
+  const softmax::Footprint limit_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> Open(const BackendOptions& options) {
+  ATTND_ASSIGN_OR_RETURN(Memory scratch, AllocateHost(options.scratch_bytes));
+  return std::make_unique<CpuBackend>(std::move(scratch), options.scratch_bytes);
+}
+
+}  // namespace attnd::cpu

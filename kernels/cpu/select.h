@@ -1,0 +1,13 @@
+#ifndef ATTND_KERNELS_CPU_SELECT_H_
+#define ATTND_KERNELS_CPU_SELECT_H_
+
+#include "kernels/softmax/work.h"
+
+namespace attnd::cpu {
+
+// Writes the block map of each sequence of a hierarchical launch.
+void Select(const softmax::Work& work);
+
+}  // namespace attnd::cpu
+
+#endif  // ATTND_KERNELS_CPU_SELECT_H_

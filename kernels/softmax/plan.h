@@ -1,0 +1,81 @@
+// Cuts sequences into tiles, orders them, and lays out their scratch memory.
+//
+// How a sequence is tiled and split depends on that sequence and the Tiling alone, never on what
+// else is in the plan. That is what makes results batch invariant.
+
+#ifndef ATTND_KERNELS_SOFTMAX_PLAN_H_
+#define ATTND_KERNELS_SOFTMAX_PLAN_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "kernels/softmax/problem.h"
+#include "kernels/softmax/work.h"
+
+namespace attnd::softmax {
+
+// Bytes of the two kinds of memory that a launch needs.
+struct Footprint {
+  int64_t tables = 0;   // What the host writes: tiles, page tables and key ranges.
+  int64_t scratch = 0;  // What kernels write: maps, lists and partial results.
+};
+
+// Plan::Bind puts tables at multiples of this.
+inline constexpr int64_t kTableAlignment = 16;
+
+// The tiles of some members of a problem, all with one policy. It must not outlive the problem.
+class Plan {
+ public:
+  Plan(const Problem& problem, PolicyKind policy, const Tiling& tiling, const Footprint& limit);
+
+  // ResourceExhausted if the member would not fit even in an empty plan.
+  absl::Status Admit(const Member& member) const;
+
+  // False, and no change, if the member does not fit beside those already here.
+  bool Add(const Member& member);
+
+  PolicyKind policy() const { return work_.pattern.kind; }
+  const Tiling& tiling() const { return work_.tiling; }
+  const Footprint& footprint() const { return footprint_; }
+  void Clear();
+
+  // `place` puts a table where the kernels can read it, and returns that address.
+  using Place = absl::FunctionRef<const void*(const void* table, int64_t bytes)>;
+  Work Bind(Place place, std::byte* scratch) const;
+
+ private:
+  // The last `tail` of a sequence's tiles are each split into `parts`.
+  struct Split {
+    int64_t tiles = 0;
+    int64_t tail = 0;
+    int32_t parts = 1;
+  };
+
+  int32_t TypicalSteps(const Member& member) const;
+  Split SplitOf(const Member& member) const;
+  Footprint EmptyFootprint() const;
+  Footprint Grown(Footprint footprint, const Member& member, const Split& split) const;
+  int64_t SelectionBytes(const Sequence& sequence) const;
+  int64_t MapBytes(const Sequence& sequence) const;
+  int64_t ListBytes(const Sequence& sequence) const;
+  int64_t PartialBytes(const Sequence& sequence, int32_t parts) const;
+  int64_t TakeScratch(int64_t bytes);
+  void AddTiles(const Member& member, const Split& split);
+
+  Work work_;
+  absl::Span<const int32_t> cell_sizes_;
+  Footprint limit_;
+  Footprint footprint_;
+  int64_t scratch_taken_ = 0;
+  std::vector<Sequence> sequences_;
+  std::vector<Tile> tiles_;
+  std::vector<int32_t> merges_;
+  std::vector<int64_t> pages_;
+  std::vector<KeyRange> ranges_;
+};
+
+}  // namespace attnd::softmax
+
+#endif  // ATTND_KERNELS_SOFTMAX_PLAN_H_
