@@ -1,0 +1,116 @@
+#include "client/cli/inspect.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/text.h"
+#include "google/protobuf/util/json_util.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/tensor.h"
+
+namespace attnd::cli {
+namespace {
+
+using absl::StrCat;
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string Table(const Rows& rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) {
+      absl::StrAppend(&text, row[i], std::string(widths[i] + 2 - row[i].size(), ' '));
+    }
+    absl::StrAppend(&text, row.back(), "\n");
+  }
+  return text;
+}
+
+absl::StatusOr<std::string> Json(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
+  if (!status.ok()) return absl::InternalError(std::string(status.message()));
+  return json;
+}
+
+absl::StatusOr<std::string> JsonLine(const google::protobuf::Message& message) {
+  ATTND_ASSIGN_OR_RETURN(const std::string json, Json(message));
+  return json + "\n";
+}
+
+std::string Time(const google::protobuf::Duration& time) {
+  constexpr int kNanosInTenth = 100'000'000;
+  return absl::FormatDuration(absl::Seconds(time.seconds()) +
+                              absl::Milliseconds(time.nanos() / kNanosInTenth * 100));
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) {
+  ATTND_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse info, client.GetServerInfo());
+  if (format == Format::kJson) return JsonLine(info);
+  const v1::Limits& limits = info.limits();
+  return Table({
+      {"address", client.address()},
+      {"version", info.version()},
+      {"replica", info.replica()},
+      {"device", StrCat(info.device(), " (", info.device_name(), ")")},
+      {"kernels", info.code_path()},
+      {"pool",
+       StrCat(FormatBytes(info.pool_free_bytes()), " free of ", FormatBytes(info.pool_bytes()))},
+      {"sessions", StrCat(info.sessions(), " of at most ", limits.max_sessions())},
+      {"largest message", FormatBytes(limits.max_message_bytes())},
+      {"largest call", FormatBytes(limits.max_call_bytes())},
+      {"most in flight", FormatBytes(limits.max_bytes_in_flight())},
+      {"largest shape",
+       absl::StrFormat("%d layers, %d tokens, %d heads, dim %d", limits.max_layers(),
+                       limits.max_tokens(), limits.max_heads(), limits.max_dim())},
+  });
+}
+
+absl::StatusOr<std::string> DescribeSessions(const Client& client, Format format) {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<v1::Session> sessions, client.ListSessions());
+  if (format == Format::kJson) {
+    v1::ListSessionsResponse all;
+    all.mutable_sessions()->Add(sessions.begin(), sessions.end());
+    return JsonLine(all);
+  }
+  Rows rows = {{"ID", "LAYERS", "TOKENS", "MEMORY", "IDLE", "TTL"}};
+  for (const v1::Session& session : sessions) {
+    rows.push_back({session.id(), StrCat(session.layer_count()), StrCat(session.tokens()),
+                    FormatBytes(session.pool_bytes()), Time(session.idle()), Time(session.ttl())});
+  }
+  return Table(rows);
+}
+
+absl::StatusOr<std::string> DescribeSession(const Client& client, const std::string& id,
+                                            Format format) {
+  ATTND_ASSIGN_OR_RETURN(const v1::Session session, client.GetSession(id));
+  if (format == Format::kJson) return JsonLine(session);
+  Rows layers = {{"LAYER", "LENGTH", "PREVIOUS", "SERIAL", "DTYPE", "HEADS", "DIMS", "OPERATOR"}};
+  for (const v1::Layer& layer : session.layers()) {
+    const v1::LayerSpec& spec = layer.spec();
+    ATTND_ASSIGN_OR_RETURN(const DType dtype, wire::FromProto("A layer", spec.dtype()));
+    ATTND_ASSIGN_OR_RETURN(std::string op, Json(spec.op()));
+    layers.push_back({StrCat(layers.size() - 1), StrCat(layer.length()),
+                      StrCat(layer.previous_start()), StrCat(layer.serial()), DTypeName(dtype),
+                      StrCat(spec.query_heads(), "/", spec.kv_heads()),
+                      StrCat(spec.key_dim(), "/", spec.value_dim()), std::move(op)});
+  }
+  return StrCat(Table({{"id", session.id()},
+                       {"memory", FormatBytes(session.pool_bytes())},
+                       {"idle", StrCat(Time(session.idle()), " of ", Time(session.ttl()))}}),
+                "\n", Table(layers));
+}
+
+}  // namespace attnd::cli

@@ -1,0 +1,29 @@
+// `attnctl run`: one operator over the tensors of a file.
+
+#ifndef ATTND_CLIENT_CLI_RUN_H_
+#define ATTND_CLIENT_CLI_RUN_H_
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace attnd::cli {
+
+struct RunOptions {
+  std::string address;
+  std::string op;  // An `Operator` as proto3 JSON.
+  std::string input;
+  std::string output;
+  std::optional<std::string> chunks;  // "N,N,...".
+  // Asked before each step, so that an interrupted run can delete its session.
+  std::function<bool()> interrupted = [] { return false; };
+};
+
+// Writes the output only if all went well, and leaves no session behind.
+absl::Status Run(const RunOptions& options);
+
+}  // namespace attnd::cli
+
+#endif  // ATTND_CLIENT_CLI_RUN_H_

@@ -1,0 +1,162 @@
+#include "client/cli/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <iterator>
+#include <limits>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/text.h"
+#include "kernels/host_device.h"
+#include "kernels/refuse.h"
+#include "kernels/status_macros.h"
+#include "nlohmann/json.hpp"
+
+namespace attnd::cli {
+namespace {
+
+using Json = nlohmann::json;
+
+static_assert(std::endian::native == std::endian::little, "Lengths and tensors are little-endian.");
+
+constexpr size_t kLengthBytes = 8;
+constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
+
+constexpr std::array<std::pair<DType, const char*>, 5> kTypes = {{{DType::kFloat32, "F32"},
+                                                                  {DType::kFloat16, "F16"},
+                                                                  {DType::kBFloat16, "BF16"},
+                                                                  {DType::kInt32, "I32"},
+                                                                  {DType::kBool, "BOOL"}}};
+
+// Cuts the header off the front of the file.
+absl::StatusOr<Json> TakeHeader(absl::string_view& file) {
+  if (file.size() <= kLengthBytes || file[kLengthBytes] != '{') {
+    return Refuse("it is not a safetensors file. Save it with safetensors.torch.save_file.");
+  }
+  uint64_t length = 0;
+  std::memcpy(&length, file.data(), kLengthBytes);
+  file.remove_prefix(kLengthBytes);
+  if (length > std::min<uint64_t>(file.size(), kLongestHeader)) {
+    return Refuse("its header claims ", length, " bytes, and ", file.size(),
+                  " follow. Is the file cut short?");
+  }
+
+  std::set<std::string> names;
+  std::optional<std::string> repeated;
+  const auto note_name = [&](int depth, Json::parse_event_t event, const Json& key) {
+    if (depth == 1 && event == Json::parse_event_t::key &&
+        !names.insert(key.get<std::string>()).second) {
+      repeated = key.get<std::string>();
+    }
+    return true;
+  };
+  Json header = Json::parse(file.begin(), file.begin() + length, note_name,
+                            /*allow_exceptions=*/false);
+  if (!header.is_object()) return Refuse("its header is not valid JSON.");
+  if (repeated) return Refuse("its header names ", Quoted(*repeated), " twice.");
+  file.remove_prefix(length);
+  return header;
+}
+
+// Nothing, unless the field is a list of whole numbers that are not negative.
+std::optional<Shape> ReadCounts(const Json& entry, const char* field) {
+  const auto list = entry.find(field);
+  if (list == entry.end() || !list->is_array()) return std::nullopt;
+  Shape counts;
+  for (const Json& count : *list) {
+    if (!count.is_number_unsigned() ||
+        count.get<uint64_t>() > uint64_t{std::numeric_limits<int64_t>::max()}) {
+      return std::nullopt;
+    }
+    counts.push_back(count.get<int64_t>());
+  }
+  return counts;
+}
+
+absl::StatusOr<DType> ReadDType(const std::string& name, const Json& entry) {
+  const auto field = entry.find("dtype");
+  if (field == entry.end() || !field->is_string()) return Refuse(name, " has no dtype.");
+  const auto text = field->get<std::string>();
+  for (const auto& [dtype, spelling] : kTypes) {
+    if (text == spelling) return dtype;
+  }
+  return Refuse(name, " has the dtype ", Quoted(text), ". Convert it: q, k and v to F32, F16 or ",
+                "BF16, offsets and sizes to I32, and a block_map to BOOL.");
+}
+
+absl::StatusOr<TensorView> ReadTensor(const std::string& name, const Json& entry,
+                                      absl::string_view data) {
+  ATTND_ASSIGN_OR_RETURN(const DType dtype, ReadDType(name, entry));
+  const std::optional<Shape> shape = ReadCounts(entry, "shape");
+  const std::optional<Shape> range = ReadCounts(entry, "data_offsets");
+  if (!shape) return Refuse(name, " has no valid shape.");
+  if (!range || range->size() != 2 || range->front() > range->back()) {
+    return Refuse(name, " has no valid data_offsets.");
+  }
+  if (range->back() > std::ssize(data)) {
+    return Refuse(name, " ends at byte ", range->back(), " of the data, which has ", data.size(),
+                  ". Is the file cut short?");
+  }
+  const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
+  TensorView tensor{dtype, *shape, absl::MakeSpan(bytes + range->front(), bytes + range->back())};
+  ATTND_RETURN_IF_ERROR(CheckBytes(name, tensor));
+  return tensor;
+}
+
+// The format has the tensors fill the data, with no gap or overlap.
+absl::Status CheckFilled(const NamedTensors& tensors, absl::string_view data) {
+  std::vector<std::pair<const std::byte*, const std::byte*>> ranges;
+  for (const auto& [name, tensor] : tensors) {
+    ranges.emplace_back(tensor.bytes.begin(), tensor.bytes.end());
+  }
+  std::ranges::sort(ranges);
+  const auto* next = reinterpret_cast<const std::byte*>(data.data());
+  const std::byte* const last = next + data.size();
+  for (const auto& [begin, end] : ranges) {
+    if (begin != next) return Refuse("its tensors overlap or leave a gap, so it is damaged.");
+    next = end;
+  }
+  if (next != last) return Refuse("it has ", last - next, " bytes after its last tensor.");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<NamedTensors> ParseSafetensors(absl::string_view file) {
+  ATTND_ASSIGN_OR_RETURN(const Json header, TakeHeader(file));
+  NamedTensors tensors;
+  for (const auto& entry : header.items()) {
+    if (entry.key() == "__metadata__") continue;
+    ATTND_ASSIGN_OR_RETURN(tensors[entry.key()],
+                           ReadTensor("tensor " + Quoted(entry.key()), entry.value(), file));
+  }
+  ATTND_RETURN_IF_ERROR(CheckFilled(tensors, file));
+  return tensors;
+}
+
+std::string SafetensorsHeader(const NamedTensors& tensors) {
+  Json header = Json::object();
+  size_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const auto* type =
+        std::ranges::find(kTypes, tensor.dtype, &std::pair<DType, const char*>::first);
+    header[name] = {{"dtype", type->second},
+                    {"shape", std::vector(tensor.shape.begin(), tensor.shape.end())},
+                    {"data_offsets", {offset, offset + tensor.bytes.size()}}};
+    offset += tensor.bytes.size();
+  }
+  std::string text = header.dump();
+  text.resize(RoundUp(text.size(), kLengthBytes), ' ');  // So that the data is aligned.
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+}
+
+}  // namespace attnd::cli

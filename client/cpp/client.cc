@@ -1,0 +1,130 @@
+#include "client/cpp/client.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/tensor.h"
+#include "proto/wire/transport.h"
+
+namespace attnd {
+namespace {
+
+std::string DefaultAddress() {
+  const char* address = std::getenv("ATTND_ADDRESS");
+  return address != nullptr && *address != '\0' ? address : wire::kDefaultAddress;
+}
+
+void PutInputs(const ForwardInputs& inputs, v1::Inputs& proto) {
+  if (inputs.q) *proto.mutable_q() = wire::ToProto(*inputs.q);
+  if (inputs.k) *proto.mutable_k() = wire::ToProto(*inputs.k);
+  if (inputs.v) *proto.mutable_v() = wire::ToProto(*inputs.v);
+  if (inputs.cu_seqlens) *proto.mutable_cu_seqlens() = wire::ToProto(*inputs.cu_seqlens);
+  if (inputs.cu_seqlens_k) *proto.mutable_cu_seqlens_k() = wire::ToProto(*inputs.cu_seqlens_k);
+  if (inputs.key_ranges) *proto.mutable_key_ranges() = wire::ToProto(*inputs.key_ranges);
+  if (inputs.block_map) *proto.mutable_block_map() = wire::ToProto(*inputs.block_map);
+  if (inputs.block_sizes) *proto.mutable_block_sizes() = wire::ToProto(*inputs.block_sizes);
+}
+
+}  // namespace
+
+Client::Client(std::string address)
+    : connection_(std::make_shared<Connection>(std::move(address))) {}
+
+absl::StatusOr<Client> Client::Connect(std::string address, absl::Duration timeout) {
+  Client client(address.empty() ? DefaultAddress() : std::move(address));
+  v1::GetServerInfoResponse info;
+  const absl::Status status = client.connection_->Call(
+      wire::kGetServerInfo, v1::GetServerInfoRequest(), info, {.timeout = timeout});
+  if (status.ok()) return client;
+  if (absl::IsResourceExhausted(status)) return status;
+  return absl::UnavailableError(absl::StrCat("No attnd server answers at ", client.address(),
+                                             ". Start one, or give another address. (",
+                                             status.message(), ")"));
+}
+
+absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo() const {
+  v1::GetServerInfoResponse info;
+  ATTND_RETURN_IF_ERROR(connection_->Call(wire::kGetServerInfo, v1::GetServerInfoRequest(), info));
+  return info;
+}
+
+absl::StatusOr<AttentionResult> Client::Forward(const v1::Operator& op, const ForwardInputs& inputs,
+                                                bool return_lse) const {
+  v1::ForwardRequest request;
+  *request.mutable_op() = op;
+  PutInputs(inputs, *request.mutable_inputs());
+  request.set_return_lse(return_lse);
+  v1::ForwardResponse response;
+  ATTND_RETURN_IF_ERROR(connection_->Call(wire::kForward, request, response));
+  return wire::TakeResult(*response.mutable_outputs(), response.times());
+}
+
+absl::StatusOr<Session> Client::CreateSession(absl::Span<const v1::LayerSpec> layers,
+                                              std::optional<absl::Duration> ttl) const {
+  v1::CreateSessionRequest request;
+  for (const v1::LayerSpec& layer : layers) *request.add_layers() = layer;
+  if (ttl) {
+    const timespec parts = absl::ToTimespec(*ttl);
+    request.mutable_ttl()->set_seconds(parts.tv_sec);
+    request.mutable_ttl()->set_nanos(static_cast<int32_t>(parts.tv_nsec));
+  }
+  v1::CreateSessionResponse response;
+  ATTND_RETURN_IF_ERROR(connection_->Call(wire::kCreateSession, request, response));
+  return Adopt(response.session());
+}
+
+absl::StatusOr<Session> Client::ResumeSession(const std::string& id) const {
+  ATTND_ASSIGN_OR_RETURN(const v1::Session session, GetSession(id));
+  return Adopt(session);
+}
+
+absl::StatusOr<v1::Session> Client::GetSession(const std::string& id) const {
+  v1::GetSessionRequest request;
+  request.set_session_id(id);
+  v1::GetSessionResponse response;
+  ATTND_RETURN_IF_ERROR(
+      connection_->Call(wire::kGetSession, request, response, {.replica = ReplicaOf(id)}));
+  return std::move(*response.mutable_session());
+}
+
+absl::StatusOr<std::vector<v1::Session>> Client::ListSessions() const {
+  std::vector<v1::Session> sessions;
+  v1::ListSessionsRequest request;
+  CallOptions options;
+  do {
+    v1::ListSessionsResponse page;
+    ATTND_RETURN_IF_ERROR(connection_->Call(wire::kListSessions, request, page, options));
+    sessions.insert(sessions.end(), page.sessions().begin(), page.sessions().end());
+    request.set_page_token(page.next_page_token());
+    // Behind a proxy, the next page must come from the same server.
+    if (!sessions.empty()) options.replica = ReplicaOf(sessions.front().id());
+  } while (!request.page_token().empty());
+  return sessions;
+}
+
+absl::Status Client::DeleteSessions(absl::Span<const std::string> ids) const {
+  if (ids.empty()) return absl::OkStatus();
+  v1::DeleteSessionRequest request;
+  for (const std::string& id : ids) request.add_session_ids(id);
+  v1::DeleteSessionResponse response;
+  return connection_->Call(wire::kDeleteSession, request, response,
+                           {.replica = ReplicaOf(ids.front())});
+}
+
+Session Client::Adopt(const v1::Session& session) const {
+  std::vector<Session::Progress> layers;
+  uint64_t serial = 0;
+  for (const v1::Layer& layer : session.layers()) {
+    layers.push_back({.length = layer.length(), .previous_start = layer.previous_start()});
+    serial = std::max<uint64_t>(serial, layer.serial());
+  }
+  return {connection_, session.id(), std::move(layers), serial};
+}
+
+}  // namespace attnd

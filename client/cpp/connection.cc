@@ -1,0 +1,118 @@
+#include "client/cpp/connection.h"
+
+#include <arpa/inet.h>
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/client_context.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/impl/codegen/client_unary_call.h"
+#include "grpcpp/impl/rpc_method.h"
+#include "grpcpp/security/credentials.h"
+#include "grpcpp/support/sync_stream.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/codec.h"
+#include "proto/wire/status.h"
+#include "proto/wire/transport.h"
+
+namespace attnd {
+namespace {
+
+using grpc::ByteBuffer;
+using grpc::internal::RpcMethod;
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
+  arguments.SetMaxSendMessageSize(wire::kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, wire::kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMs);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // A connection of its own, so that one client's large message doesn't hold up another's.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // gRPC's own retries would keep a copy of each request.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  if (IsLocalAddress(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+void Configure(grpc::ClientContext& context, const CallOptions& options) {
+  if (!options.replica.empty()) context.AddMetadata(wire::kReplicaMetadata, options.replica);
+  if (options.timeout != absl::InfiniteDuration()) {
+    context.set_deadline(std::chrono::system_clock::now() +
+                         absl::ToChronoMicroseconds(options.timeout));
+  }
+}
+
+}  // namespace
+
+bool IsLocalAddress(const std::string& address) {
+  if (absl::StartsWith(address, "unix:") || absl::StartsWith(address, "unix-abstract:"))
+    return true;
+  absl::string_view rest = address;
+  for (const char* scheme : {"dns:///", "dns:", "ipv4:", "ipv6:"}) {
+    absl::ConsumePrefix(&rest, scheme);
+  }
+  const char end = absl::ConsumePrefix(&rest, "[") ? ']' : ':';
+  const std::string host = absl::AsciiStrToLower(rest.substr(0, rest.find(end)));
+
+  if (in_addr v4{}; inet_pton(AF_INET, host.c_str(), &v4) == 1) {
+    return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET || v4.s_addr == INADDR_ANY;
+  }
+  return host == "localhost" || absl::EndsWith(host, ".localhost") || host == "::1" || host == "::";
+}
+
+Connection::Connection(std::string address)
+    : address_(std::move(address)), channel_(OpenChannel(address_)) {}
+
+absl::Status Connection::Call(const char* method, const google::protobuf::Message& request,
+                              google::protobuf::Message& response,
+                              const CallOptions& options) const {
+  ATTND_ASSIGN_OR_RETURN(const ByteBuffer sent, wire::Encode(request));
+  grpc::ClientContext context;
+  Configure(context, options);
+  ByteBuffer received;
+  ATTND_RETURN_IF_ERROR(wire::FromGrpc(grpc::internal::BlockingUnaryCall<ByteBuffer, ByteBuffer>(
+      channel_.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, sent, &received)));
+  return wire::Decode(received, response);
+}
+
+struct MessageStream::State {
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::ClientReaderWriter<ByteBuffer, ByteBuffer>> stream;  // Null once finished.
+};
+
+MessageStream::MessageStream(const Connection& connection, const char* method,
+                             const CallOptions& options)
+    : state_(std::make_unique<State>()) {
+  Configure(state_->context, options);
+  state_->stream.reset(grpc::internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
+      connection.channel_.get(), RpcMethod(method, RpcMethod::BIDI_STREAMING), &state_->context));
+}
+
+// Every request has had its answer, so there is nothing to wait for.
+MessageStream::~MessageStream() {
+  if (state_->stream == nullptr) return;
+  state_->context.TryCancel();
+  state_->stream->Finish();
+}
+
+absl::Status MessageStream::Exchange(const google::protobuf::Message& request,
+                                     google::protobuf::Message& response) {
+  if (state_->stream == nullptr) return absl::FailedPreconditionError("The stream has ended.");
+  ATTND_ASSIGN_OR_RETURN(const ByteBuffer sent, wire::Encode(request));
+  if (ByteBuffer received; state_->stream->Write(sent) && state_->stream->Read(&received)) {
+    return wire::Decode(received, response);
+  }
+  const absl::Status ended = wire::FromGrpc(std::exchange(state_->stream, nullptr)->Finish());
+  return ended.ok() ? absl::UnavailableError("The server ended the stream.") : ended;
+}
+
+}  // namespace attnd

@@ -1,0 +1,14 @@
+# The libraries that the server and the clients need. kernels/ finds its own.
+
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+# Protobuf 22 and later must be found by their own config; Debian's 3.21 has none.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf MODULE REQUIRED)
+endif()
+find_package(gRPC CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(spdlog CONFIG REQUIRED)

@@ -1,0 +1,6 @@
+# What the server and the clients share, apart from the wire format.
+add_library(attnd_common error_info.cc text.cc version.cc)
+add_library(attnd::common ALIAS attnd_common)
+target_link_libraries(attnd_common PUBLIC attnd::types absl::cord absl::time)
+set_source_files_properties(version.cc PROPERTIES COMPILE_DEFINITIONS
+                                                  ATTND_VERSION="${attnd_VERSION}")

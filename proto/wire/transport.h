@@ -1,0 +1,41 @@
+// What the two ends of a connection must agree on.
+
+#ifndef ATTND_PROTO_WIRE_TRANSPORT_H_
+#define ATTND_PROTO_WIRE_TRANSPORT_H_
+
+#include <cstdint>
+#include <limits>
+
+namespace attnd::wire {
+
+inline constexpr char kDefaultAddress[] = "127.0.0.1:8471";
+
+inline constexpr char kServiceName[] = "attnd.v1.AttentionService";
+inline constexpr char kForward[] = "/attnd.v1.AttentionService/Forward";
+inline constexpr char kCreateSession[] = "/attnd.v1.AttentionService/CreateSession";
+inline constexpr char kGetSession[] = "/attnd.v1.AttentionService/GetSession";
+inline constexpr char kListSessions[] = "/attnd.v1.AttentionService/ListSessions";
+inline constexpr char kDeleteSession[] = "/attnd.v1.AttentionService/DeleteSession";
+inline constexpr char kStep[] = "/attnd.v1.AttentionService/Step";
+inline constexpr char kStreamSteps[] = "/attnd.v1.AttentionService/StreamSteps";
+inline constexpr char kGetServerInfo[] = "/attnd.v1.AttentionService/GetServerInfo";
+
+// The metadata by which a proxy routes a call to the server that holds its sessions.
+inline constexpr char kReplicaMetadata[] = "attnd-replica";
+
+// Protobuf's own limit.
+inline constexpr int32_t kMaxMessageBytes = std::numeric_limits<int32_t>::max();
+// The most that the tensors of one message may take, which leaves room for the rest of it.
+inline constexpr int64_t kMaxPayloadBytes = kMaxMessageBytes - 4096;
+
+// Each end pings a quiet connection this often, which keeps proxies from closing it, and gives it
+// up if no answer comes in time.
+inline constexpr int kKeepaliveMs = 30'000;
+inline constexpr int kKeepaliveTimeoutMs = 20'000;
+// gRPC hangs up on a client that pings more often than the server allows.
+inline constexpr int kMinPingIntervalMs = 500;
+static_assert(kMinPingIntervalMs < kKeepaliveMs, "The server must allow our own clients' pings.");
+
+}  // namespace attnd::wire
+
+#endif  // ATTND_PROTO_WIRE_TRANSPORT_H_

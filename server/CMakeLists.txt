@@ -1,0 +1,22 @@
+# Each layer links only the one below it: rpc -> engine -> state -> kernels.
+
+add_library(attnd_state state/layer.cc state/page_pool.cc state/session_id.cc
+                        state/session_store.cc state/step.cc)
+add_library(attnd::state ALIAS attnd_state)
+target_link_libraries(attnd_state PUBLIC attnd::common absl::function_ref absl::synchronization)
+
+add_library(attnd_engine engine/admission.cc engine/check_step.cc engine/dispatcher.cc
+                         engine/engine.cc engine/options.cc engine/scheduler.cc engine/slot.cc)
+add_library(attnd::engine ALIAS attnd_engine)
+target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
+                                   PRIVATE absl::cleanup absl::flat_hash_set absl::memory)
+
+add_library(attnd_server address.cc daemon.cc server.cc metrics/metrics.cc rpc/convert.cc
+                         rpc/handlers.cc rpc/listener.cc rpc/service.cc)
+add_library(attnd::server ALIAS attnd_server)
+target_link_libraries(attnd_server PUBLIC attnd::engine
+                                   PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::pull
+                                           spdlog::spdlog)
+
+add_executable(attnd main.cc)
+target_link_libraries(attnd PRIVATE attnd::server CLI11::CLI11)

@@ -1,0 +1,116 @@
+#include "server/address.h"
+
+#include <netdb.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <string>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "common/text.h"
+#include "kernels/refuse.h"
+
+namespace attnd {
+namespace {
+
+constexpr size_t kLongestPath = sizeof(sockaddr_un::sun_path) - 1;
+
+absl::Status CannotListen(const Address& address, absl::string_view why) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("Cannot listen on ", address.ToString(), ": ", why, "."));
+}
+
+absl::Status CannotListen(const Address& address, int error) {
+  return CannotListen(address,
+                      error == EADDRINUSE
+                          ? "it is in use. Stop the other server, or choose another address"
+                          : std::generic_category().message(error));
+}
+
+// A socket that nothing answers on was left by a crash, and may be replaced.
+absl::Status CheckSocketIsFree(const Address& address) {
+  struct stat file {};
+  if (stat(address.path.c_str(), &file) != 0) return absl::OkStatus();
+  if (!S_ISSOCK(file.st_mode)) return CannotListen(address, "the file there is not a socket");
+
+  sockaddr_un name{.sun_family = AF_UNIX};
+  address.path.copy(name.sun_path, kLongestPath);
+  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+  const absl::Cleanup close_probe = [probe] { close(probe); };
+  if (connect(probe, reinterpret_cast<sockaddr*>(&name), sizeof(name)) == 0 || errno == EAGAIN) {
+    return CannotListen(address, EADDRINUSE);
+  }
+  return errno == ECONNREFUSED ? absl::OkStatus() : CannotListen(address, errno);
+}
+
+// Zero, or errno.
+int TryToBind(const addrinfo& where) {
+  const int probe = socket(where.ai_family, where.ai_socktype, where.ai_protocol);
+  if (probe < 0) return errno;
+  const absl::Cleanup close_probe = [probe] { close(probe); };
+  const int on = 1;
+  setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  return bind(probe, where.ai_addr, where.ai_addrlen) == 0 ? 0 : errno;
+}
+
+absl::Status CheckPortIsFree(const Address& address) {
+  const std::string host(absl::StripSuffix(absl::StripPrefix(address.host, "["), "]"));
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error =
+          getaddrinfo(host.c_str(), absl::StrCat(address.port).c_str(), &hints, &found)) {
+    return CannotListen(address, gai_strerror(error));
+  }
+  const absl::Cleanup free_found = [found] { freeaddrinfo(found); };
+
+  // A name may have an IPv6 address on a machine without IPv6, so one that binds is enough.
+  bool usable = false;
+  int error = 0;
+  for (const addrinfo* where = found; where != nullptr; where = where->ai_next) {
+    error = TryToBind(*where);
+    if (error == EADDRINUSE) return CannotListen(address, error);
+    usable |= error == 0;
+  }
+  return usable ? absl::OkStatus() : CannotListen(address, error);
+}
+
+}  // namespace
+
+absl::StatusOr<Address> Address::Parse(absl::string_view text) {
+  if (absl::string_view path = text; absl::ConsumePrefix(&path, "unix:")) {
+    if (absl::StartsWith(path, "///")) path.remove_prefix(2);
+    if (path.empty() || path.size() > kLongestPath) {
+      return Refuse(Quoted(text), " must have a path of 1 to ", kLongestPath, " bytes.");
+    }
+    return Address{.path = std::string(path)};
+  }
+  const size_t colon = text.rfind(':');
+  Address address{.host = std::string(text.substr(0, colon))};
+  if (colon == absl::string_view::npos || address.host.empty() ||
+      (absl::StrContains(address.host, ':') && address.host.front() != '[') ||
+      !absl::SimpleAtoi(text.substr(colon + 1), &address.port) || address.port < 0 ||
+      address.port > 65535) {
+    return Refuse(Quoted(text), " is not an address. Write HOST:PORT, such as 127.0.0.1:8471 or ",
+                  "[::1]:8471, or unix:PATH.");
+  }
+  return address;
+}
+
+std::string Address::ToString() const {
+  return is_unix() ? absl::StrCat("unix:", path) : absl::StrCat(host, ":", port);
+}
+
+absl::Status CheckAddressIsFree(const Address& address) {
+  return address.is_unix() ? CheckSocketIsFree(address) : CheckPortIsFree(address);
+}
+
+}  // namespace attnd

@@ -1,0 +1,31 @@
+// An address to listen on: HOST:PORT, or unix:PATH.
+
+#ifndef ATTND_SERVER_ADDRESS_H_
+#define ATTND_SERVER_ADDRESS_H_
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace attnd {
+
+struct Address {
+  static absl::StatusOr<Address> Parse(absl::string_view text);
+
+  bool is_unix() const { return !path.empty(); }
+  std::string ToString() const;
+
+  std::string host;  // An IPv6 one keeps its brackets.
+  int port = 0;
+  std::string path;
+};
+
+// FailedPrecondition, with the cause, if the address is taken or is not this machine's. gRPC alone
+// would replace another server's Unix socket, and would settle for one of a name's two addresses.
+absl::Status CheckAddressIsFree(const Address& address);
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_ADDRESS_H_

@@ -1,0 +1,109 @@
+#include "server/daemon.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <ctime>
+#include <iostream>
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "common/text.h"
+#include "common/version.h"
+#include "kernels/status_macros.h"
+#include "server/state/clock.h"
+#include "spdlog/sinks/stdout_sinks.h"
+#include "spdlog/spdlog.h"
+
+namespace attnd {
+namespace {
+
+// The share of the grace period that open calls get. The rest is for cancelling them.
+constexpr double kPatienceShare = 0.8;
+
+// From now on these wait for sigwait, in every thread.
+sigset_t BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+absl::StatusOr<std::unique_ptr<Server>> Start(const BackendOpener& open_backend,
+                                              const ServerOptions& options) {
+  ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, open_backend());
+  return Server::Start(std::move(backend), options);
+}
+
+// Scripts read the lines on standard output.
+void Announce(Server& server, spdlog::logger& log) {
+  const Engine& engine = server.engine();
+  log.info("attnd {} on {} ({}, {} kernels): a pool of {}, calls of up to {}", Version(),
+           engine.device().device, engine.device().name, engine.device().code_path,
+           FormatBytes(engine.memory().pool_bytes), FormatBytes(engine.memory().max_call_bytes));
+  for (const Address& address : server.addresses()) {
+    std::cout << "attnd: listening on " << address.ToString() << "\n";
+  }
+  if (server.metrics_address()) {
+    std::cout << "attnd: metrics on " << server.metrics_address()->ToString() << "\n";
+  }
+  std::cout << "attnd: ready\n" << std::flush;
+}
+
+// Stops the server on another thread. False if the time ran out, or another signal came, first.
+bool StopWithin(absl::Duration grace, Server& server, const sigset_t& signals) {
+  const absl::Time deadline = SteadyNow() + grace;
+  const auto stopped = std::make_shared<std::atomic<bool>>(false);
+  std::thread stopper([&server, grace, stopped] {
+    server.Stop(grace * kPatienceShare);
+    *stopped = true;
+  });
+  const timespec tick = absl::ToTimespec(absl::Milliseconds(10));
+  while (!*stopped) {
+    if (SteadyNow() >= deadline || sigtimedwait(&signals, nullptr, &tick) > 0) {
+      stopper.detach();
+      return false;
+    }
+  }
+  stopper.join();
+  return true;
+}
+
+}  // namespace
+
+int RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace) {
+  const sigset_t signals = BlockStopSignals();
+  std::signal(SIGPIPE, SIG_IGN);  // Whoever read the announcement may have gone.
+  spdlog::logger log("attnd", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  log.set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %l: %v");
+
+  std::atomic<int> exit_status = EXIT_SUCCESS;
+  options.engine.hooks.on_fault = [&](const absl::Status& fault) {
+    log.critical("{}", std::string(fault.message()));
+    if (exit_status.exchange(EXIT_FAILURE) == EXIT_SUCCESS) kill(getpid(), SIGTERM);
+  };
+  const absl::StatusOr<std::unique_ptr<Server>> server = Start(open_backend, options);
+  if (!server.ok()) {
+    log.error("{}", std::string(server.status().message()));
+    return EXIT_FAILURE;
+  }
+  Announce(**server, log);
+
+  int received = 0;
+  sigwait(&signals, &received);
+  log.info("Stopping, with {} sessions open", (*server)->engine().sessions().Usage().sessions);
+  if (!StopWithin(grace, **server, signals)) {
+    log.warn("Exiting with calls unfinished");
+    std::_Exit(exit_status);
+  }
+  return exit_status;
+}
+
+}  // namespace attnd

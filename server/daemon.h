@@ -1,0 +1,26 @@
+// The life of the server's process: start, announce, wait for a signal or a fault, and stop.
+
+#ifndef ATTND_SERVER_DAEMON_H_
+#define ATTND_SERVER_DAEMON_H_
+
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "kernels/backend.h"
+#include "server/server.h"
+
+namespace attnd {
+
+using BackendOpener = std::function<absl::StatusOr<std::unique_ptr<Backend>>()>;
+
+// Serves until SIGTERM or SIGINT, or until the device fails, and returns the exit status. If
+// stopping takes longer than `grace`, it ends the process itself.
+//
+// It must be called before any other thread starts, since threads inherit the mask of signals.
+int RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace);
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_DAEMON_H_

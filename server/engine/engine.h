@@ -1,0 +1,76 @@
+// attnd without the network: a device, the sessions on it, and calls that share it in batches.
+//
+// Forward and Step block until their result is ready. Calls from different threads are batched, and
+// a result has the same bits whatever shared its batch. A call that fails changes nothing, unless
+// it is the device that failed.
+//
+// Thread safety: any method may be called from any thread. Every call must have returned before the
+// engine is destroyed.
+
+#ifndef ATTND_SERVER_ENGINE_ENGINE_H_
+#define ATTND_SERVER_ENGINE_ENGINE_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/host_tensor.h"
+#include "kernels/backend.h"
+#include "server/engine/admission.h"
+#include "server/engine/dispatcher.h"
+#include "server/engine/job.h"
+#include "server/engine/options.h"
+#include "server/engine/requests.h"
+#include "server/state/session_store.h"
+
+namespace attnd {
+
+class Engine {
+ public:
+  // Reserves all the device memory that the engine will ever use, but doesn't touch it.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(std::unique_ptr<Backend> backend,
+                                                        const EngineOptions& options = {});
+
+  absl::StatusOr<AttentionResult> Forward(const ForwardRequest& request);
+  absl::StatusOr<AttentionResult> Step(const StepRequest& request);
+  SessionStore& sessions() { return store_; }
+
+  // Makes the calls that wait, and all later ones, Unavailable. Those on the device finish.
+  void Close();
+
+  const DeviceInfo& device() const { return backend_->info(); }
+  const MemoryPlan& memory() const { return plan_; }
+  int64_t bytes_in_flight() const { return admission_.bytes_in_flight(); }
+  // Calls that are yet to go to the device.
+  int64_t waiting_calls() const { return dispatcher_.waiting(); }
+
+ private:
+  // The batch and tokens of a call's queries.
+  struct Queries {
+    int64_t batch = 0;
+    int64_t tokens = 0;
+  };
+
+  Engine(std::unique_ptr<Backend> backend, const EngineOptions& options, const MemoryPlan& plan,
+         Reservation reservation);
+
+  // Admits a job that has its inputs, makes its outputs, and runs it.
+  absl::StatusOr<AttentionResult> Run(Job job, const Geometry& geometry,
+                                      std::optional<Queries> queries, absl::Time received);
+  absl::Status CheckSize(int64_t call_bytes, int64_t result_bytes) const;
+
+  const std::unique_ptr<Backend> backend_;
+  const MemoryPlan plan_;
+  const int64_t max_result_bytes_;
+  const Clock clock_;
+  Admission admission_;
+  SessionStore store_;
+  Dispatcher dispatcher_;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_ENGINE_ENGINE_H_

@@ -1,0 +1,47 @@
+// The engine's settings, and how it divides a device's memory when they don't say.
+
+#ifndef ATTND_SERVER_ENGINE_OPTIONS_H_
+#define ATTND_SERVER_ENGINE_OPTIONS_H_
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "server/engine/dispatcher.h"
+#include "server/state/clock.h"
+#include "server/state/session_store.h"
+
+namespace attnd {
+
+// A batch can be in each stage: copy in, kernel and copy out.
+inline constexpr int kSlots = 3;
+
+struct EngineOptions {
+  SessionOptions sessions;
+
+  // Unset sizes follow the device's free memory. MemoryPlan says what each is for.
+  std::optional<int64_t> pool_bytes;
+  std::optional<int64_t> batch_bytes;
+  std::optional<int64_t> max_call_bytes;
+  std::optional<int64_t> max_bytes_in_flight;
+  // The most that a call's outputs may take, where the way back to the client has a limit.
+  int64_t max_result_bytes = std::numeric_limits<int64_t>::max();
+
+  Clock clock = SteadyNow;
+  EngineHooks hooks;
+};
+
+struct MemoryPlan {
+  int64_t pool_bytes = 0;      // Sessions' pages.
+  int64_t batch_bytes = 0;     // Each slot's staging, on the device and again in pinned memory.
+  int64_t max_call_bytes = 0;  // One call's inputs and outputs, and so the oversize area.
+  int64_t max_bytes_in_flight = 0;  // The same for all the calls that wait or run, in host memory.
+};
+
+absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free_bytes,
+                                      bool is_gpu);
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_ENGINE_OPTIONS_H_

@@ -1,0 +1,44 @@
+// What the engine takes. attention_service.proto says what each field means. The tensors are views,
+// and must stay valid until the call returns.
+
+#ifndef ATTND_SERVER_ENGINE_REQUESTS_H_
+#define ATTND_SERVER_ENGINE_REQUESTS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/check.h"
+#include "kernels/operator.h"
+#include "kernels/tensor.h"
+
+namespace attnd {
+
+struct ForwardRequest {
+  Operator op;
+  ForwardInputs inputs;
+  bool return_lse = false;
+};
+
+struct StepEntry {
+  std::string session_id;
+  int64_t position = 0;
+  std::optional<int64_t> tokens;
+  uint64_t serial = 0;
+};
+
+struct StepRequest {
+  int32_t layer = 0;
+  std::vector<StepEntry> entries;
+  std::optional<TensorView> q;
+  std::optional<TensorView> k;
+  std::optional<TensorView> v;
+  std::optional<TensorView> sink_k;
+  std::optional<Operator> op;
+  bool return_lse = false;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_ENGINE_REQUESTS_H_

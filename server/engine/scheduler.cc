@@ -1,0 +1,77 @@
+#include "server/engine/scheduler.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+
+namespace attnd {
+namespace {
+
+bool CanShareLaunch(const Job& first, const Job& other) {
+  const CheckedStep* a = first.step();
+  const CheckedStep* b = other.step();
+  return a != nullptr && b != nullptr && !first.is_long && a->op == b->op &&
+         a->layers.spec.geometry == b->layers.spec.geometry && a->mode == b->mode &&
+         first.wants_lse == other.wants_lse;
+}
+
+// What the jobs earlier in the queue forbid to the later ones.
+class Conflicts {
+ public:
+  bool Forbid(const Job& job) const {
+    const CheckedStep* step = job.step();
+    if (step == nullptr) return false;
+    return std::ranges::any_of(step->layers.leases, [&](const SessionLease& lease) {
+      return claims_.contains({&lease.session(), kEveryLayer}) ||
+             claims_.contains({&lease.session(), step->layers.index});
+    });
+  }
+
+  // A job in the batch claims its layers, and one left waiting claims its whole sessions.
+  void Add(const Job& job, bool in_batch) {
+    const CheckedStep* step = job.step();
+    if (step == nullptr) return;
+    for (const SessionLease& lease : step->layers.leases) {
+      claims_.emplace(&lease.session(), in_batch ? step->layers.index : kEveryLayer);
+    }
+  }
+
+ private:
+  static constexpr int32_t kEveryLayer = -1;
+
+  absl::flat_hash_set<std::pair<const SessionState*, int32_t>> claims_;
+};
+
+}  // namespace
+
+std::vector<Job*> Scheduler::NextBatch(bool allow_oversize) {
+  std::vector<Job*> batch = TakeBatch(long_jobs_turn_, allow_oversize);
+  if (batch.empty()) batch = TakeBatch(!long_jobs_turn_, allow_oversize);
+  if (!batch.empty()) long_jobs_turn_ = !batch.front()->is_long;
+  return batch;
+}
+
+std::vector<Job*> Scheduler::TakeAll() { return std::exchange(queue_, {}); }
+
+std::vector<Job*> Scheduler::TakeBatch(bool of_long_jobs, bool allow_oversize) {
+  std::vector<Job*> batch;
+  std::vector<Job*> left;
+  Conflicts conflicts;
+  int64_t bytes = 0;
+  for (Job* job : queue_) {
+    const bool fits = bytes + job->bytes <= batch_bytes_;
+    const bool suits =
+        batch.empty() ? fits || allow_oversize : fits && CanShareLaunch(*batch.front(), *job);
+    const bool take = job->is_long == of_long_jobs && suits && !conflicts.Forbid(*job);
+    (take ? batch : left).push_back(job);
+    if (take) bytes += job->bytes;
+    conflicts.Add(*job, take);
+  }
+  queue_ = std::move(left);
+  return batch;
+}
+
+}  // namespace attnd

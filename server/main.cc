@@ -1,0 +1,126 @@
+// attnd: reads the flags, and runs the server.
+
+#include <cctype>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "CLI/CLI.hpp"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "common/text.h"
+#include "common/version.h"
+#include "kernels/backend.h"
+#include "kernels/refuse.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/transport.h"
+#include "server/daemon.h"
+
+namespace attnd {
+namespace {
+
+struct Flags {
+  std::vector<std::string> listen = {wire::kDefaultAddress};
+  std::string metrics = "127.0.0.1:8472";
+  std::string device = "auto";
+  absl::Duration grace = absl::Seconds(5);
+  BackendOptions backend;
+  ServerOptions server;
+};
+
+absl::StatusOr<absl::Duration> ParseDuration(const std::string& text) {
+  absl::Duration duration;
+  if (absl::ParseDuration(text, &duration) && duration > absl::ZeroDuration() &&
+      duration <= absl::Hours(24 * 365 * 100)) {
+    return duration;
+  }
+  return Refuse(Quoted(text), " is not a duration. Write it like 30s, 10m or 1.5h, above zero.");
+}
+
+// Adds a flag whose text `parse` turns into `target`.
+template <typename Target, typename Parse>
+CLI::Option* AddParsed(CLI::App& app, const std::string& name, Target& target, Parse parse,
+                       const std::string& help) {
+  return app
+      .add_option_function<std::string>(
+          name, [&target, parse](const std::string& text) { target = *parse(text); }, help)
+      ->check(
+          [parse](const std::string& text) { return std::string(parse(text).status().message()); });
+}
+
+void DefineFlags(CLI::App& app, Flags& flags) {
+  EngineOptions& engine = flags.server.engine;
+  const auto size = [&app](const std::string& name, auto& target, const std::string& help) {
+    AddParsed(app, name, target, ParseBytes, help)->type_name("SIZE");
+  };
+  const auto duration = [&app](const std::string& name, auto& target, const std::string& help) {
+    AddParsed(app, name, target, ParseDuration, help)
+        ->type_name("DURATION")
+        ->default_str(absl::FormatDuration(target));
+  };
+
+  app.option_defaults()->always_capture_default();
+  app.add_option("--listen", flags.listen, "HOST:PORT or unix:PATH; may repeat")->delimiter(',');
+  app.add_option("--metrics", flags.metrics, "HOST:PORT for Prometheus, or off");
+  app.add_option("--device", flags.device, "auto, cuda, cuda:N or cpu");
+  app.add_option("--replica", engine.sessions.replica, "The name that begins session ids");
+  size("--pool-bytes", engine.pool_bytes,
+       "Memory for sessions, such as 8GiB [half a GPU's free memory, or a quarter of the host's]");
+  duration("--session-ttl", engine.sessions.default_ttl, "How long a session may stay idle");
+  app.add_option("--max-sessions", engine.sessions.max_sessions, "Sessions open at once")
+      ->check(CLI::Range(1, 100'000'000).description(""));
+  app.add_option("--max-calls", flags.server.max_calls, "Calls and streams open at once")
+      ->check(CLI::Range(1, 100'000).description(""));
+  size("--max-call-bytes", engine.max_call_bytes,
+       "One call's inputs and outputs [4GiB, or less on a small device]");
+  size("--max-bytes-in-flight", engine.max_bytes_in_flight,
+       "The same for all calls together [twice --max-call-bytes]");
+  size("--batch-bytes", engine.batch_bytes, "Staging for each of three batches [64MiB]");
+  size(
+      "--scratch-bytes", flags.backend.scratch_bytes,
+      absl::StrCat("The kernels' working memory [", FormatBytes(flags.backend.scratch_bytes), "]"));
+  app.add_flag("--plain-kernels", flags.backend.plain_kernels,
+               "On a GPU, use the plain fp32 kernels, not the tuned ones");
+  duration("--shutdown-grace", flags.grace, "The longest time from SIGTERM to exit");
+
+  for (CLI::Option* option : app.get_options()) {
+    if (option == app.get_help_ptr()) continue;
+    option->envname(absl::StrCat("ATTND_", absl::AsciiStrToUpper(absl::StrReplaceAll(
+                                               option->get_lnames()[0], {{"-", "_"}}))));
+  }
+  app.set_version_flag("--version", absl::StrCat("attnd ", Version()));
+}
+
+absl::Status ReadAddresses(Flags& flags) {
+  for (const std::string& text : flags.listen) {
+    ATTND_ASSIGN_OR_RETURN(flags.server.listen.emplace_back(), Address::Parse(text));
+  }
+  if (flags.metrics == "off") return absl::OkStatus();
+  const absl::StatusOr<Address> metrics = Address::Parse(flags.metrics);
+  if (!metrics.ok() || metrics->is_unix()) {
+    return Refuse("--metrics is ", Quoted(flags.metrics), ", but must be HOST:PORT or off.");
+  }
+  flags.server.metrics = *metrics;
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace attnd
+
+int main(int argc, char** argv) {
+  attnd::Flags flags;
+  CLI::App app("Computes attention over gRPC, and keeps its clients' keys and values.", "attnd");
+  attnd::DefineFlags(app, flags);
+  CLI11_PARSE(app, argc, argv);
+  if (const absl::Status status = attnd::ReadAddresses(flags); !status.ok()) {
+    return app.exit(CLI::ValidationError(std::string(status.message())));
+  }
+  // Debian builds Abseil with this debugging aid on, and it puts every lock through a global one.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  return attnd::RunDaemon([&flags] { return attnd::OpenBackend(flags.device, flags.backend); },
+                          flags.server, flags.grace);
+}

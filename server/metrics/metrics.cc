@@ -1,0 +1,156 @@
+#include "server/metrics/metrics.h"
+
+#include <array>
+#include <exception>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "common/version.h"
+#include "prometheus/counter.h"
+#include "prometheus/exposer.h"
+#include "prometheus/gauge.h"
+#include "prometheus/histogram.h"
+#include "prometheus/registry.h"
+
+namespace attnd {
+namespace {
+
+using Buckets = prometheus::Histogram::BucketBoundaries;
+
+constexpr std::array<std::pair<const char*, double StageTimes::*>, 6> kStages = {{
+    {"receive", &StageTimes::receive},
+    {"queue", &StageTimes::queue},
+    {"copy_in", &StageTimes::copy_in},
+    {"kernel", &StageTimes::kernel},
+    {"copy_out", &StageTimes::copy_out},
+    {"total", &StageTimes::total},
+}};
+
+constexpr int kLastCode = static_cast<int>(absl::StatusCode::kUnauthenticated);
+
+class EngineState : public prometheus::Collectable {
+ public:
+  explicit EngineState(Engine& engine) : engine_(engine) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    prometheus::Registry now;
+    const auto gauge = [&now](const char* name, const char* help, int64_t value,
+                              const prometheus::Labels& labels = {}) {
+      prometheus::BuildGauge().Name(name).Help(help).Register(now).Add(labels).Set(
+          static_cast<double>(value));
+    };
+    const DeviceInfo& device = engine_.device();
+    const StoreUsage usage = engine_.sessions().Usage();
+    gauge("attnd_build_info", "Always 1; the labels describe the server.", 1,
+          {{"version", Version()}, {"device", device.device}, {"code_path", device.code_path}});
+    gauge("attnd_pool_bytes", "The size of the pool.", usage.pool_bytes);
+    gauge("attnd_pool_used_bytes", "What sessions' pages take of the pool.",
+          usage.pool_bytes - usage.pool_free_bytes);
+    gauge("attnd_sessions", "Open sessions.", usage.sessions);
+    gauge("attnd_in_flight_bytes", "The tensors of the calls that wait or run.",
+          engine_.bytes_in_flight());
+    gauge("attnd_waiting_requests", "Requests that wait for the device.", engine_.waiting_calls());
+    prometheus::BuildCounter()
+        .Name("attnd_sessions_expired_total")
+        .Help("Sessions deleted for being idle.")
+        .Register(now)
+        .Add({})
+        .Increment(static_cast<double>(usage.expired_sessions));
+    return now.Collect();
+  }
+
+ private:
+  Engine& engine_;
+};
+
+}  // namespace
+
+struct Metrics::Families {
+  std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
+  std::array<prometheus::Histogram*, kStages.size()> stages{};
+  prometheus::Histogram* batch_size = nullptr;
+  std::array<prometheus::Counter*, kLastCode + 1> errors{};  // By code.
+  prometheus::Family<prometheus::Counter>* requests = nullptr;
+};
+
+Metrics::Metrics() : families_(std::make_unique<Families>()) {
+  prometheus::Registry& registry = *families_->registry;
+
+  auto& stages = prometheus::BuildHistogram()
+                     .Name("attnd_stage_seconds")
+                     .Help("Where the time of each successful Forward or step went.")
+                     .Register(registry);
+  const Buckets seconds = {5e-6, 1e-5,   2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3,
+                           1e-2, 2.5e-2, 5e-2,   0.1,  0.25, 0.5,    1,    2.5,  5,      10};
+  for (size_t i = 0; i < kStages.size(); ++i) {
+    families_->stages[i] = &stages.Add({{"stage", kStages[i].first}}, seconds);
+  }
+
+  families_->batch_size = &prometheus::BuildHistogram()
+                               .Name("attnd_batch_size")
+                               .Help("Requests that shared each launch.")
+                               .Register(registry)
+                               .Add({}, Buckets{1, 2, 4, 8, 16, 32, 64, 128, 256, 512});
+
+  // Every series exists from the start, so that a rate sees the first error too.
+  auto& errors = prometheus::BuildCounter()
+                     .Name("attnd_errors_total")
+                     .Help("Refused requests, by gRPC code.")
+                     .Register(registry);
+  for (int code = 1; code <= kLastCode; ++code) {
+    families_->errors[code] =
+        &errors.Add({{"code", absl::StatusCodeToString(static_cast<absl::StatusCode>(code))}});
+  }
+
+  families_->requests = &prometheus::BuildCounter()
+                             .Name("attnd_requests_total")
+                             .Help("Requests by method. Each step on a stream is one.")
+                             .Register(registry);
+}
+
+Metrics::~Metrics() = default;
+
+void Metrics::ObserveStages(const StageTimes& times) {
+  for (size_t i = 0; i < kStages.size(); ++i) {
+    families_->stages[i]->Observe(times.*kStages[i].second);
+  }
+}
+
+void Metrics::ObserveBatch(int64_t requests) {
+  families_->batch_size->Observe(static_cast<double>(requests));
+}
+
+void Metrics::CountError(absl::StatusCode code) {
+  if (code != absl::StatusCode::kOk) families_->errors[static_cast<int>(code)]->Increment();
+}
+
+std::function<void()> Metrics::RequestCounter(const std::string& method) {
+  return [&counter = families_->requests->Add({{"method", method}})] { counter.Increment(); };
+}
+
+MetricsEndpoint::MetricsEndpoint() = default;
+MetricsEndpoint::~MetricsEndpoint() = default;
+
+absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(const std::string& address,
+                                                                        Metrics& metrics,
+                                                                        Engine& engine) {
+  auto endpoint = absl::WrapUnique(new MetricsEndpoint());
+  try {
+    endpoint->exposer_ = std::make_unique<prometheus::Exposer>(address);
+  } catch (const std::exception&) {  // What it says names no cause.
+    return absl::FailedPreconditionError(absl::StrCat(
+        "Cannot serve metrics on ", address, ". Choose another --metrics address, or off."));
+  }
+  endpoint->engine_state_ = std::make_shared<EngineState>(engine);
+  endpoint->exposer_->RegisterCollectable(metrics.families_->registry);
+  endpoint->exposer_->RegisterCollectable(endpoint->engine_state_);
+  return endpoint;
+}
+
+int MetricsEndpoint::port() const { return exposer_->GetListeningPorts().front(); }
+
+}  // namespace attnd

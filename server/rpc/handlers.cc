@@ -1,0 +1,131 @@
+#include "server/rpc/handlers.h"
+
+#include <algorithm>
+#include <iterator>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "common/version.h"
+#include "kernels/refuse.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/tensor.h"
+#include "proto/wire/transport.h"
+#include "server/rpc/convert.h"
+#include "server/state/clock.h"
+
+namespace attnd::rpc {
+namespace {
+
+constexpr int32_t kLargestPage = 1000;
+
+// Runs Engine::Forward or Engine::Step, and adds the time that decoding took to the engine's own.
+template <typename Response, typename Proto, typename Method>
+absl::StatusOr<Response> Attend(const Proto& proto, Method method, const Call& call) {
+  ATTND_ASSIGN_OR_RETURN(const auto request, FromProto(proto));
+  const double decoding = absl::ToDoubleSeconds(SteadyNow() - call.received);
+  ATTND_ASSIGN_OR_RETURN(AttentionResult result, (call.engine.*method)(request));
+  result.times.receive += decoding;
+  result.times.total += decoding;
+  call.metrics.ObserveStages(result.times);
+
+  Response response;
+  wire::PutResult(std::move(result), *response.mutable_outputs(), *response.mutable_times());
+  return response;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, const Call& call) {
+  return Attend<v1::ForwardResponse>(request, &Engine::Forward, call);
+}
+
+absl::StatusOr<v1::StepResponse> Handle(const v1::StepRequest& request, const Call& call) {
+  return Attend<v1::StepResponse>(request, &Engine::Step, call);
+}
+
+absl::StatusOr<v1::StreamStepsResponse> Handle(const v1::StreamStepsRequest& request,
+                                               const Call& call) {
+  v1::StreamStepsResponse response;
+  ATTND_ASSIGN_OR_RETURN(*response.mutable_step(), Handle(request.step(), call));
+  return response;
+}
+
+absl::StatusOr<v1::CreateSessionResponse> Handle(const v1::CreateSessionRequest& request,
+                                                 const Call& call) {
+  std::vector<LayerSpec> layers;
+  for (const v1::LayerSpec& proto : request.layers()) {
+    const absl::StatusOr<LayerSpec> spec = FromProto(proto);
+    if (!spec.ok()) return Refuse("Layer ", layers.size(), ": ", spec.status().message());
+    layers.push_back(*spec);
+  }
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl, TtlOf(request));
+  ATTND_ASSIGN_OR_RETURN(const SessionInfo session, call.engine.sessions().Create(layers, ttl));
+  v1::CreateSessionResponse response;
+  *response.mutable_session() = ToProto(session);
+  return response;
+}
+
+absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& request,
+                                              const Call& call) {
+  ATTND_ASSIGN_OR_RETURN(const SessionInfo session,
+                         call.engine.sessions().Get(request.session_id()));
+  v1::GetSessionResponse response;
+  *response.mutable_session() = ToProto(session);
+  return response;
+}
+
+absl::StatusOr<v1::ListSessionsResponse> Handle(const v1::ListSessionsRequest& request,
+                                                const Call& call) {
+  if (request.page_size() < 0) {
+    return Refuse("page_size is ", request.page_size(), ", but must not be negative.");
+  }
+  const int32_t size =
+      request.page_size() == 0 ? kLargestPage : std::min(request.page_size(), kLargestPage);
+  // One more than a page says whether there is another. Its token is the last id of this one.
+  std::vector<SessionInfo> sessions = call.engine.sessions().List(request.page_token(), size + 1);
+  v1::ListSessionsResponse response;
+  if (std::ssize(sessions) > size) {
+    sessions.pop_back();
+    response.set_next_page_token(sessions.back().id);
+  }
+  for (const SessionInfo& session : sessions) *response.add_sessions() = ToProto(session);
+  return response;
+}
+
+absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest& request,
+                                                 const Call& call) {
+  const std::vector<std::string> ids(request.session_ids().begin(), request.session_ids().end());
+  ATTND_RETURN_IF_ERROR(call.engine.sessions().Delete(ids));
+  return v1::DeleteSessionResponse();
+}
+
+absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest& /*request*/,
+                                                 const Call& call) {
+  SessionStore& sessions = call.engine.sessions();
+  const StoreUsage usage = sessions.Usage();
+  v1::GetServerInfoResponse info;
+  info.set_version(Version());
+  info.set_replica(sessions.options().replica);
+  info.set_device(call.engine.device().device);
+  info.set_device_name(call.engine.device().name);
+  info.set_code_path(call.engine.device().code_path);
+  info.set_pool_bytes(usage.pool_bytes);
+  info.set_pool_free_bytes(usage.pool_free_bytes);
+  info.set_sessions(usage.sessions);
+
+  v1::Limits& limits = *info.mutable_limits();
+  limits.set_max_message_bytes(wire::kMaxMessageBytes);
+  limits.set_max_call_bytes(call.engine.memory().max_call_bytes);
+  limits.set_max_bytes_in_flight(call.engine.memory().max_bytes_in_flight);
+  limits.set_max_tokens(kMaxTokens);
+  limits.set_max_heads(kMaxHeads);
+  limits.set_max_dim(kMaxDim);
+  limits.set_max_layers(kMaxLayers);
+  limits.set_max_sessions(sessions.options().max_sessions);
+  return info;
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,91 @@
+#include "server/rpc/listener.h"
+
+#include <chrono>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/base/call_once.h"
+#include "absl/memory/memory.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "grpcpp/resource_quota.h"
+#include "grpcpp/security/server_credentials.h"
+#include "grpcpp/server.h"
+#include "grpcpp/server_builder.h"
+#include "proto/wire/transport.h"
+#include "server/rpc/service.h"
+
+namespace attnd::rpc {
+namespace {
+
+// The threads that wait for new calls. With gRPC's default of two, calls that come and go together
+// would each start a thread.
+constexpr int kMostIdleThreads = 16;
+
+void EnableHealthAndReflection() {
+  static absl::once_flag once;
+  absl::call_once(once, [] {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  });
+}
+
+void SetTransport(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
+  builder.SetMaxSendMessageSize(wire::kMaxMessageBytes);
+  // Two servers on one port would each get some of a client's connections, and lack its sessions.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, wire::kKeepaliveMs);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMs);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             wire::kMinPingIntervalMs);
+}
+
+// The engine counts a request only once it has arrived whole. The quota bounds those on their way.
+void SetQuota(grpc::ServerBuilder& builder, int max_calls, const MemoryPlan& memory) {
+  grpc::ResourceQuota quota("attnd");
+  quota.SetMaxThreads(max_calls + 1);  // One more waits for the next call.
+  quota.Resize(memory.max_bytes_in_flight + wire::kMaxMessageBytes);
+  builder.SetResourceQuota(quota);
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMostIdleThreads);
+}
+
+}  // namespace
+
+Listener::Listener() = default;
+Listener::~Listener() = default;
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> addresses,
+                                                          int max_calls, Engine& engine,
+                                                          Metrics& metrics) {
+  EnableHealthAndReflection();
+  auto listener = absl::WrapUnique(new Listener());
+  listener->addresses_ = std::move(addresses);
+  listener->service_ = MakeService(engine, metrics);
+
+  grpc::ServerBuilder builder;
+  SetTransport(builder);
+  SetQuota(builder, max_calls, engine.memory());
+  builder.RegisterService(listener->service_.get());
+  for (Address& address : listener->addresses_) {
+    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &address.port);
+  }
+  listener->server_ = builder.BuildAndStart();
+  if (listener->server_ == nullptr) {
+    return absl::FailedPreconditionError(
+        "Cannot listen on every --listen address. gRPC's message above says why.");
+  }
+  listener->server_->GetHealthCheckService()->SetServingStatus(wire::kServiceName, true);
+  return listener;
+}
+
+void Listener::ReportNotServing() { server_->GetHealthCheckService()->Shutdown(); }
+
+void Listener::Shutdown(absl::Duration patience) {
+  server_->Shutdown(std::chrono::system_clock::now() + absl::ToChronoMicroseconds(patience));
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,52 @@
+// The gRPC server: AttentionService, health and reflection on some addresses.
+//
+// Thread safety: any method may be called from any thread.
+
+#ifndef ATTND_SERVER_RPC_LISTENER_H_
+#define ATTND_SERVER_RPC_LISTENER_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/address.h"
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+
+namespace grpc {
+class Server;
+class Service;
+}  // namespace grpc
+
+namespace attnd::rpc {
+
+class Listener {
+ public:
+  // `max_calls` bounds the calls and streams that are open at once, since each has a thread. The
+  // engine and the metrics must outlive the listener.
+  static absl::StatusOr<std::unique_ptr<Listener>> Start(std::vector<Address> addresses,
+                                                         int max_calls, Engine& engine,
+                                                         Metrics& metrics);
+  ~Listener();
+
+  // With the ports that were picked.
+  const std::vector<Address>& addresses() const { return addresses_; }
+
+  void ReportNotServing();
+  // Takes no new call, cancels those that are still open after `patience`, and returns once their
+  // handlers have.
+  void Shutdown(absl::Duration patience);
+
+ private:
+  Listener();
+
+  std::vector<Address> addresses_;
+  std::unique_ptr<grpc::Service> service_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_LISTENER_H_

@@ -1,0 +1,23 @@
+// AttentionService as gRPC sees it: bytes in, a handler, and bytes or an error out.
+//
+// The methods are synchronous, so each call and each open stream has a thread, which decodes the
+// request, waits in the engine and encodes the reply. One client's large message never holds up
+// another's small one.
+
+#ifndef ATTND_SERVER_RPC_SERVICE_H_
+#define ATTND_SERVER_RPC_SERVICE_H_
+
+#include <memory>
+
+#include "grpcpp/impl/service_type.h"
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+
+namespace attnd::rpc {
+
+// The engine and the metrics must outlive the service.
+std::unique_ptr<grpc::Service> MakeService(Engine& engine, Metrics& metrics);
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_SERVICE_H_

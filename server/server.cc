@@ -1,0 +1,84 @@
+#include "server/server.h"
+
+#include <algorithm>
+#include <memory>
+#include <set>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/synchronization/notification.h"
+#include "kernels/refuse.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/transport.h"
+
+namespace attnd {
+namespace {
+
+absl::Status CheckAddresses(const ServerOptions& options) {
+  std::vector<Address> addresses = options.listen;
+  if (options.metrics) addresses.push_back(*options.metrics);
+  std::set<std::string> seen;
+  for (const Address& address : addresses) {
+    if ((address.is_unix() || address.port != 0) && !seen.insert(address.ToString()).second) {
+      return Refuse("The address ", address.ToString(), " is given twice.");
+    }
+    ATTND_RETURN_IF_ERROR(CheckAddressIsFree(address));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> backend,
+                                                      const ServerOptions& options) {
+  ATTND_RETURN_IF_ERROR(CheckAddresses(options));
+  auto server = absl::WrapUnique(new Server());
+
+  EngineOptions engine = options.engine;
+  engine.max_result_bytes = std::min(engine.max_result_bytes, wire::kMaxPayloadBytes);
+  engine.hooks.on_batch = [self = server.get(), next = engine.hooks.on_batch](int64_t requests) {
+    self->metrics_.ObserveBatch(requests);
+    if (next) next(requests);
+  };
+  engine.hooks.on_fault = [self = server.get(),
+                           next = engine.hooks.on_fault](const absl::Status& fault) {
+    self->OnFault();
+    if (next) next(fault);
+  };
+  ATTND_ASSIGN_OR_RETURN(server->engine_, Engine::Create(std::move(backend), engine));
+
+  if (options.metrics) {
+    ATTND_ASSIGN_OR_RETURN(
+        server->endpoint_,
+        MetricsEndpoint::Start(options.metrics->ToString(), server->metrics_, *server->engine_));
+    server->metrics_address_ = {.host = options.metrics->host, .port = server->endpoint_->port()};
+  }
+  const absl::MutexLock lock(&server->starting_);
+  ATTND_ASSIGN_OR_RETURN(
+      server->listener_,
+      rpc::Listener::Start(options.listen, options.max_calls, *server->engine_, server->metrics_));
+  return server;
+}
+
+void Server::Stop(absl::Duration patience) {
+  if (listener_ == nullptr) return;
+  listener_->ReportNotServing();
+  // gRPC can cancel a call, but only the engine can release a handler that waits in its queue.
+  absl::Notification drained;
+  std::thread closer([&] {
+    drained.WaitForNotificationWithTimeout(patience);
+    engine_->Close();
+  });
+  listener_->Shutdown(patience);
+  drained.Notify();
+  closer.join();
+}
+
+void Server::OnFault() {
+  const absl::MutexLock lock(&starting_);
+  listener_->ReportNotServing();
+}
+
+}  // namespace attnd

@@ -1,0 +1,22 @@
+// The time, as something that a test can replace.
+
+#ifndef ATTND_SERVER_STATE_CLOCK_H_
+#define ATTND_SERVER_STATE_CLOCK_H_
+
+#include <chrono>
+#include <functional>
+
+#include "absl/time/time.h"
+
+namespace attnd {
+
+// Never goes back, and may be called from any thread. Only differences mean anything.
+using Clock = std::function<absl::Time()>;
+
+inline absl::Time SteadyNow() {
+  return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+}
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_STATE_CLOCK_H_

@@ -1,0 +1,121 @@
+#include "server/state/page_pool.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <numeric>
+
+#include "common/text.h"
+
+namespace attnd {
+namespace {
+
+// A slab is about this big, or one page if that is more. A small pool gets smaller slabs, so that
+// it too has room for many sizes of page.
+constexpr int64_t kSlabBytes = 2 * kMiB;
+constexpr int64_t kFewestSlabs = 64;
+
+}  // namespace
+
+PagePool::PagePool(int64_t bytes)
+    : bytes_(bytes), slab_bytes_(std::min(kSlabBytes, bytes / kFewestSlabs)) {
+  AddGap(0, bytes);
+}
+
+int64_t PagePool::FreePages(int64_t page_bytes, int64_t at_most) const {
+  const auto open = open_.find(page_bytes);
+  int64_t pages = open == open_.end() ? 0 : open->second.free_pages;
+  for (auto gap = gaps_by_size_.rbegin();
+       pages < at_most && gap != gaps_by_size_.rend() && gap->first >= page_bytes; ++gap) {
+    pages += gap->first / page_bytes;
+  }
+  return std::min(pages, at_most);
+}
+
+int64_t PagePool::Take(int64_t page_bytes) {
+  if (!open_.contains(page_bytes)) CutSlab(page_bytes);
+  OpenSlabs& open = open_[page_bytes];
+  const int64_t offset = *open.offsets.begin();
+  Slab& slab = slabs_[offset];
+  const int32_t index = slab.free.back();
+  slab.free.pop_back();
+  slab.references[index] = 1;
+  used_bytes_ += page_bytes;
+
+  if (slab.free.empty()) open.offsets.erase(offset);
+  if (--open.free_pages == 0) open_.erase(page_bytes);
+  return offset + index * page_bytes;
+}
+
+void PagePool::AddReference(int64_t page) {
+  auto& [offset, slab] = *std::prev(slabs_.upper_bound(page));
+  ++slab.references[(page - offset) / slab.page_bytes];
+}
+
+bool PagePool::IsShared(int64_t page) const {
+  const auto& [offset, slab] = *std::prev(slabs_.upper_bound(page));
+  return slab.references[(page - offset) / slab.page_bytes] > 1;
+}
+
+void PagePool::Release(int64_t page) {
+  const auto found = std::prev(slabs_.upper_bound(page));
+  auto& [offset, slab] = *found;
+  const auto index = static_cast<int32_t>((page - offset) / slab.page_bytes);
+  if (--slab.references[index] > 0) return;
+
+  used_bytes_ -= slab.page_bytes;
+  slab.free.push_back(index);
+  OpenSlabs& open = open_[slab.page_bytes];
+  open.offsets.insert(offset);
+  ++open.free_pages;
+  if (slab.free.size() < slab.references.size()) return;
+
+  open.offsets.erase(offset);
+  open.free_pages -= std::ssize(slab.free);
+  if (open.free_pages == 0) open_.erase(slab.page_bytes);
+  AddGap(offset, std::ssize(slab.free) * slab.page_bytes);
+  slabs_.erase(found);
+}
+
+// Uses the smallest gap that holds a whole slab, or else as much as it can of the largest.
+void PagePool::CutSlab(int64_t page_bytes) {
+  int64_t pages = std::max<int64_t>(1, slab_bytes_ / page_bytes);
+  auto gap = gaps_by_size_.lower_bound({pages * page_bytes, 0});
+  if (gap == gaps_by_size_.end()) --gap;
+  const auto [gap_bytes, offset] = *gap;
+  pages = std::min(pages, gap_bytes / page_bytes);
+  RemoveGap(offset, gap_bytes);
+  AddGap(offset + pages * page_bytes, gap_bytes - pages * page_bytes);
+
+  Slab& slab = slabs_[offset];
+  slab.page_bytes = page_bytes;
+  slab.references.resize(pages);
+  slab.free.resize(pages);
+  std::iota(slab.free.rbegin(), slab.free.rend(), 0);
+  open_[page_bytes] = {.offsets = {offset}, .free_pages = pages};
+}
+
+void PagePool::AddGap(int64_t offset, int64_t bytes) {
+  if (bytes == 0) return;
+  if (const auto after = gaps_.find(offset + bytes); after != gaps_.end()) {
+    bytes += after->second;
+    RemoveGap(after->first, after->second);
+  }
+  if (const auto next = gaps_.lower_bound(offset); next != gaps_.begin()) {
+    const auto [before, before_bytes] = *std::prev(next);
+    if (before + before_bytes == offset) {
+      RemoveGap(before, before_bytes);
+      offset = before;
+      bytes += before_bytes;
+    }
+  }
+  gaps_.emplace(offset, bytes);
+  gaps_by_size_.emplace(bytes, offset);
+}
+
+void PagePool::RemoveGap(int64_t offset, int64_t bytes) {
+  gaps_.erase(offset);
+  gaps_by_size_.erase({bytes, offset});
+}
+
+}  // namespace attnd

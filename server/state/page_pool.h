@@ -1,0 +1,69 @@
+// Hands out reference-counted pages of any size from one range of bytes.
+//
+// The pool only keeps the books: a page is an offset, and the memory is never touched. Pages of one
+// size are cut from slabs, so that the small pages of one model don't splinter the room that the
+// large pages of another need. A slab is a whole number of pages, and so wastes nothing. When its
+// last page is released it rejoins the free bytes around it.
+//
+// Thread safety: none. SessionStore guards its pool.
+
+#ifndef ATTND_SERVER_STATE_PAGE_POOL_H_
+#define ATTND_SERVER_STATE_PAGE_POOL_H_
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
+namespace attnd {
+
+class PagePool {
+ public:
+  explicit PagePool(int64_t bytes);
+
+  int64_t bytes() const { return bytes_; }
+  // What no page takes. FreePages says how much of it one size of page can use.
+  int64_t free_bytes() const { return bytes_ - used_bytes_; }
+
+  // How many pages of this size could be taken, or `at_most` if that is fewer.
+  int64_t FreePages(int64_t page_bytes, int64_t at_most) const;
+
+  // A page with one reference. FreePages must have said that there is one.
+  int64_t Take(int64_t page_bytes);
+  void AddReference(int64_t page);
+  // Drops a reference. The last one frees the page.
+  void Release(int64_t page);
+  bool IsShared(int64_t page) const;
+
+ private:
+  struct Slab {
+    int64_t page_bytes = 0;
+    std::vector<int32_t> references;  // By page.
+    std::vector<int32_t> free;        // The pages that have none.
+  };
+
+  // The slabs of one size of page that have any free.
+  struct OpenSlabs {
+    std::set<int64_t> offsets;
+    int64_t free_pages = 0;
+  };
+
+  void CutSlab(int64_t page_bytes);
+  void AddGap(int64_t offset, int64_t bytes);
+  void RemoveGap(int64_t offset, int64_t bytes);
+
+  const int64_t bytes_;
+  const int64_t slab_bytes_;
+  int64_t used_bytes_ = 0;
+  std::map<int64_t, Slab> slabs_;      // By offset.
+  std::map<int64_t, OpenSlabs> open_;  // By size of page.
+
+  // The ranges that no slab takes, of which no two touch.
+  std::map<int64_t, int64_t> gaps_;                     // Offset to size.
+  std::set<std::pair<int64_t, int64_t>> gaps_by_size_;  // Size and offset.
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_STATE_PAGE_POOL_H_

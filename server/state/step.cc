@@ -1,0 +1,112 @@
+#include "server/state/step.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/error_info.h"
+#include "common/text.h"
+#include "kernels/status_macros.h"
+
+namespace attnd {
+namespace {
+
+struct Change {
+  Layer* layer;
+  LayerProgress next;
+  int32_t tokens;
+};
+
+absl::Status InSession(const absl::Status& error, const SessionState& session, int32_t layer) {
+  ErrorInfo info = GetErrorInfo(error);
+  info.metadata["session_id"] = session.id;
+  return WithErrorInfo({error.code(), absl::StrCat("Session ", session.id, ", layer ", layer, ": ",
+                                                   error.message())},
+                       info);
+}
+
+absl::StatusOr<std::vector<Change>> PlanChanges(const CheckedStep& step) {
+  std::vector<Change> changes;
+  changes.reserve(step.parts.size());
+  for (size_t i = 0; i < step.parts.size(); ++i) {
+    SessionState& session = step.layers.leases[i].session();
+    if (session.deleted) {
+      return WithErrorInfo(absl::NotFoundError(absl::StrCat(
+                               "Session ", session.id, " was deleted while this step waited.")),
+                           {.reason = "SESSION_NOT_FOUND"});
+    }
+    Layer& layer = session.layers[step.layers.index];
+    const absl::StatusOr<LayerProgress> next = layer.Plan(step.op, step.mode, step.parts[i]);
+    if (!next.ok()) return InSession(next.status(), session, step.layers.index);
+    changes.push_back({.layer = &layer, .next = *next, .tokens = step.parts[i].tokens});
+  }
+  return changes;
+}
+
+bool NeedsDevice(const Change& change, StepMode mode) {
+  return change.tokens > 0 || mode.moves_sinks;
+}
+
+// The pages that a step frees count towards those that it takes, so that a window can roll on in a
+// pool that is full.
+absl::Status CheckRoom(const std::vector<Change>& changes, int64_t page_bytes,
+                       const PagePool& pool) {
+  int64_t needed = 0;
+  for (const Change& change : changes) {
+    needed += change.layer->PagesToTake(change.next) - change.layer->PagesToFree(change.next, pool);
+  }
+  const int64_t free = pool.FreePages(page_bytes, needed);
+  if (free >= needed) return absl::OkStatus();
+  return WithErrorInfo(
+      absl::ResourceExhaustedError(absl::StrFormat(
+          "The pool is full: the step needs %s more, and %s of %s is free for pages of its size. "
+          "Nothing changed. Delete sessions, give the layer a window, or raise --pool-bytes.",
+          FormatBytes(needed * page_bytes), FormatBytes(free * page_bytes),
+          FormatBytes(pool.bytes()))),
+      {"POOL_FULL",
+       {{"needed_bytes", absl::StrCat(needed * page_bytes)},
+        {"free_bytes", absl::StrCat(free * page_bytes)}}});
+}
+
+void ListPages(const std::vector<Change>& changes, StepMode mode, PlacedStep& placed) {
+  size_t total = 0;
+  for (const Change& change : changes) total += change.layer->pages().size();
+  placed.pages.reserve(total);  // So that the spans below stay valid.
+  auto sequence = placed.sequences.begin();
+  for (const Change& change : changes) {
+    if (!NeedsDevice(change, mode)) continue;
+    const absl::Span<const int64_t> pages = change.layer->pages();
+    placed.pages.insert(placed.pages.end(), pages.begin(), pages.end());
+    (sequence++)->pages = absl::MakeConstSpan(placed.pages).last(pages.size());
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, PagePool& pool) {
+  const LayerSpec& spec = step.layers.spec;
+  ATTND_ASSIGN_OR_RETURN(const std::vector<Change> changes, PlanChanges(step));
+  StepCall call{.op = step.op, .geometry = spec.geometry};
+  for (const Change& change : changes) {
+    if (!NeedsDevice(change, step.mode)) continue;
+    call.sequences.push_back({.queries = step.mode.attends ? change.tokens : 0,
+                              .new_tokens = step.mode.stores ? change.tokens : 0,
+                              .length = change.next.length,
+                              .dropped_pages = change.next.dropped_pages});
+  }
+  ATTND_RETURN_IF_ERROR(admit(call));
+  ATTND_RETURN_IF_ERROR(CheckRoom(changes, PageBytes(spec.op, spec.geometry), pool));
+
+  // Nothing fails from here on.
+  for (const Change& change : changes) change.layer->Shed(change.next, pool);
+  for (const Change& change : changes) change.layer->Advance(change.next, pool);
+  PlacedStep placed;
+  placed.sequences = std::move(call.sequences);
+  ListPages(changes, step.mode, placed);
+  return placed;
+}
+
+}  // namespace attnd

@@ -1,0 +1,47 @@
+// A step's change to its sessions, which happens to all of them or to none.
+
+#ifndef ATTND_SERVER_STATE_STEP_H_
+#define ATTND_SERVER_STATE_STEP_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/calls.h"
+#include "kernels/operator.h"
+#include "server/state/layer.h"
+#include "server/state/page_pool.h"
+#include "server/state/session.h"
+
+namespace attnd {
+
+// A step whose tensors agree with its layers. What is left to check depends on their state.
+struct CheckedStep {
+  LeasedLayers layers;
+  Operator op;  // The layers' own, or its override.
+  StepMode mode;
+  std::vector<LayerStep> parts;  // One for each lease.
+};
+
+// Where a step's tokens go: its sequences, less those with nothing to do.
+struct PlacedStep {
+  PlacedStep() = default;
+  PlacedStep(PlacedStep&&) = default;  // A copy's sequences would point into the original.
+  PlacedStep& operator=(PlacedStep&&) = default;
+
+  std::vector<PagedSequence> sequences;
+  // What the sequences point into. It is a copy, since a session may be deleted at any time.
+  std::vector<int64_t> pages;
+};
+
+// Has the last word on a step, before anything changes. The call has lengths, but no pages.
+using AdmitStep = absl::FunctionRef<absl::Status(const StepCall&)>;
+
+// The caller must hold the lock that guards the sessions and the pool.
+absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, PagePool& pool);
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_STATE_STEP_H_
