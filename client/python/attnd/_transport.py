@@ -25,7 +25,8 @@ _OPTIONS = {
     "grpc.keepalive_timeout_ms": 20_000,
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.max_pings_without_data": 0,
-    "grpc.http2.max_frame_size": 2**24 - 1,
+    # gRPC's own retries would hold on to each request.
+    "grpc.enable_retries": 0,
     # Each client gets its own connection, so one's large tensors don't hold up another's.
     "grpc.use_local_subchannel_pool": 1,
 }

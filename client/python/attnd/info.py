@@ -21,6 +21,7 @@ class Limits:
     max_dim: int
     max_layers: int
     max_sessions: int
+    max_bytes_in_flight: int
 
 
 @dataclass(frozen=True)
