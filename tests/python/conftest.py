@@ -1,0 +1,49 @@
+import os
+
+# Tests and the server take turns, so neither's idle threads should spin on the other's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import pytest
+import torch
+
+import attnd
+from servers import has_gpu, serve
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    """The server's device."""
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("there is no GPU")
+    if request.param == "cuda" and os.environ.get("ATTND_CUDA") == "OFF":
+        pytest.skip("attnd was built without CUDA")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def address(device):
+    with serve(device=device, pool="1GiB") as address:
+        yield address
+
+
+@pytest.fixture
+def client(address):
+    with attnd.connect(address) as client:
+        yield client
+        assert client.list_sessions() == [], "the test left sessions behind"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    """The demo's model in fp32, and its tokenizer."""
+    import generate
+
+    try:
+        return generate.load(generate.MODELS)
+    except SystemExit:
+        pytest.skip(f"none of {generate.MODELS} could be downloaded")

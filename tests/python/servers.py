@@ -1,0 +1,50 @@
+"""Real attnd processes, from $ATTND_BIN or else build/release/bin."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("ATTND_BIN", ROOT / "build/release/bin")).resolve()
+
+
+class StartError(Exception):
+    pass
+
+
+def has_gpu():
+    if not shutil.which("nvidia-smi"):
+        return False
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    return listing.stdout.startswith("GPU")
+
+
+@contextlib.contextmanager
+def serve(*flags, device="cpu", pool="256MiB", listen="127.0.0.1:0", binary=BIN / "attnd"):
+    """Yields the server's address, and checks that it then exits cleanly."""
+    if not binary.exists():
+        raise StartError(f"There is no {binary}. Run scripts/test, or set ATTND_BIN.")
+    command = [binary, "--listen", listen, "--metrics", "off", "--device", device]
+    command += ["--pool-bytes", pool, *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield _await_address(process)
+        finally:
+            process.terminate()
+            try:
+                process.wait(timeout=60)
+            finally:
+                process.kill()
+    assert process.returncode == 0
+
+
+def _await_address(process):
+    address = None
+    for line in process.stdout:
+        if line.startswith("attnd: listening on "):
+            address = line.split()[-1]
+        elif line.startswith("attnd: ready"):
+            return address
+    raise StartError(f"attnd exited with {process.wait()}. Its stderr says why.")

@@ -1,0 +1,94 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import attnd
+from oracle import TOLERANCE, qkv
+
+CAUSAL = attnd.Dense(causal=True)
+NUMPY = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
+
+
+def to_numpy(x):
+    return x.float().numpy().astype(NUMPY[x.dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_the_value_of_a_lone_key_comes_back_bit_for_bit(client, dtype):
+    q, k, v = qkv(1, batch=50, heads=2, dtype=dtype)
+    assert client.forward(CAUSAL, q * 0, k, v).out.equal(v)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_numpy_gets_the_bits_that_torch_gets(client, dtype):
+    tensors = qkv(33, dtype=dtype)
+    want = client.forward(CAUSAL, *tensors, return_lse=True)
+    got = client.forward(CAUSAL, *map(to_numpy, tensors), return_lse=True)
+    for array, tensor in [(got.out, want.out), (got.lse, want.lse)]:
+        np.testing.assert_array_equal(array, to_numpy(tensor), strict=True)
+        assert array.flags.writeable
+        assert array.flags.aligned
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "strided": lambda x: x.repeat_interleave(2, 3)[..., ::2],
+    "offset": lambda x: torch.cat([x + 1, x])[1:],
+    "lazily-negated": lambda x: torch.complex(x, -x).conj().imag,
+    "fortran": lambda x: np.asfortranarray(x.numpy()),
+    "reversed": lambda x: x.flip(1).numpy()[:, ::-1],
+    "big-endian": lambda x: x.numpy().astype(">f4"),
+    "read-only": lambda x: np.broadcast_to(x.numpy(), x.shape),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_layout_in_memory_changes_nothing(client, layout):
+    tensors = qkv(17)
+    got = client.forward(CAUSAL, *map(LAYOUTS[layout], tensors)).out
+    assert torch.as_tensor(got).equal(client.forward(CAUSAL, *tensors).out)
+
+
+def test_tensors_on_a_gpu_get_results_there(client):
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    tensors = qkv(17, dtype=torch.bfloat16)
+    moved = [LAYOUTS["transposed"](x.cuda()) for x in tensors]
+    got = client.forward(CAUSAL, *moved, cu_seqlens=torch.tensor([0, 17]).cuda(), return_lse=True)
+    assert got.out.device == got.lse.device == moved[0].device
+    assert got.out.cpu().equal(client.forward(CAUSAL, *tensors).out)
+
+
+@pytest.mark.parametrize("convert", [torch.as_tensor, to_numpy])
+def test_no_queries_give_an_empty_result(client, convert):
+    assert client.forward(CAUSAL, *map(convert, qkv(0, 5))).out.shape == (1, 0, 4, 64)
+
+
+def test_a_gradient_is_never_silently_lost(client):
+    q, k, v = qkv(4)
+    want = client.forward(CAUSAL, q, k, v).out
+    k.requires_grad_()
+    with pytest.raises(NotImplementedError, match="k requires a gradient"):
+        client.forward(CAUSAL, q, k, v)
+    with torch.no_grad():
+        assert client.forward(CAUSAL, q, k, v).out.equal(want)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "words"),
+    [
+        ({"q": np.zeros((1, 4, 4, 64))}, TypeError, "q has the type float64"),
+        ({"v": torch.zeros(1, 4, 2, 64).long()}, TypeError, "v has the type int64"),
+        ({"k": [[1.0]]}, TypeError, "k is a list"),
+        ({"cu_seqlens": [0, 3.5]}, TypeError, "cu_seqlens has the type float64"),
+        ({"cu_seqlens": [0, 2**32 + 4]}, ValueError, "cu_seqlens holds 4294967300"),
+        ({"op": attnd.Dense}, TypeError, "not an operator"),
+        ({"op": attnd.Dense(window=2**40)}, ValueError, "window=1099511627776"),
+        ({"q": np.zeros((1, 2**21, 4, 64), "f4")}, attnd.ResourceExhaustedError, "2 GiB"),
+    ],
+)
+def test_what_cannot_be_sent_is_named(client, change, kind, words):
+    q, k, v = qkv(4)
+    with pytest.raises(kind, match=words):
+        client.forward(**{"op": CAUSAL, "q": q, "k": k, "v": v} | change)

@@ -1,0 +1,63 @@
+"""The demo's real model. $ATTND_RECORDING names a file of its q, k and v, recorded if absent."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import attnd
+import generate
+from attnd.transformers import ServerCache
+from oracle import LSE_SHARE, TOLERANCE, attention, error
+from recording import record
+
+PREFILL = 100
+
+
+def test_greedy_tokens_equal_the_local_ones(client, pretrained):
+    model, tokenizer = pretrained
+    inputs = generate.tokenize(tokenizer, generate.PROMPT)
+    options = {"do_sample": False, "min_new_tokens": 64, "max_new_tokens": 64}
+    want = model.generate(**inputs, **options)
+    with ServerCache(client, model) as cache:
+        got = model.generate(**inputs, **cache.as_kwargs(), **options)
+        assert cache.sessions[0].info().tokens == inputs["input_ids"].shape[1] + 63
+    assert got.tolist() == want.tolist()
+
+
+@pytest.fixture(scope="session")
+def recorded(request, tmp_path_factory):
+    path = Path(os.environ.get("ATTND_RECORDING") or tmp_path_factory.mktemp("qkv") / "recorded")
+    if not path.exists():
+        record(*request.getfixturevalue("pretrained"), path)
+    tensors = load_file(path)
+    return [tensors[name][:, None] for name in "qkv"]
+
+
+def test_recorded_activations_replay_in_bf16(client, recorded):
+    """Prefill and decode are judged apart in every layer, so that neither can hide the other."""
+    q, k, _ = recorded
+    layers, _, tokens, heads, dim = q.shape
+    spec = attnd.Layer(
+        attnd.Dense(causal=True), dtype=q.dtype, query_heads=heads, kv_heads=k.shape[3], key_dim=dim
+    )
+    spans = [slice(PREFILL)] + [slice(t, t + 1) for t in range(PREFILL, tokens)]
+    results = [[] for _ in range(layers)]
+    with client.create_session(layers * [spec]) as session:
+        for span in spans:
+            for layer in range(layers):
+                step = (x[layer, :, span] for x in recorded)
+                results[layer].append(session.step(layer, *step, return_lse=True))
+
+    errors = {"out": [], "lse": []}
+    for layer, steps in enumerate(results):
+        for name, want in zip(errors, attention(*(x[layer] for x in recorded)), strict=True):
+            got = torch.cat([getattr(step, name) for step in steps], 1)
+            errors[name] += [error(got[:, s], want[:, s]) for s in (spans[0], slice(PREFILL, None))]
+    print(
+        f"{layers} layers, worst error: out {max(errors['out']):.1e}, lse {max(errors['lse']):.1e}"
+    )
+    assert max(errors["out"]) <= TOLERANCE[torch.bfloat16]
+    assert max(errors["lse"]) <= TOLERANCE[torch.bfloat16] * LSE_SHARE
