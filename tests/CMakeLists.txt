@@ -10,3 +10,11 @@ function(attnd_add_test name)
 endfunction()
 
 add_subdirectory(kernels)
+add_subdirectory(support)
+
+# Everything that needs no socket.
+attnd_add_test(engine_test
+  SOURCES common/text_test.cc server/engine/engine_test.cc server/engine/options_test.cc
+          server/engine/scheduler_test.cc server/state/page_pool_test.cc
+          server/state/session_store_test.cc
+  LIBRARIES attnd_test_support)

@@ -1,0 +1,271 @@
+// The engine in-process, on a device that the test holds busy while it lines calls up.
+
+#include "server/engine/engine.h"
+
+#include <array>
+#include <atomic>
+#include <future>
+#include <memory>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/error_info.h"
+#include "common/text.h"
+#include "gtest/gtest.h"
+#include "tests/support/lazy_gpu.h"
+#include "tests/support/status.h"
+#include "tests/support/time.h"
+#include "tests/support/tokens.h"
+
+namespace attnd::test {
+namespace {
+
+using Result = absl::StatusOr<AttentionResult>;
+using Pending = std::future<Result>;
+using Launches = std::vector<int64_t>;
+
+const Operator kCausal = {.kind = Dense{.causal = true, .window = {8}}};
+
+// kSmall moves 480 bytes a token.
+constexpr int64_t kThreeLaneTokens = 1000;
+constexpr int64_t kLongTokens = 9000;
+constexpr int64_t kOversizeTokens = 14'000;
+
+class EngineTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    auto gpu = std::make_unique<LazyGpu>();
+    gpu_ = gpu.get();
+    ASSERT_OK_AND_ASSIGN(
+        engine_, Engine::Create(std::move(gpu),
+                                {.pool_bytes = 16 * kMiB,
+                                 .batch_bytes = 6 * kMiB,
+                                 .max_call_bytes = 8 * kMiB,
+                                 .max_bytes_in_flight = 32 * kMiB,
+                                 .clock = clock_.AsClock(),
+                                 .hooks = {.on_fault = [this](const auto&) { ++faults_; }}}));
+  }
+
+  void TearDown() override {
+    gpu_->Resume();
+    for (Pending& blocker : blockers_) blocker.wait();
+    EXPECT_EQ(engine_->bytes_in_flight(), 0);
+  }
+
+  std::string Create() { return engine_->sessions().Create({{kCausal, kSmall}})->id; }
+  Tokens Random(int64_t count) { return Tokens::Random(kSmall, count, random_); }
+
+  Result Step(const std::string& id, const Tokens& tokens, int64_t position = 0) {
+    return engine_->Step({.entries = {{id, position}},
+                          .q = tokens.q.view(),
+                          .k = tokens.k.view(),
+                          .v = tokens.v.view(),
+                          .return_lse = true});
+  }
+
+  // Starts a step, and returns once it is on the device.
+  Pending Launch(const std::string& id, const Tokens& tokens) {
+    const size_t before = gpu_->counts().launches.size();
+    Pending pending = std::async(std::launch::async, [=, this] { return Step(id, tokens); });
+    WaitUntil([&] { return gpu_->counts().launches.size() > before; });
+    return pending;
+  }
+
+  // Starts a step that cannot go to the device yet, and returns once it waits.
+  Pending Queue(const std::string& id, const Tokens& tokens, int64_t position = 0) {
+    const int64_t before = engine_->waiting_calls();
+    Pending pending =
+        std::async(std::launch::async, [=, this] { return Step(id, tokens, position); });
+    WaitUntil([&] { return engine_->waiting_calls() > before; });
+    return pending;
+  }
+
+  void OccupyEverySlot() {
+    gpu_->Hold();
+    for (int i = 0; i < kSlots; ++i) blockers_.push_back(Launch(Create(), Random(1)));
+  }
+
+  // Whether the result has the bits that these tokens get alone, on the CPU, in a new session.
+  static testing::AssertionResult IsAsAlone(const Result& result, const Tokens& tokens) {
+    if (!result.ok()) return testing::AssertionFailure() << result.status();
+    const std::unique_ptr<Engine> alone =
+        *Engine::Create(*OpenBackend("cpu", {.scratch_bytes = 16 * kMiB}),
+                        {.pool_bytes = 4 * kMiB, .max_call_bytes = 8 * kMiB});
+    const Result want =
+        alone->Step({.entries = {{alone->sessions().Create({{kCausal, kSmall}})->id}},
+                     .q = tokens.q.view(),
+                     .k = tokens.k.view(),
+                     .v = tokens.v.view(),
+                     .return_lse = true});
+    if (result->out == want->out && result->lse == want->lse) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << "the result differs";
+  }
+
+  std::mt19937 random_{7};
+  FakeClock clock_;
+  std::atomic<int> faults_ = 0;
+  LazyGpu* gpu_ = nullptr;
+  std::unique_ptr<Engine> engine_;
+  std::vector<Pending> blockers_;
+};
+
+TEST_F(EngineTest, WhatQueuedWhileTheDeviceWasBusyIsOneLaunchWithOneCopyEachWay) {
+  const int allocations = gpu_->counts().allocations;
+  OccupyEverySlot();
+  const std::vector<Tokens> tokens = {Random(1), Random(70), Random(0), Random(3)};
+  std::vector<Pending> pending;
+  pending.reserve(tokens.size());
+  for (const Tokens& some : tokens) pending.push_back(Queue(Create(), some));
+  gpu_->Resume();
+
+  for (size_t i = 0; i < tokens.size(); ++i) EXPECT_TRUE(IsAsAlone(pending[i].get(), tokens[i]));
+  const LazyGpu::Counts counts = gpu_->counts();
+  EXPECT_EQ(counts.launches, (Launches{1, 1, 1, 3}));
+  EXPECT_EQ(counts.copies, (std::array{0, 2 * 4, 0}));
+  EXPECT_EQ(counts.allocations, allocations);
+}
+
+TEST_F(EngineTest, ARefusedStepLeavesItsBatchMatesAlone) {
+  gpu_->LimitLength(50);
+  OccupyEverySlot();
+  const Tokens first = Random(5);
+  const Tokens last = Random(9);
+  const std::string doomed = Create();
+  const std::string too_long = Create();
+  Pending misplaced = Queue(Create(), Random(2), /*position=*/3);
+  Pending good = Queue(Create(), first);
+  Pending deleted = Queue(doomed, Random(4));
+  Pending unadmitted = Queue(too_long, Random(51));
+  Pending also_good = Queue(Create(), last);
+  ASSERT_OK(engine_->sessions().Delete({doomed}));
+  gpu_->Resume();
+
+  EXPECT_ERROR(misplaced.get(), kFailedPrecondition, "position 3");
+  EXPECT_ERROR(deleted.get(), kNotFound, "deleted");
+  EXPECT_ERROR(unadmitted.get(), kResourceExhausted, "scratch");
+  EXPECT_TRUE(IsAsAlone(good.get(), first));
+  EXPECT_TRUE(IsAsAlone(also_good.get(), last));
+  EXPECT_EQ(gpu_->counts().launches.back(), 2);
+  EXPECT_EQ(engine_->sessions().Get(too_long)->tokens, 0);
+}
+
+TEST_F(EngineTest, QueuedStepsOfOneSessionRunInOrder) {
+  OccupyEverySlot();
+  const std::string id = Create();
+  std::vector<Pending> pending;
+  pending.reserve(5);
+  for (int position = 0; position < 5; ++position)
+    pending.push_back(Queue(id, Random(1), position));
+  gpu_->Resume();
+  for (Pending& step : pending) EXPECT_OK(step.get());
+  EXPECT_EQ(gpu_->counts().launches, Launches(kSlots + 5, 1));
+}
+
+TEST_F(EngineTest, LargeBatchesOverlapOnThreeLanesAndAreTimedByEvents) {
+  gpu_->Hold();
+  std::vector<Tokens> tokens;
+  std::vector<Pending> pending;
+  for (int i = 0; i < 3 * kSlots; ++i) {
+    tokens.push_back(Random(kThreeLaneTokens + i));
+    pending.push_back(i < kSlots ? Launch(Create(), tokens[i]) : Queue(Create(), tokens[i]));
+  }
+  // Three batches are queued on the copy lanes, though none has finished.
+  WaitUntil([&] { return gpu_->counts().copies == std::array{kSlots, 0, kSlots}; });
+  clock_.Advance(absl::Seconds(7));
+  gpu_->Resume();
+
+  for (int i = 0; i < 3 * kSlots; ++i) {
+    const Result result = pending[i].get();
+    ASSERT_TRUE(IsAsAlone(result, tokens[i]));
+    EXPECT_EQ(result->times.queue, i < kSlots ? 0 : 7);
+    EXPECT_EQ(result->times.copy_in, LazyGpu::kCopySeconds);
+    EXPECT_EQ(result->times.kernel, LazyGpu::kKernelSeconds);
+    EXPECT_EQ(result->times.copy_out, LazyGpu::kCopySeconds);
+    EXPECT_EQ(result->times.total, 7);
+  }
+}
+
+TEST_F(EngineTest, OversizeCallsTakeTurnsWhileOthersPass) {
+  gpu_->Hold();
+  const std::vector<Tokens> tokens = {Random(kOversizeTokens), Random(kOversizeTokens), Random(1)};
+  Pending first = Launch(Create(), tokens[0]);
+  Pending second = Queue(Create(), tokens[1]);
+  Pending small = Launch(Create(), tokens[2]);
+  EXPECT_EQ(engine_->waiting_calls(), 1);
+  gpu_->Resume();
+  EXPECT_TRUE(IsAsAlone(first.get(), tokens[0]));
+  EXPECT_TRUE(IsAsAlone(second.get(), tokens[1]));
+  EXPECT_TRUE(IsAsAlone(small.get(), tokens[2]));
+}
+
+TEST_F(EngineTest, PagesOfASessionDeletedInMidLaunchAreReusedOnlyAfterIt) {
+  gpu_->Hold();
+  const std::vector<Tokens> tokens = {Random(kThreeLaneTokens), Random(100)};
+  const std::string doomed = Create();
+  Pending running = Launch(doomed, tokens[0]);
+  ASSERT_OK(engine_->sessions().Delete({doomed}));
+  EXPECT_EQ(engine_->sessions().Usage().pool_free_bytes, 16 * kMiB);
+  Pending heir = Launch(Create(), tokens[1]);
+  gpu_->Resume();
+  EXPECT_TRUE(IsAsAlone(heir.get(), tokens[1]));
+  EXPECT_TRUE(IsAsAlone(running.get(), tokens[0]));
+}
+
+TEST_F(EngineTest, LongCallsFillOnlyTheirShareAndShortOnesGoAheadOfThem) {
+  OccupyEverySlot();
+  const Tokens tokens = Random(kLongTokens);
+  for (int i = 0; i < 6; ++i) blockers_.push_back(Queue(Create(), tokens));
+  const std::string refused = Create();
+  const Result overloaded = Step(refused, tokens);
+  EXPECT_ERROR(overloaded, kResourceExhausted, "overloaded");
+  EXPECT_EQ(GetErrorInfo(overloaded.status()).reason, "OVERLOADED");
+
+  blockers_.push_back(Queue(Create(), Random(1)));
+  blockers_.push_back(Queue(Create(), Random(1)));
+  gpu_->Resume();
+  for (Pending& pending : std::exchange(blockers_, {})) EXPECT_OK(pending.get());
+  EXPECT_EQ(gpu_->counts().launches, (Launches{1, 1, 1, /*long*/ 1, /*short*/ 2, 1, 1, 1, 1, 1}));
+  EXPECT_OK(Step(refused, tokens));
+}
+
+TEST_F(EngineTest, CloseRefusesWhatWaitsAndFinishesWhatRuns) {
+  OccupyEverySlot();
+  const std::string id = Create();
+  Pending waiting = Queue(id, Random(1));
+  engine_->Close();
+  EXPECT_ERROR(waiting.get(), kUnavailable, "shutting down");
+  EXPECT_ERROR(Step(id, Random(1)), kUnavailable, "shutting down");
+  EXPECT_EQ(engine_->sessions().Get(id)->tokens, 0);
+  gpu_->Resume();
+  for (Pending& pending : std::exchange(blockers_, {})) EXPECT_OK(pending.get());
+}
+
+TEST_F(EngineTest, AFaultInMidLaunchAnswersEveryCallAndIsReportedOnce) {
+  OccupyEverySlot();
+  Pending waiting = Queue(Create(), Random(1));
+  gpu_->Break(/*launches_too=*/false);
+  gpu_->Resume();
+  for (Pending& running : std::exchange(blockers_, {})) {
+    EXPECT_ERROR(running.get(), kInternal, "illegal memory access");
+  }
+  EXPECT_ERROR(waiting.get(), kUnavailable, "The device failed");
+  EXPECT_EQ(faults_, 1);
+}
+
+TEST_F(EngineTest, ALaunchThatFailsIsAFaultToo) {
+  gpu_->Break(/*launches_too=*/true);
+  EXPECT_ERROR(Step(Create(), Random(1)), kInternal, "The device failed");
+  EXPECT_ERROR(Step(Create(), Random(1)), kUnavailable, "The device failed");
+  EXPECT_EQ(faults_, 1);
+}
+
+TEST(EngineStartTest, APoolThatCannotBeHadNamesItsFlag) {
+  EXPECT_ERROR(Engine::Create(std::make_unique<LazyGpu>(),
+                              {.pool_bytes = int64_t{1} << 52, .max_call_bytes = kMiB}),
+               kResourceExhausted, "--pool-bytes");
+}
+
+}  // namespace
+}  // namespace attnd::test

@@ -1,0 +1,168 @@
+#include "tests/support/lazy_gpu.h"
+
+#include <algorithm>
+#include <iterator>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "common/text.h"
+#include "kernels/status_macros.h"
+
+namespace attnd::test {
+
+class LazyGpu::LazyEvent : public Event {
+ public:
+  explicit LazyEvent(LazyGpu& gpu) : gpu_(gpu) {}
+
+  absl::StatusOr<bool> Reached() const override {
+    const absl::MutexLock lock(&gpu_.mutex_);
+    return gpu_.queue(lane).done >= point;
+  }
+  absl::Status Wait() const override {
+    const absl::MutexLock lock(&gpu_.mutex_);
+    return gpu_.WaitFor(lane, point);
+  }
+  absl::StatusOr<double> SecondsSince(const Event& earlier) const override {
+    const auto& other = static_cast<const LazyEvent&>(earlier);
+    if (!*Reached() || !*other.Reached() || other.lane != lane) {
+      return absl::InternalError("Timed events that were not both reached on one lane.");
+    }
+    return seconds - other.seconds;
+  }
+
+  Lane lane = Lane::kCompute;
+  int64_t point = 0;
+  double seconds = 0;
+
+ private:
+  LazyGpu& gpu_;
+};
+
+LazyGpu::LazyGpu() : cpu_(*OpenBackend("cpu", {.scratch_bytes = 16 * kMiB})) {}
+
+void LazyGpu::Hold() {
+  const absl::MutexLock lock(&mutex_);
+  running_ = false;
+}
+
+void LazyGpu::Resume() {
+  const absl::MutexLock lock(&mutex_);
+  running_ = true;
+}
+
+void LazyGpu::Break(bool launches_too) {
+  const absl::MutexLock lock(&mutex_);
+  wait_status_ = absl::InternalError("an illegal memory access was encountered");
+  if (launches_too) launch_status_ = wait_status_;
+}
+
+LazyGpu::Counts LazyGpu::counts() const {
+  const absl::MutexLock lock(&mutex_);
+  return counts_;
+}
+
+absl::StatusOr<Memory> LazyGpu::Allocate(MemoryKind kind, int64_t bytes) {
+  ATTND_ASSIGN_OR_RETURN(Memory memory, cpu_->Allocate(kind, bytes));
+  const absl::MutexLock lock(&mutex_);
+  allocations_[memory.get()] = bytes;
+  ++counts_.allocations;
+  return memory;
+}
+
+absl::StatusOr<std::unique_ptr<Event>> LazyGpu::NewEvent() {
+  const absl::MutexLock lock(&mutex_);
+  ++counts_.allocations;
+  return std::make_unique<LazyEvent>(*this);
+}
+
+absl::Status LazyGpu::Record(Lane lane, Event& event) {
+  const absl::MutexLock lock(&mutex_);
+  queue(lane).work.emplace_back([] {});
+  auto& lazy = static_cast<LazyEvent&>(event);
+  lazy.lane = lane;
+  lazy.point = queue(lane).end();
+  lazy.seconds = queue(lane).seconds;
+  return absl::OkStatus();
+}
+
+absl::Status LazyGpu::Await(Lane lane, const Event& event) {
+  const absl::MutexLock lock(&mutex_);
+  const auto& lazy = static_cast<const LazyEvent&>(event);
+  queue(lane).work.emplace_back([this, on = lazy.lane, point = lazy.point] { RunTo(on, point); });
+  return absl::OkStatus();
+}
+
+absl::Status LazyGpu::Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) {
+  const absl::MutexLock lock(&mutex_);
+  if (!IsAllocated(to, bytes) && !IsAllocated(from, bytes)) {
+    return absl::InternalError("A copy ran past the end of device memory.");
+  }
+  ++counts_.copies[static_cast<int>(lane)];
+  queue(lane).seconds += kCopySeconds;
+  queue(lane).work.emplace_back([=] { std::copy_n(from, bytes, to); });
+  return absl::OkStatus();
+}
+
+absl::Status LazyGpu::Fill(Lane lane, std::byte* to, uint8_t value, int64_t bytes) {
+  const absl::MutexLock lock(&mutex_);
+  queue(lane).work.emplace_back([=] { std::fill_n(to, bytes, std::byte{value}); });
+  return absl::OkStatus();
+}
+
+absl::Status LazyGpu::Admit(const StepCall& call) const {
+  for (const PagedSequence& sequence : call.sequences) {
+    if (sequence.length > longest_)
+      return absl::ResourceExhaustedError("Too long for the scratch.");
+  }
+  return cpu_->Admit(call);
+}
+
+absl::Status LazyGpu::Forward(const ForwardCall& call) {
+  return Launch(std::ssize(call.sequences), [this, call] { return cpu_->Forward(call); });
+}
+
+absl::Status LazyGpu::Step(const StepCall& call) {
+  // The caller's page tables last only until this returns.
+  std::vector<std::vector<int64_t>> tables;
+  for (const PagedSequence& sequence : call.sequences) {
+    tables.emplace_back(sequence.pages.begin(), sequence.pages.end());
+  }
+  return Launch(std::ssize(call.sequences), [this, later = call, tables]() mutable {
+    for (size_t i = 0; i < tables.size(); ++i) later.sequences[i].pages = tables[i];
+    return cpu_->Step(later);
+  });
+}
+
+absl::Status LazyGpu::Launch(int64_t sequences, std::function<absl::Status()> kernel) {
+  const absl::MutexLock lock(&mutex_);
+  ATTND_RETURN_IF_ERROR(launch_status_);
+  counts_.launches.push_back(sequences);
+  queue(Lane::kCompute).seconds += kKernelSeconds;
+  queue(Lane::kCompute).work.emplace_back([this, kernel = std::move(kernel)] {
+    wait_status_.Update(kernel());
+  });
+  return absl::OkStatus();
+}
+
+absl::Status LazyGpu::WaitFor(Lane lane, int64_t point) {
+  mutex_.Await(absl::Condition(&running_));
+  if (wait_status_.ok()) RunTo(lane, point);
+  return wait_status_;
+}
+
+void LazyGpu::RunTo(Lane lane, int64_t point) {
+  for (Queue& lane_queue = queue(lane); lane_queue.done < point; ++lane_queue.done) {
+    lane_queue.work.front()();
+    lane_queue.work.pop_front();
+  }
+}
+
+bool LazyGpu::IsAllocated(const std::byte* first, int64_t bytes) const {
+  const auto after = allocations_.upper_bound(first);
+  if (after == allocations_.begin()) return false;
+  const auto [start, size] = *std::prev(after);
+  return reinterpret_cast<uintptr_t>(first) + bytes <= reinterpret_cast<uintptr_t>(start) + size;
+}
+
+}  // namespace attnd::test

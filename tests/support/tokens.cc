@@ -1,0 +1,87 @@
+#include "tests/support/tokens.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <iterator>
+#include <vector>
+
+#include "kernels/convert.h"
+
+namespace attnd::test {
+namespace {
+
+std::vector<float> Floats(const HostTensor& tensor) {
+  std::vector<float> values(tensor.bytes.size() / SizeOf(tensor.dtype));
+  ToFloats(tensor.dtype, tensor.view().bytes.data(), std::ssize(values), values.data());
+  return values;
+}
+
+int64_t TokenBytes(const HostTensor& tensor) {
+  int64_t bytes = SizeOf(tensor.dtype);
+  for (size_t axis = 2; axis < tensor.shape.size(); ++axis) bytes *= tensor.shape[axis];
+  return bytes;
+}
+
+}  // namespace
+
+HostTensor RandomTensor(DType dtype, const Shape& shape, std::mt19937& random) {
+  HostTensor tensor{dtype, shape};
+  tensor.bytes.resize(*TensorBytes("tensor", dtype, shape));
+  std::vector<float> values(tensor.bytes.size() / SizeOf(dtype));
+  std::uniform_real_distribution<float> uniform(-2, 2);
+  for (float& value : values) value = uniform(random);
+  FromFloats(values.data(), std::ssize(values), dtype,
+             reinterpret_cast<std::byte*>(tensor.bytes.data()));
+  return tensor;
+}
+
+HostTensor SliceTokens(const HostTensor& tensor, int64_t first, int64_t tokens) {
+  const int64_t bytes = TokenBytes(tensor);
+  HostTensor slice{tensor.dtype, tensor.shape, tensor.bytes.substr(first * bytes, tokens * bytes)};
+  slice.shape[1] = tokens;
+  return slice;
+}
+
+HostTensor JoinTokens(HostTensor front, const HostTensor& back) {
+  front.shape[1] += back.shape[1];
+  front.bytes += back.bytes;
+  return front;
+}
+
+Tokens Tokens::Random(const Geometry& geometry, int64_t count, std::mt19937& random) {
+  const auto [dtype, query_heads, kv_heads, key_dim, value_dim] = geometry;
+  return {RandomTensor(dtype, {1, count, query_heads, key_dim}, random),
+          RandomTensor(dtype, {1, count, kv_heads, key_dim}, random),
+          RandomTensor(dtype, {1, count, kv_heads, value_dim}, random)};
+}
+
+Tokens Tokens::Slice(int64_t first, int64_t tokens) const {
+  return {SliceTokens(q, first, tokens), SliceTokens(k, first, tokens),
+          SliceTokens(v, first, tokens)};
+}
+
+Tokens Tokens::Then(const Tokens& more) const {
+  return {JoinTokens(q, more.q), JoinTokens(k, more.k), JoinTokens(v, more.v)};
+}
+
+testing::AssertionResult IsClose(const HostTensor& got, const HostTensor& want, DType precision) {
+  if (got.dtype != want.dtype || got.shape != want.shape || got.bytes.size() != want.bytes.size()) {
+    return testing::AssertionFailure()
+           << DTypeName(got.dtype) << ShapeString(got.shape) << " is not " << DTypeName(want.dtype)
+           << ShapeString(want.shape);
+  }
+  // Values are at most 2 in size, and bfloat16 has steps of 2^-7 there.
+  const float tolerance = precision == DType::kFloat32 ? 1e-4F : 2e-2F;
+  const std::vector<float> ours = Floats(got);
+  const std::vector<float> theirs = Floats(want);
+  for (size_t i = 0; i < ours.size(); ++i) {
+    if (ours[i] != theirs[i] && !(std::abs(ours[i] - theirs[i]) <= tolerance)) {
+      return testing::AssertionFailure()
+             << "element " << i << " is " << ours[i] << ", not " << theirs[i];
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace attnd::test
