@@ -22,6 +22,6 @@ add_library(attnd::proto ALIAS attnd_proto)
 target_include_directories(attnd_proto SYSTEM PUBLIC "${generated_dir}")
 target_link_libraries(attnd_proto PUBLIC protobuf::libprotobuf)
 
-add_library(attnd_wire wire/codec.cc wire/status.cc wire/tensor.cc)
+add_library(attnd_wire wire/codec.cc wire/status.cc wire/tensor.cc wire/transport.cc)
 add_library(attnd::wire ALIAS attnd_wire)
-target_link_libraries(attnd_wire PUBLIC attnd::common attnd::proto gRPC::grpc++)
+target_link_libraries(attnd_wire PUBLIC attnd::common attnd::proto gRPC::grpc++ PRIVATE absl::base)

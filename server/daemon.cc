@@ -16,7 +16,6 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "kernels/status_macros.h"
-#include "server/state/clock.h"
 #include "spdlog/sinks/stdout_sinks.h"
 #include "spdlog/spdlog.h"
 
@@ -57,28 +56,14 @@ void Announce(Server& server, spdlog::logger& log) {
   std::cout << "attnd: ready\n" << std::flush;
 }
 
-// Stops the server on another thread. False if the time ran out, or another signal came, first.
-bool StopWithin(absl::Duration grace, Server& server, const sigset_t& signals) {
-  const absl::Time deadline = SteadyNow() + grace;
-  const auto stopped = std::make_shared<std::atomic<bool>>(false);
-  std::thread stopper([&server, grace, stopped] {
-    server.Stop(grace * kPatienceShare);
-    *stopped = true;
-  });
-  const timespec tick = absl::ToTimespec(absl::Milliseconds(10));
-  while (!*stopped) {
-    if (SteadyNow() >= deadline || sigtimedwait(&signals, nullptr, &tick) > 0) {
-      stopper.detach();
-      return false;
-    }
-  }
-  stopper.join();
-  return true;
+void WaitForSignal(const sigset_t& signals, absl::Duration timeout) {
+  const timespec limit = absl::ToTimespec(timeout);
+  sigtimedwait(&signals, nullptr, &limit);
 }
 
 }  // namespace
 
-int RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace) {
+void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace) {
   const sigset_t signals = BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);  // Whoever read the announcement may have gone.
   spdlog::logger log("attnd", std::make_shared<spdlog::sinks::stderr_sink_mt>());
@@ -92,18 +77,22 @@ int RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Du
   const absl::StatusOr<std::unique_ptr<Server>> server = Start(open_backend, options);
   if (!server.ok()) {
     log.error("{}", std::string(server.status().message()));
-    return EXIT_FAILURE;
+    std::_Exit(EXIT_FAILURE);
   }
   Announce(**server, log);
 
   int received = 0;
   sigwait(&signals, &received);
   log.info("Stopping, with {} sessions open", (*server)->engine().sessions().Usage().sessions);
-  if (!StopWithin(grace, **server, signals)) {
-    log.warn("Exiting with calls unfinished");
+  // Whichever of the two threads is done first ends the process. Neither runs destructors: the
+  // system frees everything sooner, and the metrics endpoint alone takes two seconds to close.
+  const std::thread stopper([&] {
+    (*server)->Stop(grace * kPatienceShare);
     std::_Exit(exit_status);
-  }
-  return exit_status;
+  });
+  WaitForSignal(signals, grace);
+  log.warn("Exiting with calls unfinished");
+  std::_Exit(exit_status);
 }
 
 }  // namespace attnd

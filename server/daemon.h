@@ -15,11 +15,12 @@ namespace attnd {
 
 using BackendOpener = std::function<absl::StatusOr<std::unique_ptr<Backend>>()>;
 
-// Serves until SIGTERM or SIGINT, or until the device fails, and returns the exit status. If
-// stopping takes longer than `grace`, it ends the process itself.
+// Serves until SIGTERM or SIGINT, or until the device fails, and ends the process within `grace` of
+// that. The exit status is 0 unless the start or the device failed.
 //
 // It must be called before any other thread starts, since threads inherit the mask of signals.
-int RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace);
+[[noreturn]] void RunDaemon(const BackendOpener& open_backend, ServerOptions options,
+                            absl::Duration grace);
 
 }  // namespace attnd
 

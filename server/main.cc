@@ -1,6 +1,5 @@
 // attnd: reads the flags, and runs the server.
 
-#include <cctype>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -8,6 +7,7 @@
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
@@ -30,6 +30,7 @@ struct Flags {
   absl::Duration grace = absl::Seconds(5);
   BackendOptions backend;
   ServerOptions server;
+  absl::Status error;  // The first that a flag's value had.
 };
 
 absl::StatusOr<absl::Duration> ParseDuration(const std::string& text) {
@@ -41,26 +42,42 @@ absl::StatusOr<absl::Duration> ParseDuration(const std::string& text) {
   return Refuse(Quoted(text), " is not a duration. Write it like 30s, 10m or 1.5h, above zero.");
 }
 
-// Adds a flag whose text `parse` turns into `target`.
+absl::StatusOr<int> ParseCount(const std::string& text) {
+  if (int count = 0; absl::SimpleAtoi(text, &count) && count >= 1 && count <= 1'000'000'000) {
+    return count;
+  }
+  return Refuse(Quoted(text), " is not a whole number from 1 to 1000000000.");
+}
+
+// Adds a flag whose text `parse` turns into `target`. It isn't a CLI11 validator, since newer
+// releases silently ignore an environment variable that fails one.
 template <typename Target, typename Parse>
 CLI::Option* AddParsed(CLI::App& app, const std::string& name, Target& target, Parse parse,
-                       const std::string& help) {
-  return app
-      .add_option_function<std::string>(
-          name, [&target, parse](const std::string& text) { target = *parse(text); }, help)
-      ->check(
-          [parse](const std::string& text) { return std::string(parse(text).status().message()); });
+                       const std::string& help, absl::Status& error) {
+  const auto read = [name, parse, &target, &error](const std::string& text) {
+    if (const auto value = parse(text); value.ok()) {
+      target = *value;
+    } else {
+      error.Update(Refuse(name, ": ", value.status().message()));
+    }
+  };
+  return app.add_option_function<std::string>(name, read, help);
 }
 
 void DefineFlags(CLI::App& app, Flags& flags) {
   EngineOptions& engine = flags.server.engine;
-  const auto size = [&app](const std::string& name, auto& target, const std::string& help) {
-    AddParsed(app, name, target, ParseBytes, help)->type_name("SIZE");
+  const auto size = [&](const std::string& name, auto& target, const std::string& help) {
+    AddParsed(app, name, target, ParseBytes, help, flags.error)->type_name("SIZE");
   };
-  const auto duration = [&app](const std::string& name, auto& target, const std::string& help) {
-    AddParsed(app, name, target, ParseDuration, help)
+  const auto duration = [&](const std::string& name, auto& target, const std::string& help) {
+    AddParsed(app, name, target, ParseDuration, help, flags.error)
         ->type_name("DURATION")
         ->default_str(absl::FormatDuration(target));
+  };
+  const auto count = [&](const std::string& name, auto& target, const std::string& help) {
+    AddParsed(app, name, target, ParseCount, help, flags.error)
+        ->type_name("COUNT")
+        ->default_str(absl::StrCat(target));
   };
 
   app.option_defaults()->always_capture_default();
@@ -71,10 +88,8 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   size("--pool-bytes", engine.pool_bytes,
        "Memory for sessions, such as 8GiB [half a GPU's free memory, or a quarter of the host's]");
   duration("--session-ttl", engine.sessions.default_ttl, "How long a session may stay idle");
-  app.add_option("--max-sessions", engine.sessions.max_sessions, "Sessions open at once")
-      ->check(CLI::Range(1, 100'000'000).description(""));
-  app.add_option("--max-calls", flags.server.max_calls, "Calls and streams open at once")
-      ->check(CLI::Range(1, 100'000).description(""));
+  count("--max-sessions", engine.sessions.max_sessions, "Sessions open at once");
+  count("--max-calls", flags.server.max_calls, "Calls and streams open at once");
   size("--max-call-bytes", engine.max_call_bytes,
        "One call's inputs and outputs [4GiB, or less on a small device]");
   size("--max-bytes-in-flight", engine.max_bytes_in_flight,
@@ -95,7 +110,8 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.set_version_flag("--version", absl::StrCat("attnd ", Version()));
 }
 
-absl::Status ReadAddresses(Flags& flags) {
+absl::Status Finish(Flags& flags) {
+  ATTND_RETURN_IF_ERROR(flags.error);
   for (const std::string& text : flags.listen) {
     ATTND_ASSIGN_OR_RETURN(flags.server.listen.emplace_back(), Address::Parse(text));
   }
@@ -116,11 +132,11 @@ int main(int argc, char** argv) {
   CLI::App app("Computes attention over gRPC, and keeps its clients' keys and values.", "attnd");
   attnd::DefineFlags(app, flags);
   CLI11_PARSE(app, argc, argv);
-  if (const absl::Status status = attnd::ReadAddresses(flags); !status.ok()) {
+  if (const absl::Status status = attnd::Finish(flags); !status.ok()) {
     return app.exit(CLI::ValidationError(std::string(status.message())));
   }
   // Debian builds Abseil with this debugging aid on, and it puts every lock through a global one.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  return attnd::RunDaemon([&flags] { return attnd::OpenBackend(flags.device, flags.backend); },
-                          flags.server, flags.grace);
+  attnd::RunDaemon([&flags] { return attnd::OpenBackend(flags.device, flags.backend); },
+                   flags.server, flags.grace);
 }

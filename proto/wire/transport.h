@@ -36,6 +36,10 @@ inline constexpr int kKeepaliveTimeoutMs = 20'000;
 inline constexpr int kMinPingIntervalMs = 500;
 static_assert(kMinPingIntervalMs < kKeepaliveMs, "The server must allow our own clients' pings.");
 
+// Starts gRPC for the rest of the process. Otherwise it stops along with its last channel or
+// server, and after a large message that blocks for ten seconds.
+void KeepGrpcRunning();
+
 }  // namespace attnd::wire
 
 #endif  // ATTND_PROTO_WIRE_TRANSPORT_H_

@@ -61,6 +61,7 @@ Listener::~Listener() = default;
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> addresses,
                                                           int max_calls, Engine& engine,
                                                           Metrics& metrics) {
+  wire::KeepGrpcRunning();
   EnableHealthAndReflection();
   auto listener = absl::WrapUnique(new Listener());
   listener->addresses_ = std::move(addresses);
