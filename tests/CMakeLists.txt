@@ -10,6 +10,9 @@ function(attnd_add_test name)
 endfunction()
 
 add_subdirectory(kernels)
+
+# Optimising these tests' own code would take longer than running it.
+add_compile_options(-O0)
 add_subdirectory(support)
 
 # Everything that needs no socket.
@@ -18,3 +21,11 @@ attnd_add_test(engine_test
           server/engine/scheduler_test.cc server/state/page_pool_test.cc
           server/state/session_store_test.cc
   LIBRARIES attnd_test_support)
+
+# Real servers on real sockets. DaemonTest and AttnctlTest run the programs beside this one.
+attnd_add_test(service_test
+  SOURCES client/cli/attnctl_test.cc client/cli/safetensors_test.cc client/cpp/client_test.cc
+          server/daemon_test.cc server/rpc/malformed_test.cc server/rpc/sessions_test.cc
+          server/server_test.cc
+  LIBRARIES attnd_service_support attnd::cli)
+add_dependencies(service_test attnd attnctl)

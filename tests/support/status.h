@@ -22,6 +22,11 @@ absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
+// For EXPECT_PRED2, which prints both.
+inline bool Contains(const std::string& text, const std::string& part) {
+  return absl::StrContains(text, part);
+}
+
 // Whether the result has this code, and its message holds `cause`.
 template <typename Result>
 testing::AssertionResult Has(const Result& result, Code code, const std::string& cause = "") {

@@ -1,0 +1,127 @@
+#include "client/cpp/client.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/error_info.h"
+#include "gtest/gtest.h"
+#include "proto/wire/status.h"
+#include "tests/support/process.h"
+#include "tests/support/service.h"
+#include "tests/support/status.h"
+
+namespace attnd::test {
+namespace {
+
+class ClientTest : public ServiceFixture {
+ protected:
+  void SetUp() override { Start("cpu"); }
+
+  Session Create() { return client_->CreateSession({layer_}).value(); }
+  size_t Count() { return client_->ListSessions().value().size(); }
+
+  const v1::LayerSpec layer_ = LayerOf(Op(R"({"dense": {"causal": true}})"), kSmall);
+};
+
+TEST_F(ClientTest, ASessionLastsAsLongAsItsOwner) {
+  {
+    Session first = Create();
+    Session second = Create();
+    second = std::move(first);
+    EXPECT_EQ(Count(), 1);
+    const Session third = std::move(second);
+    EXPECT_OK(client_->GetSession(third.id()));
+  }
+  EXPECT_EQ(Count(), 0);
+
+  Session closed = Create();
+  EXPECT_OK(closed.Close());
+  EXPECT_OK(closed.Close());
+  EXPECT_ERROR(closed.Append(0, InputsOf(Random(1))), kFailedPrecondition, "closed");
+}
+
+TEST_F(ClientTest, AResumedSessionGoesOnWithItsPositionsAndSerials) {
+  Session first = Create();
+  ASSERT_OK(first.Append(0, InputsOf(Random(10))));
+  ASSERT_OK(first.Append(0, InputsOf(Random(5))));
+  EXPECT_ERROR(first.Append(1, InputsOf(Random(5))), kInvalidArgument, "layers 0 to 0");
+
+  ASSERT_OK_AND_ASSIGN(Session second, client_->ResumeSession(first.Release()));
+  ASSERT_OK(second.Replace(0, InputsOf(Random(2))));
+  EXPECT_EQ(second.length(0), 12);
+  EXPECT_EQ(client_->GetSession(second.id()).value().layers(0).serial(), 3);
+}
+
+TEST_F(ClientTest, ALayerComesBackWithItsDefaultsFilledIn) {
+  v1::LayerSpec layer = LayerOf(Op(R"({"hierarchical": {"keep_ratio": 0.5}, "scale": 2})"), kSmall);
+  layer.clear_kv_heads();
+  layer.clear_value_dim();
+  ASSERT_OK_AND_ASSIGN(const Session session, client_->CreateSession({layer}, absl::Seconds(1.5)));
+  clock_.Advance(absl::Seconds(1));
+  ASSERT_OK_AND_ASSIGN(const v1::Session state, client_->GetSession(session.id()));
+  const v1::Operator full = Op(R"({"scale": 2, "hierarchical": {"keep_ratio": 0.5,
+      "block_size": 64, "frame_tokens": 1536, "keep_frames": 6}})");
+  EXPECT_EQ(state.layers(0).spec().SerializeAsString(),
+            LayerOf(full, {kSmall.dtype, 4, 4, 8, 8}).SerializeAsString());
+  EXPECT_EQ(state.ttl().nanos(), 500'000'000);
+  EXPECT_EQ(state.idle().seconds(), 1);
+}
+
+TEST_F(ClientTest, AListGoesThroughEveryPageInOrder) {
+  std::set<std::string> created;
+  while (created.size() < 2001) {
+    created.insert(server_->engine().sessions().Create({{{}, kSmall}})->id);
+  }
+  ASSERT_OK_AND_ASSIGN(const std::vector<v1::Session> listed, client_->ListSessions());
+  EXPECT_TRUE(std::ranges::equal(listed, created, {}, &v1::Session::id));
+  EXPECT_OK(client_->DeleteSessions(std::vector(created.begin(), created.end())));
+  EXPECT_EQ(Count(), 0);
+}
+
+TEST_F(ClientTest, AfterARestartAStepReconnectsAndFindsItsSessionGone) {
+  const TempFolder folder;
+  options_.listen = {{.path = folder / "attnd.sock"}};
+  Start("cpu");
+  Session session = Create();
+  const Tokens token = Random(1);
+  ASSERT_OK(session.Append(0, InputsOf(token)));
+  Start("cpu");
+  absl::Status status;
+  WaitUntil(
+      [&] { return !absl::IsUnavailable(status = session.Append(0, InputsOf(token)).status()); });
+  EXPECT_EQ(GetErrorInfo(status).reason, "SESSION_NOT_FOUND");
+}
+
+TEST(ConnectionTest, NoServerIsAClearError) {
+  const TempFolder folder;
+  EXPECT_ERROR(Client::Connect("unix:" + folder / "none"), kUnavailable, "No attnd server answers");
+}
+
+TEST(ConnectionTest, KnowsWhichAddressesAreLocal) {
+  for (const char* address : {"localhost:1", "LOCALHOST", "127.8.0.1:1", "[::1]:1", "0.0.0.0:1",
+                              "dns:///localhost:1", "ipv4:127.0.0.1:1", "unix:/a"}) {
+    EXPECT_TRUE(IsLocalAddress(address)) << address;
+  }
+  for (const char* address : {"192.0.2.1:1", "127.example:1", "localhost.example:1", "[::2]:1"}) {
+    EXPECT_FALSE(IsLocalAddress(address)) << address;
+  }
+}
+
+TEST(WireStatusTest, AnErrorCarriesAStandardErrorInfo) {
+  const absl::Status error =
+      WithErrorInfo(absl::NotFoundError("gone"), {"WHY", {{"key", "value"}}});
+  const grpc::Status sent = wire::ToGrpc(error);
+  // google.rpc.Status{code: 5, message: "gone", details: [ErrorInfo{reason, domain, metadata}]}
+  EXPECT_EQ(sent.error_details(),
+            "\x08\x05\x12\x04gone\x1a\x46\x0a\x28type.googleapis.com/google.rpc.ErrorInfo"
+            "\x12\x1a\x0a\x03WHY\x12\x05"
+            "attnd\x1a\x0c\x0a\x03key\x12\x05value");
+  EXPECT_EQ(wire::FromGrpc(sent), error);
+  EXPECT_EQ(wire::FromRefusal(wire::ToRefusal(error)), error);
+}
+
+}  // namespace
+}  // namespace attnd::test
