@@ -106,10 +106,12 @@ def test_a_refused_step_loses_nothing(session):
     check(session.step(0, *second), *joined(first, second))
 
 
-def test_mistakes_in_naming_layers_and_sessions(client, session):
+def test_mistakes_that_the_client_catches(client, session):
     for index in (-1, 1):
         with pytest.raises(IndexError, match=f"layer is {index}"):
             session.step(index, *qkv(1))
+    with pytest.raises(TypeError, match="use store"):
+        session.step(0, None, *qkv(1)[1:])
     with pytest.raises(ValueError, match="at least one session"):
         attnd.Batch({})
     with client.create_session([layer()]) as other, pytest.raises(ValueError, match="replace"):

@@ -62,6 +62,8 @@ class _Steps(ABC):
             sink_k: [sessions, sink_tokens, kv heads, dim], new keys for the sinks.
             return_lse: Also return the natural log of each softmax's denominator.
         """
+        if q is None or k is None or v is None:
+            raise TypeError("step needs q, k and v. Without q use store, or with q alone, attend.")
         started = time.perf_counter()
         tensors = {"q": q, "k": k, "v": v, "sink_k": sink_k}
         return read_result(*self._send(layer, tensors, replace, op, return_lse), q, started)
