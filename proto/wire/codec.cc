@@ -24,7 +24,7 @@ absl::StatusOr<grpc::ByteBuffer> Encode(const google::protobuf::Message& message
         {.reason = "CALL_TOO_LARGE"});
   }
   grpc_slice bytes = grpc_slice_malloc(size);
-  message.SerializeWithCachedSizesToArray(GRPC_SLICE_START_PTR(bytes));
+  static_cast<void>(message.SerializeWithCachedSizesToArray(GRPC_SLICE_START_PTR(bytes)));
   const grpc::Slice slice(bytes, grpc::Slice::STEAL_REF);
   return grpc::ByteBuffer(&slice, 1);
 }

@@ -110,7 +110,7 @@ TEST_F(ServerTest, HealthAndReflectionKnowTheService) {
   const auto ask = [&](int field, const std::string& value) {
     google::protobuf::Empty request;
     google::protobuf::Empty response;
-    *request.GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(field) = value;
+    request.GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(field, value);
     EXPECT_OK(reflection.Exchange(request, response));
     return response.SerializeAsString();
   };

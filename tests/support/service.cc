@@ -162,3 +162,7 @@ AttentionResult ServiceFixture::Oracle(const v1::Operator& op, const HostTensor&
 }
 
 }  // namespace attnd::test
+
+// gRPC's resolver, c-ares 1.18, leaks a few bytes when it resolves localhost.
+// NOLINTNEXTLINE(readability-identifier-naming): LeakSanitizer looks for this name.
+extern "C" const char* __lsan_default_suppressions() { return "leak:libcares.so\n"; }

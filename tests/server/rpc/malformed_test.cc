@@ -32,7 +32,7 @@ struct Fault {
 };
 
 void AddUnknownField(Message& message, int number, const std::string& bytes = "") {
-  *message.GetReflection()->MutableUnknownFields(&message)->AddLengthDelimited(number) = bytes;
+  message.GetReflection()->MutableUnknownFields(&message)->AddLengthDelimited(number, bytes);
 }
 
 class MalformedTest : public DeviceFixture {
@@ -260,7 +260,10 @@ TEST_P(MalformedTest, StatelessCalls) {
           q(r)->set_shape(2, 0);
           q(r)->clear_data();
         }},
-       {"100000 dimensions", [=](R& r) { q(r)->mutable_shape()->Resize(100'000, 1); }},
+       {"100000 dimensions",
+        [=](R& r) {
+          while (q(r)->shape_size() < 100'000) q(r)->add_shape(1);
+        }},
        {"head-major", [=](R& r) { q(r)->mutable_shape()->SwapElements(1, 2); }},
        {"cu_seqlens is float32",
         [](R& r) { *r.mutable_inputs()->mutable_cu_seqlens() = r.inputs().q(); }},
