@@ -1,0 +1,2 @@
+add_executable(attnd_bench device.cc main.cc rows.cc)
+target_link_libraries(attnd_bench PRIVATE attnd::kernels)

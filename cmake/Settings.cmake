@@ -30,3 +30,5 @@ if(ATTND_SANITIZE)
     "$<$<COMPILE_LANGUAGE:CXX>:-fno-omit-frame-pointer>")
   add_link_options("-fsanitize=${ATTND_SANITIZE}")
 endif()
+
+include("${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake")

@@ -30,3 +30,7 @@ add_library(attnd::kernels ALIAS attnd_kernels)
 target_link_libraries(attnd_kernels
   PUBLIC attnd::types absl::function_ref
   PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+
+if(ATTND_WITH_CUDA)
+  add_subdirectory(cuda)
+endif()

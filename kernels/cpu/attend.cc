@@ -40,9 +40,12 @@ class TileRunner {
     rows_ = work_.RealRows(*sequence_, tile);
     Begin();
     if (work_.pattern.listed()) {
-      for (int32_t block = 0; block < sequence_->key_blocks(); ++block) {
-        if (const auto visit = work_.Cover(*sequence_, tile, block); visit.seen()) Step(visit);
-      }
+      work_.pattern.WithListedPolicy([&](const auto& policy) {
+        for (int32_t block = 0; block < sequence_->key_blocks(); ++block) {
+          const softmax::Visit visit = work_.Cover(policy, *sequence_, tile, block);
+          if (visit.seen()) Step(visit);
+        }
+      });
     } else {
       for (int32_t index = 0; index < tile.runs.size(); ++index) Step(tile.runs[index]);
     }

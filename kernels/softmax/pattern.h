@@ -11,7 +11,7 @@
 //
 //   Cover(sequence, head, first_query, queries, block)
 //
-// from which a pass before the main loop lists each tile's blocks.
+// for the queries of one slice, from which a pass before the main loop lists each tile's blocks.
 
 #ifndef ATTND_KERNELS_SOFTMAX_PATTERN_H_
 #define ATTND_KERNELS_SOFTMAX_PATTERN_H_
@@ -126,6 +126,31 @@ struct MapPolicy {
   }
 };
 
+// MapPolicy's Cover where a slice of queries and a block of keys lie in one cell each, as they
+// usually do. It needs no loop and no branch, so a GPU can have many in flight.
+template <bool kHasCellSizes>
+struct AlignedMapPolicy {
+  const MapPolicy& general;
+  int32_t cell_shift;  // cell_tokens is two to this power.
+
+  ATTND_HOST_DEVICE Coverage Cover(const Sequence& sequence, int32_t head, int32_t first_query,
+                                   int32_t /*queries*/, int32_t block) const {
+    const int32_t key = block * kPageTokens;
+    const int32_t cell = key >> cell_shift;
+    const int32_t spare = (1 << cell_shift) - 1;
+    const int64_t row =
+        int64_t{head} * ((sequence.queries + spare) >> cell_shift) + (first_query >> cell_shift);
+    const bool marked = general.map[sequence.pattern_offset +
+                                    row * ((sequence.keys + spare) >> cell_shift) + cell] != 0;
+    int32_t keys = sequence.keys - key;
+    if constexpr (kHasCellSizes) {
+      keys = std::min(keys, (cell << cell_shift) + general.cell_sizes[cell] - key);
+    }
+    if (!marked) keys = 0;
+    return {.some = keys > 0, .whole = keys >= kPageTokens};
+  }
+};
+
 enum class PolicyKind : uint8_t { kRanges, kMap };
 
 // The policy of a launch. It is chosen at run time, so that a new one adds no kernel to the build.
@@ -146,9 +171,17 @@ struct Pattern {
     return listed() ? map.Filled(sequence, block) : RangePolicy::Filled(sequence, block);
   }
 
-  ATTND_HOST_DEVICE Coverage Cover(const Sequence& sequence, int32_t head, int32_t first_query,
-                                   int32_t queries, int32_t block) const {
-    return map.Cover(sequence, head, first_query, queries, block);
+  // Calls `f` with the listed policy, so that a loop over blocks is compiled for each.
+  template <typename F>
+  ATTND_HOST_DEVICE void WithListedPolicy(F f) const {
+    const int32_t shift = map.cell_tokens == 64 ? 6 : 7;
+    if (map.cell_tokens != 1 << shift) {
+      f(map);
+    } else if (map.cell_sizes == nullptr) {
+      f(AlignedMapPolicy<false>{map, shift});
+    } else {
+      f(AlignedMapPolicy<true>{map, shift});
+    }
   }
 };
 

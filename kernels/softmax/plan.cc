@@ -16,9 +16,9 @@ constexpr size_t kMostSequences = 65535;
 // Heads whose keys and values take this much are worked on together, so that they stay in L2.
 constexpr int64_t kCachedBytes = int64_t{16} << 20;
 
-// What starting and finishing a tile costs, in steps, and so how finely it pays to split one.
+// What starting and finishing a tile costs, in steps, and what merging its parts does.
 constexpr int32_t kTileOverheadSteps = 3;
-constexpr int32_t kFewestStepsInPart = 8;
+constexpr int32_t kPartsMergedInStep = 8;
 constexpr int32_t kMostParts = 132;
 
 // Sizes that are far beyond any limit stop growing here, before they can overflow.
@@ -143,9 +143,11 @@ Plan::Split Plan::SplitOf(const Member& member) const {
   const int32_t steps = TypicalSteps(member);
   int32_t best_parts = 1;
   int64_t best_time = steps;  // The overhead that this leaves out stands for the merge.
-  for (int32_t parts = 2; parts <= std::min(kMostParts, steps / kFewestStepsInPart); ++parts) {
+  for (int32_t parts = 2; parts <= std::min(kMostParts, CeilDiv(steps, tiling.steps_in_part));
+       ++parts) {
     const int64_t time =
-        CeilDiv(tail * parts, tiling.workers) * (CeilDiv(steps, parts) + kTileOverheadSteps);
+        CeilDiv(tail * parts, tiling.workers) * (CeilDiv(steps, parts) + kTileOverheadSteps) +
+        parts / kPartsMergedInStep;
     if (time < best_time) {
       best_time = time;
       best_parts = parts;

@@ -67,6 +67,7 @@ void Enrol(const Operator& op, Member member, Problem& problem) {
     const int32_t held = frames->window.tokens + frames->window.sink_tokens;
     if (frames->window.tokens != 0 && sequence.keys > held) {
       sequence.jump += sequence.keys - held;
+      sequence.settled_keys = std::max(0, sequence.settled_keys - (sequence.keys - held));
       sequence.keys = held;
     }
     mapped = sequence.keys != sequence.queries;
@@ -137,7 +138,9 @@ Problem ProblemOf(const StepCall& call) {
     Enrol(call.op,
           {.sequence = {.queries = sequence.queries,
                         .keys = sequence.length,
-                        .jump = -sequence.dropped_pages * kPageTokens},
+                        .jump = -sequence.dropped_pages * kPageTokens,
+                        .settled_keys =
+                            call.sink_k == nullptr ? sequence.length - sequence.new_tokens : 0},
            .pages = sequence.pages},
           problem);
   }

@@ -23,6 +23,9 @@ struct Sequence {
   int32_t jump_at = 0;
   int32_t jump = 0;
 
+  // The first keys, which the call does not write: they can be read while it stores the others.
+  int32_t settled_keys = 0;
+
   int64_t pattern_offset = 0;    // Its first key range, or the first byte of its block map.
   int64_t selection_offset = 0;  // Its bytes of scratch memory for hierarchical selection.
 

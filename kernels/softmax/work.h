@@ -16,9 +16,9 @@
 
 namespace attnd::softmax {
 
-// A tile is one to four slices of this many rows: what one warpgroup computes.
+// A tile is one to three slices of this many rows: what one warpgroup computes.
 inline constexpr int32_t kSliceRows = 64;
-inline constexpr int32_t kMaxSlices = 4;
+inline constexpr int32_t kMaxSlices = 3;
 
 // How a kernel wants its queries cut up.
 struct Tiling {
@@ -29,6 +29,8 @@ struct Tiling {
   int32_t blocks_per_step = 1;
   // Tiles that run at once. With more than one, a sequence's last wave may be split along its keys.
   int32_t workers = 1;
+  // A tile is not split into more parts than this many steps each would take.
+  int32_t steps_in_part = 8;
 
   ATTND_HOST_DEVICE int32_t slice_tokens() const { return kSliceRows / packed_heads; }
   ATTND_HOST_DEVICE int32_t tile_tokens() const { return slices * slice_tokens(); }
@@ -49,10 +51,15 @@ class Visit {
   Visit() = default;
   ATTND_HOST_DEVICE explicit Visit(int32_t block) : bits_(block) {}
 
+  ATTND_HOST_DEVICE uint32_t bits() const { return bits_; }
+  ATTND_HOST_DEVICE static Visit FromBits(uint32_t bits) {
+    return Visit(static_cast<int32_t>(bits));
+  }
+
   // Every slice sees some of the block, or the whole of it.
   ATTND_HOST_DEVICE static Visit ByAll(int32_t block, bool whole) {
     Visit visit(block);
-    visit.bits_ |= (whole ? 0xffU : 0x0fU) << kSome;
+    visit.bits_ |= kEverySlice << kSome | (whole ? kEverySlice << kWhole : 0);
     return visit;
   }
 
@@ -71,6 +78,7 @@ class Visit {
   }
 
  private:
+  static constexpr uint32_t kEverySlice = (1U << kMaxSlices) - 1;
   static constexpr int kSome = 24;
   static constexpr int kWhole = kSome + kMaxSlices;
   static_assert(kMaxTokens / kPageTokens < 1 << kSome, "A block's index must fit below the flags.");
@@ -137,7 +145,7 @@ struct Logits {
 // One row's unnormalised result over one part of its keys.
 struct Partial {
   float* values;  // The sum of exp(factor * (score - max)) * v.
-  float* max;     // The greatest reshaped score, or -inf.
+  float* max;     // At or near the greatest reshaped score; -inf if there is none.
   float* sum;     // The sum of the weights alone.
 
   // Values padded to whole 32-byte sectors, and one more sector for the other two.
@@ -204,12 +212,18 @@ struct Work {
   }
 
   // How the tile's slices see a block, under a listed policy.
-  ATTND_HOST_DEVICE Visit Cover(const Sequence& sequence, const Tile& tile, int32_t block) const {
+  template <typename Policy>
+  ATTND_HOST_DEVICE Visit Cover(const Policy& policy, const Sequence& sequence, const Tile& tile,
+                                int32_t block) const {
     Visit visit(block);
-    for (int32_t slice = 0; slice < tiling.slices; ++slice) {
-      const int32_t first = tile.first_query + slice * kSliceRows;
+    for (int32_t slice = 0; slice < kMaxSlices; ++slice) {
+      // A slice that is not there asks about the first, so that no load hangs on a branch.
+      const bool real =
+          slice < tiling.slices && slice * kSliceRows < sequence.queries - tile.first_query;
+      const int32_t first = tile.first_query + (real ? slice * kSliceRows : 0);
       const int32_t queries = std::min(int32_t{kSliceRows}, sequence.queries - first);
-      if (queries > 0) visit.Add(slice, pattern.Cover(sequence, tile.head, first, queries, block));
+      const Coverage coverage = policy.Cover(sequence, tile.head, first, queries, block);
+      visit.Add(slice, real ? coverage : Coverage{});
     }
     return visit;
   }

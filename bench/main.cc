@@ -1,0 +1,52 @@
+// Times the kernels on a GPU, and prints "ROW MILLISECONDS" for each row. bench/run.py calls this.
+//
+//   attnd_bench [--once] [ROW ...]
+//
+// --once runs each row a single time and prints nothing, for a profiler.
+
+#include <algorithm>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "bench/device.h"
+#include "bench/rows.h"
+#include "kernels/refuse.h"
+#include "kernels/status_macros.h"
+
+namespace attnd::bench {
+namespace {
+
+absl::Status Measure(Backend& backend, const Row& row, bool once) {
+  Device device(backend);
+  ATTND_ASSIGN_OR_RETURN(const Run run, row.prepare(device));
+  if (once) return run();
+  ATTND_ASSIGN_OR_RETURN(const double seconds, device.MedianSeconds(run));
+  std::printf("%s %.4f\n", row.name.c_str(), seconds * 1e3);
+  std::fflush(stdout);
+  return absl::OkStatus();
+}
+
+absl::Status Main(std::vector<std::string> names) {
+  const bool once = std::erase(names, "--once") > 0;
+  const std::vector<Row> all = Rows();
+  std::vector<Row> rows = names.empty() ? all : std::vector<Row>();
+  for (const std::string& name : names) {
+    const auto row =
+        std::find_if(all.begin(), all.end(), [&](const Row& each) { return each.name == name; });
+    if (row == all.end()) return Refuse("There is no row \"", name, "\"; see bench/rows.cc.");
+    rows.push_back(*row);
+  }
+  ATTND_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, OpenBackend("cuda"));
+  for (const Row& row : rows) ATTND_RETURN_IF_ERROR(Measure(*backend, row, once));
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace attnd::bench
+
+int main(int argc, char** argv) {
+  const absl::Status status = attnd::bench::Main({argv + 1, argv + argc});
+  if (!status.ok()) std::fprintf(stderr, "attnd_bench: %s\n", status.ToString().c_str());
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,111 @@
+#include "bench/rows.h"
+
+#include <algorithm>
+#include <memory>
+#include <random>
+
+#include "kernels/status_macros.h"
+
+namespace attnd::bench {
+namespace {
+
+struct Load {
+  Operator op;
+  Geometry geometry;
+  int32_t batch = 1;
+  SequenceLengths lengths;
+};
+
+absl::StatusOr<PackedTensors> RandomTensors(Device& device, const Geometry& g, int64_t queries,
+                                            int64_t keys) {
+  PackedTensors tensors;
+  ATTND_ASSIGN_OR_RETURN(tensors.q, device.Normal(queries * g.q_bytes()));
+  ATTND_ASSIGN_OR_RETURN(tensors.k, device.Normal(keys * g.k_bytes()));
+  ATTND_ASSIGN_OR_RETURN(tensors.v, device.Normal(keys * g.v_bytes()));
+  ATTND_ASSIGN_OR_RETURN(tensors.out, device.Allocate(queries * g.out_bytes()));
+  return tensors;
+}
+
+absl::StatusOr<std::byte*> RandomMap(Device& device, const Load& load) {
+  constexpr int kBlocksInRow = 64;
+  const int64_t blocks = load.lengths.keys / kPageTokens;
+  std::vector<std::byte> map(load.geometry.query_heads * blocks * blocks);
+  std::mt19937 random(0);
+  for (auto row = map.begin(); row != map.end(); row += blocks) {
+    std::fill_n(row, kBlocksInRow, std::byte{1});
+    std::shuffle(row, row + blocks, random);
+  }
+  return device.Upload(map);
+}
+
+absl::StatusOr<Run> Stateless(const Load& load, Device& device) {
+  ForwardCall call{
+      .op = load.op, .geometry = load.geometry, .sequences = std::vector(load.batch, load.lengths)};
+  ATTND_ASSIGN_OR_RETURN(call.tensors,
+                         RandomTensors(device, load.geometry, load.batch * load.lengths.queries,
+                                       load.batch * load.lengths.keys));
+  if (std::holds_alternative<BlockSparse>(load.op.kind)) {
+    ATTND_ASSIGN_OR_RETURN(const std::byte* map, RandomMap(device, load));
+    call.block_map = reinterpret_cast<const uint8_t*>(map);
+  }
+  return [call, &device] { return device.backend().Forward(call); };
+}
+
+// Sessions whose pages are scattered over the pool. A run replaces their last step, so it stores
+// that step's keys and values as well as attending.
+absl::StatusOr<Run> Stepped(const Load& load, Device& device) {
+  const Geometry& g = load.geometry;
+  const auto [queries, keys] = load.lengths;
+  const int64_t page_bytes = PageBytes(load.op, g);
+  const int64_t pages_each = CeilDiv(keys, kPageTokens);
+  const auto pages = std::make_shared<std::vector<int64_t>>();
+  for (int64_t page = 0; page < load.batch * pages_each; ++page)
+    pages->push_back(page * page_bytes);
+  std::shuffle(pages->begin(), pages->end(), std::mt19937(0));
+
+  const int64_t pool_bytes = std::ssize(*pages) * page_bytes;
+  ATTND_ASSIGN_OR_RETURN(std::byte * pool, device.Allocate(pool_bytes));
+  StepCall call{.op = load.op, .geometry = g, .pool = absl::MakeSpan(pool, pool_bytes)};
+  for (int n = 0; n < load.batch; ++n) {
+    call.sequences.push_back({.new_tokens = keys,
+                              .length = keys,
+                              .pages = absl::MakeSpan(*pages).subspan(n * pages_each, pages_each)});
+  }
+  ATTND_ASSIGN_OR_RETURN(call.tensors,
+                         RandomTensors(device, g, load.batch * queries, load.batch * keys));
+  ATTND_RETURN_IF_ERROR(device.backend().Step(call));
+
+  for (PagedSequence& sequence : call.sequences) sequence.queries = sequence.new_tokens = queries;
+  ATTND_ASSIGN_OR_RETURN(call.tensors,
+                         RandomTensors(device, g, load.batch * queries, load.batch * queries));
+  return [call, pages, &device] { return device.backend().Step(call); };
+}
+
+Operator LightForcing(int32_t block_size) {
+  return {Hierarchical{
+      .keep_ratio = 0.12, .block_size = block_size, .sink_frames = 1, .near_frames = 2}};
+}
+
+}  // namespace
+
+std::vector<Row> Rows() {
+  constexpr Geometry kWan{DType::kBFloat16, 12, 12, 128, 128};
+  constexpr Geometry kLlama{DType::kBFloat16, 32, 8, 128, 128};
+  constexpr Geometry kFastVideo{DType::kBFloat16, 16, 16, 128, 128};
+  constexpr SequenceLengths kLastChunk{4608, 32'256};
+  const Operator causal{Dense{.causal = true}};
+  const auto row = [](const char* name, auto prepare, const Load& load) {
+    return Row{name, std::bind_front(prepare, load)};
+  };
+  return {row("hierarchical-64", Stepped, {LightForcing(64), kWan, 1, kLastChunk}),
+          row("hierarchical-128", Stepped, {LightForcing(128), kWan, 1, kLastChunk}),
+          row("dense", Stateless, {{Dense{}}, kWan, 1, kLastChunk}),
+          row("dense-step", Stepped, {{Dense{}}, kWan, 1, kLastChunk}),
+          row("dense-causal", Stateless, {causal, kLlama, 2, {8192, 8192}}),
+          row("decode-batch", Stepped, {causal, kLlama, 64, {1, 4096}}),
+          row("decode-one", Stepped, {causal, kLlama, 1, {1, 4096}}),
+          row("decode-long", Stepped, {causal, kLlama, 1, {1, 131'072}}),
+          row("block-sparse", Stateless, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}})};
+}
+
+}  // namespace attnd::bench

@@ -1,0 +1,195 @@
+#include "kernels/cuda/cuda_backend.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/handles.h"
+#include "kernels/cuda/launch_queue.h"
+#include "kernels/cuda/softmax/runner.h"
+#include "kernels/status_macros.h"
+
+namespace attnd::cuda {
+namespace {
+
+constexpr int kOldestMajor = 8;
+constexpr int kHopperMajor = 9;
+constexpr int kLanes = 3;
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(EventHandle handle) : handle_(std::move(handle)) {}
+
+  static cudaEvent_t Of(const Event& event) {
+    return static_cast<const CudaEvent&>(event).handle_.get();
+  }
+
+  absl::StatusOr<bool> Reached() const override {
+    const cudaError_t state = cudaEventQuery(handle_.get());
+    if (state == cudaErrorNotReady) return false;
+    ATTND_RETURN_IF_ERROR(Check(state, "running queued work"));
+    return true;
+  }
+
+  absl::Status Wait() const override {
+    return Check(cudaEventSynchronize(handle_.get()), "running queued work");
+  }
+
+  absl::StatusOr<double> SecondsSince(const Event& earlier) const override {
+    float milliseconds = 0;
+    ATTND_RETURN_IF_ERROR(
+        Check(cudaEventElapsedTime(&milliseconds, Of(earlier), handle_.get()), "reading a time"));
+    return milliseconds / 1e3;
+  }
+
+ private:
+  EventHandle handle_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  struct Parts {
+    int index;
+    DeviceInfo info;
+    std::vector<StreamHandle> lanes;
+    Memory scratch;
+    LaunchQueue queue;
+    SoftmaxRunner softmax;
+  };
+
+  explicit CudaBackend(Parts parts) : parts_(std::move(parts)) {}
+
+  const DeviceInfo& info() const override { return parts_.info; }
+
+  absl::StatusOr<int64_t> FreeBytes() const override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    size_t free = 0;
+    size_t total = 0;
+    ATTND_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total), "asking for free memory"));
+    return static_cast<int64_t>(free);
+  }
+
+  absl::StatusOr<Memory> Allocate(MemoryKind kind, int64_t bytes) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    return AllocateMemory(kind, bytes);
+  }
+
+  absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    ATTND_ASSIGN_OR_RETURN(EventHandle handle, MakeEvent(cudaEventDefault));
+    return std::make_unique<CudaEvent>(std::move(handle));
+  }
+
+  absl::Status Record(Lane lane, Event& event) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    return Check(cudaEventRecord(CudaEvent::Of(event), StreamOf(lane)), "recording an event");
+  }
+
+  absl::Status Await(Lane lane, const Event& event) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    return Check(cudaStreamWaitEvent(StreamOf(lane), CudaEvent::Of(event)), "ordering work");
+  }
+
+  absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) override {
+    if (bytes == 0) return absl::OkStatus();
+    ATTND_RETURN_IF_ERROR(Enter());
+    return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, StreamOf(lane)), "copying");
+  }
+
+  absl::Status Fill(Lane lane, std::byte* to, uint8_t value, int64_t bytes) override {
+    if (bytes == 0) return absl::OkStatus();
+    ATTND_RETURN_IF_ERROR(Enter());
+    return Check(cudaMemsetAsync(to, value, bytes, StreamOf(lane)), "filling memory");
+  }
+
+  absl::Status Admit(const ForwardCall& call) const override {
+    return parts_.softmax.Admit(softmax::ProblemOf(call));
+  }
+  absl::Status Admit(const StepCall& call) const override {
+    return parts_.softmax.Admit(softmax::ProblemOf(call));
+  }
+
+  absl::Status Forward(const ForwardCall& call) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    return Solve(softmax::ProblemOf(call));
+  }
+
+  absl::Status Step(const StepCall& call) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    for (const softmax::Writes& writes : softmax::WritesOf(call)) {
+      ATTND_RETURN_IF_ERROR(SoftmaxRunner::Write(writes, parts_.queue));
+    }
+    return Solve(softmax::ProblemOf(call));
+  }
+
+ private:
+  // CUDA keeps a current device for each thread.
+  absl::Status Enter() const { return Check(cudaSetDevice(parts_.index), "selecting the GPU"); }
+
+  cudaStream_t StreamOf(Lane lane) const { return parts_.lanes[static_cast<int>(lane)].get(); }
+
+  // Flushes even after a refusal, so that the next call does not inherit this one's launches.
+  absl::Status Solve(const softmax::Problem& problem) {
+    const absl::Status planned = parts_.softmax.Solve(problem, parts_.queue);
+    ATTND_RETURN_IF_ERROR(parts_.queue.Flush());
+    return planned;
+  }
+
+  Parts parts_;
+};
+
+absl::StatusOr<cudaDeviceProp> FindGpu(int index) {
+  int count = 0;
+  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("No GPU can be used: ", cudaGetErrorString(error), ". This build needs an ",
+                     "NVIDIA driver for CUDA ", CUDART_VERSION / 1000, ", or the device cpu."));
+  }
+  if (index >= count) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("There is no cuda:", index, "; the number of GPUs here is ", count, "."));
+  }
+  cudaDeviceProp gpu{};
+  ATTND_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&gpu, index), "describing the GPU"));
+  if (gpu.major < kOldestMajor) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("cuda:", index, ", ", gpu.name, ", has compute capability ", gpu.major, ".",
+                     gpu.minor, ", but ", kOldestMajor, ".0 is the least that attnd runs on."));
+  }
+  return gpu;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& options) {
+  ATTND_ASSIGN_OR_RETURN(const cudaDeviceProp gpu, FindGpu(index));
+  ATTND_RETURN_IF_ERROR(Check(cudaSetDevice(index), "selecting the GPU"));
+  const bool is_hopper = gpu.major == kHopperMajor;
+  const bool use_hopper = is_hopper && !options.plain_kernels;
+
+  std::vector<StreamHandle> lanes;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    ATTND_ASSIGN_OR_RETURN(StreamHandle stream, MakeStream());
+    lanes.push_back(std::move(stream));
+  }
+  // Later GPUs run the code built for sm_80, which can't wait for the kernel before it.
+  const Chain chain{.stream = lanes[static_cast<int>(Lane::kCompute)].get(),
+                    .may_overlap = is_hopper};
+  ATTND_ASSIGN_OR_RETURN(LaunchQueue queue, LaunchQueue::Create(chain));
+  ATTND_ASSIGN_OR_RETURN(Memory scratch,
+                         AllocateMemory(MemoryKind::kDevice, options.scratch_bytes));
+  const SoftmaxRunner softmax(use_hopper, gpu.multiProcessorCount,
+                              absl::MakeSpan(scratch.get(), options.scratch_bytes));
+  return std::make_unique<CudaBackend>(
+      CudaBackend::Parts{.index = index,
+                         .info = {.device = absl::StrCat("cuda:", index),
+                                  .name = gpu.name,
+                                  .code_path = use_hopper ? "hopper" : "plain",
+                                  .is_gpu = true},
+                         .lanes = std::move(lanes),
+                         .scratch = std::move(scratch),
+                         .queue = std::move(queue),
+                         .softmax = softmax});
+}
+
+}  // namespace attnd::cuda

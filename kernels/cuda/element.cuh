@@ -1,0 +1,69 @@
+// The three float types on the device.
+
+#ifndef ATTND_KERNELS_CUDA_ELEMENT_CUH_
+#define ATTND_KERNELS_CUDA_ELEMENT_CUH_
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/dtype.h"
+
+namespace attnd::cuda {
+
+// Calls `f` with a value of the type that `dtype` names.
+template <typename F>
+auto WithElement(DType dtype, F f) {
+  if (dtype == DType::kBFloat16) return f(__nv_bfloat16{});
+  if (dtype == DType::kFloat16) return f(__half{});
+  return f(float{});
+}
+
+template <typename T>
+__device__ float LoadElement(const std::byte* row, int64_t index) {
+  return static_cast<float>(reinterpret_cast<const T*>(row)[index]);
+}
+
+template <typename T>
+__device__ void StoreElement(std::byte* row, int64_t index, float x) {
+  reinterpret_cast<T*>(row)[index] = static_cast<T>(x);
+}
+
+// Four neighbouring elements of a row, which move in one instruction if its `dim` is a multiple
+// of 4.
+template <typename T>
+struct alignas(4 * sizeof(T)) Quad {
+  T x[4];
+};
+
+// Writes the columns from `d`, a multiple of 4, that the row has.
+template <typename T>
+__device__ void StoreQuad(const Quad<T>& quad, std::byte* row, int d, int dim) {
+  if (dim % 4 == 0) {
+    reinterpret_cast<Quad<T>*>(row)[d / 4] = quad;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (d + i < dim) reinterpret_cast<T*>(row)[d + i] = quad.x[i];
+  }
+}
+
+// Two 16-bit elements in a register, the first in its low half.
+template <typename T>
+__device__ uint32_t PackPair(float first, float second) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_ELEMENT_CUH_

@@ -1,0 +1,32 @@
+// The CUDA kernels, as the host sees them. Each function queues its work on the chain's stream, and
+// all the pointers in its arguments are to device memory.
+
+#ifndef ATTND_KERNELS_CUDA_KERNELS_H_
+#define ATTND_KERNELS_CUDA_KERNELS_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "kernels/cuda/chain.h"
+#include "kernels/softmax/page_write.h"
+#include "kernels/softmax/work.h"
+
+namespace attnd::cuda {
+
+// No two of the writes may overlap.
+cudaError_t WritePages(const softmax::WriteSource& source, const softmax::PageWrite* writes,
+                       int count, Chain& chain);
+
+// The passes of a softmax launch, in order. The first is for work that `selects`, the second for a
+// listed pattern, and the last for work with merges.
+cudaError_t Select(const softmax::Work& work, Chain& chain);
+cudaError_t ListBlocks(const softmax::Work& work, Chain& chain);
+cudaError_t AttendPlain(const softmax::Work& work, Chain& chain);
+// The work has a tiling from hopper::ChooseTiling. `tiles_claimed` points to a zero.
+cudaError_t AttendHopper(const softmax::Work& work, int32_t* tiles_claimed, Chain& chain);
+cudaError_t Merge(const softmax::Work& work, Chain& chain);
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_KERNELS_H_

@@ -1,0 +1,59 @@
+// Gets tables to the GPU ahead of the kernels that read them.
+//
+// A call's tables gather in one slot of pinned memory and cross in one copy, on a stream of their
+// own, while earlier kernels still run. Its launches wait here until then, and follow each other
+// with nothing between them. Not thread-safe.
+
+#ifndef ATTND_KERNELS_CUDA_LAUNCH_QUEUE_H_
+#define ATTND_KERNELS_CUDA_LAUNCH_QUEUE_H_
+
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/chain.h"
+#include "kernels/cuda/handles.h"
+
+namespace attnd::cuda {
+
+class LaunchQueue {
+ public:
+  static constexpr int64_t kSlotBytes = int64_t{16} << 20;
+
+  // Launches go to a copy of `chain`.
+  static absl::StatusOr<LaunchQueue> Create(const Chain& chain);
+
+  // Makes room for tables of at most kSlotBytes, padding included. It flushes if it has to, and
+  // blocks while every slot is in use.
+  absl::Status Reserve(int64_t bytes);
+
+  // Copies a table into reserved room, and returns where it will be on the GPU.
+  void* Place(const void* table, int64_t bytes);
+
+  // A launch may read the tables placed since the last Reserve.
+  void Add(std::function<cudaError_t(Chain&)> launch) { launches_.push_back(std::move(launch)); }
+
+  absl::Status Flush();
+
+ private:
+  static constexpr int kSlots = 8;
+
+  LaunchQueue(const Chain& chain, StreamHandle uploads, EventHandle uploaded)
+      : chain_(chain), uploads_(std::move(uploads)), uploaded_(std::move(uploaded)) {}
+
+  Chain chain_;
+  StreamHandle uploads_;
+  EventHandle uploaded_;
+  Memory host_;
+  Memory device_;
+  std::vector<EventHandle> slot_done_;
+  int64_t slot_ = 0;
+  int64_t used_ = 0;
+  std::vector<std::function<cudaError_t(Chain&)>> launches_;
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_LAUNCH_QUEUE_H_

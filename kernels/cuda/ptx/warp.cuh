@@ -1,0 +1,87 @@
+// Warps, and single instructions that CUDA C++ has no name for.
+
+#ifndef ATTND_KERNELS_CUDA_PTX_WARP_CUH_
+#define ATTND_KERNELS_CUDA_PTX_WARP_CUH_
+
+#include <cstdint>
+
+namespace attnd::cuda::ptx {
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpThreads;
+inline constexpr uint32_t kAllLanes = 0xffffffff;
+
+__device__ inline int LaneIndex() { return threadIdx.x % kWarpThreads; }
+
+// The shuffle tells the compiler that the result is the same in every lane.
+__device__ inline int WarpIndex() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0); }
+
+// How many of `lanes` come before this one.
+__device__ inline int CountLanesBelow(uint32_t lanes) {
+  return __popc(lanes & ((1U << LaneIndex()) - 1));
+}
+
+// Over each group of kLanes neighbouring lanes.
+template <int kLanes = kWarpThreads>
+__device__ float MaxAcross(float x) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
+  return x;
+}
+
+template <int kLanes = kWarpThreads>
+__device__ float SumAcross(float x) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+
+__device__ inline uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline void Prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// One instruction each, good to two units in the last place.
+__device__ inline float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float Reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+__device__ inline void LoadMatrices(uint32_t address, uint32_t* to) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(address)
+               : "memory");
+}
+
+// True in one lane of a whole warp. sm_90.
+__device__ inline bool ElectOne() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// Hand registers from one warpgroup to another. sm_90a.
+template <int kRegisters>
+__device__ void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace attnd::cuda::ptx
+
+#endif  // ATTND_KERNELS_CUDA_PTX_WARP_CUH_

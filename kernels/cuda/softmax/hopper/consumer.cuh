@@ -1,0 +1,227 @@
+// A warpgroup of the Hopper kernel, which computes one slice of each tile.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_CONSUMER_CUH_
+#define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_CONSUMER_CUH_
+
+#include "kernels/cuda/element.cuh"
+#include "kernels/cuda/ptx/wgmma.cuh"
+#include "kernels/cuda/softmax/epilogue.cuh"
+#include "kernels/cuda/softmax/hopper/shared.cuh"
+#include "kernels/cuda/softmax/online_softmax.cuh"
+
+namespace attnd::cuda::hopper {
+
+template <typename C>
+class Consumer {
+ public:
+  __device__ Consumer(const softmax::Work& work, Shared<C>& shared, int slice)
+      : work_(work), shared_(shared), slice_(slice) {}
+
+  __device__ void Run() {
+    shared_.ForEachJob([&](const Job& job) {
+      Begin();
+      Steps(job);
+      q_at_.Advance();
+      Finish(job);
+    });
+  }
+
+ private:
+  using T = typename C::Element;
+  using Note = Step<C::kBlocks>;
+  using Scores = float[C::kKeys / 2];
+  static constexpr int kDepth = 16;  // Elements that one product sums over.
+
+  // The keys that this thread's two rows see, where a step is not whole.
+  struct Masks {
+    bool needed = false;
+    ThreadMask blocks[C::kBlocks];
+  };
+
+  // A step's two products and its softmax follow each other. Other warpgroups fill the gaps.
+  __device__ void Steps(const Job& job) {
+    for (bool done = false; !done; at_.Advance()) {
+      const Note step = AwaitKeys();
+      done = step.is_last;
+      if (C::kBlocks > 1 || step.visits[0].SeenBy(slice_)) {
+        Scores scores;
+        const Masks masks = Prepare(job, step);
+        Score(scores);
+        ReleaseKeys(step);
+        Weigh(masks, scores);
+        AddValues(scores);
+      } else {
+        ReleaseKeys(step);
+        shared_.v_ring.WaitFull(at_);  // Or the release could count towards the slot's last lap.
+      }
+      shared_.v_ring.Release(at_);
+    }
+  }
+
+  __device__ void Begin() {
+    softmax_ = {};
+#pragma unroll
+    for (int i = 0; i < C::kDim / 2; ++i) out_[i] = 0;
+    shared_.q_ring.WaitFull(q_at_);
+    if constexpr (C::kQueriesInRegisters) {
+      const int row =
+          threadIdx.x % ptx::kWarpgroupThreads / ptx::kWarpThreads * 16 + threadIdx.x % 16;
+#pragma unroll
+      for (int d = 0; d < C::kDim; d += kDepth) {
+        const Panel& panel = shared_.q[q_at_.slot][slice_][d / kPanelDims];
+        const int vector = d % kPanelDims / 8 + ptx::LaneIndex() / 16;
+        ptx::LoadMatrices(ptx::SharedAddress(&panel.rows[row][vector ^ row % 8]), &q_[d / 4]);
+      }
+      ptx::FenceAsyncProxy();
+      shared_.q_ring.Release(q_at_);
+    }
+  }
+
+  __device__ Note AwaitKeys() {
+    shared_.k_ring.WaitFull(at_);
+    return shared_.steps[at_.slot];
+  }
+
+  __device__ void ReleaseKeys(const Note& step) {
+    shared_.k_ring.Release(at_);
+    if (!C::kQueriesInRegisters && step.is_last) shared_.q_ring.Release(q_at_);
+  }
+
+  // Steps at an edge ask the policy here, before the scores take up their registers.
+  __device__ Masks Prepare(const Job& job, const Note& step) {
+    Masks masks;
+#pragma unroll
+    for (int block = 0; block < C::kBlocks; ++block) {
+      masks.needed |= !step.visits[block].WholeFor(slice_);
+    }
+    if (masks.needed) [[unlikely]] {
+      if (step.has_holes) ZeroHoles(job, step);
+#pragma unroll
+      for (int block = 0; block < C::kBlocks; ++block) {
+        const softmax::Visit visit = step.visits[block];
+        masks.blocks[block] = 0;
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          const softmax::Row place = RowAt(job, row);
+          if (!place.real || !visit.SeenBy(slice_)) continue;
+          masks.blocks[block] |= ThreadMaskOf(
+              row, work_.pattern.Visible(job.sequence, place.head, place.query, visit.block()));
+        }
+      }
+    }
+    return masks;
+  }
+
+  // A weight of zero does not stop a NaN. Warpgroups that share the step all write the same zeros.
+  __device__ void ZeroHoles(const Job& job, const Note& step) {
+    constexpr int kVectors = kPanelRowBytes / sizeof(uint4);
+    shared_.v_ring.WaitFull(at_);
+#pragma unroll
+    for (int block = 0; block < C::kBlocks; ++block) {
+      const softmax::KeyMask filled =
+          work_.pattern.Filled(job.sequence, step.visits[block].block());
+#pragma unroll 1
+      for (int i = threadIdx.x % ptx::kWarpgroupThreads; i < kPageTokens * kVectors;
+           i += ptx::kWarpgroupThreads) {
+        if ((filled >> i / kVectors & 1) != 0) continue;
+        for (auto& panels : shared_.v[at_.slot])
+          panels[block].rows[i / kVectors][i % kVectors] = {};
+      }
+    }
+    ptx::FenceAsyncProxy();
+    ptx::SyncNamed(1 + slice_, ptx::kWarpgroupThreads);
+  }
+
+  // scores = Q K'
+  __device__ void Score(Scores& scores) {
+    const ptx::SharedMatrix q(shared_.q[q_at_.slot][slice_]);
+    const ptx::SharedMatrix k(shared_.k[at_.slot]);
+    ptx::BeginProducts();
+#pragma unroll
+    for (int d = 0; d < C::kDim; d += kDepth) {
+      const uint32_t panel = d / kPanelDims * sizeof(Panel);
+      const uint32_t within = d % kPanelDims * sizeof(T);
+      const ptx::SharedMatrix keys = k + (panel * C::kBlocks + within);
+      if constexpr (C::kQueriesInRegisters) {
+        ptx::Multiply<T, C::kKeys>(scores, &q_[d / 4], keys, d > 0);
+      } else {
+        ptx::Multiply<T, C::kKeys>(scores, q + (panel + within), keys, d > 0);
+      }
+    }
+    ptx::WaitProducts();
+    ptx::Pin(scores);
+  }
+
+  __device__ void Weigh(const Masks& masks, Scores& scores) {
+    if (masks.needed || work_.logits.reshaped) [[unlikely]] {
+      if (work_.logits.reshaped) Reshape(work_.logits, scores);
+#pragma unroll
+      for (int block = 0; block < C::kBlocks; ++block) {
+        if (masks.needed) ApplyMask(masks.blocks[block], &scores[block * kBlockScores]);
+      }
+    }
+    softmax_.Weigh(scores, work_.logits.factor);
+  }
+
+  // out = decay out + weights V
+  __device__ void AddValues(const Scores& scores) {
+    softmax_.Rescale(out_);
+    uint32_t weights[C::kKeys / 4];
+#pragma unroll
+    for (int i = 0; i < C::kKeys / 4; ++i)
+      weights[i] = PackPair<T>(scores[2 * i], scores[2 * i + 1]);
+    ptx::Pin(weights);
+    ptx::Pin(out_);
+
+    constexpr int kColumns = std::min(C::kDim, 128);
+    constexpr uint32_t kPanelStride = C::kBlocks * sizeof(Panel);
+    const ptx::SharedMatrix v(shared_.v[at_.slot], kPanelStride);
+    shared_.v_ring.WaitFull(at_);
+    ptx::BeginProducts();
+#pragma unroll
+    for (int key = 0; key < C::kKeys; key += kDepth) {
+#pragma unroll
+      for (int d = 0; d < C::kDim; d += kColumns) {
+        ptx::Multiply<T, kColumns, /*kTransposeB=*/true>(
+            &out_[d / 2], &weights[key / 4],
+            v + (d / kPanelDims * kPanelStride + key * kPanelRowBytes), true);
+      }
+    }
+    ptx::WaitProducts();
+    ptx::Pin(out_);
+  }
+
+  __device__ void Finish(const Job& job) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const softmax::Row place = RowAt(job, row);
+      if (job.tile.parts == 1) {
+        WriteResult<T>(work_, work_.IndexOf(job.sequence, place), place.real, out_, softmax_, row);
+      } else {
+        WritePartial(work_.PartialOf(job.tile, place, job.tile.part), place.real, out_, softmax_,
+                     row);
+      }
+    }
+  }
+
+  // One of this thread's two rows.
+  __device__ softmax::Row RowAt(const Job& job, int row) const {
+    const int warp = threadIdx.x % ptx::kWarpgroupThreads / ptx::kWarpThreads;
+    return work_.RowOf(job.sequence, job.tile,
+                       slice_ * softmax::kSliceRows + 16 * warp + ptx::LaneIndex() / 4 + 8 * row);
+  }
+
+  const softmax::Work& work_;
+  Shared<C>& shared_;
+  const int slice_;
+  ptx::Cursor<C::kStages> at_;
+  ptx::Cursor<C::kQueryStages> q_at_;
+
+  OnlineSoftmax softmax_;
+  float out_[C::kDim / 2];
+  uint32_t q_[C::kQueriesInRegisters ? C::kDim / 4 : 1];
+};
+
+}  // namespace attnd::cuda::hopper
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_CONSUMER_CUH_

@@ -1,0 +1,176 @@
+// The two warps that feed the Hopper kernel. Which blocks a tile visits, and whether they lie in
+// pages or in packed tensors, is known here alone.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_PRODUCERS_CUH_
+#define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_PRODUCERS_CUH_
+
+#include "kernels/cuda/ptx/tma.cuh"
+#include "kernels/cuda/softmax/hopper/shared.cuh"
+
+namespace attnd::cuda::hopper {
+
+// The scheduler, one thread: claims tiles, announces them, and loads their queries.
+template <typename C>
+__device__ void Schedule(const Parameters& parameters, Shared<C>& shared) {
+  const softmax::Work& work = parameters.work;
+  const int slice_tokens = work.tiling.slice_tokens();
+  ptx::Cursor<kJobSlots> job_at;
+  ptx::Cursor<C::kQueryStages> q_at;
+  ptx::Cursor<1> wanted_at;
+  for (int index = blockIdx.x;; index = gridDim.x + atomicAdd(parameters.tiles_claimed, 1)) {
+    Job& job = shared.jobs[job_at.slot];
+    shared.job_ring.WaitEmpty(job_at);
+    job.none_left = index >= work.tile_count;
+    if (!job.none_left) {
+      job.tile = work.tiles[index];
+      job.sequence = work.sequences[job.tile.sequence];
+      job.visits = work.VisitsOf(job.tile);
+    }
+    shared.job_ring.full[job_at.slot].Arrive();
+    if (job.none_left) return;
+
+    shared.q_ring.WaitEmpty(q_at);
+    ptx::Barrier& loaded = shared.q_ring.full[q_at.slot];
+    loaded.ArriveExpecting(C::kSlices * C::kPanels * slice_tokens * work.tiling.packed_heads *
+                           kPanelRowBytes);
+#pragma unroll 1
+    for (int slice = 0; slice < C::kSlices; ++slice) {
+      const int token = job.sequence.first_query + job.tile.first_query + slice * slice_tokens;
+      for (int panel = 0; panel < C::kPanels; ++panel) {
+        ptx::LoadBox(&shared.q[q_at.slot][slice][panel], parameters.maps.q, panel * kPanelDims,
+                     job.tile.head, token, loaded);
+      }
+    }
+
+    shared.job_wanted.Wait(wanted_at.parity);
+    job_at.Advance();
+    q_at.Advance();
+    wanted_at.Advance();
+  }
+}
+
+// The loader, one warp: streams keys and values. Its lanes look up 32 blocks at once, so that the
+// latency of lists and page tables is paid once for all of them.
+template <typename C>
+class Loader {
+ public:
+  __device__ Loader(const Parameters& parameters, Shared<C>& shared)
+      : maps_(parameters.maps), work_(parameters.work), shared_(shared) {}
+
+  __device__ void Run() {
+    shared_.ForEachJob([&](const Job& job) { Load(job); });
+  }
+
+ private:
+  // The next tile is claimed this long before it is needed. Any sooner, and a multiprocessor that
+  // has just begun a long tile would take one that another could start first.
+  static constexpr int kClaimAheadSteps = 4;
+  // A row outside every tensor, for which TMA reads nothing and writes zeros.
+  static constexpr int kNowhere = -kPageTokens;
+
+  struct Located {
+    softmax::Visit visit{0};
+    int k_row = kNowhere;
+    bool has_holes = false;
+  };
+
+  __device__ Located Locate(const Job& job, int kv_head, int index) const {
+    if (index >= job.visits.end) return {};
+    const softmax::Visit visit = work_.VisitAt(job.tile, index);
+    const int key = visit.block() * kPageTokens;
+    const int row = work_.store.paged
+                        ? static_cast<int>(work_.store.PageOf(job.sequence, key) / (2 * C::kDim)) +
+                              kv_head * kPageTokens
+                        : job.sequence.first_key + job.sequence.Stored(key);
+    return {visit, row, work_.pattern.Filled(job.sequence, visit.block()) != softmax::kAllKeys};
+  }
+
+  // When to load this lane's block, among the warp's 32; the low bits are the lane. Slices that
+  // each have their own blocks can only work at once if their turns alternate, so each slice's
+  // blocks are spread evenly. Otherwise the order stays as it is.
+  __device__ static uint32_t TurnOf(softmax::Visit visit) {
+    const uint32_t lane = ptx::LaneIndex();
+    if (C::kForm != Form::kSparse) return lane;
+    float progress = 0;
+    float takers = 0;
+#pragma unroll
+    for (int slice = 0; slice < C::kSlices; ++slice) {
+      const uint32_t own = __ballot_sync(ptx::kAllLanes, visit.SeenBy(slice));
+      if (!visit.SeenBy(slice)) continue;
+      progress += __fdividef(ptx::CountLanesBelow(own) + 0.5F, __popc(own));
+      takers += 1;
+    }
+    const auto turn =
+        static_cast<uint32_t>(1024 * (takers == 0 ? 1 : __fdividef(progress, takers)));
+    return turn * ptx::kWarpThreads + lane;
+  }
+
+  // From one thread. A page's values lie `shift` rows after its keys.
+  __device__ void Fetch(const CUtensorMap& map, int column, const int (&rows)[C::kBlocks],
+                        int shift, Panel (&to)[C::kPanels][C::kBlocks],
+                        ptx::Barrier& loaded) const {
+    loaded.ArriveExpecting(sizeof(to));
+#pragma unroll
+    for (int block = 0; block < C::kBlocks; ++block) {
+      const int row = rows[block] == kNowhere ? kNowhere : rows[block] + shift;
+#pragma unroll
+      for (int panel = 0; panel < C::kPanels; ++panel) {
+        ptx::LoadBox(&to[panel][block], map, column + panel * kPanelDims, row, loaded);
+      }
+    }
+  }
+
+  __device__ void Load(const Job& job) {
+    const int kv_head = job.tile.head / work_.geometry.group();
+    const int column = work_.store.paged ? 0 : kv_head * C::kDim;
+    const int value_shift = work_.store.paged ? work_.geometry.kv_heads * kPageTokens : 0;
+    // A tile that sees nothing still takes a step, so that there is one to mark as its last.
+    const int steps = max(1, CeilDiv(job.visits.size(), C::kBlocks));
+
+    Located mine;
+    uint32_t holes = 0;
+    uint32_t turn = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at_.Advance()) {
+      if (step * C::kBlocks % ptx::kWarpThreads == 0) {
+        mine = Locate(job, kv_head, job.visits.start + step * C::kBlocks + ptx::LaneIndex());
+        holes = __ballot_sync(ptx::kAllLanes, mine.has_holes);
+        turn = TurnOf(mine.visit);
+      }
+      const int lane = __reduce_min_sync(ptx::kAllLanes, turn) % ptx::kWarpThreads;
+      if (ptx::LaneIndex() / C::kBlocks == lane / C::kBlocks) turn = UINT32_MAX;
+      if (step == max(0, steps - kClaimAheadSteps)) shared_.job_wanted.ArriveAsWarp();
+
+      Step<C::kBlocks> note;
+      note.has_holes = (holes >> lane & ((1 << C::kBlocks) - 1)) != 0;
+      note.is_last = step == steps - 1;
+      int rows[C::kBlocks];
+#pragma unroll
+      for (int block = 0; block < C::kBlocks; ++block) {
+        note.visits[block] =
+            softmax::Visit::FromBits(__shfl_sync(ptx::kAllLanes, mine.visit.bits(), lane + block));
+        rows[block] = __shfl_sync(ptx::kAllLanes, mine.k_row, lane + block);
+      }
+
+      const int slot = at_.slot;
+      shared_.k_ring.WaitEmpty(at_);
+      if (ptx::ElectOne()) {
+        shared_.steps[slot] = note;
+        Fetch(maps_.k, column, rows, 0, shared_.k[slot], shared_.k_ring.full[slot]);
+      }
+      shared_.v_ring.WaitEmpty(at_);
+      if (ptx::ElectOne()) {
+        Fetch(maps_.v, column, rows, value_shift, shared_.v[slot], shared_.v_ring.full[slot]);
+      }
+    }
+  }
+
+  const TensorMaps& maps_;
+  const softmax::Work& work_;
+  Shared<C>& shared_;
+  ptx::Cursor<C::kStages> at_;
+};
+
+}  // namespace attnd::cuda::hopper
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_PRODUCERS_CUH_

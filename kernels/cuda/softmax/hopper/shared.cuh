@@ -1,0 +1,100 @@
+// What the warps of the Hopper kernel share: its configuration, parameters and shared memory.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_SHARED_CUH_
+#define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_SHARED_CUH_
+
+#include "kernels/cuda/ptx/barrier.cuh"
+#include "kernels/cuda/softmax/hopper/shapes.h"
+#include "kernels/cuda/softmax/hopper/tensor_maps.h"
+#include "kernels/softmax/work.h"
+
+namespace attnd::cuda::hopper {
+
+// 64 tokens by 64 dims, swizzled: what one TMA copy brings.
+inline constexpr int kPanelRowBytes = 2 * kPanelDims;
+struct alignas(1024) Panel {
+  uint4 rows[kPageTokens][kPanelRowBytes / sizeof(uint4)];
+};
+
+template <typename T, int kHeadDim, Form kTileForm>
+struct Config {
+  using Element = T;
+  static constexpr int kDim = kHeadDim;
+  static constexpr Form kForm = kTileForm;
+  static constexpr Shape kShape = ShapeOf(kForm, kDim);
+  static constexpr int kSlices = kShape.slices;
+  static constexpr int kBlocks = kShape.blocks_per_step;
+  static constexpr int kStages = kShape.stages;
+  static constexpr int kQueryStages = kShape.query_stages;
+  static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
+
+  static constexpr int kPanels = kDim / kPanelDims;
+  static constexpr int kKeys = kBlocks * kPageTokens;
+  static constexpr int kThreads = (kSlices + 1) * ptx::kWarpgroupThreads;
+
+  static_assert(kSlices <= softmax::kMaxSlices, "A Visit has flags for only so many slices.");
+};
+
+struct Parameters {
+  TensorMaps maps;
+  softmax::Work work;
+  int32_t* tiles_claimed;
+};
+
+// A tile, from the scheduler to everyone else.
+struct Job {
+  softmax::Tile tile;
+  softmax::Sequence sequence;
+  softmax::BlockRun visits;
+  bool none_left;
+};
+
+// A step, from the loader to the warpgroups. Blocks past the tile's last are zeros that nobody
+// sees.
+template <int kBlocks>
+struct alignas(8 * kBlocks) Step {
+  softmax::Visit visits[kBlocks];
+  uint32_t has_holes : 1;  // Some slots hold no key, and what came in their place may be NaN.
+  uint32_t is_last : 1;
+};
+
+inline constexpr int kJobSlots = 4;
+
+template <typename C>
+struct Shared {
+  Panel q[C::kQueryStages][C::kSlices][C::kPanels];
+  Panel k[C::kStages][C::kPanels][C::kBlocks];
+  Panel v[C::kStages][C::kPanels][C::kBlocks];
+  Step<C::kBlocks> steps[C::kStages];  // These travel with the keys.
+  Job jobs[kJobSlots];
+
+  ptx::Ring<C::kQueryStages> q_ring;
+  ptx::Ring<C::kStages> k_ring;
+  ptx::Ring<C::kStages> v_ring;
+  ptx::Ring<kJobSlots> job_ring;
+  ptx::Barrier job_wanted;
+
+  __device__ void InitBarriers() {
+    constexpr int kComputingWarps = C::kSlices * ptx::kWarpgroupWarps;
+    q_ring.Init(kComputingWarps);
+    k_ring.Init(kComputingWarps);
+    v_ring.Init(kComputingWarps);
+    job_ring.Init(kComputingWarps + 1);
+    job_wanted.Init(1);
+  }
+
+  // Calls `f` with each job in turn, from a whole warp.
+  template <typename F>
+  __device__ void ForEachJob(F f) {
+    for (ptx::Cursor<kJobSlots> at;; at.Advance()) {
+      job_ring.WaitFull(at);
+      if (jobs[at.slot].none_left) return;
+      f(jobs[at.slot]);
+      job_ring.Release(at);
+    }
+  }
+};
+
+}  // namespace attnd::cuda::hopper
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_SHARED_CUH_

@@ -1,0 +1,25 @@
+// Describes a launch's tensors to TMA, in boxes of 64 dims by at most 64 rows.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_TENSOR_MAPS_H_
+#define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_TENSOR_MAPS_H_
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include "kernels/softmax/work.h"
+
+namespace attnd::cuda::hopper {
+
+inline constexpr int kPanelDims = 64;
+
+struct TensorMaps {
+  CUtensorMap q;  // [tokens, heads, dim]. A box is a slice's tokens of its packed heads.
+  CUtensorMap k;  // [tokens, heads * dim], or the whole pool as [rows, dim].
+  CUtensorMap v;
+};
+
+cudaError_t MakeTensorMaps(const softmax::Work& work, TensorMaps& maps);
+
+}  // namespace attnd::cuda::hopper
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_TENSOR_MAPS_H_

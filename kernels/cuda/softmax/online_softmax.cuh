@@ -1,0 +1,123 @@
+// Online softmax on a tensor core's accumulators.
+//
+// A thread holds part of two rows, and shares each with the other three lanes of its quad. Element
+// i of a fragment is in row i / 2 % 2, at column 8 (i / 4) + 2 (lane % 4) + i % 2.
+//
+// Some branches are taken by a whole warp for the sake of one row. They leave the bits of the other
+// rows as they were, since those may belong to other sequences.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_ONLINE_SOFTMAX_CUH_
+#define ATTND_KERNELS_CUDA_SOFTMAX_ONLINE_SOFTMAX_CUH_
+
+#include <numbers>
+
+#include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/softmax/work.h"
+
+namespace attnd::cuda {
+
+inline constexpr int kQuadLanes = 4;
+// A thread's scores for one block of keys.
+inline constexpr int kBlockScores = 2 * kPageTokens / kQuadLanes;
+
+__device__ constexpr int RowOfElement(int i) { return i / 2 % 2; }
+
+// Which of a thread's scores for one block are seen. Bit 8 (i / 4 % 4) + 4 (i / 16) + i % 4 is for
+// element i, which is the order that takes the fewest shifts to make.
+using ThreadMask = uint32_t;
+
+__device__ inline ThreadMask ThreadMaskOf(int row, softmax::KeyMask visible) {
+  const uint64_t own = visible >> 2 * (ptx::LaneIndex() % kQuadLanes) & 0x0303030303030303;
+  return static_cast<uint32_t>(own | own >> 28) << 2 * row;
+}
+
+__device__ inline void ApplyMask(ThreadMask mask, float* scores) {
+#pragma unroll
+  for (int i = 0; i < kBlockScores; ++i) {
+    if ((mask >> (i / 4 % 4 * 8 + i / 16 * 4 + i % 4) & 1) == 0) scores[i] = -INFINITY;
+  }
+}
+
+// Logits::Reshape, with a tanh that needs no spare registers. Its error of about 2e-7 is absolute,
+// and is multiplied by the cap.
+template <int kCount>
+__device__ void Reshape(const softmax::Logits& logits, float (&scores)[kCount]) {
+  const float inner = logits.inner * (logits.capped ? 2 * std::numbers::log2e_v<float> : 1);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) scores[i] *= inner;
+  if (!logits.capped) return;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    scores[i] = fmaf(ptx::Reciprocal(ptx::Exp2(scores[i]) + 1), -2, 1);
+}
+
+class OnlineSoftmax {
+ public:
+  // Turns scores into weights, exp(factor (score - max)). Any `max` gives the same softmax, so it
+  // is raised only when a weight would pass 2^kSlack, and most steps leave the output unscaled.
+  template <int kCount>
+  __device__ void Weigh(float (&scores)[kCount], float factor) {
+    const float slope = factor * std::numbers::log2e_v<float>;
+    float base[2];
+    float offset[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float even = fmaxf(max_[row], scores[2 * row]);
+      float odd = scores[2 * row + 1];
+#pragma unroll
+      for (int i = 2 * row + 4; i < kCount; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
+      }
+      float max = ptx::MaxAcross<kQuadLanes>(fmaxf(even, odd));
+      if ((max - max_[row]) * slope <= kSlack) max = max_[row];
+      base[row] = max == -INFINITY ? 0 : max;
+      decay_[row] = ptx::Exp2((max_[row] - base[row]) * slope);
+      offset[row] = base[row] * slope;
+      max_[row] = max;
+    }
+
+    // Fusing score * slope - offset saves an instruction for each score, but the offset's rounding
+    // error goes into the exponent. A row with a large one subtracts its maximum first.
+    constexpr float kLargestOffset = 256;
+    if (__any_sync(ptx::kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLargestOffset))
+        [[unlikely]] {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        (fabsf(offset[row]) > kLargestOffset ? offset[row] : base[row]) = 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] -= base[RowOfElement(i)];
+    }
+
+    sum_[0] *= decay_[0];
+    sum_[1] *= decay_[1];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = ptx::Exp2(fmaf(scores[i], slope, -offset[RowOfElement(i)]));
+      sum_[RowOfElement(i)] += scores[i];
+    }
+  }
+
+  // Brings what was summed before the last Weigh to its maximum.
+  template <int kCount>
+  __device__ void Rescale(float (&out)[kCount]) const {
+    if (__all_sync(ptx::kAllLanes, decay_[0] == 1 && decay_[1] == 1)) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) out[i] *= decay_[RowOfElement(i)];
+  }
+
+  __device__ float max(int row) const { return max_[row]; }
+  __device__ float Sum(int row) const { return ptx::SumAcross<kQuadLanes>(sum_[row]); }
+
+ private:
+  static constexpr float kSlack = 8;
+
+  float max_[2] = {-INFINITY, -INFINITY};
+  float sum_[2] = {};  // Of this thread's columns alone.
+  float decay_[2];
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_ONLINE_SOFTMAX_CUH_

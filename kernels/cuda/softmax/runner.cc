@@ -1,0 +1,80 @@
+#include "kernels/cuda/softmax/runner.h"
+
+#include <functional>
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/softmax/hopper/shapes.h"
+#include "kernels/softmax/launches.h"
+#include "kernels/status_macros.h"
+
+namespace attnd::cuda {
+namespace {
+
+// The room that the counter of claimed tiles takes beside a plan's tables.
+constexpr int64_t kCounterBytes = softmax::kTableAlignment;
+
+}  // namespace
+
+absl::Status SoftmaxRunner::Admit(const softmax::Problem& problem) const {
+  return softmax::Admit(problem, std::bind_front(&SoftmaxRunner::TilingOf, this), limit());
+}
+
+absl::Status SoftmaxRunner::Write(const softmax::Writes& writes, LaunchQueue& queue) {
+  constexpr size_t kMostAtOnce = LaunchQueue::kSlotBytes / sizeof(softmax::PageWrite);
+  for (size_t first = 0; first < writes.pages.size(); first += kMostAtOnce) {
+    const auto some = absl::MakeSpan(writes.pages).subspan(first, kMostAtOnce);
+    const auto count = static_cast<int>(some.size());
+    const int64_t bytes = count * int64_t{sizeof(softmax::PageWrite)};
+    ATTND_RETURN_IF_ERROR(queue.Reserve(bytes));
+    const auto* placed = static_cast<softmax::PageWrite*>(queue.Place(some.data(), bytes));
+    queue.Add([source = writes.source, placed, count](Chain& chain) {
+      return WritePages(source, placed, count, chain);
+    });
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SoftmaxRunner::Solve(const softmax::Problem& problem, LaunchQueue& queue) const {
+  return softmax::ForEachPlan(problem, std::bind_front(&SoftmaxRunner::TilingOf, this), limit(),
+                              [&](const softmax::Plan& plan) { return Launch(plan, queue); });
+}
+
+bool SoftmaxRunner::IsTuned(const softmax::Work& work) const {
+  return use_hopper_ && hopper::Serves(work.geometry, work.logits);
+}
+
+softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
+                                        const softmax::Member& member) const {
+  const Geometry& geometry = problem.common.geometry;
+  softmax::Pattern pattern = problem.common.pattern;
+  pattern.kind = member.policy;
+  if (IsTuned(problem.common)) {
+    return hopper::ChooseTiling(geometry, pattern, member.sequence.queries, multiprocessors_);
+  }
+  return {.packed_heads = pattern.listed() ? 1 : softmax::MostPackedHeads(geometry),
+          .workers = multiprocessors_};
+}
+
+softmax::Footprint SoftmaxRunner::limit() const {
+  return {.tables = LaunchQueue::kSlotBytes - kCounterBytes, .scratch = std::ssize(scratch_)};
+}
+
+absl::Status SoftmaxRunner::Launch(const softmax::Plan& plan, LaunchQueue& queue) const {
+  ATTND_RETURN_IF_ERROR(queue.Reserve(plan.footprint().tables + kCounterBytes));
+  const softmax::Work work =
+      plan.Bind(std::bind_front(&LaunchQueue::Place, &queue), scratch_.data());
+
+  if (work.selects) queue.Add(std::bind_front(Select, work));
+  if (work.pattern.listed()) queue.Add(std::bind_front(ListBlocks, work));
+  if (IsTuned(work)) {
+    constexpr int32_t kZero = 0;
+    auto* counter = static_cast<int32_t*>(queue.Place(&kZero, sizeof(kZero)));
+    queue.Add(std::bind_front(AttendHopper, work, counter));
+  } else {
+    queue.Add(std::bind_front(AttendPlain, work));
+  }
+  if (work.merge_count > 0) queue.Add(std::bind_front(Merge, work));
+  return absl::OkStatus();
+}
+
+}  // namespace attnd::cuda

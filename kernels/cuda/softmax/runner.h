@@ -1,0 +1,39 @@
+// Chooses and queues the kernels of softmax calls. Admit is thread-safe; the rest is not.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_RUNNER_H_
+#define ATTND_KERNELS_CUDA_SOFTMAX_RUNNER_H_
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "kernels/cuda/launch_queue.h"
+#include "kernels/softmax/plan.h"
+#include "kernels/softmax/problem.h"
+
+namespace attnd::cuda {
+
+class SoftmaxRunner {
+ public:
+  SoftmaxRunner(bool use_hopper, int32_t multiprocessors, absl::Span<std::byte> scratch)
+      : use_hopper_(use_hopper), multiprocessors_(multiprocessors), scratch_(scratch) {}
+
+  absl::Status Admit(const softmax::Problem& problem) const;
+
+  static absl::Status Write(const softmax::Writes& writes, LaunchQueue& queue);
+  absl::Status Solve(const softmax::Problem& problem, LaunchQueue& queue) const;
+
+ private:
+  bool IsTuned(const softmax::Work& work) const;
+  softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
+  softmax::Footprint limit() const;
+  absl::Status Launch(const softmax::Plan& plan, LaunchQueue& queue) const;
+
+  bool use_hopper_;
+  int32_t multiprocessors_;
+  absl::Span<std::byte> scratch_;
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_RUNNER_H_

@@ -1,0 +1,114 @@
+#include "tests/kernels/attention.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <random>
+
+#include "kernels/convert.h"
+
+namespace attnd::kernel_test {
+namespace {
+
+std::vector<float> Normal(int64_t count, DType dtype, std::mt19937& random) {
+  std::vector<float> values(count);
+  std::normal_distribution<float> normal;
+  for (float& value : values) value = normal(random);
+  std::vector<std::byte> bytes(count * SizeOf(dtype));
+  FromFloats(values.data(), count, dtype, bytes.data());
+  ToFloats(dtype, bytes.data(), count, values.data());
+  return values;
+}
+
+SequenceLengths TotalBefore(const std::vector<SequenceLengths>& sequences, size_t end) {
+  SequenceLengths total;
+  for (size_t n = 0; n < end; ++n) {
+    total.queries += sequences[n].queries;
+    total.keys += sequences[n].keys;
+  }
+  return total;
+}
+
+std::vector<float> Tokens(const std::vector<float>& tensor, int64_t width, int64_t first,
+                          int64_t count) {
+  return {tensor.begin() + first * width, tensor.begin() + (first + count) * width};
+}
+
+// The relative RMS error, or half the worst error over the largest value if that is more.
+double Error(const std::vector<float>& got, const std::vector<float>& want) {
+  if (got.size() != want.size()) return INFINITY;
+  double missed = 0, wanted = 0, worst = 0, largest = 0;
+  for (size_t i = 0; i < want.size(); ++i) {
+    if (std::isinf(want[i]) && got[i] == want[i]) continue;
+    const double miss = std::abs(double{got[i]} - want[i]);
+    if (!std::isfinite(miss)) return INFINITY;
+    missed += miss * miss;
+    wanted += double{want[i]} * want[i];
+    worst = std::max(worst, miss);
+    largest = std::max<double>(largest, std::abs(want[i]));
+  }
+  return worst == 0 ? 0 : std::max(std::sqrt(missed / wanted), worst / largest / 2);
+}
+
+}  // namespace
+
+Attention RandomAttention(const Operator& op, const Geometry& geometry,
+                          const std::vector<SequenceLengths>& sequences, uint32_t seed) {
+  const Geometry& g = geometry;
+  const SequenceLengths total = TotalBefore(sequences, sequences.size());
+  std::mt19937 random(seed);
+  return {.call = {.op = op, .geometry = g, .sequences = sequences},
+          .q = Normal(int64_t{total.queries} * g.query_heads * g.key_dim, g.dtype, random),
+          .k = Normal(int64_t{total.keys} * g.kv_heads * g.key_dim, g.dtype, random),
+          .v = Normal(int64_t{total.keys} * g.kv_heads * g.value_dim, g.dtype, random)};
+}
+
+void AddBlockMap(Attention& attention, double density, bool shared) {
+  ForwardCall& call = attention.call;
+  const int32_t block = std::get<BlockSparse>(call.op.kind).block_size;
+  const auto [queries, keys] = call.sequences.front();
+  call.block_map_is_shared = shared;
+  attention.block_map.resize((shared ? 1 : call.sequences.size()) * call.geometry.query_heads *
+                             CeilDiv(queries, block) * CeilDiv(keys, block));
+  std::mt19937 random(2);
+  for (uint8_t& mark : attention.block_map) mark = std::bernoulli_distribution(density)(random);
+}
+
+Attention Alone(const Attention& attention, size_t sequence) {
+  const Geometry& g = attention.call.geometry;
+  const SequenceLengths first = TotalBefore(attention.call.sequences, sequence);
+  const SequenceLengths own = attention.call.sequences[sequence];
+  return {.call = {.op = attention.call.op, .geometry = g, .sequences = {own}},
+          .q = Tokens(attention.q, g.query_heads * g.key_dim, first.queries, own.queries),
+          .k = Tokens(attention.k, g.kv_heads * g.key_dim, first.keys, own.keys),
+          .v = Tokens(attention.v, g.kv_heads * g.value_dim, first.keys, own.keys)};
+}
+
+Result ShareOf(const Result& result, const Attention& attention, size_t sequence) {
+  const Geometry& g = attention.call.geometry;
+  const int32_t first = TotalBefore(attention.call.sequences, sequence).queries;
+  const int32_t count = attention.call.sequences[sequence].queries;
+  return {Tokens(result.out, g.query_heads * g.value_dim, first, count),
+          Tokens(result.lse, g.query_heads, first, count)};
+}
+
+::testing::AssertionResult IsClose(const Result& got, const Result& want, DType dtype) {
+  const double limit = dtype == DType::kFloat32 ? 1e-4 : dtype == DType::kFloat16 ? 2e-3 : 1e-2;
+  const double out = Error(got.out, want.out);
+  const double lse = Error(got.lse, want.lse);
+  return ::testing::AssertionResult(out <= limit && lse <= limit / 10)
+         << "out is off by " << out << " and lse by " << lse << "; the limit is " << limit;
+}
+
+::testing::AssertionResult HasSameBits(const Result& got, const Result& want) {
+  const auto same = [](const std::vector<float>& a, const std::vector<float>& b) {
+    return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](float x, float y) {
+      return std::bit_cast<uint32_t>(x) == std::bit_cast<uint32_t>(y);
+    });
+  };
+  return ::testing::AssertionResult(same(got.out, want.out) && same(got.lse, want.lse))
+         << "out differs by " << Error(got.out, want.out) << " and lse by "
+         << Error(got.lse, want.lse);
+}
+
+}  // namespace attnd::kernel_test

@@ -1,0 +1,41 @@
+#include "tests/kernels/fixture.h"
+
+#include <algorithm>
+#include <map>
+
+#include "tests/kernels/oracle.h"
+#include "tests/kernels/run.h"
+
+namespace attnd::kernel_test {
+
+absl::StatusOr<std::unique_ptr<Backend>> BackendTest::Open(int64_t scratch_bytes) {
+  return OpenBackend(GetParam() == "cpu" ? "cpu" : "cuda",
+                     {.scratch_bytes = scratch_bytes, .plain_kernels = GetParam() == "cuda_plain"});
+}
+
+void BackendTest::SetUp() {
+  // Opening a GPU is slow, so tests share backends. They outlive the CUDA runtime's own teardown.
+  static auto* const kOpened = new std::map<std::string, absl::StatusOr<std::unique_ptr<Backend>>>;
+  if (!kOpened->contains(GetParam())) (*kOpened)[GetParam()] = Open(int64_t{256} << 20);
+  const auto& opened = kOpened->at(GetParam());
+  if (absl::IsFailedPrecondition(opened.status())) GTEST_SKIP() << opened.status().message();
+  ASSERT_TRUE(opened.ok()) << opened.status();
+  backend_ = opened->get();
+}
+
+void BackendTest::ExpectCorrect(const Attention& attention) const {
+  const ForwardCall& call = attention.call;
+  const Result want = Oracle(attention);
+  EXPECT_TRUE(IsClose(RunForward(backend(), attention), want, call.geometry.dtype)) << "stateless";
+
+  const int32_t granule = StepGranule(call.op);
+  const bool fits_session =
+      CheckSessionOperator(call.op).ok() && call.ranges_per_query == 0 &&
+      std::all_of(call.sequences.begin(), call.sequences.end(),
+                  [&](SequenceLengths lengths) { return lengths.keys % granule == 0; });
+  if (fits_session) {
+    EXPECT_TRUE(IsClose(RunPaged(backend(), attention), want, call.geometry.dtype)) << "paged";
+  }
+}
+
+}  // namespace attnd::kernel_test

@@ -1,0 +1,62 @@
+// The tuned kernels against the plain ones, at sizes that take the oracle too long.
+
+#include "tests/kernels/run.h"
+#include "tests/kernels/shapes.h"
+
+namespace attnd::kernel_test {
+namespace {
+
+class FullSizeTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    auto tuned = OpenBackend("cuda");
+    if (absl::IsFailedPrecondition(tuned.status())) GTEST_SKIP() << tuned.status().message();
+    ASSERT_TRUE(tuned.ok()) << tuned.status();
+    tuned_ = *std::move(tuned);
+    if (tuned_->info().code_path == "plain") GTEST_SKIP() << "This GPU has no tuned kernels.";
+    plain_ = OpenBackend("cuda", {.plain_kernels = true}).value();
+  }
+
+  // A race would show as bits that change from run to run.
+  template <typename Run>
+  void ExpectAgreement(const Attention& a, Run run) {
+    const Result got = run(*tuned_, a);
+    EXPECT_TRUE(IsClose(got, run(*plain_, a), a.call.geometry.dtype));
+    for (int repeat = 0; repeat < 2; ++repeat) EXPECT_TRUE(HasSameBits(run(*tuned_, a), got));
+  }
+
+  static Result Paged(Backend& backend, const Attention& a) { return RunPaged(backend, a); }
+
+ private:
+  std::unique_ptr<Backend> tuned_;
+  std::unique_ptr<Backend> plain_;
+};
+
+TEST_F(FullSizeTest, WanChunk) {
+  Attention a = RandomAttention({Dense{}}, Heads(12, 12), {{4608, 32'256}});
+  ExpectAgreement(a, RunForward);
+  for (const int32_t block : {64, 128}) {
+    a.call.op = {
+        Hierarchical{.keep_ratio = 0.12, .block_size = block, .sink_frames = 1, .near_frames = 2}};
+    ExpectAgreement(a, Paged);
+  }
+}
+
+TEST_F(FullSizeTest, CausalPrefill) {
+  ExpectAgreement(RandomAttention(Causal(), Heads(8, 2), {{8192, 8192}, {3000, 5000}}), Paged);
+}
+
+TEST_F(FullSizeTest, Decode) {
+  std::vector<SequenceLengths> sequences = {{1, 131'072}};
+  for (int n = 0; n < 40; ++n) sequences.push_back({1 + n % 3, 700 + 61 * n});
+  ExpectAgreement(RandomAttention(Causal(), Heads(8, 2), sequences), Paged);
+}
+
+TEST_F(FullSizeTest, BlockSparse) {
+  Attention a = RandomAttention({BlockSparse{}}, Heads(2, 2), {{49'152, 49'152}});
+  AddBlockMap(a, 1.0 / 12);
+  ExpectAgreement(a, RunForward);
+}
+
+}  // namespace
+}  // namespace attnd::kernel_test

@@ -1,0 +1,160 @@
+#include "tests/kernels/oracle.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace attnd::kernel_test {
+namespace {
+
+using Keys = std::vector<int>;
+
+std::vector<int> Top(const std::vector<double>& scores, int count) {
+  std::vector<int> order(scores.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return scores[a] > scores[b]; });
+  order.resize(std::min<size_t>(order.size(), count));
+  std::erase_if(order, [&](int i) { return scores[i] == -INFINITY; });
+  return order;
+}
+
+// One head of one sequence.
+struct Head {
+  const Attention& a;
+  int sequence;
+  int64_t first_query;
+  int64_t first_key;
+  int head;
+  const Geometry& g = a.call.geometry;
+  int queries = a.call.sequences[sequence].queries;
+  int keys = a.call.sequences[sequence].keys;
+
+  int64_t Row(int i) const { return (first_query + i) * g.query_heads + head; }
+  int64_t KeyRow(int j) const { return (first_key + j) * g.kv_heads + head / g.group(); }
+  const float* Q(int i) const { return &a.q[Row(i) * g.key_dim]; }
+  const float* K(int j) const { return &a.k[KeyRow(j) * g.key_dim]; }
+  const float* V(int j) const { return &a.v[KeyRow(j) * g.value_dim]; }
+
+  Keys Seen(const Dense& op, int i) const {
+    const int end = op.causal ? keys - queries + i + 1 : keys;
+    const int ranges = a.call.ranges_per_query;
+    Keys seen;
+    for (int j = 0; j < end; ++j) {
+      bool allowed = ranges == 0;
+      for (int r = 0; r < ranges; ++r) {
+        const KeyRange range = a.call.key_ranges[(first_query + i) * ranges + r];
+        allowed |= j >= range.start && j < range.end;
+      }
+      const Window& window = op.window;
+      if (allowed && (window.tokens == 0 || j >= end - window.tokens || j < window.sink_tokens)) {
+        seen.push_back(j);
+      }
+    }
+    return seen;
+  }
+
+  Keys Seen(const BlockSparse& op, int i) const {
+    const int size = op.block_size;
+    const int map = (a.call.block_map_is_shared ? 0 : sequence) * g.query_heads + head;
+    const int row = (map * CeilDiv(queries, size) + i / size) * CeilDiv(keys, size);
+    Keys seen;
+    for (int j = 0; j < keys; ++j) {
+      const bool real = a.call.block_sizes.empty() || j % size < a.call.block_sizes[j / size];
+      if (real && a.block_map[row + j / size] != 0) seen.push_back(j);
+    }
+    return seen;
+  }
+
+  Keys Seen(const Hierarchical& op, int i) const {
+    Keys held = Seen(Dense{.window = op.window}, i);
+    const int count = static_cast<int>(held.size());
+    if (count == queries) return held;
+
+    const int size = op.block_size;
+    const int first = i / size * size;
+    const int last = std::min(first + size, queries);
+    std::vector<double> query(g.key_dim);
+    for (int row = first; row < last; ++row) {
+      for (int d = 0; d < g.key_dim; ++d) query[d] += double{Q(row)[d]} / (last - first);
+    }
+    std::vector<double> scores(CeilDiv(count, size));
+    for (int j = 0; j < count; ++j) {
+      scores[j / size] += std::inner_product(query.begin(), query.end(), K(held[j]), 0.0) /
+                          std::min(size, count - j / size * size);
+    }
+
+    const int past = (count - queries) / op.frame_tokens;
+    const int per_frame = op.frame_tokens / size;
+    if (past > op.keep_frames) {
+      std::vector<double> frames(past);
+      for (int b = 0; b < past * per_frame; ++b) frames[b / per_frame] += scores[b] / per_frame;
+      std::fill_n(frames.begin(), op.sink_frames, INFINITY);
+      std::fill_n(frames.rbegin(), op.near_frames, INFINITY);
+      const std::vector<int> kept = Top(frames, op.keep_frames);
+      for (int b = 0; b < past * per_frame; ++b) {
+        if (std::count(kept.begin(), kept.end(), b / per_frame) == 0) scores[b] = -INFINITY;
+      }
+    }
+    Keys seen;
+    for (const int b : Top(scores, std::max(1, static_cast<int>(op.keep_ratio * scores.size())))) {
+      for (int j = b * size; j < std::min(count, (b + 1) * size); ++j) seen.push_back(held[j]);
+    }
+    return seen;
+  }
+
+  void Attend(int i, const Keys& seen, Result& result) const {
+    const double scale = a.call.op.scale.value_or(1 / std::sqrt(g.key_dim));
+    const auto* dense = std::get_if<Dense>(&a.call.op.kind);
+    const double cap = dense == nullptr ? 0 : dense->softcap;
+    std::vector<double> logits;
+    double max = -INFINITY;
+    for (const int j : seen) {
+      const double logit = scale * std::inner_product(Q(i), Q(i) + g.key_dim, K(j), 0.0,
+                                                      std::plus<>(), std::multiplies<double>());
+      logits.push_back(cap == 0 ? logit : cap * std::tanh(logit / cap));
+      max = std::max(max, logits.back());
+    }
+    double sum = 0;
+    std::vector<double> out(g.value_dim);
+    for (size_t n = 0; n < seen.size(); ++n) {
+      const double weight = std::exp(logits[n] - max);
+      const float* value = V(seen[n]);
+      sum += weight;
+      for (int d = 0; d < g.value_dim; ++d) out[d] += weight * value[d];
+    }
+    for (int d = 0; d < g.value_dim; ++d) {
+      result.out[Row(i) * g.value_dim + d] = seen.empty() ? 0 : static_cast<float>(out[d] / sum);
+    }
+    result.lse[Row(i)] = static_cast<float>(max + std::log(sum));
+  }
+};
+
+}  // namespace
+
+Result Oracle(const Attention& attention) {
+  const ForwardCall& call = attention.call;
+  const size_t rows = attention.q.size() / call.geometry.key_dim;
+  Result result{std::vector<float>(rows * call.geometry.value_dim), std::vector<float>(rows)};
+  const auto* frames = std::get_if<Hierarchical>(&call.op.kind);
+  const int queries_alike = frames == nullptr ? 1 : frames->block_size;
+
+  int64_t first_query = 0;
+  int64_t first_key = 0;
+  for (int n = 0; n < std::ssize(call.sequences); ++n) {
+    for (int h = 0; h < call.geometry.query_heads; ++h) {
+      const Head head{attention, n, first_query, first_key, h};
+      Keys seen;
+      for (int i = 0; i < head.queries; ++i) {
+        if (i % queries_alike == 0) {
+          seen = std::visit([&](const auto& op) { return head.Seen(op, i); }, call.op.kind);
+        }
+        head.Attend(i, seen, result);
+      }
+    }
+    first_query += call.sequences[n].queries;
+    first_key += call.sequences[n].keys;
+  }
+  return result;
+}
+
+}  // namespace attnd::kernel_test

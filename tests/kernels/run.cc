@@ -1,0 +1,157 @@
+#include "tests/kernels/run.h"
+
+#include <algorithm>
+#include <random>
+
+#include "kernels/convert.h"
+
+namespace attnd::kernel_test {
+namespace {
+
+constexpr uint8_t kNanByte = 0xff;
+
+void ExpectOk(const absl::Status& status) { EXPECT_TRUE(status.ok()) << status; }
+
+// Device memory that lasts as long as this does. Each tensor is an allocation of its own exact
+// size, so that a memory checker sees any overrun.
+class Arena {
+ public:
+  explicit Arena(Backend& backend) : backend_(backend) {}
+
+  std::byte* Nans(int64_t bytes) {
+    std::byte* memory =
+        held_.emplace_back(backend_.Allocate(MemoryKind::kDevice, bytes).value()).get();
+    ExpectOk(backend_.Fill(Lane::kCompute, memory, kNanByte, bytes));
+    return memory;
+  }
+
+  template <typename Byte>
+  std::byte* Put(const std::vector<Byte>& bytes) {
+    std::byte* memory = Nans(std::ssize(bytes));
+    CopyNow(memory, reinterpret_cast<const std::byte*>(bytes.data()), std::ssize(bytes));
+    return memory;
+  }
+
+  std::byte* Put(const std::vector<float>& values, DType dtype) {
+    std::vector<std::byte> bytes(values.size() * SizeOf(dtype));
+    FromFloats(values.data(), std::ssize(values), dtype, bytes.data());
+    return Put(bytes);
+  }
+
+  PackedTensors WithQueries(const Attention& a) {
+    const Geometry& g = a.call.geometry;
+    const int64_t rows = std::ssize(a.q) / g.key_dim;
+    return {.q = Put(a.q, g.dtype),
+            .out = Nans(rows * g.Bytes(1, g.value_dim)),
+            .lse = reinterpret_cast<float*>(Nans(rows * 4))};
+  }
+
+  Result Read(const Attention& a, const PackedTensors& tensors) {
+    const Geometry& g = a.call.geometry;
+    const int64_t rows = std::ssize(a.q) / g.key_dim;
+    return {Get(tensors.out, rows * g.value_dim, g.dtype),
+            Get(reinterpret_cast<std::byte*>(tensors.lse), rows, DType::kFloat32)};
+  }
+
+ private:
+  void CopyNow(std::byte* to, const std::byte* from, int64_t bytes) {
+    const std::unique_ptr<Event> done = backend_.NewEvent().value();
+    ExpectOk(backend_.Copy(Lane::kCompute, to, from, bytes));
+    ExpectOk(backend_.Record(Lane::kCompute, *done));
+    ExpectOk(done->Wait());
+  }
+
+  std::vector<float> Get(const std::byte* memory, int64_t count, DType dtype) {
+    std::vector<std::byte> bytes(count * SizeOf(dtype));
+    CopyNow(bytes.data(), memory, std::ssize(bytes));
+    std::vector<float> values(count);
+    ToFloats(dtype, bytes.data(), count, values.data());
+    return values;
+  }
+
+  Backend& backend_;
+  std::vector<Memory> held_;
+};
+
+// Gives the step each sequence's `new_tokens` keys and values that end at its `length`.
+void AddNewTokens(const Attention& a, Arena& arena, StepCall& step) {
+  const Geometry& g = step.geometry;
+  const auto gather = [&](const std::vector<float>& tensor, int64_t width) {
+    std::vector<float> tokens;
+    auto first = tensor.begin();
+    for (size_t n = 0; n < step.sequences.size(); ++n) {
+      const auto end = first + step.sequences[n].length * width;
+      tokens.insert(tokens.end(), end - step.sequences[n].new_tokens * width, end);
+      first += a.call.sequences[n].keys * width;
+    }
+    return arena.Put(tokens, g.dtype);
+  };
+  step.tensors.k = gather(a.k, g.kv_heads * g.key_dim);
+  step.tensors.v = gather(a.v, g.kv_heads * g.value_dim);
+}
+
+}  // namespace
+
+Result RunForward(Backend& backend, const Attention& attention) {
+  Arena arena(backend);
+  ForwardCall call = attention.call;
+  ExpectOk(backend.Admit(call));
+  call.tensors = arena.WithQueries(attention);
+  call.tensors.k = arena.Put(attention.k, call.geometry.dtype);
+  call.tensors.v = arena.Put(attention.v, call.geometry.dtype);
+  call.block_map = reinterpret_cast<const uint8_t*>(arena.Put(attention.block_map));
+  ExpectOk(backend.Forward(call));
+  return arena.Read(attention, call.tensors);
+}
+
+Result RunPaged(Backend& backend, const Attention& attention, const std::vector<float>& sink_k) {
+  const ForwardCall& call = attention.call;
+  const int64_t page_bytes = PageBytes(call.op, call.geometry);
+  std::vector<int64_t> free_pages = {0};  // One stays unused.
+  for (const SequenceLengths lengths : call.sequences) {
+    for (int32_t key = 0; key < lengths.keys; key += kPageTokens) {
+      free_pages.push_back(std::ssize(free_pages) * page_bytes);
+    }
+  }
+  Arena arena(backend);
+  const int64_t pool_bytes = std::ssize(free_pages) * page_bytes;
+  const auto pool = absl::MakeSpan(arena.Nans(pool_bytes), pool_bytes);
+  std::shuffle(free_pages.begin(), free_pages.end(), std::mt19937(3));
+
+  StepCall history{.op = call.op, .geometry = call.geometry, .pool = pool};
+  StepCall step = history;
+  std::vector<std::vector<int64_t>> held(call.sequences.size());
+  const int32_t granule = StepGranule(call.op);
+  const int32_t sink_pages = CeilDiv(WindowOf(call.op).sink_tokens, kPageTokens);
+  size_t taken = 0;
+  for (size_t n = 0; n < call.sequences.size(); ++n) {
+    const auto [queries, keys] = call.sequences[n];
+    const int32_t past = keys - std::min(keys, queries) / granule * granule;
+    const auto pages = absl::MakeSpan(free_pages).subspan(taken, CeilDiv(keys, kPageTokens));
+    taken += pages.size();
+    history.sequences.push_back(
+        {.new_tokens = past, .length = past, .pages = pages.first(CeilDiv(past, kPageTokens))});
+
+    const auto needed = std::min<int32_t>(past, FirstKeyInWindow(call.op, queries, keys));
+    const int32_t dropped = std::max(0, needed / kPageTokens - sink_pages);
+    for (int32_t page = 0; page < std::ssize(pages); ++page) {
+      if (page < sink_pages || page >= sink_pages + dropped) held[n].push_back(pages[page]);
+    }
+    step.sequences.push_back({.queries = queries,
+                              .new_tokens = keys - past,
+                              .length = keys,
+                              .pages = held[n],
+                              .dropped_pages = dropped});
+  }
+
+  AddNewTokens(attention, arena, history);
+  ExpectOk(backend.Step(history));
+  ExpectOk(backend.Admit(step));
+  step.tensors = arena.WithQueries(attention);
+  AddNewTokens(attention, arena, step);
+  if (!sink_k.empty()) step.sink_k = arena.Put(sink_k, call.geometry.dtype);
+  ExpectOk(backend.Step(step));
+  return arena.Read(attention, step.tensors);
+}
+
+}  // namespace attnd::kernel_test
