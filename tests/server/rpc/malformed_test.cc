@@ -11,6 +11,7 @@
 #include "google/protobuf/empty.pb.h"
 #include "google/protobuf/unknown_field_set.h"
 #include "gtest/gtest.h"
+#include "proto/wire/codec.h"
 #include "proto/wire/status.h"
 #include "proto/wire/transport.h"
 #include "tests/support/service.h"
@@ -291,6 +292,37 @@ TEST_P(MalformedTest, NewSessions) {
                  {"must be positive", [](R& r) { r.mutable_ttl(); }},
                  {"must be positive", [](R& r) { r.mutable_ttl()->set_seconds(-kHuge); }},
                  {"must be at most", [](R& r) { r.mutable_ttl()->set_seconds(kHuge); }}});
+}
+
+TEST_P(MalformedTest, TooManyFields) {
+  constexpr int kMost = wire::kMaxFields;
+  const std::string too_many = "over 500000 fields";
+  using R = v1::StepRequest;
+  const auto fill = [](google::protobuf::UnknownFieldSet& fields) {
+    for (int i = 0; i < kMost; ++i) fields.AddVarint(15, 0);
+  };
+  const auto unknown = [](Message& m) { return m.GetReflection()->MutableUnknownFields(&m); };
+  ExpectRefused(wire::kStep, StepOf(ids_[0], 204, Random(4000)),
+                {{too_many,
+                  [](R& r) {
+                    while (r.entries_size() < kMost) r.add_entries();
+                  }},
+                 {too_many,
+                  [](R& r) {
+                    while (r.q().shape_size() < kMost) r.mutable_q()->add_shape(1);
+                  }},
+                 {too_many, [=](R& r) { fill(*unknown(*r.mutable_op()->mutable_dense())); }},
+                 {"not an attnd.v1.StepRequest", [=](R& r) { fill(*unknown(r)->AddGroup(15)); }}});
+  before_ = State();
+
+  v1::DeleteSessionRequest remove;
+  v1::DeleteSessionResponse response;
+  while (remove.session_ids_size() < kMost) remove.add_session_ids();
+  ExpectRefused(raw_->Call(wire::kDeleteSession, remove, response), Code::kInvalidArgument,
+                "id is empty");
+  remove.add_session_ids();
+  ExpectRefused(raw_->Call(wire::kDeleteSession, remove, response), Code::kInvalidArgument,
+                too_many);
 }
 
 TEST_P(MalformedTest, OtherSessionCalls) {
