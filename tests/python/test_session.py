@@ -1,5 +1,6 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -87,6 +88,17 @@ def test_a_batch_gives_each_session_the_bits_that_it_gets_alone(client, session)
     assert out[:, 1:].equal(session.step(0, *steps[1]).out)
     session.step(0, *prompts[0], replace=True)
     assert out[:, :1].equal(session.step(0, *steps[0]).out)
+
+
+@pytest.mark.parametrize("name", [lambda s: s, lambda s: iter([s])], ids=["bare", "iterator"])
+def test_a_replace_that_is_no_list_does_not_replace_every_session(client, session, name):
+    with client.create_session([layer()]) as other:
+        batch = attnd.Batch({session: 2, other: 2})
+        batch.step(0, *qkv(4))
+        with pytest.raises(TypeError, match="list of sessions"):
+            batch.step(0, *qkv(4), replace=name(other))
+        batch.step(0, *qkv(4), replace=[other])
+        assert (session.info().tokens, other.info().tokens) == (4, 2)
 
 
 def test_a_refused_batch_changes_no_session(client, session):
@@ -177,12 +189,14 @@ def test_a_session_describes_itself_and_is_listed(client):
     assert listed.pool_bytes > 0
 
 
-def test_a_listing_spans_pages(client):
+def test_a_listing_spans_pages_of_one_replica(client):
     sessions = [client.create_session([layer()]) for _ in range(1001)]
-    listed = [info.id for info in client.list_sessions()]
+    with mock.patch.object(client._transport, "call", wraps=client._transport.call) as call:
+        listed = [info.id for info in client.list_sessions()]
     for session in sessions:
         session.delete()
     assert listed == sorted(session.id for session in sessions)
+    assert [x.kwargs.get("replica") for x in call.call_args_list] == ["", client.info().replica]
 
 
 def test_leaving_the_block_deletes_the_session_even_on_an_exception(client):

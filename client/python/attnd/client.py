@@ -10,7 +10,7 @@ from typing import Self
 
 from attnd import _arrays, _wire, operators
 from attnd._arrays import AnyArray, Array, Indices
-from attnd._transport import Transport
+from attnd._transport import Transport, replica_of
 from attnd.info import ServerInfo, SessionInfo
 from attnd.layer import Layer
 from attnd.operators import Operator
@@ -105,7 +105,11 @@ class Client:
         sessions: list[SessionInfo] = []
         request = pb.ListSessionsRequest()
         while True:
-            page, _ = self._transport.call("ListSessions", request, pb.ListSessionsResponse)
+            # Behind a proxy, the next page must come from the same server.
+            replica = replica_of(sessions[0].id) if sessions else ""
+            page, _ = self._transport.call(
+                "ListSessions", request, pb.ListSessionsResponse, replica=replica
+            )
             sessions += map(SessionInfo.from_proto, page.sessions)
             if not page.next_page_token:
                 return sessions

@@ -102,6 +102,8 @@ class _Steps(ABC):
         return_lse: bool,
     ) -> tuple[pb.StepResponse, _wire.Payloads]:
         shares = self._shares()
+        if not isinstance(replace, Collection) and replace not in (True, False):
+            raise TypeError(f"replace is {replace!r}, but must be a bool or a list of sessions.")
         replaced = replace if isinstance(replace, Collection) else shares if replace else ()
         if any(session not in shares for session in replaced):
             raise ValueError("replace names a session that is not in this step.")
