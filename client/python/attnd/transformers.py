@@ -43,7 +43,8 @@ class ServerCache(Cache):
     """The cache of a decoder-only model: one session for each row of the batch.
 
     Inside its `with` block the model attends through the server. Leaving the block restores the
-    model and deletes the sessions. A forward pass that failed part of the way can be run again.
+    model and deletes the sessions. A forward pass that failed before its last layer had attended
+    can be run again. After that its tokens are cached, as `get_seq_length` shows.
 
     Args:
         ttl: How many idle seconds the sessions last. Defaults to the server's setting.
