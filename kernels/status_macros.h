@@ -16,12 +16,10 @@
 #define ATTND_ASSIGN_OR_RETURN(target, expression) \
   ATTND_ASSIGN_OR_RETURN_AS(ATTND_JOIN(attnd_result_, __LINE__), target, expression)
 
-// NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
 #define ATTND_ASSIGN_OR_RETURN_AS(result, target, expression) \
   auto result = (expression);                                 \
   if (!result.ok()) return std::move(result).status();        \
   target = *std::move(result)
-// NOLINTEND(bugprone-macro-parentheses)
 
 #define ATTND_JOIN(a, b) ATTND_JOIN_EXPANDED(a, b)
 #define ATTND_JOIN_EXPANDED(a, b) a##b

@@ -48,7 +48,7 @@ int64_t AvailableBytes() {
 absl::StatusOr<Memory> AllocateHost(int64_t bytes) {
   const auto size = static_cast<size_t>(std::max<int64_t>(bytes, 1));
   void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) {  // NOLINT(performance-no-int-to-ptr)
+  if (memory == MAP_FAILED) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "Cannot allocate ", bytes, " bytes of host memory; ", AvailableBytes(), " are free."));
   }

@@ -16,15 +16,19 @@ constexpr int kOldestMajor = 8;
 constexpr int kHopperMajor = 9;
 constexpr int kLanes = 3;
 
+// CUDA keeps a current device for each thread, and would open a context on GPU 0 for a new one.
+absl::Status SelectGpu(int index) { return Check(cudaSetDevice(index), "selecting the GPU"); }
+
 class CudaEvent final : public Event {
  public:
-  explicit CudaEvent(EventHandle handle) : handle_(std::move(handle)) {}
+  CudaEvent(int gpu, EventHandle handle) : gpu_(gpu), handle_(std::move(handle)) {}
 
   static cudaEvent_t Of(const Event& event) {
     return static_cast<const CudaEvent&>(event).handle_.get();
   }
 
   absl::StatusOr<bool> Reached() const override {
+    ATTND_RETURN_IF_ERROR(SelectGpu(gpu_));
     const cudaError_t state = cudaEventQuery(handle_.get());
     if (state == cudaErrorNotReady) return false;
     ATTND_RETURN_IF_ERROR(Check(state, "running queued work"));
@@ -32,10 +36,12 @@ class CudaEvent final : public Event {
   }
 
   absl::Status Wait() const override {
+    ATTND_RETURN_IF_ERROR(SelectGpu(gpu_));
     return Check(cudaEventSynchronize(handle_.get()), "running queued work");
   }
 
   absl::StatusOr<double> SecondsSince(const Event& earlier) const override {
+    ATTND_RETURN_IF_ERROR(SelectGpu(gpu_));
     float milliseconds = 0;
     ATTND_RETURN_IF_ERROR(
         Check(cudaEventElapsedTime(&milliseconds, Of(earlier), handle_.get()), "reading a time"));
@@ -43,6 +49,7 @@ class CudaEvent final : public Event {
   }
 
  private:
+  int gpu_;
   EventHandle handle_;
 };
 
@@ -77,7 +84,7 @@ class CudaBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
     ATTND_RETURN_IF_ERROR(Enter());
     ATTND_ASSIGN_OR_RETURN(EventHandle handle, MakeEvent(cudaEventDefault));
-    return std::make_unique<CudaEvent>(std::move(handle));
+    return std::make_unique<CudaEvent>(parts_.index, std::move(handle));
   }
 
   absl::Status Record(Lane lane, Event& event) override {
@@ -123,8 +130,7 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  // CUDA keeps a current device for each thread.
-  absl::Status Enter() const { return Check(cudaSetDevice(parts_.index), "selecting the GPU"); }
+  absl::Status Enter() const { return SelectGpu(parts_.index); }
 
   cudaStream_t StreamOf(Lane lane) const { return parts_.lanes[static_cast<int>(lane)].get(); }
 
@@ -163,7 +169,7 @@ absl::StatusOr<cudaDeviceProp> FindGpu(int index) {
 
 absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& options) {
   ATTND_ASSIGN_OR_RETURN(const cudaDeviceProp gpu, FindGpu(index));
-  ATTND_RETURN_IF_ERROR(Check(cudaSetDevice(index), "selecting the GPU"));
+  ATTND_RETURN_IF_ERROR(SelectGpu(index));
   const bool is_hopper = gpu.major == kHopperMajor;
   const bool use_hopper = is_hopper && !options.plain_kernels;
 

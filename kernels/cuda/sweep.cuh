@@ -13,10 +13,11 @@ struct SweepOutputs {
   float* mean = nullptr;      // Their mean, padded with zeros to a multiple of four floats.
 };
 
-// A warp reads some rows once. A lane takes four columns, from the first row to the last.
-template <typename T>
+// A warp reads some rows once. A lane takes four columns, from the first row to the last, with
+// loads for kRegisters registers in flight.
+template <typename T, int kRegisters = 32>
 __device__ void Sweep(softmax::Rows rows, int count, int dim, const SweepOutputs& outputs) {
-  constexpr int kRowsInFlight = 32 / sizeof(T);
+  constexpr int kRowsInFlight = kRegisters / sizeof(T);
   for (int d = 4 * ptx::LaneIndex(); d < dim; d += 4 * ptx::kWarpThreads) {
     float sum[4] = {};
     int row = 0;

@@ -55,10 +55,10 @@ TEST_P(ContractTest, SinkKeysReplaceTheStoredOnes) {
 }
 
 TEST_P(ContractTest, ABatchTooBigForScratchMemoryRunsInPieces) {
-  const auto small = Open(40 << 10);
+  const auto small = Open(200 << 10);
   ASSERT_TRUE(small.ok()) << small.status();
   const Attention a =
-      RandomAttention({kFrames}, Heads(2, 2, 64), std::vector(12, SequenceLengths{128, 1024}));
+      RandomAttention({kFrames}, Heads(2, 2, 64), std::vector(40, SequenceLengths{128, 1024}));
   EXPECT_TRUE(HasSameBits(RunForward(**small, a), RunForward(backend(), a)));
 }
 

@@ -116,6 +116,15 @@ TEST_P(DenseTest, LargeActivations) {
   ExpectCorrect(a);
 }
 
+TEST_P(DenseTest, ScoresThatKeepRising) {
+  for (const float rise : {0.002F, 0.04F, 1.F}) {
+    Attention a = RandomAttention(Causal(), Heads(1, 1, 64, DType::kFloat16), {{100, 1000}});
+    for (int query = 0; query < 100; ++query) a.q[query * 64] = query % 2 == 0 ? 8 : 0;
+    for (int key = 0; key < 1000; ++key) a.k[key * 64] = std::floor(rise * 8 * key) / 8;
+    ExpectCorrect(a);
+  }
+}
+
 TEST_P(DenseTest, NanInANeighbourStaysThere) {
   Attention a = RandomAttention(Causal(), Heads(1, 1), {{1, 10}, {9, 9}, {70, 70}, {9, 9}});
   const Result want = Oracle(a);

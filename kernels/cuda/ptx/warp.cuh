@@ -41,6 +41,12 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The same pointer to shared memory, from a whole warp. The compiler would otherwise work it out
+// again in every loop, from a special register that is slow to read.
+__device__ inline void* KeepInRegister(void* shared) {
+  return __cvta_shared_to_generic(__shfl_sync(kAllLanes, SharedAddress(shared), 0));
+}
+
 __device__ inline void Prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
@@ -54,14 +60,6 @@ __device__ inline float Exp2(float x) {
 __device__ inline float Reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-}
-
-// Four 8 x 8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
-__device__ inline void LoadMatrices(uint32_t address, uint32_t* to) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(address)
-               : "memory");
 }
 
 // True in one lane of a whole warp. sm_90.

@@ -44,7 +44,7 @@ class SharedMatrix {
   uint32_t low_;
 };
 
-// Products run in groups: Begin, some Multiplies, and Wait.
+// Products run in groups: Begin, some products, and Wait.
 __device__ inline void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void WaitProducts() {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
@@ -96,16 +96,16 @@ __device__ void Multiply(float* d, SharedMatrix a, SharedMatrix b, bool adds) {
   }
 }
 
-// A is four registers. With kTransposeB, B lies with its N columns along its rows.
-template <typename T, int kN, bool kTransposeB = false>
-__device__ void Multiply(float* d, const uint32_t* a, SharedMatrix b, bool adds) {
+// A is four registers, and B lies with its N columns along its rows.
+template <typename T, int kN>
+__device__ void AddProduct(float* d, const uint32_t* a, SharedMatrix b) {
   static_assert(kN == 64 || kN == 128, "Wider products are made of these two.");
   if constexpr (kN == 64) {
-    ATTND_WGMMA(64, "%37", "{%32, %33, %34, %35}, %36, adds, 1, 1, %38", "r"(a[0]), "r"(a[1]),
-                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{adds}), "n"(int{kTransposeB}));
+    ATTND_WGMMA(64, "%37", "{%32, %33, %34, %35}, %36, adds, 1, 1, 1", "r"(a[0]), "r"(a[1]),
+                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1));
   } else {
-    ATTND_WGMMA(128, "%69", "{%64, %65, %66, %67}, %68, adds, 1, 1, %70", "r"(a[0]), "r"(a[1]),
-                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{adds}), "n"(int{kTransposeB}));
+    ATTND_WGMMA(128, "%69", "{%64, %65, %66, %67}, %68, adds, 1, 1, 1", "r"(a[0]), "r"(a[1]),
+                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1));
   }
 }
 

@@ -69,7 +69,7 @@ __device__ void ScoreUnits(const SelectionView& view, int kv_head,
                            const float (&queries)[kWarps][kMaxDim], int early_units,
                            float* scores) {
   constexpr int kUnitsAtOnce = 4;
-  constexpr int kVectorsAtOnce = 2;
+  constexpr int kVectorsAtOnce = 4;
   constexpr int kTeamDims = 4 * kWarps;
   const int dim = view.work.geometry.mean_dim();
   constexpr int kTeams = kThreads / kWarps;
@@ -162,8 +162,8 @@ __global__ void __launch_bounds__(kThreads, 2) SelectKernel(const __grid_constan
 
   if (cells > 0) PrefetchMeans(view, head / g.group());
   if (const int cell = first_cell + warp; warp < cells) {
-    Sweep<T>(work.Queries(view.sequence, head, cell * work.selection.cell_tokens),
-             view.QueriesIn(cell), g.key_dim, {.mean = queries[warp]});
+    Sweep<T, 64>(work.Queries(view.sequence, head, cell * work.selection.cell_tokens),
+                 view.QueriesIn(cell), g.key_dim, {.mean = queries[warp]});
   }
   __syncthreads();
 

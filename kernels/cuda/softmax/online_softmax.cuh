@@ -51,60 +51,45 @@ __device__ void Reshape(const softmax::Logits& logits, float (&scores)[kCount]) 
     scores[i] = fmaf(ptx::Reciprocal(ptx::Exp2(scores[i]) + 1), -2, 1);
 }
 
+// Any `max` gives the same softmax. So a row's is raised only when a weight would pass 2^kSlack,
+// and most steps need no shuffle and leave the output as it is.
 class OnlineSoftmax {
  public:
-  // Turns scores into weights, exp(factor (score - max)). Any `max` gives the same softmax, so it
-  // is raised only when a weight would pass 2^kSlack, and most steps leave the output unscaled.
-  template <int kCount>
-  __device__ void Weigh(float (&scores)[kCount], float factor) {
+  // Turns scores into weights, exp(factor (score - max)), and keeps `out` at the same `max`.
+  template <int kScores, int kOutputs>
+  __device__ void Weigh(float (&scores)[kScores], float (&out)[kOutputs], float factor) {
     const float slope = factor * std::numbers::log2e_v<float>;
-    float base[2];
+    float top[2];
     float offset[2];
+    bool unusual = false;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float even = fmaxf(max_[row], scores[2 * row]);
-      float odd = scores[2 * row + 1];
-#pragma unroll
-      for (int i = 2 * row + 4; i < kCount; i += 4) {
-        even = fmaxf(even, scores[i]);
-        odd = fmaxf(odd, scores[i + 1]);
-      }
-      float max = ptx::MaxAcross<kQuadLanes>(fmaxf(even, odd));
-      if ((max - max_[row]) * slope <= kSlack) max = max_[row];
-      base[row] = max == -INFINITY ? 0 : max;
-      decay_[row] = ptx::Exp2((max_[row] - base[row]) * slope);
-      offset[row] = base[row] * slope;
-      max_[row] = max;
+      top[row] = TopOf(scores, row);
+      offset[row] = Base(row) * slope;
+      unusual |= Outgrows(top[row], row, slope) || fabsf(offset[row]) > kLargestOffset;
     }
 
-    // Fusing score * slope - offset saves an instruction for each score, but the offset's rounding
-    // error goes into the exponent. A row with a large one subtracts its maximum first.
-    constexpr float kLargestOffset = 256;
-    if (__any_sync(ptx::kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLargestOffset))
-        [[unlikely]] {
+    if (__any_sync(ptx::kAllLanes, unusual)) [[unlikely]] {
+      float decay[2];
+      float shift[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        (fabsf(offset[row]) > kLargestOffset ? offset[row] : base[row]) = 0;
+        decay[row] = Raise(ptx::MaxAcross<kQuadLanes>(top[row]), row, slope);
+        const bool large = fabsf(Base(row) * slope) > kLargestOffset;
+        shift[row] = large ? Base(row) : 0;
+        offset[row] = large ? 0 : Base(row) * slope;
       }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= base[RowOfElement(i)];
+      for (int i = 0; i < kOutputs; ++i) out[i] *= decay[RowOfElement(i)];
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores[i] -= shift[RowOfElement(i)];
     }
 
-    sum_[0] *= decay_[0];
-    sum_[1] *= decay_[1];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kScores; ++i) {
       scores[i] = ptx::Exp2(fmaf(scores[i], slope, -offset[RowOfElement(i)]));
       sum_[RowOfElement(i)] += scores[i];
     }
-  }
-
-  // Brings what was summed before the last Weigh to its maximum.
-  template <int kCount>
-  __device__ void Rescale(float (&out)[kCount]) const {
-    if (__all_sync(ptx::kAllLanes, decay_[0] == 1 && decay_[1] == 1)) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) out[i] *= decay_[RowOfElement(i)];
   }
 
   __device__ float max(int row) const { return max_[row]; }
@@ -112,10 +97,40 @@ class OnlineSoftmax {
 
  private:
   static constexpr float kSlack = 8;
+  // Fusing score * slope - offset saves an instruction for each score, but the offset's rounding
+  // error goes into the exponent. A row with a larger one than this subtracts its maximum first.
+  static constexpr float kLargestOffset = 256;
+
+  // Of this thread's columns alone.
+  template <int kScores>
+  __device__ static float TopOf(const float (&scores)[kScores], int row) {
+    float even = scores[2 * row];
+    float odd = scores[2 * row + 1];
+#pragma unroll
+    for (int i = 2 * row + 4; i < kScores; i += 4) {
+      even = fmaxf(even, scores[i]);
+      odd = fmaxf(odd, scores[i + 1]);
+    }
+    return fmaxf(even, odd);
+  }
+
+  __device__ float Base(int row) const { return max_[row] == -INFINITY ? 0 : max_[row]; }
+
+  __device__ bool Outgrows(float score, int row, float slope) const {
+    return (score - max_[row]) * slope > kSlack;
+  }
+
+  // Returns what the row's earlier weights must be multiplied by.
+  __device__ float Raise(float top, int row, float slope) {
+    if (!Outgrows(top, row, slope)) return 1;
+    const float decay = ptx::Exp2((max_[row] - top) * slope);
+    max_[row] = top;
+    sum_[row] *= decay;
+    return decay;
+  }
 
   float max_[2] = {-INFINITY, -INFINITY};
   float sum_[2] = {};  // Of this thread's columns alone.
-  float decay_[2];
 };
 
 }  // namespace attnd::cuda

@@ -3,9 +3,9 @@
 //
 // A thread block takes 16 rows of a one-slice tile. For each block of 64 keys:
 //
-//   scores   a thread has one key and eight rows; keys pass through shared memory, 32 dims at a
-//   time weights  a warp has four rows values   a thread has every 128th column of all 16 rows, and
-//   reads values from global memory
+//   scores   a thread has one key and eight rows; keys come through shared memory in 32-dim strips
+//   weights  a warp has four rows
+//   values   a thread has every 128th column of all 16 rows, and reads values from global memory
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/kernels.h"

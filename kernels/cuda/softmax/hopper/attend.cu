@@ -32,7 +32,7 @@ template <typename C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     AttendKernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ Panel memory[];
-  Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
+  Shared<C>& shared = *static_cast<Shared<C>*>(ptx::KeepInRegister(memory));
   if (threadIdx.x == 0) {
     ptx::PrefetchMap(parameters.maps.q);
     ptx::PrefetchMap(parameters.maps.k);

@@ -63,18 +63,6 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < C::kDim / 2; ++i) out_[i] = 0;
     shared_.q_ring.WaitFull(q_at_);
-    if constexpr (C::kQueriesInRegisters) {
-      const int row =
-          threadIdx.x % ptx::kWarpgroupThreads / ptx::kWarpThreads * 16 + threadIdx.x % 16;
-#pragma unroll
-      for (int d = 0; d < C::kDim; d += kDepth) {
-        const Panel& panel = shared_.q[q_at_.slot][slice_][d / kPanelDims];
-        const int vector = d % kPanelDims / 8 + ptx::LaneIndex() / 16;
-        ptx::LoadMatrices(ptx::SharedAddress(&panel.rows[row][vector ^ row % 8]), &q_[d / 4]);
-      }
-      ptx::FenceAsyncProxy();
-      shared_.q_ring.Release(q_at_);
-    }
   }
 
   __device__ Note AwaitKeys() {
@@ -84,7 +72,7 @@ class Consumer {
 
   __device__ void ReleaseKeys(const Note& step) {
     shared_.k_ring.Release(at_);
-    if (!C::kQueriesInRegisters && step.is_last) shared_.q_ring.Release(q_at_);
+    if (step.is_last) shared_.q_ring.Release(q_at_);
   }
 
   // Steps at an edge ask the policy here, before the scores take up their registers.
@@ -132,7 +120,8 @@ class Consumer {
     ptx::SyncNamed(1 + slice_, ptx::kWarpgroupThreads);
   }
 
-  // scores = Q K'
+  // scores = Q K'. Q stays in shared memory: if it is kept in registers across steps, ptxas 13.0
+  // gives the same registers to the weights.
   __device__ void Score(Scores& scores) {
     const ptx::SharedMatrix q(shared_.q[q_at_.slot][slice_]);
     const ptx::SharedMatrix k(shared_.k[at_.slot]);
@@ -141,12 +130,8 @@ class Consumer {
     for (int d = 0; d < C::kDim; d += kDepth) {
       const uint32_t panel = d / kPanelDims * sizeof(Panel);
       const uint32_t within = d % kPanelDims * sizeof(T);
-      const ptx::SharedMatrix keys = k + (panel * C::kBlocks + within);
-      if constexpr (C::kQueriesInRegisters) {
-        ptx::Multiply<T, C::kKeys>(scores, &q_[d / 4], keys, d > 0);
-      } else {
-        ptx::Multiply<T, C::kKeys>(scores, q + (panel + within), keys, d > 0);
-      }
+      ptx::Multiply<T, C::kKeys>(scores, q + (panel + within), k + (panel * C::kBlocks + within),
+                                 d > 0);
     }
     ptx::WaitProducts();
     ptx::Pin(scores);
@@ -160,12 +145,11 @@ class Consumer {
         if (masks.needed) ApplyMask(masks.blocks[block], &scores[block * kBlockScores]);
       }
     }
-    softmax_.Weigh(scores, work_.logits.factor);
+    softmax_.Weigh(scores, out_, work_.logits.factor);
   }
 
-  // out = decay out + weights V
+  // out += weights V
   __device__ void AddValues(const Scores& scores) {
-    softmax_.Rescale(out_);
     uint32_t weights[C::kKeys / 4];
 #pragma unroll
     for (int i = 0; i < C::kKeys / 4; ++i)
@@ -182,9 +166,8 @@ class Consumer {
     for (int key = 0; key < C::kKeys; key += kDepth) {
 #pragma unroll
       for (int d = 0; d < C::kDim; d += kColumns) {
-        ptx::Multiply<T, kColumns, /*kTransposeB=*/true>(
-            &out_[d / 2], &weights[key / 4],
-            v + (d / kPanelDims * kPanelStride + key * kPanelRowBytes), true);
+        ptx::AddProduct<T, kColumns>(&out_[d / 2], &weights[key / 4],
+                                     v + (d / kPanelDims * kPanelStride + key * kPanelRowBytes));
       }
     }
     ptx::WaitProducts();
@@ -219,7 +202,6 @@ class Consumer {
 
   OnlineSoftmax softmax_;
   float out_[C::kDim / 2];
-  uint32_t q_[C::kQueriesInRegisters ? C::kDim / 4 : 1];
 };
 
 }  // namespace attnd::cuda::hopper

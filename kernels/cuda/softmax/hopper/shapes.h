@@ -17,8 +17,7 @@ enum class Form : uint8_t {
   // Two slices that see the same listed blocks: a 128-token row of a map.
   kPaired,
   // Slices that each see their own blocks. Bound by L2, so a block that several want is loaded
-  // once,
-  // and the others pass it by.
+  // once, and the others pass it by.
   kSparse,
   // Few queries and many keys. Bound by device memory, so shared memory goes to loads in flight.
   kDecode,
@@ -29,7 +28,6 @@ struct Shape {
   int blocks_per_step = 1;
   int stages = 2;        // Steps of keys and values that shared memory holds.
   int query_stages = 1;  // Tiles of queries that it holds.
-  bool queries_in_registers = false;
 };
 
 // Shared memory is 227 KB. A slice of queries, or a block of keys or of values, is dim / 8 KB. At
@@ -43,12 +41,12 @@ constexpr Shape ShapeOf(Form form, int dim) {
       // their products, and each load serves half as many rows again.
       return {.slices = 3, .blocks_per_step = 2};
     case Form::kPaired:
-      return {.slices = 2, .blocks_per_step = 2, .stages = 3, .queries_in_registers = true};
+      return {.slices = 2, .blocks_per_step = 2, .stages = 3};
     case Form::kSparse:
       // More slices share more loads. Four don't fit in the registers.
       return {.slices = 3, .stages = 5};
     case Form::kDecode:
-      return {.blocks_per_step = 2, .stages = dim == 64 ? 4 : 3, .query_stages = 2};
+      return {.blocks_per_step = 2, .stages = dim == 64 ? 4 : 2, .query_stages = 2};
   }
   return {};
 }

@@ -26,7 +26,6 @@ struct Config {
   static constexpr int kBlocks = kShape.blocks_per_step;
   static constexpr int kStages = kShape.stages;
   static constexpr int kQueryStages = kShape.query_stages;
-  static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
 
   static constexpr int kPanels = kDim / kPanelDims;
   static constexpr int kKeys = kBlocks * kPageTokens;
