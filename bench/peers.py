@@ -1,4 +1,4 @@
-"""The peer of each benchmark row, on the same shapes as bench/rows.cc."""
+"""The libraries that attnd's kernels are timed against."""
 
 from __future__ import annotations
 

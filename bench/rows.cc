@@ -92,6 +92,7 @@ std::vector<Row> Rows() {
   constexpr Geometry kWan{DType::kBFloat16, 12, 12, 128, 128};
   constexpr Geometry kLlama{DType::kBFloat16, 32, 8, 128, 128};
   constexpr Geometry kFastVideo{DType::kBFloat16, 16, 16, 128, 128};
+  constexpr Geometry kLiger{DType::kBFloat16, 16, 16, 64, 64};
   constexpr SequenceLengths kLastChunk{4608, 32'256};
   const Operator causal{Dense{.causal = true}};
   const auto row = [](const char* name, auto prepare, const Load& load) {
@@ -105,6 +106,7 @@ std::vector<Row> Rows() {
           row("decode-batch", Stepped, {causal, kLlama, 64, {1, 4096}}),
           row("decode-one", Stepped, {causal, kLlama, 1, {1, 4096}}),
           row("decode-long", Stepped, {causal, kLlama, 1, {1, 131'072}}),
+          row("neighborhood", Stateless, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
           row("block-sparse", Stateless, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}})};
 }
 

@@ -52,6 +52,7 @@ def rows(light_forcing: Path | None) -> list[Row]:
         Row("decode-batch", "cuDNN", batch, 0.95, moved_bytes=pair * 8 * 64 * 4096),
         Row("decode-long", "cuDNN", long, 0.95, moved_bytes=pair * 8 * 131072),
         Row("decode-one", "cuDNN", one, None, moved_bytes=pair * 8 * 4096),
+        Row("neighborhood", "FlexAttention", None, None, 0.126, moved_bytes=pair * 16 * 4 * 4096),
         Row("block-sparse", "FastVideo", None, 1, 3.79, flops=pair * 16 * 49152 * 4096),
     ]
 

@@ -216,6 +216,9 @@ absl::StatusOr<ForwardCall> CheckForward(const Operator& op, const ForwardInputs
   ForwardCall call{.op = op};
   ATTND_ASSIGN_OR_RETURN(call.geometry, GeometryOf(*inputs.q, *inputs.k, *inputs.v));
   ATTND_ASSIGN_OR_RETURN(call.sequences, ReadSequences(inputs));
+  for (const auto [queries, keys] : call.sequences) {
+    ATTND_RETURN_IF_ERROR(CheckSequence(op, call.geometry.query_heads, queries, keys));
+  }
 
   if (inputs.key_ranges) {
     if (!std::holds_alternative<Dense>(op.kind)) {

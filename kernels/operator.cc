@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "kernels/geometry.h"
 #include "kernels/refuse.h"
@@ -16,6 +17,8 @@ constexpr double kLargestReal = 1e18;
 const char* NameOf(const Dense& /*op*/) { return "dense"; }
 const char* NameOf(const BlockSparse& /*op*/) { return "block_sparse"; }
 const char* NameOf(const Hierarchical& /*op*/) { return "hierarchical"; }
+const char* NameOf(const Neighborhood& /*op*/) { return "neighborhood"; }
+const char* NameOf(const SlidingTile& /*op*/) { return "sliding_tile"; }
 
 absl::Status CheckCount(const std::string& field, int32_t value, int32_t least) {
   if (value >= least && value <= kMaxTokens) return absl::OkStatus();
@@ -75,6 +78,63 @@ absl::Status Check(const Hierarchical& op) {
                                     : CheckBlocksArePages(op, "with sink_tokens");
 }
 
+// Stops growing once it is past any limit.
+int64_t Product(const std::vector<int32_t>& values, int64_t product = 1) {
+  for (const int32_t value : values) product = std::min<int64_t>(product * value, INT32_MAX);
+  return product;
+}
+
+absl::Status CheckAxes(const std::string& field, const std::vector<int32_t>& values, size_t axes) {
+  if (values.size() != axes) {
+    return Refuse(field, " has ", values.size(), " values, but the grid has ", axes, " axes.");
+  }
+  for (const int32_t value : values) ATTND_RETURN_IF_ERROR(CheckCount(field, value, 1));
+  return absl::OkStatus();
+}
+
+absl::Status CheckGrid(const std::string& field, const std::vector<int32_t>& grid) {
+  if (grid.empty() || grid.size() > 3) {
+    return Refuse(field, " has ", grid.size(), " axes, but must have 1 to 3.");
+  }
+  return CheckAxes(field, grid, grid.size());
+}
+
+// The size and the dilation of a neighborhood's window on one axis.
+std::pair<int64_t, int64_t> AxisOf(const Neighborhood& op, size_t axis) {
+  return {op.size.empty() ? Neighborhood::kDefaultSize : op.size[axis],
+          op.dilation.empty() ? 1 : op.dilation[axis]};
+}
+
+absl::Status Check(const Neighborhood& op) {
+  const size_t axes = std::max<size_t>(op.grid.size(), 1);
+  if (!op.grid.empty()) ATTND_RETURN_IF_ERROR(CheckGrid("neighborhood.grid", op.grid));
+  if (!op.size.empty()) ATTND_RETURN_IF_ERROR(CheckAxes("neighborhood.size", op.size, axes));
+  if (!op.dilation.empty()) {
+    ATTND_RETURN_IF_ERROR(CheckAxes("neighborhood.dilation", op.dilation, axes));
+  }
+  for (size_t axis = 0; axis < axes; ++axis) {
+    if (const auto [size, dilation] = AxisOf(op, axis); size * dilation > kMaxTokens) {
+      return Refuse("neighborhood.size times dilation is ", size * dilation, ", over the limit of ",
+                    kMaxTokens, ".");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Check(const SlidingTile& op) {
+  ATTND_RETURN_IF_ERROR(CheckCount("sliding_tile.tile_tokens", op.tile_tokens, 1));
+  ATTND_RETURN_IF_ERROR(CheckCount("sliding_tile.text_tokens", op.text_tokens, 0));
+  ATTND_RETURN_IF_ERROR(CheckGrid("sliding_tile.grid", op.grid));
+  if (op.windows.empty()) return Refuse("sliding_tile.windows is missing.");
+  if (Product(op.grid, op.tile_tokens) + op.text_tokens >= kMaxTokens) {
+    return Refuse("sliding_tile's grid and text must have fewer than ", kMaxTokens, " tokens.");
+  }
+  for (const std::vector<int32_t>& window : op.windows) {
+    ATTND_RETURN_IF_ERROR(CheckAxes("sliding_tile.windows.size", window, op.grid.size()));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::string KindName(const Operator& op) {
@@ -88,6 +148,13 @@ Window WindowOf(const Operator& op) {
 }
 
 int64_t FirstKeyInWindow(const Operator& op, int64_t queries, int64_t keys) {
+  if (const auto* near = std::get_if<Neighborhood>(&op.kind)) {
+    if (!near->grid.empty()) return 0;
+    const auto [size, dilation] = AxisOf(*near, 0);
+    const int64_t first = keys - queries - size / 2 * dilation;
+    return std::max<int64_t>(0,
+                             near->shift_borders ? std::min(first, keys - size * dilation) : first);
+  }
   const int64_t window = WindowOf(op).tokens;
   if (window == 0) return 0;
   const auto* dense = std::get_if<Dense>(&op.kind);
@@ -108,9 +175,41 @@ absl::Status CheckSessionOperator(const Operator& op) {
   if (const auto* frames = std::get_if<Hierarchical>(&op.kind)) {
     return CheckBlocksArePages(*frames, "in a session");
   }
+  if (const auto* near = std::get_if<Neighborhood>(&op.kind)) {
+    if (near->grid.empty()) return absl::OkStatus();
+    return Refuse(
+        "neighborhood.grid is set, but a session has one axis, which grows. Leave it out.");
+  }
   if (std::holds_alternative<Dense>(op.kind)) return absl::OkStatus();
-  return Refuse("A session's layers are dense or hierarchical, not ", KindName(op),
+  return Refuse("A session's layers are dense, neighborhood or hierarchical, not ", KindName(op),
                 ". Use Forward for that.");
+}
+
+absl::Status CheckSequence(const Operator& op, int32_t query_heads, int32_t queries, int32_t keys) {
+  const auto* near = std::get_if<Neighborhood>(&op.kind);
+  const auto* tiles = std::get_if<SlidingTile>(&op.kind);
+  if (near == nullptr && tiles == nullptr) return absl::OkStatus();
+  if (queries > keys) {
+    return Refuse(KindName(op), " places each query among the keys, but a sequence has ", queries,
+                  " queries and ", keys, " keys.");
+  }
+  if (keys == 0) return absl::OkStatus();
+  if (near != nullptr) {
+    if (near->grid.empty() || Product(near->grid) == keys) return absl::OkStatus();
+    return Refuse("neighborhood.grid has ", Product(near->grid), " tokens, but a sequence has ",
+                  keys, " keys.");
+  }
+  if (const int64_t video = Product(tiles->grid, tiles->tile_tokens);
+      keys < video + tiles->text_tokens) {
+    return Refuse("sliding_tile has ", video, " tokens of video and ", tiles->text_tokens,
+                  " of text, but a sequence has only ", keys, " keys.");
+  }
+  if (const auto windows = std::ssize(tiles->windows); windows != 1 && windows != query_heads) {
+    return Refuse("sliding_tile has ", windows,
+                  " windows, but needs one for all heads, or one for each of q's ", query_heads,
+                  ".");
+  }
+  return absl::OkStatus();
 }
 
 int32_t StepGranule(const Operator& op) {

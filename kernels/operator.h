@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -46,8 +47,28 @@ struct Hierarchical {
   bool operator==(const Hierarchical&) const = default;
 };
 
+struct Neighborhood {
+  static constexpr int32_t kDefaultSize = 7;
+
+  std::vector<int32_t> grid;
+  std::vector<int32_t> size;
+  std::vector<int32_t> dilation;
+  bool shift_borders = false;
+
+  bool operator==(const Neighborhood&) const = default;
+};
+
+struct SlidingTile {
+  int32_t tile_tokens = 0;
+  std::vector<int32_t> grid;
+  std::vector<std::vector<int32_t>> windows;
+  int32_t text_tokens = 0;
+
+  bool operator==(const SlidingTile&) const = default;
+};
+
 struct Operator {
-  std::variant<Dense, BlockSparse, Hierarchical> kind;
+  std::variant<Dense, BlockSparse, Hierarchical, Neighborhood, SlidingTile> kind;
   std::optional<double> scale;
 
   bool operator==(const Operator&) const = default;
@@ -67,6 +88,9 @@ absl::Status CheckOperator(const Operator& op);
 
 // The same, and also unless a session's layer can have this operator.
 absl::Status CheckSessionOperator(const Operator& op);
+
+// InvalidArgument unless the operator, which passed its check, suits a sequence of this shape.
+absl::Status CheckSequence(const Operator& op, int32_t query_heads, int32_t queries, int32_t keys);
 
 // The number of tokens that a step which stores must be a multiple of.
 int32_t StepGranule(const Operator& op);

@@ -11,7 +11,7 @@ add_library(attnd::engine ALIAS attnd_engine)
 target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
                                    PRIVATE absl::cleanup absl::flat_hash_set absl::memory)
 
-add_library(attnd_server address.cc daemon.cc server.cc metrics/metrics.cc rpc/convert.cc
+add_library(attnd_server address.cc daemon.cc server.cc metrics/metrics.cc rpc/convert.cc rpc/operators.cc
                          rpc/handlers.cc rpc/listener.cc rpc/service.cc)
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine

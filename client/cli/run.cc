@@ -51,7 +51,7 @@ absl::StatusOr<v1::Operator> ParseOperator(const std::string& json) {
   const std::string cause(status.message());
   return Refuse("--op is not an operator (", cause.substr(0, cause.find('\n')),
                 R"(). Write it like {"dense": {"causal": true}}; )",
-                "the kinds are dense, block_sparse and hierarchical.");
+                "the kinds are dense, neighborhood, block_sparse, hierarchical and sliding_tile.");
 }
 
 absl::StatusOr<std::vector<int64_t>> ParseChunks(const std::string& text) {

@@ -41,7 +41,7 @@ class TileRunner {
     Begin();
     if (work_.pattern.listed()) {
       work_.pattern.WithListedPolicy([&](const auto& policy) {
-        for (int32_t block = 0; block < sequence_->key_blocks(); ++block) {
+        for (int32_t block = tile.runs.first.start; block < tile.runs.first.end; ++block) {
           const softmax::Visit visit = work_.Cover(policy, *sequence_, tile, block);
           if (visit.seen()) Step(visit);
         }

@@ -28,10 +28,8 @@ BlockRun BlocksWithin(KeyRange range) {
   return {CeilDiv(range.start, kPageTokens), range.end / kPageTokens};
 }
 
-}  // namespace
-
-BlockRuns RunsOf(const RangePolicy& policy, const Member& member, int32_t first_query,
-                 int32_t queries) {
+BlockRuns RangeRuns(const RangePolicy& policy, const Member& member, int32_t first_query,
+                    int32_t queries) {
   const KeyRange all{0, member.sequence.keys};
   const KeyRange earliest = policy.Recent(member.sequence, first_query);
   const KeyRange latest = policy.Recent(member.sequence, first_query + queries - 1);
@@ -61,6 +59,21 @@ BlockRuns RunsOf(const RangePolicy& policy, const Member& member, int32_t first_
   runs.second.start = std::max(runs.second.start, runs.first.end);
   runs.second.end = std::max(runs.second.end, runs.second.start);
   return runs;
+}
+
+}  // namespace
+
+BlockRuns RunsOf(const Pattern& pattern, const Member& member, int32_t first_query,
+                 int32_t queries) {
+  switch (pattern.kind) {
+    case PolicyKind::kRanges:
+      return RangeRuns(pattern.ranges, member, first_query, queries);
+    case PolicyKind::kMap:
+      return {.first = {0, member.sequence.key_blocks()}};
+    case PolicyKind::kGrid:
+      return {.first = BlocksTouching(pattern.grid.Reach(member.sequence, first_query, queries))};
+  }
+  return {};
 }
 
 }  // namespace attnd::softmax

@@ -10,7 +10,7 @@ namespace attnd::softmax {
 
 // Two runs of blocks that hold every key which these queries see, and none that has left all their
 // windows. There is at least one query.
-BlockRuns RunsOf(const RangePolicy& policy, const Member& member, int32_t first_query,
+BlockRuns RunsOf(const Pattern& pattern, const Member& member, int32_t first_query,
                  int32_t queries);
 
 }  // namespace attnd::softmax

@@ -43,7 +43,7 @@ const typename Table::value_type* Put(Plan::Place place, const Table& table) {
 }  // namespace
 
 Plan::Plan(const Problem& problem, PolicyKind policy, const Tiling& tiling, const Footprint& limit)
-    : work_(problem.common), cell_sizes_(problem.cell_sizes), limit_(limit) {
+    : work_(problem.common), policy_table_(problem.policy_table), limit_(limit) {
   work_.pattern.kind = policy;
   work_.selects &= work_.pattern.listed();
   work_.tiling = tiling;
@@ -108,7 +108,7 @@ Work Plan::Bind(Place place, std::byte* scratch) const {
   work.merge_count = static_cast<int32_t>(merges_.size());
   work.store.pages = Put(place, pages_);
   work.pattern.ranges.ranges = Put(place, ranges_);
-  work.pattern.map.cell_sizes = Put(place, cell_sizes_);
+  work.pattern.map.cell_sizes = work.pattern.grid.head_sizes = Put(place, policy_table_);
   if (work.selects) work.pattern.map.map = reinterpret_cast<const uint8_t*>(scratch);
   for (const Sequence& sequence : sequences_) {
     work.most_queries = std::max(work.most_queries, sequence.queries);
@@ -117,19 +117,21 @@ Work Plan::Bind(Place place, std::byte* scratch) const {
   return work;
 }
 
+BlockRuns Plan::RunsAt(const Member& member, int32_t first_query) const {
+  return RunsOf(work_.pattern, member, first_query,
+                std::min(work_.tiling.tile_tokens(), member.sequence.queries - first_query));
+}
+
 // The steps in one of the sequence's last tiles. The host never sees a map, so that is a guess.
 int32_t Plan::TypicalSteps(const Member& member) const {
-  const Sequence& sequence = member.sequence;
   const Tiling& tiling = work_.tiling;
-  if (!work_.pattern.listed()) {
-    const int32_t queries = std::min(tiling.tile_tokens(), sequence.queries);
-    return RunsOf(work_.pattern.ranges, member, 0, queries).size() / tiling.blocks_per_step;
-  }
+  const int32_t blocks = RunsAt(member, 0).size();
+  if (!work_.pattern.listed()) return blocks / tiling.blocks_per_step;
   constexpr double kTypicalDensity = 0.125;
   const double density = work_.selects ? work_.selection.keep_ratio : kTypicalDensity;
-  const int32_t map_rows = CeilDiv(tiling.tile_tokens(), work_.pattern.map.cell_tokens);
-  const double share = std::min(1.0, density * map_rows);
-  return static_cast<int32_t>(share * sequence.key_blocks()) / tiling.blocks_per_step;
+  const int32_t cells = CeilDiv(tiling.tile_tokens(), work_.pattern.cell_tokens());
+  const double share = std::min(1.0, density * cells);
+  return static_cast<int32_t>(share * blocks) / tiling.blocks_per_step;
 }
 
 // Tiles run in waves of `workers`. Splits those of a last, partial wave so that it ends soonest.
@@ -157,7 +159,7 @@ Plan::Split Plan::SplitOf(const Member& member) const {
 }
 
 Footprint Plan::EmptyFootprint() const {
-  return {.tables = kTables * kTableAlignment + BytesOf<int32_t>(std::ssize(cell_sizes_))};
+  return {.tables = kTables * kTableAlignment + BytesOf<int32_t>(std::ssize(policy_table_))};
 }
 
 Footprint Plan::Grown(Footprint footprint, const Member& member, const Split& split) const {
@@ -167,7 +169,7 @@ Footprint Plan::Grown(Footprint footprint, const Member& member, const Split& sp
   footprint.tables += BytesOf<Sequence>(1) + BytesOf<int32_t>(split.tail) +
                       BytesOf<Tile>(split.tiles + split.tail * (split.parts - 1)) +
                       BytesOf<int64_t>(pages) + BytesOf<KeyRange>(std::ssize(member.ranges));
-  footprint.scratch += ScratchBytes(split.tiles, ListBytes(sequence)) +
+  footprint.scratch += ScratchBytes(split.tiles, ListBytes(member)) +
                        split.tail * PartialBytes(sequence, split.parts);
   if (work_.selects) footprint.scratch += MapBytes(sequence) + SelectionBytes(sequence);
   return footprint;
@@ -185,8 +187,16 @@ int64_t Plan::MapBytes(const Sequence& sequence) const {
                       work_.selection.KeyCells(sequence));
 }
 
-int64_t Plan::ListBytes(const Sequence& sequence) const {
-  return work_.pattern.listed() ? ScratchBytes(1 + sequence.key_blocks(), sizeof(Visit)) : 0;
+// Room for the longest list that one of the sequence's tiles could have.
+int64_t Plan::ListBytes(const Member& member) const {
+  if (!work_.pattern.listed()) return 0;
+  const Sequence& sequence = member.sequence;
+  int32_t most = 0;
+  for (int32_t query = 0; query < sequence.queries && most < sequence.key_blocks();
+       query += work_.tiling.tile_tokens()) {
+    most = std::max(most, RunsAt(member, query).size());
+  }
+  return ScratchBytes(1 + most, sizeof(Visit));
 }
 
 int64_t Plan::PartialBytes(const Sequence& sequence, int32_t parts) const {
@@ -209,18 +219,16 @@ void Plan::AddTiles(const Member& member, const Split& split) {
   const auto cached_heads = static_cast<int32_t>(
       g.group() * std::clamp<int64_t>(kCachedBytes / head_bytes, 1, g.kv_heads));
 
+  const int64_t list_bytes = ListBytes(member);
   const size_t first_split = tiles_.size() + split.tiles - split.tail;
   Tile tile{.sequence = static_cast<int32_t>(sequences_.size() - 1)};
   for (int32_t first_head = 0; first_head < g.query_heads; first_head += cached_heads) {
     const int32_t end_head = std::min(first_head + cached_heads, g.query_heads);
     for (tile.first_query = (sequence.queries - 1) / tile_tokens * tile_tokens;
          tile.first_query >= 0; tile.first_query -= tile_tokens) {
-      if (!work_.pattern.listed()) {
-        tile.runs = RunsOf(work_.pattern.ranges, member, tile.first_query,
-                           std::min(tile_tokens, sequence.queries - tile.first_query));
-      }
+      tile.runs = RunsAt(member, tile.first_query);
       for (tile.head = first_head; tile.head < end_head; tile.head += work_.tiling.packed_heads) {
-        tile.list_offset = TakeScratch(ListBytes(sequence));
+        tile.list_offset = TakeScratch(list_bytes);
         tiles_.push_back(tile);
       }
     }

@@ -53,19 +53,20 @@ class Plan {
     int32_t parts = 1;
   };
 
+  BlockRuns RunsAt(const Member& member, int32_t first_query) const;
   int32_t TypicalSteps(const Member& member) const;
   Split SplitOf(const Member& member) const;
   Footprint EmptyFootprint() const;
   Footprint Grown(Footprint footprint, const Member& member, const Split& split) const;
   int64_t SelectionBytes(const Sequence& sequence) const;
   int64_t MapBytes(const Sequence& sequence) const;
-  int64_t ListBytes(const Sequence& sequence) const;
+  int64_t ListBytes(const Member& member) const;
   int64_t PartialBytes(const Sequence& sequence, int32_t parts) const;
   int64_t TakeScratch(int64_t bytes);
   void AddTiles(const Member& member, const Split& split);
 
   Work work_;
-  absl::Span<const int32_t> cell_sizes_;
+  absl::Span<const int32_t> policy_table_;
   Footprint limit_;
   Footprint footprint_;
   int64_t scratch_taken_ = 0;

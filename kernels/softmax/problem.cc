@@ -39,6 +39,47 @@ void Configure(const Hierarchical& op, Work& work) {
                     .near_frames = op.near_frames};
 }
 
+// The value for one of GridPolicy's axes, from a list that has only the last of them, or none.
+int32_t OnAxis(const std::vector<int32_t>& values, int axis, int32_t otherwise) {
+  const auto index = axis - (kGridAxes - std::ssize(values));
+  return index < 0 ? otherwise : values[index];
+}
+
+void Configure(const Neighborhood& op, Work& work) {
+  GridPolicy& grid = work.pattern.grid;
+  for (int axis = 0; axis < kGridAxes; ++axis) {
+    grid.axes[axis] = {.length = OnAxis(op.grid, axis, axis == kGridAxes - 1 ? 0 : 1),
+                       .size = OnAxis(op.size, axis, Neighborhood::kDefaultSize),
+                       .dilation = OnAxis(op.dilation, axis, 1),
+                       .shifts = op.shift_borders};
+  }
+  grid.comb = 0;
+  for (int32_t key = 0; key < kPageTokens; key += grid.axes[kGridAxes - 1].dilation) {
+    grid.comb |= KeyMask{1} << key;
+  }
+}
+
+void Configure(const SlidingTile& op, Work& work) {
+  GridPolicy& grid = work.pattern.grid;
+  grid.cell_tokens = grid.text_start = op.tile_tokens;
+  for (int axis = 0; axis < kGridAxes; ++axis) {
+    grid.axes[axis] = {.length = OnAxis(op.grid, axis, 1), .shifts = true};
+    grid.text_start *= grid.axes[axis].length;
+  }
+  grid.text_end = grid.text_start + op.text_tokens;
+}
+
+std::vector<int32_t> PolicyTableOf(const ForwardCall& call) {
+  const auto* tiles = std::get_if<SlidingTile>(&call.op.kind);
+  if (tiles == nullptr) return call.block_sizes;
+  std::vector<int32_t> sizes;
+  for (int32_t head = 0; head < call.geometry.query_heads; ++head) {
+    const std::vector<int32_t>& window = tiles->windows[head % tiles->windows.size()];
+    for (int axis = 0; axis < kGridAxes; ++axis) sizes.push_back(OnAxis(window, axis, 1));
+  }
+  return sizes;
+}
+
 template <typename Call>
 Work CommonWork(const Call& call, const KeyStore& store) {
   Work work{.geometry = call.geometry,
@@ -51,6 +92,12 @@ Work CommonWork(const Call& call, const KeyStore& store) {
   return work;
 }
 
+PolicyKind PolicyOf(const Dense& /*op*/) { return PolicyKind::kRanges; }
+PolicyKind PolicyOf(const BlockSparse& /*op*/) { return PolicyKind::kMap; }
+PolicyKind PolicyOf(const Hierarchical& /*op*/) { return PolicyKind::kMap; }
+PolicyKind PolicyOf(const Neighborhood& /*op*/) { return PolicyKind::kGrid; }
+PolicyKind PolicyOf(const SlidingTile& /*op*/) { return PolicyKind::kGrid; }
+
 int32_t SinkPages(const Operator& op) { return CeilDiv(WindowOf(op).sink_tokens, kPageTokens); }
 
 // Gives the member its policy and its place among the queries.
@@ -61,7 +108,7 @@ void Enrol(const Operator& op, Member member, Problem& problem) {
   problem.common.total_queries += sequence.queries;
   sequence.jump_at = SinkPages(op) * kPageTokens;
 
-  bool mapped = std::holds_alternative<BlockSparse>(op.kind);
+  member.policy = std::visit([](const auto& kind) { return PolicyOf(kind); }, op.kind);
   if (const auto* frames = std::get_if<Hierarchical>(&op.kind)) {
     // The keys between the sinks and the window don't exist for this operator.
     const int32_t held = frames->window.tokens + frames->window.sink_tokens;
@@ -70,9 +117,9 @@ void Enrol(const Operator& op, Member member, Problem& problem) {
       sequence.settled_keys = std::max(0, sequence.settled_keys - (sequence.keys - held));
       sequence.keys = held;
     }
-    mapped = sequence.keys != sequence.queries;
+    if (sequence.keys == sequence.queries) member.policy = PolicyKind::kRanges;
   }
-  member.policy = mapped && sequence.keys > 0 ? PolicyKind::kMap : PolicyKind::kRanges;
+  if (sequence.keys == 0) member.policy = PolicyKind::kRanges;
   problem.members.push_back(member);
 }
 
@@ -96,7 +143,7 @@ void AddWrites(const PagedSequence& sequence, int32_t sink_pages, int32_t positi
 
 Problem ProblemOf(const ForwardCall& call) {
   Problem problem{.common = CommonWork(call, {.k = call.tensors.k, .v = call.tensors.v}),
-                  .cell_sizes = call.block_sizes};
+                  .policy_table = PolicyTableOf(call)};
   Work& common = problem.common;
   common.pattern.ranges.ranges_per_query = call.ranges_per_query;
   common.pattern.map.map = call.block_map;

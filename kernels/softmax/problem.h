@@ -22,8 +22,8 @@ struct Member {
 };
 
 struct Problem {
-  Work common;  // What all its launches share.
-  absl::Span<const int32_t> cell_sizes;
+  Work common;                        // What all its launches share.
+  std::vector<int32_t> policy_table;  // MapPolicy's `cell_sizes`, or GridPolicy's `head_sizes`.
   std::vector<Member> members;
 };
 

@@ -94,7 +94,7 @@ struct BlockRun {
   ATTND_HOST_DEVICE int32_t size() const { return end - start; }
 };
 
-// The blocks that a tile visits under RangePolicy.
+// The blocks that a tile visits. Under a listed policy, `first` has those that it may.
 struct BlockRuns {
   BlockRun first;
   BlockRun second;

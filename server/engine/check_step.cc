@@ -42,6 +42,11 @@ absl::Status CheckOverride(const Operator& op, const Operator& own) {
     return Refuse("op has window ", window.tokens, " and sink_tokens ", window.sink_tokens,
                   ", but must repeat the layer's, ", fixed.tokens, " and ", fixed.sink_tokens, ".");
   }
+  if (std::holds_alternative<Neighborhood>(op.kind) && op.kind != own.kind) {
+    return Refuse(
+        "op must repeat the layer's neighborhood, which decides the keys that it holds. Only scale "
+        "can change.");
+  }
   return CheckSessionOperator(op);
 }
 

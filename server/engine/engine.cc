@@ -26,6 +26,7 @@ constexpr double kShortJobMultiplyAdds = 1e10;
 
 // An upper bound, since it counts the keys that a sparse operator skips.
 double MultiplyAdds(const Operator& op, const Geometry& geometry, int64_t queries, int64_t keys) {
+  if (std::holds_alternative<Neighborhood>(op.kind)) keys -= FirstKeyInWindow(op, queries, keys);
   if (const Window window = WindowOf(op); window.tokens > 0) {
     keys = std::min(keys, int64_t{window.tokens} + window.sink_tokens);
   }

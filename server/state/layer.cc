@@ -53,6 +53,9 @@ absl::StatusOr<LayerProgress> Layer::Plan(const Operator& op, StepMode mode,
                                           const LayerStep& step) const {
   if (!mode.stores) {
     ATTND_RETURN_IF_ERROR(CheckWholeFrames(op, progress_.length));
+    // Only a step that attends alone can have more queries than keys.
+    ATTND_RETURN_IF_ERROR(
+        CheckSequence(op, spec_.geometry.query_heads, step.tokens, progress_.length));
     ATTND_RETURN_IF_ERROR(CheckStillHeld(op, step.tokens));
     return progress_;
   }

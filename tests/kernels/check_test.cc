@@ -120,6 +120,12 @@ TEST_F(CheckTest, RefusesBadTensors) {
 }
 
 TEST_F(CheckTest, RefusesBadIndices) {
+  ExpectRefusal(
+      {Neighborhood{}},
+      [&](auto& t) {
+        t.q = Zeros({1, 7, 6, 8});
+      },
+      "7 queries and 6 keys");
   const Operator sparse{BlockSparse{.block_size = 4}};
   ExpectRefusal(
       {},
@@ -175,6 +181,18 @@ TEST_F(CheckTest, RefusesBadParameters) {
       {{Dense{}, NAN}, "scale"},
       {{Dense{.softcap = -1}}, "softcap"},
       {{Dense{.window = {-1, 0}}}, "dense.window"},
+      {{Neighborhood{.grid = {2, 2}}}, "grid has 4 tokens, but a sequence has 6"},
+      {{Neighborhood{.grid = {1, 1, 2, 3}}}, "1 to 3"},
+      {{Neighborhood{.grid = {2, 3}, .size = {3}}}, "the grid has 2 axes"},
+      {{Neighborhood{.dilation = {0}}}, "dilation is 0"},
+      {{Neighborhood{.size = {1 << 20}, .dilation = {1 << 20}}}, "over the limit"},
+      {{SlidingTile{.tile_tokens = 2, .grid = {3}}}, "windows is missing"},
+      {{SlidingTile{.tile_tokens = 2, .grid = {3}, .windows = {{1}, {1}}}}, "each of q's 6"},
+      {{SlidingTile{.tile_tokens = 2, .grid = {3}, .windows = {{1}}, .text_tokens = 1}},
+       "only 6 keys"},
+      {{SlidingTile{
+           .tile_tokens = 1 << 29, .grid = {1 << 29, 1 << 29, 64}, .windows = {{1, 1, 1}}}},
+       "fewer than"},
       {{BlockSparse{0}}, "block_size is 0"},
       {{Hierarchical{.keep_ratio = 12}}, "keep_ratio"},
       {{Hierarchical{.frame_tokens = 100}}, "multiple of block_size"},

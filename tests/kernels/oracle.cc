@@ -102,6 +102,56 @@ struct Head {
     return seen;
   }
 
+  // Whether coordinate j is in the window around i.
+  static bool Near(int i, int j, int length, int size, int dilation, bool shift) {
+    int centre = i / dilation;
+    if (shift) {
+      const int last = (length - 1 - i % dilation) / dilation;
+      centre = std::min(std::max(centre, size / 2), last - (size - 1) / 2);
+    }
+    const int offset = j / dilation - centre;
+    return i % dilation == j % dilation && offset >= -(size / 2) && offset <= (size - 1) / 2;
+  }
+
+  static bool NearOnGrid(const Neighborhood& op, int i, int j) {
+    for (size_t axis = op.grid.size(); axis-- > 0;) {
+      const int length = op.grid[axis];
+      if (!Near(i % length, j % length, length, op.size.empty() ? 7 : op.size[axis],
+                op.dilation.empty() ? 1 : op.dilation[axis], op.shift_borders)) {
+        return false;
+      }
+      i /= length;
+      j /= length;
+    }
+    return true;
+  }
+
+  Keys Seen(Neighborhood op, int i) const {
+    if (op.grid.empty()) op.grid = {keys};
+    Keys seen;
+    for (int j = 0; j < keys; ++j) {
+      if (NearOnGrid(op, keys - queries + i, j)) seen.push_back(j);
+    }
+    return seen;
+  }
+
+  Keys Seen(const SlidingTile& op, int i) const {
+    const Neighborhood tiles{.grid = op.grid,
+                             .size = op.windows[op.windows.size() == 1 ? 0 : head],
+                             .shift_borders = true};
+    const int video =
+        std::accumulate(op.grid.begin(), op.grid.end(), op.tile_tokens, std::multiplies<>());
+    const int token = keys - queries + i;
+    Keys seen;
+    for (int j = 0; j < video + op.text_tokens; ++j) {
+      if (token >= video || j >= video ||
+          NearOnGrid(tiles, token / op.tile_tokens, j / op.tile_tokens)) {
+        seen.push_back(j);
+      }
+    }
+    return seen;
+  }
+
   void Attend(int i, const Keys& seen, Result& result) const {
     const double scale = a.call.op.scale.value_or(1 / std::sqrt(g.key_dim));
     const auto* dense = std::get_if<Dense>(&a.call.op.kind);

@@ -18,7 +18,7 @@ from attnd.errors import (
 )
 from attnd.info import LayerInfo, Limits, ServerInfo, SessionInfo
 from attnd.layer import Layer
-from attnd.operators import BlockSparse, Dense, Hierarchical, Operator
+from attnd.operators import BlockSparse, Dense, Hierarchical, Neighborhood, Operator, SlidingTile
 from attnd.result import Result
 from attnd.session import Batch, Session
 from attnd.times import StageTimes, format_times
@@ -35,6 +35,7 @@ __all__ = [
     "Layer",
     "LayerInfo",
     "Limits",
+    "Neighborhood",
     "NotFoundError",
     "Operator",
     "ResourceExhaustedError",
@@ -42,6 +43,7 @@ __all__ = [
     "ServerInfo",
     "Session",
     "SessionInfo",
+    "SlidingTile",
     "StageTimes",
     "UnavailableError",
     "connect",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from attnd.v1 import operator_pb2
 
@@ -15,9 +16,12 @@ class Operator:
     kind: ClassVar[str]
     scale: float | None = None
 
+    def _parameters(self) -> dict[str, Any]:
+        return dict(vars(self))
+
     def to_proto(self) -> operator_pb2.Operator:
-        parameters = dict(vars(self))
         try:
+            parameters = self._parameters()
             return operator_pb2.Operator(scale=parameters.pop("scale"), **{self.kind: parameters})
         except (TypeError, ValueError) as problem:
             raise ValueError(f"{self} has a field of the wrong type or size: {problem}") from None
@@ -27,7 +31,10 @@ class Operator:
         kind = message.WhichOneof("kind")
         if kind not in _KINDS:
             raise ValueError("The server uses an operator that this client lacks. Upgrade attnd.")
-        parameters = {field.name: value for field, value in getattr(message, kind).ListFields()}
+        parameters: dict[str, Any] = {
+            field.name: tuple(value) if isinstance(value, Sequence) else value
+            for field, value in getattr(message, kind).ListFields()
+        }
         scale = message.scale if message.HasField("scale") else None
         return _KINDS[kind](scale=scale, **parameters)
 
@@ -45,6 +52,21 @@ class Dense(Operator):
     window: int = 0
     sink_tokens: int = 0
     softcap: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Neighborhood(Operator):
+    """A window around each token of a raster-ordered `grid`, by default one axis.
+
+    `size` (default 7) and `dilation` (default 1) have a value for each axis. At a border the window
+    is cut off, as in Liger, or with `shift_borders` moved inward, as in NATTEN.
+    """
+
+    kind = "neighborhood"
+    grid: Sequence[int] = ()
+    size: Sequence[int] = ()
+    dilation: Sequence[int] = ()
+    shift_borders: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +95,24 @@ class Hierarchical(Operator):
     near_frames: int = 0
     window: int = 0
     sink_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingTile(Operator):
+    """FastVideo's STA: a video in tiles of `tile_tokens`, then `text_tokens` that every query sees.
+
+    `grid` and each of `windows`, one for each head or one for all, count tiles on each axis.
+    Stateless calls only.
+    """
+
+    kind = "sliding_tile"
+    tile_tokens: int
+    grid: Sequence[int]
+    windows: Sequence[Sequence[int]]
+    text_tokens: int = 0
+
+    def _parameters(self) -> dict[str, Any]:
+        return super()._parameters() | {"windows": [{"size": size} for size in self.windows]}
 
 
 _KINDS: dict[str, type[Operator]] = {cls.kind: cls for cls in Operator.__subclasses__()}

@@ -15,12 +15,13 @@ constexpr int kWarps = 2;
 template <typename Policy>
 __device__ void ListTile(const softmax::Work& work, const Policy& policy,
                          const softmax::Sequence& sequence, const softmax::Tile& tile) {
-  constexpr int kInFlight = std::is_same_v<Policy, softmax::MapPolicy> ? 1 : 8;
+  constexpr int kInFlight = requires { Policy::kBranchFree; }
+  ? 8 : 1;
   const int lane = ptx::LaneIndex();
-  const int blocks = sequence.key_blocks();
+  const int blocks = tile.runs.first.end;
   int count = 0;
 #pragma unroll 1
-  for (int first = 0; first < blocks; first += kInFlight * kWarpThreads) {
+  for (int first = tile.runs.first.start; first < blocks; first += kInFlight * kWarpThreads) {
     softmax::Visit visits[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

@@ -30,12 +30,13 @@ class Consumer {
   using T = typename C::Element;
   using Note = Step<C::kBlocks>;
   using Scores = float[C::kKeys / 2];
+  static_assert(C::kBlocks <= 2, "Masks has room for two blocks.");
   static constexpr int kDepth = 16;  // Elements that one product sums over.
 
   // The keys that this thread's two rows see, where a step is not whole.
   struct Masks {
     bool needed = false;
-    ThreadMask blocks[C::kBlocks];
+    uint64_t blocks = 0;  // A ThreadMask for each.
   };
 
   // A step's two products and its softmax follow each other. Other warpgroups fill the gaps.
@@ -84,17 +85,16 @@ class Consumer {
     }
     if (masks.needed) [[unlikely]] {
       if (step.has_holes) ZeroHoles(job, step);
-#pragma unroll
-      for (int block = 0; block < C::kBlocks; ++block) {
-        const softmax::Visit visit = step.visits[block];
-        masks.blocks[block] = 0;
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          const softmax::Row place = RowAt(job, row);
-          if (!place.real || !visit.SeenBy(slice_)) continue;
-          masks.blocks[block] |= ThreadMaskOf(
-              row, work_.pattern.Visible(job.sequence, place.head, place.query, visit.block()));
-        }
+#pragma unroll 1  // One copy of the policies' code is enough.
+      for (int i = 0; i < 2 * C::kBlocks; ++i) {
+        const softmax::Visit visit = i < 2 ? step.visits[0] : step.visits[C::kBlocks - 1];
+        const softmax::Row place = RowAt(job, i % 2);
+        if (!place.real || !visit.SeenBy(slice_)) continue;
+        const softmax::KeyMask visible =
+            visit.WholeFor(slice_)
+                ? softmax::kAllKeys
+                : work_.pattern.Visible(job.sequence, place.head, place.query, visit.block());
+        masks.blocks |= uint64_t{ThreadMaskOf(i % 2, visible)} << i / 2 * 32;
       }
     }
     return masks;
@@ -142,7 +142,7 @@ class Consumer {
       if (work_.logits.reshaped) Reshape(work_.logits, scores);
 #pragma unroll
       for (int block = 0; block < C::kBlocks; ++block) {
-        if (masks.needed) ApplyMask(masks.blocks[block], &scores[block * kBlockScores]);
+        if (masks.needed) ApplyMask(masks.blocks >> block * 32, &scores[block * kBlockScores]);
       }
     }
     softmax_.Weigh(scores, out_, work_.logits.factor);

@@ -66,7 +66,11 @@ inline bool Serves(const Geometry& g, const softmax::Logits& logits) {
 
 inline Form FormOf(const Geometry& g, const softmax::Pattern& pattern, int32_t queries) {
   if (pattern.listed()) {
-    return pattern.map.cell_tokens % (2 * softmax::kSliceRows) == 0 ? Form::kPaired : Form::kSparse;
+    for (const Form form : {Form::kWide, Form::kPaired}) {
+      const int32_t rows = ShapeOf(form, g.key_dim).slices * softmax::kSliceRows;
+      if (pattern.cell_tokens() % rows == 0) return form;
+    }
+    return Form::kSparse;
   }
   return queries <= softmax::kSliceRows / softmax::MostPackedHeads(g) ? Form::kDecode : Form::kWide;
 }
@@ -76,7 +80,7 @@ inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& p
                                     int32_t queries, int32_t multiprocessors) {
   const Form form = FormOf(g, pattern, queries);
   const Shape shape = ShapeOf(form, g.key_dim);
-  // A map has a row for each head. A wide tile packs only as many heads as leave no row idle.
+  // A list is for one head. A wide tile packs only as many heads as leave no row idle.
   const int32_t packed_heads = pattern.listed()        ? 1
                                : form == Form::kDecode ? softmax::MostPackedHeads(g)
                                                        : std::gcd(g.group(), softmax::kSliceRows);
