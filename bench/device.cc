@@ -15,7 +15,7 @@ constexpr int64_t kFlushBytes = 256'000'000;
 
 // Tensors repeat these values. Their number is prime, so no two rows of a tensor are alike.
 const std::vector<std::byte>& NormalValues() {
-  static const std::vector<std::byte> kBytes = [] {
+  static const std::vector<std::byte> drawn = [] {
     std::vector<float> values(8'388'593);
     std::mt19937 random(0);
     std::normal_distribution<float> normal;
@@ -24,7 +24,7 @@ const std::vector<std::byte>& NormalValues() {
     FromFloats(values.data(), std::ssize(values), DType::kBFloat16, bytes.data());
     return bytes;
   }();
-  return kBytes;
+  return drawn;
 }
 
 }  // namespace

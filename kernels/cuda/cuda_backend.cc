@@ -136,7 +136,7 @@ class CudaBackend final : public Backend {
 
   // Flushes even after a refusal, so that the next call does not inherit this one's launches.
   absl::Status Solve(const softmax::Problem& problem) {
-    const absl::Status planned = parts_.softmax.Solve(problem, parts_.queue);
+    absl::Status planned = parts_.softmax.Solve(problem, parts_.queue);
     ATTND_RETURN_IF_ERROR(parts_.queue.Flush());
     return planned;
   }

@@ -146,8 +146,8 @@ TEST_P(DenseTest, MoreThan65535SequencesAndHeads) {
 }
 
 TEST_P(DenseTest, ManyTilesForEachMultiprocessor) {
-  std::vector<SequenceLengths> sequences;
-  for (int n = 0; n < 90; ++n) sequences.push_back({n % 3 == 0 ? 66 : 1, 1 + n * 37 % 200});
+  std::vector<SequenceLengths> sequences(90);
+  for (int n = 0; n < 90; ++n) sequences[n] = {n % 3 == 0 ? 66 : 1, 1 + n * 37 % 200};
   ExpectCorrect(RandomAttention(Causal(), Heads(12, 12, 64), sequences));
 }
 

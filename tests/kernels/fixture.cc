@@ -15,9 +15,9 @@ absl::StatusOr<std::unique_ptr<Backend>> BackendTest::Open(int64_t scratch_bytes
 
 void BackendTest::SetUp() {
   // Opening a GPU is slow, so tests share backends. They outlive the CUDA runtime's own teardown.
-  static auto* const kOpened = new std::map<std::string, absl::StatusOr<std::unique_ptr<Backend>>>;
-  if (!kOpened->contains(GetParam())) (*kOpened)[GetParam()] = Open(int64_t{256} << 20);
-  const auto& opened = kOpened->at(GetParam());
+  static auto* const backends = new std::map<std::string, absl::StatusOr<std::unique_ptr<Backend>>>;
+  if (!backends->contains(GetParam())) (*backends)[GetParam()] = Open(int64_t{256} << 20);
+  const auto& opened = backends->at(GetParam());
   if (absl::IsFailedPrecondition(opened.status())) GTEST_SKIP() << opened.status().message();
   ASSERT_TRUE(opened.ok()) << opened.status();
   backend_ = opened->get();

@@ -22,7 +22,7 @@ Encoder FindEncoder() {
 template <size_t kRank>
 bool Encode(const std::byte* data, const std::array<int64_t, kRank>& shape,
             const std::array<int32_t, kRank>& box, CUtensorMap& map) {
-  static const Encoder kEncoder = FindEncoder();
+  static const Encoder encoder = FindEncoder();
   std::array<cuuint64_t, kRank> extents{};
   std::array<cuuint64_t, kRank> strides{};
   std::array<cuuint32_t, kRank> box_extents{};
@@ -33,12 +33,12 @@ bool Encode(const std::byte* data, const std::array<int64_t, kRank>& shape,
     box_extents[axis] = box[axis];
     steps[axis] = 1;
   }
-  return kEncoder != nullptr &&
-         kEncoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<std::byte*>(data),
-                  extents.data(), strides.data(), box_extents.data(), steps.data(),
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return encoder != nullptr &&
+         encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<std::byte*>(data),
+                 extents.data(), strides.data(), box_extents.data(), steps.data(),
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 bool EncodeKeys(const softmax::Work& work, const std::byte* data, int64_t bytes, CUtensorMap& map) {
