@@ -49,7 +49,7 @@ struct PagedSequence {
   int32_t length = 0;
 
   // The pool offset of each page that is held, in token order, up to the page of the last token.
-  // The `dropped_pages` that follow the sinks' CeilDiv(sink_tokens, kPageTokens) pages have left
+  // The `dropped_pages` that follow the first SinkPages(op) have left
   // the window and are not listed: the step must neither write nor see them. Slots that were never
   // written, or lie past `length`, may hold anything.
   absl::Span<const int64_t> pages;
@@ -68,6 +68,9 @@ struct StepCall {
   // [sequences, sink_tokens, kv_heads, key_dim].
   const std::byte* sink_k = nullptr;
 };
+
+// The pages that hold the operator's sinks, and so are never dropped.
+int32_t SinkPages(const Operator& op);
 
 // The size of a page of a layer with this operator and geometry.
 int64_t PageBytes(const Operator& op, const Geometry& geometry);

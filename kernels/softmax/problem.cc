@@ -98,8 +98,6 @@ PolicyKind PolicyOf(const Hierarchical& /*op*/) { return PolicyKind::kMap; }
 PolicyKind PolicyOf(const Neighborhood& /*op*/) { return PolicyKind::kGrid; }
 PolicyKind PolicyOf(const SlidingTile& /*op*/) { return PolicyKind::kGrid; }
 
-int32_t SinkPages(const Operator& op) { return CeilDiv(WindowOf(op).sink_tokens, kPageTokens); }
-
 // Gives the member its policy and its place among the queries.
 void Enrol(const Operator& op, Member member, Problem& problem) {
   Sequence& sequence = member.sequence;

@@ -113,9 +113,7 @@ absl::Status Layer::CheckStillHeld(const Operator& op, int32_t queries) const {
       {"KEYS_DROPPED", {{"first_held", absl::StrCat(first_held)}}});
 }
 
-int32_t Layer::SinkPages() const {
-  return static_cast<int32_t>(CeilDiv(int64_t{WindowOf(spec_.op).sink_tokens}, kPageTokens));
-}
+int32_t Layer::SinkPages() const { return attnd::SinkPages(spec_.op); }
 
 // An append can move the window and a replacement can shorten the tail, but no step does both.
 std::pair<int64_t, int64_t> Layer::Unneeded(const LayerProgress& next) const {
