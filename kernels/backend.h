@@ -4,7 +4,8 @@
 // between lanes, so that copies can overlap kernels. The CPU backend does each piece of work before
 // the call that queues it returns.
 //
-// A result depends on its own sequence alone: it has the same bits in any batch.
+// A forward result depends on its own sequence alone: it has the same bits in any batch. Gradients
+// may be summed in any order.
 //
 // Thread safety: the const methods, and an Event's methods, may be called from any thread. The
 // others must be called by one thread at a time.
@@ -31,7 +32,7 @@ namespace attnd {
 struct DeviceInfo {
   std::string device;     // "cpu" or "cuda:N".
   std::string name;       // The model of the processor or GPU.
-  std::string code_path;  // "cpu", "hopper" or "plain".
+  std::string code_path;  // "cpu", "hopper", "portable" or "plain".
   bool is_gpu = false;  // If not, both kinds of memory are the same, and need no copy between them.
 };
 
@@ -79,18 +80,45 @@ class Backend {
   // Sequences that were admitted apart can be run together.
   virtual absl::Status Admit(const ForwardCall& call) const = 0;
   virtual absl::Status Admit(const StepCall& call) const = 0;
+  virtual absl::Status Admit(const ScanCall& /*call*/) const {
+    return absl::UnimplementedError("Not built yet.");
+  }
+
+  // Admits a backward call in the same way, and says how much device memory it must bring. That
+  // grows with its tokens, so it is the caller's, like its tensors.
+  virtual absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& /*call*/) const {
+    return absl::UnimplementedError("Not built yet.");
+  }
+  virtual absl::StatusOr<int64_t> WorkspaceBytes(const ScanBackwardCall& /*call*/) const {
+    return absl::UnimplementedError("Not built yet.");
+  }
 
   // Queue admitted work on Lane::kCompute.
   virtual absl::Status Forward(const ForwardCall& call) = 0;
   virtual absl::Status Step(const StepCall& call) = 0;
+  virtual absl::Status Scan(const ScanCall& /*call*/) {
+    return absl::UnimplementedError("Not built yet.");
+  }
+  virtual absl::Status Backward(const BackwardCall& /*call*/) {
+    return absl::UnimplementedError("Not built yet.");
+  }
+  virtual absl::Status Backward(const ScanBackwardCall& /*call*/) {
+    return absl::UnimplementedError("Not built yet.");
+  }
+};
+
+// Which of a GPU's kernels to use.
+enum class CodePath : uint8_t {
+  kBest,      // The fastest that the GPU can run.
+  kPortable,  // Those for any GPU from Ampere on, even on Hopper.
+  kPlain,     // The fp32 ones, even where there are tuned ones.
 };
 
 struct BackendOptions {
   // The most that one launch may take for block maps, block lists and partial results. A GPU
   // reserves it at start.
   int64_t scratch_bytes = int64_t{1} << 30;
-  // On a GPU, use the plain fp32 kernels even where there are tuned ones.
-  bool plain_kernels = false;
+  CodePath code_path = CodePath::kBest;
 };
 
 // `device` is "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one and else the

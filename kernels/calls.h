@@ -1,4 +1,4 @@
-// The work that a Backend takes: attention over plain tensors, or a step over pages.
+// The work that a Backend takes: attention over plain tensors or pages, a scan, or their gradients.
 //
 // Pointers are to device memory, aligned to kTensorAlignment, and must stay valid until the work
 // has run. Vectors and spans are host memory, which a backend has finished with when its method
@@ -14,6 +14,7 @@
 #include "absl/types/span.h"
 #include "kernels/geometry.h"
 #include "kernels/operator.h"
+#include "kernels/scan_geometry.h"
 
 namespace attnd {
 
@@ -39,7 +40,23 @@ struct ForwardCall {
   // each sequence, or one such map for all.
   const uint8_t* block_map = nullptr;
   bool block_map_is_shared = false;
-  std::vector<int32_t> block_sizes;  // Empty if every block is full.
+  // block_sparse and video_sparse, whose sequences then all have the same lengths. Empty if every
+  // block is full.
+  std::vector<int32_t> block_sizes;
+
+  // video_sparse.
+  std::vector<int32_t> query_block_sizes;  // As `block_sizes`.
+  bool has_gate = false;
+  const std::byte* gate = nullptr;  // Laid out as `out`.
+};
+
+// The gradients of a stateless softmax call. Every element of each is written.
+struct BackwardCall {
+  // If HasLse(op), `out` and `lse` hold this call's results, and are only read. If not, they are
+  // not used.
+  ForwardCall forward;
+  PackedGradients gradients;
+  std::byte* workspace = nullptr;  // Backend::WorkspaceBytes of it, aligned to kPageAlignment.
 };
 
 // One session's layer, as a step finds it once the pages for its new tokens are in place.
@@ -68,6 +85,27 @@ struct StepCall {
   // [sequences, sink_tokens, kv_heads, key_dim].
   const std::byte* sink_k = nullptr;
 };
+
+// A recurrent operator over some sequences: a stateless call, or a step of some sessions.
+struct ScanCall {
+  Operator op;
+  ScanGeometry geometry;
+  std::vector<ScanSequence> sequences;
+  ScanTensors tensors;
+};
+
+// The gradients of a scan that has queries. Every element of each is written.
+struct ScanBackwardCall {
+  ScanCall forward;  // Its `out` and final states are not used.
+  ScanGradients gradients;
+  std::byte* workspace = nullptr;  // Backend::WorkspaceBytes of it, aligned to kPageAlignment.
+};
+
+// The columns of a head's state: `linear` has one more than its values, for the normaliser.
+int32_t StateColumns(const Operator& op, const ScanGeometry& geometry);
+
+// The size of one sequence's state: float32 [value_heads, key_dim, StateColumns].
+int64_t StateBytes(const Operator& op, const ScanGeometry& geometry);
 
 // The pages that hold the operator's sinks, and so are never dropped.
 int32_t SinkPages(const Operator& op);

@@ -37,6 +37,16 @@ struct PackedTensors {
   float* lse = nullptr;  // Null if not wanted.
 };
 
+// What a softmax backward pass reads and writes, each laid out as the tensor that it is named for.
+struct PackedGradients {
+  const std::byte* d_out = nullptr;
+  const float* d_lse = nullptr;  // Null for zeros.
+  std::byte* d_q = nullptr;
+  std::byte* d_k = nullptr;
+  std::byte* d_v = nullptr;
+  std::byte* d_gate = nullptr;  // Null unless the call has a gate.
+};
+
 struct Geometry {
   DType dtype = DType::kBFloat16;
   int32_t query_heads = 0;

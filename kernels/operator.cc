@@ -19,6 +19,11 @@ const char* NameOf(const BlockSparse& /*op*/) { return "block_sparse"; }
 const char* NameOf(const Hierarchical& /*op*/) { return "hierarchical"; }
 const char* NameOf(const Neighborhood& /*op*/) { return "neighborhood"; }
 const char* NameOf(const SlidingTile& /*op*/) { return "sliding_tile"; }
+const char* NameOf(const VideoSparse& /*op*/) { return "video_sparse"; }
+const char* NameOf(const Moba& /*op*/) { return "moba"; }
+const char* NameOf(const Linear& /*op*/) { return "linear"; }
+const char* NameOf(const GatedLinear& /*op*/) { return "gated_linear"; }
+const char* NameOf(const DeltaRule& /*op*/) { return "delta_rule"; }
 
 absl::Status CheckCount(const std::string& field, int32_t value, int32_t least) {
   if (value >= least && value <= kMaxTokens) return absl::OkStatus();
@@ -135,10 +140,35 @@ absl::Status Check(const SlidingTile& op) {
   return absl::OkStatus();
 }
 
+absl::Status Check(const VideoSparse& op) {
+  ATTND_RETURN_IF_ERROR(CheckCount("video_sparse.top_k", op.top_k, 1));
+  return CheckCount("video_sparse.block_size", op.block_size, 1);
+}
+
+absl::Status Check(const Moba& op) {
+  ATTND_RETURN_IF_ERROR(CheckCount("moba.chunk_tokens", op.chunk_tokens, 1));
+  ATTND_RETURN_IF_ERROR(CheckCount("moba.top_k", op.top_k, 0));
+  if (op.threshold >= 0 && op.threshold <= 1) return absl::OkStatus();
+  return Refuse("moba.threshold is ", op.threshold, ", but must be from 0 to 1.");
+}
+
+absl::Status Check(const Linear& /*op*/) { return absl::OkStatus(); }
+absl::Status Check(const GatedLinear& /*op*/) { return absl::OkStatus(); }
+absl::Status Check(const DeltaRule& /*op*/) { return absl::OkStatus(); }
+
 }  // namespace
 
 std::string KindName(const Operator& op) {
   return std::visit([](const auto& kind) { return NameOf(kind); }, op.kind);
+}
+
+bool IsRecurrent(const Operator& op) {
+  return std::holds_alternative<Linear>(op.kind) || std::holds_alternative<GatedLinear>(op.kind) ||
+         std::holds_alternative<DeltaRule>(op.kind);
+}
+
+bool HasLse(const Operator& op) {
+  return !IsRecurrent(op) && !std::holds_alternative<VideoSparse>(op.kind);
 }
 
 Window WindowOf(const Operator& op) {

@@ -67,8 +67,39 @@ struct SlidingTile {
   bool operator==(const SlidingTile&) const = default;
 };
 
+struct VideoSparse {
+  int32_t top_k = 0;
+  int32_t block_size = 64;
+
+  bool operator==(const VideoSparse&) const = default;
+};
+
+struct Moba {
+  int32_t chunk_tokens = 0;
+  int32_t top_k = 0;  // Zero to pick by `threshold`.
+  double threshold = 0.25;
+
+  bool operator==(const Moba&) const = default;
+};
+
+struct Linear {
+  bool operator==(const Linear&) const = default;
+};
+
+struct GatedLinear {
+  bool operator==(const GatedLinear&) const = default;
+};
+
+struct DeltaRule {
+  bool normalize_qk = false;
+
+  bool operator==(const DeltaRule&) const = default;
+};
+
 struct Operator {
-  std::variant<Dense, BlockSparse, Hierarchical, Neighborhood, SlidingTile> kind;
+  std::variant<Dense, BlockSparse, Hierarchical, Neighborhood, SlidingTile, VideoSparse, Moba,
+               Linear, GatedLinear, DeltaRule>
+      kind;
   std::optional<double> scale;
 
   bool operator==(const Operator&) const = default;
@@ -76,6 +107,12 @@ struct Operator {
 
 // "dense", "block_sparse" and so on.
 std::string KindName(const Operator& op);
+
+// Whether it updates a state, as opposed to taking a softmax over keys.
+bool IsRecurrent(const Operator& op);
+
+// Whether it has an `lse`, from which and `out` its backward pass starts.
+bool HasLse(const Operator& op);
 
 // The operator's window; an empty one if its kind has none.
 Window WindowOf(const Operator& op);

@@ -1,6 +1,7 @@
 // attnd: reads the flags, and runs the server.
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -98,8 +99,15 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   size(
       "--scratch-bytes", flags.backend.scratch_bytes,
       absl::StrCat("The kernels' working memory [", FormatBytes(flags.backend.scratch_bytes), "]"));
-  app.add_flag("--plain-kernels", flags.backend.plain_kernels,
-               "On a GPU, use the plain fp32 kernels, not the tuned ones");
+  const std::map<std::string, CodePath> code_paths = {
+      {"auto", CodePath::kBest}, {"portable", CodePath::kPortable}, {"plain", CodePath::kPlain}};
+  app.add_option_function<std::string>(
+         "--code-path",
+         [&flags, code_paths](const std::string& name) {
+           flags.backend.code_path = code_paths.at(name);
+         },
+         "A GPU's kernels: the fastest, those for any GPU, or the fp32 ones [auto]")
+      ->check(CLI::IsMember(code_paths));
   duration("--shutdown-grace", flags.grace, "The longest time from SIGTERM to exit");
 
   for (CLI::Option* option : app.get_options()) {

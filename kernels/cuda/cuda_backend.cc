@@ -171,7 +171,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
   ATTND_ASSIGN_OR_RETURN(const cudaDeviceProp gpu, FindGpu(index));
   ATTND_RETURN_IF_ERROR(SelectGpu(index));
   const bool is_hopper = gpu.major == kHopperMajor;
-  const bool use_hopper = is_hopper && !options.plain_kernels;
+  const bool use_hopper = is_hopper && options.code_path == CodePath::kBest;
 
   std::vector<StreamHandle> lanes;
   for (int lane = 0; lane < kLanes; ++lane) {

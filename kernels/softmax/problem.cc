@@ -69,6 +69,9 @@ void Configure(const SlidingTile& op, Work& work) {
   grid.text_end = grid.text_start + op.text_tokens;
 }
 
+template <typename Other>
+void Configure(const Other& /*op*/, Work& /*work*/) {}
+
 std::vector<int32_t> PolicyTableOf(const ForwardCall& call) {
   const auto* tiles = std::get_if<SlidingTile>(&call.op.kind);
   if (tiles == nullptr) return call.block_sizes;
@@ -97,6 +100,10 @@ PolicyKind PolicyOf(const BlockSparse& /*op*/) { return PolicyKind::kMap; }
 PolicyKind PolicyOf(const Hierarchical& /*op*/) { return PolicyKind::kMap; }
 PolicyKind PolicyOf(const Neighborhood& /*op*/) { return PolicyKind::kGrid; }
 PolicyKind PolicyOf(const SlidingTile& /*op*/) { return PolicyKind::kGrid; }
+template <typename Other>
+PolicyKind PolicyOf(const Other& /*op*/) {
+  return PolicyKind::kRanges;
+}
 
 // Gives the member its policy and its place among the queries.
 void Enrol(const Operator& op, Member member, Problem& problem) {

@@ -131,7 +131,11 @@ absl::StatusOr<Operator> OperatorOf(const v1::Operator& proto) {
 
 v1::Operator ToProto(const Operator& op) {
   v1::Operator proto;
-  std::visit([&proto](const auto& kind) { Write(kind, proto); }, op.kind);
+  std::visit(
+      [&proto](const auto& kind) {
+        if constexpr (requires { Write(kind, proto); }) Write(kind, proto);
+      },
+      op.kind);
   if (op.scale) proto.set_scale(*op.scale);
   return proto;
 }

@@ -9,8 +9,11 @@
 namespace attnd::kernel_test {
 
 absl::StatusOr<std::unique_ptr<Backend>> BackendTest::Open(int64_t scratch_bytes) {
+  const CodePath path = GetParam() == "cuda_plain"      ? CodePath::kPlain
+                        : GetParam() == "cuda_portable" ? CodePath::kPortable
+                                                        : CodePath::kBest;
   return OpenBackend(GetParam() == "cpu" ? "cpu" : "cuda",
-                     {.scratch_bytes = scratch_bytes, .plain_kernels = GetParam() == "cuda_plain"});
+                     {.scratch_bytes = scratch_bytes, .code_path = path});
 }
 
 void BackendTest::SetUp() {

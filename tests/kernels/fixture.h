@@ -29,8 +29,9 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
   Backend* backend_ = nullptr;
 };
 
-#define ATTND_RUN_ON_ALL_BACKENDS(suite)                                            \
-  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values("cpu", "cuda", "cuda_plain"), \
+#define ATTND_RUN_ON_ALL_BACKENDS(suite)                                                    \
+  INSTANTIATE_TEST_SUITE_P(, suite,                                                         \
+                           ::testing::Values("cpu", "cuda", "cuda_portable", "cuda_plain"), \
                            [](const auto& info) { return info.param; })
 
 }  // namespace attnd::kernel_test

@@ -14,7 +14,7 @@ class FullSizeTest : public ::testing::Test {
     ASSERT_TRUE(tuned.ok()) << tuned.status();
     tuned_ = *std::move(tuned);
     if (tuned_->info().code_path == "plain") GTEST_SKIP() << "This GPU has no tuned kernels.";
-    plain_ = OpenBackend("cuda", {.plain_kernels = true}).value();
+    plain_ = OpenBackend("cuda", {.code_path = CodePath::kPlain}).value();
   }
 
   // A race would show as bits that change from run to run.
