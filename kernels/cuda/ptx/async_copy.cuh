@@ -1,0 +1,43 @@
+// Copies from global to shared memory that pass by the registers. sm_80.
+
+#ifndef ATTND_KERNELS_CUDA_PTX_ASYNC_COPY_CUH_
+#define ATTND_KERNELS_CUDA_PTX_ASYNC_COPY_CUH_
+
+#include <cstdint>
+
+namespace attnd::cuda::ptx {
+
+// What one copy moves, and the alignment of both its ends.
+inline constexpr int kCopyBytes = 16;
+
+__device__ inline void CopyAsync(uint32_t shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared), "l"(global)
+               : "memory");
+}
+
+// Unless `real`, reads nothing and writes zeros.
+__device__ inline void CopyAsyncOrZero(uint32_t shared, const void* global, bool real) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(real ? kCopyBytes : 0)
+               : "memory");
+}
+
+// The same for one 32-bit word.
+__device__ inline void CopyWordAsyncOrZero(uint32_t shared, const void* global, bool real) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared), "l"(global),
+               "r"(real ? 4 : 0)
+               : "memory");
+}
+
+// Closes a group: this thread's copies since the last one, if any.
+__device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all this thread's groups but the latest kPending. Other threads need a barrier as well.
+template <int kPending = 0>
+__device__ void WaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace attnd::cuda::ptx
+
+#endif  // ATTND_KERNELS_CUDA_PTX_ASYNC_COPY_CUH_
