@@ -69,6 +69,7 @@ BlockRuns RunsOf(const Pattern& pattern, const Member& member, int32_t first_que
     case PolicyKind::kRanges:
       return RangeRuns(pattern.ranges, member, first_query, queries);
     case PolicyKind::kMap:
+    case PolicyKind::kPicks:
       return {.first = {0, member.sequence.key_blocks()}};
     case PolicyKind::kGrid:
       return {.first = BlocksTouching(pattern.grid.Reach(member.sequence, first_query, queries))};

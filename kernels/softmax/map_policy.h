@@ -9,8 +9,8 @@
 
 namespace attnd::softmax {
 
-// block_sparse and hierarchical: a bool map of [heads, query cells, key cells], where a cell is
-// `cell_tokens` long. Cells need not line up with blocks.
+// block_sparse, hierarchical and video_sparse: a bool map of [heads, query cells, key cells], where
+// a cell is `cell_tokens` long. Cells need not line up with blocks.
 struct MapPolicy {
   int32_t cell_tokens = kPageTokens;
   const uint8_t* map = nullptr;

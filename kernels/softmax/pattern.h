@@ -20,11 +20,12 @@
 
 #include "kernels/softmax/grid_policy.h"
 #include "kernels/softmax/map_policy.h"
+#include "kernels/softmax/pick_policy.h"
 #include "kernels/softmax/range_policy.h"
 
 namespace attnd::softmax {
 
-enum class PolicyKind : uint8_t { kRanges, kMap, kGrid };
+enum class PolicyKind : uint8_t { kRanges, kMap, kGrid, kPicks };
 
 // The policy of a launch. It is chosen at run time, so that a new one adds no kernel to the build.
 struct Pattern {
@@ -32,23 +33,27 @@ struct Pattern {
   RangePolicy ranges;
   MapPolicy map;
   GridPolicy grid;
+  PickPolicy picks;
 
   ATTND_HOST_DEVICE bool listed() const { return kind != PolicyKind::kRanges; }
 
   // Under a listed policy, this many queries in a row see the same keys.
   ATTND_HOST_DEVICE int32_t cell_tokens() const {
+    if (kind == PolicyKind::kPicks) return 1;
     return kind == PolicyKind::kGrid ? grid.cell_tokens : map.cell_tokens;
   }
 
   ATTND_HOST_DEVICE KeyMask Visible(const Sequence& sequence, int32_t head, int32_t query,
                                     int32_t block) const {
     if (kind == PolicyKind::kGrid) return grid.Visible(sequence, head, query, block);
+    if (kind == PolicyKind::kPicks) return picks.Visible(sequence, head, query, block);
     return listed() ? map.Visible(sequence, head, query, block)
                     : ranges.Visible(sequence, head, query, block);
   }
 
   ATTND_HOST_DEVICE KeyMask Filled(const Sequence& sequence, int32_t block) const {
     if (kind == PolicyKind::kGrid) return grid.Filled(sequence, block);
+    if (kind == PolicyKind::kPicks) return PickPolicy::Filled(sequence, block);
     return listed() ? map.Filled(sequence, block) : RangePolicy::Filled(sequence, block);
   }
 
@@ -58,6 +63,8 @@ struct Pattern {
     const int32_t shift = map.cell_tokens == 64 ? 6 : 7;
     if (kind == PolicyKind::kGrid) {
       f(grid);
+    } else if (kind == PolicyKind::kPicks) {
+      f(picks);
     } else if (map.cell_tokens != 1 << shift) {
       f(map);
     } else if (map.cell_sizes == nullptr) {

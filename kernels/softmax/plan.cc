@@ -109,7 +109,10 @@ Work Plan::Bind(Place place, std::byte* scratch) const {
   work.store.pages = Put(place, pages_);
   work.pattern.ranges.ranges = Put(place, ranges_);
   work.pattern.map.cell_sizes = work.pattern.grid.head_sizes = Put(place, policy_table_);
-  if (work.selects) work.pattern.map.map = reinterpret_cast<const uint8_t*>(scratch);
+  if (work.selects) {
+    work.pattern.map.map = reinterpret_cast<const uint8_t*>(scratch);
+    work.pattern.picks.picks = scratch;
+  }
   for (const Sequence& sequence : sequences_) {
     work.most_queries = std::max(work.most_queries, sequence.queries);
     work.most_keys = std::max(work.most_keys, sequence.keys);

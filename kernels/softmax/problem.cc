@@ -20,23 +20,49 @@ Logits LogitsOf(const Operator& op, const Geometry& geometry) {
   return {.reshaped = true, .inner = factor};
 }
 
+// Each of these sets up an operator's policy and its selection.
 void Configure(const Dense& op, Work& work) {
+  work.pattern.kind = PolicyKind::kRanges;
   work.pattern.ranges = {
       .causal = op.causal, .window = op.window.tokens, .sink_tokens = op.window.sink_tokens};
 }
 
-void Configure(const BlockSparse& op, Work& work) { work.pattern.map.cell_tokens = op.block_size; }
+void Configure(const BlockSparse& op, Work& work) {
+  work.pattern.kind = PolicyKind::kMap;
+  work.pattern.map.cell_tokens = op.block_size;
+}
 
 void Configure(const Hierarchical& op, Work& work) {
-  work.pattern.map.cell_tokens = op.block_size;
+  Configure(BlockSparse{op.block_size}, work);
   work.selects = true;
-  work.selection = {.keep_ratio = op.keep_ratio,
+  work.selection = {.selector = Selector::kHierarchical,
                     .cell_tokens = op.block_size,
                     .unit_tokens = work.store.paged ? kPageTokens : op.block_size,
+                    .keep_ratio = op.keep_ratio,
                     .frame_tokens = op.frame_tokens,
                     .keep_frames = op.keep_frames,
                     .sink_frames = op.sink_frames,
                     .near_frames = op.near_frames};
+}
+
+void Configure(const VideoSparse& op, Work& work) {
+  Configure(BlockSparse{op.block_size}, work);
+  work.selects = true;
+  work.selection = {.selector = Selector::kVideoSparse,
+                    .cell_tokens = op.block_size,
+                    .unit_tokens = op.block_size,
+                    .top_k = op.top_k};
+}
+
+void Configure(const Moba& op, Work& work) {
+  work.pattern.kind = PolicyKind::kPicks;
+  work.pattern.picks.chunk_tokens = op.chunk_tokens;
+  work.selects = true;
+  work.selection = {.selector = Selector::kMoba,
+                    .cell_tokens = op.chunk_tokens,
+                    .unit_tokens = op.chunk_tokens,
+                    .top_k = op.top_k,
+                    .threshold = op.threshold};
 }
 
 // The value for one of GridPolicy's axes, from a list that has only the last of them, or none.
@@ -46,6 +72,7 @@ int32_t OnAxis(const std::vector<int32_t>& values, int axis, int32_t otherwise) 
 }
 
 void Configure(const Neighborhood& op, Work& work) {
+  work.pattern.kind = PolicyKind::kGrid;
   GridPolicy& grid = work.pattern.grid;
   for (int axis = 0; axis < kGridAxes; ++axis) {
     grid.axes[axis] = {.length = OnAxis(op.grid, axis, axis == kGridAxes - 1 ? 0 : 1),
@@ -60,6 +87,7 @@ void Configure(const Neighborhood& op, Work& work) {
 }
 
 void Configure(const SlidingTile& op, Work& work) {
+  work.pattern.kind = PolicyKind::kGrid;
   GridPolicy& grid = work.pattern.grid;
   grid.cell_tokens = grid.text_start = op.tile_tokens;
   for (int axis = 0; axis < kGridAxes; ++axis) {
@@ -68,9 +96,6 @@ void Configure(const SlidingTile& op, Work& work) {
   }
   grid.text_end = grid.text_start + op.text_tokens;
 }
-
-template <typename Other>
-void Configure(const Other& /*op*/, Work& /*work*/) {}
 
 std::vector<int32_t> PolicyTableOf(const ForwardCall& call) {
   const auto* tiles = std::get_if<SlidingTile>(&call.op.kind);
@@ -91,18 +116,13 @@ Work CommonWork(const Call& call, const KeyStore& store) {
             .out = call.tensors.out,
             .lse = call.tensors.lse,
             .store = store};
-  std::visit([&](const auto& kind) { Configure(kind, work); }, call.op.kind);
+  std::visit(
+      [&](const auto& kind) {
+        // The recurrent operators have no policy, and are never part of a softmax call.
+        if constexpr (requires { Configure(kind, work); }) Configure(kind, work);
+      },
+      call.op.kind);
   return work;
-}
-
-PolicyKind PolicyOf(const Dense& /*op*/) { return PolicyKind::kRanges; }
-PolicyKind PolicyOf(const BlockSparse& /*op*/) { return PolicyKind::kMap; }
-PolicyKind PolicyOf(const Hierarchical& /*op*/) { return PolicyKind::kMap; }
-PolicyKind PolicyOf(const Neighborhood& /*op*/) { return PolicyKind::kGrid; }
-PolicyKind PolicyOf(const SlidingTile& /*op*/) { return PolicyKind::kGrid; }
-template <typename Other>
-PolicyKind PolicyOf(const Other& /*op*/) {
-  return PolicyKind::kRanges;
 }
 
 // Gives the member its policy and its place among the queries.
@@ -113,7 +133,7 @@ void Enrol(const Operator& op, Member member, Problem& problem) {
   problem.common.total_queries += sequence.queries;
   sequence.jump_at = SinkPages(op) * kPageTokens;
 
-  member.policy = std::visit([](const auto& kind) { return PolicyOf(kind); }, op.kind);
+  member.policy = problem.common.pattern.kind;
   if (const auto* frames = std::get_if<Hierarchical>(&op.kind)) {
     // The keys between the sinks and the window don't exist for this operator.
     const int32_t held = frames->window.tokens + frames->window.sink_tokens;

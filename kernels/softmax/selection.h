@@ -1,11 +1,13 @@
-// The sizes and scratch memory of one sequence's hierarchical selection, on the CPU or the GPU.
+// How an operator chooses its keys from their means, on the CPU or the GPU.
 //
-// Keys are scored in units: a page where pages keep their means, and else a whole cell of the map.
+// Keys are scored in units: a page where pages keep their means, and else a whole cell of the map,
+// which for moba is a chunk.
 
 #ifndef ATTND_KERNELS_SOFTMAX_SELECTION_H_
 #define ATTND_KERNELS_SOFTMAX_SELECTION_H_
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/geometry.h"
@@ -14,10 +16,21 @@
 
 namespace attnd::softmax {
 
+enum class Selector : uint8_t { kHierarchical, kVideoSparse, kMoba };
+
 struct Selection {
-  double keep_ratio = 0;
+  Selector selector = Selector::kHierarchical;
   int32_t cell_tokens = 0;
   int32_t unit_tokens = 0;
+
+  // video_sparse and moba.
+  int32_t top_k = 0;
+  double threshold = 0;
+  const int32_t* query_cell_sizes = nullptr;  // Null if every query cell is full.
+  const std::byte* gate = nullptr;            // Null for ones.
+
+  // hierarchical.
+  double keep_ratio = 0;
   int32_t frame_tokens = 0;
   int32_t keep_frames = 0;
   int32_t sink_frames = 0;
@@ -49,7 +62,8 @@ struct Selection {
   }
 
   // From Sequence::selection_offset: the mean keys, [kv_heads, units, mean_dim], unless the pages
-  // have them; then, for each head and query cell, the scores of its units and of its frames.
+  // have them. For hierarchical, each head and query cell then has the scores of its units and
+  // frames.
   ATTND_HOST_DEVICE int64_t MeanFloats(const Geometry& g, const Sequence& s, bool paged) const {
     return paged ? 0 : int64_t{g.kv_heads} * KeyUnits(s) * g.mean_dim();
   }

@@ -26,8 +26,8 @@ struct Sequence {
   // The first keys, which the call does not write: they can be read while it stores the others.
   int32_t settled_keys = 0;
 
-  int64_t pattern_offset = 0;    // Its first key range, or the first byte of its block map.
-  int64_t selection_offset = 0;  // Its bytes of scratch memory for hierarchical selection.
+  int64_t pattern_offset = 0;    // Its first key range, or the first byte of its map or picks.
+  int64_t selection_offset = 0;  // Its bytes of scratch memory for selection.
 
   ATTND_HOST_DEVICE int32_t key_blocks() const { return CeilDiv(keys, kPageTokens); }
   ATTND_HOST_DEVICE int32_t Stored(int32_t key) const { return key < jump_at ? key : key + jump; }

@@ -156,7 +156,7 @@ struct Work {
   Geometry geometry;
   Logits logits;
   Pattern pattern;
-  Selection selection;  // If `selects`, the pattern's map is yet to be made with this.
+  Selection selection;  // If `selects`, this is yet to make the pattern's map or picks.
   bool selects = false;
   Tiling tiling;
 
