@@ -3,22 +3,11 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <random>
 
 #include "kernels/convert.h"
 
 namespace attnd::kernel_test {
 namespace {
-
-std::vector<float> Normal(int64_t count, DType dtype, std::mt19937& random) {
-  std::vector<float> values(count);
-  std::normal_distribution<float> normal;
-  for (float& value : values) value = normal(random);
-  std::vector<std::byte> bytes(count * SizeOf(dtype));
-  FromFloats(values.data(), count, dtype, bytes.data());
-  ToFloats(dtype, bytes.data(), count, values.data());
-  return values;
-}
 
 SequenceLengths TotalBefore(const std::vector<SequenceLengths>& sequences, size_t end) {
   SequenceLengths total;
@@ -34,7 +23,18 @@ std::vector<float> Tokens(const std::vector<float>& tensor, int64_t width, int64
   return {tensor.begin() + first * width, tensor.begin() + (first + count) * width};
 }
 
-// The relative RMS error, or half the worst error over the largest value if that is more.
+}  // namespace
+
+std::vector<float> Normal(int64_t count, DType dtype, std::mt19937& random) {
+  std::vector<float> values(count);
+  std::normal_distribution<float> normal;
+  for (float& value : values) value = normal(random);
+  std::vector<std::byte> bytes(count * SizeOf(dtype));
+  FromFloats(values.data(), count, dtype, bytes.data());
+  ToFloats(dtype, bytes.data(), count, values.data());
+  return values;
+}
+
 double Error(const std::vector<float>& got, const std::vector<float>& want) {
   if (got.size() != want.size()) return INFINITY;
   double missed = 0, wanted = 0, worst = 0, largest = 0;
@@ -50,7 +50,15 @@ double Error(const std::vector<float>& got, const std::vector<float>& want) {
   return worst == 0 ? 0 : std::max(std::sqrt(missed / wanted), worst / largest / 2);
 }
 
-}  // namespace
+double Tolerance(DType dtype) {
+  return dtype == DType::kFloat32 ? 1e-4 : dtype == DType::kFloat16 ? 2e-3 : 1e-2;
+}
+
+bool SameBits(const std::vector<float>& a, const std::vector<float>& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](float x, float y) {
+    return std::bit_cast<uint32_t>(x) == std::bit_cast<uint32_t>(y);
+  });
+}
 
 Attention RandomAttention(const Operator& op, const Geometry& geometry,
                           const std::vector<SequenceLengths>& sequences, uint32_t seed) {
@@ -93,7 +101,7 @@ Result ShareOf(const Result& result, const Attention& attention, size_t sequence
 }
 
 ::testing::AssertionResult IsClose(const Result& got, const Result& want, DType dtype) {
-  const double limit = dtype == DType::kFloat32 ? 1e-4 : dtype == DType::kFloat16 ? 2e-3 : 1e-2;
+  const double limit = Tolerance(dtype);
   const double out = Error(got.out, want.out);
   const double lse = Error(got.lse, want.lse);
   return ::testing::AssertionResult(out <= limit && lse <= limit / 10)
@@ -101,12 +109,7 @@ Result ShareOf(const Result& result, const Attention& attention, size_t sequence
 }
 
 ::testing::AssertionResult HasSameBits(const Result& got, const Result& want) {
-  const auto same = [](const std::vector<float>& a, const std::vector<float>& b) {
-    return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](float x, float y) {
-      return std::bit_cast<uint32_t>(x) == std::bit_cast<uint32_t>(y);
-    });
-  };
-  return ::testing::AssertionResult(same(got.out, want.out) && same(got.lse, want.lse))
+  return ::testing::AssertionResult(SameBits(got.out, want.out) && SameBits(got.lse, want.lse))
          << "out differs by " << Error(got.out, want.out) << " and lse by "
          << Error(got.lse, want.lse);
 }

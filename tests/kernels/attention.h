@@ -4,12 +4,22 @@
 #define ATTND_TESTS_KERNELS_ATTENTION_H_
 
 #include <cstdint>
+#include <random>
 #include <vector>
 
 #include "gtest/gtest.h"
 #include "kernels/calls.h"
 
 namespace attnd::kernel_test {
+
+// Normal random values that `dtype` holds exactly.
+std::vector<float> Normal(int64_t count, DType dtype, std::mt19937& random);
+
+// The relative RMS error, or half the worst error over the largest value if that is more.
+double Error(const std::vector<float>& got, const std::vector<float>& want);
+// The Error that conformance allows in `out`.
+double Tolerance(DType dtype);
+bool SameBits(const std::vector<float>& a, const std::vector<float>& b);
 
 // A stateless call whose pointers are not used: its tensors are here, as floats.
 struct Attention {

@@ -3,75 +3,25 @@
 #include <algorithm>
 #include <random>
 
-#include "kernels/convert.h"
+#include "tests/kernels/arena.h"
 
 namespace attnd::kernel_test {
 namespace {
 
-constexpr uint8_t kNanByte = 0xff;
+PackedTensors WithQueries(const Attention& a, Arena& arena) {
+  const Geometry& g = a.call.geometry;
+  const int64_t rows = std::ssize(a.q) / g.key_dim;
+  return {.q = arena.Put(a.q, g.dtype),
+          .out = arena.Nans(rows * g.Bytes(1, g.value_dim)),
+          .lse = reinterpret_cast<float*>(arena.Nans(rows * 4))};
+}
 
-void ExpectOk(const absl::Status& status) { EXPECT_TRUE(status.ok()) << status; }
-
-// Device memory that lasts as long as this does. Each tensor is an allocation of its own exact
-// size, so that a memory checker sees any overrun.
-class Arena {
- public:
-  explicit Arena(Backend& backend) : backend_(backend) {}
-
-  std::byte* Nans(int64_t bytes) {
-    std::byte* memory =
-        held_.emplace_back(backend_.Allocate(MemoryKind::kDevice, bytes).value()).get();
-    ExpectOk(backend_.Fill(Lane::kCompute, memory, kNanByte, bytes));
-    return memory;
-  }
-
-  template <typename Byte>
-  std::byte* Put(const std::vector<Byte>& bytes) {
-    std::byte* memory = Nans(std::ssize(bytes));
-    CopyNow(memory, reinterpret_cast<const std::byte*>(bytes.data()), std::ssize(bytes));
-    return memory;
-  }
-
-  std::byte* Put(const std::vector<float>& values, DType dtype) {
-    std::vector<std::byte> bytes(values.size() * SizeOf(dtype));
-    FromFloats(values.data(), std::ssize(values), dtype, bytes.data());
-    return Put(bytes);
-  }
-
-  PackedTensors WithQueries(const Attention& a) {
-    const Geometry& g = a.call.geometry;
-    const int64_t rows = std::ssize(a.q) / g.key_dim;
-    return {.q = Put(a.q, g.dtype),
-            .out = Nans(rows * g.Bytes(1, g.value_dim)),
-            .lse = reinterpret_cast<float*>(Nans(rows * 4))};
-  }
-
-  Result Read(const Attention& a, const PackedTensors& tensors) {
-    const Geometry& g = a.call.geometry;
-    const int64_t rows = std::ssize(a.q) / g.key_dim;
-    return {Get(tensors.out, rows * g.value_dim, g.dtype),
-            Get(reinterpret_cast<std::byte*>(tensors.lse), rows, DType::kFloat32)};
-  }
-
- private:
-  void CopyNow(std::byte* to, const std::byte* from, int64_t bytes) {
-    const std::unique_ptr<Event> done = backend_.NewEvent().value();
-    ExpectOk(backend_.Copy(Lane::kCompute, to, from, bytes));
-    ExpectOk(backend_.Record(Lane::kCompute, *done));
-    ExpectOk(done->Wait());
-  }
-
-  std::vector<float> Get(const std::byte* memory, int64_t count, DType dtype) {
-    std::vector<std::byte> bytes(count * SizeOf(dtype));
-    CopyNow(bytes.data(), memory, std::ssize(bytes));
-    std::vector<float> values(count);
-    ToFloats(dtype, bytes.data(), count, values.data());
-    return values;
-  }
-
-  Backend& backend_;
-  std::vector<Memory> held_;
-};
+Result Read(const Attention& a, const PackedTensors& tensors, Arena& arena) {
+  const Geometry& g = a.call.geometry;
+  const int64_t rows = std::ssize(a.q) / g.key_dim;
+  return {arena.Get(tensors.out, rows * g.value_dim, g.dtype),
+          arena.Get(tensors.lse, rows, DType::kFloat32)};
+}
 
 // Gives the step each sequence's `new_tokens` keys and values that end at its `length`.
 void AddNewTokens(const Attention& a, Arena& arena, StepCall& step) {
@@ -96,12 +46,12 @@ Result RunForward(Backend& backend, const Attention& attention) {
   Arena arena(backend);
   ForwardCall call = attention.call;
   ExpectOk(backend.Admit(call));
-  call.tensors = arena.WithQueries(attention);
+  call.tensors = WithQueries(attention, arena);
   call.tensors.k = arena.Put(attention.k, call.geometry.dtype);
   call.tensors.v = arena.Put(attention.v, call.geometry.dtype);
   call.block_map = reinterpret_cast<const uint8_t*>(arena.Put(attention.block_map));
   ExpectOk(backend.Forward(call));
-  return arena.Read(attention, call.tensors);
+  return Read(attention, call.tensors, arena);
 }
 
 Result RunPaged(Backend& backend, const Attention& attention, const std::vector<float>& sink_k) {
@@ -147,11 +97,11 @@ Result RunPaged(Backend& backend, const Attention& attention, const std::vector<
   AddNewTokens(attention, arena, history);
   ExpectOk(backend.Step(history));
   ExpectOk(backend.Admit(step));
-  step.tensors = arena.WithQueries(attention);
+  step.tensors = WithQueries(attention, arena);
   AddNewTokens(attention, arena, step);
   if (!sink_k.empty()) step.sink_k = arena.Put(sink_k, call.geometry.dtype);
   ExpectOk(backend.Step(step));
-  return arena.Read(attention, step.tensors);
+  return Read(attention, step.tensors, arena);
 }
 
 }  // namespace attnd::kernel_test
