@@ -2,6 +2,7 @@
 include_guard(GLOBAL)
 
 set(ATTND_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO if there is an nvcc")
+set(ATTND_CUDA_ARCHITECTURES "80;90" CACHE STRING "GPUs to compile for, such as 80;90;100;120")
 set(ATTND_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 option(ATTND_BUILD_TESTS "Build the tests" ON)
 

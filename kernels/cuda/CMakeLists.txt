@@ -10,9 +10,19 @@ function(attnd_add_cuda name)
   target_sources(attnd_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-# The PTX lets a driver compile these for GPUs that are newer than Hopper.
+# The PTX of the oldest architecture lets a driver compile these for any newer GPU.
+set(architectures ${ATTND_CUDA_ARCHITECTURES})
+list(SORT architectures COMPARE NATURAL)
+list(GET architectures 0 oldest)
+list(TRANSFORM architectures REPLACE ".+" "arch=compute_\\0,code=sm_\\0" OUTPUT_VARIABLE codes)
+list(INSERT codes 1 "arch=compute_${oldest},code=compute_${oldest}")
+if(90 IN_LIST architectures)
+  set_source_files_properties(cuda_backend.cc TARGET_DIRECTORY attnd_kernels
+                              PROPERTIES COMPILE_DEFINITIONS ATTND_WITH_SM90)
+endif()
+
 attnd_add_cuda(attnd_cuda_any
-  CODES arch=compute_80,code=sm_80 arch=compute_80,code=compute_80 arch=compute_90,code=sm_90
+  CODES ${codes}
   SOURCES select/hierarchical.cu select/list_blocks.cu softmax/merge.cu softmax/plain.cu
           softmax/write_pages.cu)
 attnd_add_cuda(attnd_cuda_hopper

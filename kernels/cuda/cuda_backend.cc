@@ -16,6 +16,12 @@ constexpr int kOldestMajor = 8;
 constexpr int kHopperMajor = 9;
 constexpr int kLanes = 3;
 
+#ifdef ATTND_WITH_SM90
+constexpr bool kBuiltForHopper = true;
+#else
+constexpr bool kBuiltForHopper = false;
+#endif
+
 // CUDA keeps a current device for each thread, and would open a context on GPU 0 for a new one.
 absl::Status SelectGpu(int index) { return Check(cudaSetDevice(index), "selecting the GPU"); }
 
@@ -178,9 +184,9 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
     ATTND_ASSIGN_OR_RETURN(StreamHandle stream, MakeStream());
     lanes.push_back(std::move(stream));
   }
-  // Later GPUs run the code built for sm_80, which can't wait for the kernel before it.
+  // Code built for sm_80, which any later GPU may be running, can't wait for the kernel before it.
   const Chain chain{.stream = lanes[static_cast<int>(Lane::kCompute)].get(),
-                    .may_overlap = is_hopper};
+                    .may_overlap = is_hopper && kBuiltForHopper};
   ATTND_ASSIGN_OR_RETURN(LaunchQueue queue, LaunchQueue::Create(chain));
   ATTND_ASSIGN_OR_RETURN(Memory scratch,
                          AllocateMemory(MemoryKind::kDevice, options.scratch_bytes));

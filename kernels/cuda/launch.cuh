@@ -35,6 +35,11 @@ cudaError_t Launch(Chain& chain, void (*kernel)(Parameters...), const Grid& grid
         kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent);
     if (error != cudaSuccess) return error;
   }
+  if (constexpr size_t kWithoutAsking = 48 << 10; grid.shared_bytes > kWithoutAsking) {
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes));
+    if (error != cudaSuccess) return error;
+  }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;

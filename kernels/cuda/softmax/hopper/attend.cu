@@ -60,9 +60,7 @@ cudaError_t LaunchConfig(const Parameters& parameters, Chain& chain) {
   const softmax::Work& work = parameters.work;
   const Grid grid{dim3(std::min(work.tile_count, work.tiling.workers)), C::kThreads,
                   sizeof(Shared<C>)};
-  const cudaError_t error = cudaFuncSetAttribute(
-      AttendKernel<C>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<C>));
-  return error != cudaSuccess ? error : Launch(chain, AttendKernel<C>, grid, parameters);
+  return Launch(chain, AttendKernel<C>, grid, parameters);
 }
 
 template <typename T, int kDim>
