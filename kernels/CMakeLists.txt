@@ -22,7 +22,9 @@ add_library(attnd_kernels
   cpu/host.cc
   cpu/pages.cc
   cpu/select.cc
+  softmax/backward_problem.cc
   softmax/block_runs.cc
+  softmax/key_tiles.cc
   softmax/launches.cc
   softmax/plan.cc
   softmax/problem.cc)

@@ -24,13 +24,15 @@ endif()
 attnd_add_cuda(attnd_cuda_any
   CODES ${codes}
   SOURCES select/hierarchical.cu select/list_blocks.cu softmax/merge.cu softmax/plain.cu
-          softmax/write_pages.cu)
+          softmax/write_pages.cu
+          softmax/backward_passes.cu softmax/backward_plain.cu)
 attnd_add_cuda(attnd_cuda_hopper
   CODES arch=compute_90a,code=sm_90a
   SOURCES softmax/hopper/attend.cu)
 
 target_sources(attnd_kernels PRIVATE
   cuda_backend.cc handles.cc launch_queue.cc softmax/hopper/tensor_maps.cc softmax/runner.cc)
+target_sources(attnd_kernels PRIVATE softmax/backward_runner.cc)
 target_compile_definitions(attnd_kernels PRIVATE ATTND_WITH_CUDA)
 # The static runtime opens the driver only when asked, so the program starts where there is none.
 target_link_libraries(attnd_kernels PRIVATE CUDA::cudart_static)

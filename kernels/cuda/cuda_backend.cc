@@ -122,6 +122,10 @@ class CudaBackend final : public Backend {
     return parts_.softmax.Admit(softmax::ProblemOf(call));
   }
 
+  absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& call) const override {
+    return parts_.softmax.AdmitBackward(softmax::ProblemOf(call.forward));
+  }
+
   absl::Status Forward(const ForwardCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
     return Solve(softmax::ProblemOf(call));
@@ -133,6 +137,13 @@ class CudaBackend final : public Backend {
       ATTND_RETURN_IF_ERROR(SoftmaxRunner::Write(writes, parts_.queue));
     }
     return Solve(softmax::ProblemOf(call));
+  }
+
+  absl::Status Backward(const BackwardCall& call) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    absl::Status planned = parts_.softmax.SolveBackward(softmax::ProblemOf(call), parts_.queue);
+    ATTND_RETURN_IF_ERROR(parts_.queue.Flush());
+    return planned;
   }
 
  private:

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/softmax/block_runs.h"
+#include "kernels/softmax/key_tiles.h"
 
 namespace attnd::softmax {
 namespace {
@@ -83,7 +84,11 @@ bool Plan::Add(const Member& member) {
     sequence.pattern_offset = TakeScratch(MapBytes(sequence));
     sequence.selection_offset = TakeScratch(SelectionBytes(sequence));
   }
-  AddTiles(member, split);
+  if (backward()) {
+    AddKeyTiles(member);
+  } else {
+    AddTiles(member, split);
+  }
   return true;
 }
 
@@ -93,6 +98,8 @@ void Plan::Clear() {
   sequences_.clear();
   tiles_.clear();
   merges_.clear();
+  slices_.clear();
+  key_tiles_.clear();
   pages_.clear();
   ranges_.clear();
 }
@@ -120,6 +127,14 @@ Work Plan::Bind(Place place, std::byte* scratch) const {
   return work;
 }
 
+BackwardWork Plan::BindBackward(Place place, std::byte* scratch) const {
+  return {.forward = Bind(place, scratch),
+          .slices = Put(place, slices_),
+          .slice_count = static_cast<int32_t>(slices_.size()),
+          .tiles = Put(place, key_tiles_),
+          .tile_count = static_cast<int32_t>(key_tiles_.size())};
+}
+
 BlockRuns Plan::RunsAt(const Member& member, int32_t first_query) const {
   return RunsOf(work_.pattern, member, first_query,
                 std::min(work_.tiling.tile_tokens(), member.sequence.queries - first_query));
@@ -139,6 +154,7 @@ int32_t Plan::TypicalSteps(const Member& member) const {
 
 // Tiles run in waves of `workers`. Splits those of a last, partial wave so that it ends soonest.
 Plan::Split Plan::SplitOf(const Member& member) const {
+  if (backward()) return {};
   const Tiling& tiling = work_.tiling;
   const int64_t tiles = int64_t{work_.geometry.query_heads / tiling.packed_heads} *
                         CeilDiv(member.sequence.queries, tiling.tile_tokens());
@@ -172,8 +188,15 @@ Footprint Plan::Grown(Footprint footprint, const Member& member, const Split& sp
   footprint.tables += BytesOf<Sequence>(1) + BytesOf<int32_t>(split.tail) +
                       BytesOf<Tile>(split.tiles + split.tail * (split.parts - 1)) +
                       BytesOf<int64_t>(pages) + BytesOf<KeyRange>(std::ssize(member.ranges));
-  footprint.scratch += ScratchBytes(split.tiles, ListBytes(member)) +
-                       split.tail * PartialBytes(sequence, split.parts);
+  if (backward()) {
+    footprint.tables += KeyTiles::TableBytes(work_, sequence);
+    if (work_.pattern.listed() && footprint.tables <= limit_.tables) {
+      footprint.scratch += KeyListBytes(KeyTiles(work_, member).ListWords());
+    }
+  } else {
+    footprint.scratch += ScratchBytes(split.tiles, ListBytes(member)) +
+                         split.tail * PartialBytes(sequence, split.parts);
+  }
   if (work_.selects) footprint.scratch += MapBytes(sequence) + SelectionBytes(sequence);
   return footprint;
 }
@@ -250,6 +273,16 @@ void Plan::AddTiles(const Member& member, const Split& split) {
       tiles_.push_back(tile);
     }
   }
+}
+
+int64_t Plan::KeyListBytes(int64_t words) const {
+  return ScratchBytes(work_.geometry.query_heads, BytesOf<SliceVisit>(words));
+}
+
+void Plan::AddKeyTiles(const Member& member) {
+  const KeyTiles tiles(work_, member);
+  tiles.Append(static_cast<int32_t>(sequences_.size() - 1),
+               TakeScratch(KeyListBytes(tiles.ListWords())), slices_, key_tiles_);
 }
 
 }  // namespace attnd::softmax

@@ -11,6 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "kernels/softmax/backward_work.h"
 #include "kernels/softmax/problem.h"
 #include "kernels/softmax/work.h"
 
@@ -44,6 +45,8 @@ class Plan {
   // `place` puts a table where the kernels can read it, and returns that address.
   using Place = absl::FunctionRef<const void*(const void* table, int64_t bytes)>;
   Work Bind(Place place, std::byte* scratch) const;
+  // The same for a backward tiling, less the gradients and the workspace.
+  BackwardWork BindBackward(Place place, std::byte* scratch) const;
 
  private:
   // The last `tail` of a sequence's tiles are each split into `parts`.
@@ -53,6 +56,7 @@ class Plan {
     int32_t parts = 1;
   };
 
+  bool backward() const { return work_.tiling.key_blocks > 0; }
   BlockRuns RunsAt(const Member& member, int32_t first_query) const;
   int32_t TypicalSteps(const Member& member) const;
   Split SplitOf(const Member& member) const;
@@ -64,6 +68,8 @@ class Plan {
   int64_t PartialBytes(const Sequence& sequence, int32_t parts) const;
   int64_t TakeScratch(int64_t bytes);
   void AddTiles(const Member& member, const Split& split);
+  int64_t KeyListBytes(int64_t words) const;
+  void AddKeyTiles(const Member& member);
 
   Work work_;
   absl::Span<const int32_t> policy_table_;
@@ -73,6 +79,8 @@ class Plan {
   std::vector<Sequence> sequences_;
   std::vector<Tile> tiles_;
   std::vector<int32_t> merges_;
+  std::vector<Slice> slices_;
+  std::vector<KeyTile> key_tiles_;
   std::vector<int64_t> pages_;
   std::vector<KeyRange> ranges_;
 };

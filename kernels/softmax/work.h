@@ -31,6 +31,9 @@ struct Tiling {
   int32_t workers = 1;
   // A tile is not split into more parts than this many steps each would take.
   int32_t steps_in_part = 8;
+  // If not zero, the launch is a backward one, whose tiles are this many blocks of keys. Of the
+  // above it heeds only `workers`.
+  int32_t key_blocks = 0;
 
   ATTND_HOST_DEVICE int32_t slice_tokens() const { return kSliceRows / packed_heads; }
   ATTND_HOST_DEVICE int32_t tile_tokens() const { return slices * slice_tokens(); }
@@ -92,6 +95,7 @@ struct BlockRun {
   int32_t end = 0;
 
   ATTND_HOST_DEVICE int32_t size() const { return end - start; }
+  ATTND_HOST_DEVICE bool Holds(int32_t block) const { return block >= start && block < end; }
 };
 
 // The blocks that a tile visits. Under a listed policy, `first` has those that it may.
@@ -104,7 +108,7 @@ struct BlockRuns {
   ATTND_HOST_DEVICE Visit operator[](int32_t index) const {
     const int32_t block =
         index < first.size() ? first.start + index : second.start + index - first.size();
-    return Visit::ByAll(block, block >= whole.start && block < whole.end);
+    return Visit::ByAll(block, whole.Holds(block));
   }
 };
 

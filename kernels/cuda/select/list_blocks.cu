@@ -1,9 +1,11 @@
-// Lists the blocks of keys that each tile sees, in rising order. A warp takes a tile, and each lane
-// asks the policy about every 32nd block.
+// Lists, in rising order, the blocks of keys that each tile sees, or for a backward launch the
+// slices that see each tile in each head. A warp makes one list, and each lane asks the policy
+// about every 32nd candidate.
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/cuda/softmax/backward_kernels.h"
 
 namespace attnd::cuda {
 namespace {
@@ -12,31 +14,30 @@ using ptx::kWarpThreads;
 
 constexpr int kWarps = 2;
 
-template <typename Policy>
-__device__ void ListTile(const softmax::Work& work, const Policy& policy,
-                         const softmax::Sequence& sequence, const softmax::Tile& tile) {
+// Keeps each cover(candidate) that is seen.
+template <typename Policy, typename Visit, typename Cover>
+__device__ void List(softmax::BlockRun candidates, Cover cover, Visit* list, int32_t* size) {
   constexpr int kInFlight = requires { Policy::kBranchFree; }
   ? 8 : 1;
   const int lane = ptx::LaneIndex();
-  const int blocks = tile.runs.first.end;
+  const int end = candidates.end;
   int count = 0;
 #pragma unroll 1
-  for (int first = tile.runs.first.start; first < blocks; first += kInFlight * kWarpThreads) {
-    softmax::Visit visits[kInFlight];
+  for (int first = candidates.start; first < end; first += kInFlight * kWarpThreads) {
+    Visit visits[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      visits[i] =
-          work.Cover(policy, sequence, tile, min(first + i * kWarpThreads + lane, blocks - 1));
+      visits[i] = cover(min(first + i * kWarpThreads + lane, end - 1));
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const bool seen = visits[i].seen() && first + i * kWarpThreads + lane < blocks;
+      const bool seen = visits[i].seen() && first + i * kWarpThreads + lane < end;
       const uint32_t lanes = __ballot_sync(ptx::kAllLanes, seen);
-      if (seen) work.List(tile)[count + ptx::CountLanesBelow(lanes)] = visits[i];
+      if (seen) list[count + ptx::CountLanesBelow(lanes)] = visits[i];
       count += __popc(lanes);
     }
   }
-  if (lane == 0) *work.ListCount(tile) = count;
+  if (lane == 0) *size = count;
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpThreads)
@@ -46,8 +47,25 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
   const softmax::Sequence sequence = work.sequences[tile.sequence];
   AwaitEarlierKernels();
   if (index >= work.tile_count || tile.part != 0) return;  // A tile's parts share one list.
-  work.pattern.WithListedPolicy(
-      [&](const auto& policy) { ListTile(work, policy, sequence, tile); });
+  work.pattern.WithListedPolicy([&]<typename Policy>(const Policy& policy) {
+    const auto cover = [&](int block) { return work.Cover(policy, sequence, tile, block); };
+    List<Policy>(tile.runs.first, cover, work.List(tile), work.ListCount(tile));
+  });
+}
+
+__global__ void __launch_bounds__(kWarps* kWarpThreads)
+    ListSlicesKernel(const __grid_constant__ softmax::BackwardWork work) {
+  const int index = blockIdx.x * kWarps + ptx::WarpIndex();
+  const softmax::KeyTile tile = work.tiles[min(index, work.tile_count - 1)];
+  const softmax::Sequence sequence = work.forward.sequences[tile.sequence];
+  const int member = blockIdx.y;
+  const int head = tile.kv_head * gridDim.y + member;
+  AwaitEarlierKernels();
+  if (index >= work.tile_count) return;
+  work.forward.pattern.WithListedPolicy([&]<typename Policy>(const Policy& policy) {
+    const auto cover = [&](int slice) { return work.Cover(policy, sequence, tile, head, slice); };
+    List<Policy>(tile.slices, cover, work.List(tile, member), work.ListCount(tile, member));
+  });
 }
 
 }  // namespace
@@ -55,6 +73,12 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
 cudaError_t ListBlocks(const softmax::Work& work, Chain& chain) {
   const Grid grid{dim3(CeilDiv(work.tile_count, kWarps)), kWarps * kWarpThreads};
   return Launch(chain, ListBlocksKernel, grid, work);
+}
+
+cudaError_t ListSlices(const softmax::BackwardWork& work, Chain& chain) {
+  const Grid grid{dim3(CeilDiv(work.tile_count, kWarps), work.forward.geometry.group()),
+                  kWarps * kWarpThreads};
+  return Launch(chain, ListSlicesKernel, grid, work);
 }
 
 }  // namespace attnd::cuda

@@ -8,12 +8,6 @@
 #include "kernels/status_macros.h"
 
 namespace attnd::cuda {
-namespace {
-
-// The room that the counter of claimed tiles takes beside a plan's tables.
-constexpr int64_t kCounterBytes = softmax::kTableAlignment;
-
-}  // namespace
 
 absl::Status SoftmaxRunner::Admit(const softmax::Problem& problem) const {
   return softmax::Admit(problem, std::bind_front(&SoftmaxRunner::TilingOf, this), limit());

@@ -6,8 +6,10 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "kernels/cuda/launch_queue.h"
+#include "kernels/softmax/backward_problem.h"
 #include "kernels/softmax/plan.h"
 #include "kernels/softmax/problem.h"
 
@@ -23,11 +25,22 @@ class SoftmaxRunner {
   static absl::Status Write(const softmax::Writes& writes, LaunchQueue& queue);
   absl::Status Solve(const softmax::Problem& problem, LaunchQueue& queue) const;
 
+  // Admits the problem's gradients, and returns the bytes of their workspace.
+  absl::StatusOr<int64_t> AdmitBackward(const softmax::Problem& problem) const;
+  absl::Status SolveBackward(const softmax::BackwardProblem& problem, LaunchQueue& queue) const;
+
  private:
+  // The room that the counter of claimed tiles takes beside a plan's tables.
+  static constexpr int64_t kCounterBytes = softmax::kTableAlignment;
+
   bool IsTuned(const softmax::Work& work) const;
   softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Footprint limit() const;
   absl::Status Launch(const softmax::Plan& plan, LaunchQueue& queue) const;
+  softmax::Tiling BackwardTilingOf(const softmax::Problem& problem,
+                                   const softmax::Member& member) const;
+  absl::Status LaunchBackward(const softmax::BackwardProblem& problem, const softmax::Plan& plan,
+                              LaunchQueue& queue) const;
 
   bool use_hopper_;
   int32_t multiprocessors_;

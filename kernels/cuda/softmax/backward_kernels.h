@@ -1,0 +1,28 @@
+// The passes of a softmax backward launch, as the host sees them. kernels/softmax/backward_work.h
+// says what each does, and kernels/cuda/kernels.h how they are called.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_BACKWARD_KERNELS_H_
+#define ATTND_KERNELS_CUDA_SOFTMAX_BACKWARD_KERNELS_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "kernels/cuda/chain.h"
+#include "kernels/softmax/backward_work.h"
+
+namespace attnd::cuda {
+
+// Before the main loop. The second is for a listed pattern that has tiles.
+cudaError_t PrepareBackward(const softmax::BackwardWork& work, Chain& chain);
+cudaError_t ListSlices(const softmax::BackwardWork& work, Chain& chain);
+
+// The main loops, for work that has tiles.
+cudaError_t BackwardPlain(const softmax::BackwardWork& work, Chain& chain);
+
+// After it.
+cudaError_t FinishBackward(const softmax::BackwardWork& work, Chain& chain);
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_BACKWARD_KERNELS_H_
