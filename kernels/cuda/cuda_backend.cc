@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launch_queue.h"
+#include "kernels/cuda/softmax/band/runner.h"
 #include "kernels/cuda/softmax/runner.h"
 #include "kernels/status_macros.h"
 
@@ -116,6 +117,7 @@ class CudaBackend final : public Backend {
   }
 
   absl::Status Admit(const ForwardCall& call) const override {
+    if (IsBand(call)) return absl::OkStatus();
     return parts_.softmax.Admit(softmax::ProblemOf(call));
   }
   absl::Status Admit(const StepCall& call) const override {
@@ -123,11 +125,13 @@ class CudaBackend final : public Backend {
   }
 
   absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& call) const override {
+    if (IsBand(call)) return 0;
     return parts_.softmax.AdmitBackward(softmax::ProblemOf(call.forward));
   }
 
   absl::Status Forward(const ForwardCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
+    if (IsBand(call)) return SolveBand(call);
     return Solve(softmax::ProblemOf(call));
   }
 
@@ -141,6 +145,7 @@ class CudaBackend final : public Backend {
 
   absl::Status Backward(const BackwardCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
+    if (IsBand(call)) return SolveBand(call);
     absl::Status planned = parts_.softmax.SolveBackward(softmax::ProblemOf(call), parts_.queue);
     ATTND_RETURN_IF_ERROR(parts_.queue.Flush());
     return planned;
@@ -151,6 +156,17 @@ class CudaBackend final : public Backend {
 
   cudaStream_t StreamOf(Lane lane) const { return parts_.lanes[static_cast<int>(lane)].get(); }
 
+  template <typename Call>
+  bool IsBand(const Call& call) const {
+    return parts_.softmax.path() != CodePath::kPlain && band::Serves(call);
+  }
+
+  template <typename Call>
+  absl::Status SolveBand(const Call& call) {
+    ATTND_RETURN_IF_ERROR(band::Solve(call, parts_.queue));
+    return parts_.queue.Flush();
+  }
+
   // Flushes even after a refusal, so that the next call does not inherit this one's launches.
   absl::Status Solve(const softmax::Problem& problem) {
     absl::Status planned = parts_.softmax.Solve(problem, parts_.queue);
@@ -160,6 +176,11 @@ class CudaBackend final : public Backend {
 
   Parts parts_;
 };
+
+const char* NameOf(CodePath path) {
+  if (path == CodePath::kBest) return "hopper";
+  return path == CodePath::kPortable ? "portable" : "plain";
+}
 
 absl::StatusOr<cudaDeviceProp> FindGpu(int index) {
   int count = 0;
@@ -188,7 +209,8 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
   ATTND_ASSIGN_OR_RETURN(const cudaDeviceProp gpu, FindGpu(index));
   ATTND_RETURN_IF_ERROR(SelectGpu(index));
   const bool is_hopper = gpu.major == kHopperMajor;
-  const bool use_hopper = is_hopper && options.code_path == CodePath::kBest;
+  const CodePath path =
+      options.code_path == CodePath::kBest && !is_hopper ? CodePath::kPortable : options.code_path;
 
   std::vector<StreamHandle> lanes;
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -201,13 +223,13 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
   ATTND_ASSIGN_OR_RETURN(LaunchQueue queue, LaunchQueue::Create(chain));
   ATTND_ASSIGN_OR_RETURN(Memory scratch,
                          AllocateMemory(MemoryKind::kDevice, options.scratch_bytes));
-  const SoftmaxRunner softmax(use_hopper, gpu.multiProcessorCount,
+  const SoftmaxRunner softmax(path, gpu.multiProcessorCount,
                               absl::MakeSpan(scratch.get(), options.scratch_bytes));
   return std::make_unique<CudaBackend>(
       CudaBackend::Parts{.index = index,
                          .info = {.device = absl::StrCat("cuda:", index),
                                   .name = gpu.name,
-                                  .code_path = use_hopper ? "hopper" : "plain",
+                                  .code_path = NameOf(path),
                                   .is_gpu = true},
                          .lanes = std::move(lanes),
                          .scratch = std::move(scratch),

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/chain.h"
+#include "kernels/cuda/softmax/band/work.h"
 #include "kernels/softmax/page_write.h"
 #include "kernels/softmax/work.h"
 
@@ -25,7 +26,13 @@ cudaError_t ListBlocks(const softmax::Work& work, Chain& chain);
 cudaError_t AttendPlain(const softmax::Work& work, Chain& chain);
 // The work has a tiling from hopper::ChooseTiling. `tiles_claimed` points to a zero.
 cudaError_t AttendHopper(const softmax::Work& work, int32_t* tiles_claimed, Chain& chain);
+// The work has a tiling from portable::ChooseTiling.
+cudaError_t AttendPortable(const softmax::Work& work, Chain& chain);
 cudaError_t Merge(const softmax::Work& work, Chain& chain);
+
+// Narrow neighborhoods, each pass in one kernel.
+cudaError_t AttendBand(const band::Work& work, Chain& chain);
+cudaError_t BackwardBand(const band::Work& work, Chain& chain);
 
 }  // namespace attnd::cuda
 

@@ -19,6 +19,7 @@ cudaError_t ListSlices(const softmax::BackwardWork& work, Chain& chain);
 
 // The main loops, for work that has tiles.
 cudaError_t BackwardPlain(const softmax::BackwardWork& work, Chain& chain);
+cudaError_t BackwardPortable(const softmax::BackwardWork& work, Chain& chain);
 
 // After it.
 cudaError_t FinishBackward(const softmax::BackwardWork& work, Chain& chain);

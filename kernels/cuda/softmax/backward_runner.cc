@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/softmax/backward_kernels.h"
+#include "kernels/cuda/softmax/portable/shapes.h"
 #include "kernels/cuda/softmax/runner.h"
 #include "kernels/softmax/launches.h"
 #include "kernels/status_macros.h"
@@ -39,8 +40,12 @@ absl::Status SoftmaxRunner::SolveBackward(const softmax::BackwardProblem& proble
       [&](const softmax::Plan& plan) { return LaunchBackward(problem, plan, queue); });
 }
 
-softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& /*problem*/,
+softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& problem,
                                                 const softmax::Member& /*member*/) const {
+  if (PathOf(problem.common) == CodePath::kPortable) {
+    return {.workers = multiprocessors_,
+            .key_blocks = portable::BackwardKeyBlocks(problem.common.geometry.key_dim)};
+  }
   return {.workers = multiprocessors_, .key_blocks = 2};
 }
 
@@ -54,7 +59,11 @@ absl::Status SoftmaxRunner::LaunchBackward(const softmax::BackwardProblem& probl
   if (work.tile_count > 0) {
     if (work.forward.selects) queue.Add(std::bind_front(Select, work.forward));
     if (work.forward.pattern.listed()) queue.Add(std::bind_front(ListSlices, work));
-    queue.Add(std::bind_front(BackwardPlain, work));
+    if (PathOf(work.forward) == CodePath::kPortable) {
+      queue.Add(std::bind_front(BackwardPortable, work));
+    } else {
+      queue.Add(std::bind_front(BackwardPlain, work));
+    }
   }
   queue.Add(std::bind_front(FinishBackward, work));
   return absl::OkStatus();

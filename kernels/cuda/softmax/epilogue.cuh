@@ -10,17 +10,13 @@
 
 namespace attnd::cuda {
 
+// Writes `scale` times the row, rounded.
 template <typename T, int kCount>
-__device__ void WriteResult(const softmax::Work& work, int64_t index, bool real,
-                            const float (&out)[kCount], const OnlineSoftmax& softmax, int row) {
-  constexpr int kDim = 2 * kCount;
+__device__ void WriteRow(T* to, bool real, const float (&out)[kCount], int row, float scale) {
   const int lane = ptx::LaneIndex() % kQuadLanes;
   const bool odd = lane % 2 != 0;
-  const float sum = softmax.Sum(row);
-  const float scale = sum == 0 ? 0 : ptx::Reciprocal(sum);
-
   // Neighbours trade pairs, so that each has four columns and a quad writes a whole 32-byte sector.
-  T* to = reinterpret_cast<T*>(work.out) + index * kDim + (odd ? 8 : 0) + lane / 2 * 4;
+  to += (odd ? 8 : 0) + lane / 2 * 4;
 #pragma unroll
   for (int i = 2 * row; i < kCount; i += 8) {
     const uint32_t first = PackPair<T>(out[i] * scale, out[i + 1] * scale);
@@ -30,7 +26,16 @@ __device__ void WriteResult(const softmax::Work& work, int64_t index, bool real,
       *reinterpret_cast<uint2*>(to + i / 8 * 16) = {odd ? traded : first, odd ? second : traded};
     }
   }
-  if (real && lane == 0 && work.lse != nullptr) {
+}
+
+template <typename T, int kCount>
+__device__ void WriteResult(const softmax::Work& work, int64_t index, bool real,
+                            const float (&out)[kCount], const OnlineSoftmax& softmax, int row) {
+  constexpr int kDim = 2 * kCount;
+  const float sum = softmax.Sum(row);
+  WriteRow(reinterpret_cast<T*>(work.out) + index * kDim, real, out, row,
+           sum == 0 ? 0 : ptx::Reciprocal(sum));
+  if (real && ptx::LaneIndex() % kQuadLanes == 0 && work.lse != nullptr) {
     work.lse[index] = softmax.max(row) * work.logits.factor + logf(sum);
   }
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/softmax/hopper/shapes.h"
+#include "kernels/cuda/softmax/portable/shapes.h"
 #include "kernels/softmax/launches.h"
 #include "kernels/status_macros.h"
 
@@ -33,8 +34,8 @@ absl::Status SoftmaxRunner::Solve(const softmax::Problem& problem, LaunchQueue& 
                               [&](const softmax::Plan& plan) { return Launch(plan, queue); });
 }
 
-bool SoftmaxRunner::IsTuned(const softmax::Work& work) const {
-  return use_hopper_ && hopper::Serves(work.geometry, work.logits);
+CodePath SoftmaxRunner::PathOf(const softmax::Work& work) const {
+  return hopper::Serves(work.geometry, work.logits) ? path_ : CodePath::kPlain;
 }
 
 softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
@@ -42,8 +43,11 @@ softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
   const Geometry& geometry = problem.common.geometry;
   softmax::Pattern pattern = problem.common.pattern;
   pattern.kind = member.policy;
-  if (IsTuned(problem.common)) {
+  if (PathOf(problem.common) == CodePath::kBest) {
     return hopper::ChooseTiling(geometry, pattern, member.sequence.queries, multiprocessors_);
+  }
+  if (PathOf(problem.common) == CodePath::kPortable) {
+    return portable::ChooseTiling(geometry, pattern, member.sequence.queries, multiprocessors_);
   }
   return {.packed_heads = pattern.listed() ? 1 : softmax::MostPackedHeads(geometry),
           .workers = multiprocessors_};
@@ -60,10 +64,12 @@ absl::Status SoftmaxRunner::Launch(const softmax::Plan& plan, LaunchQueue& queue
 
   if (work.selects) queue.Add(std::bind_front(Select, work));
   if (work.pattern.listed()) queue.Add(std::bind_front(ListBlocks, work));
-  if (IsTuned(work)) {
+  if (PathOf(work) == CodePath::kBest) {
     constexpr int32_t kZero = 0;
     auto* counter = static_cast<int32_t*>(queue.Place(&kZero, sizeof(kZero)));
     queue.Add(std::bind_front(AttendHopper, work, counter));
+  } else if (PathOf(work) == CodePath::kPortable) {
+    queue.Add(std::bind_front(AttendPortable, work));
   } else {
     queue.Add(std::bind_front(AttendPlain, work));
   }

@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "kernels/backend.h"
 #include "kernels/cuda/launch_queue.h"
 #include "kernels/softmax/backward_problem.h"
 #include "kernels/softmax/plan.h"
@@ -17,8 +18,11 @@ namespace attnd::cuda {
 
 class SoftmaxRunner {
  public:
-  SoftmaxRunner(bool use_hopper, int32_t multiprocessors, absl::Span<std::byte> scratch)
-      : use_hopper_(use_hopper), multiprocessors_(multiprocessors), scratch_(scratch) {}
+  // CodePath::kBest stands for Hopper's kernels.
+  SoftmaxRunner(CodePath path, int32_t multiprocessors, absl::Span<std::byte> scratch)
+      : path_(path), multiprocessors_(multiprocessors), scratch_(scratch) {}
+
+  CodePath path() const { return path_; }
 
   absl::Status Admit(const softmax::Problem& problem) const;
 
@@ -33,7 +37,7 @@ class SoftmaxRunner {
   // The room that the counter of claimed tiles takes beside a plan's tables.
   static constexpr int64_t kCounterBytes = softmax::kTableAlignment;
 
-  bool IsTuned(const softmax::Work& work) const;
+  CodePath PathOf(const softmax::Work& work) const;
   softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Footprint limit() const;
   absl::Status Launch(const softmax::Plan& plan, LaunchQueue& queue) const;
@@ -42,7 +46,7 @@ class SoftmaxRunner {
   absl::Status LaunchBackward(const softmax::BackwardProblem& problem, const softmax::Plan& plan,
                               LaunchQueue& queue) const;
 
-  bool use_hopper_;
+  CodePath path_;
   int32_t multiprocessors_;
   absl::Span<std::byte> scratch_;
 };

@@ -1,0 +1,235 @@
+// Softmax attention with mma.sync and cp.async, for bf16 and fp16 at dims 64, 128 and 256. For each
+// block of 64 keys:
+//
+//   S = Q K'      P = exp(factor (S - max))      O = decay O + P V
+//
+// A thread block takes one tile, of one or two slices; shapes.h chooses. Its four warps each
+// compute a quarter of the rows, and all of them load. Shared memory holds the queries and one
+// block: the values arrive while S is computed, and the next keys while O is.
+//
+// The operator is run-time data. Its blocks are looked up many at a time, a thread to each, and at
+// an edge each lane asks the policy about one row.
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/softmax/epilogue.cuh"
+#include "kernels/cuda/softmax/online_softmax.cuh"
+#include "kernels/cuda/softmax/portable/matrix.cuh"
+#include "kernels/cuda/softmax/portable/shapes.h"
+
+namespace attnd::cuda {
+namespace portable {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * ptx::kWarpThreads;
+constexpr int kStepsLookedUp = 48;
+
+struct alignas(16) Step {
+  const std::byte* keys;
+  const std::byte* values;
+  softmax::KeyMask filled;
+  softmax::Visit visit;
+  int32_t stride;
+};
+
+template <int kDim, int kSlices>
+struct Shared {
+  Matrix<kSlices * softmax::kSliceRows, kDim> q;
+  Matrix<kPageTokens, kDim> k;
+  Matrix<kPageTokens, kDim> v;
+  Step steps[kStepsLookedUp];
+  // These would take up registers.
+  softmax::Tile tile;
+  softmax::Sequence sequence;
+  softmax::BlockRun visits;
+  softmax::Row rows[kSlices * softmax::kSliceRows];
+};
+
+template <typename T, int kDim, int kSlices>
+class Attender {
+ public:
+  __device__ Attender(const softmax::Work& work, Shared<kDim, kSlices>& shared)
+      : work_(work), shared_(shared), first_row_(ptx::WarpIndex() * kWarpRows) {}
+
+  __device__ void Run() {
+    FetchQueries();
+    Clear(out_);
+    for (int first = shared_.visits.start; first < shared_.visits.end; first += kStepsLookedUp) {
+      const int count = min(kStepsLookedUp, shared_.visits.end - first);
+      LookUp(first, count);
+      FetchKeys(shared_.steps[0]);
+#pragma unroll 1
+      for (int index = 0; index < count; ++index) Attend(index, count);
+    }
+    ptx::WaitCopies();
+    Finish();
+  }
+
+ private:
+  static constexpr int kBands = kSlices;
+  static constexpr int kWarpRows = kBands * kSide;
+
+  __device__ const softmax::Row& RowAt(int row) const { return shared_.rows[first_row_ + row]; }
+
+  // Which of the warp's rows is one of this thread's two in a band.
+  __device__ static int RowIn(int band, int row) { return band * kSide + PlaceOfSum(2 * row).row; }
+
+  __device__ void FetchQueries() {
+    constexpr int kRowCopies = kDim / kCopyElements;
+    const int column = ptx::LaneIndex() % kRowCopies * kCopyElements;
+#pragma unroll 1
+    for (int row = ptx::LaneIndex() / kRowCopies; row < kWarpRows;
+         row += ptx::kWarpThreads / kRowCopies) {
+      const int64_t index = work_.IndexOf(shared_.sequence, RowAt(row));
+      ptx::CopyAsyncOrZero(shared_.q.Address(first_row_, column, {row, 0}),
+                           work_.q + (index * kDim + column) * sizeof(T), RowAt(row).real);
+    }
+  }
+
+  __device__ void LookUp(int first, int count) {
+    __syncthreads();
+    if (threadIdx.x < count) {
+      const softmax::Sequence& sequence = shared_.sequence;
+      const Geometry& g = work_.geometry;
+      const softmax::Visit visit = work_.VisitAt(shared_.tile, first + threadIdx.x);
+      const int head = shared_.tile.head / g.group();
+      const int key = visit.block() * kPageTokens;
+      const softmax::Rows keys = work_.store.Keys(g, sequence, head, key);
+      shared_.steps[threadIdx.x] = {.keys = keys.first,
+                                    .values = work_.store.Values(g, sequence, head, key).first,
+                                    .filled = work_.pattern.Filled(sequence, visit.block()),
+                                    .visit = visit,
+                                    .stride = static_cast<int32_t>(keys.stride)};
+    }
+    __syncthreads();
+  }
+
+  __device__ void FetchKeys(const Step& step) {
+    shared_.k.template Fetch<kThreads>({step.keys, step.stride}, step.filled);
+    ptx::CommitCopies();
+  }
+
+  // Slots that hold no key become zeros, since a weight of zero does not stop a NaN.
+  __device__ void FetchValues(const Step& step) {
+    shared_.v.template Fetch<kThreads>({step.values, step.stride}, step.filled);
+    ptx::CommitCopies();
+  }
+
+  // Each barrier says both that one buffer is full and that the other is free.
+  __device__ void Attend(int index, int count) {
+    const Step& step = shared_.steps[index];
+    ptx::WaitCopies();
+    __syncthreads();
+    FetchValues(step);
+
+    const bool whole = step.visit.WholeFor(first_row_ / softmax::kSliceRows);
+    softmax::KeyMask visible = 0;
+    if (!whole) [[unlikely]]
+      visible = Visible(step.visit.block());
+    float scores[kBands][kBlockScores];
+    MultiplyRows<T>(scores, shared_.q, first_row_, shared_.k, 0);
+
+    ptx::WaitCopies();
+    __syncthreads();
+    if (index + 1 < count) FetchKeys(shared_.steps[index + 1]);
+
+    if (!whole || work_.logits.reshaped) [[unlikely]]
+      Adjust(scores, whole, visible);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      softmax_[band].Weigh(scores[band], out_[band], work_.logits.factor);
+    }
+    AddWeightedRows<T>(out_, scores, shared_.v, 0, 0);
+  }
+
+  __device__ softmax::KeyMask Visible(int block) const {
+    const softmax::Row own = RowAt(ptx::LaneIndex() % kWarpRows);
+    return own.real ? work_.pattern.Visible(shared_.sequence, own.head, own.query, block) : 0;
+  }
+
+  __device__ void Adjust(float (&scores)[kBands][kBlockScores], bool whole,
+                         softmax::KeyMask visible) const {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      if (work_.logits.reshaped) Reshape(work_.logits, scores[band]);
+      if (whole) continue;
+      ApplyMask(ThreadMaskOf(0, __shfl_sync(ptx::kAllLanes, visible, RowIn(band, 0))) |
+                    ThreadMaskOf(1, __shfl_sync(ptx::kAllLanes, visible, RowIn(band, 1))),
+                scores[band]);
+    }
+  }
+
+  __device__ void Finish() const {
+    const softmax::Tile& tile = shared_.tile;
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const int band = i / 2;
+      const softmax::Row place = RowAt(RowIn(band, i % 2));
+      if (tile.parts == 1) {
+        WriteResult<T>(work_, work_.IndexOf(shared_.sequence, place), place.real, out_[band],
+                       softmax_[band], i % 2);
+      } else {
+        WritePartial(work_.PartialOf(tile, place, tile.part), place.real, out_[band],
+                     softmax_[band], i % 2);
+      }
+    }
+  }
+
+  const softmax::Work& work_;
+  Shared<kDim, kSlices>& shared_;
+  const int first_row_;
+
+  OnlineSoftmax softmax_[kBands];
+  float out_[kBands][kDim / 2];
+};
+
+template <typename T, int kDim, int kSlices>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    AttendKernel(const __grid_constant__ softmax::Work work) {
+  extern __shared__ __align__(128) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared<kDim, kSlices>*>(memory);
+  const softmax::Tile tile = work.tiles[blockIdx.x];
+  const softmax::Sequence sequence = work.sequences[tile.sequence];
+  if (threadIdx.x < kSlices * softmax::kSliceRows) {
+    shared.rows[threadIdx.x] = work.RowOf(sequence, tile, threadIdx.x);
+  }
+  AwaitEarlierKernels();
+  if (threadIdx.x == 0) {
+    shared.tile = tile;
+    shared.sequence = sequence;
+    shared.visits = work.VisitsOf(tile);
+  }
+  __syncthreads();
+  Attender<T, kDim, kSlices>(work, shared).Run();
+}
+
+template <typename T, int kDim, int kSlices>
+cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
+  static_assert(sizeof(Shared<kDim, kSlices>) <= kMostSharedBytes, "Some GPUs have no more.");
+  const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim, kSlices>)};
+  return Launch(chain, AttendKernel<T, kDim, kSlices>, grid, work);
+}
+
+template <typename T>
+cudaError_t LaunchElement(const softmax::Work& work, Chain& chain) {
+  const bool two = work.tiling.slices == 2;
+  switch (work.geometry.key_dim) {
+    case 64:
+      return two ? LaunchShape<T, 64, 2>(work, chain) : LaunchShape<T, 64, 1>(work, chain);
+    case 128:
+      return two ? LaunchShape<T, 128, 2>(work, chain) : LaunchShape<T, 128, 1>(work, chain);
+    default:
+      return LaunchShape<T, 256, 1>(work, chain);
+  }
+}
+
+}  // namespace
+}  // namespace portable
+
+cudaError_t AttendPortable(const softmax::Work& work, Chain& chain) {
+  if (work.geometry.dtype == DType::kFloat16) return portable::LaunchElement<__half>(work, chain);
+  return portable::LaunchElement<__nv_bfloat16>(work, chain);
+}
+
+}  // namespace attnd::cuda

@@ -1,0 +1,202 @@
+// Matrices of 16-bit elements in shared memory, and a warp's products of them.
+//
+// A warp's sums are bands of 16 rows, each laid out as in online_softmax.cuh.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_PORTABLE_MATRIX_CUH_
+#define ATTND_KERNELS_CUDA_SOFTMAX_PORTABLE_MATRIX_CUH_
+
+#include <cstdint>
+
+#include "kernels/cuda/element.cuh"
+#include "kernels/cuda/ptx/async_copy.cuh"
+#include "kernels/cuda/ptx/mma.cuh"
+#include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/softmax/key_mask.h"
+#include "kernels/softmax/sequence.h"
+
+namespace attnd::cuda::portable {
+
+// Products go by squares with this side.
+inline constexpr int kSide = 16;
+inline constexpr int kCopyElements = ptx::kCopyBytes / 2;
+
+struct Place {
+  int row;
+  int column;
+};
+
+// Of this thread's element i of a band.
+__device__ inline Place PlaceOfSum(int i) {
+  return {ptx::LaneIndex() / 4 + i / 2 % 2 * 8, i / 4 * 8 + ptx::LaneIndex() % 4 * 2 + i % 2};
+}
+
+// What this lane names to ldmatrix, for an `a` as it is stored or a `b` to be transposed.
+__device__ inline Place RowsFirst() { return {ptx::LaneIndex() % 16, ptx::LaneIndex() / 16 * 8}; }
+
+// And for a `b` as it is stored or an `a` to be transposed.
+__device__ inline Place ColumnsFirst() {
+  return {ptx::LaneIndex() % 8 + ptx::LaneIndex() / 16 * 8, ptx::LaneIndex() / 8 % 2 * 8};
+}
+
+// sums[0..8) += a b', for a square `b`.
+template <typename T>
+__device__ void AddSquare(float* sums, const uint32_t* a, const uint32_t (&b)[4]) {
+  ptx::Mma<T>(sums, a, b[0], b[1]);
+  ptx::Mma<T>(sums + 4, a, b[2], b[3]);
+}
+
+// A square of sums, rounded to be an `a`.
+template <typename T>
+__device__ void PackSquare(uint32_t* a, const float* sums) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) a[i] = PackPair<T>(sums[2 * i], sums[2 * i + 1]);
+}
+
+// Row r is in plane r % 8, and each plane starts four banks after the last. So ldmatrix meets no
+// conflict, and a lane's addresses differ by constants alone, which costs no registers.
+template <int kRows, int kColumns>
+class alignas(128) Matrix {
+ public:
+  // `row` is a multiple of 8.
+  __device__ uint32_t Address(int row, int column, Place place) const {
+    return ptx::SharedAddress(this) + Offset(place) + row * (kRowBytes / 8) + 2 * column;
+  }
+
+  // Starts to copy the rows that are `real`, and clears the others. For kThreads threads.
+  template <int kThreads>
+  __device__ void Fetch(const softmax::Rows& from, softmax::KeyMask real) {
+    static_assert(kRows <= 64, "A mask has 64 rows.");
+    constexpr int kRowCopies = kColumns / kCopyElements;
+    constexpr int kRowsAtOnce = kThreads / kRowCopies;
+    const Place own{static_cast<int>(threadIdx.x / kRowCopies),
+                    static_cast<int>(threadIdx.x % kRowCopies * kCopyElements)};
+    const uint32_t to = Address(0, 0, own);
+    const auto stride = static_cast<uint32_t>(from.stride);
+    const std::byte* source = from.first + (own.row * stride + 2 * own.column);
+    if (real == softmax::kAllKeys) [[likely]] {
+#pragma unroll
+      for (int row = 0; row < kRows; row += kRowsAtOnce) {
+        ptx::CopyAsync(to + Offset({row, 0}), source + uint64_t{stride} * row);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int row = 0; row < kRows; row += kRowsAtOnce) {
+      ptx::CopyAsyncOrZero(to + Offset({row, 0}), source + uint64_t{stride} * row,
+                           (real >> (row + own.row) & 1) != 0);
+    }
+  }
+
+  // Rounds a band of sums into the part from `row` and `column` on.
+  template <typename T, int kCount>
+  __device__ void Store(const float (&sums)[kCount], int row, int column) {
+    std::byte* own = planes_[0] + Offset(PlaceOfSum(0)) + row * (kRowBytes / 8) + 2 * column;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      *reinterpret_cast<uint32_t*>(own + Offset({i / 2 % 2 * 8, i / 4 * 8})) =
+          PackPair<T>(sums[i], sums[i + 1]);
+    }
+  }
+
+ private:
+  static constexpr int kRowBytes = 2 * kColumns;
+  static constexpr int kPlaneBytes = kRows / 8 * kRowBytes + ptx::kCopyBytes;
+
+  __device__ static constexpr uint32_t Offset(Place place) {
+    const auto row = static_cast<uint32_t>(place.row);
+    return row % 8 * kPlaneBytes + row / 8 * kRowBytes + 2 * place.column;
+  }
+
+  std::byte planes_[8][kPlaneBytes];
+};
+
+template <int kBands, int kCount>
+__device__ void Clear(float (&sums)[kBands][kCount]) {
+#pragma unroll
+  for (int i = 0; i < kBands * kCount; ++i) sums[i / kCount][i % kCount] = 0;
+}
+
+// sums = a b', for the rows of each from `a_row` and `b_row` on.
+template <typename T, int kBands, int kCount, int kRowsA, int kRowsB, int kDepth>
+__device__ void MultiplyRows(float (&sums)[kBands][kCount], const Matrix<kRowsA, kDepth>& a,
+                             int a_row, const Matrix<kRowsB, kDepth>& b, int b_row) {
+  Clear(sums);
+#pragma unroll
+  for (int d = 0; d < kDepth; d += kSide) {
+    uint32_t left[kBands][4];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      ptx::LoadMatrices(left[band], a.Address(a_row + band * kSide, d, RowsFirst()));
+    }
+#pragma unroll
+    for (int n = 0; n < 2 * kCount; n += kSide) {
+      uint32_t right[4];
+      ptx::LoadMatrices(right, b.Address(b_row + n, d, ColumnsFirst()));
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) AddSquare<T>(&sums[band][n / 2], left[band], right);
+    }
+  }
+}
+
+// The same for one band, whose `a` is in registers.
+template <typename T, int kCount, int kRows, int kDepth>
+__device__ void MultiplyRows(float (&sums)[1][kCount], const uint32_t (&a)[kDepth / kSide][4],
+                             const Matrix<kRows, kDepth>& b, int b_row) {
+  Clear(sums);
+#pragma unroll
+  for (int d = 0; d < kDepth; d += kSide) {
+#pragma unroll
+    for (int n = 0; n < 2 * kCount; n += kSide) {
+      uint32_t right[4];
+      ptx::LoadMatrices(right, b.Address(b_row + n, d, ColumnsFirst()));
+      AddSquare<T>(&sums[0][n / 2], a[d / kSide], right);
+    }
+  }
+}
+
+// sums += left b, for the 16 rows of `b` from `row`, and its columns from `column` on.
+template <typename T, int kBands, int kCount, typename B>
+__device__ void AddStrip(float (&sums)[kBands][kCount], const uint32_t (&left)[kBands][4],
+                         const B& b, int row, int column) {
+#pragma unroll
+  for (int n = 0; n < 2 * kCount; n += kSide) {
+    uint32_t right[4];
+    ptx::LoadMatricesTransposed(right, b.Address(row, column + n, RowsFirst()));
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) AddSquare<T>(&sums[band][n / 2], left[band], right);
+  }
+}
+
+// sums += weights b, for the part of `b` from `row` and `column` on.
+template <typename T, int kBands, int kCount, int kWeights, typename B>
+__device__ void AddWeightedRows(float (&sums)[kBands][kCount],
+                                const float (&weights)[kBands][kWeights], const B& b, int row,
+                                int column) {
+#pragma unroll
+  for (int k = 0; k < 2 * kWeights; k += kSide) {
+    uint32_t left[kBands][4];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) PackSquare<T>(left[band], &weights[band][k / 2]);
+    AddStrip<T>(sums, left, b, row + k, column);
+  }
+}
+
+// sums += a' b, for the columns of each from `a_column` and `b_column` on.
+template <typename T, int kBands, int kCount, int kDepth, int kColumnsA, int kColumnsB>
+__device__ void AddColumnProducts(float (&sums)[kBands][kCount], const Matrix<kDepth, kColumnsA>& a,
+                                  int a_column, const Matrix<kDepth, kColumnsB>& b, int b_column) {
+#pragma unroll
+  for (int k = 0; k < kDepth; k += kSide) {
+    uint32_t left[kBands][4];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      ptx::LoadMatricesTransposed(left[band],
+                                  a.Address(k, a_column + band * kSide, ColumnsFirst()));
+    }
+    AddStrip<T>(sums, left, b, k, b_column);
+  }
+}
+
+}  // namespace attnd::cuda::portable
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_PORTABLE_MATRIX_CUH_
