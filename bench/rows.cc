@@ -38,7 +38,7 @@ absl::StatusOr<std::byte*> RandomMap(Device& device, const Load& load) {
   return device.Upload(map);
 }
 
-absl::StatusOr<Run> Stateless(const Load& load, Device& device) {
+absl::StatusOr<ForwardCall> RandomCall(const Load& load, Device& device) {
   ForwardCall call{
       .op = load.op, .geometry = load.geometry, .sequences = std::vector(load.batch, load.lengths)};
   ATTND_ASSIGN_OR_RETURN(call.tensors,
@@ -48,7 +48,32 @@ absl::StatusOr<Run> Stateless(const Load& load, Device& device) {
     ATTND_ASSIGN_OR_RETURN(const std::byte* map, RandomMap(device, load));
     call.block_map = reinterpret_cast<const uint8_t*>(map);
   }
+  return call;
+}
+
+absl::StatusOr<Run> Stateless(const Load& load, Device& device) {
+  ATTND_ASSIGN_OR_RETURN(const ForwardCall call, RandomCall(load, device));
   return [call, &device] { return device.backend().Forward(call); };
+}
+
+// From the forward call's results. A run includes any selection.
+absl::StatusOr<Run> Backward(const Load& load, Device& device) {
+  const Geometry& g = load.geometry;
+  const int64_t queries = load.batch * load.lengths.queries;
+  const int64_t keys = load.batch * load.lengths.keys;
+  BackwardCall call;
+  ATTND_ASSIGN_OR_RETURN(call.forward, RandomCall(load, device));
+  ATTND_ASSIGN_OR_RETURN(std::byte * lse, device.Allocate(queries * g.lse_bytes()));
+  call.forward.tensors.lse = reinterpret_cast<float*>(lse);
+  ATTND_RETURN_IF_ERROR(device.backend().Forward(call.forward));
+
+  ATTND_ASSIGN_OR_RETURN(call.gradients.d_out, device.Normal(queries * g.out_bytes()));
+  ATTND_ASSIGN_OR_RETURN(call.gradients.d_q, device.Allocate(queries * g.q_bytes()));
+  ATTND_ASSIGN_OR_RETURN(call.gradients.d_k, device.Allocate(keys * g.k_bytes()));
+  ATTND_ASSIGN_OR_RETURN(call.gradients.d_v, device.Allocate(keys * g.v_bytes()));
+  ATTND_ASSIGN_OR_RETURN(const int64_t workspace_bytes, device.backend().WorkspaceBytes(call));
+  ATTND_ASSIGN_OR_RETURN(call.workspace, device.Allocate(workspace_bytes));
+  return [call, &device] { return device.backend().Backward(call); };
 }
 
 // Sessions whose pages are scattered over the pool. A run replaces their last step, so it stores
@@ -98,16 +123,23 @@ std::vector<Row> Rows() {
   const auto row = [](const char* name, auto prepare, const Load& load) {
     return Row{name, std::bind_front(prepare, load)};
   };
-  return {row("hierarchical-64", Stepped, {LightForcing(64), kWan, 1, kLastChunk}),
-          row("hierarchical-128", Stepped, {LightForcing(128), kWan, 1, kLastChunk}),
-          row("dense", Stateless, {{Dense{}}, kWan, 1, kLastChunk}),
-          row("dense-step", Stepped, {{Dense{}}, kWan, 1, kLastChunk}),
-          row("dense-causal", Stateless, {causal, kLlama, 2, {8192, 8192}}),
-          row("decode-batch", Stepped, {causal, kLlama, 64, {1, 4096}}),
-          row("decode-one", Stepped, {causal, kLlama, 1, {1, 4096}}),
-          row("decode-long", Stepped, {causal, kLlama, 1, {1, 131'072}}),
-          row("neighborhood", Stateless, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
-          row("block-sparse", Stateless, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}})};
+  return {
+      row("hierarchical-64", Stepped, {LightForcing(64), kWan, 1, kLastChunk}),
+      row("hierarchical-128", Stepped, {LightForcing(128), kWan, 1, kLastChunk}),
+      row("dense", Stateless, {{Dense{}}, kWan, 1, kLastChunk}),
+      row("dense-step", Stepped, {{Dense{}}, kWan, 1, kLastChunk}),
+      row("dense-causal", Stateless, {causal, kLlama, 2, {8192, 8192}}),
+      row("decode-batch", Stepped, {causal, kLlama, 64, {1, 4096}}),
+      row("decode-one", Stepped, {causal, kLlama, 1, {1, 4096}}),
+      row("decode-long", Stepped, {causal, kLlama, 1, {1, 131'072}}),
+      row("neighborhood", Stateless, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
+      row("block-sparse", Stateless, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}}),
+      row("hierarchical-64-backward", Backward, {LightForcing(64), kWan, 1, kLastChunk}),
+      row("hierarchical-128-backward", Backward, {LightForcing(128), kWan, 1, kLastChunk}),
+      row("dense-backward", Backward, {{Dense{}}, kWan, 1, kLastChunk}),
+      row("dense-causal-backward", Backward, {causal, kLlama, 2, {8192, 8192}}),
+      row("neighborhood-backward", Backward, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
+      row("block-sparse-backward", Backward, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}})};
 }
 
 }  // namespace attnd::bench

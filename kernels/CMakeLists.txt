@@ -17,6 +17,7 @@ target_link_libraries(attnd_types PUBLIC absl::inlined_vector absl::span absl::s
 add_library(attnd_kernels
   backend.cc
   cpu/attend.cc
+  cpu/backward.cc
   cpu/block_math.cc
   cpu/cpu_backend.cc
   cpu/host.cc

@@ -1,6 +1,7 @@
 #include "kernels/cpu/block_math.h"
 
 #include <cmath>
+#include <numbers>
 
 // Highway compiles this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -117,6 +118,30 @@ void WeighVectors(float factor, int32_t columns, float* scores, float* max, floa
   }
 }
 
+void WeighBackwardVectors(const softmax::Logits& logits, const softmax::Statistics& statistics,
+                          absl::Span<const softmax::KeyMask> visible, float* scores,
+                          float* gradients) {
+  const Tag tag;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
+  const Floats slope = hn::Set(tag, logits.factor * softmax::kLog2E);
+  for (int64_t row = 0; row < std::ssize(visible); ++row) {
+    const Floats lse = hn::Set(tag, statistics.lse[row]);
+    const Floats delta = hn::Set(tag, statistics.delta[row]);
+    for (int64_t key = 0; key < kPageTokens; key += lanes) {
+      const int64_t at = row * kStride + key;
+      const Floats score = hn::LoadU(tag, scores + at);
+      const Floats weight =
+          Weight(hn::Min(lse, hn::Mul(score, slope)), lse, std::numbers::ln2_v<float>);
+      Floats gradient = hn::Mul(weight, hn::Sub(hn::LoadU(tag, gradients + at), delta));
+      if (logits.capped) gradient = hn::Mul(gradient, hn::NegMulAdd(score, score, hn::Set(tag, 1)));
+      const softmax::KeyMask bits = visible[row] >> key;
+      const auto seen = hn::LoadMaskBits(tag, reinterpret_cast<const uint8_t*>(&bits));
+      hn::StoreU(hn::IfThenElseZero(seen, weight), tag, scores + at);
+      hn::StoreU(hn::IfThenElseZero(seen, gradient), tag, gradients + at);
+    }
+  }
+}
+
 }  // namespace attnd::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -126,6 +151,7 @@ namespace attnd::cpu {
 HWY_EXPORT(MultiplyVectors);
 HWY_EXPORT(ReshapeVectors);
 HWY_EXPORT(WeighVectors);
+HWY_EXPORT(WeighBackwardVectors);
 
 void Multiply(const Product& product) { HWY_DYNAMIC_DISPATCH(MultiplyVectors)(product); }
 
@@ -135,6 +161,11 @@ void Reshape(const softmax::Logits& logits, int32_t columns, float* scores) {
 
 void Weigh(float factor, int32_t columns, float* scores, float* max, float* sum, float* decay) {
   HWY_DYNAMIC_DISPATCH(WeighVectors)(factor, columns, scores, max, sum, decay);
+}
+
+void WeighBackward(const softmax::Logits& logits, const softmax::Statistics& statistics,
+                   absl::Span<const softmax::KeyMask> visible, float* scores, float* gradients) {
+  HWY_DYNAMIC_DISPATCH(WeighBackwardVectors)(logits, statistics, visible, scores, gradients);
 }
 
 }  // namespace attnd::cpu

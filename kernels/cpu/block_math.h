@@ -6,7 +6,8 @@
 
 #include <cstdint>
 
-#include "kernels/softmax/work.h"
+#include "absl/types/span.h"
+#include "kernels/softmax/backward_work.h"
 
 namespace attnd::cpu {
 
@@ -33,6 +34,11 @@ void Reshape(const softmax::Logits& logits, int32_t columns, float* scores);
 // One step of online softmax down each column. Turns scores into weights, updates the running `max`
 // and `sum`, and sets `decay` to what the earlier weights must be multiplied by.
 void Weigh(float factor, int32_t columns, float* scores, float* max, float* sum, float* decay);
+
+// For a block whose rows are queries, each seeing its `visible` keys: turns reshaped scores into
+// weights, and the weights' gradients into those of the scores, less the scale.
+void WeighBackward(const softmax::Logits& logits, const softmax::Statistics& statistics,
+                   absl::Span<const softmax::KeyMask> visible, float* scores, float* gradients);
 
 }  // namespace attnd::cpu
 

@@ -6,9 +6,11 @@
 #include <utility>
 
 #include "kernels/cpu/attend.h"
+#include "kernels/cpu/backward.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/pages.h"
 #include "kernels/cpu/select.h"
+#include "kernels/softmax/backward_problem.h"
 #include "kernels/softmax/launches.h"
 #include "kernels/status_macros.h"
 
@@ -36,6 +38,14 @@ softmax::Tiling ChooseTiling(const softmax::Problem& problem, const softmax::Mem
   const bool packs = member.policy == softmax::PolicyKind::kRanges;
   return {.packed_heads = packs ? softmax::MostPackedHeads(problem.common.geometry) : 1};
 }
+
+// A tile's blocks share the work of loading a slice and of adding to its sums.
+softmax::Tiling ChooseKeyTiling(const softmax::Problem& /*problem*/,
+                                const softmax::Member& /*member*/) {
+  return {.key_blocks = softmax::kMaxKeyBlocks};
+}
+
+const void* InPlace(const void* table, int64_t /*bytes*/) { return table; }
 
 class CpuBackend final : public Backend {
  public:
@@ -75,21 +85,46 @@ class CpuBackend final : public Backend {
     return softmax::Admit(softmax::ProblemOf(call), ChooseTiling, limit_);
   }
 
+  absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& call) const override {
+    return AdmitBackward(softmax::ProblemOf(call.forward));
+  }
+
   absl::Status Forward(const ForwardCall& call) override { return Solve(softmax::ProblemOf(call)); }
   absl::Status Step(const StepCall& call) override {
     for (const softmax::Writes& writes : softmax::WritesOf(call)) WritePages(writes);
     return Solve(softmax::ProblemOf(call));
   }
+  absl::Status Backward(const BackwardCall& call) override {
+    return SolveBackward(softmax::ProblemOf(call));
+  }
 
  private:
   absl::Status Solve(const softmax::Problem& problem) {
     return softmax::ForEachPlan(problem, ChooseTiling, limit_, [&](const softmax::Plan& plan) {
-      const auto in_place = [](const void* table, int64_t /*bytes*/) { return table; };
-      const softmax::Work work = plan.Bind(in_place, scratch_.get());
+      const softmax::Work work = plan.Bind(InPlace, scratch_.get());
       if (work.selects) Select(work);
       Attend(work);
       return absl::OkStatus();
     });
+  }
+
+  absl::StatusOr<int64_t> AdmitBackward(const softmax::Problem& problem) const {
+    ATTND_RETURN_IF_ERROR(softmax::Admit(problem, ChooseKeyTiling, limit_));
+    return softmax::WorkspaceBytes(problem);
+  }
+
+  absl::Status SolveBackward(const softmax::BackwardProblem& problem) {
+    if (HasIdleKeys(problem.forward)) {
+      std::fill_n(problem.gradients.d_k, problem.forward.common.store.k_bytes, std::byte{0});
+      std::fill_n(problem.gradients.d_v, problem.forward.common.store.v_bytes, std::byte{0});
+    }
+    return softmax::ForEachPlan(
+        problem.forward, ChooseKeyTiling, limit_, [&](const softmax::Plan& plan) {
+          const softmax::BackwardWork work = Bind(problem, plan, InPlace, scratch_.get());
+          if (work.forward.selects) Select(work.forward);
+          cpu::Backward(work);
+          return absl::OkStatus();
+        });
   }
 
   const DeviceInfo info_;

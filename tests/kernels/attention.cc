@@ -20,6 +20,7 @@ SequenceLengths TotalBefore(const std::vector<SequenceLengths>& sequences, size_
 
 std::vector<float> Tokens(const std::vector<float>& tensor, int64_t width, int64_t first,
                           int64_t count) {
+  if (tensor.empty()) return {};
   return {tensor.begin() + first * width, tensor.begin() + (first + count) * width};
 }
 
@@ -64,11 +65,14 @@ Attention RandomAttention(const Operator& op, const Geometry& geometry,
                           const std::vector<SequenceLengths>& sequences, uint32_t seed) {
   const Geometry& g = geometry;
   const SequenceLengths total = TotalBefore(sequences, sequences.size());
+  const int64_t rows = int64_t{total.queries} * g.query_heads;
   std::mt19937 random(seed);
   return {.call = {.op = op, .geometry = g, .sequences = sequences},
-          .q = Normal(int64_t{total.queries} * g.query_heads * g.key_dim, g.dtype, random),
+          .q = Normal(rows * g.key_dim, g.dtype, random),
           .k = Normal(int64_t{total.keys} * g.kv_heads * g.key_dim, g.dtype, random),
-          .v = Normal(int64_t{total.keys} * g.kv_heads * g.value_dim, g.dtype, random)};
+          .v = Normal(int64_t{total.keys} * g.kv_heads * g.value_dim, g.dtype, random),
+          .d_out = Normal(rows * g.value_dim, g.dtype, random),
+          .d_lse = Normal(HasLse(op) ? rows : 0, DType::kFloat32, random)};
 }
 
 void AddBlockMap(Attention& attention, double density, bool shared) {
@@ -94,10 +98,14 @@ Attention Alone(const Attention& attention, size_t sequence) {
 
 Result ShareOf(const Result& result, const Attention& attention, size_t sequence) {
   const Geometry& g = attention.call.geometry;
-  const int32_t first = TotalBefore(attention.call.sequences, sequence).queries;
-  const int32_t count = attention.call.sequences[sequence].queries;
-  return {Tokens(result.out, g.query_heads * g.value_dim, first, count),
-          Tokens(result.lse, g.query_heads, first, count)};
+  const SequenceLengths first = TotalBefore(attention.call.sequences, sequence);
+  const SequenceLengths own = attention.call.sequences[sequence];
+  const Gradients& all = result.gradients;
+  return {Tokens(result.out, g.query_heads * g.value_dim, first.queries, own.queries),
+          Tokens(result.lse, g.query_heads, first.queries, own.queries),
+          {Tokens(all.d_q, g.query_heads * g.key_dim, first.queries, own.queries),
+           Tokens(all.d_k, g.kv_heads * g.key_dim, first.keys, own.keys),
+           Tokens(all.d_v, g.kv_heads * g.value_dim, first.keys, own.keys)}};
 }
 
 ::testing::AssertionResult IsClose(const Result& got, const Result& want, DType dtype) {
@@ -106,6 +114,16 @@ Result ShareOf(const Result& result, const Attention& attention, size_t sequence
   const double lse = Error(got.lse, want.lse);
   return ::testing::AssertionResult(out <= limit && lse <= limit / 10)
          << "out is off by " << out << " and lse by " << lse << "; the limit is " << limit;
+}
+
+::testing::AssertionResult IsClose(const Gradients& got, const Gradients& want, DType dtype) {
+  const double limit = 2 * Tolerance(dtype);
+  const double d_q = Error(got.d_q, want.d_q);
+  const double d_k = Error(got.d_k, want.d_k);
+  const double d_v = Error(got.d_v, want.d_v);
+  return ::testing::AssertionResult(std::max({d_q, d_k, d_v}) <= limit)
+         << "d_q is off by " << d_q << ", d_k by " << d_k << " and d_v by " << d_v
+         << "; the limit is " << limit;
 }
 
 ::testing::AssertionResult HasSameBits(const Result& got, const Result& want) {

@@ -28,11 +28,20 @@ struct Attention {
   std::vector<float> k;
   std::vector<float> v;
   std::vector<uint8_t> block_map;
+  std::vector<float> d_out;  // Empty if no gradients are wanted.
+  std::vector<float> d_lse;  // May be empty.
+};
+
+struct Gradients {
+  std::vector<float> d_q;
+  std::vector<float> d_k;
+  std::vector<float> d_v;
 };
 
 struct Result {
   std::vector<float> out;
   std::vector<float> lse;
+  Gradients gradients;  // Empty unless they were asked for.
 };
 
 // Normal random tensors that the geometry's type holds exactly.
@@ -48,6 +57,8 @@ Result ShareOf(const Result& result, const Attention& attention, size_t sequence
 
 // Within the conformance tolerance of `dtype`: 1e-4, 2e-3 or 1e-2 for out, and a tenth for lse.
 ::testing::AssertionResult IsClose(const Result& got, const Result& want, DType dtype);
+// Within twice that for out.
+::testing::AssertionResult IsClose(const Gradients& got, const Gradients& want, DType dtype);
 ::testing::AssertionResult HasSameBits(const Result& got, const Result& want);
 
 }  // namespace attnd::kernel_test

@@ -1,8 +1,10 @@
 // What a Backend promises besides the values of its operators.
 
 #include <algorithm>
+#include <numeric>
 
 #include "gmock/gmock.h"
+#include "tests/kernels/arena.h"
 #include "tests/kernels/fixture.h"
 #include "tests/kernels/oracle.h"
 #include "tests/kernels/run.h"
@@ -39,6 +41,87 @@ TEST_P(ContractTest, ASequenceHasTheSameBitsInAnyBatch) {
   }
 }
 
+TEST_P(ContractTest, GradientsAgreeWithFiniteDifferences) {
+  constexpr float kStep = 1.F / 64;
+  const auto dot = [](const std::vector<float>& a, const std::vector<float>& b) {
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus<>(),
+                              std::multiplies<double>());
+  };
+  const Geometry g{DType::kFloat32, 4, 2, 12, 5};
+  std::mt19937 random(6);
+  for (const Operator& op : {Causal({50, 3}), Operator{Dense{.softcap = 1.5}, 0.4},
+                             Operator{BlockSparse{16}}, Operator{Neighborhood{}}}) {
+    SCOPED_TRACE(KindName(op));
+    Attention a = RandomAttention(op, g, {{70, 300}, {70, 300}}, random());
+    if (std::holds_alternative<BlockSparse>(op.kind)) AddBlockMap(a, 0.7);
+    const Gradients got = RunBackward(backend(), a).gradients;
+    for (const auto& [input, gradient] : {std::pair{&Attention::q, &got.d_q},
+                                          {&Attention::k, &got.d_k},
+                                          {&Attention::v, &got.d_v}}) {
+      const std::vector<float> direction = Normal(std::ssize(*gradient), g.dtype, random);
+      const auto loss = [&, input = input](float step) {
+        Attention moved = a;
+        for (size_t i = 0; i < direction.size(); ++i) (moved.*input)[i] += step * direction[i];
+        const Result result = RunForward(backend(), moved);
+        return dot(result.out, a.d_out) + dot(result.lse, a.d_lse);
+      };
+      EXPECT_NEAR((loss(kStep) - loss(-kStep)) / (2 * kStep), dot(*gradient, direction),
+                  2e-3 * std::sqrt(dot(*gradient, *gradient)));
+    }
+  }
+}
+
+TEST_P(ContractTest, AMissingGradientOfLseIsZeros) {
+  Attention a = RandomAttention(Causal(), Heads(2, 1), {{150, 200}});
+  a.d_lse.clear();
+  ExpectCorrect(a);
+}
+
+// The last of many sequences lies past element 2^31 of every tensor. The others are zeros.
+TEST_P(ContractTest, MoreThanTwoBillionElements) {
+  Attention a = RandomAttention(Causal(), Heads(32, 32), {{100, 100}});
+  a.d_lse.clear();
+  const int64_t size = std::ssize(a.q);
+  const int64_t before = CeilDiv(int64_t{1} << 31, size);
+  const int64_t bytes = 2 * (before + 1) * size;
+  if (!backend().info().is_gpu || backend().FreeBytes().value() < 11 * bytes) {
+    GTEST_SKIP() << "This needs a GPU with 48 GB free.";
+  }
+  Arena arena(backend());
+  const auto input = [&](const std::vector<float>& last) {
+    std::byte* all = arena.Nans(bytes);
+    ExpectOk(backend().Fill(Lane::kCompute, all, 0, bytes));
+    arena.CopyNow(all + 2 * before * size, arena.Put(last, DType::kBFloat16), 2 * size);
+    return all;
+  };
+  const int64_t rows = size / a.call.geometry.key_dim;
+  auto* lse = reinterpret_cast<float*>(arena.Nans(4 * (before + 1) * rows));
+  BackwardCall call{.forward = a.call,
+                    .gradients = {.d_out = input(a.d_out),
+                                  .d_q = arena.Nans(bytes),
+                                  .d_k = arena.Nans(bytes),
+                                  .d_v = arena.Nans(bytes)}};
+  call.forward.sequences.resize(before + 1, a.call.sequences[0]);
+  call.forward.tensors = {input(a.q), input(a.k), input(a.v), arena.Nans(bytes), lse};
+  call.workspace = arena.Nans(backend().WorkspaceBytes(call).value());
+  ExpectOk(backend().Forward(call.forward));
+  ExpectOk(backend().Backward(call));
+
+  const auto result_of = [&](int64_t sequence) -> Result {
+    const auto get = [&](const std::byte* all) {
+      return arena.Get(all + 2 * sequence * size, size, DType::kBFloat16);
+    };
+    return {get(call.forward.tensors.out),
+            arena.Get(lse + sequence * rows, rows, DType::kFloat32),
+            {get(call.gradients.d_q), get(call.gradients.d_k), get(call.gradients.d_v)}};
+  };
+  const Result want = Oracle(a);
+  EXPECT_TRUE(IsClose(result_of(before), want, DType::kBFloat16));
+  EXPECT_TRUE(IsClose(result_of(before).gradients, want.gradients, DType::kBFloat16));
+  const std::vector<float> zeros(size);
+  EXPECT_TRUE(IsClose(result_of(0).gradients, {zeros, zeros, zeros}, DType::kBFloat16));
+}
+
 TEST_P(ContractTest, SinkKeysReplaceTheStoredOnes) {
   Hierarchical frames = kFrames;
   frames.window = {640, 128};
@@ -59,7 +142,10 @@ TEST_P(ContractTest, ABatchTooBigForScratchMemoryRunsInPieces) {
   ASSERT_TRUE(small.ok()) << small.status();
   const Attention a =
       RandomAttention({kFrames}, Heads(2, 2, 64), std::vector(40, SequenceLengths{128, 1024}));
-  EXPECT_TRUE(HasSameBits(RunForward(**small, a), RunForward(backend(), a)));
+  const Result got = RunBackward(**small, a);
+  const Result want = RunBackward(backend(), a);
+  EXPECT_TRUE(HasSameBits(got, want));
+  EXPECT_TRUE(IsClose(got.gradients, want.gradients, DType::kBFloat16));
 }
 
 TEST_P(ContractTest, ASequenceTooBigForScratchMemoryIsRefused) {
@@ -70,6 +156,7 @@ TEST_P(ContractTest, ASequenceTooBigForScratchMemoryIsRefused) {
     const absl::Status status = backend().Admit(call);
     EXPECT_EQ(status.code(), absl::StatusCode::kResourceExhausted);
     EXPECT_THAT(std::string(status.message()), HasSubstr("scratch"));
+    EXPECT_EQ(backend().WorkspaceBytes(BackwardCall{call}).status().code(), status.code());
   }
 }
 

@@ -105,6 +105,7 @@ TEST_P(DenseTest, ExtremeLogits) {
     Attention a = RandomAttention(Causal(), Heads(1, 1, 64), kSplit);
     std::fill(a.q.begin(), a.q.end(), q);
     std::fill(a.k.begin(), a.k.end(), k);
+    a.d_out.clear();  // At this size an lse in fp32 no longer tells the weights.
     ExpectCorrect(a);
   }
 }
@@ -130,11 +131,14 @@ TEST_P(DenseTest, NanInANeighbourStaysThere) {
   const Result want = Oracle(a);
   for (const auto& [query, key] : {std::pair{1, 10}, {80, 89}}) {
     std::fill_n(&a.q[query * 128], 9 * 128, NAN);
+    std::fill_n(&a.d_out[query * 128], 9 * 128, NAN);
     std::fill_n(&a.k[key * 128], 9 * 128, NAN);
     std::fill_n(&a.v[key * 128], 9 * 128, NAN);
   }
-  const Result got = RunForward(backend(), a);
+  const Result got = RunBackward(backend(), a);
   for (const size_t n : {0, 2}) {
+    EXPECT_TRUE(
+        IsClose(ShareOf(got, a, n).gradients, ShareOf(want, a, n).gradients, DType::kBFloat16));
     EXPECT_TRUE(IsClose(ShareOf(got, a, n), ShareOf(want, a, n), DType::kBFloat16));
   }
   EXPECT_TRUE(std::isnan(ShareOf(got, a, 1).out[0]));

@@ -29,7 +29,9 @@ void BackendTest::SetUp() {
 void BackendTest::ExpectCorrect(const Attention& attention) const {
   const ForwardCall& call = attention.call;
   const Result want = Oracle(attention);
-  EXPECT_TRUE(IsClose(RunForward(backend(), attention), want, call.geometry.dtype)) << "stateless";
+  const Result got = (attention.d_out.empty() ? RunForward : RunBackward)(backend(), attention);
+  EXPECT_TRUE(IsClose(got, want, call.geometry.dtype)) << "stateless";
+  EXPECT_TRUE(IsClose(got.gradients, want.gradients, call.geometry.dtype)) << "backward";
 
   const int32_t granule = StepGranule(call.op);
   const bool fits_session =

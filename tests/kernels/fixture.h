@@ -22,7 +22,8 @@ class BackendTest : public ::testing::TestWithParam<std::string> {
 
   Backend& backend() const { return *backend_; }
 
-  // Expects the oracle's result from a stateless call, and from pages where a session could run it.
+  // Expects the oracle's result from a stateless call, with its gradients if there is a d_out, and
+  // from pages where a session could run it.
   void ExpectCorrect(const Attention& attention) const;
 
  private:

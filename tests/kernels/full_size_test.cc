@@ -25,6 +25,16 @@ class FullSizeTest : public ::testing::Test {
     for (int repeat = 0; repeat < 2; ++repeat) EXPECT_TRUE(HasSameBits(run(*tuned_, a), got));
   }
 
+  // Only d_q is summed in an order that may change.
+  void ExpectGradientsToAgree(const Attention& a) {
+    const Gradients got = RunBackward(*tuned_, a).gradients;
+    EXPECT_TRUE(IsClose(got, RunBackward(*plain_, a).gradients, a.call.geometry.dtype));
+    const Gradients again = RunBackward(*tuned_, a).gradients;
+    EXPECT_LT(Error(again.d_q, got.d_q), Tolerance(a.call.geometry.dtype));
+    EXPECT_TRUE(SameBits(again.d_k, got.d_k));
+    EXPECT_TRUE(SameBits(again.d_v, got.d_v));
+  }
+
   static Result Paged(Backend& backend, const Attention& a) { return RunPaged(backend, a); }
 
  private:
@@ -56,6 +66,27 @@ TEST_F(FullSizeTest, BlockSparse) {
   Attention a = RandomAttention({BlockSparse{}}, Heads(2, 2), {{49'152, 49'152}});
   AddBlockMap(a, 1.0 / 12);
   ExpectAgreement(a, RunForward);
+}
+
+TEST_F(FullSizeTest, WanChunkBackward) {
+  Attention a = RandomAttention({Dense{}}, Heads(2, 2), {{4608, 32'256}});
+  ExpectGradientsToAgree(a);
+  for (const int32_t block : {64, 128}) {
+    a.call.op = {
+        Hierarchical{.keep_ratio = 0.12, .block_size = block, .sink_frames = 1, .near_frames = 2}};
+    ExpectGradientsToAgree(a);
+  }
+}
+
+TEST_F(FullSizeTest, CausalBackward) {
+  ExpectGradientsToAgree(
+      RandomAttention(Causal(), Heads(8, 4, 64, DType::kFloat16), {{8192, 8192}, {3000, 5000}}));
+}
+
+TEST_F(FullSizeTest, BlockSparseBackward) {
+  Attention a = RandomAttention({BlockSparse{}}, Heads(2, 1), {{49'152, 49'152}});
+  AddBlockMap(a, 1.0 / 12);
+  ExpectGradientsToAgree(a);
 }
 
 }  // namespace

@@ -18,6 +18,21 @@ std::vector<int> Top(const std::vector<double>& scores, int count) {
   return order;
 }
 
+double Dot(const float* a, const float* b, int size) {
+  return std::transform_reduce(a, a + size, b, 0.0, std::plus<>(), std::multiplies<double>());
+}
+
+void AddScaled(double factor, const float* from, int size, double* to) {
+  for (int d = 0; d < size; ++d) to[d] += factor * from[d];
+}
+
+// Gradients, before they are rounded.
+struct Sums {
+  std::vector<double> d_q;
+  std::vector<double> d_k;
+  std::vector<double> d_v;
+};
+
 // One head of one sequence.
 struct Head {
   const Attention& a;
@@ -28,6 +43,9 @@ struct Head {
   const Geometry& g = a.call.geometry;
   int queries = a.call.sequences[sequence].queries;
   int keys = a.call.sequences[sequence].keys;
+  double scale = a.call.op.scale.value_or(1 / std::sqrt(g.key_dim));
+  double cap =
+      std::holds_alternative<Dense>(a.call.op.kind) ? std::get<Dense>(a.call.op.kind).softcap : 0;
 
   int64_t Row(int i) const { return (first_query + i) * g.query_heads + head; }
   int64_t KeyRow(int j) const { return (first_key + j) * g.kv_heads + head / g.group(); }
@@ -152,15 +170,17 @@ struct Head {
     return seen;
   }
 
-  void Attend(int i, const Keys& seen, Result& result) const {
-    const double scale = a.call.op.scale.value_or(1 / std::sqrt(g.key_dim));
-    const auto* dense = std::get_if<Dense>(&a.call.op.kind);
-    const double cap = dense == nullptr ? 0 : dense->softcap;
+  // The operators that take no softmax over keys.
+  template <typename Other>
+  Keys Seen(const Other& /*op*/, int /*i*/) const {
+    return {};
+  }
+
+  void Attend(int i, const Keys& seen, Result& result, Sums& sums) const {
     std::vector<double> logits;
     double max = -INFINITY;
     for (const int j : seen) {
-      const double logit = scale * std::inner_product(Q(i), Q(i) + g.key_dim, K(j), 0.0,
-                                                      std::plus<>(), std::multiplies<double>());
+      const double logit = scale * Dot(Q(i), K(j), g.key_dim);
       logits.push_back(cap == 0 ? logit : cap * std::tanh(logit / cap));
       max = std::max(max, logits.back());
     }
@@ -168,14 +188,36 @@ struct Head {
     std::vector<double> out(g.value_dim);
     for (size_t n = 0; n < seen.size(); ++n) {
       const double weight = std::exp(logits[n] - max);
-      const float* value = V(seen[n]);
       sum += weight;
-      for (int d = 0; d < g.value_dim; ++d) out[d] += weight * value[d];
+      AddScaled(weight, V(seen[n]), g.value_dim, out.data());
     }
     for (int d = 0; d < g.value_dim; ++d) {
       result.out[Row(i) * g.value_dim + d] = seen.empty() ? 0 : static_cast<float>(out[d] / sum);
     }
     result.lse[Row(i)] = static_cast<float>(max + std::log(sum));
+    if (!a.d_out.empty()) Differentiate(i, seen, logits, max + std::log(sum), sums);
+  }
+
+  void Differentiate(int i, const Keys& seen, const std::vector<double>& logits, double lse,
+                     Sums& sums) const {
+    const float* d_out = &a.d_out[Row(i) * g.value_dim];
+    const double d_lse = a.d_lse.empty() ? 0 : a.d_lse[Row(i)];
+    std::vector<double> weights(seen.size());
+    std::vector<double> d_weights(seen.size());
+    double mean = 0;
+    for (size_t n = 0; n < seen.size(); ++n) {
+      weights[n] = std::exp(logits[n] - lse);
+      d_weights[n] = Dot(d_out, V(seen[n]), g.value_dim);
+      mean += weights[n] * d_weights[n];
+    }
+    for (size_t n = 0; n < seen.size(); ++n) {
+      const int j = seen[n];
+      const double slope = scale * (cap == 0 ? 1 : 1 - logits[n] * logits[n] / (cap * cap));
+      const double d_product = slope * weights[n] * (d_weights[n] - mean + d_lse);
+      AddScaled(d_product, K(j), g.key_dim, &sums.d_q[Row(i) * g.key_dim]);
+      AddScaled(d_product, Q(i), g.key_dim, &sums.d_k[KeyRow(j) * g.key_dim]);
+      AddScaled(weights[n], d_out, g.value_dim, &sums.d_v[KeyRow(j) * g.value_dim]);
+    }
   }
 };
 
@@ -187,6 +229,8 @@ Result Oracle(const Attention& attention) {
   Result result{std::vector<float>(rows * call.geometry.value_dim), std::vector<float>(rows)};
   const auto* frames = std::get_if<Hierarchical>(&call.op.kind);
   const int queries_alike = frames == nullptr ? 1 : frames->block_size;
+  Sums sums{std::vector<double>(attention.q.size()), std::vector<double>(attention.k.size()),
+            std::vector<double>(attention.v.size())};
 
   int64_t first_query = 0;
   int64_t first_key = 0;
@@ -198,11 +242,16 @@ Result Oracle(const Attention& attention) {
         if (i % queries_alike == 0) {
           seen = std::visit([&](const auto& op) { return head.Seen(op, i); }, call.op.kind);
         }
-        head.Attend(i, seen, result);
+        head.Attend(i, seen, result, sums);
       }
     }
     first_query += call.sequences[n].queries;
     first_key += call.sequences[n].keys;
+  }
+  if (!attention.d_out.empty()) {
+    result.gradients = {{sums.d_q.begin(), sums.d_q.end()},
+                        {sums.d_k.begin(), sums.d_k.end()},
+                        {sums.d_v.begin(), sums.d_v.end()}};
   }
   return result;
 }

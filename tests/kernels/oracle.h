@@ -6,7 +6,7 @@
 namespace attnd::kernel_test {
 
 // The definition of each operator, one query and one key at a time, in double. It shares no code
-// with the kernels.
+// with the kernels. It gives gradients if the problem has a d_out.
 Result Oracle(const Attention& attention);
 
 }  // namespace attnd::kernel_test

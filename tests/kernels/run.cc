@@ -40,10 +40,8 @@ void AddNewTokens(const Attention& a, Arena& arena, StepCall& step) {
   step.tensors.v = gather(a.v, g.kv_heads * g.value_dim);
 }
 
-}  // namespace
-
-Result RunForward(Backend& backend, const Attention& attention) {
-  Arena arena(backend);
+// Queues the forward call, and returns it.
+ForwardCall Forward(Backend& backend, const Attention& attention, Arena& arena) {
   ForwardCall call = attention.call;
   ExpectOk(backend.Admit(call));
   call.tensors = WithQueries(attention, arena);
@@ -51,7 +49,38 @@ Result RunForward(Backend& backend, const Attention& attention) {
   call.tensors.v = arena.Put(attention.v, call.geometry.dtype);
   call.block_map = reinterpret_cast<const uint8_t*>(arena.Put(attention.block_map));
   ExpectOk(backend.Forward(call));
-  return Read(attention, call.tensors, arena);
+  return call;
+}
+
+}  // namespace
+
+Result RunForward(Backend& backend, const Attention& attention) {
+  Arena arena(backend);
+  return Read(attention, Forward(backend, attention, arena).tensors, arena);
+}
+
+Result RunBackward(Backend& backend, const Attention& attention) {
+  Arena arena(backend);
+  const DType dtype = attention.call.geometry.dtype;
+  const auto room_for = [&](const std::vector<float>& tensor) {
+    return arena.Nans(std::ssize(tensor) * SizeOf(dtype));
+  };
+  BackwardCall call{.forward = Forward(backend, attention, arena),
+                    .gradients = {.d_out = arena.Put(attention.d_out, dtype),
+                                  .d_q = room_for(attention.q),
+                                  .d_k = room_for(attention.k),
+                                  .d_v = room_for(attention.v)}};
+  if (!attention.d_lse.empty()) {
+    call.gradients.d_lse = reinterpret_cast<float*>(arena.Put(attention.d_lse, DType::kFloat32));
+  }
+  call.workspace = arena.Nans(backend.WorkspaceBytes(call).value());
+  ExpectOk(backend.Backward(call));
+
+  Result result = Read(attention, call.forward.tensors, arena);
+  result.gradients = {arena.Get(call.gradients.d_q, std::ssize(attention.q), dtype),
+                      arena.Get(call.gradients.d_k, std::ssize(attention.k), dtype),
+                      arena.Get(call.gradients.d_v, std::ssize(attention.v), dtype)};
+  return result;
 }
 
 Result RunPaged(Backend& backend, const Attention& attention, const std::vector<float>& sink_k) {

@@ -13,6 +13,9 @@ namespace attnd::kernel_test {
 
 Result RunForward(Backend& backend, const Attention& attention);
 
+// A forward call, and then a backward one from its results.
+Result RunBackward(Backend& backend, const Attention& attention);
+
 // As sessions would: one step stores the history in shuffled pages, those that have left the window
 // are dropped, and a second step brings the queries, their own keys, and any `sink_k`.
 Result RunPaged(Backend& backend, const Attention& attention,

@@ -1,0 +1,300 @@
+// Softmax gradients on the CPU, in fp32. A thread takes a tile of keys, and for each slice of
+// queries and each block that it sees computes
+//
+//   S = Q K'      dP = d_out V'      P, dS      d_v' += d_out' P      d_k' += Q' dS      d_q += dS
+//   K
+//
+// A vector's lanes are keys, so only the tile's own tensors are transposed, and only once. The last
+// product has dims for lanes, 64 at a time, and its result is added to the slice's sums under a
+// lock.
+
+#include "kernels/cpu/backward.h"
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <numeric>
+#include <vector>
+
+#include "kernels/convert.h"
+#include "kernels/cpu/block_math.h"
+
+namespace attnd::cpu {
+namespace {
+
+using softmax::BackwardWork;
+using softmax::KeyMask;
+using softmax::kSliceRows;
+using softmax::SliceVisit;
+
+constexpr int64_t kLanes = kPageTokens;
+
+using Line = std::array<float, kMaxDim>;
+// Each guards the sums of some slices and heads.
+using Locks = std::array<std::mutex, 61>;
+
+void Prepare(const BackwardWork& work, int32_t slice, int32_t head) {
+  const softmax::Work& forward = work.forward;
+  const Geometry& g = forward.geometry;
+  const softmax::Sequence& sequence = forward.sequences[work.slices[slice].sequence];
+  const int32_t first = work.slices[slice].first_query;
+  const int32_t rows = BackwardWork::QueriesFrom(sequence, first);
+  Line out;
+  Line d_out;
+  for (int32_t row = 0; row < rows; ++row) {
+    const int64_t index = forward.IndexOf(sequence, {head, first + row, true});
+    const int64_t offset = index * g.Bytes(1, g.value_dim);
+    ToFloats(g.dtype, forward.out + offset, g.value_dim, out.data());
+    ToFloats(g.dtype, work.gradients.d_out + offset, g.value_dim, d_out.data());
+    work.StatisticsOf(slice, head)
+        .Set(row, forward.lse[index],
+             std::transform_reduce(out.begin(), out.begin() + g.value_dim, d_out.begin(), 0.F),
+             work.gradients.d_lse == nullptr ? 0 : work.gradients.d_lse[index]);
+  }
+  std::fill_n(work.QuerySum(sequence, head, first), rows * g.key_dim, 0.F);
+}
+
+void Finish(const BackwardWork& work, int32_t slice, int32_t head) {
+  const Geometry& g = work.forward.geometry;
+  const softmax::Sequence& sequence = work.forward.sequences[work.slices[slice].sequence];
+  const int32_t first = work.slices[slice].first_query;
+  for (int32_t row = 0; row < BackwardWork::QueriesFrom(sequence, first); ++row) {
+    float* sum = work.QuerySum(sequence, head, first + row);
+    std::for_each_n(sum, g.key_dim, [scale = work.scale()](float& x) { x *= scale; });
+    const int64_t index = work.forward.IndexOf(sequence, {head, first + row, true});
+    FromFloats(sum, g.key_dim, g.dtype, work.gradients.d_q + index * g.Bytes(1, g.key_dim));
+  }
+}
+
+class TileRunner {
+ public:
+  TileRunner(const BackwardWork& work, Locks& locks)
+      : work_(work),
+        g_(work.forward.geometry),
+        locks_(locks),
+        key_dim_(RoundUp(g_.key_dim, kProductRows)),
+        value_dim_(RoundUp(g_.value_dim, kProductRows)),
+        q_(kLanes * key_dim_),
+        d_out_(kLanes * value_dim_),
+        d_q_(kLanes * RoundUp(key_dim_, kLanes)),
+        weights_(kLanes * kSliceRows),
+        d_scores_(kLanes * kSliceRows),
+        blocks_(work.forward.tiling.key_blocks) {
+    for (Block& block : blocks_) {
+      block.k_panels.resize(d_q_.size());
+      block.k.resize(q_.size());
+      block.d_k.resize(q_.size());
+      block.v.resize(d_out_.size());
+      block.d_v.resize(d_out_.size());
+    }
+    ones_.fill(1);
+  }
+
+  void Run(const softmax::KeyTile& tile) {
+    tile_ = &tile;
+    sequence_ = &work_.forward.sequences[tile.sequence];
+    const int32_t blocks =
+        std::min(work_.forward.tiling.key_blocks, sequence_->key_blocks() - tile.first_block);
+    for (int32_t block = 0; block < blocks; ++block) LoadKeys(block);
+    for (int32_t member = 0; member < g_.group(); ++member) Visit(member);
+    for (int32_t block = 0; block < blocks; ++block) {
+      Write(block, blocks_[block].d_k, g_.key_dim, work_.scale(), work_.gradients.d_k);
+      Write(block, blocks_[block].d_v, g_.value_dim, 1, work_.gradients.d_v);
+    }
+  }
+
+ private:
+  struct Block {
+    std::vector<float> k_panels;  // [key_dim / 64, keys, 64]
+    std::vector<float> k;         // These four are [dim, keys].
+    std::vector<float> v;
+    std::vector<float> d_k;
+    std::vector<float> d_v;
+  };
+
+  // Where a row's dim d lies in k_panels and d_q_.
+  static int64_t InPanels(int32_t row, int32_t d) {
+    return (d / kLanes * kSliceRows + row) * kLanes + d % kLanes;
+  }
+
+  int32_t FirstKey(int32_t block) const { return (tile_->first_block + block) * kPageTokens; }
+
+  // Slots that hold no key are not read, and become zeros.
+  void LoadKeys(int32_t block) {
+    const softmax::Work& forward = work_.forward;
+    const KeyMask filled = forward.pattern.Filled(*sequence_, tile_->first_block + block);
+    const softmax::Rows k = forward.store.Keys(g_, *sequence_, tile_->kv_head, FirstKey(block));
+    const softmax::Rows v = forward.store.Values(g_, *sequence_, tile_->kv_head, FirstKey(block));
+    Block& to = blocks_[block];
+    for (auto* matrix : {&to.k_panels, &to.k, &to.v, &to.d_k, &to.d_v}) {
+      std::fill(matrix->begin(), matrix->end(), 0.F);
+    }
+    for (int32_t key = 0; key < kPageTokens; ++key) {
+      if ((filled >> key & 1) == 0) continue;
+      ToFloats(g_.dtype, k[key], g_.key_dim, line_.data());
+      for (int32_t d = 0; d < g_.key_dim; ++d) {
+        to.k[d * kLanes + key] = to.k_panels[InPanels(key, d)] = line_[d];
+      }
+      ToFloats(g_.dtype, v[key], g_.value_dim, line_.data());
+      for (int32_t d = 0; d < g_.value_dim; ++d) to.v[d * kLanes + key] = line_[d];
+    }
+  }
+
+  void Visit(int32_t member) {
+    const int32_t head = tile_->kv_head * g_.group() + member;
+    if (!work_.forward.pattern.listed()) {
+      for (int32_t index = 0; index < tile_->slices.size(); ++index) {
+        Step(head, work_.VisitAt(*tile_, member, index));
+      }
+      return;
+    }
+    work_.forward.pattern.WithListedPolicy([&](const auto& policy) {
+      for (int32_t slice = tile_->slices.start; slice < tile_->slices.end; ++slice) {
+        Step(head, work_.Cover(policy, *sequence_, *tile_, head, slice));
+      }
+    });
+  }
+
+  void Step(int32_t head, SliceVisit visit) {
+    if (!visit.seen()) return;
+    rows_ = BackwardWork::QueriesFrom(*sequence_, visit.first_query());
+    const softmax::Rows q = work_.forward.Queries(*sequence_, head, visit.first_query());
+    const softmax::Rows d_out = work_.OutGradients(*sequence_, head, visit.first_query());
+    for (int32_t row = 0; row < rows_; ++row) {
+      ToFloats(g_.dtype, q[row], g_.key_dim, &q_[row * key_dim_]);
+      ToFloats(g_.dtype, d_out[row], g_.value_dim, &d_out_[row * value_dim_]);
+    }
+
+    bool adds = false;
+    for (int32_t block = 0; block < std::ssize(blocks_); ++block) {
+      if (!visit.Sees(block)) continue;
+      Block& keys = blocks_[block];
+      Score(q_, key_dim_, keys.k, weights_);
+      Score(d_out_, value_dim_, keys.v, d_scores_);
+      Weigh(head, visit, block);
+      AddToKeys(d_out_, value_dim_, weights_, keys.d_v);
+      AddToKeys(q_, key_dim_, d_scores_, keys.d_k);
+      AddToQueries(keys, adds);
+      adds = true;
+    }
+    AddToSums(head, visit);
+  }
+
+  // Rows that only round up the count hold what an earlier slice left, and nothing reads theirs.
+  void Score(const std::vector<float>& queries, int64_t dim, const std::vector<float>& keys,
+             std::vector<float>& scores) const {
+    Multiply({.a = queries.data(),
+              .a_row_stride = dim,
+              .a_depth_stride = 1,
+              .b = keys.data(),
+              .c = scores.data(),
+              .rows = RoundUp(rows_, kProductRows),
+              .depth = static_cast<int32_t>(dim),
+              .columns = kLanes});
+  }
+
+  void Weigh(int32_t head, SliceVisit visit, int32_t block) {
+    const softmax::Work& forward = work_.forward;
+    std::array<KeyMask, kSliceRows> visible{};
+    for (int32_t row = 0; row < rows_; ++row) {
+      visible[row] = visit.SeesWhole(block)
+                         ? softmax::kAllKeys
+                         : forward.pattern.Visible(*sequence_, head, visit.first_query() + row,
+                                                   tile_->first_block + block);
+    }
+    if (forward.logits.reshaped) Reshape(forward.logits, kLanes, weights_.data());
+    WeighBackward(forward.logits, work_.StatisticsOf(tile_->first_slice + visit.slice(), head),
+                  absl::MakeSpan(visible).first(rows_), weights_.data(), d_scores_.data());
+  }
+
+  void AddToKeys(const std::vector<float>& queries, int64_t dim, const std::vector<float>& factors,
+                 std::vector<float>& sums) const {
+    Multiply({.a = queries.data(),
+              .a_row_stride = 1,
+              .a_depth_stride = dim,
+              .b = factors.data(),
+              .c = sums.data(),
+              .decay = ones_.data(),
+              .rows = static_cast<int32_t>(dim),
+              .depth = rows_,
+              .columns = kLanes});
+  }
+
+  void AddToQueries(const Block& keys, bool adds) {
+    for (int32_t d = 0; d < g_.key_dim; d += kLanes) {
+      Multiply({.a = d_scores_.data(),
+                .a_row_stride = kLanes,
+                .a_depth_stride = 1,
+                .b = &keys.k_panels[InPanels(0, d)],
+                .c = &d_q_[InPanels(0, d)],
+                .decay = adds ? ones_.data() : nullptr,
+                .rows = RoundUp(rows_, kProductRows),
+                .depth = kPageTokens,
+                .columns = std::min<int32_t>(kLanes, g_.key_dim - d)});
+    }
+  }
+
+  void AddToSums(int32_t head, SliceVisit visit) {
+    const int64_t owner = int64_t{tile_->first_slice + visit.slice()} * g_.query_heads + head;
+    const std::lock_guard lock(locks_[owner % locks_.size()]);
+    for (int32_t row = 0; row < rows_; ++row) {
+      float* sum = work_.QuerySum(*sequence_, head, visit.first_query() + row);
+      for (int32_t d = 0; d < g_.key_dim; d += kLanes) {
+        const float* share = &d_q_[InPanels(row, d)];
+        std::transform(share, share + std::min<int32_t>(kLanes, g_.key_dim - d), sum + d, sum + d,
+                       std::plus<>());
+      }
+    }
+  }
+
+  void Write(int32_t block, const std::vector<float>& sums, int32_t dim, float scale,
+             std::byte* to) {
+    const int32_t first = FirstKey(block);
+    for (int32_t key = 0; key < std::min(kPageTokens, sequence_->keys - first); ++key) {
+      for (int32_t d = 0; d < dim; ++d) line_[d] = sums[d * kLanes + key] * scale;
+      FromFloats(line_.data(), dim, g_.dtype,
+                 to + work_.KeyIndex(*sequence_, tile_->kv_head, first + key) * g_.Bytes(1, dim));
+    }
+  }
+
+  const BackwardWork& work_;
+  const Geometry& g_;
+  Locks& locks_;
+  const int64_t key_dim_;  // These two are padded with zeros to whole products.
+  const int64_t value_dim_;
+  const softmax::KeyTile* tile_ = nullptr;
+  const softmax::Sequence* sequence_ = nullptr;
+  int32_t rows_ = 0;
+
+  std::vector<float> q_;         // [rows, key_dim]
+  std::vector<float> d_out_;     // [rows, value_dim]
+  std::vector<float> d_q_;       // [key_dim / 64, rows, 64]
+  std::vector<float> weights_;   // [rows, keys]
+  std::vector<float> d_scores_;  // [rows, keys]
+  std::vector<Block> blocks_;
+  std::array<float, kLanes> ones_{};
+  Line line_{};
+};
+
+}  // namespace
+
+void Backward(const BackwardWork& work) {
+  const int32_t heads = work.forward.geometry.query_heads;
+  Locks locks;
+#pragma omp parallel
+  {
+    TileRunner runner(work, locks);
+#pragma omp for collapse(2)
+    for (int32_t slice = 0; slice < work.slice_count; ++slice) {
+      for (int32_t head = 0; head < heads; ++head) Prepare(work, slice, head);
+    }
+#pragma omp for schedule(dynamic)
+    for (int32_t tile = 0; tile < work.tile_count; ++tile) runner.Run(work.tiles[tile]);
+#pragma omp for collapse(2) nowait
+    for (int32_t slice = 0; slice < work.slice_count; ++slice) {
+      for (int32_t head = 0; head < heads; ++head) Finish(work, slice, head);
+    }
+  }
+}
+
+}  // namespace attnd::cpu
