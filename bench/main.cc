@@ -1,27 +1,44 @@
 // Times the kernels on a GPU, and prints "ROW MILLISECONDS" for each row. bench/run.py calls this.
 //
-//   attnd_bench [--once] [ROW ...]
+//   attnd_bench [--once] [--cpu] [ROW ...]
 //
-// --once runs each row a single time and prints nothing, for a profiler.
+// --once runs each row a single time and prints nothing, for a profiler. --cpu runs on the CPU, and
+// prints processor time summed over threads, which other programs on the machine disturb less.
 
 #include <algorithm>
 #include <cstdio>
+#include <ctime>
 #include <string>
 #include <vector>
 
 #include "bench/device.h"
 #include "bench/rows.h"
+#include "bench/scan_rows.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::bench {
 namespace {
 
+// The median of a few runs, after one that touches the memory.
+absl::StatusOr<double> ProcessorSeconds(const Run& run) {
+  ATTND_RETURN_IF_ERROR(run());
+  std::vector<double> times(5);
+  for (double& time : times) {
+    const std::clock_t start = std::clock();
+    ATTND_RETURN_IF_ERROR(run());
+    time = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+  }
+  std::sort(times.begin(), times.end());
+  return times[times.size() / 2];
+}
+
 absl::Status Measure(Backend& backend, const Row& row, bool once) {
   Device device(backend);
   ATTND_ASSIGN_OR_RETURN(const Run run, row.prepare(device));
   if (once) return run();
-  ATTND_ASSIGN_OR_RETURN(const double seconds, device.MedianSeconds(run));
+  ATTND_ASSIGN_OR_RETURN(const double seconds,
+                         backend.info().is_gpu ? device.MedianSeconds(run) : ProcessorSeconds(run));
   std::printf("%s %.4f\n", row.name.c_str(), seconds * 1e3);
   std::fflush(stdout);
   return absl::OkStatus();
@@ -29,7 +46,9 @@ absl::Status Measure(Backend& backend, const Row& row, bool once) {
 
 absl::Status Main(std::vector<std::string> names) {
   const bool once = std::erase(names, "--once") > 0;
-  const std::vector<Row> all = Rows();
+  const bool cpu = std::erase(names, "--cpu") > 0;
+  std::vector<Row> all = Rows();
+  for (Row& row : ScanRows()) all.push_back(std::move(row));
   std::vector<Row> rows = names.empty() ? all : std::vector<Row>();
   for (const std::string& name : names) {
     const auto row =
@@ -37,7 +56,7 @@ absl::Status Main(std::vector<std::string> names) {
     if (row == all.end()) return Refuse("There is no row \"", name, "\"; see bench/rows.cc.");
     rows.push_back(*row);
   }
-  ATTND_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, OpenBackend("cuda"));
+  ATTND_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, OpenBackend(cpu ? "cpu" : "cuda"));
   for (const Row& row : rows) ATTND_RETURN_IF_ERROR(Measure(*backend, row, once));
   return absl::OkStatus();
 }

@@ -22,7 +22,11 @@ add_library(attnd_kernels
   cpu/cpu_backend.cc
   cpu/host.cc
   cpu/pages.cc
+  cpu/scan.cc
+  cpu/scan_head.cc
+  cpu/scan_math.cc
   cpu/select.cc
+  recurrent/problem.cc
   softmax/backward_problem.cc
   softmax/block_runs.cc
   softmax/key_tiles.cc

@@ -9,6 +9,7 @@
 #include "kernels/cpu/backward.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/pages.h"
+#include "kernels/cpu/scan.h"
 #include "kernels/cpu/select.h"
 #include "kernels/softmax/backward_problem.h"
 #include "kernels/softmax/launches.h"
@@ -96,6 +97,20 @@ class CpuBackend final : public Backend {
   }
   absl::Status Backward(const BackwardCall& call) override {
     return SolveBackward(softmax::ProblemOf(call));
+  }
+
+  // Scans take no scratch memory.
+  absl::Status Admit(const ScanCall& /*call*/) const override { return absl::OkStatus(); }
+  absl::StatusOr<int64_t> WorkspaceBytes(const ScanBackwardCall& call) const override {
+    return ScanWorkspaceBytes(recurrent::ProblemOf(call));
+  }
+  absl::Status Scan(const ScanCall& call) override {
+    ScanForward(recurrent::ProblemOf(call));
+    return absl::OkStatus();
+  }
+  absl::Status Backward(const ScanBackwardCall& call) override {
+    ScanBackward(recurrent::ProblemOf(call), call.workspace);
+    return absl::OkStatus();
   }
 
  private:

@@ -29,6 +29,9 @@ attnd_add_cuda(attnd_cuda_any
 attnd_add_cuda(attnd_cuda_portable
   CODES ${codes}
   SOURCES softmax/band/kernels.cu softmax/portable/attend.cu softmax/portable/backward.cu)
+attnd_add_cuda(attnd_cuda_scans
+  CODES ${codes}
+  SOURCES recurrent/plain.cu recurrent/plain_backward.cu recurrent/token.cu)
 attnd_add_cuda(attnd_cuda_hopper
   CODES arch=compute_90a,code=sm_90a
   SOURCES softmax/hopper/attend.cu)
@@ -37,6 +40,7 @@ target_sources(attnd_kernels PRIVATE
   cuda_backend.cc handles.cc launch_queue.cc softmax/hopper/tensor_maps.cc softmax/runner.cc)
 target_sources(attnd_kernels PRIVATE softmax/backward_runner.cc)
 target_sources(attnd_kernels PRIVATE softmax/band/runner.cc)
+target_sources(attnd_kernels PRIVATE recurrent/runner.cc)
 target_compile_definitions(attnd_kernels PRIVATE ATTND_WITH_CUDA)
 # The static runtime opens the driver only when asked, so the program starts where there is none.
 target_link_libraries(attnd_kernels PRIVATE CUDA::cudart_static)

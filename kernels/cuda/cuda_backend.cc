@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launch_queue.h"
+#include "kernels/cuda/recurrent/runner.h"
 #include "kernels/cuda/softmax/band/runner.h"
 #include "kernels/cuda/softmax/runner.h"
 #include "kernels/status_macros.h"
@@ -69,6 +70,7 @@ class CudaBackend final : public Backend {
     Memory scratch;
     LaunchQueue queue;
     SoftmaxRunner softmax;
+    ScanRunner scans;
   };
 
   explicit CudaBackend(Parts parts) : parts_(std::move(parts)) {}
@@ -149,6 +151,25 @@ class CudaBackend final : public Backend {
     absl::Status planned = parts_.softmax.SolveBackward(softmax::ProblemOf(call), parts_.queue);
     ATTND_RETURN_IF_ERROR(parts_.queue.Flush());
     return planned;
+  }
+
+  // Scans take no scratch memory.
+  absl::Status Admit(const ScanCall& /*call*/) const override { return absl::OkStatus(); }
+  absl::StatusOr<int64_t> WorkspaceBytes(const ScanBackwardCall& call) const override {
+    return parts_.scans.WorkspaceBytes(recurrent::ProblemOf(call));
+  }
+
+  absl::Status Scan(const ScanCall& call) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    ATTND_RETURN_IF_ERROR(parts_.scans.Forward(recurrent::ProblemOf(call), parts_.queue));
+    return parts_.queue.Flush();
+  }
+
+  absl::Status Backward(const ScanBackwardCall& call) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    ATTND_RETURN_IF_ERROR(
+        parts_.scans.Backward(recurrent::ProblemOf(call), call.workspace, parts_.queue));
+    return parts_.queue.Flush();
   }
 
  private:
@@ -234,7 +255,8 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
                          .lanes = std::move(lanes),
                          .scratch = std::move(scratch),
                          .queue = std::move(queue),
-                         .softmax = softmax});
+                         .softmax = softmax,
+                         .scans = ScanRunner(options.code_path, gpu.multiProcessorCount)});
 }
 
 }  // namespace attnd::cuda

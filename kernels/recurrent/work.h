@@ -38,6 +38,11 @@ struct Rule {
   float scale = 1;
 
   ATTND_HOST_DEVICE bool normalises() const { return features == Features::kEluPlusOne; }
+  // What turns S'q into `out`. `normaliser` is its last column, and counts only if there is one.
+  ATTND_HOST_DEVICE float OutFactor(float normaliser) const {
+    if (!normalises()) return scale;
+    return 1 / (normaliser < kLeastNormaliser ? kLeastNormaliser : normaliser);
+  }
 };
 
 struct Sequence {

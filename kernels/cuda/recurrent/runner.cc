@@ -1,0 +1,78 @@
+#include "kernels/cuda/recurrent/runner.h"
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "kernels/status_macros.h"
+
+namespace attnd::cuda {
+namespace {
+
+using recurrent::Problem;
+using recurrent::Sequence;
+using recurrent::Work;
+
+static_assert(kMostScanSequences * sizeof(Sequence) <= LaunchQueue::kSlotBytes,
+              "A launch's table must fit in a slot of the queue");
+
+// Queues `kernel` over the sequences, in as many launches as they need.
+absl::Status AddLaunches(const std::function<cudaError_t(const Work&, Chain&)>& kernel, Work work,
+                         std::vector<Sequence> sequences, LaunchQueue& queue) {
+  for (size_t first = 0; first < sequences.size(); first += kMostScanSequences) {
+    const auto some = absl::MakeSpan(sequences).subspan(first, kMostScanSequences);
+    work.sequence_count = static_cast<int32_t>(some.size());
+    work.chunk_count = recurrent::NumberChunks(some);
+    const int64_t bytes = work.sequence_count * int64_t{sizeof(Sequence)};
+    ATTND_RETURN_IF_ERROR(queue.Reserve(bytes));
+    work.sequences = static_cast<const Sequence*>(queue.Place(some.data(), bytes));
+    queue.Add(std::bind_front(kernel, work));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+ScanRunner::Kernel ScanRunner::ForwardKernel(const Work& /*common*/,
+                                             const Sequence& sequence) const {
+  if (path_ == CodePath::kPlain || sequence.tokens == 0) return ScanPlain;
+  if (sequence.tokens == 1) return ScanToken;
+  return ScanPlain;
+}
+
+absl::Status ScanRunner::Forward(const Problem& problem, LaunchQueue& queue) const {
+  std::map<Kernel, std::vector<Sequence>> sorted;
+  for (const Sequence& sequence : problem.sequences) {
+    if (sequence.tokens == 0 && sequence.final_state == nullptr) continue;
+    sorted[ForwardKernel(problem.common, sequence)].push_back(sequence);
+  }
+  for (auto& [kernel, sequences] : sorted) {
+    ATTND_RETURN_IF_ERROR(AddLaunches(kernel, problem.common, std::move(sequences), queue));
+  }
+  return absl::OkStatus();
+}
+
+int64_t ScanRunner::WorkspaceBytes(const Problem& problem) const {
+  return PlainScanWorkspaceBytes(problem.common, RoomOf(problem, nullptr));
+}
+
+absl::Status ScanRunner::Backward(const Problem& problem, std::byte* workspace,
+                                  LaunchQueue& queue) const {
+  if (problem.sequences.empty()) return absl::OkStatus();
+  const PlainScanRoom room = RoomOf(problem, workspace);
+  queue.Add(std::bind_front(BeginBackwardPlain, problem.common, room));
+  ATTND_RETURN_IF_ERROR(AddLaunches(
+      [room](const Work& work, Chain& chain) { return BackwardPlain(work, room, chain); },
+      problem.common, problem.sequences, queue));
+  queue.Add(std::bind_front(FinishBackwardPlain, problem.common, room));
+  return absl::OkStatus();
+}
+
+PlainScanRoom ScanRunner::RoomOf(const Problem& problem, std::byte* workspace) const {
+  return {.tokens = problem.tokens,
+          .sequences = static_cast<int32_t>(problem.sequences.size()),
+          .multiprocessors = multiprocessors_,
+          .workspace = workspace};
+}
+
+}  // namespace attnd::cuda

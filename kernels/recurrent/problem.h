@@ -1,0 +1,32 @@
+// Turns a scan call into what its kernels are told.
+
+#ifndef ATTND_KERNELS_RECURRENT_PROBLEM_H_
+#define ATTND_KERNELS_RECURRENT_PROBLEM_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "kernels/calls.h"
+#include "kernels/recurrent/work.h"
+
+namespace attnd::recurrent {
+
+// `op` is recurrent.
+Rule RuleOf(const Operator& op, const ScanGeometry& geometry);
+
+struct Problem {
+  Work common;                      // Without sequences.
+  std::vector<Sequence> sequences;  // All the call's, in order, with chunks numbered as one launch.
+  int32_t tokens = 0;               // Of them all.
+};
+
+Problem ProblemOf(const ScanCall& call);
+Problem ProblemOf(const ScanBackwardCall& call);
+
+// Sets each `first_chunk` for a launch of just these sequences, and returns their chunks.
+int32_t NumberChunks(absl::Span<Sequence> sequences);
+
+}  // namespace attnd::recurrent
+
+#endif  // ATTND_KERNELS_RECURRENT_PROBLEM_H_
