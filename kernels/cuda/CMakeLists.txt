@@ -34,7 +34,7 @@ attnd_add_cuda(attnd_cuda_scans
   SOURCES recurrent/plain.cu recurrent/plain_backward.cu recurrent/token.cu)
 attnd_add_cuda(attnd_cuda_hopper
   CODES arch=compute_90a,code=sm_90a
-  SOURCES softmax/hopper/attend.cu)
+  SOURCES softmax/hopper/attend.cu softmax/hopper/backward.cu)
 
 target_sources(attnd_kernels PRIVATE
   cuda_backend.cc handles.cc launch_queue.cc softmax/hopper/tensor_maps.cc softmax/runner.cc)

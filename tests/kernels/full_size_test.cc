@@ -25,14 +25,15 @@ class FullSizeTest : public ::testing::Test {
     for (int repeat = 0; repeat < 2; ++repeat) EXPECT_TRUE(HasSameBits(run(*tuned_, a), got));
   }
 
-  // Only d_q is summed in an order that may change.
+  // Two runs sum in different orders, but differ by no more than some last bits.
   void ExpectGradientsToAgree(const Attention& a) {
+    const DType dtype = a.call.geometry.dtype;
     const Gradients got = RunBackward(*tuned_, a).gradients;
-    EXPECT_TRUE(IsClose(got, RunBackward(*plain_, a).gradients, a.call.geometry.dtype));
+    EXPECT_TRUE(IsClose(got, RunBackward(*plain_, a).gradients, dtype));
     const Gradients again = RunBackward(*tuned_, a).gradients;
-    EXPECT_LT(Error(again.d_q, got.d_q), Tolerance(a.call.geometry.dtype));
-    EXPECT_TRUE(SameBits(again.d_k, got.d_k));
-    EXPECT_TRUE(SameBits(again.d_v, got.d_v));
+    for (const auto tensor : {&Gradients::d_q, &Gradients::d_k, &Gradients::d_v}) {
+      EXPECT_LT(Error(again.*tensor, got.*tensor), Tolerance(dtype) / 2);
+    }
   }
 
   static Result Paged(Backend& backend, const Attention& a) { return RunPaged(backend, a); }

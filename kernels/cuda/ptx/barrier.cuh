@@ -17,11 +17,16 @@ class Barrier {
   __device__ void Init(uint32_t arrivals) { ::cuda::ptx::mbarrier_init(&state_, arrivals); }
 
   __device__ void Arrive() { (void)::cuda::ptx::mbarrier_arrive(&state_); }
+  __device__ void Arrive(uint32_t times) { (void)::cuda::ptx::mbarrier_arrive(&state_, times); }
 
   // One arrival for the whole warp, once all its lanes are here.
   __device__ void ArriveAsWarp() {
     __syncwarp();
     if (LaneIndex() == 0) Arrive();
+  }
+  __device__ void ArriveAsWarp(uint32_t times) {
+    __syncwarp();
+    if (LaneIndex() == 0) Arrive(times);
   }
 
   __device__ void ArriveExpecting(uint32_t bytes) {

@@ -1,6 +1,6 @@
-// Copies of boxes from global to shared memory by the tensor memory accelerator. sm_90.
+// Copies between global and shared memory by the tensor memory accelerator. sm_90.
 //
-// One thread issues a copy, and its bytes count towards a barrier. Whatever part of a box lies
+// One thread issues a load, and its bytes count towards a barrier. Whatever part of a box lies
 // outside the tensor arrives as zeros.
 
 #ifndef ATTND_KERNELS_CUDA_PTX_TMA_CUH_
@@ -34,6 +34,36 @@ __device__ inline void LoadBox(void* to, const CUtensorMap& map, int x, int y, i
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(to)),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(SharedAddress(&barrier))
       : "memory");
+}
+
+// As far as L2.
+__device__ inline void PrefetchBox(const CUtensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x),
+               "r"(y)
+               : "memory");
+}
+
+// In these two, both addresses and the size are multiples of 16 bytes.
+__device__ inline void LoadBytes(void* to, const void* from, uint32_t bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(SharedAddress(to)),
+      "l"(from), "r"(bytes), "r"(SharedAddress(&barrier))
+      : "memory");
+}
+
+// Adds floats in shared memory to those in global memory, each atomically.
+__device__ inline void AddFloats(float* to, const void* from, uint32_t count) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(SharedAddress(from)), "r"(count * 4)
+      : "memory");
+}
+
+// Of this thread's AddFloats.
+__device__ inline void WaitUntilSourcesAreRead() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace attnd::cuda::ptx

@@ -50,6 +50,24 @@ __device__ inline void WaitProducts() {
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 }
 
+// Or, to have several groups running: Commit each, and wait for all but the last kRunning.
+__device__ inline void CommitProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int kRunning>
+__device__ void WaitCommitted() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
+}
+
+// Four 8 x 8 matrices of packed pairs, transposed, to shared memory. Lane 8 i + r gives the address
+// for column r of matrix i.
+__device__ inline void StoreMatricesTransposed(uint32_t address, const uint32_t* from) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+      : "memory");
+}
+
 // Keeps the compiler from moving work on these registers past a Begin or a Wait.
 template <int kCount>
 __device__ void Pin(float (&registers)[kCount]) {
@@ -83,16 +101,16 @@ __device__ void Pin(uint32_t (&registers)[kCount]) {
   else ATTND_WGMMA_OF("bf16", __VA_ARGS__)
 // clang-format on
 
-// Both A and B lie with the 16 summed elements along their rows.
-template <typename T, int kN>
+// A lies with the 16 summed elements along its rows. So does B, unless it has its N columns there.
+template <typename T, int kN, bool kColumnsAlongRows = false>
 __device__ void Multiply(float* d, SharedMatrix a, SharedMatrix b, bool adds) {
   static_assert(kN == 64 || kN == 128, "Wider products are made of these two.");
   if constexpr (kN == 64) {
-    ATTND_WGMMA(64, "%34", "%32, %33, adds, 1, 1, 0, 0", "l"(a.descriptor()), "l"(b.descriptor()),
-                "r"(int{adds}));
+    ATTND_WGMMA(64, "%34", "%32, %33, adds, 1, 1, 0, %35", "l"(a.descriptor()), "l"(b.descriptor()),
+                "r"(int{adds}), "n"(int{kColumnsAlongRows}));
   } else {
-    ATTND_WGMMA(128, "%66", "%64, %65, adds, 1, 1, 0, 0", "l"(a.descriptor()), "l"(b.descriptor()),
-                "r"(int{adds}));
+    ATTND_WGMMA(128, "%66", "%64, %65, adds, 1, 1, 0, %67", "l"(a.descriptor()),
+                "l"(b.descriptor()), "r"(int{adds}), "n"(int{kColumnsAlongRows}));
   }
 }
 

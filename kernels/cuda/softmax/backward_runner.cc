@@ -1,10 +1,10 @@
-// The backward half of SoftmaxRunner. A main loop has a line in BackwardTilingOf, which says how
-// many blocks of keys its tiles have, and one in LaunchBackward.
+// The backward half of SoftmaxRunner.
 
 #include <functional>
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/softmax/backward_kernels.h"
+#include "kernels/cuda/softmax/hopper/shapes.h"
 #include "kernels/cuda/softmax/portable/shapes.h"
 #include "kernels/cuda/softmax/runner.h"
 #include "kernels/softmax/launches.h"
@@ -40,26 +40,38 @@ absl::Status SoftmaxRunner::SolveBackward(const softmax::BackwardProblem& proble
       [&](const softmax::Plan& plan) { return LaunchBackward(problem, plan, queue); });
 }
 
+CodePath SoftmaxRunner::BackwardPathOf(const softmax::Work& work) const {
+  const CodePath path = PathOf(work);
+  const bool too_wide = work.geometry.key_dim > hopper::kLargestBackwardDim;
+  return path == CodePath::kBest && too_wide ? CodePath::kPortable : path;
+}
+
 softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& problem,
                                                 const softmax::Member& /*member*/) const {
-  if (PathOf(problem.common) == CodePath::kPortable) {
-    return {.workers = multiprocessors_,
-            .key_blocks = portable::BackwardKeyBlocks(problem.common.geometry.key_dim)};
-  }
-  return {.workers = multiprocessors_, .key_blocks = 2};
+  // The plain loop takes tiles of any size.
+  return {.workers = multiprocessors_,
+          .key_blocks = BackwardPathOf(problem.common) == CodePath::kPortable
+                            ? portable::BackwardKeyBlocks(problem.common.geometry.key_dim)
+                            : hopper::kBackwardKeyBlocks};
 }
 
 absl::Status SoftmaxRunner::LaunchBackward(const softmax::BackwardProblem& problem,
                                            const softmax::Plan& plan, LaunchQueue& queue) const {
   ATTND_RETURN_IF_ERROR(queue.Reserve(plan.footprint().tables + kCounterBytes));
-  const softmax::BackwardWork work =
+  const CodePath path = BackwardPathOf(problem.forward.common);
+  softmax::BackwardWork work =
       Bind(problem, plan, std::bind_front(&LaunchQueue::Place, &queue), scratch_.data());
+  work.swizzled = path == CodePath::kBest;
 
   queue.Add(std::bind_front(PrepareBackward, work));
   if (work.tile_count > 0) {
     if (work.forward.selects) queue.Add(std::bind_front(Select, work.forward));
     if (work.forward.pattern.listed()) queue.Add(std::bind_front(ListSlices, work));
-    if (PathOf(work.forward) == CodePath::kPortable) {
+    if (path == CodePath::kBest) {
+      constexpr BackwardCounters kZeros;
+      auto* counters = static_cast<BackwardCounters*>(queue.Place(&kZeros, sizeof(kZeros)));
+      queue.Add(std::bind_front(BackwardHopper, work, counters));
+    } else if (path == CodePath::kPortable) {
       queue.Add(std::bind_front(BackwardPortable, work));
     } else {
       queue.Add(std::bind_front(BackwardPlain, work));

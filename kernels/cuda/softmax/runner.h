@@ -41,6 +41,7 @@ class SoftmaxRunner {
   softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Footprint limit() const;
   absl::Status Launch(const softmax::Plan& plan, LaunchQueue& queue) const;
+  CodePath BackwardPathOf(const softmax::Work& work) const;
   softmax::Tiling BackwardTilingOf(const softmax::Problem& problem,
                                    const softmax::Member& member) const;
   absl::Status LaunchBackward(const softmax::BackwardProblem& problem, const softmax::Plan& plan,

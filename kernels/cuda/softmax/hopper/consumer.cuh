@@ -18,7 +18,7 @@ class Consumer {
       : work_(work), shared_(shared), slice_(slice) {}
 
   __device__ void Run() {
-    shared_.ForEachJob([&](const Job& job) {
+    shared_.jobs.ForEach([&](const Job& job) {
       Begin();
       Steps(job);
       q_at_.Advance();

@@ -14,21 +14,13 @@ template <typename C>
 __device__ void Schedule(const Parameters& parameters, Shared<C>& shared) {
   const softmax::Work& work = parameters.work;
   const int slice_tokens = work.tiling.slice_tokens();
-  ptx::Cursor<kJobSlots> job_at;
   ptx::Cursor<C::kQueryStages> q_at;
-  ptx::Cursor<1> wanted_at;
-  for (int index = blockIdx.x;; index = gridDim.x + atomicAdd(parameters.tiles_claimed, 1)) {
-    Job& job = shared.jobs[job_at.slot];
-    shared.job_ring.WaitEmpty(job_at);
-    job.none_left = index >= work.tile_count;
-    if (!job.none_left) {
-      job.tile = work.tiles[index];
-      job.sequence = work.sequences[job.tile.sequence];
-      job.visits = work.VisitsOf(job.tile);
-    }
-    shared.job_ring.full[job_at.slot].Arrive();
-    if (job.none_left) return;
-
+  const auto describe = [&](int index, Job& job) {
+    job.tile = work.tiles[index];
+    job.sequence = work.sequences[job.tile.sequence];
+    job.visits = work.VisitsOf(job.tile);
+  };
+  shared.jobs.Serve(work.tile_count, parameters.tiles_claimed, describe, [&](const Job& job) {
     shared.q_ring.WaitEmpty(q_at);
     ptx::Barrier& loaded = shared.q_ring.full[q_at.slot];
     loaded.ArriveExpecting(C::kSlices * C::kPanels * slice_tokens * work.tiling.packed_heads *
@@ -41,12 +33,8 @@ __device__ void Schedule(const Parameters& parameters, Shared<C>& shared) {
                      job.tile.head, token, loaded);
       }
     }
-
-    shared.job_wanted.Wait(wanted_at.parity);
-    job_at.Advance();
     q_at.Advance();
-    wanted_at.Advance();
-  }
+  });
 }
 
 // The loader, one warp: streams keys and values. Its lanes look up 32 blocks at once, so that the
@@ -58,7 +46,7 @@ class Loader {
       : maps_(parameters.maps), work_(parameters.work), shared_(shared) {}
 
   __device__ void Run() {
-    shared_.ForEachJob([&](const Job& job) { Load(job); });
+    shared_.jobs.ForEach([&](const Job& job) { Load(job); });
   }
 
  private:
@@ -139,7 +127,7 @@ class Loader {
       }
       const int lane = __reduce_min_sync(ptx::kAllLanes, turn) % ptx::kWarpThreads;
       if (ptx::LaneIndex() / C::kBlocks == lane / C::kBlocks) turn = UINT32_MAX;
-      if (step == max(0, steps - kClaimAheadSteps)) shared_.job_wanted.ArriveAsWarp();
+      if (step == max(0, steps - kClaimAheadSteps)) shared_.jobs.AskForNext();
 
       Step<C::kBlocks> note;
       note.has_holes = (holes >> lane & ((1 << C::kBlocks) - 1)) != 0;

@@ -55,6 +55,11 @@ constexpr Shape ShapeOf(Form form, int dim) {
 // a full one about 3%; a lone sequence of this length takes some tens of microseconds unsplit.
 inline constexpr int kDecodePartKeys = 4096;
 
+// A backward tile has a warpgroup for each block of keys. Its dK, dV, S and dP take 192 registers a
+// thread at dim 128, which leaves room for two warpgroups; at dim 256 they don't fit.
+inline constexpr int kBackwardKeyBlocks = 2;
+inline constexpr int kLargestBackwardDim = 128;
+
 // A larger softcap would magnify the error of the kernel's tanh.
 inline constexpr float kLargestSoftcap = 256;
 

@@ -57,7 +57,56 @@ struct alignas(8 * kBlocks) Step {
   uint32_t is_last : 1;
 };
 
-inline constexpr int kJobSlots = 4;
+// Hands out a persistent kernel's tiles. A Job has a bool `none_left`.
+template <typename Job>
+class JobQueue {
+ public:
+  __device__ void Init(uint32_t reading_warps) {
+    ring_.Init(reading_warps);
+    wanted_.Init(1);
+  }
+
+  // From one thread: for each tile that it claims, calls describe(index, job), announces the job,
+  // and calls start(job).
+  template <typename Describe, typename Start>
+  __device__ void Serve(int32_t tiles, int32_t* tiles_claimed, Describe describe, Start start) {
+    ptx::Cursor<kSlots> at;
+    ptx::Cursor<1> wanted_at;
+    for (int index = blockIdx.x;; index = gridDim.x + atomicAdd(tiles_claimed, 1)) {
+      Job& job = jobs_[at.slot];
+      ring_.WaitEmpty(at);
+      job.none_left = index >= tiles;
+      if (!job.none_left) describe(index, job);
+      ring_.full[at.slot].Arrive();
+      if (job.none_left) return;
+      start(job);
+      wanted_.Wait(wanted_at.parity);
+      at.Advance();
+      wanted_at.Advance();
+    }
+  }
+
+  // From one whole warp, once in each job: lets the next tile be claimed.
+  __device__ void AskForNext() { wanted_.ArriveAsWarp(); }
+
+  // From a whole warp: calls `f` with each job in turn.
+  template <typename F>
+  __device__ void ForEach(F f) {
+    for (ptx::Cursor<kSlots> at;; at.Advance()) {
+      ring_.WaitFull(at);
+      if (jobs_[at.slot].none_left) return;
+      f(jobs_[at.slot]);
+      ring_.Release(at);
+    }
+  }
+
+ private:
+  static constexpr int kSlots = 4;
+
+  Job jobs_[kSlots];
+  ptx::Ring<kSlots> ring_;
+  ptx::Barrier wanted_;
+};
 
 template <typename C>
 struct Shared {
@@ -65,32 +114,18 @@ struct Shared {
   Panel k[C::kStages][C::kPanels][C::kBlocks];
   Panel v[C::kStages][C::kPanels][C::kBlocks];
   Step<C::kBlocks> steps[C::kStages];  // These travel with the keys.
-  Job jobs[kJobSlots];
+  JobQueue<Job> jobs;
 
   ptx::Ring<C::kQueryStages> q_ring;
   ptx::Ring<C::kStages> k_ring;
   ptx::Ring<C::kStages> v_ring;
-  ptx::Ring<kJobSlots> job_ring;
-  ptx::Barrier job_wanted;
 
   __device__ void InitBarriers() {
     constexpr int kComputingWarps = C::kSlices * ptx::kWarpgroupWarps;
     q_ring.Init(kComputingWarps);
     k_ring.Init(kComputingWarps);
     v_ring.Init(kComputingWarps);
-    job_ring.Init(kComputingWarps + 1);
-    job_wanted.Init(1);
-  }
-
-  // Calls `f` with each job in turn, from a whole warp.
-  template <typename F>
-  __device__ void ForEachJob(F f) {
-    for (ptx::Cursor<kJobSlots> at;; at.Advance()) {
-      job_ring.WaitFull(at);
-      if (jobs[at.slot].none_left) return;
-      f(jobs[at.slot]);
-      job_ring.Release(at);
-    }
+    jobs.Init(kComputingWarps + 1);
   }
 };
 

@@ -62,4 +62,17 @@ cudaError_t MakeTensorMaps(const softmax::Work& work, TensorMaps& maps) {
   return made ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+cudaError_t MakeTensorMaps(const softmax::BackwardWork& work, TensorMaps& maps,
+                           CUtensorMap& d_out) {
+  const softmax::Work& forward = work.forward;
+  const std::array<int64_t, 2> queries = {
+      int64_t{forward.geometry.key_dim} * forward.geometry.query_heads, forward.total_queries};
+  const bool made =
+      Encode<2>(forward.q, queries, {kPanelDims, softmax::kSliceRows}, maps.q) &&
+      Encode<2>(work.gradients.d_out, queries, {kPanelDims, softmax::kSliceRows}, d_out) &&
+      EncodeKeys(forward, forward.store.k, forward.store.k_bytes, maps.k) &&
+      EncodeKeys(forward, forward.store.v, forward.store.v_bytes, maps.v);
+  return made ? cudaSuccess : cudaErrorInvalidValue;
+}
+
 }  // namespace attnd::cuda::hopper

@@ -6,7 +6,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "kernels/softmax/work.h"
+#include "kernels/softmax/backward_work.h"
 
 namespace attnd::cuda::hopper {
 
@@ -19,6 +19,9 @@ struct TensorMaps {
 };
 
 cudaError_t MakeTensorMaps(const softmax::Work& work, TensorMaps& maps);
+
+// For a backward launch, in which q and d_out are both [tokens, heads * dim].
+cudaError_t MakeTensorMaps(const softmax::BackwardWork& work, TensorMaps& maps, CUtensorMap& d_out);
 
 }  // namespace attnd::cuda::hopper
 

@@ -1,0 +1,88 @@
+// The backward main loop on Hopper, for bf16 and fp16 at dims 64 and 128.
+// kernels/softmax/backward_work.h has its duties. For each step, and each block that it sees:
+//
+//   S' = K Q'      dP' = V dO'      dV += P' dO      dK += dS' Q      and then, once, dQ = dS K
+//
+// The kernel is persistent, with one thread block on each multiprocessor. A tile is two blocks of
+// 64 keys, whose dK and dV stay in registers, and a step is a slice of 64 queries in one head.
+//
+//   warp 0         the loader     looks up slices, and brings Q, dO and their statistics by TMA
+//   warp 1         the scheduler  claims tiles, and brings their K and V
+//   warp 2         the adder      adds each step's dQ to the sums in L2, by TMA
+//   warps 4 to 11  the consumers  a warpgroup for each block
+//
+// The warpgroups take turns at dQ, which keeps them out of step: one's products run during the
+// other's exponentials. A slice that sees both blocks is loaded and added once. One that sees a
+// single block is that warpgroup's alone, and the other goes on to its own next step.
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/softmax/hopper/backward_consumer.cuh"
+#include "kernels/cuda/softmax/hopper/backward_producers.cuh"
+
+namespace attnd::cuda {
+namespace hopper::backward {
+namespace {
+
+constexpr int kThreads = (kBlocks + 1) * ptx::kWarpgroupThreads;
+constexpr int kProducerRegisters = 40;
+constexpr int kConsumerRegisters = 232;
+
+template <typename T, int kDim>
+__global__ void __launch_bounds__(kThreads, 1)
+    BackwardKernel(const __grid_constant__ Parameters parameters) {
+  extern __shared__ Panel memory[];
+  Shared<kDim>& shared = *static_cast<Shared<kDim>*>(ptx::KeepInRegister(memory));
+  if (threadIdx.x == 0) {
+    ptx::PrefetchMap(parameters.maps.q);
+    ptx::PrefetchMap(parameters.maps.k);
+    ptx::PrefetchMap(parameters.maps.v);
+    ptx::PrefetchMap(parameters.d_out);
+    shared.InitBarriers();
+    ptx::FenceAsyncProxy();
+  }
+  __syncthreads();
+  AwaitEarlierKernels();
+
+  const int warp = ptx::WarpIndex();
+  if (warp < ptx::kWarpgroupWarps) {
+    ptx::ShrinkRegisters<kProducerRegisters>();
+    if (warp == 0) Loader<kDim>(parameters, shared).Run();
+    if (warp == 1 && ptx::ElectOne()) Schedule(parameters, shared);
+    if (warp == 2) AddToSums(shared);
+  } else {
+    ptx::GrowRegisters<kConsumerRegisters>();
+    Consumer<T, kDim>(parameters.work, shared, warp / ptx::kWarpgroupWarps - 1).Run();
+  }
+}
+
+template <typename T, int kDim>
+cudaError_t LaunchDim(const Parameters& parameters, Chain& chain) {
+  static_assert(sizeof(Shared<kDim>) <= 227 << 10, "The stages do not fit in shared memory.");
+  const softmax::BackwardWork& work = parameters.work;
+  const Grid grid{dim3(std::min(work.tile_count, work.forward.tiling.workers)), kThreads,
+                  sizeof(Shared<kDim>)};
+  return Launch(chain, BackwardKernel<T, kDim>, grid, parameters);
+}
+
+template <typename T>
+cudaError_t LaunchElement(const Parameters& parameters, Chain& chain) {
+  if (parameters.work.forward.geometry.key_dim == 64) return LaunchDim<T, 64>(parameters, chain);
+  return LaunchDim<T, 128>(parameters, chain);
+}
+
+}  // namespace
+}  // namespace hopper::backward
+
+cudaError_t BackwardHopper(const softmax::BackwardWork& work, BackwardCounters* counters,
+                           Chain& chain) {
+  hopper::backward::Parameters parameters{.work = work, .counters = counters};
+  if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps, parameters.d_out)) {
+    return error;
+  }
+  if (work.forward.geometry.dtype == DType::kFloat16) {
+    return hopper::backward::LaunchElement<__half>(parameters, chain);
+  }
+  return hopper::backward::LaunchElement<__nv_bfloat16>(parameters, chain);
+}
+
+}  // namespace attnd::cuda
