@@ -3,5 +3,5 @@ add_library(attnd_common error_info.cc text.cc version.cc)
 add_library(attnd::common ALIAS attnd_common)
 target_link_libraries(attnd_common PUBLIC attnd::types absl::cord absl::time)
 target_compile_features(attnd_common PUBLIC cxx_std_20)
-set_source_files_properties(version.cc PROPERTIES COMPILE_DEFINITIONS
-                                                  ATTND_VERSION="${attnd_VERSION}")
+target_compile_definitions(attnd_common PRIVATE ATTND_VERSION="${attnd_VERSION}")
+attnd_unity(attnd_common)

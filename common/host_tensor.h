@@ -3,11 +3,13 @@
 #ifndef ATTND_COMMON_HOST_TENSOR_H_
 #define ATTND_COMMON_HOST_TENSOR_H_
 
+#include <array>
 #include <cstddef>
 #include <optional>
 #include <string>
 
 #include "absl/types/span.h"
+#include "kernels/inputs.h"
 #include "kernels/tensor.h"
 
 namespace attnd {
@@ -37,10 +39,41 @@ struct StageTimes {
 };
 
 struct AttentionResult {
-  std::optional<HostTensor> out;  // Absent from a step that only stores.
-  std::optional<HostTensor> lse;  // Only on request.
+  // Absent from a step that only stores, and from a backward call that doesn't ask for it.
+  std::optional<HostTensor> out;
+  // Only on request.
+  std::optional<HostTensor> lse;
+  std::optional<HostTensor> state;
+
+  // From a backward call, for each such input that it had.
+  std::optional<HostTensor> d_q;
+  std::optional<HostTensor> d_k;
+  std::optional<HostTensor> d_v;
+  std::optional<HostTensor> d_gate;
+  std::optional<HostTensor> d_g;
+  std::optional<HostTensor> d_beta;
+  std::optional<HostTensor> d_initial_state;
+
   StageTimes times;
 };
+
+using ResultField = TensorField<AttentionResult, HostTensor>;
+
+inline constexpr std::array<ResultField, 3> kOutputFields = {{
+    {"out", &AttentionResult::out},
+    {"lse", &AttentionResult::lse},
+    {"state", &AttentionResult::state},
+}};
+
+inline constexpr std::array<ResultField, 7> kGradientFields = {{
+    {"d_q", &AttentionResult::d_q},
+    {"d_k", &AttentionResult::d_k},
+    {"d_v", &AttentionResult::d_v},
+    {"d_gate", &AttentionResult::d_gate},
+    {"d_g", &AttentionResult::d_g},
+    {"d_beta", &AttentionResult::d_beta},
+    {"d_initial_state", &AttentionResult::d_initial_state},
+}};
 
 }  // namespace attnd
 

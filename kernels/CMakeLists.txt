@@ -8,7 +8,8 @@ find_package(hwy CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Tensors, operators and checks: all that a client needs.
-add_library(attnd_types calls.cc check.cc convert.cc operator.cc tensor.cc)
+add_library(attnd_types calls.cc check.cc check_scan.cc check_softmax.cc check_tensor.cc convert.cc
+                        operator.cc tensor.cc)
 add_library(attnd::types ALIAS attnd_types)
 target_include_directories(attnd_types PUBLIC "${ATTND_ROOT}")
 target_link_libraries(attnd_types PUBLIC absl::inlined_vector absl::span absl::status

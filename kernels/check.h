@@ -4,34 +4,65 @@
 #ifndef ATTND_KERNELS_CHECK_H_
 #define ATTND_KERNELS_CHECK_H_
 
+#include <cstdint>
 #include <optional>
+#include <variant>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/calls.h"
 #include "kernels/geometry.h"
+#include "kernels/inputs.h"
 #include "kernels/operator.h"
+#include "kernels/scan_geometry.h"
 #include "kernels/tensor.h"
 
 namespace attnd {
 
-// The tensors of a stateless call, as `Inputs` in attention_service.proto describes them.
-struct ForwardInputs {
-  std::optional<TensorView> q;
-  std::optional<TensorView> k;
-  std::optional<TensorView> v;
-  std::optional<TensorView> cu_seqlens;
-  std::optional<TensorView> cu_seqlens_k;
-  std::optional<TensorView> key_ranges;
-  std::optional<TensorView> block_map;
-  std::optional<TensorView> block_sizes;
+struct TensorType {
+  DType dtype = DType::kFloat32;
+  Shape shape;
 };
 
-absl::Status CheckGeometry(const Geometry& geometry);
+// The outputs that an operator has for some inputs.
+struct OutputTypes {
+  TensorType out;
+  std::optional<TensorType> lse;
+  std::optional<TensorType> state;
+};
+
+struct CheckedCall {
+  std::variant<ForwardCall, ScanCall> call;
+  OutputTypes outputs;
+};
 
 // Checks the operator and every tensor, bytes included, and copies the indices into a call. What is
-// left to the caller is to fill in its device pointers: `tensors` and `block_map`.
-absl::StatusOr<ForwardCall> CheckForward(const Operator& op, const ForwardInputs& inputs);
+// left to the caller is to fill in its device pointers.
+absl::StatusOr<CheckedCall> CheckForward(const Operator& op, const ForwardInputs& inputs);
+
+// Checks the further tensors of a backward call against the outputs of its forward one.
+absl::Status CheckBackward(const Operator& op, const OutputTypes& outputs,
+                           const BackwardInputs& inputs);
+
+// The rest are parts of those, which a session's steps share.
+
+absl::Status CheckGeometry(const Geometry& geometry);
+absl::Status CheckGeometry(const ScanGeometry& geometry);
+
+OutputTypes OutputsOf(const Operator& op, const Geometry& geometry, int64_t batch, int64_t queries);
+OutputTypes OutputsOf(const Operator& op, const ScanGeometry& geometry, int64_t batch,
+                      int64_t tokens, int64_t sequences);
+
+// Whether the operator has the outputs that a call asks for.
+absl::Status CheckWanted(const Operator& op, bool return_lse, bool return_state);
+
+// Refuses each tensor that only other operators take.
+absl::Status CheckNoneUnused(const Operator& op, const ForwardInputs& inputs);
+
+// Checks the g, beta and initial_state of a recurrent operator that has these outputs, and notes
+// the kinds of the first two in `geometry`.
+absl::Status CheckScanExtras(const Operator& op, const ForwardInputs& inputs,
+                             const OutputTypes& outputs, ScanGeometry& geometry);
 
 }  // namespace attnd
 

@@ -22,6 +22,7 @@ add_library(attnd::proto ALIAS attnd_proto)
 target_include_directories(attnd_proto SYSTEM PUBLIC "${generated_dir}")
 target_link_libraries(attnd_proto PUBLIC protobuf::libprotobuf)
 
-add_library(attnd_wire wire/codec.cc wire/status.cc wire/tensor.cc wire/transport.cc)
+add_library(attnd_wire wire/codec.cc wire/kinds.cc wire/status.cc wire/tensor.cc wire/transport.cc)
 add_library(attnd::wire ALIAS attnd_wire)
 target_link_libraries(attnd_wire PUBLIC attnd::common attnd::proto gRPC::grpc++ PRIVATE absl::base)
+attnd_unity(attnd_wire)

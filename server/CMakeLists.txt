@@ -6,7 +6,8 @@ add_library(attnd::state ALIAS attnd_state)
 target_link_libraries(attnd_state PUBLIC attnd::common absl::function_ref absl::synchronization)
 
 add_library(attnd_engine engine/admission.cc engine/check_step.cc engine/dispatcher.cc
-                         engine/engine.cc engine/options.cc engine/scheduler.cc engine/slot.cc)
+                         engine/engine.cc engine/launch.cc engine/options.cc engine/prepare.cc
+                         engine/scheduler.cc engine/slot.cc)
 add_library(attnd::engine ALIAS attnd_engine)
 target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
                                    PRIVATE absl::cleanup absl::flat_hash_set absl::memory)
@@ -20,3 +21,5 @@ target_link_libraries(attnd_server PUBLIC attnd::engine
 
 add_executable(attnd main.cc)
 target_link_libraries(attnd PRIVATE attnd::server CLI11::CLI11)
+
+attnd_unity(attnd_state attnd_engine attnd_server)

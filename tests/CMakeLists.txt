@@ -25,7 +25,9 @@ attnd_add_test(engine_test
 # Real servers on real sockets. DaemonTest and AttnctlTest run the programs beside this one.
 attnd_add_test(service_test
   SOURCES client/cli/attnctl_test.cc client/cli/safetensors_test.cc client/cpp/client_test.cc
-          server/daemon_test.cc server/rpc/malformed_test.cc server/rpc/sessions_test.cc
-          server/server_test.cc
+          server/daemon_test.cc server/rpc/backward_test.cc server/rpc/malformed_test.cc
+          server/rpc/recurrent_test.cc server/rpc/sessions_test.cc server/server_test.cc
   LIBRARIES attnd_service_support attnd::cli)
 add_dependencies(service_test attnd attnctl)
+
+attnd_unity(engine_test service_test)

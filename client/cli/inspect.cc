@@ -34,7 +34,7 @@ std::string Table(const Rows& rows) {
   return text;
 }
 
-absl::StatusOr<std::string> Json(const google::protobuf::Message& message) {
+absl::StatusOr<std::string> AsJson(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
   options.preserve_proto_field_names = true;
   std::string json;
@@ -44,7 +44,7 @@ absl::StatusOr<std::string> Json(const google::protobuf::Message& message) {
 }
 
 absl::StatusOr<std::string> JsonLine(const google::protobuf::Message& message) {
-  ATTND_ASSIGN_OR_RETURN(const std::string json, Json(message));
+  ATTND_ASSIGN_OR_RETURN(const std::string json, AsJson(message));
   return json + "\n";
 }
 
@@ -52,6 +52,11 @@ std::string Time(const google::protobuf::Duration& time) {
   constexpr int kNanosInTenth = 100'000'000;
   return absl::FormatDuration(absl::Seconds(time.seconds()) +
                               absl::Milliseconds(time.nanos() / kNanosInTenth * 100));
+}
+
+std::string Heads(const v1::LayerSpec& spec) {
+  const std::string heads = StrCat(spec.query_heads(), "/", spec.kv_heads());
+  return spec.value_heads() == 0 ? heads : StrCat(heads, "/", spec.value_heads());
 }
 
 }  // namespace
@@ -73,8 +78,9 @@ absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) 
       {"largest call", FormatBytes(limits.max_call_bytes())},
       {"most in flight", FormatBytes(limits.max_bytes_in_flight())},
       {"largest shape",
-       absl::StrFormat("%d layers, %d tokens, %d heads, dim %d", limits.max_layers(),
-                       limits.max_tokens(), limits.max_heads(), limits.max_dim())},
+       absl::StrFormat("%d layers, %d tokens, %d heads, dim %d (recurrent: %d)",
+                       limits.max_layers(), limits.max_tokens(), limits.max_heads(),
+                       limits.max_dim(), limits.max_recurrent_dim())},
   });
 }
 
@@ -101,11 +107,10 @@ absl::StatusOr<std::string> DescribeSession(const Client& client, const std::str
   for (const v1::Layer& layer : session.layers()) {
     const v1::LayerSpec& spec = layer.spec();
     ATTND_ASSIGN_OR_RETURN(const DType dtype, wire::FromProto("A layer", spec.dtype()));
-    ATTND_ASSIGN_OR_RETURN(std::string op, Json(spec.op()));
+    ATTND_ASSIGN_OR_RETURN(std::string op, AsJson(spec.op()));
     layers.push_back({StrCat(layers.size() - 1), StrCat(layer.length()),
                       StrCat(layer.previous_start()), StrCat(layer.serial()), DTypeName(dtype),
-                      StrCat(spec.query_heads(), "/", spec.kv_heads()),
-                      StrCat(spec.key_dim(), "/", spec.value_dim()), std::move(op)});
+                      Heads(spec), StrCat(spec.key_dim(), "/", spec.value_dim()), std::move(op)});
   }
   return StrCat(Table({{"id", session.id()},
                        {"memory", FormatBytes(session.pool_bytes())},

@@ -40,7 +40,9 @@ class CommandLine {
     AddAddress(*run_);
     run_->add_option("--op", options_.op, R"(The operator, such as {"dense": {"causal": true}})")
         ->required();
-    run_->add_option("--input", options_.input, "A safetensors file with q, k and v")->required();
+    run_->add_option("--input", options_.input,
+                     "A safetensors file with q, k and v, and d_out for gradients")
+        ->required();
     run_->add_option("--output", options_.output, "The safetensors file to write")->required();
     run_->add_option_function<std::string>(
         "--chunks", [this](const std::string& chunks) { options_.chunks = chunks; },

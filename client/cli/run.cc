@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -17,8 +17,10 @@
 #include "client/cpp/client.h"
 #include "common/text.h"
 #include "google/protobuf/util/json_util.h"
+#include "kernels/check.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
+#include "proto/wire/kinds.h"
 #include "proto/wire/tensor.h"
 
 namespace attnd::cli {
@@ -27,22 +29,13 @@ namespace {
 // If attnctl is killed outright, its session lasts no longer than this.
 constexpr absl::Duration kSessionTtl = absl::Minutes(1);
 
-struct InputField {
-  const char* name;
-  std::optional<TensorView> ForwardInputs::*field;
-  bool per_token;  // Only these can be cut into steps.
-};
+// What a session takes.
+constexpr std::array<const char*, 6> kStepTensors = {"q", "k", "v", "g", "beta", "initial_state"};
 
-constexpr std::array<InputField, 8> kInputFields = {{
-    {"q", &ForwardInputs::q, true},
-    {"k", &ForwardInputs::k, true},
-    {"v", &ForwardInputs::v, true},
-    {"cu_seqlens", &ForwardInputs::cu_seqlens, false},
-    {"cu_seqlens_k", &ForwardInputs::cu_seqlens_k, false},
-    {"key_ranges", &ForwardInputs::key_ranges, false},
-    {"block_map", &ForwardInputs::block_map, false},
-    {"block_sizes", &ForwardInputs::block_sizes, false},
-}};
+struct FileInputs {
+  ForwardInputs forward;
+  std::optional<BackwardInputs> backward;  // If the file has any of them.
+};
 
 absl::StatusOr<v1::Operator> ParseOperator(const std::string& json) {
   v1::Operator op;
@@ -50,8 +43,8 @@ absl::StatusOr<v1::Operator> ParseOperator(const std::string& json) {
   if (status.ok()) return op;
   const std::string cause(status.message());
   return Refuse("--op is not an operator (", cause.substr(0, cause.find('\n')),
-                R"(). Write it like {"dense": {"causal": true}}; )",
-                "the kinds are dense, neighborhood, block_sparse, hierarchical and sliding_tile.");
+                R"(). Write it like {"dense": {"causal": true}}; )", "the kinds are ",
+                wire::KindNames(), ".");
 }
 
 absl::StatusOr<std::vector<int64_t>> ParseChunks(const std::string& text) {
@@ -66,34 +59,43 @@ absl::StatusOr<std::vector<int64_t>> ParseChunks(const std::string& text) {
   return chunks;
 }
 
-absl::StatusOr<ForwardInputs> ReadInputs(absl::string_view file, bool chunked) {
+absl::StatusOr<FileInputs> ReadInputs(absl::string_view file, bool chunked) {
   ATTND_ASSIGN_OR_RETURN(const NamedTensors tensors, ParseSafetensors(file));
-  ForwardInputs inputs;
+  FileInputs inputs;
   for (const auto& [name, tensor] : tensors) {
-    if (name == "d_out" || name == "d_lse") {
-      return Refuse("it holds ", name, ", which asks for gradients, and attnd computes only the ",
-                    "forward pass. Remove that tensor.");
-    }
-    const auto* input = std::ranges::find(kInputFields, name, &InputField::name);
-    if (input == kInputFields.end()) {
-      const auto put_name = [](std::string* out, const InputField& in) { *out += in.name; };
+    const auto* forward =
+        std::ranges::find(kForwardFields, name, &TensorField<ForwardInputs>::name);
+    const auto* backward =
+        std::ranges::find(kBackwardFields, name, &TensorField<BackwardInputs>::name);
+    if (forward != kForwardFields.end()) {
+      inputs.forward.*forward->member = tensor;
+    } else if (backward != kBackwardFields.end()) {
+      if (!inputs.backward) inputs.backward.emplace();
+      (*inputs.backward).*backward->member = tensor;
+    } else {
+      const auto put_name = [](std::string* out, const auto& field) { *out += field.name; };
       return Refuse("it holds the unknown tensor ", Quoted(name), ". The inputs are ",
-                    absl::StrJoin(kInputFields, ", ", put_name), ".");
+                    absl::StrJoin(kForwardFields, ", ", put_name), "; and for gradients ",
+                    absl::StrJoin(kBackwardFields, ", ", put_name), ".");
     }
-    if (chunked && !input->per_token) {
-      return Refuse("it holds ", name, ", and a session takes only q, k and v. Remove that ",
-                    "tensor, or run without --chunks.");
+    if (chunked && std::ranges::find(kStepTensors, name) == kStepTensors.end()) {
+      return Refuse("it holds ", name, ", and a session takes only ",
+                    absl::StrJoin(kStepTensors, ", "),
+                    ". Remove that tensor, or run without --chunks.");
     }
-    inputs.*input->field = tensor;
   }
   return inputs;
 }
 
-// Checks that the tensors can be cut into these chunks, and returns their layer.
-absl::StatusOr<v1::LayerSpec> LayerFor(const v1::Operator& op, const ForwardInputs& inputs,
-                                       const std::vector<int64_t>& chunks) {
-  // Any operator will do for the shapes. The server checks the real one.
-  ATTND_ASSIGN_OR_RETURN(const ForwardCall call, CheckForward({.kind = Dense()}, inputs));
+// An operator that takes the same tensors. The server checks the real one.
+Operator StandInFor(const v1::Operator& op) {
+  if (op.has_linear()) return {Linear()};
+  if (op.has_gated_linear()) return {GatedLinear()};
+  if (op.has_delta_rule()) return {DeltaRule()};
+  return {Dense()};
+}
+
+absl::Status CheckChunks(const ForwardInputs& inputs, const std::vector<int64_t>& chunks) {
   const int64_t tokens = inputs.q->shape[1];
   if (inputs.k->shape[1] != tokens) {
     return Refuse("With --chunks every token has a query and a key, but q has ", tokens,
@@ -104,52 +106,86 @@ absl::StatusOr<v1::LayerSpec> LayerFor(const v1::Operator& op, const ForwardInpu
   if (sum != tokens) {
     return Refuse("--chunks adds up to ", sum, " tokens, but q has ", tokens, ".");
   }
-  v1::LayerSpec layer;
-  *layer.mutable_op() = op;
-  layer.set_dtype(wire::ToProto(call.geometry.dtype));
-  layer.set_query_heads(call.geometry.query_heads);
-  layer.set_kv_heads(call.geometry.kv_heads);
-  layer.set_key_dim(call.geometry.key_dim);
-  layer.set_value_dim(call.geometry.value_dim);
-  return layer;
+  return absl::OkStatus();
 }
 
-// Some tokens of a [batch, tokens, heads, dim] tensor, whose rows are counted back to back.
-TensorView Slice(const TensorView& tensor, int64_t first, int64_t tokens) {
-  const int64_t token_bytes = tensor.shape[2] * tensor.shape[3] * SizeOf(tensor.dtype);
-  return {.dtype = tensor.dtype,
-          .shape = {1, tokens, tensor.shape[2], tensor.shape[3]},
-          .bytes = tensor.bytes.subspan(first * token_bytes, tokens * token_bytes)};
+// Some tokens of a [batch, tokens, ...] tensor, whose rows are counted back to back.
+std::optional<TensorView> TokensOf(std::optional<TensorView> tensor, int64_t first,
+                                   int64_t tokens) {
+  if (!tensor) return std::nullopt;
+  int64_t token_bytes = SizeOf(tensor->dtype);
+  for (size_t axis = 2; axis < tensor->shape.size(); ++axis) token_bytes *= tensor->shape[axis];
+  tensor->shape[0] = 1;
+  tensor->shape[1] = tokens;
+  tensor->bytes = tensor->bytes.subspan(first * token_bytes, tokens * token_bytes);
+  return tensor;
+}
+
+// One row of a batch that has some.
+TensorView RowOf(TensorView tensor, int64_t row) {
+  const size_t row_bytes = tensor.bytes.size() / std::exchange(tensor.shape[0], 1);
+  tensor.bytes = tensor.bytes.subspan(row * row_bytes, row_bytes);
+  return tensor;
+}
+
+// Appends one row's chunks to a new session's layer, and their results to `out`.
+absl::Status StreamRow(Session& session, const ForwardInputs& inputs, int64_t row,
+                       const std::vector<int64_t>& chunks, const RunOptions& options,
+                       HostTensor& out) {
+  for (const int64_t tokens : chunks) {
+    if (options.interrupted()) return absl::CancelledError("Interrupted.");
+    const int64_t first = row * inputs.q->shape[1] + session.length(0);
+    StepInputs step{.q = TokensOf(inputs.q, first, tokens),
+                    .k = TokensOf(inputs.k, first, tokens),
+                    .v = TokensOf(inputs.v, first, tokens),
+                    .g = TokensOf(inputs.g, first, tokens),
+                    .beta = TokensOf(inputs.beta, first, tokens)};
+    if (inputs.initial_state && session.length(0) == 0 && tokens > 0) {
+      step.initial_state = RowOf(*inputs.initial_state, row);
+    }
+    ATTND_ASSIGN_OR_RETURN(const AttentionResult result, session.Append(0, step));
+    if (result.out) out.bytes += result.out->bytes;
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<AttentionResult> Stream(const Client& client, const v1::Operator& op,
                                        const ForwardInputs& inputs, const RunOptions& options) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<int64_t> chunks, ParseChunks(*options.chunks));
-  ATTND_ASSIGN_OR_RETURN(const v1::LayerSpec layer, LayerFor(op, inputs, chunks));
-  const Shape& q = inputs.q->shape;
-  HostTensor out{inputs.q->dtype, {q[0], q[1], q[2], layer.value_dim()}};
-  int64_t first = 0;
+  ATTND_ASSIGN_OR_RETURN(const CheckedCall checked, CheckForward(StandInFor(op), inputs));
+  ATTND_RETURN_IF_ERROR(CheckChunks(inputs, chunks));
+  v1::LayerSpec layer;
+  *layer.mutable_op() = op;
+  std::visit([&layer](const auto& call) { wire::PutGeometry(call.geometry, layer); }, checked.call);
+
+  HostTensor out{checked.outputs.out.dtype, checked.outputs.out.shape};
+  const int64_t rows = inputs.q->shape[1] == 0 ? 0 : inputs.q->shape[0];
   // One session even if there are no tokens, so that a bad operator is always refused.
-  do {
+  for (int64_t row = 0; row < std::max<int64_t>(rows, 1); ++row) {
     ATTND_ASSIGN_OR_RETURN(Session session, client.CreateSession({layer}, kSessionTtl));
-    for (size_t i = 0; i < chunks.size() && q[0] > 0; first += chunks[i++]) {
-      if (options.interrupted()) return absl::CancelledError("Interrupted.");
-      ATTND_ASSIGN_OR_RETURN(const AttentionResult step,
-                             session.Append(0, {.q = Slice(*inputs.q, first, chunks[i]),
-                                                .k = Slice(*inputs.k, first, chunks[i]),
-                                                .v = Slice(*inputs.v, first, chunks[i])}));
-      if (step.out) out.bytes += step.out->bytes;
-    }
+    if (row < rows) ATTND_RETURN_IF_ERROR(StreamRow(session, inputs, row, chunks, options, out));
     ATTND_RETURN_IF_ERROR(session.Close());
-  } while (first < q[0] * q[1]);
+  }
   ATTND_RETURN_IF_ERROR(CheckBytes("The server's out", out.view()));
   return AttentionResult{.out = std::move(out)};
 }
 
+absl::StatusOr<AttentionResult> Compute(const Client& client, const v1::Operator& op,
+                                        const FileInputs& inputs, const RunOptions& options) {
+  if (options.chunks) return Stream(client, op, inputs.forward, options);
+  if (inputs.backward)
+    return client.Backward(op, inputs.forward, *inputs.backward, /*return_outputs=*/true);
+  return client.Forward(op, inputs.forward,
+                        {.return_lse = wire::HasLse(op), .return_state = wire::HasState(op)});
+}
+
 absl::Status WriteOutputs(const std::string& path, const AttentionResult& result) {
   NamedTensors tensors;
-  if (result.out) tensors["out"] = result.out->view();
-  if (result.lse) tensors["lse"] = result.lse->view();
+  const auto add = [&](const ResultField& field) {
+    if (const auto& tensor = result.*field.member) tensors[field.name] = tensor->view();
+  };
+  std::ranges::for_each(kOutputFields, add);
+  std::ranges::for_each(kGradientFields, add);
   const std::string header = SafetensorsHeader(tensors);
   std::vector<absl::string_view> pieces = {header};
   for (const auto& [name, tensor] : tensors) {
@@ -163,13 +199,11 @@ absl::Status WriteOutputs(const std::string& path, const AttentionResult& result
 absl::Status Run(const RunOptions& options) {
   ATTND_ASSIGN_OR_RETURN(const v1::Operator op, ParseOperator(options.op));
   ATTND_ASSIGN_OR_RETURN(const std::string file, ReadFile(options.input));
-  const absl::StatusOr<ForwardInputs> inputs = ReadInputs(file, options.chunks.has_value());
+  const absl::StatusOr<FileInputs> inputs = ReadInputs(file, options.chunks.has_value());
   if (!inputs.ok()) return Refuse(options.input, ": ", inputs.status().message());
 
   ATTND_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.address));
-  ATTND_ASSIGN_OR_RETURN(const AttentionResult result,
-                         options.chunks ? Stream(client, op, *inputs, options)
-                                        : client.Forward(op, *inputs, /*return_lse=*/true));
+  ATTND_ASSIGN_OR_RETURN(const AttentionResult result, Compute(client, op, *inputs, options));
   return WriteOutputs(options.output, result);
 }
 

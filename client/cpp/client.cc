@@ -20,15 +20,11 @@ std::string DefaultAddress() {
   return address != nullptr && *address != '\0' ? address : wire::kDefaultAddress;
 }
 
-void PutInputs(const ForwardInputs& inputs, v1::Inputs& proto) {
-  if (inputs.q) *proto.mutable_q() = wire::ToProto(*inputs.q);
-  if (inputs.k) *proto.mutable_k() = wire::ToProto(*inputs.k);
-  if (inputs.v) *proto.mutable_v() = wire::ToProto(*inputs.v);
-  if (inputs.cu_seqlens) *proto.mutable_cu_seqlens() = wire::ToProto(*inputs.cu_seqlens);
-  if (inputs.cu_seqlens_k) *proto.mutable_cu_seqlens_k() = wire::ToProto(*inputs.cu_seqlens_k);
-  if (inputs.key_ranges) *proto.mutable_key_ranges() = wire::ToProto(*inputs.key_ranges);
-  if (inputs.block_map) *proto.mutable_block_map() = wire::ToProto(*inputs.block_map);
-  if (inputs.block_sizes) *proto.mutable_block_sizes() = wire::ToProto(*inputs.block_sizes);
+template <typename Fields, typename Inputs>
+void PutFields(const Fields& fields, const Inputs& inputs, google::protobuf::Message& message) {
+  for (const auto& [name, member] : fields) {
+    if (inputs.*member) wire::MutableTensorNamed(message, name) = wire::ToProto(*(inputs.*member));
+  }
 }
 
 }  // namespace
@@ -55,14 +51,32 @@ absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo() const {
 }
 
 absl::StatusOr<AttentionResult> Client::Forward(const v1::Operator& op, const ForwardInputs& inputs,
-                                                bool return_lse) const {
+                                                ForwardOptions options) const {
   v1::ForwardRequest request;
   *request.mutable_op() = op;
-  PutInputs(inputs, *request.mutable_inputs());
-  request.set_return_lse(return_lse);
+  PutFields(kForwardFields, inputs, *request.mutable_inputs());
+  request.set_return_lse(options.return_lse);
+  request.set_return_state(options.return_state);
   v1::ForwardResponse response;
   ATTND_RETURN_IF_ERROR(connection_->Call(wire::kForward, request, response));
   return wire::TakeResult(*response.mutable_outputs(), response.times());
+}
+
+absl::StatusOr<AttentionResult> Client::Backward(const v1::Operator& op,
+                                                 const ForwardInputs& inputs,
+                                                 const BackwardInputs& backward,
+                                                 bool return_outputs) const {
+  v1::BackwardRequest request;
+  *request.mutable_op() = op;
+  PutFields(kForwardFields, inputs, *request.mutable_inputs());
+  PutFields(kBackwardFields, backward, request);
+  request.set_return_outputs(return_outputs);
+  v1::BackwardResponse response;
+  ATTND_RETURN_IF_ERROR(connection_->Call(wire::kBackward, request, response));
+  ATTND_ASSIGN_OR_RETURN(AttentionResult result,
+                         wire::TakeResult(*response.mutable_outputs(), response.times()));
+  ATTND_RETURN_IF_ERROR(wire::TakeTensors(kGradientFields, *response.mutable_gradients(), result));
+  return result;
 }
 
 absl::StatusOr<Session> Client::CreateSession(absl::Span<const v1::LayerSpec> layers,

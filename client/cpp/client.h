@@ -26,9 +26,15 @@
 #include "client/cpp/connection.h"
 #include "client/cpp/session.h"
 #include "common/host_tensor.h"
-#include "kernels/check.h"
+#include "kernels/inputs.h"
 
 namespace attnd {
+
+// The outputs that a stateless call returns besides `out`.
+struct ForwardOptions {
+  bool return_lse = false;
+  bool return_state = false;
+};
 
 class Client {
  public:
@@ -41,7 +47,11 @@ class Client {
   absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo() const;
 
   absl::StatusOr<AttentionResult> Forward(const v1::Operator& op, const ForwardInputs& inputs,
-                                          bool return_lse = false) const;
+                                          ForwardOptions options = {}) const;
+  // The gradient of each input that has one, and with `return_outputs` every output too.
+  absl::StatusOr<AttentionResult> Backward(const v1::Operator& op, const ForwardInputs& inputs,
+                                           const BackwardInputs& backward,
+                                           bool return_outputs = false) const;
 
   // Without a `ttl`, the session may stay idle for the server's default.
   absl::StatusOr<Session> CreateSession(absl::Span<const v1::LayerSpec> layers,

@@ -26,9 +26,13 @@ void PutInputs(const StepInputs& inputs, v1::StepRequest& step) {
   if (inputs.q) *step.mutable_q() = wire::ToProto(*inputs.q);
   if (inputs.k) *step.mutable_k() = wire::ToProto(*inputs.k);
   if (inputs.v) *step.mutable_v() = wire::ToProto(*inputs.v);
+  if (inputs.g) *step.mutable_g() = wire::ToProto(*inputs.g);
+  if (inputs.beta) *step.mutable_beta() = wire::ToProto(*inputs.beta);
+  if (inputs.initial_state) *step.mutable_initial_state() = wire::ToProto(*inputs.initial_state);
   if (inputs.sink_k) *step.mutable_sink_k() = wire::ToProto(*inputs.sink_k);
   if (inputs.op) *step.mutable_op() = *inputs.op;
   step.set_return_lse(inputs.return_lse);
+  step.set_return_state(inputs.return_state);
 }
 
 // If the shapes are wrong, the server says how.

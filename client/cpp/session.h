@@ -33,9 +33,13 @@ struct StepInputs {
   std::optional<TensorView> q;
   std::optional<TensorView> k;
   std::optional<TensorView> v;
+  std::optional<TensorView> g;
+  std::optional<TensorView> beta;
+  std::optional<TensorView> initial_state;
   std::optional<TensorView> sink_k;
   std::optional<v1::Operator> op;
   bool return_lse = false;
+  bool return_state = false;
 };
 
 enum class Placement : uint8_t { kAppend, kReplace };
@@ -78,7 +82,7 @@ class Session {
   // The tokens that a layer has stored.
   int64_t length(int32_t layer) const { return layers_.at(layer).length; }
 
-  // Adds tokens after the layer's last. With q alone, it attends and changes nothing.
+  // Adds tokens after the layer's last. With q alone, a softmax layer attends and is unchanged.
   absl::StatusOr<AttentionResult> Append(int32_t layer, const StepInputs& inputs);
   // Puts tokens, of any number, in the place of the layer's previous step.
   absl::StatusOr<AttentionResult> Replace(int32_t layer, const StepInputs& inputs);

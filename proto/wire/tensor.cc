@@ -29,10 +29,6 @@ v1::Tensor MakeProto(DType dtype, const Shape& shape, std::string bytes) {
   return proto;
 }
 
-v1::Tensor Put(HostTensor& tensor) {
-  return MakeProto(tensor.dtype, tensor.shape, std::move(tensor.bytes));
-}
-
 absl::StatusOr<HostTensor> Take(const std::string& name, v1::Tensor& proto) {
   ATTND_ASSIGN_OR_RETURN(const TensorView view, ViewOf(name, proto));
   ATTND_RETURN_IF_ERROR(CheckBytes(name, view));
@@ -61,6 +57,21 @@ absl::StatusOr<DType> FromProto(const std::string& name, v1::DataType dtype) {
                    ". The dtypes are float32, float16, bfloat16, int32 and bool."));
 }
 
+void PutGeometry(const Geometry& geometry, v1::LayerSpec& layer) {
+  layer.set_dtype(ToProto(geometry.dtype));
+  layer.set_query_heads(geometry.query_heads);
+  layer.set_kv_heads(geometry.kv_heads);
+  layer.set_key_dim(geometry.key_dim);
+  layer.set_value_dim(geometry.value_dim);
+}
+
+void PutGeometry(const ScanGeometry& geometry, v1::LayerSpec& layer) {
+  PutGeometry(Geometry{geometry.dtype, geometry.query_heads, geometry.key_heads, geometry.key_dim,
+                       geometry.value_dim},
+              layer);
+  layer.set_value_heads(geometry.value_heads);
+}
+
 v1::Tensor ToProto(const TensorView& tensor) {
   return MakeProto(tensor.dtype, tensor.shape,
                    {reinterpret_cast<const char*>(tensor.bytes.begin()),
@@ -78,15 +89,45 @@ absl::StatusOr<TensorView> ViewOf(const std::string& name, const v1::Tensor& ten
                     .bytes = AsBytes(tensor.data())};
 }
 
-void PutResult(AttentionResult result, v1::Outputs& outputs, v1::StageTimes& times) {
-  if (result.out) *outputs.mutable_out() = Put(*result.out);
-  if (result.lse) *outputs.mutable_lse() = Put(*result.lse);
-  times.set_receive_seconds(result.times.receive);
-  times.set_queue_seconds(result.times.queue);
-  times.set_copy_in_seconds(result.times.copy_in);
-  times.set_kernel_seconds(result.times.kernel);
-  times.set_copy_out_seconds(result.times.copy_out);
-  times.set_total_seconds(result.times.total);
+const v1::Tensor* TensorNamed(const google::protobuf::Message& message, const char* name) {
+  const auto* field = message.GetDescriptor()->FindFieldByName(name);
+  if (!message.GetReflection()->HasField(message, field)) return nullptr;
+  return &static_cast<const v1::Tensor&>(message.GetReflection()->GetMessage(message, field));
+}
+
+v1::Tensor& MutableTensorNamed(google::protobuf::Message& message, const char* name) {
+  const auto* field = message.GetDescriptor()->FindFieldByName(name);
+  return static_cast<v1::Tensor&>(*message.GetReflection()->MutableMessage(&message, field));
+}
+
+void PutTensors(absl::Span<const ResultField> fields, AttentionResult& result,
+                google::protobuf::Message& message) {
+  for (const auto& [name, member] : fields) {
+    if (std::optional<HostTensor>& tensor = result.*member) {
+      MutableTensorNamed(message, name) =
+          MakeProto(tensor->dtype, tensor->shape, std::move(tensor->bytes));
+    }
+  }
+}
+
+absl::Status TakeTensors(absl::Span<const ResultField> fields, google::protobuf::Message& message,
+                         AttentionResult& result) {
+  for (const auto& [name, member] : fields) {
+    if (TensorNamed(message, name) == nullptr) continue;
+    ATTND_ASSIGN_OR_RETURN(result.*member, Take(name, MutableTensorNamed(message, name)));
+  }
+  return absl::OkStatus();
+}
+
+v1::StageTimes ToProto(const StageTimes& times) {
+  v1::StageTimes proto;
+  proto.set_receive_seconds(times.receive);
+  proto.set_queue_seconds(times.queue);
+  proto.set_copy_in_seconds(times.copy_in);
+  proto.set_kernel_seconds(times.kernel);
+  proto.set_copy_out_seconds(times.copy_out);
+  proto.set_total_seconds(times.total);
+  return proto;
 }
 
 absl::StatusOr<AttentionResult> TakeResult(v1::Outputs& outputs, const v1::StageTimes& times) {
@@ -96,12 +137,7 @@ absl::StatusOr<AttentionResult> TakeResult(v1::Outputs& outputs, const v1::Stage
                                    .kernel = times.kernel_seconds(),
                                    .copy_out = times.copy_out_seconds(),
                                    .total = times.total_seconds()}};
-  if (outputs.has_out()) {
-    ATTND_ASSIGN_OR_RETURN(result.out, Take("out", *outputs.mutable_out()));
-  }
-  if (outputs.has_lse()) {
-    ATTND_ASSIGN_OR_RETURN(result.lse, Take("lse", *outputs.mutable_lse()));
-  }
+  ATTND_RETURN_IF_ERROR(TakeTensors(kOutputFields, outputs, result));
   return result;
 }
 

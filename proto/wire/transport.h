@@ -12,6 +12,7 @@ inline constexpr char kDefaultAddress[] = "127.0.0.1:8471";
 
 inline constexpr char kServiceName[] = "attnd.v1.AttentionService";
 inline constexpr char kForward[] = "/attnd.v1.AttentionService/Forward";
+inline constexpr char kBackward[] = "/attnd.v1.AttentionService/Backward";
 inline constexpr char kCreateSession[] = "/attnd.v1.AttentionService/CreateSession";
 inline constexpr char kGetSession[] = "/attnd.v1.AttentionService/GetSession";
 inline constexpr char kListSessions[] = "/attnd.v1.AttentionService/ListSessions";

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/check_tensor.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 
@@ -20,7 +21,8 @@ absl::StatusOr<StepMode> ModeOf(const StepRequest& request) {
   }
   const StepMode mode{.attends = request.q.has_value(),
                       .stores = request.k.has_value(),
-                      .moves_sinks = request.sink_k.has_value()};
+                      .moves_sinks = request.sink_k.has_value(),
+                      .brings_state = request.initial_state.has_value()};
   if (!mode.attends && !mode.stores) {
     return Refuse("The step has no q, k or v. Send q to attend, k and v to store, or all three.");
   }
@@ -47,44 +49,55 @@ absl::Status CheckOverride(const Operator& op, const Operator& own) {
         "op must repeat the layer's neighborhood, which decides the keys that it holds. Only scale "
         "can change.");
   }
+  if (IsRecurrent(op) && op.kind != own.kind) {
+    return Refuse("op must repeat the layer's ", KindName(own),
+                  ", which decides what its state means. Only scale can change.");
+  }
   return CheckSessionOperator(op);
 }
 
-absl::Status CheckTensor(const char* name, const std::optional<TensorView>& tensor, DType dtype,
-                         const Shape& shape, const char* axes) {
-  if (!tensor) return absl::OkStatus();
-  ATTND_RETURN_IF_ERROR(CheckBytes(name, *tensor));
-  if (tensor->dtype == dtype && tensor->shape == shape) return absl::OkStatus();
-  return Refuse(name, " is ", DTypeName(tensor->dtype), " ", ShapeString(tensor->shape),
-                ", but this layer and step call for ", DTypeName(dtype), " ", ShapeString(shape),
-                ", which is ", axes, ".");
-}
-
-// Returns the number of tokens that the tensors pack.
-absl::StatusOr<int64_t> CheckTensors(const StepRequest& request, const LayerSpec& spec) {
-  const Geometry& g = spec.geometry;
+// The number of tokens that the tensors pack, going by the first.
+absl::StatusOr<int64_t> PackedTokens(const StepRequest& request) {
+  const char* name = request.q ? "q" : "k";
   const TensorView& first = request.q ? *request.q : *request.k;
   if (first.shape.size() != 4) {
-    return Refuse(request.q ? "q" : "k", " has shape ", ShapeString(first.shape),
+    return Refuse(name, " has shape ", ShapeString(first.shape),
                   ", but must be [1, tokens, heads, dim].");
   }
-  const int64_t tokens = first.shape[1];
-  ATTND_RETURN_IF_ERROR(CheckTensor("q", request.q, g.dtype, {1, tokens, g.query_heads, g.key_dim},
-                                    "[1, tokens, heads, dim]"));
-  ATTND_RETURN_IF_ERROR(CheckTensor("k", request.k, g.dtype, {1, tokens, g.kv_heads, g.key_dim},
-                                    "[1, tokens, kv heads, dim]"));
-  ATTND_RETURN_IF_ERROR(CheckTensor("v", request.v, g.dtype, {1, tokens, g.kv_heads, g.value_dim},
-                                    "[1, tokens, kv heads, value dim]"));
-  if (tokens > kMaxTokens) {
-    return Refuse("The step has ", tokens, " tokens, over the limit of ", kMaxTokens, ".");
-  }
+  ATTND_RETURN_IF_ERROR(CheckBytes(name, first));
+  const int64_t tokens = first.shape[kTokenAxis];
+  if (tokens <= kMaxTokens) return tokens;
+  return Refuse("The step has ", tokens, " tokens, over the limit of ", kMaxTokens, ".");
+}
 
-  const int64_t sinks = WindowOf(spec.op).sink_tokens;
-  if (request.sink_k && sinks == 0) return Refuse("sink_k came, but the layer has no sink_tokens.");
-  ATTND_RETURN_IF_ERROR(CheckTensor("sink_k", request.sink_k, g.dtype,
-                                    {std::ssize(request.entries), sinks, g.kv_heads, g.key_dim},
-                                    "[entries, sink_tokens, kv heads, dim]"));
-  return tokens;
+// Either family's q, k and v.
+template <typename AnyGeometry>
+absl::Status CheckTokens(const StepRequest& request, int64_t tokens, const AnyGeometry& g,
+                         int32_t key_heads, int32_t value_heads) {
+  ATTND_RETURN_IF_ERROR(CheckType("q", request.q, {g.dtype, {1, tokens, g.query_heads, g.key_dim}},
+                                  "this layer's [1, tokens, heads, dim]"));
+  ATTND_RETURN_IF_ERROR(CheckType("k", request.k, {g.dtype, {1, tokens, key_heads, g.key_dim}},
+                                  "this layer's [1, tokens, kv heads, dim]"));
+  return CheckType("v", request.v, {g.dtype, {1, tokens, value_heads, g.value_dim}},
+                   "this layer's [1, tokens, value heads, value dim]");
+}
+
+absl::Status CheckSinkKeys(const StepRequest& request, const Operator& op, const Geometry& g) {
+  return CheckType(
+      "sink_k", request.sink_k,
+      {g.dtype, {std::ssize(request.entries), WindowOf(op).sink_tokens, g.kv_heads, g.key_dim}},
+      "[entries, sink_tokens, kv heads, dim]");
+}
+
+// With no tokens a first step changes nothing, and so would lose the state.
+absl::Status CheckAllAreFirst(const std::vector<LayerStep>& parts) {
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (parts[i].position != 0 || parts[i].tokens == 0) {
+      return Refuse("initial_state is for a layer's first tokens, but entries[", i, "] has ",
+                    parts[i].tokens, " tokens at position ", parts[i].position, ".");
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<LayerStep>> SplitTokens(const std::vector<StepEntry>& entries,
@@ -109,7 +122,41 @@ absl::StatusOr<std::vector<LayerStep>> SplitTokens(const std::vector<StepEntry>&
   return parts;
 }
 
+// Fills in the step's parts, and the gates of its geometry.
+absl::Status CheckTensors(const StepRequest& request, CheckedStep& step) {
+  const ForwardInputs extras{
+      .g = request.g, .beta = request.beta, .initial_state = request.initial_state};
+  ATTND_RETURN_IF_ERROR(CheckNoneUnused(step.op, extras));
+  if (request.sink_k && WindowOf(step.op).sink_tokens == 0) {
+    return Refuse("sink_k came, but the layer has no sink_tokens.");
+  }
+  ATTND_ASSIGN_OR_RETURN(const int64_t tokens, PackedTokens(request));
+  ATTND_ASSIGN_OR_RETURN(step.parts, SplitTokens(request.entries, tokens));
+
+  if (const auto* g = std::get_if<Geometry>(&step.geometry)) {
+    ATTND_RETURN_IF_ERROR(CheckTokens(request, tokens, *g, g->kv_heads, g->kv_heads));
+    return CheckSinkKeys(request, step.op, *g);
+  }
+  if (!step.mode.stores) {
+    return Refuse("The step has no k or v, but a ", KindName(step.op),
+                  " layer cannot attend only.");
+  }
+  auto& g = std::get<ScanGeometry>(step.geometry);
+  ATTND_RETURN_IF_ERROR(CheckTokens(request, tokens, g, g.key_heads, g.value_heads));
+  ATTND_RETURN_IF_ERROR(CheckScanExtras(step.op, extras, OutputsOf(step), g));
+  return step.mode.brings_state ? CheckAllAreFirst(step.parts) : absl::OkStatus();
+}
+
 }  // namespace
+
+OutputTypes OutputsOf(const CheckedStep& step) {
+  int64_t tokens = 0;
+  for (const LayerStep& part : step.parts) tokens += part.tokens;
+  if (const auto* scan = std::get_if<ScanGeometry>(&step.geometry)) {
+    return OutputsOf(step.op, *scan, 1, tokens, std::ssize(step.parts));
+  }
+  return OutputsOf(step.op, std::get<Geometry>(step.geometry), 1, tokens);
+}
 
 absl::StatusOr<CheckedStep> CheckStep(const StepRequest& request, SessionStore& store) {
   if (request.entries.empty()) return Refuse("The step has no entries. Name a session in one.");
@@ -124,8 +171,9 @@ absl::StatusOr<CheckedStep> CheckStep(const StepRequest& request, SessionStore& 
   const LayerSpec& spec = step.layers.spec;
   if (request.op) ATTND_RETURN_IF_ERROR(CheckOverride(*request.op, spec.op));
   step.op = request.op.value_or(spec.op);
-  ATTND_ASSIGN_OR_RETURN(const int64_t tokens, CheckTensors(request, spec));
-  ATTND_ASSIGN_OR_RETURN(step.parts, SplitTokens(request.entries, tokens));
+  step.geometry = spec.geometry;
+  ATTND_RETURN_IF_ERROR(CheckWanted(step.op, request.return_lse, request.return_state));
+  ATTND_RETURN_IF_ERROR(CheckTensors(request, step));
   return step;
 }
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "common/error_info.h"
+#include "server/engine/launch.h"
 
 namespace attnd {
 
@@ -127,7 +128,7 @@ std::shared_ptr<Dispatcher::Flight> Dispatcher::NextFlight() {
 void Dispatcher::Launch(const std::shared_ptr<Flight>& flight) {
   std::vector<Job*>& jobs = flight->jobs;
   const absl::Status launched =
-      jobs.front()->step() != nullptr ? LaunchSteps(*flight) : LaunchForward(*flight);
+      jobs.front()->step() != nullptr ? LaunchSteps(*flight) : LaunchStateless(*flight);
   if (!launched.ok()) {
     const absl::Status lost = Fault(launched);
     for (Job* job : jobs) Ticket::Of(job).Refuse(lost);
@@ -142,14 +143,11 @@ void Dispatcher::Launch(const std::shared_ptr<Flight>& flight) {
   Ticket::Of(jobs.front()).answered.Notify();
 }
 
-absl::Status Dispatcher::LaunchForward(Flight& flight) {
-  auto& call = std::get<ForwardCall>(flight.jobs.front()->work);
-  return flight.slot->Launch(flight.jobs, flight.oversize_area,
-                             [&](const PackedTensors& tensors, const std::byte* block_map) {
-                               call.tensors = tensors;
-                               call.block_map = reinterpret_cast<const uint8_t*>(block_map);
-                               return backend_.Forward(call);
-                             });
+absl::Status Dispatcher::LaunchStateless(Flight& flight) {
+  auto& work = std::get<StatelessWork>(flight.jobs.front()->work);
+  return flight.slot->Launch(flight.jobs, flight.oversize_area, [&](const StagedParts& parts) {
+    return QueueStateless(backend_, std::move(work), parts);
+  });
 }
 
 // The steps that the store refuses are answered here, and leave the flight.
@@ -158,28 +156,23 @@ absl::Status Dispatcher::LaunchSteps(Flight& flight) {
   std::vector<const CheckedStep*> steps;
   steps.reserve(batch.size());
   for (const Job* job : batch) steps.push_back(job->step());
-  StepCall call{.op = steps.front()->op,
-                .geometry = steps.front()->layers.spec.geometry,
-                .pool = {reservation_.pool.get(), static_cast<size_t>(reservation_.pool_bytes)}};
 
   const std::vector<absl::StatusOr<PlacedStep>> placed =
       store_.Place(steps, [this](const StepCall& step) { return backend_.Admit(step); });
+  std::vector<const PlacedStep*> accepted;
   for (size_t i = 0; i < batch.size(); ++i) {
     if (placed[i].ok()) {
       flight.jobs.push_back(batch[i]);
-      call.sequences.insert(call.sequences.end(), placed[i]->sequences.begin(),
-                            placed[i]->sequences.end());
+      accepted.push_back(&*placed[i]);
     } else {
       Ticket::Of(batch[i]).Refuse(placed[i].status());
     }
   }
   if (flight.jobs.empty()) return absl::OkStatus();
-  return flight.slot->Launch(
-      flight.jobs, flight.oversize_area, [&](const PackedTensors& tensors, const std::byte* sinks) {
-        call.tensors = tensors;
-        call.sink_k = sinks;
-        return call.sequences.empty() ? absl::OkStatus() : backend_.Step(call);
-      });
+  const absl::Span<std::byte> pool(reservation_.pool.get(), reservation_.pool_bytes);
+  return flight.slot->Launch(flight.jobs, flight.oversize_area, [&](const StagedParts& parts) {
+    return QueueSteps(backend_, *flight.jobs.front()->step(), accepted, pool, parts);
+  });
 }
 
 void Dispatcher::Land(Flight& flight) {

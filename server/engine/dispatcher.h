@@ -76,7 +76,7 @@ class Dispatcher {
   // Null once closed.
   std::shared_ptr<Flight> NextFlight();
   void Launch(const std::shared_ptr<Flight>& flight);
-  absl::Status LaunchForward(Flight& flight);
+  absl::Status LaunchStateless(Flight& flight);
   absl::Status LaunchSteps(Flight& flight);
   // Waits for the device, and wakes the flight's other callers.
   void Land(Flight& flight);

@@ -1,8 +1,8 @@
 // attnd without the network: a device, the sessions on it, and calls that share it in batches.
 //
-// Forward and Step block until their result is ready. Calls from different threads are batched, and
-// a result has the same bits whatever shared its batch. A call that fails changes nothing, unless
-// it is the device that failed.
+// Forward, Backward and Step block until their result is ready. Calls from different threads are
+// batched, and a result has the same bits whatever shared its batch. A call that fails changes
+// nothing, unless it is the device that failed.
 //
 // Thread safety: any method may be called from any thread. Every call must have returned before the
 // engine is destroyed.
@@ -12,7 +12,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -21,8 +20,8 @@
 #include "kernels/backend.h"
 #include "server/engine/admission.h"
 #include "server/engine/dispatcher.h"
-#include "server/engine/job.h"
 #include "server/engine/options.h"
+#include "server/engine/prepare.h"
 #include "server/engine/requests.h"
 #include "server/state/session_store.h"
 
@@ -35,6 +34,7 @@ class Engine {
                                                         const EngineOptions& options = {});
 
   absl::StatusOr<AttentionResult> Forward(const ForwardRequest& request);
+  absl::StatusOr<AttentionResult> Backward(const BackwardRequest& request);
   absl::StatusOr<AttentionResult> Step(const StepRequest& request);
   SessionStore& sessions() { return store_; }
 
@@ -48,19 +48,12 @@ class Engine {
   int64_t waiting_calls() const { return dispatcher_.waiting(); }
 
  private:
-  // The batch and tokens of a call's queries.
-  struct Queries {
-    int64_t batch = 0;
-    int64_t tokens = 0;
-  };
-
   Engine(std::unique_ptr<Backend> backend, const EngineOptions& options, const MemoryPlan& plan,
          Reservation reservation);
 
-  // Admits a job that has its inputs, makes its outputs, and runs it.
-  absl::StatusOr<AttentionResult> Run(Job job, const Geometry& geometry,
-                                      std::optional<Queries> queries, absl::Time received);
-  absl::Status CheckSize(int64_t call_bytes, int64_t result_bytes) const;
+  // Admits a job, makes its results, and runs it.
+  absl::StatusOr<AttentionResult> Run(absl::StatusOr<PreparedJob> prepared, absl::Time received);
+  absl::Status CheckSize(const Job& job) const;
 
   const std::unique_ptr<Backend> backend_;
   const MemoryPlan plan_;

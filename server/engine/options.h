@@ -33,9 +33,9 @@ struct EngineOptions {
 };
 
 struct MemoryPlan {
-  int64_t pool_bytes = 0;      // Sessions' pages.
+  int64_t pool_bytes = 0;      // Sessions' pages and states.
   int64_t batch_bytes = 0;     // Each slot's staging, on the device and again in pinned memory.
-  int64_t max_call_bytes = 0;  // One call's inputs and outputs, and so the oversize area.
+  int64_t max_call_bytes = 0;  // One call's tensors and workspace, and so the oversize area.
   int64_t max_bytes_in_flight = 0;  // The same for all the calls that wait or run, in host memory.
 };
 

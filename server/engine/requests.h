@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/check.h"
+#include "kernels/inputs.h"
 #include "kernels/operator.h"
 #include "kernels/tensor.h"
 
@@ -19,6 +19,14 @@ struct ForwardRequest {
   Operator op;
   ForwardInputs inputs;
   bool return_lse = false;
+  bool return_state = false;
+};
+
+struct BackwardRequest {
+  Operator op;
+  ForwardInputs inputs;
+  BackwardInputs backward;
+  bool return_outputs = false;
 };
 
 struct StepEntry {
@@ -34,9 +42,13 @@ struct StepRequest {
   std::optional<TensorView> q;
   std::optional<TensorView> k;
   std::optional<TensorView> v;
+  std::optional<TensorView> g;
+  std::optional<TensorView> beta;
+  std::optional<TensorView> initial_state;
   std::optional<TensorView> sink_k;
   std::optional<Operator> op;
   bool return_lse = false;
+  bool return_state = false;
 };
 
 }  // namespace attnd

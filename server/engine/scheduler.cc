@@ -14,8 +14,8 @@ bool CanShareLaunch(const Job& first, const Job& other) {
   const CheckedStep* a = first.step();
   const CheckedStep* b = other.step();
   return a != nullptr && b != nullptr && !first.is_long && a->op == b->op &&
-         a->layers.spec.geometry == b->layers.spec.geometry && a->mode == b->mode &&
-         first.wants_lse == other.wants_lse;
+         a->geometry == b->geometry && a->mode == b->mode && first.wants_lse == other.wants_lse &&
+         first.wants_state == other.wants_state;
 }
 
 // What the jobs earlier in the queue forbid to the later ones.

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <iterator>
 #include <memory>
+#include <utility>
 
 #include "absl/memory/memory.h"
 #include "common/text.h"
@@ -34,8 +34,8 @@ absl::StatusOr<std::unique_ptr<Slot>> Slot::Create(Backend& backend, int64_t byt
 
 absl::Status Slot::Launch(absl::Span<Job* const> jobs, std::byte* oversize_area,
                           QueueKernels kernels) {
-  LayOut(jobs);
   std::byte* device = oversize_area != nullptr ? oversize_area : device_.get();
+  const StagedParts parts = LayOut(jobs, device);
   through_pinned_ = pinned_ != nullptr && oversize_area == nullptr;
   one_lane_ = outputs_end_ <= kOneLaneBytes;
   const Lane in = one_lane_ ? Lane::kCompute : Lane::kCopyIn;
@@ -46,7 +46,7 @@ absl::Status Slot::Launch(absl::Span<Job* const> jobs, std::byte* oversize_area,
   ATTND_RETURN_IF_ERROR(backend_.Record(in, *events_[kInDone]));
 
   ATTND_RETURN_IF_ERROR(HandOver(kInDone, Lane::kCompute, kRunBegun));
-  ATTND_RETURN_IF_ERROR(Run(device, kernels));
+  ATTND_RETURN_IF_ERROR(kernels(parts));
   ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCompute, *events_[kRunDone]));
 
   ATTND_RETURN_IF_ERROR(HandOver(kRunDone, out, kOutBegun));
@@ -68,60 +68,47 @@ absl::StatusOr<StageTimes> Slot::Wait() const {
 
 void Slot::Deliver(size_t job) const {
   if (!through_pinned_) return;
-  const auto& [payload, offsets] = jobs_[job];
-  for (int part = 0; part < Payload::kOutputs; ++part) {
-    const absl::Span<std::byte> to = payload.outputs[part];
-    std::copy_n(pinned_.get() + offsets.outputs[part], to.size(), to.data());
+  for (const auto& [cargo, offset] : outputs_[job]) {
+    std::copy_n(pinned_.get() + offset, cargo.bytes, cargo.to);
   }
 }
 
-void Slot::LayOut(absl::Span<Job* const> jobs) {
-  jobs_.clear();
-  for (const Job* job : jobs) jobs_.push_back({.payload = job->payload});
+StagedParts Slot::LayOut(absl::Span<Job* const> jobs, std::byte* device) {
+  inputs_.clear();
+  outputs_.assign(jobs.size(), {});
+  StagedParts parts;
+  parts.device_ = device;
   int64_t end = 0;
-  const auto pack = [&](auto tensors, auto offsets) {
-    for (size_t part = 0; part < (part_bytes_.*offsets).size(); ++part) {
-      const int64_t start = end;
-      for (Staged& job : jobs_) {
-        (job.offsets.*offsets)[part] = end;
-        end += std::ssize((job.payload.*tensors)[part]);
+  const auto pack = [&](Route route) {
+    for (size_t part = 0; part < kParts; ++part) {
+      for (size_t job = 0; job < jobs.size(); ++job) {
+        const Cargo& cargo = jobs[job]->payload[part];
+        if (cargo.route != route || cargo.bytes == 0) continue;
+        if (!std::exchange(parts.present_[part], true)) parts.starts_[part] = end;
+        if (route == Route::kIn) inputs_.push_back({cargo, end});
+        if (route == Route::kOut) outputs_[job].push_back({cargo, end});
+        end += cargo.bytes;
       }
-      (part_bytes_.*offsets)[part] = end - start;
       end = RoundUp(end, kPageAlignment);
     }
     return end;
   };
-  inputs_end_ = pack(&Payload::inputs, &Offsets::inputs);
-  outputs_end_ = pack(&Payload::outputs, &Offsets::outputs);
+  inputs_end_ = pack(Route::kIn);
+  outputs_end_ = pack(Route::kOut);
+  pack(Route::kDeviceOnly);
+  return parts;
 }
 
 absl::Status Slot::CopyIn(Lane lane, std::byte* device) {
-  for (const auto& [payload, offsets] : jobs_) {
-    for (int part = 0; part < Payload::kInputs; ++part) {
-      const absl::Span<const std::byte> from = payload.inputs[part];
-      if (through_pinned_) {
-        std::ranges::copy(from, pinned_.get() + offsets.inputs[part]);
-      } else if (!from.empty()) {
-        ATTND_RETURN_IF_ERROR(
-            backend_.Copy(lane, device + offsets.inputs[part], from.data(), std::ssize(from)));
-      }
+  for (const auto& [cargo, offset] : inputs_) {
+    if (through_pinned_) {
+      std::copy_n(cargo.from, cargo.bytes, pinned_.get() + offset);
+    } else {
+      ATTND_RETURN_IF_ERROR(backend_.Copy(lane, device + offset, cargo.from, cargo.bytes));
     }
   }
   if (!through_pinned_ || inputs_end_ == 0) return absl::OkStatus();
   return backend_.Copy(lane, device, pinned_.get(), inputs_end_);
-}
-
-absl::Status Slot::Run(std::byte* device, QueueKernels kernels) const {
-  const Offsets& starts = jobs_.front().offsets;
-  const bool has_lse = part_bytes_.outputs[Payload::kLse] > 0;
-  const bool has_extra = part_bytes_.inputs[Payload::kExtra] > 0;
-  return kernels(
-      {.q = device + starts.inputs[Payload::kQ],
-       .k = device + starts.inputs[Payload::kK],
-       .v = device + starts.inputs[Payload::kV],
-       .out = device + starts.outputs[Payload::kOut],
-       .lse = has_lse ? reinterpret_cast<float*>(device + starts.outputs[Payload::kLse]) : nullptr},
-      has_extra ? device + starts.inputs[Payload::kExtra] : nullptr);
 }
 
 absl::Status Slot::CopyOut(Lane lane, const std::byte* device) {
@@ -130,12 +117,9 @@ absl::Status Slot::CopyOut(Lane lane, const std::byte* device) {
     return backend_.Copy(lane, pinned_.get() + inputs_end_, device + inputs_end_,
                          outputs_end_ - inputs_end_);
   }
-  for (const auto& [payload, offsets] : jobs_) {
-    for (int part = 0; part < Payload::kOutputs; ++part) {
-      const absl::Span<std::byte> to = payload.outputs[part];
-      if (to.empty()) continue;
-      ATTND_RETURN_IF_ERROR(
-          backend_.Copy(lane, to.data(), device + offsets.outputs[part], std::ssize(to)));
+  for (const std::vector<Staged>& job : outputs_) {
+    for (const auto& [cargo, offset] : job) {
+      ATTND_RETURN_IF_ERROR(backend_.Copy(lane, cargo.to, device + offset, cargo.bytes));
     }
   }
   return absl::OkStatus();

@@ -1,9 +1,10 @@
 // The staging memory and the events that carry one batch through the device.
 //
-// The jobs' tensors are packed part by part, [all q | all k | all v | all extra | all out | all
-// lse], which is how a launch wants them. On a GPU the same layout is kept in pinned memory, so
-// that a batch takes one copy in and one copy out. Without a GPU, or for a job that is too big for
-// the slot, each tensor is copied straight from and to its owner's memory.
+// The jobs' tensors are packed part by part, [all q | all k | ... | all out | ...], which is how a
+// launch wants them: first the parts that come in, then those that go out, then those that stay on
+// the device. On a GPU the same layout is kept in pinned memory, so that a batch takes one copy in
+// and one copy out. Without a GPU, or for a job that is too big for the slot, each tensor is copied
+// straight from and to its owner's memory.
 //
 // Thread safety: Launch, then Wait, then any number of concurrent calls of Deliver, each ordered
 // after the last by the caller. Only Launch needs to be on the thread that drives the backend.
@@ -28,11 +29,31 @@
 namespace attnd {
 
 // Staging for tensors of `n` bytes in all takes `n + kStagingPadding`.
-inline constexpr int64_t kStagingPadding = 6 * kPageAlignment;
+inline constexpr int64_t kStagingPadding = kParts * kPageAlignment;
 
-// Queues a batch's kernels. `extra` is null if no job has any.
-using QueueKernels =
-    absl::FunctionRef<absl::Status(const PackedTensors& tensors, const std::byte* extra)>;
+// Where a batch's parts lie on the device. Each is aligned to kPageAlignment.
+class StagedParts {
+ public:
+  // Never null, even for a part that is empty.
+  template <typename T = std::byte>
+  T* At(Part part) const {
+    return reinterpret_cast<T*>(device_ + starts_[static_cast<size_t>(part)]);
+  }
+  // Null for a part that is empty.
+  template <typename T = std::byte>
+  T* IfAny(Part part) const {
+    return present_[static_cast<size_t>(part)] ? At<T>(part) : nullptr;
+  }
+
+ private:
+  friend class Slot;
+
+  std::byte* device_ = nullptr;
+  std::array<int64_t, kParts> starts_{};
+  std::array<bool, kParts> present_{};
+};
+
+using QueueKernels = absl::FunctionRef<absl::Status(const StagedParts&)>;
 
 class Slot {
  public:
@@ -47,23 +68,18 @@ class Slot {
   void Deliver(size_t job) const;
 
  private:
-  // Where each of a job's tensors lies in the staging memory.
-  struct Offsets {
-    std::array<int64_t, Payload::kInputs> inputs;
-    std::array<int64_t, Payload::kOutputs> outputs;
-  };
+  // A tensor that is not empty, and where it lies in the staging memory.
   struct Staged {
-    Payload payload;
-    Offsets offsets;
+    Cargo cargo;
+    int64_t offset = 0;
   };
 
   enum Mark : uint8_t { kInBegun, kInDone, kRunBegun, kRunDone, kOutBegun, kOutDone, kMarks };
 
   explicit Slot(Backend& backend) : backend_(backend) {}
 
-  void LayOut(absl::Span<Job* const> jobs);
+  StagedParts LayOut(absl::Span<Job* const> jobs, std::byte* device);
   absl::Status CopyIn(Lane lane, std::byte* device);
-  absl::Status Run(std::byte* device, QueueKernels kernels) const;
   absl::Status CopyOut(Lane lane, const std::byte* device);
   // Makes a lane take over from the one that has reached `done`.
   absl::Status HandOver(Mark done, Lane to, Mark begun);
@@ -74,8 +90,8 @@ class Slot {
   std::array<std::unique_ptr<Event>, kMarks> events_;
 
   // The batch in hand.
-  std::vector<Staged> jobs_;
-  Offsets part_bytes_{};
+  std::vector<Staged> inputs_;
+  std::vector<std::vector<Staged>> outputs_;  // By job.
   int64_t inputs_end_ = 0;
   int64_t outputs_end_ = 0;
   bool through_pinned_ = false;

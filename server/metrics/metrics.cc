@@ -48,7 +48,7 @@ class EngineState : public prometheus::Collectable {
     gauge("attnd_build_info", "Always 1; the labels describe the server.", 1,
           {{"version", Version()}, {"device", device.device}, {"code_path", device.code_path}});
     gauge("attnd_pool_bytes", "The size of the pool.", usage.pool_bytes);
-    gauge("attnd_pool_used_bytes", "What sessions' pages take of the pool.",
+    gauge("attnd_pool_used_bytes", "What sessions' pages and states take of the pool.",
           usage.pool_bytes - usage.pool_free_bytes);
     gauge("attnd_sessions", "Open sessions.", usage.sessions);
     gauge("attnd_in_flight_bytes", "The tensors of the calls that wait or run.",
@@ -82,7 +82,7 @@ Metrics::Metrics() : families_(std::make_unique<Families>()) {
 
   auto& stages = prometheus::BuildHistogram()
                      .Name("attnd_stage_seconds")
-                     .Help("Where the time of each successful Forward or step went.")
+                     .Help("Where the time of each successful Forward, Backward or step went.")
                      .Register(registry);
   const Buckets seconds = {5e-6, 1e-5,   2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3,
                            1e-2, 2.5e-2, 5e-2,   0.1,  0.25, 0.5,    1,    2.5,  5,      10};

@@ -1,5 +1,6 @@
 #include "server/rpc/convert.h"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -15,11 +16,7 @@ namespace {
 
 void ToProto(const LayerSpec& spec, v1::LayerSpec& proto) {
   *proto.mutable_op() = rpc::ToProto(spec.op);
-  proto.set_dtype(wire::ToProto(spec.geometry.dtype));
-  proto.set_query_heads(spec.geometry.query_heads);
-  proto.set_kv_heads(spec.geometry.kv_heads);
-  proto.set_key_dim(spec.geometry.key_dim);
-  proto.set_value_dim(spec.geometry.value_dim);
+  std::visit([&proto](const auto& geometry) { wire::PutGeometry(geometry, proto); }, spec.geometry);
 }
 
 void ToProto(absl::Duration duration, google::protobuf::Duration& proto) {
@@ -39,30 +36,47 @@ class TensorReader {
     return *std::move(view);
   }
 
+  template <typename Inputs, size_t N>
+  Inputs ReadAll(const std::array<TensorField<Inputs>, N>& fields,
+                 const google::protobuf::Message& message) {
+    Inputs inputs;
+    for (const auto& [name, member] : fields) {
+      const v1::Tensor* proto = wire::TensorNamed(message, name);
+      if (proto != nullptr) inputs.*member = Read(name, /*present=*/true, *proto);
+    }
+    return inputs;
+  }
+
   const absl::Status& status() const { return status_; }
 
  private:
   absl::Status status_;
 };
 
+// Fills in what the two stateless calls have in common.
+template <typename Proto, typename Request>
+absl::Status ReadCall(const Proto& proto, Request& request) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("The request", proto));
+  ATTND_RETURN_IF_ERROR(CheckKnown("inputs", proto.inputs()));
+  ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
+  TensorReader tensors;
+  request.inputs = tensors.ReadAll(kForwardFields, proto.inputs());
+  return tensors.status();
+}
+
 }  // namespace
 
 absl::StatusOr<ForwardRequest> FromProto(const v1::ForwardRequest& proto) {
-  const v1::Inputs& in = proto.inputs();
-  ATTND_RETURN_IF_ERROR(CheckKnown("The request", proto));
-  ATTND_RETURN_IF_ERROR(CheckKnown("inputs", in));
-  ForwardRequest request{.return_lse = proto.return_lse()};
-  ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
+  ForwardRequest request{.return_lse = proto.return_lse(), .return_state = proto.return_state()};
+  ATTND_RETURN_IF_ERROR(ReadCall(proto, request));
+  return request;
+}
+
+absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto) {
   TensorReader tensors;
-  request.inputs = {
-      .q = tensors.Read("q", in.has_q(), in.q()),
-      .k = tensors.Read("k", in.has_k(), in.k()),
-      .v = tensors.Read("v", in.has_v(), in.v()),
-      .cu_seqlens = tensors.Read("cu_seqlens", in.has_cu_seqlens(), in.cu_seqlens()),
-      .cu_seqlens_k = tensors.Read("cu_seqlens_k", in.has_cu_seqlens_k(), in.cu_seqlens_k()),
-      .key_ranges = tensors.Read("key_ranges", in.has_key_ranges(), in.key_ranges()),
-      .block_map = tensors.Read("block_map", in.has_block_map(), in.block_map()),
-      .block_sizes = tensors.Read("block_sizes", in.has_block_sizes(), in.block_sizes())};
+  BackwardRequest request{.backward = tensors.ReadAll(kBackwardFields, proto),
+                          .return_outputs = proto.return_outputs()};
+  ATTND_RETURN_IF_ERROR(ReadCall(proto, request));
   ATTND_RETURN_IF_ERROR(tensors.status());
   return request;
 }
@@ -74,8 +88,13 @@ absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto) {
                       .q = tensors.Read("q", proto.has_q(), proto.q()),
                       .k = tensors.Read("k", proto.has_k(), proto.k()),
                       .v = tensors.Read("v", proto.has_v(), proto.v()),
+                      .g = tensors.Read("g", proto.has_g(), proto.g()),
+                      .beta = tensors.Read("beta", proto.has_beta(), proto.beta()),
+                      .initial_state = tensors.Read("initial_state", proto.has_initial_state(),
+                                                    proto.initial_state()),
                       .sink_k = tensors.Read("sink_k", proto.has_sink_k(), proto.sink_k()),
-                      .return_lse = proto.return_lse()};
+                      .return_lse = proto.return_lse(),
+                      .return_state = proto.return_state()};
   ATTND_RETURN_IF_ERROR(tensors.status());
   if (proto.has_op()) {
     ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
@@ -93,14 +112,21 @@ absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto) {
 
 absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto) {
   ATTND_RETURN_IF_ERROR(CheckKnown("the spec", proto));
-  LayerSpec spec{
-      .geometry = {.query_heads = proto.query_heads(),
-                   .kv_heads = proto.kv_heads() != 0 ? proto.kv_heads() : proto.query_heads(),
-                   .key_dim = proto.key_dim(),
-                   .value_dim = proto.value_dim() != 0 ? proto.value_dim() : proto.key_dim()}};
-  ATTND_ASSIGN_OR_RETURN(spec.op, OperatorOf(proto.op()));
-  ATTND_ASSIGN_OR_RETURN(spec.geometry.dtype, wire::FromProto("the spec", proto.dtype()));
-  return spec;
+  ATTND_ASSIGN_OR_RETURN(const Operator op, OperatorOf(proto.op()));
+  ATTND_ASSIGN_OR_RETURN(const DType dtype, wire::FromProto("the spec", proto.dtype()));
+  const auto or_default = [](int32_t value, int32_t other) { return value != 0 ? value : other; };
+  const int32_t query_heads = proto.query_heads();
+  const int32_t kv_heads = or_default(proto.kv_heads(), query_heads);
+  const int32_t value_dim = or_default(proto.value_dim(), proto.key_dim());
+  if (IsRecurrent(op)) {
+    const int32_t value_heads = or_default(proto.value_heads(), std::max(query_heads, kv_heads));
+    return LayerSpec{
+        op, ScanGeometry{dtype, query_heads, kv_heads, value_heads, proto.key_dim(), value_dim}};
+  }
+  if (proto.value_heads() != 0) {
+    return Refuse("value_heads is for recurrent operators. In ", KindName(op), ", v has kv_heads.");
+  }
+  return LayerSpec{op, Geometry{dtype, query_heads, kv_heads, proto.key_dim(), value_dim}};
 }
 
 absl::StatusOr<std::optional<absl::Duration>> TtlOf(const v1::CreateSessionRequest& proto) {

@@ -15,6 +15,7 @@
 namespace attnd::rpc {
 
 absl::StatusOr<ForwardRequest> FromProto(const v1::ForwardRequest& proto);
+absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto);
 absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto);
 absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto);
 absl::StatusOr<std::optional<absl::Duration>> TtlOf(const v1::CreateSessionRequest& proto);

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -21,7 +22,7 @@ namespace {
 
 constexpr int32_t kLargestPage = 1000;
 
-// Runs Engine::Forward or Engine::Step, and adds the time that decoding took to the engine's own.
+// Runs one of the engine's calls, and adds the time that decoding took to its own.
 template <typename Response, typename Proto, typename Method>
 absl::StatusOr<Response> Attend(const Proto& proto, Method method, const Call& call) {
   ATTND_ASSIGN_OR_RETURN(const auto request, FromProto(proto));
@@ -32,7 +33,11 @@ absl::StatusOr<Response> Attend(const Proto& proto, Method method, const Call& c
   call.metrics.ObserveStages(result.times);
 
   Response response;
-  wire::PutResult(std::move(result), *response.mutable_outputs(), *response.mutable_times());
+  wire::PutTensors(kOutputFields, result, *response.mutable_outputs());
+  if constexpr (std::is_same_v<Response, v1::BackwardResponse>) {
+    wire::PutTensors(kGradientFields, result, *response.mutable_gradients());
+  }
+  *response.mutable_times() = wire::ToProto(result.times);
   return response;
 }
 
@@ -40,6 +45,10 @@ absl::StatusOr<Response> Attend(const Proto& proto, Method method, const Call& c
 
 absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, const Call& call) {
   return Attend<v1::ForwardResponse>(request, &Engine::Forward, call);
+}
+
+absl::StatusOr<v1::BackwardResponse> Handle(const v1::BackwardRequest& request, const Call& call) {
+  return Attend<v1::BackwardResponse>(request, &Engine::Backward, call);
 }
 
 absl::StatusOr<v1::StepResponse> Handle(const v1::StepRequest& request, const Call& call) {
@@ -123,6 +132,7 @@ absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest&
   limits.set_max_tokens(kMaxTokens);
   limits.set_max_heads(kMaxHeads);
   limits.set_max_dim(kMaxDim);
+  limits.set_max_recurrent_dim(kMaxScanDim);
   limits.set_max_layers(kMaxLayers);
   limits.set_max_sessions(sessions.options().max_sessions);
   return info;

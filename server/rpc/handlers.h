@@ -21,6 +21,7 @@ struct Call {
 };
 
 absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, const Call& call);
+absl::StatusOr<v1::BackwardResponse> Handle(const v1::BackwardRequest& request, const Call& call);
 absl::StatusOr<v1::StepResponse> Handle(const v1::StepRequest& request, const Call& call);
 absl::StatusOr<v1::StreamStepsResponse> Handle(const v1::StreamStepsRequest& request,
                                                const Call& call);

@@ -5,26 +5,27 @@
 
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
+#include "proto/wire/kinds.h"
 #include "server/rpc/known_fields.h"
 
 namespace attnd::rpc {
 namespace {
 
-absl::StatusOr<Dense> FromProto(const v1::Dense& proto) {
+absl::StatusOr<Dense> Read(const v1::Dense& proto) {
   ATTND_RETURN_IF_ERROR(CheckKnown("dense", proto));
   return Dense{.causal = proto.causal(),
                .window = {proto.window(), proto.sink_tokens()},
                .softcap = proto.softcap()};
 }
 
-absl::StatusOr<BlockSparse> FromProto(const v1::BlockSparse& proto) {
+absl::StatusOr<BlockSparse> Read(const v1::BlockSparse& proto) {
   ATTND_RETURN_IF_ERROR(CheckKnown("block_sparse", proto));
   BlockSparse op;
   if (proto.has_block_size()) op.block_size = proto.block_size();
   return op;
 }
 
-absl::StatusOr<Hierarchical> FromProto(const v1::Hierarchical& proto) {
+absl::StatusOr<Hierarchical> Read(const v1::Hierarchical& proto) {
   ATTND_RETURN_IF_ERROR(CheckKnown("hierarchical", proto));
   if (!proto.has_keep_ratio()) {
     return Refuse("hierarchical.keep_ratio is missing. Set the share of blocks to keep, 0 to 1.");
@@ -43,7 +44,7 @@ std::vector<int32_t> Ints(const google::protobuf::RepeatedField<int32_t>& field)
   return {field.begin(), field.end()};
 }
 
-absl::StatusOr<Neighborhood> FromProto(const v1::Neighborhood& proto) {
+absl::StatusOr<Neighborhood> Read(const v1::Neighborhood& proto) {
   ATTND_RETURN_IF_ERROR(CheckKnown("neighborhood", proto));
   return Neighborhood{.grid = Ints(proto.grid()),
                       .size = Ints(proto.size()),
@@ -51,7 +52,7 @@ absl::StatusOr<Neighborhood> FromProto(const v1::Neighborhood& proto) {
                       .shift_borders = proto.shift_borders()};
 }
 
-absl::StatusOr<SlidingTile> FromProto(const v1::SlidingTile& proto) {
+absl::StatusOr<SlidingTile> Read(const v1::SlidingTile& proto) {
   ATTND_RETURN_IF_ERROR(CheckKnown("sliding_tile", proto));
   SlidingTile op{.tile_tokens = proto.tile_tokens(),
                  .grid = Ints(proto.grid()),
@@ -61,6 +62,64 @@ absl::StatusOr<SlidingTile> FromProto(const v1::SlidingTile& proto) {
     op.windows.push_back(Ints(window.size()));
   }
   return op;
+}
+
+absl::StatusOr<VideoSparse> Read(const v1::VideoSparse& proto) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("video_sparse", proto));
+  VideoSparse op{.top_k = proto.top_k()};
+  if (proto.has_block_size()) op.block_size = proto.block_size();
+  return op;
+}
+
+absl::StatusOr<Moba> Read(const v1::Moba& proto) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("moba", proto));
+  Moba op{.chunk_tokens = proto.chunk_tokens(), .top_k = proto.top_k()};
+  if (proto.has_threshold()) op.threshold = proto.threshold();
+  return op;
+}
+
+absl::StatusOr<Linear> Read(const v1::Linear& proto) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("linear", proto));
+  return Linear();
+}
+
+absl::StatusOr<GatedLinear> Read(const v1::GatedLinear& proto) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("gated_linear", proto));
+  return GatedLinear();
+}
+
+absl::StatusOr<DeltaRule> Read(const v1::DeltaRule& proto) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("delta_rule", proto));
+  return DeltaRule{.normalize_qk = proto.normalize_qk()};
+}
+
+absl::StatusOr<decltype(Operator::kind)> KindOf(const v1::Operator& proto) {
+  switch (proto.kind_case()) {
+    case v1::Operator::kDense:
+      return Read(proto.dense());
+    case v1::Operator::kNeighborhood:
+      return Read(proto.neighborhood());
+    case v1::Operator::kBlockSparse:
+      return Read(proto.block_sparse());
+    case v1::Operator::kHierarchical:
+      return Read(proto.hierarchical());
+    case v1::Operator::kVideoSparse:
+      return Read(proto.video_sparse());
+    case v1::Operator::kSlidingTile:
+      return Read(proto.sliding_tile());
+    case v1::Operator::kMoba:
+      return Read(proto.moba());
+    case v1::Operator::kLinear:
+      return Read(proto.linear());
+    case v1::Operator::kGatedLinear:
+      return Read(proto.gated_linear());
+    case v1::Operator::kDeltaRule:
+      return Read(proto.delta_rule());
+    case v1::Operator::KIND_NOT_SET:
+      break;
+  }
+  return Refuse(CheckKnown("op", proto).ok() ? "op has no kind" : "op is of an unknown kind",
+                ". This server has ", wire::KindNames(), ".");
 }
 
 void Write(const Dense& op, v1::Operator& proto) {
@@ -105,37 +164,39 @@ void Write(const SlidingTile& op, v1::Operator& proto) {
   tiles.set_text_tokens(op.text_tokens);
 }
 
+void Write(const VideoSparse& op, v1::Operator& proto) {
+  proto.mutable_video_sparse()->set_top_k(op.top_k);
+  proto.mutable_video_sparse()->set_block_size(op.block_size);
+}
+
+void Write(const Moba& op, v1::Operator& proto) {
+  v1::Moba& moba = *proto.mutable_moba();
+  moba.set_chunk_tokens(op.chunk_tokens);
+  moba.set_top_k(op.top_k);
+  moba.set_threshold(op.threshold);
+}
+
+void Write(const Linear& /*op*/, v1::Operator& proto) { proto.mutable_linear(); }
+
+void Write(const GatedLinear& /*op*/, v1::Operator& proto) { proto.mutable_gated_linear(); }
+
+void Write(const DeltaRule& op, v1::Operator& proto) {
+  proto.mutable_delta_rule()->set_normalize_qk(op.normalize_qk);
+}
+
 }  // namespace
 
 absl::StatusOr<Operator> OperatorOf(const v1::Operator& proto) {
   Operator op;
   if (proto.has_scale()) op.scale = proto.scale();
-  if (proto.has_dense()) {
-    ATTND_ASSIGN_OR_RETURN(op.kind, FromProto(proto.dense()));
-  } else if (proto.has_block_sparse()) {
-    ATTND_ASSIGN_OR_RETURN(op.kind, FromProto(proto.block_sparse()));
-  } else if (proto.has_hierarchical()) {
-    ATTND_ASSIGN_OR_RETURN(op.kind, FromProto(proto.hierarchical()));
-  } else if (proto.has_neighborhood()) {
-    ATTND_ASSIGN_OR_RETURN(op.kind, FromProto(proto.neighborhood()));
-  } else if (proto.has_sliding_tile()) {
-    ATTND_ASSIGN_OR_RETURN(op.kind, FromProto(proto.sliding_tile()));
-  } else {
-    return Refuse(
-        CheckKnown("op", proto).ok() ? "op has no kind" : "op is of an unknown kind",
-        ". This server has dense, neighborhood, block_sparse, hierarchical and sliding_tile.");
-  }
+  ATTND_ASSIGN_OR_RETURN(op.kind, KindOf(proto));
   ATTND_RETURN_IF_ERROR(CheckKnown("op", proto));
   return op;
 }
 
 v1::Operator ToProto(const Operator& op) {
   v1::Operator proto;
-  std::visit(
-      [&proto](const auto& kind) {
-        if constexpr (requires { Write(kind, proto); }) Write(kind, proto);
-      },
-      op.kind);
+  std::visit([&proto](const auto& kind) { Write(kind, proto); }, op.kind);
   if (op.scale) proto.set_scale(*op.scale);
   return proto;
 }

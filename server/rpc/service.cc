@@ -29,6 +29,7 @@ class Service : public grpc::Service {
  public:
   Service(Engine& engine, Metrics& metrics) : engine_(engine), metrics_(metrics) {
     AddUnary<v1::ForwardRequest>(wire::kForward);
+    AddUnary<v1::BackwardRequest>(wire::kBackward);
     AddUnary<v1::CreateSessionRequest>(wire::kCreateSession);
     AddUnary<v1::GetSessionRequest>(wire::kGetSession);
     AddUnary<v1::ListSessionsRequest>(wire::kListSessions);

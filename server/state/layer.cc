@@ -15,10 +15,6 @@
 namespace attnd {
 namespace {
 
-int64_t HeldPages(const LayerProgress& progress) {
-  return CeilDiv(progress.length, kPageTokens) - progress.dropped_pages;
-}
-
 absl::Status CheckSerial(const LayerProgress& now, uint64_t serial) {
   if (serial == 0 || serial >= now.serial) return absl::OkStatus();
   return WithErrorInfo(
@@ -49,13 +45,30 @@ absl::Status CheckWholeFrames(const Operator& op, int64_t tokens) {
 
 }  // namespace
 
+int64_t LayerSpec::page_bytes() const {
+  if (const auto* scan = std::get_if<ScanGeometry>(&geometry)) {
+    return RoundUp(StateBytes(op, *scan), kPageAlignment);
+  }
+  return PageBytes(op, std::get<Geometry>(geometry));
+}
+
+std::optional<int64_t> Layer::StateAtPreviousStart() const {
+  if (progress_.previous_start == 0) return std::nullopt;
+  return pages_.front();
+}
+
+std::optional<int64_t> Layer::StateAtLength() const {
+  // An empty replacement writes nothing.
+  return progress_.length == progress_.previous_start ? StateAtPreviousStart() : pages_.back();
+}
+
 absl::StatusOr<LayerProgress> Layer::Plan(const Operator& op, StepMode mode,
                                           const LayerStep& step) const {
   if (!mode.stores) {
     ATTND_RETURN_IF_ERROR(CheckWholeFrames(op, progress_.length));
     // Only a step that attends alone can have more queries than keys.
-    ATTND_RETURN_IF_ERROR(
-        CheckSequence(op, spec_.geometry.query_heads, step.tokens, progress_.length));
+    ATTND_RETURN_IF_ERROR(CheckSequence(op, std::get<Geometry>(spec_.geometry).query_heads,
+                                        step.tokens, progress_.length));
     ATTND_RETURN_IF_ERROR(CheckStillHeld(op, step.tokens));
     return progress_;
   }
@@ -115,6 +128,11 @@ absl::Status Layer::CheckStillHeld(const Operator& op, int32_t queries) const {
 
 int32_t Layer::SinkPages() const { return attnd::SinkPages(spec_.op); }
 
+int64_t Layer::HeldPages(const LayerProgress& progress) const {
+  if (IsRecurrent(spec_.op)) return progress.length > 0 ? 2 : 0;
+  return CeilDiv(progress.length, kPageTokens) - progress.dropped_pages;
+}
+
 // An append can move the window and a replacement can shorten the tail, but no step does both.
 std::pair<int64_t, int64_t> Layer::Unneeded(const LayerProgress& next) const {
   if (const int64_t leaving = next.dropped_pages - progress_.dropped_pages; leaving > 0) {
@@ -141,8 +159,11 @@ void Layer::Shed(const LayerProgress& next, PagePool& pool) {
 }
 
 void Layer::Advance(const LayerProgress& next, PagePool& pool) {
-  const int64_t page_bytes = PageBytes(spec_.op, spec_.geometry);
+  const int64_t page_bytes = spec_.page_bytes();
   while (std::ssize(pages_) < HeldPages(next)) pages_.push_back(pool.Take(page_bytes));
+  if (IsRecurrent(spec_.op) && next.previous_start > progress_.previous_start) {
+    std::swap(pages_.front(), pages_.back());
+  }
   progress_ = next;
 }
 

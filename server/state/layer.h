@@ -1,5 +1,9 @@
 // One layer of one session: the append-or-replace rule, and the pages that the layer holds.
 //
+// A recurrent layer's pages are two slots: its state at the start of its previous step, and at the
+// end. A step reads the first and writes the second, and an append first swaps them. The state at
+// position 0 is never kept, since a step there brings its own or starts from zeros.
+//
 // A step has two halves, so that a request can change all its sessions or none. Plan decides what
 // the layer would become, or refuses, and changes nothing. Shed and Advance then make it so, and
 // cannot fail.
@@ -10,7 +14,9 @@
 #define ATTND_SERVER_STATE_LAYER_H_
 
 #include <cstdint>
+#include <optional>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -18,22 +24,29 @@
 #include "absl/types/span.h"
 #include "kernels/geometry.h"
 #include "kernels/operator.h"
+#include "kernels/scan_geometry.h"
 #include "server/state/page_pool.h"
 
 namespace attnd {
 
+// The second is for recurrent operators.
+using LayerGeometry = std::variant<Geometry, ScanGeometry>;
+
 struct LayerSpec {
   Operator op;
-  Geometry geometry;
+  LayerGeometry geometry;  // With no gate: that is each step's choice.
+
+  int64_t page_bytes() const;
 
   bool operator==(const LayerSpec&) const = default;
 };
 
 // Which tensors a step brings.
 struct StepMode {
-  bool attends = false;      // q
-  bool stores = false;       // k and v
-  bool moves_sinks = false;  // sink_k
+  bool attends = false;       // q
+  bool stores = false;        // k and v
+  bool moves_sinks = false;   // sink_k
+  bool brings_state = false;  // initial_state
 
   bool operator==(const StepMode&) const = default;
 };
@@ -64,6 +77,9 @@ class Layer {
   const LayerProgress& progress() const { return progress_; }
   // As PagedSequence lists them.
   absl::Span<const int64_t> pages() const { return pages_; }
+  // The slots that hold a recurrent layer's state at these two positions, unless that is 0.
+  std::optional<int64_t> StateAtPreviousStart() const;
+  std::optional<int64_t> StateAtLength() const;
 
   // `op` is the layer's operator, or one that may stand in for it.
   absl::StatusOr<LayerProgress> Plan(const Operator& op, StepMode mode,
@@ -86,6 +102,7 @@ class Layer {
   absl::Status CheckStillHeld(const Operator& op, int32_t queries) const;
 
   int32_t SinkPages() const;
+  int64_t HeldPages(const LayerProgress& progress) const;
   // The pages that `next` doesn't hold, as indices [first, last) of `pages_`.
   std::pair<int64_t, int64_t> Unneeded(const LayerProgress& next) const;
 

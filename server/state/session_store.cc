@@ -19,14 +19,22 @@
 namespace attnd {
 namespace {
 
+absl::Status CheckLayer(const LayerSpec& spec) {
+  ATTND_RETURN_IF_ERROR(CheckSessionOperator(spec.op));
+  if (IsRecurrent(spec.op) != std::holds_alternative<ScanGeometry>(spec.geometry)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(KindName(spec.op), " needs the other kind of geometry."));
+  }
+  return std::visit([](const auto& geometry) { return CheckGeometry(geometry); }, spec.geometry);
+}
+
 absl::Status CheckLayers(absl::Span<const LayerSpec> layers) {
   if (layers.empty() || layers.size() > kMaxLayers) {
     return absl::InvalidArgumentError(
         absl::StrFormat("A session has 1 to %d layers, not %d.", kMaxLayers, layers.size()));
   }
   for (size_t i = 0; i < layers.size(); ++i) {
-    absl::Status status = CheckSessionOperator(layers[i].op);
-    status.Update(CheckGeometry(layers[i].geometry));
+    const absl::Status status = CheckLayer(layers[i]);
     if (!status.ok()) return {status.code(), absl::StrCat("Layer ", i, ": ", status.message())};
   }
   return absl::OkStatus();
@@ -41,8 +49,7 @@ SessionInfo Summarize(const SessionState& session, absl::Time now) {
   }
   for (const Layer& layer : session.layers) {
     info.tokens = std::max<int64_t>(info.tokens, layer.progress().length);
-    info.pool_bytes +=
-        std::ssize(layer.pages()) * PageBytes(layer.spec().op, layer.spec().geometry);
+    info.pool_bytes += std::ssize(layer.pages()) * layer.spec().page_bytes();
   }
   return info;
 }

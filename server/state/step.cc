@@ -52,8 +52,9 @@ bool NeedsDevice(const Change& change, StepMode mode) {
 
 // The pages that a step frees count towards those that it takes, so that a window can roll on in a
 // pool that is full.
-absl::Status CheckRoom(const std::vector<Change>& changes, int64_t page_bytes,
+absl::Status CheckRoom(const std::vector<Change>& changes, const LayerSpec& spec,
                        const PagePool& pool) {
+  const int64_t page_bytes = spec.page_bytes();
   int64_t needed = 0;
   for (const Change& change : changes) {
     needed += change.layer->PagesToTake(change.next) - change.layer->PagesToFree(change.next, pool);
@@ -63,12 +64,37 @@ absl::Status CheckRoom(const std::vector<Change>& changes, int64_t page_bytes,
   return WithErrorInfo(
       absl::ResourceExhaustedError(absl::StrFormat(
           "The pool is full: the step needs %s more, and %s of %s is free for pages of its size. "
-          "Nothing changed. Delete sessions, give the layer a window, or raise --pool-bytes.",
+          "Nothing changed. Delete sessions%s or raise --pool-bytes.",
           FormatBytes(needed * page_bytes), FormatBytes(free * page_bytes),
-          FormatBytes(pool.bytes()))),
+          FormatBytes(pool.bytes()), IsRecurrent(spec.op) ? "" : ", give the layer a window,")),
       {"POOL_FULL",
        {{"needed_bytes", absl::StrCat(needed * page_bytes)},
         {"free_bytes", absl::StrCat(free * page_bytes)}}});
+}
+
+// The step's sequences, with their lengths but no pages yet.
+absl::StatusOr<std::vector<PagedSequence>> AdmitSequences(const CheckedStep& step,
+                                                          const std::vector<Change>& changes,
+                                                          AdmitStep admit) {
+  StepCall call{.op = step.op, .geometry = std::get<Geometry>(step.geometry)};
+  for (const Change& change : changes) {
+    if (!NeedsDevice(change, step.mode)) continue;
+    call.sequences.push_back({.queries = step.mode.attends ? change.tokens : 0,
+                              .new_tokens = step.mode.stores ? change.tokens : 0,
+                              .length = change.next.length,
+                              .dropped_pages = change.next.dropped_pages});
+  }
+  ATTND_RETURN_IF_ERROR(admit(call));
+  return std::move(call.sequences);
+}
+
+void ListSlots(const std::vector<Change>& changes, PlacedStep& placed) {
+  placed.scans.reserve(changes.size());
+  for (const Change& change : changes) {
+    placed.scans.push_back({.tokens = change.tokens,
+                            .from = change.layer->StateAtPreviousStart(),
+                            .to = change.layer->StateAtLength()});
+  }
 }
 
 void ListPages(const std::vector<Change>& changes, StepMode mode, PlacedStep& placed) {
@@ -87,25 +113,21 @@ void ListPages(const std::vector<Change>& changes, StepMode mode, PlacedStep& pl
 }  // namespace
 
 absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, PagePool& pool) {
-  const LayerSpec& spec = step.layers.spec;
   ATTND_ASSIGN_OR_RETURN(const std::vector<Change> changes, PlanChanges(step));
-  StepCall call{.op = step.op, .geometry = spec.geometry};
-  for (const Change& change : changes) {
-    if (!NeedsDevice(change, step.mode)) continue;
-    call.sequences.push_back({.queries = step.mode.attends ? change.tokens : 0,
-                              .new_tokens = step.mode.stores ? change.tokens : 0,
-                              .length = change.next.length,
-                              .dropped_pages = change.next.dropped_pages});
+  PlacedStep placed;
+  if (!IsRecurrent(step.op)) {
+    ATTND_ASSIGN_OR_RETURN(placed.sequences, AdmitSequences(step, changes, admit));
   }
-  ATTND_RETURN_IF_ERROR(admit(call));
-  ATTND_RETURN_IF_ERROR(CheckRoom(changes, PageBytes(spec.op, spec.geometry), pool));
+  ATTND_RETURN_IF_ERROR(CheckRoom(changes, step.layers.spec, pool));
 
   // Nothing fails from here on.
   for (const Change& change : changes) change.layer->Shed(change.next, pool);
   for (const Change& change : changes) change.layer->Advance(change.next, pool);
-  PlacedStep placed;
-  placed.sequences = std::move(call.sequences);
-  ListPages(changes, step.mode, placed);
+  if (IsRecurrent(step.op)) {
+    ListSlots(changes, placed);
+  } else {
+    ListPages(changes, step.mode, placed);
+  }
   return placed;
 }
 

@@ -4,6 +4,7 @@
 #define ATTND_SERVER_STATE_STEP_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -20,23 +21,35 @@ namespace attnd {
 // A step whose tensors agree with its layers. What is left to check depends on their state.
 struct CheckedStep {
   LeasedLayers layers;
-  Operator op;  // The layers' own, or its override.
+  Operator op;             // The layers' own, or its override.
+  LayerGeometry geometry;  // Theirs, with this step's g and beta.
   StepMode mode;
   std::vector<LayerStep> parts;  // One for each lease.
 };
 
-// Where a step's tokens go: its sequences, less those with nothing to do.
+// A recurrent layer's part in a step. Its states are offsets in the pool, and none at position 0.
+struct PlacedScan {
+  int32_t tokens = 0;
+  std::optional<int64_t> from;  // What its tokens, if any, start from.
+  std::optional<int64_t> to;    // The layer's state after the step.
+};
+
+// Where a step's tokens go.
 struct PlacedStep {
   PlacedStep() = default;
   PlacedStep(PlacedStep&&) = default;  // A copy's sequences would point into the original.
   PlacedStep& operator=(PlacedStep&&) = default;
 
+  // For softmax layers, less those with nothing to do.
   std::vector<PagedSequence> sequences;
   // What the sequences point into. It is a copy, since a session may be deleted at any time.
   std::vector<int64_t> pages;
+
+  // For recurrent layers, one for each.
+  std::vector<PlacedScan> scans;
 };
 
-// Has the last word on a step, before anything changes. The call has lengths, but no pages.
+// Has the last word on a softmax step, before anything changes. The call has lengths, but no pages.
 using AdmitStep = absl::FunctionRef<absl::Status(const StepCall&)>;
 
 // The caller must hold the lock that guards the sessions and the pool.

@@ -26,11 +26,20 @@ class CheckTest : public ::testing::Test {
 
   void ExpectRefusal(const Operator& op, const std::function<void(ForwardInputs&)>& change,
                      const std::string& cause) {
-    ForwardInputs inputs = Valid();
+    ForwardInputs inputs = IsRecurrent(op) ? ValidScan() : Valid();
     change(inputs);
     const absl::Status status = CheckForward(op, inputs).status();
     EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument) << cause;
     EXPECT_THAT(std::string(status.message()), HasSubstr(cause));
+  }
+
+  static ForwardCall Softmax(const Operator& op, const ForwardInputs& inputs) {
+    return std::get<ForwardCall>(CheckForward(op, inputs).value().call);
+  }
+
+  // For a recurrent operator.
+  ForwardInputs ValidScan() {
+    return {.q = Zeros({1, 4, 2, 8}), .k = Zeros({1, 4, 3, 8}), .v = Zeros({1, 4, 6, 5})};
   }
 
   ForwardInputs Valid() {
@@ -45,7 +54,7 @@ TEST_F(CheckTest, ReadsGeometryAndPackedLengths) {
   ForwardInputs inputs = Valid();
   inputs.cu_seqlens = Ints({3}, {0, 0, 4});
   inputs.cu_seqlens_k = Ints({3}, {0, 1, 6});
-  const ForwardCall call = CheckForward({}, inputs).value();
+  const ForwardCall call = Softmax({}, inputs);
   EXPECT_EQ(call.geometry, (Geometry{DType::kBFloat16, 6, 2, 8, 5}));
   EXPECT_THAT(call.sequences,
               ::testing::ElementsAre(::testing::FieldsAre(0, 1), ::testing::FieldsAre(4, 5)));
@@ -56,7 +65,7 @@ TEST_F(CheckTest, KeyRangesAreCutToTheKeys) {
   ForwardInputs inputs = Valid();
   inputs.key_ranges = Ints({1, 4, 1, 2}, {INT32_MIN, INT32_MAX, 5, 2, 9, 10, 1, 3});
   EXPECT_THAT(
-      CheckForward({}, inputs).value().key_ranges,
+      Softmax({}, inputs).key_ranges,
       ::testing::ElementsAre(FieldsAre(0, 6), FieldsAre(5, 5), FieldsAre(6, 6), FieldsAre(1, 3)));
 }
 
@@ -176,6 +185,72 @@ TEST_F(CheckTest, RefusesBadIndices) {
       "block_sizes[1] is 5");
 }
 
+TEST_F(CheckTest, ALastBlockHoldsNoMoreThanTheTokensThatThereAre) {
+  ForwardInputs inputs = Valid();
+  inputs.block_sizes = Ints({2}, {2, 5});
+  inputs.query_block_sizes = Ints({1}, {5});
+  const ForwardCall call = Softmax({VideoSparse{.top_k = 1, .block_size = 5}}, inputs);
+  EXPECT_THAT(call.block_sizes, ::testing::ElementsAre(2, 1));
+  EXPECT_THAT(call.query_block_sizes, ::testing::ElementsAre(4));
+}
+
+TEST_F(CheckTest, ReadsAScansGatesAndOutputs) {
+  ForwardInputs inputs = ValidScan();
+  inputs.g = Zeros({1, 4, 6, 8}, DType::kFloat16);
+  inputs.cu_seqlens = Ints({3}, {0, 1, 4});
+  const CheckedCall checked = CheckForward({Linear()}, inputs).value();
+  const auto& call = std::get<ScanCall>(checked.call);
+  EXPECT_EQ(call.geometry,
+            (ScanGeometry{DType::kBFloat16, 2, 3, 6, 8, 5, Gate::kPerChannel, DType::kFloat16}));
+  EXPECT_EQ(call.sequences.at(1).tokens, 3);
+  EXPECT_EQ(checked.outputs.out.shape, (Shape{1, 4, 6, 5}));
+  EXPECT_EQ(checked.outputs.state->shape, (Shape{2, 6, 8, 6}));
+  EXPECT_FALSE(checked.outputs.lse);
+}
+
+TEST_F(CheckTest, RefusesWhatASelectionOrAScanCannotUse) {
+  using T = ForwardInputs;
+  struct Spoilt {
+    Operator op;
+    std::optional<TensorView> T::*member;
+    TensorView tensor;
+    const char* cause;
+  };
+  const Operator video{VideoSparse{.top_k = 1, .block_size = 4}};
+  const Operator gated{GatedLinear()};
+  const Operator delta{DeltaRule()};
+  const Spoilt cases[] = {
+      {video, &T::block_sizes, Ints({2}, {4, 0}), "block_sizes[1] is 0, but must be from 1"},
+      {video, &T::query_block_sizes, Ints({2}, {4, 4}), "must be int32 [1]"},
+      {video, &T::gate, Zeros({1, 4, 6, 8}), "must be bfloat16 [1, 4, 6, 5]"},
+      {video, &T::g, Zeros({1, 4, 6}), "g is for recurrent operators, not video_sparse"},
+      {{Moba{.chunk_tokens = 2}}, &T::q, Zeros({1, 7, 6, 8}), "7 queries and 6 keys"},
+      {gated, &T::gate, Zeros({1, 4, 6, 5}), "gate is for video_sparse"},
+      {gated, &T::beta, Zeros({1, 4, 6}), "beta is for delta_rule, not gated_linear"},
+      {gated, &T::cu_seqlens_k, Ints({2}, {0, 4}), "is for softmax operators"},
+      {gated, &T::k, Zeros({1, 5, 3, 8}), "k has shape [1, 5, 3, 8], but a recurrent"},
+      {gated, &T::v, Zeros({2, 4, 6, 5}), "v has shape [2, 4, 6, 5], but a recurrent"},
+      {gated, &T::q, Zeros({1, 4, 4, 8}), "q has 4 heads, which does not divide v's 6"},
+      {gated, &T::k, Zeros({1, 4, 12, 8}), "k has 12 heads, which does not divide v's 6"},
+      {gated, &T::v, Zeros({1, 4, 6, 257}), "v has dim 257, but must have 1 to 256"},
+      {gated, &T::g, Zeros({1, 4, 3}), "[1, 4, 6] for each head of v, or [1, 4, 6, 8]"},
+      {gated, &T::g, Zeros({1, 4, 6}, DType::kInt32), "g is int32"},
+      {gated, &T::initial_state, Zeros({1, 6, 8, 5}), "must be float32 [1, 6, 8, 5]"},
+      {{Linear()}, &T::initial_state, Zeros({1, 6, 8, 5}, DType::kFloat32), "value dim + 1"},
+      {delta, &T::g, Zeros({1, 4, 6}), "beta is missing"},
+      {delta, &T::beta, Zeros({1, 4, 6, 8}), "beta is bfloat16 [1, 4, 6, 8]"}};
+  for (const Spoilt& one : cases) {
+    ExpectRefusal(
+        one.op, [&](T& t) { t.*one.member = one.tensor; }, one.cause);
+  }
+  const auto pack = [&](T& t) {
+    t.cu_seqlens = Ints({2}, {0, 4});
+    t.cu_seqlens_k = Ints({2}, {0, 6});
+    t.query_block_sizes = Ints({1}, {4});
+  };
+  ExpectRefusal(video, pack, "query_block_sizes cannot be combined with cu_seqlens");
+}
+
 TEST_F(CheckTest, RefusesBadParameters) {
   const std::pair<Operator, const char*> cases[] = {
       {{Dense{}, NAN}, "scale"},
@@ -193,6 +268,8 @@ TEST_F(CheckTest, RefusesBadParameters) {
       {{SlidingTile{
            .tile_tokens = 1 << 29, .grid = {1 << 29, 1 << 29, 64}, .windows = {{1, 1, 1}}}},
        "fewer than"},
+      {{VideoSparse{}}, "top_k is 0"},
+      {{Moba{.chunk_tokens = 2, .threshold = NAN}}, "moba.threshold"},
       {{BlockSparse{0}}, "block_size is 0"},
       {{Hierarchical{.keep_ratio = 12}}, "keep_ratio"},
       {{Hierarchical{.frame_tokens = 100}}, "multiple of block_size"},

@@ -118,6 +118,24 @@ absl::Status LazyGpu::Admit(const StepCall& call) const {
   return cpu_->Admit(call);
 }
 
+absl::Status LazyGpu::Admit(const ScanCall& call) const {
+  for (const ScanSequence& sequence : call.sequences) {
+    if (sequence.tokens > longest_)
+      return absl::ResourceExhaustedError("Too long for the scratch.");
+  }
+  return cpu_->Admit(call);
+}
+
+absl::StatusOr<int64_t> LazyGpu::WorkspaceBytes(const BackwardCall& call) const {
+  ATTND_ASSIGN_OR_RETURN(const int64_t bytes, cpu_->WorkspaceBytes(call));
+  return bytes + more_workspace_;
+}
+
+absl::StatusOr<int64_t> LazyGpu::WorkspaceBytes(const ScanBackwardCall& call) const {
+  ATTND_ASSIGN_OR_RETURN(const int64_t bytes, cpu_->WorkspaceBytes(call));
+  return bytes + more_workspace_;
+}
+
 absl::Status LazyGpu::Forward(const ForwardCall& call) {
   return Launch(std::ssize(call.sequences), [this, call] { return cpu_->Forward(call); });
 }
@@ -133,6 +151,23 @@ absl::Status LazyGpu::Step(const StepCall& call) {
     return cpu_->Step(later);
   });
 }
+
+absl::Status LazyGpu::Scan(const ScanCall& call) {
+  return Launch(std::ssize(call.sequences), [this, call] { return cpu_->Scan(call); });
+}
+
+template <typename Call>
+absl::Status LazyGpu::LaunchBackward(const Call& call) {
+  ATTND_ASSIGN_OR_RETURN(const int64_t bytes, WorkspaceBytes(call));
+  return Launch(std::ssize(call.forward.sequences), [this, call, bytes] {
+    std::fill_n(call.workspace, bytes, std::byte{0xFF});
+    return cpu_->Backward(call);
+  });
+}
+
+absl::Status LazyGpu::Backward(const BackwardCall& call) { return LaunchBackward(call); }
+
+absl::Status LazyGpu::Backward(const ScanBackwardCall& call) { return LaunchBackward(call); }
 
 absl::Status LazyGpu::Launch(int64_t sequences, std::function<absl::Status()> kernel) {
   const absl::MutexLock lock(&mutex_);

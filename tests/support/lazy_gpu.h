@@ -46,6 +46,8 @@ class LazyGpu : public Backend {
   void Break(bool launches_too);
   // Makes Admit refuse longer sequences.
   void LimitLength(int32_t tokens) { longest_ = tokens; }
+  // Makes each backward call need this much more workspace, which it overwrites.
+  void WantWorkspace(int64_t bytes) { more_workspace_ = bytes; }
   Counts counts() const;
 
   const DeviceInfo& info() const override { return info_; }
@@ -58,8 +60,14 @@ class LazyGpu : public Backend {
   absl::Status Fill(Lane lane, std::byte* to, uint8_t value, int64_t bytes) override;
   absl::Status Admit(const ForwardCall& call) const override { return cpu_->Admit(call); }
   absl::Status Admit(const StepCall& call) const override;
+  absl::Status Admit(const ScanCall& call) const override;
+  absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& call) const override;
+  absl::StatusOr<int64_t> WorkspaceBytes(const ScanBackwardCall& call) const override;
   absl::Status Forward(const ForwardCall& call) override;
   absl::Status Step(const StepCall& call) override;
+  absl::Status Scan(const ScanCall& call) override;
+  absl::Status Backward(const BackwardCall& call) override;
+  absl::Status Backward(const ScanBackwardCall& call) override;
 
  private:
   class LazyEvent;
@@ -76,6 +84,8 @@ class LazyGpu : public Backend {
     return queues_[static_cast<int>(lane)];
   }
   absl::Status Launch(int64_t sequences, std::function<absl::Status()> kernel);
+  template <typename Call>
+  absl::Status LaunchBackward(const Call& call);
   absl::Status WaitFor(Lane lane, int64_t point) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RunTo(Lane lane, int64_t point) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsAllocated(const std::byte* first, int64_t bytes) const
@@ -84,6 +94,7 @@ class LazyGpu : public Backend {
   const std::unique_ptr<Backend> cpu_;
   const DeviceInfo info_ = {"cuda:0", "a lazy stand-in", "plain", true};
   std::atomic<int32_t> longest_ = kMaxTokens;
+  std::atomic<int64_t> more_workspace_ = 0;
 
   mutable absl::Mutex mutex_;
   std::array<Queue, 3> queues_ ABSL_GUARDED_BY(mutex_);

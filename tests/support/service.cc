@@ -50,8 +50,18 @@ class Poisoned : public Backend {
   }
   absl::Status Admit(const ForwardCall& call) const override { return real_->Admit(call); }
   absl::Status Admit(const StepCall& call) const override { return real_->Admit(call); }
+  absl::Status Admit(const ScanCall& call) const override { return real_->Admit(call); }
+  absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& call) const override {
+    return real_->WorkspaceBytes(call);
+  }
+  absl::StatusOr<int64_t> WorkspaceBytes(const ScanBackwardCall& call) const override {
+    return real_->WorkspaceBytes(call);
+  }
   absl::Status Forward(const ForwardCall& call) override { return real_->Forward(call); }
   absl::Status Step(const StepCall& call) override { return real_->Step(call); }
+  absl::Status Scan(const ScanCall& call) override { return real_->Scan(call); }
+  absl::Status Backward(const BackwardCall& call) override { return real_->Backward(call); }
+  absl::Status Backward(const ScanBackwardCall& call) override { return real_->Backward(call); }
 
  private:
   const std::unique_ptr<Backend> real_;
@@ -65,14 +75,10 @@ v1::Operator Op(const std::string& json) {
   return op;
 }
 
-v1::LayerSpec LayerOf(const v1::Operator& op, const Geometry& geometry) {
+v1::LayerSpec LayerOf(const v1::Operator& op, const LayerGeometry& geometry) {
   v1::LayerSpec layer;
   *layer.mutable_op() = op;
-  layer.set_dtype(wire::ToProto(geometry.dtype));
-  layer.set_query_heads(geometry.query_heads);
-  layer.set_kv_heads(geometry.kv_heads);
-  layer.set_key_dim(geometry.key_dim);
-  layer.set_value_dim(geometry.value_dim);
+  std::visit([&layer](const auto& either) { wire::PutGeometry(either, layer); }, geometry);
   return layer;
 }
 
@@ -87,6 +93,8 @@ v1::StepRequest StepOf(const std::string& id, int64_t position, const Tokens& to
   *step.mutable_q() = wire::ToProto(tokens.q.view());
   *step.mutable_k() = wire::ToProto(tokens.k.view());
   *step.mutable_v() = wire::ToProto(tokens.v.view());
+  if (tokens.g) *step.mutable_g() = wire::ToProto(tokens.g->view());
+  if (tokens.beta) *step.mutable_beta() = wire::ToProto(tokens.beta->view());
   return step;
 }
 
@@ -157,7 +165,8 @@ int64_t ServiceFixture::UsedBytes() const {
 AttentionResult ServiceFixture::Oracle(const v1::Operator& op, const HostTensor& queries,
                                        const Tokens& history) const {
   return client_
-      ->Forward(op, {.q = queries.view(), .k = history.k.view(), .v = history.v.view()}, true)
+      ->Forward(op, {.q = queries.view(), .k = history.k.view(), .v = history.v.view()},
+                {.return_lse = true})
       .value();
 }
 

@@ -22,7 +22,7 @@ namespace attnd::test {
 
 // Parses the proto3 JSON of an operator.
 v1::Operator Op(const std::string& json);
-v1::LayerSpec LayerOf(const v1::Operator& op, const Geometry& geometry);
+v1::LayerSpec LayerOf(const v1::Operator& op, const LayerGeometry& geometry);
 StepInputs InputsOf(const Tokens& tokens);
 // A step of one session, as a plain stub would send it.
 v1::StepRequest StepOf(const std::string& id, int64_t position, const Tokens& tokens);

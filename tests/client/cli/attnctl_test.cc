@@ -98,6 +98,33 @@ TEST_F(AttnctlTest, RunWritesOutAndLseAndWithChunksOnlyOut) {
   EXPECT_EQ(client_->GetServerInfo().value().sessions(), 0);
 }
 
+TEST_F(AttnctlTest, RunWritesAStateAndGradientsAndStreamsGatesAndStates) {
+  const std::string delta = R"({"delta_rule": {"normalize_qk": true}})";
+  const Tokens both = Tokens::Random(kSmallScan, /*with_beta=*/true, 140, random_);
+  input_ = {{"q", both.q}, {"k", both.k}, {"v", both.v}, {"g", *both.g}, {"beta", *both.beta}};
+  for (auto& [name, tensor] : input_) {
+    tensor.shape[0] = 2;
+    tensor.shape[1] = 70;
+  }
+  input_["initial_state"] = RandomTensor(DType::kFloat32, {2, 3, 7, 5}, random_);
+  Save(input_);
+  ASSERT_EQ(Attnctl(RunWith({}, delta)).status, 0);
+  Tensors whole = Load();
+  EXPECT_EQ(whole.size(), 2);
+  EXPECT_EQ(whole["state"].shape, (Shape{2, 3, 7, 5}));
+  ASSERT_EQ(Attnctl(RunWith({"--chunks", "0,65,0,1,4"}, delta)).status, 0);
+  EXPECT_TRUE(IsNear(Load()["out"], whole["out"], kSmallScan.dtype));
+
+  Tensors with_d_out = input_;
+  with_d_out["d_out"] = input_["v"];
+  Save(with_d_out);
+  ASSERT_EQ(Attnctl(RunWith({}, delta)).status, 0);
+  Tensors all = Load();
+  EXPECT_EQ(all.size(), whole.size() + input_.size());
+  EXPECT_TRUE(all["out"] == whole["out"] && all["state"] == whole["state"]);
+  for (const auto& [name, tensor] : input_) EXPECT_EQ(all["d_" + name].shape, tensor.shape) << name;
+}
+
 TEST_F(AttnctlTest, ABadRunSaysWhyAndLeavesNoFileOrSession) {
   ExpectFailure(Attnctl(RunWith({}, "dense")), "--op is not an operator");
   ExpectFailure(Attnctl(RunWith({}, R"({"dense": {"casual": true}})")), "casual");
@@ -114,9 +141,10 @@ TEST_F(AttnctlTest, ABadRunSaysWhyAndLeavesNoFileOrSession) {
       Attnctl({"run", "--op", kCausal, "--input", folder_.path(), "--output", folder_ / "out"}),
       "Cannot read");
 
-  const std::map<std::string, std::string> extras = {{"d_out", "asks for gradients"},
-                                                     {"query", "unknown tensor \"query\""},
-                                                     {"key_ranges", "takes only q, k and v"}};
+  const std::map<std::string, std::string> extras = {
+      {"d_out", "holds d_out, and a session takes only"},
+      {"query", "unknown tensor \"query\""},
+      {"key_ranges", "takes only q, k, v, g"}};
   for (const auto& [name, cause] : extras) {
     Tensors input = input_;
     input[name] = input["q"];

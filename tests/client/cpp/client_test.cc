@@ -65,7 +65,7 @@ TEST_F(ClientTest, ALayerComesBackWithItsDefaultsFilledIn) {
   const v1::Operator full = Op(R"({"scale": 2, "hierarchical": {"keep_ratio": 0.5,
       "block_size": 64, "frame_tokens": 1536, "keep_frames": 6}})");
   EXPECT_EQ(state.layers(0).spec().SerializeAsString(),
-            LayerOf(full, {kSmall.dtype, 4, 4, 8, 8}).SerializeAsString());
+            LayerOf(full, Geometry{kSmall.dtype, 4, 4, 8, 8}).SerializeAsString());
   EXPECT_EQ(state.ttl().nanos(), 500'000'000);
   EXPECT_EQ(state.idle().seconds(), 1);
 }

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <future>
 #include <memory>
 #include <random>
@@ -73,13 +74,16 @@ class EngineTest : public testing::Test {
     return pending;
   }
 
-  // Starts a step that cannot go to the device yet, and returns once it waits.
-  Pending Queue(const std::string& id, const Tokens& tokens, int64_t position = 0) {
+  // Starts a call that cannot go to the device yet, and returns once it waits.
+  Pending Queue(const std::function<Result()>& call) {
     const int64_t before = engine_->waiting_calls();
-    Pending pending =
-        std::async(std::launch::async, [=, this] { return Step(id, tokens, position); });
+    Pending pending = std::async(std::launch::async, call);
     WaitUntil([&] { return engine_->waiting_calls() > before; });
     return pending;
+  }
+
+  Pending Queue(const std::string& id, const Tokens& tokens, int64_t position = 0) {
+    return Queue([=, this] { return Step(id, tokens, position); });
   }
 
   void OccupyEverySlot() {
@@ -149,6 +153,77 @@ TEST_F(EngineTest, ARefusedStepLeavesItsBatchMatesAlone) {
   EXPECT_TRUE(IsAsAlone(also_good.get(), last));
   EXPECT_EQ(gpu_->counts().launches.back(), 2);
   EXPECT_EQ(engine_->sessions().Get(too_long)->tokens, 0);
+}
+
+TEST_F(EngineTest, RecurrentStepsShareALaunchAndEachKeepsItsOwnStates) {
+  const Operator op = {DeltaRule{.normalize_qk = true}};
+  const auto step = [&](const std::string& id, int64_t position, const Tokens& tokens,
+                        const std::optional<HostTensor>& state) {
+    const ForwardInputs in = tokens.Views();
+    return engine_->Step({.entries = {{id, position}},
+                          .q = in.q,
+                          .k = in.k,
+                          .v = in.v,
+                          .g = in.g,
+                          .beta = in.beta,
+                          .initial_state = ViewOf(state),
+                          .return_state = true});
+  };
+  const auto create = [&] { return engine_->sessions().Create({{op, kSmallScan}})->id; };
+  std::vector<std::string> together = {create(), create(), create(), create()};
+  const std::vector<std::string> alone = {create(), create(), create(), create()};
+  std::vector<int64_t> lengths(together.size());
+  gpu_->LimitLength(70);
+
+  EXPECT_ERROR(step(alone[0], 0, Tokens::Random(kSmallScan, /*with_beta=*/true, 71, random_), {}),
+               kResourceExhausted, "scratch");
+
+  // The second of each round loses its session, and so is refused once it is in the batch.
+  for (const std::vector<int64_t>& round : {Launches{3, 2, 70, 1}, Launches{0, 1, 1, 65}}) {
+    together[1] = create();
+    OccupyEverySlot();
+    std::vector<std::function<Result(const std::string&)>> steps;
+    std::vector<Pending> pending;
+    for (size_t i = 0; i < round.size(); ++i) {
+      const Tokens tokens = Tokens::Random(kSmallScan, /*with_beta=*/true, round[i], random_);
+      std::optional<HostTensor> state;
+      if (lengths[0] == 0) state = RandomTensor(DType::kFloat32, {1, 3, 7, 5}, random_);
+      steps.emplace_back(
+          [=](const std::string& id) { return step(id, lengths[i], tokens, state); });
+      pending.push_back(Queue([call = steps[i], id = together[i]] { return call(id); }));
+    }
+    ASSERT_OK(engine_->sessions().Delete({together[1]}));
+    gpu_->Resume();
+    for (Pending& one : pending) one.wait();
+    EXPECT_EQ(gpu_->counts().launches.back(), round[0] > 0 ? 3 : 2);
+    for (const size_t i : {0, 2, 3}) {
+      ASSERT_OK_AND_ASSIGN(const AttentionResult got, pending[i].get());
+      ASSERT_OK_AND_ASSIGN(const AttentionResult want, steps[i](alone[i]));
+      EXPECT_TRUE(got.out == want.out && got.state == want.state) << i;
+      lengths[i] += round[i];
+    }
+  }
+}
+
+TEST_F(EngineTest, ABackwardCallRunsForwardOnlyIfItMustAndItsWorkspaceCounts) {
+  const Tokens tokens = Random(20);
+  ASSERT_OK_AND_ASSIGN(const AttentionResult forward,
+                       engine_->Forward({kCausal, tokens.Views(), /*return_lse=*/true}));
+  BackwardRequest request{
+      kCausal, tokens.Views(), {.d_out = forward.out->view(), .out = forward.out->view()}};
+  ASSERT_OK_AND_ASSIGN(const AttentionResult recomputed, engine_->Backward(request));
+  EXPECT_EQ(gpu_->counts().launches.size(), 3);
+
+  // More than a slot holds.
+  request.backward.lse = forward.lse->view();
+  gpu_->WantWorkspace(7 * kMiB);
+  ASSERT_OK_AND_ASSIGN(const AttentionResult given, engine_->Backward(request));
+  EXPECT_EQ(gpu_->counts().launches.size(), 4);
+  EXPECT_TRUE(IsNear(*given.d_k, *recomputed.d_k, kSmall.dtype));
+
+  gpu_->WantWorkspace(8 * kMiB);
+  EXPECT_ERROR(engine_->Backward(request), kResourceExhausted,
+               "outputs and workspace take 8.0 MiB");
 }
 
 TEST_F(EngineTest, QueuedStepsOfOneSessionRunInOrder) {

@@ -23,8 +23,8 @@ class SchedulerTest : public testing::Test {
   }
 
   Job* Step(const std::vector<int>& sessions, int32_t layer = 0, int64_t bytes = 1) {
-    CheckedStep step{.layers = {.index = layer, .spec = {.geometry = kSmall}},
-                     .mode = {.attends = true, .stores = true}};
+    CheckedStep step{
+        .layers = {.index = layer}, .geometry = kSmall, .mode = {.attends = true, .stores = true}};
     for (const int session : sessions) step.layers.leases.emplace_back(sessions_[session], clock_);
     return Push({.work = std::move(step), .bytes = bytes});
   }
@@ -56,14 +56,15 @@ TEST_F(SchedulerTest, LikeStepsShareALaunchAcrossSessionsAndLayers) {
 }
 
 TEST_F(SchedulerTest, UnlikeJobsGoApartInOrderOfArrival) {
-  const Batch jobs = {Step({0}), Step({1}), Step({2}), Step({3}),
-                      Step({4}), Push({}),  Push({}),  Step({5})};
+  const Batch jobs = {Step({0}), Step({1}), Step({2}), Step({3}), Step({4}),
+                      Push({}),  Push({}),  Step({6}), Step({5})};
   std::get<CheckedStep>(jobs[1]->work).op.scale = 2;
-  std::get<CheckedStep>(jobs[2]->work).layers.spec.geometry = kTuned;
+  std::get<CheckedStep>(jobs[2]->work).geometry = kTuned;
   std::get<CheckedStep>(jobs[3]->work).mode.stores = false;
   jobs[4]->wants_lse = true;
-  EXPECT_EQ(Next(), (Batch{jobs[0], jobs[7]}));
-  for (int i = 1; i <= 6; ++i) EXPECT_EQ(Next(), Batch{jobs[i]}) << i;
+  jobs[7]->wants_state = true;
+  EXPECT_EQ(Next(), (Batch{jobs[0], jobs[8]}));
+  for (int i = 1; i <= 7; ++i) EXPECT_EQ(Next(), Batch{jobs[i]}) << i;
 }
 
 TEST_F(SchedulerTest, ALayerIsNeverInABatchTwiceAndASessionKeepsItsOrder) {

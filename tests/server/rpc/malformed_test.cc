@@ -13,6 +13,7 @@
 #include "gtest/gtest.h"
 #include "proto/wire/codec.h"
 #include "proto/wire/status.h"
+#include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"
 #include "tests/support/service.h"
 #include "tests/support/status.h"
@@ -44,8 +45,15 @@ class MalformedTest : public DeviceFixture {
     const v1::LayerSpec frames =
         LayerOf(Op(R"({"hierarchical": {"keep_ratio": 1, "frame_tokens": 64}})"), kSmall);
     for (const Geometry& last : {kSmall, kTuned}) {
-      ASSERT_OK_AND_ASSIGN(Session session, client_->CreateSession({LayerOf(op_, kSmall), frames,
-                                                                    LayerOf(op_, last)}));
+      ASSERT_OK_AND_ASSIGN(Session session,
+                           client_->CreateSession({LayerOf(op_, kSmall), frames, LayerOf(op_, last),
+                                                   LayerOf(delta_, kSmallScan)}));
+      for (int step = 0; step < 2; ++step) {
+        v1::StepRequest store = DeltaStep(session.id(), 5 * step, 5);
+        store.mutable_entries(0)->set_serial(2);
+        v1::StepResponse response;
+        ASSERT_OK(raw_->Call(wire::kStep, store, response));
+      }
       ASSERT_OK(session.Append(0, InputsOf(Random(200))));
       ASSERT_OK(session.Append(0, InputsOf(Random(4))));
       ids_.push_back(session.Release());
@@ -53,7 +61,15 @@ class MalformedTest : public DeviceFixture {
     before_ = State();
   }
 
-  // All that can be seen of the sessions, their keys and values included.
+  v1::StepRequest DeltaStep(const std::string& id, int64_t position, int64_t tokens) {
+    v1::StepRequest step =
+        StepOf(id, position, Tokens::Random(kSmallScan, /*with_beta=*/true, tokens, random_));
+    step.set_layer(3);
+    step.set_return_state(true);
+    return step;
+  }
+
+  // All that can be seen of the sessions, their keys, values and states included.
   std::string State() {
     std::string state = client_->GetServerInfo().value().SerializeAsString();
     for (const std::string& id : ids_) {
@@ -64,6 +80,8 @@ class MalformedTest : public DeviceFixture {
       v1::StepResponse response;
       EXPECT_OK(raw_->Call(wire::kStep, attend, response));
       state += response.outputs().out().data();
+      EXPECT_OK(raw_->Call(wire::kStep, DeltaStep(id, 10, 0), response));
+      state += response.outputs().state().data();
     }
     return state;
   }
@@ -89,6 +107,7 @@ class MalformedTest : public DeviceFixture {
   std::vector<Fault<v1::StepRequest>> StepFaults();
 
   const v1::Operator op_ = Op(R"({"dense": {"causal": true, "window": 64, "sink_tokens": 4}})");
+  const v1::Operator delta_ = Op(R"({"delta_rule": {"normalize_qk": true}})");
   const Tokens probe_ = Random(1);
   std::vector<std::string> ids_;
   std::string before_;
@@ -123,7 +142,7 @@ std::vector<Fault<v1::StepRequest>> MalformedTest::StepFaults() {
        Code::kNotFound},
       {"replica \"other\"", [=](R& r) { entry(r)->set_session_id("other.0"); }, Code::kUnavailable},
       {"named twice", [=](R& r) { share(r, first, 204); }},
-      {"layer is 3", [](R& r) { r.set_layer(3); }},
+      {"layer is 4", [](R& r) { r.set_layer(4); }},
       {"layer is -1", [](R& r) { r.set_layer(-1); }},
       {"Layer 2 differs",
        [=](R& r) {
@@ -176,6 +195,8 @@ std::vector<Fault<v1::StepRequest>> MalformedTest::StepFaults() {
          r.mutable_op()->set_scale(NAN);
        }},
       {"sink_k is float32 [1, 1, 2, 8]", [=](R& r) { *r.mutable_sink_k() = one.k(); }},
+      {"g is for recurrent operators, not dense", [](R& r) { *r.mutable_g() = r.k(); }},
+      {"dense has no state", [](R& r) { r.set_return_state(true); }},
       {"no sink_tokens",
        [](R& r) {
          *r.mutable_sink_k() = r.k();
@@ -208,6 +229,86 @@ std::vector<Fault<v1::StepRequest>> MalformedTest::StepFaults() {
 
 TEST_P(MalformedTest, Steps) {
   ExpectRefused(wire::kStep, StepOf(ids_[0], 204, Random(4)), StepFaults());
+}
+
+TEST_P(MalformedTest, RecurrentSteps) {
+  using R = v1::StepRequest;
+  const auto entry = [](R& r) { return r.mutable_entries(0); };
+  const v1::Tensor state =
+      wire::ToProto(RandomTensor(DType::kFloat32, {1, 3, 7, 5}, random_).view());
+  const R empty = DeltaStep(ids_[0], 0, 0);
+  ExpectRefused(
+      wire::kStep, DeltaStep(ids_[0], 10, 4),
+      {{"neither 10, which appends, nor 5", [=](R& r) { entry(r)->set_position(0); },
+        Code::kFailedPrecondition},
+       {"late duplicate", [=](R& r) { entry(r)->set_serial(1); }, Code::kFailedPrecondition},
+       {ids_[1] + ", layer 3: position 7",
+        [&](R& r) {
+          entry(r)->set_tokens(2);
+          *r.add_entries() = r.entries(0);
+          r.mutable_entries(1)->set_session_id(ids_[1]);
+          r.mutable_entries(1)->set_position(7);
+        },
+        Code::kFailedPrecondition},
+       {"cannot attend only",
+        [](R& r) {
+          r.clear_k();
+          r.clear_v();
+        }},
+       {"delta_rule has no lse", [](R& r) { r.set_return_lse(true); }},
+       {"no sink_tokens", [](R& r) { *r.mutable_sink_k() = r.k(); }},
+       {"k is float32 [1, 4, 1, 7]", [](R& r) { *r.mutable_k() = r.q(); }},
+       {"beta is missing", [](R& r) { r.clear_beta(); }},
+       {"g is float32 [1, 4, 3, 5]", [](R& r) { *r.mutable_g() = r.v(); }},
+       {"which takes 48 bytes, but 47 came",
+        [](R& r) { r.mutable_beta()->mutable_data()->pop_back(); }},
+       {"initial_state is float32 [1, 4, 3, 5]", [](R& r) { *r.mutable_initial_state() = r.v(); }},
+       {"4 tokens at position 10", [=](R& r) { *r.mutable_initial_state() = state; }},
+       {"0 tokens at position 0",
+        [=](R& r) {
+          r = empty;
+          *r.mutable_initial_state() = state;
+        }},
+       {"cannot change the kind", [](R& r) { r.mutable_op()->mutable_gated_linear(); }},
+       {"what its state means", [](R& r) { r.mutable_op()->mutable_delta_rule(); }}});
+}
+
+TEST_P(MalformedTest, BackwardCalls) {
+  using R = v1::BackwardRequest;
+  const v1::StepRequest tensors = DeltaStep("", 0, 3);
+  R good;
+  *good.mutable_op() = delta_;
+  v1::Inputs& inputs = *good.mutable_inputs();
+  *inputs.mutable_q() = *inputs.mutable_k() = tensors.k();
+  *inputs.mutable_v() = *good.mutable_d_out() = tensors.v();
+  *inputs.mutable_beta() = tensors.beta();
+  const auto dense = [](R& r) {
+    r.mutable_op()->mutable_dense();
+    r.mutable_inputs()->clear_beta();
+  };
+  ExpectRefused(
+      wire::kBackward, good,
+      {{"op has no kind", [](R& r) { r.clear_op(); }},
+       {"v is missing", [](R& r) { r.mutable_inputs()->clear_v(); }},
+       {"d_out is missing", [](R& r) { r.clear_d_out(); }},
+       {"d_out has no dtype", [](R& r) { r.mutable_d_out()->clear_dtype(); }},
+       {"d_out is float32 [1, 3, 3, 7], but must be float32 [1, 3, 3, 5]",
+        [](R& r) { *r.mutable_d_out() = r.inputs().k(); }},
+       {"takes 180 bytes, but 0 came", [](R& r) { r.mutable_d_out()->clear_data(); }},
+       {"d_state is float32 [1, 3, 3, 5]", [](R& r) { *r.mutable_d_state() = r.d_out(); }},
+       {"d_lse came, but delta_rule has no lse",
+        [](R& r) { *r.mutable_d_lse() = r.inputs().beta(); }},
+       {"d_state came, but dense has no state",
+        [=](R& r) {
+          dense(r);
+          *r.mutable_d_state() = r.d_out();
+        }},
+       {"lse is float32 [1, 3, 3, 5]",
+        [=](R& r) {
+          dense(r);
+          *r.mutable_lse() = *r.mutable_out() = r.d_out();
+        }},
+       {"field number 99", [](R& r) { AddUnknownField(r, 99); }}});
 }
 
 TEST_P(MalformedTest, StepsOnAStreamAreRefusedInBand) {
@@ -249,6 +350,15 @@ TEST_P(MalformedTest, StatelessCalls) {
        {"keep_ratio is missing", [](R& r) { r.mutable_op()->mutable_hierarchical(); }},
        {"dense.window is -1", [](R& r) { r.mutable_op()->mutable_dense()->set_window(-1); }},
        {"block_map is missing", [](R& r) { r.mutable_op()->mutable_block_sparse(); }},
+       {"moba.chunk_tokens is 0", [](R& r) { r.mutable_op()->mutable_moba(); }},
+       {"linear has field number 1",
+        [](R& r) { AddUnknownField(*r.mutable_op()->mutable_linear(), 1); }},
+       {"dense has no state", [](R& r) { r.set_return_state(true); }},
+       {"video_sparse has no lse",
+        [](R& r) {
+          r.mutable_op()->mutable_video_sparse()->set_top_k(1);
+          r.set_return_lse(true);
+        }},
        {"q is missing", [](R& r) { r.clear_inputs(); }},
        {"q has no dtype", [=](R& r) { q(r)->clear_dtype(); }},
        {"k has the unknown dtype 42",
@@ -289,6 +399,17 @@ TEST_P(MalformedTest, NewSessions) {
                  {"query_heads is 0", [=](R& r) { last(r)->clear_query_heads(); }},
                  {"does not divide", [=](R& r) { last(r)->set_kv_heads(3); }},
                  {"value_dim is 513", [=](R& r) { last(r)->set_value_dim(513); }},
+                 {"value_heads is for recurrent", [=](R& r) { last(r)->set_value_heads(4); }},
+                 {"each must divide value_heads, 6",
+                  [=](R& r) {
+                    last(r)->mutable_op()->mutable_linear();
+                    last(r)->set_value_heads(6);
+                  }},
+                 {"key_dim is 257",
+                  [=](R& r) {
+                    last(r)->mutable_op()->mutable_linear();
+                    last(r)->set_key_dim(257);
+                  }},
                  {"must be positive", [](R& r) { r.mutable_ttl(); }},
                  {"must be positive", [](R& r) { r.mutable_ttl()->set_seconds(-kHuge); }},
                  {"must be at most", [](R& r) { r.mutable_ttl()->set_seconds(kHuge); }}});

@@ -31,6 +31,7 @@ class SessionStoreTest : public testing::Test {
                       StepMode mode = kStore) {
     CheckedStep step{.layers = *store_.Lease(ids, 0), .mode = mode, .parts = std::move(parts)};
     step.op = step.layers.spec.op;
+    step.geometry = step.layers.spec.geometry;
     return step;
   }
 
@@ -144,6 +145,26 @@ TEST_F(SessionStoreTest, AttendOnlyIsRefusedWhereItWouldSeeDroppedKeys) {
   ASSERT_OK(Step(id, {256, 10}));
   EXPECT_OK(Step(id, {0, 10}, kAttend));
   EXPECT_ERROR(Step(id, {0, 11}, kAttend), kFailedPrecondition, "before 192 have left the window");
+}
+
+TEST_F(SessionStoreTest, ARecurrentLayerSwapsItsTwoSlotsOnlyOnAnAppend) {
+  const LayerSpec spec{{GatedLinear()}, kSmallScan};
+  const std::string id = store_.Create({spec})->id;
+  const auto scan = [&](LayerStep part) { return Step(id, part).value().scans.at(0); };
+  const PlacedScan first = scan({0, 100});
+  EXPECT_EQ(first.from, std::nullopt);
+  EXPECT_EQ(scan({0, 5}).from, std::nullopt);
+
+  const PlacedScan second = scan({5, 1});
+  EXPECT_EQ(second.from, first.to);
+  EXPECT_NE(second.to, first.to);
+  EXPECT_EQ(scan({5, 70}).from, first.to);
+  EXPECT_EQ(scan({75, 0}).to, second.to);  // An empty append.
+  EXPECT_EQ(scan({5, 0}).to, first.to);    // An empty replacement.
+  EXPECT_EQ(scan({5, 2}).from, first.to);
+  EXPECT_EQ(scan({7, 1}).to, first.to);
+  EXPECT_EQ(store_.Get(id)->pool_bytes, 2 * spec.page_bytes());
+  EXPECT_ERROR(store_.Create({{{Linear()}, kSmall}}), kInvalidArgument, "kind of geometry");
 }
 
 TEST_F(SessionStoreTest, AnIdleSessionExpiresAndAStepPutsThatOff) {

@@ -1,0 +1,216 @@
+#include "server/engine/prepare.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <iterator>
+#include <utility>
+#include <variant>
+
+#include "common/text.h"
+#include "kernels/status_macros.h"
+#include "server/engine/check_step.h"
+
+namespace attnd {
+namespace {
+
+// Beyond either of these a job is long: it takes a GPU several times as long as a decode step does.
+constexpr int64_t kShortJobBytes = 4 * kMiB;
+constexpr double kShortJobMultiplyAdds = 1e10;
+// A backward pass takes about this many times the work of its forward one.
+constexpr double kBackwardCost = 3;
+
+// An upper bound, since it counts the keys that a sparse operator skips.
+double MultiplyAdds(const Operator& op, const Geometry& geometry, int64_t queries, int64_t keys) {
+  if (std::holds_alternative<Neighborhood>(op.kind)) keys -= FirstKeyInWindow(op, queries, keys);
+  if (const Window window = WindowOf(op); window.tokens > 0) {
+    keys = std::min(keys, int64_t{window.tokens} + window.sink_tokens);
+  }
+  return static_cast<double>(queries * keys) * geometry.query_heads *
+         (geometry.key_dim + geometry.value_dim);
+}
+
+double MultiplyAdds(const ForwardCall& call) {
+  double sum = 0;
+  for (const auto [queries, keys] : call.sequences) {
+    sum += MultiplyAdds(call.op, call.geometry, queries, keys);
+  }
+  return sum;
+}
+
+// Each token decays, writes and reads each element of the state.
+double MultiplyAdds(const ScanCall& call) {
+  double tokens = 0;
+  for (const ScanSequence& sequence : call.sequences) tokens += sequence.tokens;
+  return 3 * tokens * call.geometry.value_heads * call.geometry.key_dim * call.geometry.value_dim;
+}
+
+absl::StatusOr<int64_t> WorkspaceFor(const ForwardCall& call, const Backend& backend) {
+  return backend.WorkspaceBytes(BackwardCall{.forward = call});
+}
+
+absl::StatusOr<int64_t> WorkspaceFor(const ScanCall& call, const Backend& backend) {
+  return backend.WorkspaceBytes(ScanBackwardCall{.forward = call});
+}
+
+// The limits on a checked tensor's shape keep this far from overflow.
+int64_t BytesOf(const TensorType& type) {
+  int64_t bytes = SizeOf(type.dtype);
+  for (const int64_t extent : type.shape) bytes *= extent;
+  return bytes;
+}
+
+// Lists a job's parts.
+class JobBuilder {
+ public:
+  void Bring(Part part, const std::optional<TensorView>& tensor) {
+    if (tensor) Add(part, {Route::kIn, std::ssize(tensor->bytes), tensor->bytes.data()});
+  }
+
+  void Return(Part part, std::optional<HostTensor> AttentionResult::*member,
+              const TensorType& type) {
+    Add(part, {Route::kOut, BytesOf(type)});
+    prepared_.results.push_back({part, member, type});
+  }
+
+  void KeepOnDevice(Part part, int64_t bytes) { Add(part, {Route::kDeviceOnly, bytes}); }
+
+  void BringInputs(const ForwardInputs& inputs) {
+    Bring(Part::kQ, inputs.q);
+    Bring(Part::kK, inputs.k);
+    Bring(Part::kV, inputs.v);
+    Bring(Part::kBlockMap, inputs.block_map);
+    Bring(Part::kGate, inputs.gate);
+    Bring(Part::kG, inputs.g);
+    Bring(Part::kBeta, inputs.beta);
+    Bring(Part::kInitialState, inputs.initial_state);
+  }
+
+  void ReturnOutputs(const OutputTypes& outputs, bool out, bool lse, bool state) {
+    if (out) Return(Part::kOut, &AttentionResult::out, outputs.out);
+    if (lse) Return(Part::kLse, &AttentionResult::lse, *outputs.lse);
+    if (state) Return(Part::kState, &AttentionResult::state, *outputs.state);
+    prepared_.job.wants_lse = lse;
+    prepared_.job.wants_state = state;
+  }
+
+  void ReturnGradients(const ForwardInputs& inputs) {
+    const auto gradient = [this](Part part, auto member, const std::optional<TensorView>& input) {
+      if (input) Return(part, member, {input->dtype, input->shape});
+    };
+    gradient(Part::kDQ, &AttentionResult::d_q, inputs.q);
+    gradient(Part::kDK, &AttentionResult::d_k, inputs.k);
+    gradient(Part::kDV, &AttentionResult::d_v, inputs.v);
+    gradient(Part::kDGate, &AttentionResult::d_gate, inputs.gate);
+    gradient(Part::kDG, &AttentionResult::d_g, inputs.g);
+    gradient(Part::kDBeta, &AttentionResult::d_beta, inputs.beta);
+    gradient(Part::kDInitialState, &AttentionResult::d_initial_state, inputs.initial_state);
+  }
+
+  PreparedJob Finish(std::variant<StatelessWork, CheckedStep> work, double multiply_adds) && {
+    Job& job = prepared_.job;
+    job.work = std::move(work);
+    job.is_long = job.bytes > kShortJobBytes || multiply_adds > kShortJobMultiplyAdds;
+    return std::move(prepared_);
+  }
+
+ private:
+  void Add(Part part, const Cargo& cargo) {
+    prepared_.job.cargo(part) = cargo;
+    prepared_.job.bytes += cargo.bytes;
+  }
+
+  PreparedJob prepared_;
+};
+
+// Asks the backend about each pass, and makes room for the backward one.
+absl::StatusOr<PreparedJob> FinishStateless(JobBuilder job, StatelessWork work,
+                                            const OutputTypes& outputs, const Backend& backend) {
+  if (work.forward) {
+    ATTND_RETURN_IF_ERROR(
+        std::visit([&](const auto& call) { return backend.Admit(call); }, work.call));
+  }
+  double multiply_adds = std::visit([](const auto& call) { return MultiplyAdds(call); }, work.call);
+  if (work.backward) {
+    ATTND_ASSIGN_OR_RETURN(
+        const int64_t workspace,
+        std::visit([&](const auto& call) { return WorkspaceFor(call, backend); }, work.call));
+    job.KeepOnDevice(Part::kWorkspace, workspace);
+    multiply_adds *= kBackwardCost;
+  }
+  PreparedJob prepared = std::move(job).Finish(std::move(work), multiply_adds);
+  // With no queries, only a state has anything to pass on.
+  prepared.needs_device = BytesOf(outputs.state.value_or(outputs.out)) > 0;
+  return prepared;
+}
+
+}  // namespace
+
+absl::StatusOr<PreparedJob> Prepare(const ForwardRequest& request, const Backend& backend) {
+  ATTND_ASSIGN_OR_RETURN(CheckedCall checked, CheckForward(request.op, request.inputs));
+  ATTND_RETURN_IF_ERROR(CheckWanted(request.op, request.return_lse, request.return_state));
+  JobBuilder job;
+  job.BringInputs(request.inputs);
+  job.ReturnOutputs(checked.outputs, /*out=*/true, request.return_lse, request.return_state);
+  return FinishStateless(std::move(job), {.call = std::move(checked.call)}, checked.outputs,
+                         backend);
+}
+
+absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const Backend& backend) {
+  ATTND_ASSIGN_OR_RETURN(CheckedCall checked, CheckForward(request.op, request.inputs));
+  const OutputTypes& outputs = checked.outputs;
+  const BackwardInputs& given = request.backward;
+  ATTND_RETURN_IF_ERROR(CheckBackward(request.op, outputs, given));
+  JobBuilder job;
+  job.BringInputs(request.inputs);
+  job.Bring(Part::kDOut, given.d_out);
+  job.Bring(Part::kDLse, given.d_lse);
+  job.Bring(Part::kDState, given.d_state);
+  job.ReturnGradients(request.inputs);
+
+  StatelessWork work{.call = std::move(checked.call), .forward = true, .backward = true};
+  if (request.return_outputs) {
+    job.ReturnOutputs(outputs, /*out=*/true, outputs.lse.has_value(), outputs.state.has_value());
+  } else if (!outputs.lse) {
+    work.forward = false;
+  } else if (given.out && given.lse) {
+    work.forward = false;
+    job.Bring(Part::kOut, given.out);
+    job.Bring(Part::kLse, given.lse);
+  } else {
+    job.KeepOnDevice(Part::kOut, BytesOf(outputs.out));
+    job.KeepOnDevice(Part::kLse, BytesOf(*outputs.lse));
+  }
+  return FinishStateless(std::move(job), std::move(work), outputs, backend);
+}
+
+absl::StatusOr<PreparedJob> Prepare(const StepRequest& request, const Backend& backend,
+                                    SessionStore& store) {
+  ATTND_ASSIGN_OR_RETURN(CheckedStep step, CheckStep(request, store));
+  JobBuilder job;
+  job.BringInputs({.q = request.q,
+                   .k = request.k,
+                   .v = request.v,
+                   .g = request.g,
+                   .beta = request.beta,
+                   .initial_state = request.initial_state});
+  job.Bring(Part::kSinkK, request.sink_k);
+  job.ReturnOutputs(OutputsOf(step), step.mode.attends, request.return_lse, request.return_state);
+
+  double multiply_adds = 0;
+  if (const auto* geometry = std::get_if<ScanGeometry>(&step.geometry)) {
+    // Unlike a softmax step, a scan can be admitted before its layers' lengths are known.
+    ScanCall call{.op = step.op, .geometry = *geometry};
+    call.sequences.reserve(step.parts.size());
+    for (const LayerStep& part : step.parts) call.sequences.push_back({.tokens = part.tokens});
+    ATTND_RETURN_IF_ERROR(backend.Admit(call));
+    multiply_adds = MultiplyAdds(call);
+  } else if (step.mode.attends) {
+    for (const LayerStep& part : step.parts) {
+      multiply_adds += MultiplyAdds(step.op, std::get<Geometry>(step.geometry), part.tokens,
+                                    step.layers.longest + part.tokens);
+    }
+  }
+  return std::move(job).Finish(std::move(step), multiply_adds);
+}
+
+}  // namespace attnd
