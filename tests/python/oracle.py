@@ -33,6 +33,22 @@ def attention(q, k, v, visible=None, *, scale=None, softcap=0):
     return (scores.softmax(3) @ v).transpose(1, 2), scores.logsumexp(3).transpose(1, 2)
 
 
+def scan(q, k, v, g=None, beta=None, initial_state=None):
+    """out and state of GatedLinear, or with `beta` of DeltaRule."""
+    q, k = (x.double().repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
+    state = 0 * k[:, 0, :, :, None] * v[:, 0, :, None] if initial_state is None else initial_state
+    rows = []
+    for t in range(v.shape[1]):
+        key, value = k[:, t, :, :, None], v[:, t, :, None].double()
+        if g is not None:
+            state = state * g[:, t].double().exp().view(*key.shape[:2], -1, 1)
+        if beta is not None:
+            value = beta[:, t, :, None, None] * (value - (key * state).sum(2, keepdim=True))
+        state = state + key * value
+        rows.append((q[:, t, :, :, None] * state).sum(2))
+    return torch.stack(rows, 1) * q.shape[3] ** -0.5, state
+
+
 def error(got, want):
     """The larger of the relative RMS error, and half the worst error over the largest value."""
     assert got.shape == want.shape

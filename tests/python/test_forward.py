@@ -60,6 +60,38 @@ def test_hierarchical_attends_the_block_that_matches(client):
     check(result, q, k, v, torch.arange(256) // 64 == 1)
 
 
+def test_moba_sees_its_own_chunk_and_the_one_that_matches(client):
+    q, k, v = qkv(10, 100)
+    q += 1
+    k[:, 25:50] += 1
+    result = client.forward(attnd.Moba(chunk_tokens=25, top_k=2), q, k, v, return_lse=True)
+    check(result, q, k, v, torch.arange(100) // 25 % 2 == 1)
+
+
+def test_video_sparse_with_a_closed_gate_attends_the_block_that_matches(client):
+    q, k, v = qkv(32, 96)
+    q += 1
+    k[:, 32:64] += 1
+    op = attnd.VideoSparse(top_k=1, block_size=32)
+    sizes = {"block_sizes": [32, 20, 5], "query_block_sizes": [9]}
+    result = client.forward(op, q, k, v, gate=torch.zeros_like(q), **sizes)
+    check(result, q, k, v, (torch.arange(96) >= 32) & (torch.arange(96) < 52))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_backward_with_and_without_the_forwards_results(client, dtype):
+    q, k, v = qkv(70, 90, dtype=dtype)
+    d_out, d_lse = torch.randn_like(q), torch.randn(1, 70, 4)
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    torch.autograd.backward(attention(*leaves), [d_out.double(), d_lse.double()])
+    result = client.forward(CAUSAL, q, k, v, return_lse=True)
+    for known in ({}, {"out": result.out, "lse": result.lse}):
+        got = client.backward(CAUSAL, q, k, v, d_out, d_lse=d_lse, **known)
+        for gradient, leaf in zip((got.d_q, got.d_k, got.d_v), leaves, strict=True):
+            assert gradient.dtype == dtype
+            assert error(gradient, leaf.grad) <= 2 * TOLERANCE[dtype]
+
+
 def test_a_request_and_a_reply_over_4_mib(client):
     q, k, v = qkv(8192, 8)
     assert q.nbytes > 4 * 2**20

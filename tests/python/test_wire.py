@@ -8,7 +8,7 @@ import torch
 from google.protobuf.message import DecodeError
 
 import attnd
-from attnd import _arrays, _wire
+from attnd import _arrays, _wire, inputs
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import operator_pb2, session_pb2
 from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor
@@ -70,3 +70,6 @@ def test_the_python_types_have_every_field_of_the_protos():
         (attnd.Limits, pb.Limits),
     ]:
         assert names(cls) == set(message.DESCRIPTOR.fields_by_name)
+    assert names(attnd.Result) == {"times", *pb.Outputs.DESCRIPTOR.fields_by_name}
+    assert names(attnd.Gradients) == {"times", *pb.Gradients.DESCRIPTOR.fields_by_name}
+    assert {*"qkv", *inputs.Inputs.__annotations__} == set(pb.Inputs.DESCRIPTOR.fields_by_name)

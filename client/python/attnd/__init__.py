@@ -4,9 +4,11 @@
         out = client.forward(attnd.Dense(causal=True), q, k, v).out
 
 Tensors are NumPy arrays or PyTorch tensors, laid out as [batch, tokens, heads, dim].
-`attnd.transformers` keeps a Hugging Face model's cache in the server.
+`attnd.transformers` keeps a Hugging Face model's cache in the server, and `attnd.aio` is this
+client for asyncio.
 """
 
+from attnd import aio
 from attnd.client import Client, connect
 from attnd.errors import (
     AttndError,
@@ -18,8 +20,20 @@ from attnd.errors import (
 )
 from attnd.info import LayerInfo, Limits, ServerInfo, SessionInfo
 from attnd.layer import Layer
-from attnd.operators import BlockSparse, Dense, Hierarchical, Neighborhood, Operator, SlidingTile
-from attnd.result import Result
+from attnd.operators import (
+    BlockSparse,
+    DeltaRule,
+    Dense,
+    GatedLinear,
+    Hierarchical,
+    Linear,
+    Moba,
+    Neighborhood,
+    Operator,
+    SlidingTile,
+    VideoSparse,
+)
+from attnd.result import Gradients, Result
 from attnd.session import Batch, Session
 from attnd.times import StageTimes, format_times
 
@@ -28,13 +42,18 @@ __all__ = [
     "Batch",
     "BlockSparse",
     "Client",
+    "DeltaRule",
     "Dense",
     "FailedPreconditionError",
+    "GatedLinear",
+    "Gradients",
     "Hierarchical",
     "InvalidArgumentError",
     "Layer",
     "LayerInfo",
     "Limits",
+    "Linear",
+    "Moba",
     "Neighborhood",
     "NotFoundError",
     "Operator",
@@ -46,6 +65,8 @@ __all__ = [
     "SlidingTile",
     "StageTimes",
     "UnavailableError",
+    "VideoSparse",
+    "aio",
     "connect",
     "format_times",
 ]

@@ -98,8 +98,8 @@ def _encode(name: str, x: AnyArray) -> _wire.Parts:
         dtype = data_type(name, x.dtype)
         if x.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise NotImplementedError(
-                f"{name} requires a gradient, but attnd has no backward pass. "
-                "Call it under torch.no_grad(), or detach the tensor."
+                f"{name} requires a gradient, but autograd cannot follow this call. Make it under "
+                "torch.no_grad(), or detach the tensor, and get gradients from Client.backward."
             )
         data = _torch_bytes(x.detach().resolve_neg().contiguous().cpu())
     else:

@@ -1,12 +1,15 @@
-"""The gRPC channel to a server: its options, its unary calls and its streams of steps."""
+"""The gRPC channel to a server, blocking or for asyncio: its options, its calls and its streams."""
 
 from __future__ import annotations
 
 import ipaddress
+import os
 import queue
 import threading
 from collections import defaultdict
-from typing import Any, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -14,7 +17,10 @@ from google.protobuf.message import Message
 from attnd import _wire, errors
 from attnd.v1 import attention_service_pb2 as pb
 
+DEFAULT_ADDRESS = "127.0.0.1:8471"
+
 _M = TypeVar("_M", bound=Message)
+_T = TypeVar("_T")
 _SERVICE = "/attnd.v1.AttentionService/"
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _OPTIONS = {
@@ -47,16 +53,69 @@ def replica_of(session_id: str) -> str:
     return session_id.rpartition(".")[0]
 
 
-class Transport:
+@dataclass(slots=True)
+class Call(Generic[_T]):
+    """A request, and how to make the caller's result of its reply."""
+
+    method: str
+    request: Message | _wire.Parts
+    response: type[Message]
+    finish: Callable[[Any, _wire.Payloads], _T]
+    replica: str = ""
+    timeout: float | None = None
+
+
+class _Endpoint:
+    def __init__(self, address: str | None) -> None:
+        self.address = address or os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS
+        self.closed = False
+        proxy = {"grpc.enable_http_proxy": int(not is_local(self.address))}
+        self._options = list((_OPTIONS | proxy).items())
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError(f"The client of {self.address} is closed. Connect again.")
+
+
+class AsyncTransport(_Endpoint):
+    """For one event loop. A step is a call of its own, which can be cancelled like any other."""
+
+    def __init__(self, address: str | None) -> None:
+        super().__init__(address)
+        self._channel = grpc.aio.insecure_channel(self.address, self._options)
+
+    async def run(self, call: Call[_T]) -> _T:
+        self._check_open()
+        rpc: Any = self._channel.unary_unary(_SERVICE + call.method)
+        try:
+            reply = await rpc(
+                _serialize(call.request), timeout=call.timeout, metadata=_metadata(call.replica)
+            )
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.address) from None
+        return call.finish(*_wire.parse(call.response, reply))
+
+    async def close(self) -> None:
+        self.closed = True
+        await self._channel.close(None)
+
+
+class Transport(_Endpoint):
     """Thread-safe. Every failure of gRPC's is raised as an AttndError."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address
-        self.closed = False
-        options = _OPTIONS | {"grpc.enable_http_proxy": int(not is_local(address))}
-        self._channel = grpc.insecure_channel(address, list(options.items()))
+    def __init__(self, address: str | None) -> None:
+        super().__init__(address)
+        self._channel = grpc.insecure_channel(self.address, self._options)
         self._lock = threading.Lock()
         self._idle_streams: dict[str, list[_Stream]] = defaultdict(list)
+
+    def run(self, call: Call[_T]) -> _T:
+        if call.method == "Step" and isinstance(call.request, list):
+            return call.finish(*self.step(call.request, call.replica))
+        reply = self.call(
+            call.method, call.request, call.response, replica=call.replica, timeout=call.timeout
+        )
+        return call.finish(*reply)
 
     def call(
         self,
@@ -68,7 +127,7 @@ class Transport:
         timeout: float | None = None,
     ) -> tuple[_M, _wire.Payloads]:
         self._check_open()
-        data = request.SerializeToString() if isinstance(request, Message) else _join(request)
+        data = _serialize(request)
         rpc: Any = self._channel.unary_unary(_SERVICE + method)
         try:
             return _wire.parse(response, rpc(data, timeout=timeout, metadata=_metadata(replica)))
@@ -77,7 +136,7 @@ class Transport:
 
     def step(self, request: _wire.Parts, replica: str) -> tuple[pb.StepResponse, _wire.Payloads]:
         """Each step has a stream to itself while it lasts, so threads don't wait for each other."""
-        data = _join(_wire.nest(pb.StreamStepsRequest.STEP_FIELD_NUMBER, request))
+        data = _serialize(_wire.nest(pb.StreamStepsRequest.STEP_FIELD_NUMBER, request))
         stream = self._take_stream(replica)
         try:
             reply = stream.exchange(data)
@@ -116,10 +175,6 @@ class Transport:
                 stream.close()
             return _Stream(self._channel, replica)
 
-    def _check_open(self) -> None:
-        if self.closed:
-            raise ValueError(f"The client of {self.address} is closed. Connect again.")
-
 
 class _Stream:
     """One StreamSteps call."""
@@ -153,12 +208,14 @@ def _metadata(replica: str) -> tuple[tuple[str, str], ...]:
     return (("attnd-replica", replica),) if replica else ()
 
 
-def _join(parts: _wire.Parts) -> bytes:
-    size = sum(map(len, parts))
+def _serialize(request: Message | _wire.Parts) -> bytes:
+    if isinstance(request, Message):
+        return request.SerializeToString()
+    size = sum(map(len, request))
     if size > _MAX_MESSAGE_BYTES:
         raise errors.ResourceExhaustedError(
             f"The request has {size} bytes, but a message holds less than 2 GiB. "
             "Split the batch, or send the tokens to a session in several steps.",
             grpc.StatusCode.RESOURCE_EXHAUSTED,
         )
-    return b"".join(parts)
+    return b"".join(request)

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import math
-import os
-import time
 from collections.abc import Iterable
-from typing import Self
+from typing import Self, Unpack
 
-from attnd import _arrays, _wire, operators
-from attnd._arrays import AnyArray, Array, Indices
-from attnd._transport import Transport, replica_of
+from attnd import _calls
+from attnd._arrays import AnyArray, Array
+from attnd._transport import Transport
 from attnd.info import ServerInfo, SessionInfo
+from attnd.inputs import BackwardInputs, Inputs
 from attnd.layer import Layer
 from attnd.operators import Operator
-from attnd.result import Result, read_result
-from attnd.session import Session, get_session
-from attnd.v1 import attention_service_pb2 as pb
-
-DEFAULT_ADDRESS = "127.0.0.1:8471"
+from attnd.result import Gradients, Result
+from attnd.session import Session
 
 
 def connect(address: str | None = None, *, timeout: float = 10.0) -> Client:
@@ -26,7 +21,7 @@ def connect(address: str | None = None, *, timeout: float = 10.0) -> Client:
 
     Raises UnavailableError if the connection is refused, or unanswered for `timeout` seconds.
     """
-    client = Client(Transport(address or os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS))
+    client = Client(Transport(address))
     try:
         client.info(timeout=timeout)
     except BaseException:
@@ -52,75 +47,54 @@ class Client:
         k: AnyArray,
         v: AnyArray,
         *,
-        cu_seqlens: Indices | None = None,
-        cu_seqlens_k: Indices | None = None,
-        key_ranges: Indices | None = None,
-        block_map: AnyArray | None = None,
-        block_sizes: Indices | None = None,
         return_lse: bool = False,
+        return_state: bool = False,
+        **inputs: Unpack[Inputs],
     ) -> Result[Array]:
         """Attention over these tensors alone. q, k and v are [batch, tokens, heads, dim].
 
         Args:
-            cu_seqlens: [sequences + 1] offsets, which pack sequences into a batch of 1.
-            cu_seqlens_k: The same for keys, where they differ.
-            key_ranges: For Dense, [batch, queries, 1 or 2, 2]: the spans of keys a query may see.
-            block_map: For BlockSparse, bool [batch, heads, query blocks, key blocks], or no batch.
-            block_sizes: For BlockSparse, how many keys each block holds at its front.
             return_lse: Also return the natural log of each softmax's denominator.
+            return_state: Also return a recurrent operator's state after each sequence.
+            inputs: Such as `cu_seqlens`, `block_map` or `g`. `attnd.inputs` describes them.
         """
-        started = time.perf_counter()
-        inputs = _arrays.encode_fields(
-            pb.Inputs,
-            q=q,
-            k=k,
-            v=v,
-            cu_seqlens=_arrays.as_int32("cu_seqlens", cu_seqlens),
-            cu_seqlens_k=_arrays.as_int32("cu_seqlens_k", cu_seqlens_k),
-            key_ranges=_arrays.as_int32("key_ranges", key_ranges),
-            block_map=block_map,
-            block_sizes=_arrays.as_int32("block_sizes", block_sizes),
-        )
-        head = pb.ForwardRequest(op=operators.encode(op), return_lse=return_lse)
-        request = [head.SerializeToString(), *_wire.nest(head.INPUTS_FIELD_NUMBER, inputs)]
-        response, payloads = self._transport.call("Forward", request, pb.ForwardResponse)
-        return read_result(response, payloads, q, started)
+        return self._transport.run(_calls.forward(op, q, k, v, inputs, return_lse, return_state))
+
+    def backward(
+        self,
+        op: Operator,
+        q: Array,
+        k: AnyArray,
+        v: AnyArray,
+        d_out: AnyArray,
+        **inputs: Unpack[BackwardInputs],
+    ) -> Gradients[Array]:
+        """The gradients of `forward`'s inputs, given that of its `out`.
+
+        Args:
+            inputs: Those of `forward`; `d_lse` and `d_state`; and `out` and `lse`, to save time.
+        """
+        return self._transport.run(_calls.backward(op, q, k, v, d_out, inputs))
 
     def create_session(self, layers: Iterable[Layer], *, ttl: float | None = None) -> Session:
         """Opens an empty session. `ttl` is the idle seconds it lasts, by default the server's."""
-        request = pb.CreateSessionRequest(layers=[layer.to_proto() for layer in layers])
-        if ttl is not None:
-            if not 0 < ttl < math.inf:
-                raise ValueError(f"ttl is {ttl}, but must be a positive number of seconds.")
-            request.ttl.FromNanoseconds(math.ceil(ttl * 1e9))
-        response, _ = self._transport.call("CreateSession", request, pb.CreateSessionResponse)
-        return Session(self._transport, response.session)
+        return Session(self._transport, self._transport.run(_calls.create_session(layers, ttl)))
 
     def resume_session(self, session_id: str) -> Session:
         """Takes up a session where its last user, perhaps another process, left it."""
-        return Session(self._transport, get_session(self._transport, session_id))
+        return Session(self._transport, self._transport.run(_calls.get_session(session_id)))
 
     def list_sessions(self) -> list[SessionInfo]:
         """Every session in the server, without its layers."""
         sessions: list[SessionInfo] = []
-        request = pb.ListSessionsRequest()
-        while True:
-            # Behind a proxy, the next page must come from the same server.
-            replica = replica_of(sessions[0].id) if sessions else ""
-            page, _ = self._transport.call(
-                "ListSessions", request, pb.ListSessionsResponse, replica=replica
-            )
-            sessions += map(SessionInfo.from_proto, page.sessions)
-            if not page.next_page_token:
-                return sessions
-            request.page_token = page.next_page_token
+        token = ""
+        while token := self._transport.run(_calls.list_page(sessions, token)):
+            pass
+        return sessions
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The server's version, device, limits and free memory."""
-        response, _ = self._transport.call(
-            "GetServerInfo", pb.GetServerInfoRequest(), pb.GetServerInfoResponse, timeout=timeout
-        )
-        return ServerInfo.from_proto(response)
+        return self._transport.run(_calls.server_info(timeout))
 
     def close(self) -> None:
         """Closes the connection. Sessions stay in the server until they expire."""

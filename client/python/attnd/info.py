@@ -22,6 +22,7 @@ class Limits:
     max_layers: int
     max_sessions: int
     max_bytes_in_flight: int
+    max_recurrent_dim: int
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from attnd.v1 import session_pb2
 class Layer:
     """`dtype` is float32, float16 or bfloat16: a name, a NumPy type or a PyTorch type.
 
-    `kv_heads` defaults to `query_heads`, and `value_dim` to `key_dim`.
+    `kv_heads` defaults to `query_heads`, and `value_dim` to `key_dim`. A recurrent layer's v has
+    `value_heads`, by default the larger of the other two counts.
     """
 
     op: Operator
@@ -23,6 +24,7 @@ class Layer:
     key_dim: int
     kv_heads: int | None = None
     value_dim: int | None = None
+    value_heads: int | None = None
 
     def to_proto(self) -> session_pb2.LayerSpec:
         return session_pb2.LayerSpec(
@@ -32,6 +34,7 @@ class Layer:
             kv_heads=self.kv_heads,
             key_dim=self.key_dim,
             value_dim=self.value_dim,
+            value_heads=self.value_heads,
         )
 
     @staticmethod
@@ -43,4 +46,5 @@ class Layer:
             kv_heads=message.kv_heads or message.query_heads,
             key_dim=message.key_dim,
             value_dim=message.value_dim or message.key_dim,
+            value_heads=message.value_heads or None,
         )

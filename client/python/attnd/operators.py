@@ -98,6 +98,18 @@ class Hierarchical(Operator):
 
 
 @dataclass(frozen=True, kw_only=True)
+class VideoSparse(Operator):
+    """FastVideo's VSA: attention among block means, times `gate`, plus the `top_k` blocks in full.
+
+    Stateless calls only. It has no lse.
+    """
+
+    kind = "video_sparse"
+    top_k: int
+    block_size: int = 64
+
+
+@dataclass(frozen=True, kw_only=True)
 class SlidingTile(Operator):
     """FastVideo's STA: a video in tiles of `tile_tokens`, then `text_tokens` that every query sees.
 
@@ -113,6 +125,45 @@ class SlidingTile(Operator):
 
     def _parameters(self) -> dict[str, Any]:
         return super()._parameters() | {"windows": [{"size": size} for size in self.windows]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moba(Operator):
+    """VMoBA: each query sees its own chunk, and the chunks whose mean key it scores highest.
+
+    `top_k` counts its own. Without it, others join, at least one, until the picked chunks hold
+    `threshold` of the scores. Stateless calls only.
+    """
+
+    kind = "moba"
+    chunk_tokens: int
+    top_k: int = 0
+    threshold: float = 0.25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Operator):
+    """Causal linear attention with ELU + 1 features, normalised. `scale` has no effect.
+
+    The state has one more column than v, for the normaliser.
+    """
+
+    kind = "linear"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedLinear(Operator):
+    """Simple GLA, or GLA if the call's `g` is per channel."""
+
+    kind = "gated_linear"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule(Operator):
+    """DeltaNet, which needs `beta`. With `g`, Gated DeltaNet, or KDA if `g` is per channel."""
+
+    kind = "delta_rule"
+    normalize_qk: bool = False
 
 
 _KINDS: dict[str, type[Operator]] = {cls.kind: cls for cls in Operator.__subclasses__()}

@@ -1,0 +1,60 @@
+"""The optional tensors of a call, which it takes as keyword arguments. None is as absent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+from attnd._arrays import AnyArray, Indices
+
+
+class RecurrentInputs(TypedDict, total=False):
+    g: AnyArray | None
+    """The log of each token's decay: [batch, tokens, value heads], or with a last axis of dim."""
+    beta: AnyArray | None
+    """For DeltaRule: [batch, tokens, value heads]."""
+    initial_state: AnyArray | None
+    """As `Result.state`, by default zeros. In a session, only for a layer's first step."""
+
+
+class Inputs(RecurrentInputs, total=False):
+    """Those of `Client.forward` and `Client.backward`."""
+
+    cu_seqlens: Indices | None
+    """[sequences + 1] offsets, which pack sequences into a batch of 1."""
+    cu_seqlens_k: Indices | None
+    """The same for keys, where they differ."""
+    key_ranges: Indices | None
+    """For Dense, [batch, queries, 1 or 2, 2]: the spans of keys that a query may see."""
+    block_map: AnyArray | None
+    """For BlockSparse, bool [batch, heads, query blocks, key blocks], or without batch."""
+    block_sizes: Indices | None
+    """For BlockSparse and VideoSparse, how many keys each block holds at its front."""
+    query_block_sizes: Indices | None
+    """For VideoSparse, the same for queries."""
+    gate: AnyArray | None
+    """For VideoSparse, like `out`: multiplies the attention among means."""
+
+
+class BackwardInputs(Inputs, total=False):
+    d_lse: AnyArray | None
+    d_state: AnyArray | None
+    """The gradients of those outputs, by default zeros."""
+    out: AnyArray | None
+    lse: AnyArray | None
+    """What `forward` returned. With both, the server needn't compute them again."""
+
+
+class StepInputs(RecurrentInputs, total=False):
+    """Those of a session's `step` and `store`."""
+
+    sink_k: AnyArray | None
+    """[sessions, sink_tokens, kv heads, dim]: new keys for the sinks."""
+
+
+def check_names(given: Mapping[str, Any], kind: Any) -> None:
+    """Raises what Python would, had the keys of the TypedDict `kind` been parameters."""
+    for name in given:
+        if name not in kind.__annotations__:
+            known = ", ".join(kind.__annotations__)
+            raise TypeError(f"Unexpected keyword argument {name!r}. The tensors are {known}.")
