@@ -32,6 +32,14 @@ attnd_add_cuda(attnd_cuda_portable
 attnd_add_cuda(attnd_cuda_scans
   CODES ${codes}
   SOURCES recurrent/plain.cu recurrent/plain_backward.cu recurrent/token.cu)
+set(chunked channel_gradients.cu gradients.cu prepare.cu prepare_channels.cu rows.cu
+            scan_portable.cu)
+list(TRANSFORM chunked PREPEND recurrent/chunked/)
+attnd_add_cuda(attnd_cuda_chunked CODES ${codes} SOURCES ${chunked})
+attnd_add_cuda(attnd_cuda_chunked_hopper
+  CODES arch=compute_90a,code=sm_90a
+  SOURCES recurrent/chunked/scan_hopper.cu)
+target_sources(attnd_kernels PRIVATE recurrent/chunked/runner.cc)
 attnd_add_cuda(attnd_cuda_hopper
   CODES arch=compute_90a,code=sm_90a
   SOURCES softmax/hopper/attend.cu softmax/hopper/backward.cu)

@@ -17,6 +17,7 @@ namespace {
 constexpr int kOldestMajor = 8;
 constexpr int kHopperMajor = 9;
 constexpr int kLanes = 3;
+constexpr size_t kLeastSharedBytes = size_t{99} << 10;
 
 #ifdef ATTND_WITH_SM90
 constexpr bool kBuiltForHopper = true;
@@ -246,6 +247,11 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
                          AllocateMemory(MemoryKind::kDevice, options.scratch_bytes));
   const SoftmaxRunner softmax(path, gpu.multiProcessorCount,
                               absl::MakeSpan(scratch.get(), options.scratch_bytes));
+  // On Hopper the portable path keeps to what any GPU has, so that it tests what those would run.
+  const size_t shared_bytes =
+      is_hopper && path == CodePath::kPortable ? kLeastSharedBytes : gpu.sharedMemPerBlockOptin;
+  const chunked::Runner chunked(path == CodePath::kBest, static_cast<int32_t>(shared_bytes),
+                                absl::MakeSpan(scratch.get(), options.scratch_bytes));
   return std::make_unique<CudaBackend>(
       CudaBackend::Parts{.index = index,
                          .info = {.device = absl::StrCat("cuda:", index),
@@ -256,7 +262,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
                          .scratch = std::move(scratch),
                          .queue = std::move(queue),
                          .softmax = softmax,
-                         .scans = ScanRunner(options.code_path, gpu.multiProcessorCount)});
+                         .scans = ScanRunner(path, gpu.multiProcessorCount, chunked)});
 }
 
 }  // namespace attnd::cuda

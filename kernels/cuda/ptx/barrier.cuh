@@ -82,6 +82,11 @@ __device__ inline void SyncNamed(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Counts towards one, and goes on.
+__device__ inline void ArriveNamed(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // Orders this thread's writes to shared memory before later work of TMA and the tensor cores.
 __device__ inline void FenceAsyncProxy() {
   ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_shared);

@@ -51,6 +51,14 @@ __device__ inline void Prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// The compiler would branch around the store, and could then not interleave it with other work.
+__device__ inline void StoreIf(bool wanted, void* global, uint2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }"
+               :
+               : "r"(int{wanted}), "l"(global), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
 // One instruction each, good to two units in the last place.
 __device__ inline float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -114,16 +114,16 @@ __device__ void Multiply(float* d, SharedMatrix a, SharedMatrix b, bool adds) {
   }
 }
 
-// A is four registers, and B lies with its N columns along its rows.
-template <typename T, int kN>
+// A is four registers. B lies with its N columns along its rows, or else with the summed elements.
+template <typename T, int kN, bool kColumnsAlongRows = true>
 __device__ void AddProduct(float* d, const uint32_t* a, SharedMatrix b) {
   static_assert(kN == 64 || kN == 128, "Wider products are made of these two.");
   if constexpr (kN == 64) {
-    ATTND_WGMMA(64, "%37", "{%32, %33, %34, %35}, %36, adds, 1, 1, 1", "r"(a[0]), "r"(a[1]),
-                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1));
+    ATTND_WGMMA(64, "%37", "{%32, %33, %34, %35}, %36, adds, 1, 1, %38", "r"(a[0]), "r"(a[1]),
+                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1), "n"(int{kColumnsAlongRows}));
   } else {
-    ATTND_WGMMA(128, "%69", "{%64, %65, %66, %67}, %68, adds, 1, 1, 1", "r"(a[0]), "r"(a[1]),
-                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1));
+    ATTND_WGMMA(128, "%69", "{%64, %65, %66, %67}, %68, adds, 1, 1, %70", "r"(a[0]), "r"(a[1]),
+                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1), "n"(int{kColumnsAlongRows}));
   }
 }
 

@@ -1,7 +1,6 @@
 #include "kernels/cuda/recurrent/runner.h"
 
 #include <functional>
-#include <map>
 #include <vector>
 
 #include "kernels/status_macros.h"
@@ -33,32 +32,32 @@ absl::Status AddLaunches(const std::function<cudaError_t(const Work&, Chain&)>& 
 
 }  // namespace
 
-ScanRunner::Kernel ScanRunner::ForwardKernel(const Work& /*common*/,
-                                             const Sequence& sequence) const {
-  if (path_ == CodePath::kPlain || sequence.tokens == 0) return ScanPlain;
-  if (sequence.tokens == 1) return ScanToken;
-  return ScanPlain;
+bool ScanRunner::IsChunked(const Work& common) const {
+  return path_ != CodePath::kPlain && chunked_.Serves(common);
 }
 
+// A sequence's kernel depends on that sequence alone, so that the batch can't change its bits.
 absl::Status ScanRunner::Forward(const Problem& problem, LaunchQueue& queue) const {
-  std::map<Kernel, std::vector<Sequence>> sorted;
+  std::vector<Sequence> single;
+  std::vector<Sequence> others;
   for (const Sequence& sequence : problem.sequences) {
     if (sequence.tokens == 0 && sequence.final_state == nullptr) continue;
-    sorted[ForwardKernel(problem.common, sequence)].push_back(sequence);
+    (sequence.tokens == 1 && path_ != CodePath::kPlain ? single : others).push_back(sequence);
   }
-  for (auto& [kernel, sequences] : sorted) {
-    ATTND_RETURN_IF_ERROR(AddLaunches(kernel, problem.common, std::move(sequences), queue));
-  }
-  return absl::OkStatus();
+  ATTND_RETURN_IF_ERROR(AddLaunches(ScanToken, problem.common, std::move(single), queue));
+  if (IsChunked(problem.common)) return chunked_.Forward(problem.common, others, queue);
+  return AddLaunches(ScanPlain, problem.common, std::move(others), queue);
 }
 
 int64_t ScanRunner::WorkspaceBytes(const Problem& problem) const {
+  if (IsChunked(problem.common)) return chunked::Runner::WorkspaceBytes(problem);
   return PlainScanWorkspaceBytes(problem.common, RoomOf(problem, nullptr));
 }
 
 absl::Status ScanRunner::Backward(const Problem& problem, std::byte* workspace,
                                   LaunchQueue& queue) const {
   if (problem.sequences.empty()) return absl::OkStatus();
+  if (IsChunked(problem.common)) return chunked_.Backward(problem, workspace, queue);
   const PlainScanRoom room = RoomOf(problem, workspace);
   queue.Add(std::bind_front(BeginBackwardPlain, problem.common, room));
   ATTND_RETURN_IF_ERROR(AddLaunches(

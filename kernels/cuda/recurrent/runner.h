@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/launch_queue.h"
+#include "kernels/cuda/recurrent/chunked/runner.h"
 #include "kernels/cuda/recurrent/kernels.h"
 #include "kernels/recurrent/problem.h"
 
@@ -16,8 +17,8 @@ namespace attnd::cuda {
 
 class ScanRunner {
  public:
-  ScanRunner(CodePath path, int32_t multiprocessors)
-      : path_(path), multiprocessors_(multiprocessors) {}
+  ScanRunner(CodePath path, int32_t multiprocessors, const chunked::Runner& chunked)
+      : path_(path), multiprocessors_(multiprocessors), chunked_(chunked) {}
 
   absl::Status Forward(const recurrent::Problem& problem, LaunchQueue& queue) const;
 
@@ -26,14 +27,12 @@ class ScanRunner {
                         LaunchQueue& queue) const;
 
  private:
-  using Kernel = cudaError_t (*)(const recurrent::Work&, Chain&);
-
-  // It sees one sequence alone, so that the batch can't change that sequence's bits.
-  Kernel ForwardKernel(const recurrent::Work& common, const recurrent::Sequence& sequence) const;
+  bool IsChunked(const recurrent::Work& common) const;
   PlainScanRoom RoomOf(const recurrent::Problem& problem, std::byte* workspace) const;
 
   CodePath path_;
   int32_t multiprocessors_;
+  chunked::Runner chunked_;
 };
 
 }  // namespace attnd::cuda

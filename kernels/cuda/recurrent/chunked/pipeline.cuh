@@ -1,0 +1,98 @@
+// The chunks of one thread block of a scan, the stages that they pass through, and the barriers
+// at which its teams hand them on.
+
+#ifndef ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_PIPELINE_CUH_
+#define ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_PIPELINE_CUH_
+
+#include "kernels/cuda/ptx/barrier.cuh"
+#include "kernels/cuda/recurrent/chunked/stage.cuh"
+
+namespace attnd::cuda::chunked {
+
+// How far a chunk has come.
+enum Progress : uint8_t { kLoaded, kPaired, kScanned, kProgresses };
+
+// A team's place among the chunks.
+struct Turn {
+  int chunk = 0;
+  int stage = 0;
+};
+
+template <typename C>
+class Pipeline {
+ public:
+  __device__ Pipeline(const Job& job, const Layout& layout, Direction direction, std::byte* shared)
+      : job_(job),
+        layout_(layout),
+        shared_(shared),
+        reversed_(direction == Direction::kReverse),
+        tiles_(CeilDiv(job.work.geometry.value_dim, kTileSize)),
+        head_(blockIdx.x / tiles_ % job.work.geometry.value_heads),
+        sequence_(job.work.sequences[blockIdx.x / tiles_ / job.work.geometry.value_heads]),
+        first_(job, sequence_, head_) {}
+
+  __device__ const Job& job() const { return job_; }
+  __device__ bool reversed() const { return reversed_; }
+  __device__ int stages() const { return layout_.stages; }
+  __device__ int first_column() const { return blockIdx.x % tiles_ * kTileSize; }
+  __device__ int chunks() const { return sequence_.chunks(); }
+
+  __device__ void Advance(Turn& turn) const {
+    ++turn.chunk;
+    if (++turn.stage == layout_.stages) turn.stage = 0;
+  }
+  __device__ Chunk ChunkAt(Turn turn) const {
+    return first_.Later(reversed_ ? chunks() - 1 - turn.chunk : turn.chunk);
+  }
+  __device__ Stage<C> StageAt(Turn turn) const {
+    return {job_, layout_, shared_ + turn.stage * layout_.stage_bytes};
+  }
+
+  // One team announces a chunk's progress, and one awaits it.
+  __device__ static void Announce(Progress progress, Turn turn) {
+    ptx::ArriveNamed(BarrierOf(progress, turn), 2 * kThreads);
+  }
+  __device__ static void Await(Progress progress, Turn turn) {
+    ptx::SyncNamed(BarrierOf(progress, turn), 2 * kThreads);
+  }
+  // For the team that pairs, among its own warps.
+  __device__ static void SyncPairers() { ptx::SyncNamed(1, kThreads); }
+
+  // The head's state at the two ends of the scan. Either may be null.
+  __device__ const float* first_state() const {
+    return reversed_ ? OfHead(job_.work.gradients.d_state, sequence_.index)
+                     : OfHead(sequence_.initial_state, 0);
+  }
+  __device__ float* last_state() const {
+    return reversed_ ? OfHead(job_.work.gradients.d_initial_state, sequence_.index)
+                     : OfHead(sequence_.final_state, 0);
+  }
+
+  __device__ float* sums() const { return reinterpret_cast<float*>(shared_ + layout_.sums); }
+
+ private:
+  static_assert(2 + kProgresses * kMostStages <= 16, "A thread block has 16 barriers.");
+  __device__ static int BarrierOf(Progress progress, Turn turn) {
+    return 2 + progress * kMostStages + turn.stage;
+  }
+
+  template <typename Float>
+  __device__ Float* OfHead(Float* states, int64_t sequence) const {
+    if (states == nullptr) return nullptr;
+    const recurrent::Work& work = job_.work;
+    return states + (sequence * work.geometry.value_heads + head_) * work.state_floats();
+  }
+
+  const Job& job_;
+  const Layout& layout_;
+  std::byte* const shared_;
+  const bool reversed_;
+  const int tiles_;
+  const int head_;
+  const recurrent::Sequence sequence_;
+  const Chunk first_;
+};
+
+}  // namespace attnd::cuda::chunked
+
+#endif  // ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_PIPELINE_CUH_

@@ -1,0 +1,196 @@
+#include "kernels/cuda/recurrent/chunked/runner.h"
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "kernels/cuda/recurrent/chunked/job.h"
+#include "kernels/cuda/recurrent/chunked/layout.h"
+#include "kernels/geometry.h"
+#include "kernels/status_macros.h"
+
+namespace attnd::cuda::chunked {
+namespace {
+
+using recurrent::Sequence;
+using recurrent::Work;
+
+constexpr size_t kMostSequences = LaunchQueue::kSlotBytes / sizeof(Sequence);
+
+enum class Pass : uint8_t { kForward, kBackward };
+
+// Calls f(pointer, bytes of an entry) for each record that the work needs.
+template <typename F>
+void ForEachRecord(const Work& work, Pass pass, Records& records, F f) {
+  const ScanGeometry& g = work.geometry;
+  const int64_t like_keys = int64_t{2} * kChunkTokens * g.key_dim;
+  const int64_t like_channels = int64_t{4} * g.key_dim;
+  f(records.factors, sizeof(Factors));
+  if (work.rule.delta) f(records.inverses, sizeof(Triangle));
+  if (g.gate == Gate::kPerChannel) {
+    f(records.pairs, sizeof(Triangle));
+    f(records.q_carry, like_keys);
+    f(records.k_tail, like_keys);
+    if (work.rule.delta) f(records.k_carry, like_keys);
+    f(records.decays, like_channels);
+  }
+  if (pass == Pass::kForward) return;
+  f(records.states, int64_t{2} * g.key_dim * g.value_dim);
+  f(records.d_states, int64_t{2} * g.key_dim * g.value_dim);
+  if (work.rule.delta || work.rule.normalises()) {
+    f(records.written, int64_t{2} * kChunkTokens * g.value_dim);
+  }
+  if (g.query_heads != g.value_heads) f(records.d_q, like_keys);
+  if (g.key_heads != g.value_heads) f(records.d_k, like_keys);
+  if (work.rule.normalises()) {
+    f(records.sums, like_channels);
+    f(records.d_sums, like_channels);
+  }
+}
+
+int64_t BytesOfChunk(const Work& work, Pass pass) {
+  int64_t bytes = 0;
+  Records unused;
+  ForEachRecord(work, pass, unused, [&](auto* /*record*/, int64_t entry) { bytes += entry; });
+  return bytes * work.geometry.value_heads;
+}
+
+Records PlaceRecords(const Work& work, Pass pass, std::byte* memory) {
+  Records records;
+  ForEachRecord(work, pass, records, [&]<typename Entry>(Entry*& record, int64_t entry) {
+    record = reinterpret_cast<Entry*>(memory);
+    memory += entry * work.geometry.value_heads * work.chunk_count;
+  });
+  return records;
+}
+
+// Room for one sequence's state between two of its pieces.
+int64_t CarryBytes(const Work& work) {
+  return RoundUp(4 * work.state_floats() * work.geometry.value_heads, kPageAlignment);
+}
+
+// A backward pass has room for twice the chunks that its tokens would fill, so that very short
+// sequences cost more launches and not more memory.
+int64_t BackwardChunks(const recurrent::Problem& problem) {
+  int64_t chunks = 0;
+  for (const Sequence& sequence : problem.sequences) chunks += sequence.chunks();
+  return std::min(chunks, int64_t{2} * CeilDiv(problem.tokens, kChunkTokens));
+}
+
+cudaError_t Scan(const Job& job, Direction direction, Chain& chain) {
+  return (job.hopper ? ScanHopper : ScanPortable)(job, direction, chain);
+}
+
+cudaError_t ScanForward(Job job, Chain& chain) {
+  // Of the results, only `linear`'s O has a part in the gradients.
+  if (job.backward() && !job.work.rule.normalises()) job.work.tensors.q = nullptr;
+  return Scan(job, Direction::kForward, chain);
+}
+
+cudaError_t ScanInReverse(const Job& job, Chain& chain) {
+  return Scan(job, Direction::kReverse, chain);
+}
+
+// Gathers sequences into jobs of at most `capacity` chunks, and queues each as it fills.
+class Batcher {
+ public:
+  Batcher(const Job& common, Pass pass, std::byte* memory, int64_t capacity, LaunchQueue& queue)
+      : job_(common), pass_(pass), memory_(memory), capacity_(capacity), queue_(queue) {}
+
+  absl::Status Add(const Sequence& sequence) {
+    if (chunks_ + sequence.chunks() > capacity_ || sequences_.size() == kMostSequences) {
+      ATTND_RETURN_IF_ERROR(Flush());
+    }
+    sequences_.push_back(sequence);
+    chunks_ += sequence.chunks();
+    return absl::OkStatus();
+  }
+
+  absl::Status Flush() {
+    if (sequences_.empty()) return absl::OkStatus();
+    Work& work = job_.work;
+    work.sequence_count = static_cast<int32_t>(sequences_.size());
+    work.chunk_count = recurrent::NumberChunks(absl::MakeSpan(sequences_));
+    const int64_t bytes = work.sequence_count * int64_t{sizeof(Sequence)};
+    ATTND_RETURN_IF_ERROR(queue_.Reserve(bytes));
+    work.sequences = static_cast<const Sequence*>(queue_.Place(sequences_.data(), bytes));
+    job_.records = PlaceRecords(work, pass_, memory_);
+    QueueKernels();
+    sequences_.clear();
+    chunks_ = 0;
+    return absl::OkStatus();
+  }
+
+ private:
+  void QueueKernels() {
+    const auto add = [this](auto kernel) { queue_.Add(std::bind_front(kernel, job_)); };
+    const Work& work = job_.work;
+    if (work.chunk_count == 0)
+      return pass_ == Pass::kForward ? add(ScanForward) : add(ScanInReverse);
+    add(job_.per_channel() ? PrepareChannels : Prepare);
+    add(ScanForward);
+    if (pass_ == Pass::kForward) return;
+    if (work.rule.normalises()) add(DivideGradients);
+    add(ScanInReverse);
+    add(job_.per_channel() ? ChunkChannelGradients : ChunkGradients);
+    if (work.rule.features != recurrent::Features::kIdentity || job_.records.d_q != nullptr ||
+        job_.records.d_k != nullptr) {
+      add(FeatureGradients);
+    }
+  }
+
+  Job job_;
+  const Pass pass_;
+  std::byte* const memory_;
+  const int64_t capacity_;
+  LaunchQueue& queue_;
+  std::vector<Sequence> sequences_;
+  int64_t chunks_ = 0;
+};
+
+}  // namespace
+
+bool Runner::Serves(const Work& common) const {
+  return chunked::Serves(common.geometry, common.rule, shared_bytes_) &&
+         2 * CarryBytes(common) + BytesOfChunk(common, Pass::kForward) <= std::ssize(scratch_);
+}
+
+absl::Status Runner::Forward(const Work& common, absl::Span<const Sequence> sequences,
+                             LaunchQueue& queue) const {
+  // Thread blocks of a head all read `linear`'s last column, so a piece can't write where it reads.
+  const int64_t carry_bytes = CarryBytes(common);
+  const int64_t capacity =
+      (std::ssize(scratch_) - 2 * carry_bytes) / BytesOfChunk(common, Pass::kForward);
+  Batcher batcher({.work = common, .hopper = hopper_, .shared_bytes = shared_bytes_},
+                  Pass::kForward, scratch_.data() + 2 * carry_bytes, capacity, queue);
+  for (Sequence rest : sequences) {
+    for (int64_t piece = 0; rest.chunks() > capacity; ++piece) {
+      Sequence front = rest;
+      front.tokens = static_cast<int32_t>(capacity * kChunkTokens);
+      front.final_state = reinterpret_cast<float*>(scratch_.data() + piece % 2 * carry_bytes);
+      ATTND_RETURN_IF_ERROR(batcher.Add(front));  // It fills a job by itself.
+      rest.first_token += front.tokens;
+      rest.tokens -= front.tokens;
+      rest.initial_state = front.final_state;
+    }
+    ATTND_RETURN_IF_ERROR(batcher.Add(rest));
+  }
+  return batcher.Flush();
+}
+
+int64_t Runner::WorkspaceBytes(const recurrent::Problem& problem) {
+  return BackwardChunks(problem) * BytesOfChunk(problem.common, Pass::kBackward);
+}
+
+absl::Status Runner::Backward(const recurrent::Problem& problem, std::byte* workspace,
+                              LaunchQueue& queue) const {
+  Batcher batcher({.work = problem.common, .hopper = hopper_, .shared_bytes = shared_bytes_},
+                  Pass::kBackward, workspace, BackwardChunks(problem), queue);
+  for (const Sequence& sequence : problem.sequences) {
+    if (sequence.tokens == 0 && problem.common.gradients.d_initial_state == nullptr) continue;
+    ATTND_RETURN_IF_ERROR(batcher.Add(sequence));
+  }
+  return batcher.Flush();
+}
+
+}  // namespace attnd::cuda::chunked

@@ -1,0 +1,42 @@
+// Queues the chunked scan's kernels, and finds room for their records. It has no state that
+// changes.
+
+#ifndef ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_RUNNER_H_
+#define ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_RUNNER_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "kernels/cuda/launch_queue.h"
+#include "kernels/recurrent/problem.h"
+
+namespace attnd::cuda::chunked {
+
+class Runner {
+ public:
+  // `shared_bytes` is the most that a thread block may have.
+  Runner(bool hopper, int32_t shared_bytes, absl::Span<std::byte> scratch)
+      : hopper_(hopper), shared_bytes_(shared_bytes), scratch_(scratch) {}
+
+  // The other methods are for work that it serves.
+  bool Serves(const recurrent::Work& common) const;
+
+  // A sequence whose records outgrow the scratch memory is scanned in pieces, to the same bits.
+  absl::Status Forward(const recurrent::Work& common,
+                       absl::Span<const recurrent::Sequence> sequences, LaunchQueue& queue) const;
+
+  static int64_t WorkspaceBytes(const recurrent::Problem& problem);
+  absl::Status Backward(const recurrent::Problem& problem, std::byte* workspace,
+                        LaunchQueue& queue) const;
+
+ private:
+  bool hopper_;
+  int32_t shared_bytes_;
+  absl::Span<std::byte> scratch_;
+};
+
+}  // namespace attnd::cuda::chunked
+
+#endif  // ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_RUNNER_H_

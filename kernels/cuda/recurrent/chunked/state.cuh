@@ -1,0 +1,162 @@
+// 64 columns of one head's state, or of its gradient, in the registers of four warps.
+//
+// They are held transposed, 16 to a warp, so that the state is the left operand of every product
+// that reads it and the sum of every product that writes it, and no warp needs another's part.
+// Blocks over a chunk's tokens are transposed too: tokens are their columns.
+//
+// The two long products are wgmma on Hopper and mma.sync elsewhere, which lay out their registers
+// alike. With wgmma the four warps share their reads of shared memory.
+
+#ifndef ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_STATE_CUH_
+#define ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_STATE_CUH_
+
+#include "kernels/cuda/ptx/wgmma.cuh"
+#include "kernels/cuda/recurrent/chunked/stage.cuh"
+
+namespace attnd::cuda::chunked {
+
+using Tokens = Block[kBlocks];
+
+// wgmma runs on by itself, so the compiler must leave its registers alone until it is waited for.
+template <typename Registers, int kCount>
+__device__ void PinAll(Registers (&all)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    auto& [registers] = all[i];
+    ptx::Pin(registers);
+  }
+}
+
+template <typename C>
+class State {
+  using T = typename C::Element;
+
+ public:
+  __device__ State(const recurrent::Work& work, int first_column, int warp)
+      : work_(work), first_column_(first_column), warp_(warp) {}
+
+  // From the head's [key_dim, columns], or null for zeros.
+  __device__ void Load(const float* from) {
+#pragma unroll
+    for (int d = 0; d < C::kKeyBlocks; ++d) blocks_[d] = {};
+    if (from == nullptr) return;
+    ForEachElement([&](float& x, int at, bool real) {
+      const float loaded = __ldcg(from + (real ? at : 0));
+      x = real ? loaded : 0;
+    });
+  }
+
+  __device__ void Store(float* to) {
+    if (to == nullptr) return;
+    ForEachElement([&](float x, int at, bool real) {
+      if (real) __stcg(to + at, x);
+    });
+  }
+
+  // Leaves the state, in 16 bits, for the gradients of a chunk.
+  __device__ void Record(const Matrix& record) const {
+    const Matrix to = record.From(first_column_, 0);
+#pragma unroll
+    for (int d = 0; d < C::kKeyBlocks; ++d) to.Store(warp_, d, Pack<T>(blocks_[d]));
+  }
+
+  // read = (factors rows S)'
+  __device__ void Read(const Tile<T>& rows, const float* factors, Tokens& read) const {
+#pragma unroll
+    for (int t = 0; t < kBlocks; ++t) read[t] = {};
+    // Packing more of the state at once would not fit in the registers.
+    constexpr int kAtOnce = C::kHopper ? std::min(C::kKeyBlocks, 8) : 1;
+#pragma unroll
+    for (int first = 0; first < C::kKeyBlocks; first += kAtOnce) {
+      Left<T> packed[kAtOnce];
+#pragma unroll
+      for (int d = 0; d < kAtOnce; ++d) packed[d] = Pack<T>(blocks_[first + d]);
+      if constexpr (C::kHopper) {
+        PinAll(packed);
+        PinAll(read);
+        ptx::BeginProducts();
+#pragma unroll
+        for (int d = 0; d < kAtOnce; ++d) {
+          ptx::AddProduct<T, kTileSize, false>(
+              read[0].x, packed[d].r, ptx::SharedMatrix(&rows) + rows.ColumnOffset(first + d));
+        }
+        ptx::WaitProducts();
+        PinAll(read);
+      } else {
+#pragma unroll
+        for (int t = 0; t < kBlocks; ++t) AddProduct(read[t], packed[0], rows.RightAt(t, first));
+      }
+    }
+#pragma unroll
+    for (int t = 0; t < kBlocks; ++t) read[t] = read[t] * ByColumn(factors, t);
+  }
+
+  // S += (factors rows)' values
+  __device__ void Write(const Tile<T>& rows, const float* factors, const Tokens& values) {
+    Left<T> weighed[kBlocks];
+#pragma unroll
+    for (int t = 0; t < kBlocks; ++t) weighed[t] = Pack<T>(values[t] * ByColumn(factors, t));
+    if constexpr (C::kHopper) {
+      constexpr int kColumns = std::min(C::kKeyDim, 128);
+      const ptx::SharedMatrix matrix(&rows, sizeof(rows));
+      PinAll(weighed);
+      PinAll(blocks_);
+      ptx::BeginProducts();
+#pragma unroll
+      for (int t = 0; t < kBlocks; ++t) {
+#pragma unroll
+        for (int d = 0; d < C::kKeyBlocks; d += kColumns / kBlockSize) {
+          ptx::AddProduct<T, kColumns>(blocks_[d].x, weighed[t].r,
+                                       matrix + (rows.RowOffset(t) + rows.ColumnOffset(d)));
+        }
+      }
+      ptx::WaitProducts();
+      PinAll(blocks_);
+    } else {
+#pragma unroll
+      for (int t = 0; t < kBlocks; ++t) {
+#pragma unroll
+        for (int d = 0; d < C::kKeyBlocks; ++d) {
+          AddProduct(blocks_[d], weighed[t], rows.TransposedRightAt(t, d));
+        }
+      }
+    }
+  }
+
+  __device__ void Decay(const Stage<C>& in) {
+    if (work_.geometry.gate == Gate::kPerChannel) {
+#pragma unroll
+      for (int d = 0; d < C::kKeyBlocks; ++d) blocks_[d] = blocks_[d] * ByColumn(in.decays(), d);
+    } else if (work_.geometry.gate == Gate::kPerHead) {
+      const Block decay = Constant(in.decay());
+#pragma unroll
+      for (int d = 0; d < C::kKeyBlocks; ++d) blocks_[d] = blocks_[d] * decay;
+    }
+  }
+
+ private:
+  // Calls f(element, its index in the head's state, whether the state has it).
+  template <typename F>
+  __device__ void ForEachElement(F f) {
+#pragma unroll
+    for (int d = 0; d < C::kKeyBlocks; ++d) {
+      if (d * kBlockSize >= work_.geometry.key_dim) break;
+#pragma unroll
+      for (int e = 0; e < Block::kElements; ++e) {
+        const int channel = d * kBlockSize + Block::ColumnOf(e);
+        const int column = first_column_ + warp_ * kBlockSize + Block::RowOf(e);
+        f(blocks_[d].x[e], channel * work_.state_columns() + column,
+          column < work_.geometry.value_dim);
+      }
+    }
+  }
+
+  const recurrent::Work& work_;
+  const int first_column_;
+  const int warp_;
+  Block blocks_[C::kKeyBlocks];
+};
+
+}  // namespace attnd::cuda::chunked
+
+#endif  // ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_STATE_CUH_
