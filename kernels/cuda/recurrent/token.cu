@@ -70,14 +70,14 @@ struct TokenBlock {
     return RowAt(i) * work.state_columns() + ColumnAt(c);
   }
 
-  // A state is not read again before it has left the caches, so it streams past them.
+  // Without these intrinsics the compiler merges the two branches into one of single floats.
   __device__ void LoadState() {
     if (before == nullptr) return;
     if (aligned) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         if (!Has(i, 0)) continue;
-        const float4 x = __ldcs(reinterpret_cast<const float4*>(before + Offset(i, 0)));
+        const float4 x = __ldcg(reinterpret_cast<const float4*>(before + Offset(i, 0)));
         state[i] = {{x.x, x.y, x.z, x.w}};
       }
       return;
@@ -215,7 +215,7 @@ struct TokenBlock {
 };
 
 template <int kSlots>
-__global__ void __launch_bounds__(kThreads, kSlots <= 4 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, kSlots <= 4 ? 3 : 2)
     TokenKernel(const __grid_constant__ recurrent::Work work, uint32_t blocks_in_head) {
   __shared__ Shared<kSlots> shared;
   const uint32_t heads_before = blockIdx.x / blocks_in_head;
