@@ -10,16 +10,33 @@ namespace {
 
 using recurrent::kChunkTokens;
 
-// `from` is [rows, columns]. A few rows go at a time, so that neither side thrashes the cache.
+constexpr int32_t kSquare = 4;
+constexpr int32_t kBand = 16;  // Rows that fill a cache line once they are columns.
+
+// Of a fixed size, which the compiler turns into a few shuffles.
+void TransposeSquare(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  float square[kSquare][kSquare];
+  for (int i = 0; i < kSquare; ++i) std::copy_n(from + i * from_stride, kSquare, square[i]);
+  for (int j = 0; j < kSquare; ++j) {
+    for (int i = 0; i < kSquare; ++i) to[j * to_stride + i] = square[i][j];
+  }
+}
+
+// `from` is [rows, columns].
 void Transpose(const float* from, int64_t from_stride, int32_t rows, int32_t columns, float* to,
                int64_t to_stride) {
-  constexpr int32_t kBand = 16;
-  for (int32_t first = 0; first < rows; first += kBand) {
-    const int32_t end = std::min(first + kBand, rows);
-    for (int32_t column = 0; column < columns; ++column) {
-      for (int32_t row = first; row < end; ++row) {
-        to[column * to_stride + row] = from[row * from_stride + column];
+  const int32_t whole_rows = rows / kSquare * kSquare;
+  const int32_t whole_columns = columns / kSquare * kSquare;
+  for (int32_t first = 0; first < whole_rows; first += kBand) {
+    for (int32_t j = 0; j < whole_columns; j += kSquare) {
+      for (int32_t i = first; i < std::min(first + kBand, whole_rows); i += kSquare) {
+        TransposeSquare(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
       }
+    }
+  }
+  for (int32_t i = 0; i < rows; ++i) {
+    for (int32_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j) {
+      to[j * to_stride + i] = from[i * from_stride + j];
     }
   }
 }
