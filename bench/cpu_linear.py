@@ -1,0 +1,87 @@
+"""Times attnd's CPU scan beside the C code of fast-attn-kernels, and prints a Markdown table.
+
+Both run causal linear attention in float32 on the same cores. Times are processor time, summed over
+threads, so other programs on the machine disturb them little.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+BATCH, HEADS, TOKENS, DIM = 1, 16, 8192, 64  # As the row linear-fp32 of scan_rows.cc.
+CHUNK = 64
+MUST = 2
+
+
+def peer_calls(library: ctypes.CDLL) -> dict[str, Callable[[], object]]:
+    """Forward comes first: backward reads the states that it saves."""
+    chunks, shape = TOKENS // CHUNK, (BATCH, HEADS, TOKENS, DIM)
+    random = np.random.default_rng(0)
+    q, k, v, d_out = (random.standard_normal(shape, np.float32) for _ in range(4))
+    out, d_q, d_k, d_v = (np.ones(shape, np.float32) for _ in range(4))
+    states = np.ones((BATCH, HEADS, chunks, DIM, DIM), np.float32)
+    normalisers = np.ones((BATCH, HEADS, chunks, DIM), np.float32)
+    sizes = [ctypes.c_long(size) for size in (*shape, DIM, CHUNK, chunks)]
+
+    def call(name: str, *arrays: NDArray[np.float32]) -> Callable[[], object]:
+        return lambda: library[name](*(array.ctypes for array in arrays), *sizes)
+
+    return {
+        "linear-fp32": call("linear_attention_forward", q, k, v, out, states, normalisers),
+        "linear-fp32-backward": call(
+            "linear_attention_backward", q, k, v, d_out, states, normalisers, d_q, d_k, d_v
+        ),
+    }
+
+
+def time_peer(call: Callable[[], object]) -> float:
+    start = time.process_time()
+    call()
+    return (time.process_time() - start) * 1e3
+
+
+def time_ours(program: Path, row: str) -> float:
+    return float(subprocess.check_output([program, "--cpu", row], text=True).split()[1])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="attns/linear_attn.c of fast-attn-kernels")
+    parser.add_argument("--program", type=Path, default=Path("build/release/bin/attnd_bench"))
+    parser.add_argument("--cflags", default="-O3", help="for the peer; its own are the default")
+    args = parser.parse_args()
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # A thread that spins would count as working.
+
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "peer.so")
+        flags = [*shlex.split(args.cflags), "-fopenmp", "-shared", "-fPIC"]
+        if subprocess.run(["cc", *flags, args.source, "-o", built, "-lm"]).returncode:
+            parser.error(f"cannot compile {args.source}")
+        calls = peer_calls(ctypes.CDLL(str(built)))
+
+    print("| Row | attnd ms | Peer ms | Speed-up | Target |")
+    print("| --- | --- | --- | --- | --- |")
+    reached = True
+    for row, call in calls.items():
+        ours = time_ours(args.program, row)
+        theirs = statistics.median(time_peer(call) for _ in range(3))
+        print(f"| {row} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} | {MUST} |", flush=True)
+        reached &= theirs / ours >= MUST
+    return 0 if reached else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
