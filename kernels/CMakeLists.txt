@@ -22,6 +22,7 @@ add_library(attnd_kernels
   cpu/block_math.cc
   cpu/cpu_backend.cc
   cpu/host.cc
+  cpu/means.cc
   cpu/pages.cc
   cpu/scan.cc
   cpu/scan_head.cc
@@ -32,6 +33,8 @@ add_library(attnd_kernels
   softmax/block_runs.cc
   softmax/key_tiles.cc
   softmax/launches.cc
+  softmax/means.cc
+  softmax/video_sparse.cc
   softmax/plan.cc
   softmax/problem.cc)
 add_library(attnd::kernels ALIAS attnd_kernels)

@@ -8,6 +8,7 @@
 #include "kernels/cpu/attend.h"
 #include "kernels/cpu/backward.h"
 #include "kernels/cpu/host.h"
+#include "kernels/cpu/means.h"
 #include "kernels/cpu/pages.h"
 #include "kernels/cpu/scan.h"
 #include "kernels/cpu/select.h"
@@ -119,6 +120,7 @@ class CpuBackend final : public Backend {
       const softmax::Work work = plan.Bind(InPlace, scratch_.get());
       if (work.selects) Select(work);
       Attend(work);
+      TakeSteps(work, softmax::StepsAfter(work));
       return absl::OkStatus();
     });
   }

@@ -6,27 +6,19 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/convert.h"
+#include "kernels/cpu/means.h"
 #include "kernels/cpu/pages.h"
+#include "kernels/cpu/top.h"
+#include "kernels/softmax/moba_view.h"
 #include "kernels/softmax/selection_view.h"
 
 namespace attnd::cpu {
 namespace {
 
+using softmax::MobaView;
+using softmax::PickPolicy;
 using softmax::SelectionView;
-
-// Marks the `count` highest scores. Ties go to the lower index; -inf and NaN are never taken.
-void MarkTop(absl::Span<const float> scores, int32_t count, uint8_t* marks) {
-  std::vector<int32_t> order;
-  for (int32_t i = 0; i < std::ssize(scores); ++i) {
-    marks[i] = 0;
-    if (scores[i] > -INFINITY) order.push_back(i);
-  }
-  const auto end = order.begin() + std::min<int64_t>(count, std::ssize(order));
-  std::nth_element(order.begin(), end, order.end(), [&](int32_t a, int32_t b) {
-    return scores[a] != scores[b] ? scores[a] > scores[b] : a < b;
-  });
-  std::for_each(order.begin(), end, [&](int32_t i) { marks[i] = 1; });
-}
 
 // Sums rank as means do, since all the cells of a frame, and the units of a cell, are full.
 void SelectRow(const SelectionView& view, int32_t head, int32_t query_cell) {
@@ -62,28 +54,79 @@ void SelectRow(const SelectionView& view, int32_t head, int32_t query_cell) {
   MarkTop(absl::MakeSpan(scores, cells), selection.CellsToKeep(view.sequence), marks);
 }
 
+void SelectFrames(const SelectionView& view) {
+  const int32_t query_cells = view.work.selection.QueryCells(view.sequence);
+#pragma omp parallel for collapse(2)
+  for (int32_t head = 0; head < view.work.geometry.query_heads; ++head) {
+    for (int32_t cell = 0; cell < query_cells; ++cell) SelectRow(view, head, cell);
+  }
+}
+
+// Turns scores into shares, with none for the own chunk, and returns how many of the highest join
+// under the threshold rule.
+int32_t ApplyThreshold(const MobaView& view, std::vector<float>& scores, int32_t own) {
+  const float least = *std::min_element(scores.begin(), scores.end());
+  for (float& score : scores) score -= least;
+  const float total = std::accumulate(scores.begin(), scores.end(), 0.F);
+  if (own >= 0) scores[own] = 0;
+  if (!std::isfinite(total)) return 1;
+
+  std::vector<float> rising = scores;
+  std::sort(rising.begin(), rising.end());
+  std::partial_sum(rising.begin(), rising.end(), rising.begin());
+  const auto joining = std::upper_bound(rising.begin(), rising.end(), view.SharesToLeave(total));
+  return std::max(1, static_cast<int32_t>(rising.end() - joining));
+}
+
+void PickForGroup(const MobaView& view, int32_t head, int32_t group) {
+  const softmax::Work& work = view.work;
+  const Geometry& g = work.geometry;
+  const softmax::Matrix means =
+      softmax::MeansView{work, view.sequence}.Of(softmax::Array::kKeys, head / g.group());
+  const int32_t first = group * PickPolicy::kGroup;
+  const softmax::Rows queries = work.Queries(view.sequence, head, first);
+  PickPolicy::Word* words = work.pattern.picks.Words(view.sequence, head, group);
+  std::fill_n(words, view.chunks(), 0);
+
+  std::array<float, kMaxDim> query{};
+  std::vector<float> scores(view.chunks());
+  std::vector<uint8_t> marks(view.chunks());
+  for (int32_t row = 0; row < std::min(PickPolicy::kGroup, view.sequence.queries - first); ++row) {
+    ToFloats(g.dtype, queries[row], g.key_dim, query.data());
+    for (int32_t chunk = 0; chunk < view.chunks(); ++chunk) {
+      scores[chunk] =
+          std::transform_reduce(means[chunk], means[chunk] + g.key_dim, query.begin(), 0.F);
+    }
+    const int32_t own = view.OwnChunk(first + row);
+    int32_t count = work.selection.top_k;
+    if (count == 0) {
+      count = ApplyThreshold(view, scores, own);
+    } else if (own >= 0) {
+      scores[own] = INFINITY;
+    }
+    MarkTop(scores, count, marks.data());
+    for (int32_t chunk = 0; chunk < view.chunks(); ++chunk) {
+      if (marks[chunk] != 0 || chunk == own) words[chunk] |= PickPolicy::Word{1} << row;
+    }
+  }
+}
+
+void PickChunks(const MobaView& view) {
+  const int32_t groups = CeilDiv(view.sequence.queries, PickPolicy::kGroup);
+#pragma omp parallel for collapse(2)
+  for (int32_t head = 0; head < view.work.geometry.query_heads; ++head) {
+    for (int32_t group = 0; group < groups; ++group) PickForGroup(view, head, group);
+  }
+}
+
 }  // namespace
 
 void Select(const softmax::Work& work) {
-  const Geometry& g = work.geometry;
+  TakeSteps(work, softmax::StepsBefore(work));
+  const softmax::Selector selector = work.selection.selector;
   for (const softmax::Sequence& sequence : absl::MakeSpan(work.sequences, work.sequence_count)) {
-    const SelectionView view{work, sequence};
-    const int32_t units_to_pool = work.store.paged ? 0 : work.selection.KeyUnits(sequence);
-    const int32_t query_cells = work.selection.QueryCells(sequence);
-#pragma omp parallel
-    {
-#pragma omp for collapse(2)
-      for (int32_t unit = 0; unit < units_to_pool; ++unit) {
-        for (int32_t head = 0; head < g.kv_heads; ++head) {
-          Mean(g, work.store.Keys(g, sequence, head, unit * work.selection.unit_tokens),
-               view.KeysIn(unit), view.ScratchMean(head, unit));
-        }
-      }
-#pragma omp for collapse(2)
-      for (int32_t head = 0; head < g.query_heads; ++head) {
-        for (int32_t cell = 0; cell < query_cells; ++cell) SelectRow(view, head, cell);
-      }
-    }
+    if (selector == softmax::Selector::kHierarchical) SelectFrames({work, sequence});
+    if (selector == softmax::Selector::kMoba) PickChunks({work, sequence});
   }
 }
 

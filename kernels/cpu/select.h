@@ -5,7 +5,7 @@
 
 namespace attnd::cpu {
 
-// Writes the block map of each sequence of a hierarchical launch.
+// Writes the block map, or the picks, of each sequence of a launch that `selects`.
 void Select(const softmax::Work& work);
 
 }  // namespace attnd::cpu

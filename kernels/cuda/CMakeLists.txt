@@ -23,7 +23,8 @@ endif()
 
 attnd_add_cuda(attnd_cuda_any
   CODES ${codes}
-  SOURCES select/hierarchical.cu select/list_blocks.cu softmax/merge.cu softmax/plain.cu
+  SOURCES select/hierarchical.cu select/list_blocks.cu select/means.cu select/moba.cu
+          softmax/merge.cu softmax/plain.cu
           softmax/write_pages.cu
           softmax/backward_passes.cu softmax/backward_plain.cu)
 attnd_add_cuda(attnd_cuda_portable

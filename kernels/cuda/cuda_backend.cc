@@ -129,6 +129,8 @@ class CudaBackend final : public Backend {
 
   absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& call) const override {
     if (IsBand(call)) return 0;
+    if (std::holds_alternative<VideoSparse>(call.forward.op.kind))
+      return softmax::VideoSparseWorkspaceBytes(*this, call);
     return parts_.softmax.AdmitBackward(softmax::ProblemOf(call.forward));
   }
 
@@ -149,6 +151,11 @@ class CudaBackend final : public Backend {
   absl::Status Backward(const BackwardCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
     if (IsBand(call)) return SolveBand(call);
+    if (std::holds_alternative<VideoSparse>(call.forward.op.kind)) {
+      return softmax::VideoSparseBackward(
+          *this, call, LaunchQueue::kSlotBytes,
+          std::bind_front(&SoftmaxRunner::RunSteps, std::ref(parts_.queue)));
+    }
     absl::Status planned = parts_.softmax.SolveBackward(softmax::ProblemOf(call), parts_.queue);
     ATTND_RETURN_IF_ERROR(parts_.queue.Flush());
     return planned;

@@ -7,9 +7,11 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <vector>
 
 #include "kernels/cuda/chain.h"
 #include "kernels/cuda/softmax/band/work.h"
+#include "kernels/softmax/means.h"
 #include "kernels/softmax/page_write.h"
 #include "kernels/softmax/work.h"
 
@@ -33,6 +35,10 @@ cudaError_t Merge(const softmax::Work& work, Chain& chain);
 // Narrow neighborhoods, each pass in one kernel.
 cudaError_t AttendBand(const band::Work& work, Chain& chain);
 cudaError_t BackwardBand(const band::Work& work, Chain& chain);
+
+// Takes the steps for each of the work's sequences.
+cudaError_t TakeSteps(const softmax::Work& work, const std::vector<softmax::MeansStep>& steps,
+                      Chain& chain);
 
 }  // namespace attnd::cuda
 

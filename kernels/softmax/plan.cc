@@ -5,14 +5,13 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/softmax/block_runs.h"
 #include "kernels/softmax/key_tiles.h"
+#include "kernels/softmax/moba_view.h"
 
 namespace attnd::softmax {
 namespace {
 
 constexpr int64_t kScratchAlignment = 128;
-constexpr int64_t kTables = 6;
-// Selection kernels give each sequence a row of their grid.
-constexpr size_t kMostSequences = 65535;
+constexpr int64_t kTables = 7;
 
 // Heads whose keys and values take this much are worked on together, so that they stay in L2.
 constexpr int64_t kCachedBytes = int64_t{16} << 20;
@@ -29,22 +28,25 @@ int64_t ScratchBytes(int64_t rows, int64_t row_bytes) {
   return RoundUp(rows * row_bytes, kScratchAlignment);
 }
 
+// Roughly, of the keys.
+double KeptShare(const Selection& selection, const Sequence& sequence) {
+  if (selection.selector == Selector::kHierarchical) return selection.keep_ratio;
+  if (selection.top_k == 0) return selection.threshold;
+  return static_cast<double>(selection.top_k) / selection.KeyCells(sequence);
+}
+
 template <typename T>
 int64_t BytesOf(int64_t count) {
   return count * static_cast<int64_t>(sizeof(T));
 }
 
-template <typename Table>
-const typename Table::value_type* Put(Plan::Place place, const Table& table) {
-  using T = typename Table::value_type;
-  if (table.empty()) return nullptr;
-  return static_cast<const T*>(place(table.data(), BytesOf<T>(std::ssize(table))));
-}
-
 }  // namespace
 
 Plan::Plan(const Problem& problem, PolicyKind policy, const Tiling& tiling, const Footprint& limit)
-    : work_(problem.common), policy_table_(problem.policy_table), limit_(limit) {
+    : work_(problem.common),
+      policy_table_(problem.policy_table),
+      query_cell_sizes_(problem.query_cell_sizes),
+      limit_(limit) {
   work_.pattern.kind = policy;
   work_.selects &= work_.pattern.listed();
   work_.tiling = tiling;
@@ -70,7 +72,7 @@ bool Plan::Add(const Member& member) {
   const Split split = SplitOf(member);
   const Footprint grown = Grown(footprint_, member, split);
   if (grown.scratch > limit_.scratch || grown.tables > limit_.tables ||
-      sequences_.size() == kMostSequences) {
+      sequences_.size() == kMostSequencesInLaunch) {
     return false;
   }
   footprint_ = grown;
@@ -116,6 +118,7 @@ Work Plan::Bind(Place place, std::byte* scratch) const {
   work.store.pages = Put(place, pages_);
   work.pattern.ranges.ranges = Put(place, ranges_);
   work.pattern.map.cell_sizes = work.pattern.grid.head_sizes = Put(place, policy_table_);
+  work.selection.query_cell_sizes = Put(place, query_cell_sizes_);
   if (work.selects) {
     work.pattern.map.map = reinterpret_cast<const uint8_t*>(scratch);
     work.pattern.picks.picks = scratch;
@@ -146,7 +149,8 @@ int32_t Plan::TypicalSteps(const Member& member) const {
   const int32_t blocks = RunsAt(member, 0).size();
   if (!work_.pattern.listed()) return blocks / tiling.blocks_per_step;
   constexpr double kTypicalDensity = 0.125;
-  const double density = work_.selects ? work_.selection.keep_ratio : kTypicalDensity;
+  const double density =
+      work_.selects ? KeptShare(work_.selection, member.sequence) : kTypicalDensity;
   const int32_t cells = CeilDiv(tiling.tile_tokens(), work_.pattern.cell_tokens());
   const double share = std::min(1.0, density * cells);
   return static_cast<int32_t>(share * blocks) / tiling.blocks_per_step;
@@ -178,7 +182,8 @@ Plan::Split Plan::SplitOf(const Member& member) const {
 }
 
 Footprint Plan::EmptyFootprint() const {
-  return {.tables = kTables * kTableAlignment + BytesOf<int32_t>(std::ssize(policy_table_))};
+  return {.tables = kTables * kTableAlignment +
+                    BytesOf<int32_t>(std::ssize(policy_table_) + std::ssize(query_cell_sizes_))};
 }
 
 Footprint Plan::Grown(Footprint footprint, const Member& member, const Split& split) const {
@@ -203,14 +208,30 @@ Footprint Plan::Grown(Footprint footprint, const Member& member, const Split& sp
 
 int64_t Plan::SelectionBytes(const Sequence& sequence) const {
   const Selection& selection = work_.selection;
-  return ScratchBytes(selection.MeanFloats(work_.geometry, sequence, work_.store.paged), 4) +
-         ScratchBytes(selection.MapRows(work_.geometry, sequence),
-                      BytesOf<float>(selection.ScoresPerRow(sequence)));
+  if (selection.selector == Selector::kVideoSparse) {
+    int64_t bytes = 0;
+    for (int array = 0; array < kForwardArrays; ++array) {
+      const Matrix shape = MeansView{work_, sequence}.Shape(static_cast<Array>(array));
+      bytes += ScratchBytes(shape.rows, BytesOf<float>(shape.stride()));
+    }
+    return bytes;
+  }
+  const int64_t means =
+      ScratchBytes(selection.MeanFloats(work_.geometry, sequence, work_.store.paged), 4);
+  if (selection.selector == Selector::kMoba) {
+    const MobaView view{work_, sequence};
+    return means + ScratchBytes(view.bays(), BytesOf<float>(view.BayFloats()));
+  }
+  return means + ScratchBytes(selection.MapRows(work_.geometry, sequence),
+                              BytesOf<float>(selection.ScoresPerRow(sequence)));
 }
 
 int64_t Plan::MapBytes(const Sequence& sequence) const {
-  return ScratchBytes(work_.selection.MapRows(work_.geometry, sequence),
-                      work_.selection.KeyCells(sequence));
+  const int32_t cells = work_.selection.KeyCells(sequence);
+  if (policy() == PolicyKind::kPicks) {
+    return ScratchBytes(MobaView{work_, sequence}.tasks(), BytesOf<PickPolicy::Word>(cells));
+  }
+  return ScratchBytes(work_.selection.MapRows(work_.geometry, sequence), cells);
 }
 
 // Room for the longest list that one of the sequence's tiles could have.

@@ -26,6 +26,9 @@ struct Footprint {
 // Plan::Bind puts tables at multiples of this.
 inline constexpr int64_t kTableAlignment = 16;
 
+// Selection kernels give each sequence a row of their grid.
+inline constexpr size_t kMostSequencesInLaunch = 65535;
+
 // The tiles of some members of a problem, all with one policy. It must not outlive the problem.
 class Plan {
  public:
@@ -73,6 +76,7 @@ class Plan {
 
   Work work_;
   absl::Span<const int32_t> policy_table_;
+  absl::Span<const int32_t> query_cell_sizes_;
   Footprint limit_;
   Footprint footprint_;
   int64_t scratch_taken_ = 0;
@@ -84,6 +88,14 @@ class Plan {
   std::vector<int64_t> pages_;
   std::vector<KeyRange> ranges_;
 };
+
+// Null for an empty table.
+template <typename Table>
+const typename Table::value_type* Put(Plan::Place place, const Table& table) {
+  using T = typename Table::value_type;
+  if (table.empty()) return nullptr;
+  return static_cast<const T*>(place(table.data(), std::ssize(table) * int64_t{sizeof(T)}));
+}
 
 }  // namespace attnd::softmax
 

@@ -168,10 +168,12 @@ void AddWrites(const PagedSequence& sequence, int32_t sink_pages, int32_t positi
 
 Problem ProblemOf(const ForwardCall& call) {
   Problem problem{.common = CommonWork(call, {.k = call.tensors.k, .v = call.tensors.v}),
-                  .policy_table = PolicyTableOf(call)};
+                  .policy_table = PolicyTableOf(call),
+                  .query_cell_sizes = call.query_block_sizes};
   Work& common = problem.common;
   common.pattern.ranges.ranges_per_query = call.ranges_per_query;
   common.pattern.map.map = call.block_map;
+  common.selection.gate = call.gate;
   const bool own_maps = std::holds_alternative<BlockSparse>(call.op.kind) &&  //
                         !call.block_map_is_shared;
   const int32_t cell = common.pattern.map.cell_tokens;

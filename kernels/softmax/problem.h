@@ -22,8 +22,9 @@ struct Member {
 };
 
 struct Problem {
-  Work common;                        // What all its launches share.
-  std::vector<int32_t> policy_table;  // MapPolicy's `cell_sizes`, or GridPolicy's `head_sizes`.
+  Work common;                            // What all its launches share.
+  std::vector<int32_t> policy_table;      // MapPolicy's `cell_sizes`, or GridPolicy's `head_sizes`.
+  std::vector<int32_t> query_cell_sizes;  // Selection's.
   std::vector<Member> members;
 };
 

@@ -19,19 +19,12 @@ struct SelectionView {
     const int32_t tokens = work.selection.cell_tokens;
     return std::min(tokens, sequence.queries - cell * tokens);
   }
-  ATTND_HOST_DEVICE int32_t KeysIn(int32_t unit) const {
-    const int32_t tokens = work.selection.unit_tokens;
-    return std::min(tokens, sequence.keys - unit * tokens);
-  }
-
-  // Where a stateless call puts the means that it computes.
-  ATTND_HOST_DEVICE float* ScratchMean(int32_t kv_head, int32_t unit) const {
-    const int64_t row = int64_t{kv_head} * work.selection.KeyUnits(sequence) + unit;
-    return floats() + row * work.geometry.mean_dim();
-  }
 
   ATTND_HOST_DEVICE const float* KeyMean(int32_t kv_head, int32_t unit) const {
-    if (!work.store.paged) return ScratchMean(kv_head, unit);
+    if (!work.store.paged) {
+      const int64_t row = int64_t{kv_head} * work.selection.KeyUnits(sequence) + unit;
+      return floats() + row * work.geometry.mean_dim();
+    }
     return reinterpret_cast<const float*>(work.store.k +
                                           work.store.PageOf(sequence, unit * kPageTokens) +
                                           work.geometry.PageMean(kv_head));

@@ -3,11 +3,10 @@
 // A thread block takes eight query cells of one head, so that it reads each mean key once for all
 // eight. Each warp pools one cell; all warps share the scoring; then each warp picks its cell's
 // frames and blocks. Sums rank as means do, since the cells of a frame, and the units of a cell,
-// are all full. In a stateless call a small kernel first pools the keys; pages bring their own
-// means.
+// are all full. In a stateless call means.cu has pooled the keys; pages bring their own means.
 
-#include "kernels/cuda/kernels.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/select/selectors.h"
 #include "kernels/cuda/select/top.cuh"
 #include "kernels/cuda/sweep.cuh"
 #include "kernels/softmax/selection_view.h"
@@ -23,19 +22,6 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpThreads;
 // Longer rows of scores go to scratch memory.
 constexpr int kSharedScores = 960;
-
-template <typename T>
-__global__ void __launch_bounds__(kThreads) PoolKeysKernel(const __grid_constant__ Work work) {
-  AwaitEarlierKernels();
-  const Geometry& g = work.geometry;
-  const SelectionView view{work, work.sequences[blockIdx.y]};
-  const int64_t index = int64_t{blockIdx.x} * kWarps + ptx::WarpIndex();
-  if (index / g.kv_heads >= work.selection.KeyUnits(view.sequence)) return;
-  const auto unit = static_cast<int>(index / g.kv_heads);
-  const auto head = static_cast<int>(index % g.kv_heads);
-  Sweep<T>(work.store.Keys(g, view.sequence, head, unit * work.selection.unit_tokens),
-           view.KeysIn(unit), g.key_dim, {.mean = view.ScratchMean(head, unit)});
-}
 
 // Starts the mean keys on their way from device memory to L2, while the queries are pooled.
 __device__ void PrefetchMeans(const SelectionView& view, int kv_head) {
@@ -184,19 +170,13 @@ __global__ void __launch_bounds__(kThreads, 2) SelectKernel(const __grid_constan
 
 }  // namespace
 
-cudaError_t Select(const Work& work, Chain& chain) {
+cudaError_t SelectFrames(const Work& work, Chain& chain) {
   const Geometry& g = work.geometry;
-  const int64_t units = CeilDiv(work.most_keys, work.selection.unit_tokens);
   const int cells = CeilDiv(work.most_queries, work.selection.cell_tokens);
-  const Grid pool{dim3(CeilDiv(units * g.kv_heads, kWarps), work.sequence_count), kThreads, 0,
-                  /*shares_multiprocessor=*/true};
   const Grid select{dim3(CeilDiv(cells, kWarps) * g.query_heads, work.sequence_count), kThreads, 0,
                     /*shares_multiprocessor=*/true};
-  return WithElement(g.dtype, [&]<typename T>(T) {
-    const cudaError_t pooled =
-        work.store.paged ? cudaSuccess : Launch(chain, PoolKeysKernel<T>, pool, work);
-    return pooled != cudaSuccess ? pooled : Launch(chain, SelectKernel<T>, select, work);
-  });
+  return WithElement(g.dtype,
+                     [&]<typename T>(T) { return Launch(chain, SelectKernel<T>, select, work); });
 }
 
 }  // namespace attnd::cuda

@@ -34,6 +34,14 @@ absl::Status SoftmaxRunner::Solve(const softmax::Problem& problem, LaunchQueue& 
                               [&](const softmax::Plan& plan) { return Launch(plan, queue); });
 }
 
+absl::Status SoftmaxRunner::RunSteps(LaunchQueue& queue, const softmax::MeansLaunch& launch,
+                                     const std::vector<softmax::MeansStep>& steps) {
+  ATTND_RETURN_IF_ERROR(queue.Reserve(launch.TableBytes()));
+  const softmax::Work work = launch.Bind(std::bind_front(&LaunchQueue::Place, &queue));
+  queue.Add(std::bind_front(TakeSteps, work, steps));
+  return queue.Flush();
+}
+
 CodePath SoftmaxRunner::PathOf(const softmax::Work& work) const {
   return hopper::Serves(work.geometry, work.logits) ? path_ : CodePath::kPlain;
 }
@@ -74,6 +82,7 @@ absl::Status SoftmaxRunner::Launch(const softmax::Plan& plan, LaunchQueue& queue
     queue.Add(std::bind_front(AttendPlain, work));
   }
   if (work.merge_count > 0) queue.Add(std::bind_front(Merge, work));
+  if (work.selects) queue.Add(std::bind_front(TakeSteps, work, softmax::StepsAfter(work)));
   return absl::OkStatus();
 }
 

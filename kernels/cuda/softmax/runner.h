@@ -13,6 +13,7 @@
 #include "kernels/softmax/backward_problem.h"
 #include "kernels/softmax/plan.h"
 #include "kernels/softmax/problem.h"
+#include "kernels/softmax/video_sparse.h"
 
 namespace attnd::cuda {
 
@@ -28,6 +29,9 @@ class SoftmaxRunner {
 
   static absl::Status Write(const softmax::Writes& writes, LaunchQueue& queue);
   absl::Status Solve(const softmax::Problem& problem, LaunchQueue& queue) const;
+  // Also flushes the queue.
+  static absl::Status RunSteps(LaunchQueue& queue, const softmax::MeansLaunch& launch,
+                               const std::vector<softmax::MeansStep>& steps);
 
   // Admits the problem's gradients, and returns the bytes of their workspace.
   absl::StatusOr<int64_t> AdmitBackward(const softmax::Problem& problem) const;
