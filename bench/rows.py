@@ -1,0 +1,155 @@
+"""What is benchmarked, against whom, and what it should reach. rows.cc has the same rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import peers
+from torch.nn.attention import SDPBackend
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The least that a row must do: its products' operations, and each tensor moved once."""
+
+    flops: float
+    moved_bytes: float
+
+
+@dataclass(frozen=True)
+class Goal:
+    must: float | None = None  # A speed-up over the peer.
+    recorded_ms: float | None = None  # Stands in for a peer that isn't run: its time on an H100.
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    work: str
+    backward: bool
+    cost: Cost
+    goal: Goal
+    peer: str
+    make_peer: Callable[[], peers.Call] | None
+
+
+def _rows(
+    name: str,
+    work: str,
+    costs: tuple[Cost, Cost],
+    peer: str,
+    make_peer: Callable[..., peers.Call] | None,
+    *goals: Goal,
+) -> Iterator[Row]:
+    """The forward row, and with a second goal the backward one."""
+    for backward, cost, goal in zip((False, True), costs, goals, strict=False):
+        make = partial(make_peer, backward=backward) if make_peer else None
+        yield Row(name + "-backward" * backward, work, backward, cost, goal, peer, make)
+
+
+def _softmax(q: peers.Shape, kv: peers.Shape, seen: float) -> tuple[Cost, Cost]:
+    """For head-major shapes, and the keys that a query sees."""
+    rows, dim = q[0] * q[1] * q[2], q[3]
+    flops = 4 * rows * seen * dim
+    q_bytes, k_bytes = 2 * rows * dim, 2 * kv[0] * kv[1] * kv[2] * dim
+    forward = Cost(flops, 2 * q_bytes + 2 * k_bytes)
+    return forward, Cost(2.5 * flops, 4 * q_bytes + 4 * k_bytes)
+
+
+def _scan(
+    tokens: int, heads: int, value_heads: int, dim: int, gate_bytes: int
+) -> tuple[Cost, Cost]:
+    """`gate_bytes` is what g and beta take for each token and value head."""
+    flops = 4 * tokens * value_heads * dim * dim
+    out = 2 * tokens * value_heads * dim
+    inputs = 4 * tokens * heads * dim + out + tokens * value_heads * gate_bytes
+    return Cost(flops, inputs + out), Cost(2.5 * flops, 2 * inputs + out)
+
+
+def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
+    cudnn = partial(peers.sdpa, SDPBackend.CUDNN_ATTENTION)
+    wan = (1, 12, 4608, 128), (1, 12, 32256, 128)
+    chunk = "4,608 × 32,256 tokens, 12 × 128"
+    for block, goals in (
+        (64, (Goal(1.5, 0.453), Goal(2.5, 2.82))),
+        (128, (Goal(2, 0.538), Goal(1.7, 1.40))),
+    ):
+        yield from _rows(
+            f"hierarchical-{block}",
+            f"{chunk}, ratio 0.12, frames 6/1/2, blocks of {block}",
+            _softmax(*wan, seen=3840),
+            "Light Forcing",
+            partial(peers.light_forcing, light_forcing, block) if light_forcing else None,
+            *goals,
+        )
+
+    dense, on_cudnn = _softmax(*wan, seen=32256), partial(cudnn, *wan, False)
+    yield from _rows("dense", chunk, dense, "cuDNN", on_cudnn, Goal(0.95), Goal(0.85))
+    yield from _rows("dense-step", "the same, as a step", dense, "cuDNN", on_cudnn, Goal(0.95))
+    flash = partial(peers.sdpa, SDPBackend.FLASH_ATTENTION, *wan, False)
+    work = "the same, on the portable path"
+    yield from _rows("dense-portable", work, dense, "FlashAttention-2", flash, Goal(0.8), Goal(0.8))
+
+    llama = (2, 32, 8192, 128), (2, 8, 8192, 128)
+    costs, causal = _softmax(*llama, seen=4096), partial(cudnn, *llama, True)
+    work = "2 × 8,192 tokens, 32/8 × 128"
+    yield from _rows("dense-causal", work, costs, "cuDNN", causal, Goal(0.95), Goal(0.85))
+    for name, batch, keys, must in (
+        ("decode-batch", 64, 4096, 0.95),
+        ("decode-long", 1, 131072, 0.95),
+        ("decode-one", 1, 4096, None),
+    ):
+        q, kv = (batch, 32, 1, 128), (batch, 8, keys, 128)
+        work, decode = f"{batch} × {keys:,} keys, 32/8 × 128", partial(cudnn, q, kv, False)
+        yield from _rows(name, work, _softmax(q, kv, keys), "cuDNN", decode, Goal(must))
+
+    band = (4, 16, 4096, 64)
+    costs, flex = _softmax(band, band, seen=7), partial(peers.flex_neighborhood, band, 7)
+    work = "size 7, 4 × 4,096 tokens, 16 × 64"
+    yield from _rows("neighborhood", work, costs, "FlexAttention", flex, Goal(2), Goal(2))
+
+    video = (1, 16, 49152, 128)
+    costs, work = _softmax(video, video, seen=4096), "49,152 tokens, 16 × 128, 64 blocks a row"
+    yield from _rows("block-sparse", work, costs, "FastVideo", None, Goal(1, 3.79), Goal(1.2, 13.8))
+    yield from _rows("video-sparse", "the same, gated", costs, "", None, Goal(), Goal())
+    clip = (1, 12, 29120, 128)
+    costs, work = _softmax(clip, clip, seen=6240), "29,120 tokens, 12 × 128, 6 of 28 chunks"
+    yield from _rows("moba", work, costs, "", None, Goal(), Goal())
+
+
+def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
+    tokens = 4 * 8192
+    yield from _rows(
+        "linear",
+        "4 × 8,192 tokens, 16 × 64",
+        _scan(tokens, 16, 16, 64, 0),
+        "fast-attn-kernels",
+        partial(peers.fast_attn_kernels, fast_attn_kernels, (4, 16, 8192, 64))
+        if fast_attn_kernels
+        else None,
+        Goal(4, 1.045),
+        Goal(3, 3.46),
+    )
+    costs, work = _scan(tokens, 16, 16, 128, 4), "4 × 8,192 tokens, 16 × 128, a gate per head"
+    yield from _rows("gated-linear", work, costs, "FLA", None, Goal(1.5, 0.506), Goal(1.5, 2.65))
+    costs, work = _scan(tokens, 16, 16, 128, 512), "the same, a gate per channel"
+    yield from _rows("gated-linear-channel", work, costs, "", None, Goal(), Goal())
+
+    costs, work = _scan(tokens, 16, 32, 128, 6), "4 × 8,192 tokens, 16/32 × 128, gated, normalised"
+    yield from _rows("delta", work, costs, "FLA", None, Goal(2, 2.096), Goal(1.5, 7.06))
+    work = "the same, 1 × 32,768 tokens"
+    yield from _rows("delta-long", work, costs, "FLA", None, Goal(1.5, 2.530), Goal(1.2, 8.47))
+    states = Cost(0, 2 * 256 * 32 * 128 * 128 * 4)
+    work = "the same, one token for 256 sessions"
+    yield from _rows("delta-token", work, (states, states), "FLA", None, Goal(1.1, 0.441))
+    costs, work = _scan(tokens, 16, 32, 128, 514), "4 × 8,192 tokens, a gate per channel"
+    yield from _rows("delta-channel", work, costs, "", None, Goal(), Goal())
+
+
+def all_rows(light_forcing: Path | None, fast_attn_kernels: Path | None) -> list[Row]:
+    """The forward rows, and then the backward ones."""
+    rows = [*_softmax_rows(light_forcing), *_scan_rows(fast_attn_kernels)]
+    return sorted(rows, key=lambda row: row.backward)
