@@ -82,7 +82,7 @@ __device__ void Pick(const MobaView& view, float* scores, int own) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kProductThreads, 3)
+__global__ void __launch_bounds__(kProductThreads, 2)
     PickKernel(const __grid_constant__ softmax::Work work) {
   const Geometry& g = work.geometry;
   const MobaView view{work, work.sequences[blockIdx.y]};
