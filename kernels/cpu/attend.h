@@ -5,7 +5,11 @@
 
 namespace attnd::cpu {
 
-// Computes every tile, on all threads. Tiles are one slice, and not split.
+// A tile whose picks are worth gathering has this many slices. It is long, so that enough of its
+// queries pick each chunk to fill the vectors.
+inline constexpr int32_t kGatheredSlices = 32;
+
+// Computes every tile, on all threads. Other tiles are one slice, and none is split.
 void Attend(const softmax::Work& work);
 
 }  // namespace attnd::cpu

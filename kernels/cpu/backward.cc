@@ -18,6 +18,7 @@
 
 #include "kernels/convert.h"
 #include "kernels/cpu/block_math.h"
+#include "kernels/cpu/pickers.h"
 
 namespace attnd::cpu {
 namespace {
@@ -148,6 +149,10 @@ class TileRunner {
       }
       return;
     }
+    if (work_.forward.pattern.kind == softmax::PolicyKind::kPicks &&
+        work_.forward.pattern.picks.WorthGathering()) {
+      return VisitPickers(head);
+    }
     work_.forward.pattern.WithListedPolicy([&](const auto& policy) {
       for (int32_t slice = tile_->slices.start; slice < tile_->slices.end; ++slice) {
         Step(head, work_.Cover(policy, *sequence_, *tile_, head, slice));
@@ -155,14 +160,47 @@ class TileRunner {
     });
   }
 
+  // For moba, a chunk at a time, with the queries that picked it in place of slices.
+  void VisitPickers(int32_t head) {
+    const softmax::PickPolicy& policy = work_.forward.pattern.picks;
+    const int32_t end = std::min(FirstKey(work_.forward.tiling.key_blocks), sequence_->keys);
+    const softmax::BlockRun groups{0, CeilDiv(sequence_->queries, kSliceRows)};
+    for (int32_t chunk = FirstKey(0) / policy.chunk_tokens; chunk * policy.chunk_tokens < end;
+         ++chunk) {
+      const auto visible = [&](int32_t /*query*/, int32_t block) {
+        return softmax::KeysIn(policy.KeysOf(*sequence_, chunk), block);
+      };
+      SliceVisit visit(0);
+      for (int32_t block = 0; block < std::ssize(blocks_); ++block) {
+        visit.Add(block, {.some = visible(0, tile_->first_block + block) != 0});
+      }
+      ForEachSliceOfPickers(policy, *sequence_, head, chunk, groups, queries_,
+                            [&] { Step(head, visit, visible); });
+    }
+  }
+
   void Step(int32_t head, SliceVisit visit) {
     if (!visit.seen()) return;
-    rows_ = BackwardWork::QueriesFrom(*sequence_, visit.first_query());
-    const softmax::Rows q = work_.forward.Queries(*sequence_, head, visit.first_query());
-    const softmax::Rows d_out = work_.OutGradients(*sequence_, head, visit.first_query());
+    queries_.resize(BackwardWork::QueriesFrom(*sequence_, visit.first_query()));
+    std::iota(queries_.begin(), queries_.end(), visit.first_query());
+    Step(head, visit, [&](int32_t query, int32_t block) {
+      return work_.forward.pattern.Visible(*sequence_, head, query, block);
+    });
+  }
+
+  // Takes `queries_`. Where the visit is not whole, they see visible(query, block).
+  template <typename Visible>
+  void Step(int32_t head, SliceVisit visit, Visible visible) {
+    rows_ = static_cast<int32_t>(queries_.size());
+    const softmax::Rows q = work_.forward.Queries(*sequence_, head, 0);
+    const softmax::Rows d_out = work_.OutGradients(*sequence_, head, 0);
     for (int32_t row = 0; row < rows_; ++row) {
-      ToFloats(g_.dtype, q[row], g_.key_dim, &q_[row * key_dim_]);
-      ToFloats(g_.dtype, d_out[row], g_.value_dim, &d_out_[row * value_dim_]);
+      const int32_t query = queries_[row];
+      ToFloats(g_.dtype, q[query], g_.key_dim, &q_[row * key_dim_]);
+      ToFloats(g_.dtype, d_out[query], g_.value_dim, &d_out_[row * value_dim_]);
+      const auto& own = work_.StatisticsOf(tile_->first_slice + query / kSliceRows, head);
+      statistics_.lse[row] = own.lse[query % kSliceRows];
+      statistics_.delta[row] = own.delta[query % kSliceRows];
     }
 
     bool adds = false;
@@ -171,13 +209,17 @@ class TileRunner {
       Block& keys = blocks_[block];
       Score(q_, key_dim_, keys.k, weights_);
       Score(d_out_, value_dim_, keys.v, d_scores_);
-      Weigh(head, visit, block);
+      for (int32_t row = 0; row < rows_; ++row) {
+        visible_[row] = visit.SeesWhole(block) ? softmax::kAllKeys
+                                               : visible(queries_[row], tile_->first_block + block);
+      }
+      Weigh();
       AddToKeys(d_out_, value_dim_, weights_, keys.d_v);
       AddToKeys(q_, key_dim_, d_scores_, keys.d_k);
       AddToQueries(keys, adds);
       adds = true;
     }
-    AddToSums(head, visit);
+    AddToSums(head);
   }
 
   // Rows that only round up the count hold what an earlier slice left, and nothing reads theirs.
@@ -193,18 +235,11 @@ class TileRunner {
               .columns = kLanes});
   }
 
-  void Weigh(int32_t head, SliceVisit visit, int32_t block) {
-    const softmax::Work& forward = work_.forward;
-    std::array<KeyMask, kSliceRows> visible{};
-    for (int32_t row = 0; row < rows_; ++row) {
-      visible[row] = visit.SeesWhole(block)
-                         ? softmax::kAllKeys
-                         : forward.pattern.Visible(*sequence_, head, visit.first_query() + row,
-                                                   tile_->first_block + block);
-    }
-    if (forward.logits.reshaped) Reshape(forward.logits, kLanes, weights_.data());
-    WeighBackward(forward.logits, work_.StatisticsOf(tile_->first_slice + visit.slice(), head),
-                  absl::MakeSpan(visible).first(rows_), weights_.data(), d_scores_.data());
+  void Weigh() {
+    const softmax::Logits& logits = work_.forward.logits;
+    if (logits.reshaped) Reshape(logits, kLanes, weights_.data());
+    WeighBackward(logits, statistics_, absl::MakeSpan(visible_).first(rows_), weights_.data(),
+                  d_scores_.data());
   }
 
   void AddToKeys(const std::vector<float>& queries, int64_t dim, const std::vector<float>& factors,
@@ -234,11 +269,16 @@ class TileRunner {
     }
   }
 
-  void AddToSums(int32_t head, SliceVisit visit) {
-    const int64_t owner = int64_t{tile_->first_slice + visit.slice()} * g_.query_heads + head;
-    const std::lock_guard lock(locks_[owner % locks_.size()]);
+  void AddToSums(int32_t head) {
+    std::unique_lock<std::mutex> held;
     for (int32_t row = 0; row < rows_; ++row) {
-      float* sum = work_.QuerySum(*sequence_, head, visit.first_query() + row);
+      const int64_t slice = tile_->first_slice + queries_[row] / kSliceRows;
+      if (std::mutex& lock = locks_[(slice * g_.query_heads + head) % locks_.size()];
+          &lock != held.mutex()) {
+        held = {};  // Two threads that each held one lock could wait for each other's.
+        held = std::unique_lock(lock);
+      }
+      float* sum = work_.QuerySum(*sequence_, head, queries_[row]);
       for (int32_t d = 0; d < g_.key_dim; d += kLanes) {
         const float* share = &d_q_[InPanels(row, d)];
         std::transform(share, share + std::min<int32_t>(kLanes, g_.key_dim - d), sum + d, sum + d,
@@ -265,6 +305,9 @@ class TileRunner {
   const softmax::KeyTile* tile_ = nullptr;
   const softmax::Sequence* sequence_ = nullptr;
   int32_t rows_ = 0;
+  std::vector<int32_t> queries_;  // These three are for each row.
+  softmax::Statistics statistics_{};
+  std::array<KeyMask, kSliceRows> visible_{};
 
   std::vector<float> q_;         // [rows, key_dim]
   std::vector<float> d_out_;     // [rows, value_dim]

@@ -14,6 +14,7 @@
 #include "kernels/cpu/select.h"
 #include "kernels/softmax/backward_problem.h"
 #include "kernels/softmax/launches.h"
+#include "kernels/softmax/video_sparse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cpu {
@@ -37,6 +38,10 @@ class CpuEvent final : public Event {
 };
 
 softmax::Tiling ChooseTiling(const softmax::Problem& problem, const softmax::Member& member) {
+  if (member.policy == softmax::PolicyKind::kPicks &&
+      problem.common.pattern.picks.WorthGathering()) {
+    return {.slices = kGatheredSlices};
+  }
   const bool packs = member.policy == softmax::PolicyKind::kRanges;
   return {.packed_heads = packs ? softmax::MostPackedHeads(problem.common.geometry) : 1};
 }
@@ -48,6 +53,12 @@ softmax::Tiling ChooseKeyTiling(const softmax::Problem& /*problem*/,
 }
 
 const void* InPlace(const void* table, int64_t /*bytes*/) { return table; }
+
+absl::Status RunSteps(const softmax::MeansLaunch& launch,
+                      const std::vector<softmax::MeansStep>& steps) {
+  TakeSteps(launch.Bind(InPlace), steps);
+  return absl::OkStatus();
+}
 
 class CpuBackend final : public Backend {
  public:
@@ -88,6 +99,8 @@ class CpuBackend final : public Backend {
   }
 
   absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& call) const override {
+    if (std::holds_alternative<VideoSparse>(call.forward.op.kind))
+      return softmax::VideoSparseWorkspaceBytes(*this, call);
     return AdmitBackward(softmax::ProblemOf(call.forward));
   }
 
@@ -97,6 +110,9 @@ class CpuBackend final : public Backend {
     return Solve(softmax::ProblemOf(call));
   }
   absl::Status Backward(const BackwardCall& call) override {
+    if (std::holds_alternative<VideoSparse>(call.forward.op.kind)) {
+      return softmax::VideoSparseBackward(*this, call, limit_.tables, RunSteps);
+    }
     return SolveBackward(softmax::ProblemOf(call));
   }
 

@@ -105,6 +105,8 @@ void PickForGroup(const MobaView& view, int32_t head, int32_t group) {
       scores[own] = INFINITY;
     }
     MarkTop(scores, count, marks.data());
+    // Scores of NaN pick nothing, but every query must have a chunk.
+    if (own < 0 && std::count(marks.begin(), marks.end(), 1) == 0) marks[0] = 1;
     for (int32_t chunk = 0; chunk < view.chunks(); ++chunk) {
       if (marks[chunk] != 0 || chunk == own) words[chunk] |= PickPolicy::Word{1} << row;
     }

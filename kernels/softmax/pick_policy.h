@@ -45,6 +45,15 @@ struct PickPolicy {
     return coverage;
   }
 
+  // Neighbouring queries pick different chunks, so a slice sees far more blocks than any of its
+  // queries does. Kernels that can do so take a chunk at a time instead, with the queries that
+  // picked it, unless chunks would fill too little of a block.
+  ATTND_HOST_DEVICE bool WorthGathering() const { return 2 * chunk_tokens >= kPageTokens; }
+
+  ATTND_HOST_DEVICE KeyRange KeysOf(const Sequence& sequence, int32_t chunk) const {
+    return {chunk * chunk_tokens, std::min((chunk + 1) * chunk_tokens, sequence.keys)};
+  }
+
   ATTND_HOST_DEVICE Word* Words(const Sequence& sequence, int32_t head, int32_t group) const {
     const int64_t row = int64_t{head} * CeilDiv(sequence.queries, kGroup) + group;
     return reinterpret_cast<Word*>(picks + sequence.pattern_offset) +
@@ -57,7 +66,7 @@ struct PickPolicy {
     const int32_t end = std::min((block + 1) * kPageTokens, sequence.keys);
     ATTND_NO_UNROLL
     for (int32_t chunk = block * kPageTokens / chunk_tokens; chunk * chunk_tokens < end; ++chunk) {
-      f(chunk, KeysIn({chunk * chunk_tokens, std::min((chunk + 1) * chunk_tokens, end)}, block));
+      f(chunk, KeysIn(KeysOf(sequence, chunk), block));
     }
   }
 };

@@ -34,6 +34,8 @@ struct Tiling {
   // If not zero, the launch is a backward one, whose tiles are this many blocks of keys. Of the
   // above it heeds only `workers`.
   int32_t key_blocks = 0;
+  // Under the picks policy, on a GPU: the kernel finds each chunk's queries for itself.
+  bool gathers = false;
 
   ATTND_HOST_DEVICE int32_t slice_tokens() const { return kSliceRows / packed_heads; }
   ATTND_HOST_DEVICE int32_t tile_tokens() const { return slices * slice_tokens(); }

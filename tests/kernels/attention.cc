@@ -90,10 +90,14 @@ Attention Alone(const Attention& attention, size_t sequence) {
   const Geometry& g = attention.call.geometry;
   const SequenceLengths first = TotalBefore(attention.call.sequences, sequence);
   const SequenceLengths own = attention.call.sequences[sequence];
-  return {.call = {.op = attention.call.op, .geometry = g, .sequences = {own}},
+  return {.call = {.op = attention.call.op,
+                   .geometry = g,
+                   .sequences = {own},
+                   .has_gate = attention.call.has_gate},
           .q = Tokens(attention.q, g.query_heads * g.key_dim, first.queries, own.queries),
           .k = Tokens(attention.k, g.kv_heads * g.key_dim, first.keys, own.keys),
-          .v = Tokens(attention.v, g.kv_heads * g.value_dim, first.keys, own.keys)};
+          .v = Tokens(attention.v, g.kv_heads * g.value_dim, first.keys, own.keys),
+          .gate = Tokens(attention.gate, g.query_heads * g.value_dim, first.queries, own.queries)};
 }
 
 Result ShareOf(const Result& result, const Attention& attention, size_t sequence) {
@@ -121,9 +125,10 @@ Result ShareOf(const Result& result, const Attention& attention, size_t sequence
   const double d_q = Error(got.d_q, want.d_q);
   const double d_k = Error(got.d_k, want.d_k);
   const double d_v = Error(got.d_v, want.d_v);
-  return ::testing::AssertionResult(std::max({d_q, d_k, d_v}) <= limit)
-         << "d_q is off by " << d_q << ", d_k by " << d_k << " and d_v by " << d_v
-         << "; the limit is " << limit;
+  const double d_gate = Error(got.d_gate, want.d_gate);
+  return ::testing::AssertionResult(std::max({d_q, d_k, d_v, d_gate}) <= limit)
+         << "d_q is off by " << d_q << ", d_k by " << d_k << ", d_v by " << d_v << " and d_gate by "
+         << d_gate << "; the limit is " << limit;
 }
 
 ::testing::AssertionResult HasSameBits(const Result& got, const Result& want) {

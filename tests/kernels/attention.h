@@ -30,12 +30,14 @@ struct Attention {
   std::vector<uint8_t> block_map;
   std::vector<float> d_out;  // Empty if no gradients are wanted.
   std::vector<float> d_lse;  // May be empty.
+  std::vector<float> gate;
 };
 
 struct Gradients {
   std::vector<float> d_q;
   std::vector<float> d_k;
   std::vector<float> d_v;
+  std::vector<float> d_gate;
 };
 
 struct Result {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace attnd::kernel_test {
 namespace {
@@ -24,6 +25,13 @@ double Dot(const float* a, const float* b, int size) {
 
 void AddScaled(double factor, const float* from, int size, double* to) {
   for (int d = 0; d < size; ++d) to[d] += factor * from[d];
+}
+
+// The tokens of a sequence that a block's mean is over.
+Keys Filled(int block, int size, int tokens, const std::vector<int32_t>& sizes = {}) {
+  Keys filled(std::min(sizes.empty() ? size : sizes[block], tokens - block * size));
+  std::iota(filled.begin(), filled.end(), block * size);
+  return filled;
 }
 
 // Gradients, before they are rounded.
@@ -116,6 +124,63 @@ struct Head {
     Keys seen;
     for (const int b : Top(scores, std::max(1, static_cast<int>(op.keep_ratio * scores.size())))) {
       for (int j = b * size; j < std::min(count, (b + 1) * size); ++j) seen.push_back(held[j]);
+    }
+    return seen;
+  }
+
+  // The mean of some queries, times the mean of some keys.
+  double MeanScore(const Keys& rows, const Keys& columns) const {
+    if (columns.empty()) return -INFINITY;
+    std::vector<double> query(g.key_dim);
+    std::vector<double> key(g.key_dim);
+    for (const int i : rows) AddScaled(1.0 / rows.size(), Q(i), g.key_dim, query.data());
+    for (const int j : columns) AddScaled(1.0 / columns.size(), K(j), g.key_dim, key.data());
+    return std::inner_product(query.begin(), query.end(), key.begin(), 0.0);
+  }
+
+  Keys Seen(const VideoSparse& op, int i) const {
+    const int size = op.block_size;
+    const auto block = [&](int b) { return Filled(b, size, keys, a.call.block_sizes); };
+    std::vector<double> scores(CeilDiv(keys, size));
+    for (int b = 0; b < std::ssize(scores); ++b) {
+      scores[b] = MeanScore(Filled(i / size, size, queries, a.call.query_block_sizes), block(b));
+    }
+    Keys seen;
+    for (const int b : Top(scores, op.top_k)) {
+      for (const int j : block(b)) seen.push_back(j);
+    }
+    return seen;
+  }
+
+  Keys Seen(const Moba& op, int i) const {
+    if (keys == 0) return {};
+    const int size = op.chunk_tokens;
+    const int chunks = CeilDiv(keys, size);
+    const int token = keys - queries + i;
+    std::vector<double> scores(chunks);
+    for (int c = 0; c < chunks; ++c) scores[c] = MeanScore({i}, Filled(c, size, keys));
+
+    std::vector<bool> picked(chunks);
+    if (token >= 0) picked[token / size] = true;
+    if (op.top_k > 0) {
+      if (token >= 0) scores[token / size] = INFINITY;
+      for (const int c : Top(scores, op.top_k)) picked[c] = true;
+    } else {
+      const double least = *std::min_element(scores.begin(), scores.end());
+      for (double& score : scores) score -= least;
+      double held = token < 0 ? 0 : std::exchange(scores[token / size], 0);
+      // The total is summed in the order of picking, so that the last share makes it exactly.
+      const std::vector<int> order = Top(scores, chunks);
+      double total = held;
+      for (const int c : order) total += scores[c];
+      for (const int c : order) {
+        if (c == order[0] || held / std::max(total, 1e-30) < op.threshold) picked[c] = true;
+        held += scores[c];
+      }
+    }
+    Keys seen;
+    for (int j = 0; j < keys; ++j) {
+      if (picked[j / size]) seen.push_back(j);
     }
     return seen;
   }
@@ -221,6 +286,77 @@ struct Head {
   }
 };
 
+// One sequence's blocks of a packed tensor: the tokens that each is made from, and their weight.
+struct Blocks {
+  std::vector<Keys> tokens;
+  int64_t first;
+  bool mean;
+
+  // Calls f(index in the blocks, index in the tensor, weight) for each element.
+  template <typename F>
+  void ForEach(int64_t width, F f) const {
+    for (int64_t b = 0; b < std::ssize(tokens); ++b) {
+      for (const int token : tokens[b]) {
+        for (int64_t d = 0; d < width; ++d) {
+          f(b * width + d, (first + token) * width + d, mean ? 1.0 / tokens[b].size() : 1);
+        }
+      }
+    }
+  }
+};
+
+// Adds video_sparse's other branch for one sequence: dense attention among the blocks' means.
+void AddCoarse(const Attention& a, SequenceLengths first, SequenceLengths own, Result& result) {
+  const Geometry& g = a.call.geometry;
+  const int size = std::get<VideoSparse>(a.call.op.kind).block_size;
+  Blocks queries{{}, first.queries, true};
+  Blocks outputs{{}, first.queries, false};
+  Blocks keys{{}, first.keys, true};
+  for (int b = 0; b * size < own.queries; ++b) {
+    queries.tokens.push_back(Filled(b, size, own.queries, a.call.query_block_sizes));
+    outputs.tokens.push_back(Filled(b, size, own.queries));
+  }
+  for (int b = 0; b * size < own.keys; ++b) {
+    keys.tokens.push_back(Filled(b, size, own.keys, a.call.block_sizes));
+  }
+  std::erase(keys.tokens, Keys{});
+
+  const auto gate = [&](int64_t i) { return a.gate.empty() ? 1 : a.gate[i]; };
+  const auto pool = [](const Blocks& blocks, int64_t width, auto element) {
+    std::vector<double> sums(blocks.tokens.size() * width);
+    blocks.ForEach(width, [&](int64_t b, int64_t i, double w) { sums[b] += w * element(i); });
+    return std::vector<float>(sums.begin(), sums.end());
+  };
+  const auto spread = [](const Blocks& blocks, int64_t width, const std::vector<float>& from,
+                         std::vector<float>& to) {
+    blocks.ForEach(width, [&](int64_t b, int64_t i, double w) { to[i] += w * from[b]; });
+  };
+  const int64_t q_width = g.query_heads * g.key_dim;
+  const int64_t k_width = g.kv_heads * g.key_dim;
+  const int64_t v_width = g.kv_heads * g.value_dim;
+  const int64_t out_width = g.query_heads * g.value_dim;
+  const SequenceLengths lengths{static_cast<int32_t>(queries.tokens.size()),
+                                static_cast<int32_t>(keys.tokens.size())};
+  Attention means{.call = {.op = {Dense{}, a.call.op.scale}, .geometry = g, .sequences = {lengths}},
+                  .q = pool(queries, q_width, [&](int64_t i) { return a.q[i]; }),
+                  .k = pool(keys, k_width, [&](int64_t i) { return a.k[i]; }),
+                  .v = pool(keys, v_width, [&](int64_t i) { return a.v[i]; })};
+  if (!a.d_out.empty()) {
+    means.d_out = pool(outputs, out_width, [&](int64_t i) { return a.d_out[i] * gate(i); });
+  }
+
+  const Result coarse = Oracle(means);
+  Gradients& gradients = result.gradients;
+  outputs.ForEach(out_width, [&](int64_t b, int64_t i, double /*w*/) {
+    result.out[i] += coarse.out[b] * gate(i);
+    if (!gradients.d_gate.empty()) gradients.d_gate[i] = coarse.out[b] * a.d_out[i];
+  });
+  if (means.d_out.empty()) return;
+  spread(queries, q_width, coarse.gradients.d_q, gradients.d_q);
+  spread(keys, k_width, coarse.gradients.d_k, gradients.d_k);
+  spread(keys, v_width, coarse.gradients.d_v, gradients.d_v);
+}
+
 }  // namespace
 
 Result Oracle(const Attention& attention) {
@@ -228,7 +364,10 @@ Result Oracle(const Attention& attention) {
   const size_t rows = attention.q.size() / call.geometry.key_dim;
   Result result{std::vector<float>(rows * call.geometry.value_dim), std::vector<float>(rows)};
   const auto* frames = std::get_if<Hierarchical>(&call.op.kind);
-  const int queries_alike = frames == nullptr ? 1 : frames->block_size;
+  const auto* video = std::get_if<VideoSparse>(&call.op.kind);
+  const int queries_alike = frames != nullptr  ? frames->block_size
+                            : video != nullptr ? video->block_size
+                                               : 1;
   Sums sums{std::vector<double>(attention.q.size()), std::vector<double>(attention.k.size()),
             std::vector<double>(attention.v.size())};
 
@@ -251,7 +390,16 @@ Result Oracle(const Attention& attention) {
   if (!attention.d_out.empty()) {
     result.gradients = {{sums.d_q.begin(), sums.d_q.end()},
                         {sums.d_k.begin(), sums.d_k.end()},
-                        {sums.d_v.begin(), sums.d_v.end()}};
+                        {sums.d_v.begin(), sums.d_v.end()},
+                        std::vector<float>(attention.gate.size())};
+  }
+  if (video != nullptr) {
+    result.lse.clear();
+    SequenceLengths first;
+    for (const SequenceLengths own : call.sequences) {
+      AddCoarse(attention, first, own, result);
+      first = {first.queries + own.queries, first.keys + own.keys};
+    }
   }
   return result;
 }

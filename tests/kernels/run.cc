@@ -13,14 +13,14 @@ PackedTensors WithQueries(const Attention& a, Arena& arena) {
   const int64_t rows = std::ssize(a.q) / g.key_dim;
   return {.q = arena.Put(a.q, g.dtype),
           .out = arena.Nans(rows * g.Bytes(1, g.value_dim)),
-          .lse = reinterpret_cast<float*>(arena.Nans(rows * 4))};
+          .lse = HasLse(a.call.op) ? reinterpret_cast<float*>(arena.Nans(rows * 4)) : nullptr};
 }
 
 Result Read(const Attention& a, const PackedTensors& tensors, Arena& arena) {
   const Geometry& g = a.call.geometry;
   const int64_t rows = std::ssize(a.q) / g.key_dim;
   return {arena.Get(tensors.out, rows * g.value_dim, g.dtype),
-          arena.Get(tensors.lse, rows, DType::kFloat32)};
+          arena.Get(tensors.lse, HasLse(a.call.op) ? rows : 0, DType::kFloat32)};
 }
 
 // Gives the step each sequence's `new_tokens` keys and values that end at its `length`.
@@ -48,6 +48,7 @@ ForwardCall Forward(Backend& backend, const Attention& attention, Arena& arena) 
   call.tensors.k = arena.Put(attention.k, call.geometry.dtype);
   call.tensors.v = arena.Put(attention.v, call.geometry.dtype);
   call.block_map = reinterpret_cast<const uint8_t*>(arena.Put(attention.block_map));
+  if (call.has_gate) call.gate = arena.Put(attention.gate, call.geometry.dtype);
   ExpectOk(backend.Forward(call));
   return call;
 }
@@ -73,13 +74,15 @@ Result RunBackward(Backend& backend, const Attention& attention) {
   if (!attention.d_lse.empty()) {
     call.gradients.d_lse = reinterpret_cast<float*>(arena.Put(attention.d_lse, DType::kFloat32));
   }
+  if (call.forward.has_gate) call.gradients.d_gate = room_for(attention.gate);
   call.workspace = arena.Nans(backend.WorkspaceBytes(call).value());
   ExpectOk(backend.Backward(call));
 
   Result result = Read(attention, call.forward.tensors, arena);
   result.gradients = {arena.Get(call.gradients.d_q, std::ssize(attention.q), dtype),
                       arena.Get(call.gradients.d_k, std::ssize(attention.k), dtype),
-                      arena.Get(call.gradients.d_v, std::ssize(attention.v), dtype)};
+                      arena.Get(call.gradients.d_v, std::ssize(attention.v), dtype),
+                      arena.Get(call.gradients.d_gate, std::ssize(attention.gate), dtype)};
   return result;
 }
 

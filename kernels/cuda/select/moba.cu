@@ -77,8 +77,13 @@ __device__ void Pick(const MobaView& view, float* scores, int own) {
   } else if (own >= 0 && own % kWarpThreads == ptx::LaneIndex()) {
     scores[own] = INFINITY;
   }
-  WarpTop<64>(scores, view.chunks(), count,
-              [&](int chunk, bool taken) { scores[chunk] = taken || chunk == own ? 1 : 0; });
+  bool any = own >= 0;
+  WarpTop<64>(scores, view.chunks(), count, [&](int chunk, bool taken) {
+    scores[chunk] = taken || chunk == own ? 1 : 0;
+    any |= taken;
+  });
+  // Scores of NaN pick nothing, but every query must have a chunk.
+  if (!__any_sync(ptx::kAllLanes, any) && ptx::LaneIndex() == 0) scores[0] = 1;
 }
 
 template <typename T>

@@ -1,0 +1,32 @@
+#ifndef ATTND_KERNELS_CPU_PICKERS_H_
+#define ATTND_KERNELS_CPU_PICKERS_H_
+
+#include <bit>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/softmax/work.h"
+
+namespace attnd::cpu {
+
+// Fills `queries` with a slice's worth at a time of those in some groups that picked the chunk, and
+// calls `f` after each filling.
+template <typename F>
+void ForEachSliceOfPickers(const softmax::PickPolicy& policy, const softmax::Sequence& sequence,
+                           int32_t head, int32_t chunk, softmax::BlockRun groups,
+                           std::vector<int32_t>& queries, F f) {
+  queries.clear();
+  for (int32_t group = groups.start; group < groups.end; ++group) {
+    for (auto word = policy.Words(sequence, head, group)[chunk]; word != 0; word &= word - 1) {
+      queries.push_back(group * softmax::PickPolicy::kGroup + std::countr_zero(word));
+      if (queries.size() < softmax::kSliceRows) continue;
+      f();
+      queries.clear();
+    }
+  }
+  if (!queries.empty()) f();
+}
+
+}  // namespace attnd::cpu
+
+#endif  // ATTND_KERNELS_CPU_PICKERS_H_
