@@ -48,6 +48,11 @@ absl::StatusOr<ForwardCall> RandomCall(const Load& load, Device& device) {
     ATTND_ASSIGN_OR_RETURN(const std::byte* map, RandomMap(device, load));
     call.block_map = reinterpret_cast<const uint8_t*>(map);
   }
+  if (std::holds_alternative<VideoSparse>(load.op.kind)) {
+    call.has_gate = true;
+    ATTND_ASSIGN_OR_RETURN(
+        call.gate, device.Normal(load.batch * load.lengths.queries * load.geometry.out_bytes()));
+  }
   return call;
 }
 
@@ -64,13 +69,16 @@ absl::StatusOr<Run> Backward(const Load& load, Device& device) {
   BackwardCall call;
   ATTND_ASSIGN_OR_RETURN(call.forward, RandomCall(load, device));
   ATTND_ASSIGN_OR_RETURN(std::byte * lse, device.Allocate(queries * g.lse_bytes()));
-  call.forward.tensors.lse = reinterpret_cast<float*>(lse);
+  if (HasLse(load.op)) call.forward.tensors.lse = reinterpret_cast<float*>(lse);
   ATTND_RETURN_IF_ERROR(device.backend().Forward(call.forward));
 
   ATTND_ASSIGN_OR_RETURN(call.gradients.d_out, device.Normal(queries * g.out_bytes()));
   ATTND_ASSIGN_OR_RETURN(call.gradients.d_q, device.Allocate(queries * g.q_bytes()));
   ATTND_ASSIGN_OR_RETURN(call.gradients.d_k, device.Allocate(keys * g.k_bytes()));
   ATTND_ASSIGN_OR_RETURN(call.gradients.d_v, device.Allocate(keys * g.v_bytes()));
+  if (call.forward.has_gate) {
+    ATTND_ASSIGN_OR_RETURN(call.gradients.d_gate, device.Allocate(queries * g.out_bytes()));
+  }
   ATTND_ASSIGN_OR_RETURN(const int64_t workspace_bytes, device.backend().WorkspaceBytes(call));
   ATTND_ASSIGN_OR_RETURN(call.workspace, device.Allocate(workspace_bytes));
   return [call, &device] { return device.backend().Backward(call); };
@@ -119,6 +127,7 @@ std::vector<Row> Rows() {
   constexpr Geometry kFastVideo{DType::kBFloat16, 16, 16, 128, 128};
   constexpr Geometry kLiger{DType::kBFloat16, 16, 16, 64, 64};
   constexpr SequenceLengths kLastChunk{4608, 32'256};
+  constexpr SequenceLengths kClip{29'120, 29'120};  // 77 frames of 448 by 832 pixels.
   const Operator causal{Dense{.causal = true}};
   const auto row = [](const char* name, auto prepare, const Load& load) {
     return Row{name, std::bind_front(prepare, load)};
@@ -134,6 +143,12 @@ std::vector<Row> Rows() {
       row("decode-long", Stepped, {causal, kLlama, 1, {1, 131'072}}),
       row("neighborhood", Stateless, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
       row("block-sparse", Stateless, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}}),
+      row("video-sparse", Stateless, {{VideoSparse{64}}, kFastVideo, 1, {49'152, 49'152}}),
+      row("video-sparse-backward", Backward, {{VideoSparse{64}}, kFastVideo, 1, {49'152, 49'152}}),
+      row("moba", Stateless, {{Moba{1040, 6}}, kWan, 1, kClip}),
+      row("moba-backward", Backward, {{Moba{1040, 6}}, kWan, 1, kClip}),
+      row("moba-threshold", Stateless, {{Moba{208}}, kWan, 1, kClip}),
+      row("moba-threshold-backward", Backward, {{Moba{208}}, kWan, 1, kClip}),
       row("hierarchical-64-backward", Backward, {LightForcing(64), kWan, 1, kLastChunk}),
       row("hierarchical-128-backward", Backward, {LightForcing(128), kWan, 1, kLastChunk}),
       row("dense-backward", Backward, {{Dense{}}, kWan, 1, kLastChunk}),

@@ -29,7 +29,8 @@ attnd_add_cuda(attnd_cuda_any
           softmax/backward_passes.cu softmax/backward_plain.cu)
 attnd_add_cuda(attnd_cuda_portable
   CODES ${codes}
-  SOURCES softmax/band/kernels.cu softmax/portable/attend.cu softmax/portable/backward.cu)
+  SOURCES softmax/band/kernels.cu softmax/portable/attend.cu softmax/portable/backward.cu
+          softmax/portable/gather.cu)
 attnd_add_cuda(attnd_cuda_scans
   CODES ${codes}
   SOURCES recurrent/plain.cu recurrent/plain_backward.cu recurrent/token.cu)

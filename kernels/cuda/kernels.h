@@ -31,6 +31,8 @@ cudaError_t AttendHopper(const softmax::Work& work, int32_t* tiles_claimed, Chai
 // The work has a tiling from portable::ChooseTiling.
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain);
 cudaError_t Merge(const softmax::Work& work, Chain& chain);
+// In place of all that follows Select, for a tiling that `gathers`.
+cudaError_t AttendGathered(const softmax::Work& work, Chain& chain);
 
 // Narrow neighborhoods, each pass in one kernel.
 cudaError_t AttendBand(const band::Work& work, Chain& chain);

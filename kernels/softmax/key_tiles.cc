@@ -37,7 +37,7 @@ int64_t KeyTiles::TableBytes(const Work& work, const Sequence& sequence) {
 }
 
 int64_t KeyTiles::ListWords() const {
-  if (!work_.pattern.listed()) return 0;
+  if (!work_.pattern.listed() || work_.tiling.gathers) return 0;
   int64_t words = 0;
   for (const BlockRun slices : seen_by_) words += 1 + slices.size();
   return words;

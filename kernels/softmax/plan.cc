@@ -88,7 +88,7 @@ bool Plan::Add(const Member& member) {
   }
   if (backward()) {
     AddKeyTiles(member);
-  } else {
+  } else if (!work_.tiling.gathers) {
     AddTiles(member, split);
   }
   return true;
@@ -158,7 +158,7 @@ int32_t Plan::TypicalSteps(const Member& member) const {
 
 // Tiles run in waves of `workers`. Splits those of a last, partial wave so that it ends soonest.
 Plan::Split Plan::SplitOf(const Member& member) const {
-  if (backward()) return {};
+  if (backward() || work_.tiling.gathers) return {};
   const Tiling& tiling = work_.tiling;
   const int64_t tiles = int64_t{work_.geometry.query_heads / tiling.packed_heads} *
                         CeilDiv(member.sequence.queries, tiling.tile_tokens());
@@ -220,7 +220,13 @@ int64_t Plan::SelectionBytes(const Sequence& sequence) const {
       ScratchBytes(selection.MeanFloats(work_.geometry, sequence, work_.store.paged), 4);
   if (selection.selector == Selector::kMoba) {
     const MobaView view{work_, sequence};
-    return means + ScratchBytes(view.bays(), BytesOf<float>(view.BayFloats()));
+    const int64_t picking = means + ScratchBytes(view.bays(), BytesOf<float>(view.BayFloats()));
+    if (!work_.tiling.gathers) return picking;
+    // A row more than the ranks need holds the counter.
+    return picking +
+           ScratchBytes(int64_t{work_.geometry.query_heads} * view.chunks() + 1,
+                        BytesOf<int32_t>(view.groups() + 1)) +
+           ScratchBytes(view.heads_in_round(), BytesOf<float>(view.HeadSumFloats()));
   }
   return means + ScratchBytes(selection.MapRows(work_.geometry, sequence),
                               BytesOf<float>(selection.ScoresPerRow(sequence)));

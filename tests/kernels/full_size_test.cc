@@ -69,6 +69,21 @@ TEST_F(FullSizeTest, BlockSparse) {
   ExpectAgreement(a, RunForward);
 }
 
+TEST_F(FullSizeTest, VideoSparse) {
+  const Attention a = RandomAttention({VideoSparse{64}}, Heads(2, 1), {{49'152, 49'152}});
+  ExpectAgreement(a, RunForward);
+  ExpectGradientsToAgree(a);
+}
+
+// The running sums of five heads take two rounds.
+TEST_F(FullSizeTest, Moba) {
+  Attention a = RandomAttention({Moba{1040, 6}}, Heads(5, 1), {{29'120, 29'120}, {999, 3000}});
+  ExpectAgreement(a, RunForward);
+  a.call.op = {Moba{208}};
+  ExpectAgreement(a, RunForward);
+  ExpectGradientsToAgree(a);
+}
+
 TEST_F(FullSizeTest, WanChunkBackward) {
   Attention a = RandomAttention({Dense{}}, Heads(2, 2), {{4608, 32'256}});
   ExpectGradientsToAgree(a);

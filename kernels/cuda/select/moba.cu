@@ -3,9 +3,12 @@
 // A thread block takes 64 queries of one head at a time. It multiplies them by the mean keys, a
 // warp then picks for each of eight queries, and the block packs the picks into words. The scores
 // stay in the block's bay of scratch memory, which is small enough to stay in the cache.
+//
+// For a main loop that gathers, a second kernel counts each chunk's picks.
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/select/pickers.cuh"
 #include "kernels/cuda/select/product.cuh"
 #include "kernels/cuda/select/selectors.h"
 #include "kernels/cuda/select/top.cuh"
@@ -126,13 +129,47 @@ __global__ void __launch_bounds__(kProductThreads, 2)
   }
 }
 
+// A warp takes a head and a chunk at a time. This also clears the main loop's counter and turns.
+__global__ void __launch_bounds__(kProductThreads)
+    RankKernel(const __grid_constant__ softmax::Work work) {
+  const MobaView view{work, work.sequences[blockIdx.y]};
+  const int64_t thread = blockIdx.x * kProductThreads + threadIdx.x;
+  const int threads = gridDim.x * kProductThreads;
+  AwaitEarlierKernels();
+  if (thread == 0) *view.TilesClaimed() = 0;
+  for (int head = 0; head < view.heads_in_round(); ++head) {
+    const softmax::RunningSums sums = view.SumsOf(head);
+    for (int query = thread; query < view.sequence.queries; query += threads) sums.Turn(query) = 0;
+  }
+
+  for (int64_t bin = thread / kWarpThreads;
+       bin < int64_t{work.geometry.query_heads} * view.chunks(); bin += threads / kWarpThreads) {
+    const auto head = static_cast<int>(bin / view.chunks());
+    const auto chunk = static_cast<int>(bin % view.chunks());
+    int32_t* ranks = view.Ranks(head, chunk);
+    int before = 0;
+#pragma unroll 4
+    for (int first = 0; first <= view.groups(); first += kWarpThreads) {
+      const int group = first + ptx::LaneIndex();
+      const int count = group < view.groups()
+                            ? __popcll(work.pattern.picks.Words(view.sequence, head, group)[chunk])
+                            : 0;
+      const int end = before + SumUpToLane(count);
+      if (group <= view.groups()) ranks[group] = end - count;
+      before = __shfl_sync(ptx::kAllLanes, end, kWarpThreads - 1);
+    }
+  }
+}
+
 }  // namespace
 
 cudaError_t PickChunks(const softmax::Work& work, Chain& chain) {
   const MobaView longest{work, {.queries = work.most_queries, .keys = work.most_keys}};
   const Grid grid{dim3(longest.bays(), work.sequence_count), kProductThreads};
-  return WithElement(work.geometry.dtype,
-                     [&]<typename T>(T) { return Launch(chain, PickKernel<T>, grid, work); });
+  const cudaError_t error = WithElement(
+      work.geometry.dtype, [&]<typename T>(T) { return Launch(chain, PickKernel<T>, grid, work); });
+  if (error != cudaSuccess || !work.tiling.gathers) return error;
+  return Launch(chain, RankKernel, grid, work);
 }
 
 }  // namespace attnd::cuda

@@ -46,11 +46,19 @@ CodePath SoftmaxRunner::PathOf(const softmax::Work& work) const {
   return hopper::Serves(work.geometry, work.logits) ? path_ : CodePath::kPlain;
 }
 
+bool SoftmaxRunner::Gathers(const softmax::Problem& problem, const softmax::Member& member) const {
+  return member.policy == softmax::PolicyKind::kPicks &&
+         problem.common.pattern.picks.WorthGathering() &&
+         PathOf(problem.common) != CodePath::kPlain;
+}
+
 softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
                                         const softmax::Member& member) const {
   const Geometry& geometry = problem.common.geometry;
   softmax::Pattern pattern = problem.common.pattern;
   pattern.kind = member.policy;
+  if (Gathers(problem, member))
+    return {.workers = portable::kResidentBlocks * multiprocessors_, .gathers = true};
   if (PathOf(problem.common) == CodePath::kBest) {
     return hopper::ChooseTiling(geometry, pattern, member.sequence.queries, multiprocessors_);
   }
@@ -71,6 +79,10 @@ absl::Status SoftmaxRunner::Launch(const softmax::Plan& plan, LaunchQueue& queue
       plan.Bind(std::bind_front(&LaunchQueue::Place, &queue), scratch_.data());
 
   if (work.selects) queue.Add(std::bind_front(Select, work));
+  if (work.tiling.gathers) {
+    queue.Add(std::bind_front(AttendGathered, work));
+    return absl::OkStatus();
+  }
   if (work.pattern.listed()) queue.Add(std::bind_front(ListBlocks, work));
   if (PathOf(work) == CodePath::kBest) {
     constexpr int32_t kZero = 0;

@@ -42,6 +42,8 @@ class SoftmaxRunner {
   static constexpr int64_t kCounterBytes = softmax::kTableAlignment;
 
   CodePath PathOf(const softmax::Work& work) const;
+  // Whether the portable kernels take the member a chunk at a time. They do so on Hopper too.
+  bool Gathers(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Footprint limit() const;
   absl::Status Launch(const softmax::Plan& plan, LaunchQueue& queue) const;
