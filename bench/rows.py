@@ -145,7 +145,7 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
     states = Cost(0, 2 * 256 * 32 * 128 * 128 * 4)
     work = "the same, one token for 256 sessions"
     yield from _rows("delta-token", work, (states, states), "FLA", None, Goal(1.1, 0.441))
-    costs, work = _scan(tokens, 16, 32, 128, 514), "4 × 8,192 tokens, a gate per channel"
+    costs, work = _scan(tokens, 16, 16, 128, 514), "4 × 8,192 tokens, 16 × 128, a gate per channel"
     yield from _rows("delta-channel", work, costs, "", None, Goal(), Goal())
 
 

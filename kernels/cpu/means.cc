@@ -92,22 +92,19 @@ void Take(const MeansView& view, const softmax::Weigh& /*step*/) {
 #pragma omp for
   for (int64_t row = 0; row < weights.rows; ++row) {
     const auto scores = absl::MakeSpan(weights[row], weights.columns);
-    for (int32_t cell = 0; cell < weights.columns; ++cell) {
-      if (!view.HasKeys(cell)) scores[cell] = -INFINITY;
-    }
     MarkTop(scores, view.work.selection.top_k, view.Marks(row));
 
     float max = -INFINITY;
     for (float& score : scores) {
-      if (score != -INFINITY) score = logits.Reshape(score);
+      score = logits.Reshape(score);
       max = std::max(max, score);
     }
     float sum = 0;
     for (float& score : scores) {
-      score = score == -INFINITY ? 0 : std::exp((score - max) * logits.factor);
+      score = std::exp((score - max) * logits.factor);
       sum += score;
     }
-    for (float& score : scores) score = sum == 0 ? 0 : score / sum;
+    for (float& score : scores) score /= sum;
   }
 }
 

@@ -138,7 +138,7 @@ struct MeansView {
                            : work.selection.QueryCells(sequence);
   }
 
-  // A mean is over the slots that are filled, but kOut goes whole to all of a cell's tokens.
+  // A mean is over the filled slots, one or more, but kOut goes whole to all of a cell's tokens.
   ATTND_HOST_DEVICE CellRows RowsOf(Array array, int32_t head, int32_t cell) const {
     const bool keys = OverKeys(array);
     const bool is_mean = KindOf(array) != Array::kOut;
@@ -153,12 +153,7 @@ struct MeansView {
     return {.offset = (int64_t{token} * HeadsOf(array) + head) * row_bytes,
             .stride = HeadsOf(array) * row_bytes,
             .count = count,
-            .divisor = static_cast<float>(is_mean ? std::max(count, 1) : 1)};
-  }
-
-  // A cell that holds no key is neither picked nor weighed.
-  ATTND_HOST_DEVICE bool HasKeys(int32_t cell) const {
-    return work.pattern.map.cell_sizes == nullptr || work.pattern.map.cell_sizes[cell] > 0;
+            .divisor = static_cast<float>(is_mean ? count : 1)};
   }
 
   // The row of the map that goes with a row of kWeights.

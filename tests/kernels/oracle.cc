@@ -130,7 +130,6 @@ struct Head {
 
   // The mean of some queries, times the mean of some keys.
   double MeanScore(const Keys& rows, const Keys& columns) const {
-    if (columns.empty()) return -INFINITY;
     std::vector<double> query(g.key_dim);
     std::vector<double> key(g.key_dim);
     for (const int i : rows) AddScaled(1.0 / rows.size(), Q(i), g.key_dim, query.data());
@@ -319,7 +318,6 @@ void AddCoarse(const Attention& a, SequenceLengths first, SequenceLengths own, R
   for (int b = 0; b * size < own.keys; ++b) {
     keys.tokens.push_back(Filled(b, size, own.keys, a.call.block_sizes));
   }
-  std::erase(keys.tokens, Keys{});
 
   const auto gate = [&](int64_t i) { return a.gate.empty() ? 1 : a.gate[i]; };
   const auto pool = [](const Blocks& blocks, int64_t width, auto element) {
@@ -337,10 +335,13 @@ void AddCoarse(const Attention& a, SequenceLengths first, SequenceLengths own, R
   const int64_t out_width = g.query_heads * g.value_dim;
   const SequenceLengths lengths{static_cast<int32_t>(queries.tokens.size()),
                                 static_cast<int32_t>(keys.tokens.size())};
-  Attention means{.call = {.op = {Dense{}, a.call.op.scale}, .geometry = g, .sequences = {lengths}},
-                  .q = pool(queries, q_width, [&](int64_t i) { return a.q[i]; }),
-                  .k = pool(keys, k_width, [&](int64_t i) { return a.k[i]; }),
-                  .v = pool(keys, v_width, [&](int64_t i) { return a.v[i]; })};
+  Attention means;
+  means.call.op.scale = a.call.op.scale;
+  means.call.geometry = g;
+  means.call.sequences = {lengths};
+  means.q = pool(queries, q_width, [&](int64_t i) { return a.q[i]; });
+  means.k = pool(keys, k_width, [&](int64_t i) { return a.k[i]; });
+  means.v = pool(keys, v_width, [&](int64_t i) { return a.v[i]; });
   if (!a.d_out.empty()) {
     means.d_out = pool(outputs, out_width, [&](int64_t i) { return a.d_out[i] * gate(i); });
   }

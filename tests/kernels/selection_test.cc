@@ -55,8 +55,8 @@ TEST_P(VideoSparseTest, MoreBlocksThanRegistersHold) {
 
 TEST_P(VideoSparseTest, NanInUnusedSlotsReachesNothing) {
   Attention a = Gated(RandomAttention({VideoSparse{3}}, Heads(2, 2, 64), {{150, 350}, {150, 350}}));
-  a.call.block_sizes = {64, 17, 0, 1, 48, 64};
-  a.call.query_block_sizes = {5, 0, 64};
+  a.call.block_sizes = {64, 17, 63, 1, 48, 64};
+  a.call.query_block_sizes = {5, 1, 64};
   for (int token = 0; token < 700; ++token) {
     if (token % 350 % 64 < a.call.block_sizes[token % 350 / 64]) continue;
     std::fill_n(&a.k[token * 128], 128, NAN);

@@ -168,25 +168,17 @@ __global__ void __launch_bounds__(kThreads, 3) WeighKernel(const __grid_constant
        row += gridDim.x * kWarps) {
     float* scores = weights[row];
     uint8_t* marks = view.Marks(row);
-    for_each_cell([&](int cell) {
-      if (!view.HasKeys(cell)) scores[cell] = -INFINITY;
-    });
     WarpTop<1024>(scores, weights.columns, work.selection.top_k,
                   [&](int cell, bool taken) { marks[cell] = taken; });
 
-    const auto logit = [&](int cell) {
-      return scores[cell] == -INFINITY ? -INFINITY : scores[cell] * work.logits.inner;
-    };
+    const auto logit = [&](int cell) { return __fmul_rn(scores[cell], work.logits.inner); };
     float max = -INFINITY;
     for_each_cell([&](int cell) { max = fmaxf(max, logit(cell)); });
     max = ptx::MaxAcross(max);
-    const auto weight = [&](int cell) {
-      return logit(cell) == -INFINITY ? 0 : expf(__fsub_rn(logit(cell), max) * work.logits.factor);
-    };
+    const auto weight = [&](int cell) { return expf((logit(cell) - max) * work.logits.factor); };
     float sum = 0;
     for_each_cell([&](int cell) { sum += weight(cell); });
-    sum = ptx::SumAcross(sum);
-    const float share = sum == 0 ? 0 : 1 / sum;
+    const float share = 1 / ptx::SumAcross(sum);
     for_each_cell([&](int cell) { scores[cell] = weight(cell) * share; });
   }
 }
