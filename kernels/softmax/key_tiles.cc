@@ -63,9 +63,15 @@ void KeyTiles::Reach(BlockRun BlockRuns::*which) {
   std::transform(seen_by_.begin(), seen_by_.end(), reach.begin(), seen_by_.begin(), Hull);
 }
 
+// Under a causal mask the first keys have the longest tiles. Listed policies tend to have theirs at
+// both ends: sinks, and the latest frames or the text.
+int32_t KeyTiles::InTurn(int32_t turn) const {
+  if (!work_.pattern.listed()) return turn;
+  return turn % 2 == 0 ? turn / 2 : static_cast<int32_t>(seen_by_.size()) - 1 - turn / 2;
+}
+
 // Goes through the heads a few at a time, so that their queries and sums stay in L2. Within those
-// the first keys come first: under a causal mask theirs are the longest tiles, and it takes a wave
-// and a half for the shorter ones to even them out.
+// the longest tiles come first, and it takes a wave and a half for the others to even them out.
 void KeyTiles::Append(int32_t sequence, int64_t list_offset, std::vector<Slice>& slices,
                       std::vector<KeyTile>& tiles) const {
   KeyTile tile{.sequence = sequence,
@@ -80,15 +86,14 @@ void KeyTiles::Append(int32_t sequence, int64_t list_offset, std::vector<Slice>&
   const auto rounds = static_cast<int32_t>(std::clamp<int64_t>(
       std::ssize(seen_by_) * g.kv_heads / (work_.tiling.workers * 3 / 2), 1, g.kv_heads));
   for (int32_t round = 0; round < rounds; ++round) {
-    tile.first_block = 0;
-    for (const BlockRun seen_by : seen_by_) {
-      tile.slices = seen_by;
+    for (int32_t turn = 0; turn < std::ssize(seen_by_); ++turn) {
+      tile.first_block = InTurn(turn) * work_.tiling.key_blocks;
+      tile.slices = seen_by_[InTurn(turn)];
       for (tile.kv_head = g.kv_heads * round / rounds;
            tile.kv_head < g.kv_heads * (round + 1) / rounds; ++tile.kv_head) {
         tiles.push_back(tile);
-        tile.list_offset += word_bytes * (1 + seen_by.size());
+        tile.list_offset += word_bytes * (1 + tile.slices.size());
       }
-      tile.first_block += work_.tiling.key_blocks;
     }
   }
 }

@@ -27,6 +27,7 @@ class KeyTiles {
 
  private:
   void Reach(BlockRun BlockRuns::*which);
+  int32_t InTurn(int32_t turn) const;
 
   const Work& work_;
   std::vector<BlockRuns> runs_;    // For each slice, the blocks that it may see.

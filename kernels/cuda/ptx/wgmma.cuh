@@ -59,8 +59,15 @@ __device__ void WaitCommitted() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
 }
 
-// Four 8 x 8 matrices of packed pairs, transposed, to shared memory. Lane 8 i + r gives the address
-// for column r of matrix i.
+// Four 8 x 8 matrices of packed pairs, to shared memory. Lane 8 i + r gives the address for row r
+// of matrix i.
+__device__ inline void StoreMatrices(uint32_t address, const uint32_t* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+// The same, with each matrix transposed.
 __device__ inline void StoreMatricesTransposed(uint32_t address, const uint32_t* from) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

@@ -6,8 +6,8 @@
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
-#include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/hopper/backward_shared.cuh"
+#include "kernels/cuda/softmax/online_softmax.cuh"
 
 namespace attnd::cuda::hopper::backward {
 
@@ -30,9 +30,11 @@ class Consumer {
  private:
   using Scores = float[kBlockScores];
   using Packed = uint32_t[kBlockScores / 2];
+  using Statistic = float[kBlockScores / 2];  // Of each of this thread's queries.
   using Sums = float[kDim / 2];
   using Panels = Panel[kDim / kPanelDims];
   static constexpr int kDepth = 16;  // Elements that one product sums over.
+  static constexpr int kVectors = kPanelRowBytes / sizeof(uint4);
   static constexpr int kWarpRows = 16;
   static constexpr uint32_t kAllScores = ~0U;
 
@@ -69,7 +71,6 @@ class Consumer {
 
   // A weight of zero does not stop a NaN.
   __device__ void ZeroHoles(softmax::KeyMask filled, Panels& first, Panels& second) const {
-    constexpr int kVectors = kPanelRowBytes / sizeof(uint4);
 #pragma unroll 1
     for (int i = threadIdx.x % ptx::kWarpgroupThreads; i < kPageTokens * kVectors;
          i += ptx::kWarpgroupThreads) {
@@ -115,17 +116,19 @@ class Consumer {
     Scores d_weights;
     Packed weights;
     Packed d_scores;
+    Statistic lse;
     ptx::BeginProducts();
     Score(shared_.k[block_], stage().in.q, scores);
     Score(shared_.v[block_], stage().in.d_out, d_weights);
+    Read(shared_.statistics[at_.slot].lse, lse);
 
     ptx::WaitCommitted<1>();
     ptx::Pin(scores);
     if (__any_sync(ptx::kAllLanes, mask != kAllScores) || work_.forward.logits.reshaped)
         [[unlikely]] {
-      WeighAtEdge(mask, scores, weights);
+      WeighAtEdge(mask, lse, scores, weights);
     } else {
-      Weigh(scores, weights);
+      Weigh(lse, scores, weights);
     }
     AddRows(weights, stage().in.d_out, d_v_);
 
@@ -168,37 +171,42 @@ class Consumer {
     ptx::CommitProducts();
   }
 
-  // The statistic of the query that has score i.
-  __device__ static float OfQuery(const float (&statistic)[softmax::kSliceRows], int i) {
-    const float2 pair = *reinterpret_cast<const float2*>(&statistic[i / 4 * 8 + Column()]);
-    return i % 2 == 0 ? pair.x : pair.y;
+  __device__ static constexpr int QueryOf(int score) { return score / 4 * 2 + score % 2; }
+
+  __device__ static void Read(const float (&of_slice)[softmax::kSliceRows], Statistic& own) {
+#pragma unroll
+    for (int i = 0; i < kBlockScores / 2; i += 2) {
+      const float2 pair = *reinterpret_cast<const float2*>(&of_slice[4 * i + Column()]);
+      own[i] = pair.x;
+      own[i + 1] = pair.y;
+    }
   }
 
   // No weight is over 1, but the rounding of a huge lse could make one overflow.
-  __device__ float WeightOf(float score, int i) const {
+  __device__ float WeightOf(float score, float lse) const {
     const float slope = work_.forward.logits.factor * softmax::kLog2E;
-    return __saturatef(
-        ptx::Exp2(fmaf(score, slope, -OfQuery(shared_.statistics[at_.slot].lse, i))));
+    return __saturatef(ptx::Exp2(fmaf(score, slope, -lse)));
   }
 
   // Turns scores into weights, and packs those.
-  __device__ void Weigh(Scores& scores, Packed& weights) const {
+  __device__ void Weigh(const Statistic& lse, Scores& scores, Packed& weights) const {
 #pragma unroll
     for (int i = 0; i < kBlockScores; ++i) {
-      scores[i] = WeightOf(scores[i], i);
+      scores[i] = WeightOf(scores[i], lse[QueryOf(i)]);
       if (i % 2 == 1) weights[i / 2] = PackPair<T>(scores[i - 1], scores[i]);
     }
   }
 
   // The same with a mask or a softcap, whose slope goes into the weights that are not packed.
-  __device__ void WeighAtEdge(uint32_t mask, Scores& scores, Packed& weights) const {
+  __device__ void WeighAtEdge(uint32_t mask, const Statistic& lse, Scores& scores,
+                              Packed& weights) const {
     const softmax::Logits& logits = work_.forward.logits;
     if (logits.reshaped) Reshape(logits, scores);
     const float bend = logits.capped ? -1 : 0;
     float pair[2];
 #pragma unroll
     for (int i = 0; i < kBlockScores; ++i) {
-      pair[i % 2] = WeightOf((mask >> i & 1) != 0 ? scores[i] : -INFINITY, i);
+      pair[i % 2] = WeightOf((mask >> i & 1) != 0 ? scores[i] : -INFINITY, lse[QueryOf(i)]);
       scores[i] = pair[i % 2] * fmaf(bend * scores[i], scores[i], 1);
       if (i % 2 == 1) weights[i / 2] = PackPair<T>(pair[0], pair[1]);
     }
@@ -206,9 +214,9 @@ class Consumer {
 
   __device__ void Differentiate(const Scores& weights, const Scores& d_weights,
                                 Packed& d_scores) const {
-    const auto at = [&](int i) {
-      return weights[i] * (d_weights[i] - OfQuery(shared_.statistics[at_.slot].delta, i));
-    };
+    Statistic delta;
+    Read(shared_.statistics[at_.slot].delta, delta);
+    const auto at = [&](int i) { return weights[i] * (d_weights[i] - delta[QueryOf(i)]); };
 #pragma unroll
     for (int i = 0; i < kBlockScores; i += 2) d_scores[i / 2] = PackPair<T>(at(i), at(i + 1));
   }
@@ -264,13 +272,40 @@ class Consumer {
   }
 
   __device__ void Finish(const Job& job) const {
+    const int key = (job.tile.first_block + block_) * kPageTokens + kWarpRows * Warp();
+    const int64_t offset = work_.KeyIndex(job.sequence, job.tile.kv_head, key) * kDim * sizeof(T);
+    Write(d_v_, 1, job.sequence.keys - key, work_.gradients.d_v + offset);
+    Write(d_k_, work_.scale(), job.sequence.keys - key, work_.gradients.d_k + offset);
+  }
+
+  // Writes the first `count` of this warp's rows, a panel at a time.
+  __device__ void Write(const Sums& sums, float scale, int count, std::byte* to) const {
+    const int lane = ptx::LaneIndex();
+    const int stride = work_.forward.geometry.kv_heads * kDim * sizeof(T);
+    const auto vector = [&](int row, int index) -> uint4& {
+      return shared_.outgoing[block_].rows[kWarpRows * Warp() + row][index ^ row % 8];
+    };
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int key = (job.tile.first_block + block_) * kPageTokens + Row() + 8 * row;
-      const bool real = key < job.sequence.keys;
-      const int64_t offset = work_.KeyIndex(job.sequence, job.tile.kv_head, key) * kDim;
-      WriteRow(reinterpret_cast<T*>(work_.gradients.d_k) + offset, real, d_k_, row, work_.scale());
-      WriteRow(reinterpret_cast<T*>(work_.gradients.d_v) + offset, real, d_v_, row, 1);
+    for (int panel = 0; panel < kDim / kPanelDims; ++panel) {
+      Packed pairs;
+      const float* own = &sums[panel * kBlockScores];
+#pragma unroll
+      for (int i = 0; i < kBlockScores; i += 2) {
+        pairs[i / 2] = PackPair<T>(own[i] * scale, own[i + 1] * scale);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kVectors; i += 2) {
+        ptx::StoreMatrices(ptx::SharedAddress(&vector(lane % 16, i + lane / 16)), &pairs[2 * i]);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int first = 0; first < kWarpRows; first += ptx::kWarpThreads / kVectors) {
+        const int row = first + lane / kVectors;
+        const uint4 value = vector(row, lane % kVectors);
+        auto* line = reinterpret_cast<uint4*>(to + (row * stride + panel * kPanelRowBytes));
+        if (row < count) __stcs(line + lane % kVectors, value);
+      }
     }
   }
 

@@ -59,6 +59,7 @@ struct Shared {
   Panel k[kBlocks][kPanels];
   Panel v[kBlocks][kPanels];
   Stage<kDim> stages[kStages];
+  Panel outgoing[kBlocks];  // dK and dV pass through here, to leave in whole lines.
   softmax::Statistics statistics[kStages];
   Step steps[kStages];
   JobQueue<Job> jobs;
