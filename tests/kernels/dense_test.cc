@@ -105,7 +105,13 @@ TEST_P(DenseTest, ExtremeLogits) {
     Attention a = RandomAttention(Causal(), Heads(1, 1, 64), kSplit);
     std::fill(a.q.begin(), a.q.end(), q);
     std::fill(a.k.begin(), a.k.end(), k);
-    a.d_out.clear();  // At this size an lse in fp32 no longer tells the weights.
+    // At this size an lse in fp32 no longer tells the weights, but none may overflow.
+    const Gradients got = RunBackward(backend(), a).gradients;
+    for (const std::vector<float>& gradient : {got.d_q, got.d_k, got.d_v}) {
+      EXPECT_TRUE(
+          std::all_of(gradient.begin(), gradient.end(), [](float x) { return std::isfinite(x); }));
+    }
+    a.d_out.clear();
     ExpectCorrect(a);
   }
 }

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <cmath>
 
 #include "tests/kernels/fixture.h"
+#include "tests/kernels/run.h"
 #include "tests/kernels/shapes.h"
 
 namespace attnd::kernel_test {
@@ -55,6 +57,18 @@ TEST_P(HierarchicalTest, RollingWindows) {
     ExpectCorrect(RandomAttention({op}, Heads(2, 1, 64), {{256, 2048}, {128, 640}}));
     ExpectCorrect(RandomAttention({op}, Heads(2, 1, 64), {{100, 2021}}));
   }
+}
+
+TEST_P(HierarchicalTest, KeysOutsideTheWindowAreNotReadAndGetZeros) {
+  Hierarchical op = kFrames;
+  op.window = {512, 128};
+  Attention a = RandomAttention({op}, Heads(2, 1, 64), {{128, 1280}});
+  std::fill_n(&a.k[128 * 64], 640 * 64, NAN);
+  std::fill_n(&a.v[128 * 64], 640 * 64, NAN);
+  ExpectCorrect(a);
+  const Gradients got = RunBackward(backend(), a).gradients;
+  EXPECT_EQ(std::count(&got.d_k[128 * 64], &got.d_k[768 * 64], 0.F), 640 * 64);
+  EXPECT_EQ(std::count(&got.d_v[128 * 64], &got.d_v[768 * 64], 0.F), 640 * 64);
 }
 
 TEST_P(HierarchicalTest, TiesGoToTheEarlierBlock) {

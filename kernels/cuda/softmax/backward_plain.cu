@@ -129,8 +129,9 @@ class PlainKeys {
       const int key = threadIdx.x / kSliceRows * kKeysPerThread + j;
       const bool seen = (visible >> key & 1) != 0;
       const float score = logits.Reshape(products[j]);
+      // No weight is over 1, but the rounding of a huge lse could make one overflow.
       const float weight =
-          exp2f(__fmul_rn(score * logits.factor, softmax::kLog2E) - statistics.lse[row]);
+          exp2f(fminf(fmaf(score, logits.factor * softmax::kLog2E, -statistics.lse[row]), 0));
       const float slope = logits.capped ? 1 - score * score : 1;
       shared_.weights[row][key] = seen ? weight : 0;
       shared_.d_scores[row][key] =
