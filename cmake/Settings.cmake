@@ -39,4 +39,14 @@ function(attnd_unity)
   set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ${ATTND_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
+# UndefinedBehaviorSanitizer doubles the time to compile. This spares targets that are mostly
+# others' code, such as generated messages, and leaves them AddressSanitizer.
+function(attnd_sanitize_lightly)
+  if(ATTND_SANITIZE)
+    foreach(target IN LISTS ARGN)
+      target_compile_options(${target} PRIVATE -O0 -fno-sanitize=undefined)
+    endforeach()
+  endif()
+endfunction()
+
 include("${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake")

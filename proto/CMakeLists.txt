@@ -21,6 +21,7 @@ add_library(attnd_proto ${generated})
 add_library(attnd::proto ALIAS attnd_proto)
 target_include_directories(attnd_proto SYSTEM PUBLIC "${generated_dir}")
 target_link_libraries(attnd_proto PUBLIC protobuf::libprotobuf)
+attnd_sanitize_lightly(attnd_proto)
 
 add_library(attnd_wire wire/codec.cc wire/kinds.cc wire/status.cc wire/tensor.cc wire/transport.cc)
 add_library(attnd::wire ALIAS attnd_wire)

@@ -23,3 +23,4 @@ add_executable(attnd main.cc)
 target_link_libraries(attnd PRIVATE attnd::server CLI11::CLI11)
 
 attnd_unity(attnd_state attnd_engine attnd_server)
+attnd_sanitize_lightly(attnd)

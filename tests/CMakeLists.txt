@@ -9,6 +9,11 @@ function(attnd_add_test name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 endfunction()
 
+# The libraries are what UndefinedBehaviorSanitizer is for, and it doubles the time to compile.
+if(ATTND_SANITIZE)
+  add_compile_options(-fno-sanitize=undefined)
+endif()
+
 add_subdirectory(kernels)
 
 # Optimising these tests' own code would take longer than running it.

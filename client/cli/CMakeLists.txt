@@ -7,6 +7,7 @@ add_executable(attnctl main.cc)
 target_link_libraries(attnctl PRIVATE attnd::cli CLI11::CLI11)
 
 attnd_unity(attnd_cli)
+attnd_sanitize_lightly(attnctl)
 # Parsing flags and JSON is slow to optimise, and quick enough without.
 target_compile_options(attnd_cli PRIVATE -O0)
 target_compile_options(attnctl PRIVATE -O0)

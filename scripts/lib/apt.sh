@@ -8,6 +8,8 @@ BUILD_PACKAGES=(
   libabsl-dev libcivetweb-dev libcli11-dev libgrpc++-dev libhwy-dev libprotobuf-dev libspdlog-dev
   nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
 )
+# shellcheck disable=SC2034
+TEST_PACKAGES=(libgmock-dev libgtest-dev patchelf)
 
 # Installs those of the named packages that are missing.
 apt_install() {

@@ -1,9 +1,9 @@
 # shellcheck shell=bash
 # The virtual environment: .venv, or $ATTND_VENV.
 
-# Activates it, with the package and the named extra installed.
+# Activates it, with the package and the named extras, such as test,lint, installed.
 install_python() {
-  local extra=$1 venv=${ATTND_VENV:-$PWD/.venv} python
+  local extras=$1 venv=${ATTND_VENV:-$PWD/.venv} python
   if [[ ! -x $venv/bin/pip ]]; then
     for python in python3 /usr/bin/python3 ''; do
       [[ $python ]] || die "the Python package needs Python 3.11 or newer, with venv."
@@ -14,11 +14,14 @@ install_python() {
   export PATH=$venv/bin:$PATH
 
   # Installing generates the stubs, so do it again whenever they would change, or are gone.
-  local stamp=$venv/.attnd-$extra inputs
+  local extra inputs stale=
   inputs=$(sha256sum "$PWD/pyproject.toml" client/python/build_stubs.py proto/attnd/v1/*.proto)
-  if [[ $(cat "$stamp" 2>/dev/null) != "$inputs" || ! -f client/python/attnd/v1/tensor_pb2.py ]]; then
-    say "Installing the Python package, with its extra '$extra', in $venv"
-    pip install --quiet --no-compile --editable ".[$extra]"
-    echo "$inputs" >"$stamp"
+  for extra in ${extras//,/ }; do
+    [[ $(cat "$venv/.attnd-$extra" 2>/dev/null) == "$inputs" ]] || stale=yes
+  done
+  if [[ $stale || ! -f client/python/attnd/v1/tensor_pb2.py ]]; then
+    say "Installing the Python package, with '$extras', in $venv"
+    pip install --quiet --no-compile --editable ".[$extras]"
+    for extra in ${extras//,/ }; do echo "$inputs" >"$venv/.attnd-$extra"; done
   fi
 }
