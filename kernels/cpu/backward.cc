@@ -67,9 +67,9 @@ void Finish(const BackwardWork& work, int32_t slice, int32_t head) {
   }
 }
 
-class TileRunner {
+class KeyTileRunner {
  public:
-  TileRunner(const BackwardWork& work, Locks& locks)
+  KeyTileRunner(const BackwardWork& work, Locks& locks)
       : work_(work),
         g_(work.forward.geometry),
         locks_(locks),
@@ -326,7 +326,7 @@ void Backward(const BackwardWork& work) {
   Locks locks;
 #pragma omp parallel
   {
-    TileRunner runner(work, locks);
+    KeyTileRunner runner(work, locks);
 #pragma omp for collapse(2)
     for (int32_t slice = 0; slice < work.slice_count; ++slice) {
       for (int32_t head = 0; head < heads; ++head) Prepare(work, slice, head);

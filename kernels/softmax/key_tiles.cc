@@ -11,7 +11,7 @@ int32_t TilesInHead(const Work& work, const Sequence& sequence) {
   return CeilDiv(sequence.key_blocks(), work.tiling.key_blocks);
 }
 
-BlockRun Hull(BlockRun a, BlockRun b) {
+BlockRun Covering(BlockRun a, BlockRun b) {
   if (b.size() <= 0) return a;
   if (a.size() <= 0) return b;
   return {std::min(a.start, b.start), std::max(a.end, b.end)};
@@ -60,7 +60,7 @@ void KeyTiles::Reach(BlockRun BlockRuns::*which) {
     reach[next].end = std::max(reach[next].end, reach[next - 1].end);
     reach[back - 1].start = std::min(reach[back - 1].start, reach[back].start);
   }
-  std::transform(seen_by_.begin(), seen_by_.end(), reach.begin(), seen_by_.begin(), Hull);
+  std::transform(seen_by_.begin(), seen_by_.end(), reach.begin(), seen_by_.begin(), Covering);
 }
 
 // Under a causal mask the first keys have the longest tiles. Listed policies tend to have theirs at

@@ -17,14 +17,14 @@ using ::testing::HasSubstr;
 
 class ContractTest : public BackendTest {};
 
-const Hierarchical kFrames{.keep_ratio = 0.3, .frame_tokens = 128, .keep_frames = 3};
+const Hierarchical kFewFrames{.keep_ratio = 0.3, .frame_tokens = 128, .keep_frames = 3};
 
 TEST_P(ContractTest, ASequenceHasTheSameBitsInAnyBatch) {
   for (Attention batch :
        {RandomAttention(Causal(), Heads(4, 1),
                         {{1, 9000}, {1, 70}, {150, 2600}, {5, 900}, {17, 17}}),
         RandomAttention(Causal(), Heads(3, 1, 40, DType::kFloat32), {{1, 2000}, {30, 99}, {1, 5}}),
-        RandomAttention({kFrames}, Heads(2, 2), {{128, 3840}, {128, 128}, {256, 1024}})}) {
+        RandomAttention({kFewFrames}, Heads(2, 2), {{128, 3840}, {128, 128}, {256, 1024}})}) {
     // Huge scores in one sequence send a whole warp down another branch.
     const Geometry& g = batch.call.geometry;
     const int64_t token = g.query_heads * g.key_dim;
@@ -123,7 +123,7 @@ TEST_P(ContractTest, MoreThanTwoBillionElements) {
 }
 
 TEST_P(ContractTest, SinkKeysReplaceTheStoredOnes) {
-  Hierarchical frames = kFrames;
+  Hierarchical frames = kFewFrames;
   frames.window = {640, 128};
   for (const Operator& op : {Causal({200, 70}), Operator{frames}}) {
     const Attention old = RandomAttention(op, Heads(2, 2, 64), {{128, 1280}, {256, 256}});
@@ -141,7 +141,7 @@ TEST_P(ContractTest, ABatchTooBigForScratchMemoryRunsInPieces) {
   const auto small = Open(200 << 10);
   ASSERT_TRUE(small.ok()) << small.status();
   const Attention a =
-      RandomAttention({kFrames}, Heads(2, 2, 64), std::vector(40, SequenceLengths{128, 1024}));
+      RandomAttention({kFewFrames}, Heads(2, 2, 64), std::vector(40, SequenceLengths{128, 1024}));
   const Result got = RunBackward(**small, a);
   const Result want = RunBackward(backend(), a);
   EXPECT_TRUE(HasSameBits(got, want));

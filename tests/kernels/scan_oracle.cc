@@ -24,10 +24,10 @@ Vector Product(Vector a, const Vector& b) {
 }
 
 // One value head of one sequence. The columns of its state are independent, and go one at a time.
-class Head {
+class ScannedHead {
  public:
-  Head(const Scan& scan, int64_t sequence, int64_t first_token, int32_t head,
-       std::map<std::string, Vector>& results)
+  ScannedHead(const Scan& scan, int64_t sequence, int64_t first_token, int32_t head,
+              std::map<std::string, Vector>& results)
       : scan_(scan),
         g_(scan.geometry),
         delta_(std::get_if<DeltaRule>(&scan.op.kind)),
@@ -211,7 +211,7 @@ Tensors Oracle(const Scan& scan) {
   int64_t first_token = 0;
   for (int64_t sequence = 0; sequence < std::ssize(scan.lengths); ++sequence) {
     for (int32_t head = 0; head < scan.geometry.value_heads; ++head) {
-      Head(scan, sequence, first_token, head, exact).Run();
+      ScannedHead(scan, sequence, first_token, head, exact).Run();
     }
     first_token += scan.lengths[sequence];
   }

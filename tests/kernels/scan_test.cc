@@ -45,7 +45,7 @@ std::vector<Scan> EveryRule(ScanGeometry geometry, const std::vector<int32_t>& l
 }
 
 // Those, for a tuned kernel and for a plain one.
-std::vector<Scan> EveryKernel(const std::vector<int32_t>& lengths) {
+std::vector<Scan> EveryScanKernel(const std::vector<int32_t>& lengths) {
   std::vector<Scan> scans = EveryRule(Sizes(1, 2, 64, 64), lengths);
   for (Scan& scan : EveryRule(Sizes(1, 2, 20, 9, Gate::kNone, kF32), lengths)) {
     scans.push_back(std::move(scan));
@@ -133,7 +133,7 @@ TEST_P(ScanTest, Scale) {
 }
 
 TEST_P(ScanTest, NoTokensAtAll) {
-  for (const Scan& scan : EveryKernel({0, 0})) {
+  for (const Scan& scan : EveryScanKernel({0, 0})) {
     const Tensors got = RunScan(backend(), scan);
     EXPECT_TRUE(HasSameBits(got, {{"state", scan.inputs.at("initial_state")},
                                   {"d_initial_state", scan.inputs.at("d_state")}}));
@@ -143,7 +143,7 @@ TEST_P(ScanTest, NoTokensAtAll) {
 }
 
 TEST_P(ScanTest, AFirstStepStartsFromZeroWhateverItsSlotHeld) {
-  for (Scan scan : EveryKernel({1, 1, 5, 5})) {
+  for (Scan scan : EveryScanKernel({1, 1, 5, 5})) {
     scan.FillToken("initial_state", 0, 0);
     scan.FillToken("initial_state", 3, 0);
     ExpectCorrect(scan);
@@ -186,7 +186,7 @@ TEST_P(ScanTest, SteepDecayIsCorrectAndHasFiniteGradients) {
 }
 
 TEST_P(ScanTest, AGateOfMinusInfinityResetsTheState) {
-  for (Scan scan : EveryKernel({200, 1})) {
+  for (Scan scan : EveryScanKernel({200, 1})) {
     if (scan.geometry.gate == Gate::kNone) continue;
     for (const int32_t token : {63, 90, 91, 128, 200}) scan.FillToken("g", token, -INFINITY);
     scan.inputs["g"][150 * scan.Width("g")] = -INFINITY;
@@ -195,7 +195,7 @@ TEST_P(ScanTest, AGateOfMinusInfinityResetsTheState) {
 }
 
 TEST_P(ScanTest, ZeroKeysAndQueries) {
-  for (Scan scan : EveryKernel({70, 1})) {
+  for (Scan scan : EveryScanKernel({70, 1})) {
     for (const int32_t token : {5, 70}) scan.FillToken("k", token, 0);
     scan.FillToken("q", 9, 0);
     ExpectCorrect(ForwardOnly(scan));
@@ -238,7 +238,7 @@ TEST_P(ScanTest, AnyChunkingEqualsOneCall) {
   constexpr int32_t kTokens = 300;
   constexpr int32_t kSteps[] = {0, 1, 1, 1, 2, 27, 64, 65, 130};
   std::mt19937 random(4);
-  for (const Scan& whole : EveryKernel({kTokens})) {
+  for (const Scan& whole : EveryScanKernel({kTokens})) {
     Tensors joined = {{"state", whole.inputs.at("initial_state")}};
     for (int32_t done = 0; done < kTokens;) {
       const int32_t count = std::min(kSteps[random() % std::size(kSteps)], kTokens - done);
@@ -254,7 +254,7 @@ TEST_P(ScanTest, AnyChunkingEqualsOneCall) {
 }
 
 TEST_P(ScanTest, ASequenceHasTheSameBitsInAnyBatch) {
-  for (const Scan& scan : EveryKernel({1, 70, 0, 5, 1, 130, 64})) {
+  for (const Scan& scan : EveryScanKernel({1, 70, 0, 5, 1, 130, 64})) {
     Scan batch = ForwardOnly(scan);
     // Not even NaN reaches a neighbour.
     constexpr size_t kSpoiled = 3;
@@ -274,7 +274,7 @@ TEST_P(ScanTest, ASequenceHasTheSameBitsInAnyBatch) {
 }
 
 TEST_P(ScanTest, WhatIsAskedForAndWhereStatesLieChangeNoBits) {
-  for (const Scan& scan : EveryKernel({70, 1, 0})) {
+  for (const Scan& scan : EveryScanKernel({70, 1, 0})) {
     SCOPED_TRACE(scan.Describe());
     const Scan forward = ForwardOnly(scan);
     const Tensors all = RunScan(backend(), forward);

@@ -74,7 +74,7 @@ absl::Status SoftmaxRunner::LaunchBackward(const softmax::BackwardProblem& probl
     } else if (path == CodePath::kPortable) {
       queue.Add(std::bind_front(BackwardPortable, work));
     } else {
-      queue.Add(std::bind_front(BackwardPlain, work));
+      queue.Add([work](Chain& chain) { return BackwardPlain(work, chain); });
     }
   }
   queue.Add(std::bind_front(FinishBackward, work));
