@@ -4,6 +4,7 @@
 //
 // --once runs each row a single time and prints nothing, for a profiler. --cpu runs on the CPU, and
 // prints processor time summed over threads, which other programs on the machine disturb less.
+// With "-portable" in its name, as in dense-portable-backward, any row takes the portable path.
 
 #include <algorithm>
 #include <cstdio>
@@ -11,6 +12,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "bench/device.h"
 #include "bench/rows.h"
 #include "bench/scan_rows.h"
@@ -19,6 +22,8 @@
 
 namespace attnd::bench {
 namespace {
+
+constexpr const char* kPortable = "-portable";
 
 // The median of a few runs, after one that touches the memory.
 absl::StatusOr<double> ProcessorSeconds(const Run& run) {
@@ -51,13 +56,19 @@ absl::Status Main(std::vector<std::string> names) {
   for (Row& row : ScanRows()) all.push_back(std::move(row));
   std::vector<Row> rows = names.empty() ? all : std::vector<Row>();
   for (const std::string& name : names) {
+    const std::string work = absl::StrReplaceAll(name, {{kPortable, ""}});
     const auto row =
-        std::find_if(all.begin(), all.end(), [&](const Row& each) { return each.name == name; });
+        std::find_if(all.begin(), all.end(), [&](const Row& each) { return each.name == work; });
     if (row == all.end()) return Refuse("There is no row \"", name, "\"; see bench/rows.cc.");
-    rows.push_back(*row);
+    rows.push_back({name, row->prepare});
   }
-  ATTND_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, OpenBackend(cpu ? "cpu" : "cuda"));
-  for (const Row& row : rows) ATTND_RETURN_IF_ERROR(Measure(*backend, row, once));
+  for (const Row& row : rows) {
+    const CodePath path =
+        absl::StrContains(row.name, kPortable) ? CodePath::kPortable : CodePath::kBest;
+    ATTND_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend,
+                           OpenBackend(cpu ? "cpu" : "cuda", {.code_path = path}));
+    ATTND_RETURN_IF_ERROR(Measure(*backend, row, once));
+  }
   return absl::OkStatus();
 }
 

@@ -6,14 +6,13 @@
 namespace attnd::kernel_test {
 namespace {
 
-class FullSizeTest : public ::testing::Test {
+class FullSizeTest : public ::testing::TestWithParam<CodePath> {
  protected:
   void SetUp() override {
-    auto tuned = OpenBackend("cuda");
+    auto tuned = OpenBackend("cuda", {.code_path = GetParam()});
     if (absl::IsFailedPrecondition(tuned.status())) GTEST_SKIP() << tuned.status().message();
     ASSERT_TRUE(tuned.ok()) << tuned.status();
     tuned_ = *std::move(tuned);
-    if (tuned_->info().code_path == "plain") GTEST_SKIP() << "This GPU has no tuned kernels.";
     plain_ = OpenBackend("cuda", {.code_path = CodePath::kPlain}).value();
   }
 
@@ -43,7 +42,7 @@ class FullSizeTest : public ::testing::Test {
   std::unique_ptr<Backend> plain_;
 };
 
-TEST_F(FullSizeTest, WanChunk) {
+TEST_P(FullSizeTest, WanChunk) {
   Attention a = RandomAttention({Dense{}}, Heads(12, 12), {{4608, 32'256}});
   ExpectAgreement(a, RunForward);
   for (const int32_t block : {64, 128}) {
@@ -53,30 +52,30 @@ TEST_F(FullSizeTest, WanChunk) {
   }
 }
 
-TEST_F(FullSizeTest, CausalPrefill) {
+TEST_P(FullSizeTest, CausalPrefill) {
   ExpectAgreement(RandomAttention(Causal(), Heads(8, 2), {{8192, 8192}, {3000, 5000}}), Paged);
 }
 
-TEST_F(FullSizeTest, Decode) {
+TEST_P(FullSizeTest, Decode) {
   std::vector<SequenceLengths> sequences = {{1, 131'072}};
   for (int n = 0; n < 40; ++n) sequences.push_back({1 + n % 3, 700 + 61 * n});
   ExpectAgreement(RandomAttention(Causal(), Heads(8, 2), sequences), Paged);
 }
 
-TEST_F(FullSizeTest, BlockSparse) {
+TEST_P(FullSizeTest, BlockSparse) {
   Attention a = RandomAttention({BlockSparse{}}, Heads(2, 2), {{49'152, 49'152}});
   AddBlockMap(a, 1.0 / 12);
   ExpectAgreement(a, RunForward);
 }
 
-TEST_F(FullSizeTest, VideoSparse) {
+TEST_P(FullSizeTest, VideoSparse) {
   const Attention a = RandomAttention({VideoSparse{64}}, Heads(2, 1), {{49'152, 49'152}});
   ExpectAgreement(a, RunForward);
   ExpectGradientsToAgree(a);
 }
 
 // The running sums of five heads take two rounds.
-TEST_F(FullSizeTest, Moba) {
+TEST_P(FullSizeTest, Moba) {
   Attention a = RandomAttention({Moba{1040, 6}}, Heads(5, 1), {{29'120, 29'120}, {999, 3000}});
   ExpectAgreement(a, RunForward);
   a.call.op = {Moba{208}};
@@ -84,7 +83,7 @@ TEST_F(FullSizeTest, Moba) {
   ExpectGradientsToAgree(a);
 }
 
-TEST_F(FullSizeTest, WanChunkBackward) {
+TEST_P(FullSizeTest, WanChunkBackward) {
   Attention a = RandomAttention({Dense{}}, Heads(2, 2), {{4608, 32'256}});
   ExpectGradientsToAgree(a);
   for (const int32_t block : {64, 128}) {
@@ -94,16 +93,29 @@ TEST_F(FullSizeTest, WanChunkBackward) {
   }
 }
 
-TEST_F(FullSizeTest, CausalBackward) {
+TEST_P(FullSizeTest, CausalBackward) {
   ExpectGradientsToAgree(
       RandomAttention(Causal(), Heads(8, 4, 64, DType::kFloat16), {{8192, 8192}, {3000, 5000}}));
 }
 
-TEST_F(FullSizeTest, BlockSparseBackward) {
+TEST_P(FullSizeTest, BlockSparseBackward) {
   Attention a = RandomAttention({BlockSparse{}}, Heads(2, 1), {{49'152, 49'152}});
   AddBlockMap(a, 1.0 / 12);
   ExpectGradientsToAgree(a);
 }
+
+TEST_P(FullSizeTest, NarrowNeighborhoodsOfMoreThan65535Sequences) {
+  std::vector<SequenceLengths> sequences(66'000, {1, 2});
+  sequences.push_back({30'000, 30'000});
+  const Attention a = RandomAttention({Neighborhood{}}, Heads(2, 1, 64), sequences);
+  ExpectAgreement(a, RunForward);
+  ExpectGradientsToAgree(a);
+}
+
+INSTANTIATE_TEST_SUITE_P(, FullSizeTest, ::testing::Values(CodePath::kBest, CodePath::kPortable),
+                         [](const auto& info) {
+                           return info.param == CodePath::kBest ? "cuda" : "cuda_portable";
+                         });
 
 }  // namespace
 }  // namespace attnd::kernel_test

@@ -5,6 +5,8 @@
 #include <random>
 
 #include "tests/kernels/fixture.h"
+#include "tests/kernels/oracle.h"
+#include "tests/kernels/run.h"
 #include "tests/kernels/shapes.h"
 
 namespace attnd::kernel_test {
@@ -30,6 +32,35 @@ TEST_P(GridTest, OneAxis) {
           RandomAttention({op}, Heads(1, 1, 64), {{701, 701}, {70, 1000}, {1, 900}, {3, 3}}));
     }
   }
+}
+
+// A GPU has kernels for these, which take 16 to 64 tokens at a time, and the halo around them.
+TEST_P(GridTest, NarrowWindowsOnOneAxis) {
+  std::mt19937 random(7);
+  const auto up_to = [&](int32_t most) { return static_cast<int32_t>(random() % most) + 1; };
+  for (const int32_t dim : {64, 128, 256}) {
+    for (const int32_t size : {2, 11, 18, 37, 65}) {
+      for (const bool shift : {false, true}) {
+        const Neighborhood op{.size = {size}, .dilation = {up_to(3)}, .shift_borders = shift};
+        SCOPED_TRACE(absl::StrCat(dim, " ", size, " ", op.dilation[0], " ", shift));
+        const int32_t keys = 65 * op.dilation[0] + up_to(size);
+        ExpectCorrect(RandomAttention({op}, Heads(2, up_to(2), dim),
+                                      {{keys, keys}, {0, 9}, {up_to(40), 150}, {17, 17}, {1, 1}}));
+      }
+    }
+  }
+}
+
+TEST_P(GridTest, NanInANeighbourStaysOutOfTheHalo) {
+  Attention a = RandomAttention({Neighborhood{}}, Heads(1, 1, 64), {{9, 9}, {70, 70}, {9, 9}});
+  const Result want = ShareOf(Oracle(a), a, 1);
+  for (std::vector<float>* tensor : {&a.q, &a.k, &a.v, &a.d_out}) {
+    std::fill_n(tensor->begin(), 9 * 64, NAN);
+    std::fill_n(tensor->rbegin(), 9 * 64, NAN);
+  }
+  const Result got = ShareOf(RunBackward(backend(), a), a, 1);
+  EXPECT_TRUE(IsClose(got, want, DType::kBFloat16));
+  EXPECT_TRUE(IsClose(got.gradients, want.gradients, DType::kBFloat16));
 }
 
 TEST_P(GridTest, RandomGrids) {

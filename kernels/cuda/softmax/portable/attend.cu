@@ -42,7 +42,8 @@ struct Shared {
   // These would take up registers.
   softmax::Tile tile;
   softmax::Sequence sequence;
-  softmax::BlockRun visits;
+  softmax::BlockRun visits;  // Those yet to be looked up.
+  int32_t kv_head;
   softmax::Row rows[kSlices * softmax::kSliceRows];
 };
 
@@ -55,9 +56,7 @@ class Attender {
   __device__ void Run() {
     FetchQueries();
     Clear(out_);
-    for (int first = shared_.visits.start; first < shared_.visits.end; first += kStepsLookedUp) {
-      const int count = min(kStepsLookedUp, shared_.visits.end - first);
-      LookUp(first, count);
+    while (const int count = LookUp()) {
       FetchKeys(shared_.steps[0]);
 #pragma unroll 1
       for (int index = 0; index < count; ++index) Attend(index, count);
@@ -87,13 +86,16 @@ class Attender {
     }
   }
 
-  __device__ void LookUp(int first, int count) {
+  // Fills `steps`, and returns how many there are.
+  __device__ int LookUp() {
     __syncthreads();
+    const int first = shared_.visits.start;
+    const int count = min(kStepsLookedUp, shared_.visits.size());
     if (threadIdx.x < count) {
       const softmax::Sequence& sequence = shared_.sequence;
       const Geometry& g = work_.geometry;
       const softmax::Visit visit = work_.VisitAt(shared_.tile, first + threadIdx.x);
-      const int head = shared_.tile.head / g.group();
+      const int head = shared_.kv_head;
       const int key = visit.block() * kPageTokens;
       const softmax::Rows keys = work_.store.Keys(g, sequence, head, key);
       shared_.steps[threadIdx.x] = {.keys = keys.first,
@@ -103,6 +105,8 @@ class Attender {
                                     .stride = static_cast<int32_t>(keys.stride)};
     }
     __syncthreads();
+    if (threadIdx.x == 0) shared_.visits.start = first + count;
+    return count;
   }
 
   __device__ void FetchKeys(const Step& step) {
@@ -123,7 +127,7 @@ class Attender {
     __syncthreads();
     FetchValues(step);
 
-    const bool whole = step.visit.WholeFor(first_row_ / softmax::kSliceRows);
+    const bool whole = step.visit.WholeFor(0) && step.visit.WholeFor(kSlices - 1);
     softmax::KeyMask visible = 0;
     if (!whole) [[unlikely]]
       visible = Visible(step.visit.block());
@@ -198,6 +202,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (threadIdx.x == 0) {
     shared.tile = tile;
     shared.sequence = sequence;
+    shared.kv_head = tile.head / work.geometry.group();
     shared.visits = work.VisitsOf(tile);
   }
   __syncthreads();

@@ -2,14 +2,15 @@
 // kernels/softmax/backward_work.h has its maths and its duties.
 //
 // A thread block of eight warps takes a tile of 128 keys, and steps through 64 queries at a time;
-// at dim 256 both are halved. A warp keeps V, dK and dV for 16 keys in registers, since K, Q, dO
-// and dS fill 99 KB of shared memory. At dim 256 two warps have the same keys, and half the columns
-// of dK and dV each. A step has two phases, each ending at a barrier:
+// at dim 256 both are halved. K, Q, dO and dS fill 99 KB of shared memory, so V stays in registers,
+// with dK and dV. A step has two phases, each ending at a barrier:
 //
-//   by key    S' = K Q'    dP' = V dO'    dV += P' dO    dK += dS' Q    and dS' to shared memory
-//   by query  dS K, in patches of 32 queries, is added to the sums in global memory
+//   S' = K Q'    dP' = V dO'    dV += P' dO    A warp has 16 keys, and stores their dS'.
+//   dQ = dS K    dK += dS' Q                   A warp has a patch of 32 rows of each.
 //
-// The next Q arrives during the whole step, and the next dO during its second phase.
+// At dim 256 two warps have the same 16 keys, and half the columns of dV each. The next Q and dO
+// arrive during the second phase. dQ is added to global memory a little at a time, between the
+// products for dK, since the way out of a multiprocessor is narrow.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/backward_kernels.h"
@@ -26,7 +27,16 @@ using softmax::SliceVisit;
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * ptx::kWarpThreads;
-constexpr int kVisitsLookedUp = 128;
+constexpr int kVisitsLookedUp = 96;
+
+// A query head, and where the sequence's first query is in each of its tensors.
+struct alignas(16) Head {
+  const std::byte* q;
+  const std::byte* d_out;
+  float* sums;
+  int32_t stride;
+  int32_t index;
+};
 
 template <int kDim>
 struct Shared {
@@ -43,6 +53,7 @@ struct Shared {
   // These would take up registers.
   softmax::KeyTile tile;
   softmax::Sequence sequence;
+  Head head;
 };
 
 // To two neighbouring floats in global memory.
@@ -65,22 +76,21 @@ class KeyWarp {
     LoadKeys();
     Clear(d_k_);
     Clear(d_v_);
-    const int group = work_.forward.geometry.group();
-    for (int member = 0; member < group; ++member) {
+    for (int member = 0; member < work_.forward.geometry.group(); ++member) {
       const int visits = work_.VisitCount(shared_.tile, member);
       for (int first = 0; first < visits; first += kVisitsLookedUp) {
         const int count = min(kVisitsLookedUp, visits - first);
-        __syncthreads();
-        if (threadIdx.x < count) {
-          shared_.visits[threadIdx.x] = work_.VisitAt(shared_.tile, member, first + threadIdx.x);
-        }
-        __syncthreads();
-        Steps(shared_.tile.kv_head * group + member, count * kStepsInSlice);
+        LookUp(member, first, count);
+        Steps(count * kStepsInSlice);
       }
     }
     ptx::WaitCopies();
-    Write(work_.gradients.d_k, d_k_[0], work_.scale());
-    Write(work_.gradients.d_v, d_v_[0], 1);
+    Write(work_.gradients.d_v, d_v_[0], key(), column(), 1);
+#pragma unroll
+    for (int band = 0; band < kPatchBands; ++band) {
+      const Place patch = KeyPatch();
+      Write(work_.gradients.d_k, d_k_[band], patch.row + band * kSide, patch.column, work_.scale());
+    }
   }
 
  private:
@@ -88,11 +98,13 @@ class KeyWarp {
   static constexpr int kQueries = Shared<kDim>::kQueries;
   static constexpr int kStepsInSlice = softmax::kSliceRows / kQueries;
   static constexpr int kBlockWarps = kWarps / kBlocks;
-  static constexpr int kColumns = std::min(kDim, 128);  // Of this warp's dK and dV.
+  static constexpr int kColumns = std::min(kDim, 128);  // Of this warp's dV.
   // The first phase takes this many queries at a time, for want of registers.
   static constexpr int kChunk = kDim == 64 ? kQueries : kQueries / 2;
-  static constexpr int kPatchRows = 32;
-  static constexpr int kPatchColumns = kDim * (kQueries / kPatchRows) / kWarps;
+  static constexpr int kPatchBands = 2;
+  static constexpr int kPatchRows = kPatchBands * kSide;
+  static constexpr int kQueryPatchColumns = kDim * (kQueries / kPatchRows) / kWarps;
+  static constexpr int kKeyPatchColumns = kColumns / kPatchBands;
 
   using Chunk = float[1][kChunk / 2];
 
@@ -101,11 +113,21 @@ class KeyWarp {
   __device__ int key() const { return warp_ * kSide % kPageTokens; }
   __device__ int column() const { return warp_ % kBlockWarps / (kPageTokens / kSide) * kColumns; }
 
-  __device__ SliceVisit VisitOf(int step) const { return shared_.visits[step / kStepsInSlice]; }
-  __device__ static int RowInSlice(int step) { return step % kStepsInSlice * kQueries; }
-  __device__ int FirstQuery(int step) const {
-    return VisitOf(step).first_query() + RowInSlice(step);
+  // The corners of this warp's patches: of the step's dQ, and of its block's dK.
+  __device__ Place QueryPatch() const { return PatchOf(warp_, kQueryPatchColumns); }
+  __device__ Place KeyPatch() const { return PatchOf(warp_ % kBlockWarps, kKeyPatchColumns); }
+  __device__ static Place PatchOf(uint32_t index, uint32_t columns) {
+    return {static_cast<int>(index * columns / kDim * kPatchRows),
+            static_cast<int>(index * columns % kDim)};
   }
+
+  struct Step {
+    int number;
+    SliceVisit visit;
+
+    __device__ int first_row() const { return (number & (kStepsInSlice - 1)) * kQueries; }
+    __device__ int first_query() const { return visit.first_query() + first_row(); }
+  };
 
   // Slots that hold no key become zeros, since a weight of zero does not stop a NaN.
   __device__ void LoadKeys() {
@@ -135,55 +157,67 @@ class KeyWarp {
     }
   }
 
-  // The round before the first step only fetches.
-  __device__ void Steps(int head, int count) {
+  __device__ void LookUp(int member, int first, int count) {
+    const softmax::Sequence& sequence = shared_.sequence;
+    __syncthreads();
+    if (threadIdx.x < count) {
+      shared_.visits[threadIdx.x] = work_.VisitAt(shared_.tile, member, first + threadIdx.x);
+    } else if (threadIdx.x == kThreads - 1) {
+      const int head = shared_.tile.kv_head * work_.forward.geometry.group() + member;
+      const softmax::Rows q = work_.forward.Queries(sequence, head, 0);
+      shared_.head = {.q = q.first,
+                      .d_out = work_.OutGradients(sequence, head, 0).first,
+                      .sums = work_.QuerySum(sequence, head, 0),
+                      .stride = static_cast<int32_t>(q.stride),
+                      .index = head};
+    }
+    __syncthreads();
+  }
+
+  // The round before the first step sees nothing, and so only fetches.
+  __device__ void Steps(int count) {
 #pragma unroll 1
-    for (int step = -1; step < count; ++step) {
-      const int next = step + 1;
-      if (next < count) FetchQueries(head, next);
-      if (step >= 0) ByKey(step);
+    for (Step step{-1, SliceVisit(0)}; step.number < count;) {
+      const Step next{step.number + 1,
+                      shared_.visits[min(step.number + 1, count - 1) / kStepsInSlice]};
+      FirstPhase(step);
       __syncthreads();
-      if (next < count) FetchRest(head, next);
+      if (next.number < count && next.visit.seen()) Fetch(next);
       ptx::CommitCopies();
-      if (step >= 0) ByQuery(head, step);
+      if (step.visit.seen()) SecondPhase(step);
+      step = next;
       ptx::WaitCopies();
       __syncthreads();
     }
   }
 
-  __device__ softmax::KeyMask RealRows(int step) const {
-    return softmax::KeysBefore(shared_.sequence.queries - FirstQuery(step), 0);
-  }
-
-  __device__ void FetchQueries(int head, int step) {
-    shared_.q[step & 1].template Fetch<kThreads>(
-        work_.forward.Queries(shared_.sequence, head, FirstQuery(step)), RealRows(step));
-  }
-
-  __device__ void FetchRest(int head, int step) {
+  __device__ void Fetch(const Step& step) {
     const softmax::Sequence& sequence = shared_.sequence;
-    const SliceVisit visit = VisitOf(step);
-    shared_.d_out.template Fetch<kThreads>(work_.OutGradients(sequence, head, FirstQuery(step)),
-                                           RealRows(step));
+    const SliceVisit visit = step.visit;
+    const Head head = shared_.head;
+    const int64_t offset = int64_t{step.first_query()} * head.stride;
+    const softmax::KeyMask real = softmax::KeysBefore(sequence.queries - step.first_query(), 0);
+    shared_.q[step.number & 1].template Fetch<kThreads>({head.q + offset, head.stride}, real);
+    shared_.d_out.template Fetch<kThreads>({head.d_out + offset, head.stride}, real);
     if (const int at = threadIdx.x * ptx::kCopyBytes; at < sizeof(softmax::Statistics)) {
-      const auto& from = work_.StatisticsOf(shared_.tile.first_slice + visit.slice(), head);
+      const auto& from = work_.StatisticsOf(shared_.tile.first_slice + visit.slice(), head.index);
       ptx::CopyAsync(ptx::SharedAddress(&shared_.statistics) + at,
                      reinterpret_cast<const std::byte*>(&from) + at);
     }
 
     const int i = threadIdx.x / kQueries;
     if (i < kBlocks && visit.Sees(i) && !visit.SeesWhole(i)) [[unlikely]] {
-      const int query = FirstQuery(step) + threadIdx.x % kQueries;
+      const int query = step.first_query() + threadIdx.x % kQueries;
       shared_.visible[i][threadIdx.x % kQueries] =
-          query < sequence.queries
-              ? work_.forward.pattern.Visible(sequence, head, query, shared_.tile.first_block + i)
-              : 0;
+          query < sequence.queries ? work_.forward.pattern.Visible(sequence, head.index, query,
+                                                                   shared_.tile.first_block + i)
+                                   : 0;
     }
   }
 
-  __device__ void ByKey(int step) {
-    const SliceVisit visit = VisitOf(step);
-    const auto& q = shared_.q[step & 1];
+  __device__ void FirstPhase(const Step& step) {
+    const SliceVisit visit = step.visit;
+    const auto& q = shared_.q[step.number & 1];
     const int queries = visit.Sees(block()) ? kQueries : 0;
 #pragma unroll 1
     for (int query = 0; query < queries; query += kChunk) {
@@ -191,10 +225,9 @@ class KeyWarp {
       Chunk d_s;
       MultiplyRows<T>(p, shared_.k[block()], key(), q, query);
       MultiplyRows<T>(d_s, v_, shared_.d_out, query);
-      Differentiate(p[0], d_s[0], RowInSlice(step), query, visit.SeesWhole(block()));
+      Differentiate(p[0], d_s[0], step.first_row(), query, visit.SeesWhole(block()));
       if (column() == 0) shared_.d_s[block()].template Store<T>(d_s[0], key(), query);
       AddWeightedRows<T>(d_v_, p, shared_.d_out, query, column());
-      AddWeightedRows<T>(d_k_, d_s, q, query, column());
     }
   }
 
@@ -231,41 +264,54 @@ class KeyWarp {
     }
   }
 
-  __device__ void ByQuery(int head, int step) const {
-    const SliceVisit visit = VisitOf(step);
-    if (!visit.seen()) return;
-    const int first_row = warp_ * kPatchColumns / kDim * kPatchRows;
-    const int first_column = warp_ * kPatchColumns % kDim;
-    float sums[kPatchRows / kSide][kPatchColumns / 2];
-    Clear(sums);
+  __device__ void SecondPhase(const Step& step) {
+    const Place patch = QueryPatch();
+    float d_q[kPatchBands][kQueryPatchColumns / 2];
+    Clear(d_q);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      if (visit.Sees(i)) {
-        AddColumnProducts<T>(sums, shared_.d_s[i], first_row, shared_.k[i], first_column);
+      if (step.visit.Sees(i)) {
+        AddColumnProducts<T>(d_q, shared_.d_s[i], patch.row, shared_.k[i], patch.column);
       }
     }
 
-    const int query = FirstQuery(step) + first_row + PlaceOfSum(0).row;
+    const int query = step.first_query() + patch.row + PlaceOfSum(0).row;
     const int rows_left = shared_.sequence.queries - query;
-    float* to = work_.QuerySum(shared_.sequence, head, query) + first_column + PlaceOfSum(0).column;
+    float* sums = shared_.head.sums + int64_t{query} * kDim + patch.column + PlaceOfSum(0).column;
 #pragma unroll
     for (int row = 0; row < kPatchRows; row += 8) {
-      if (row >= rows_left) break;
 #pragma unroll
-      for (int n = 0; n < kPatchColumns; n += 8) {
-        const float* pair = &sums[row / kSide][n / 2 + row % kSide / 4];
-        AddPair(to + row * kDim + n, pair[0], pair[1]);
+      for (int n = 0; n < kQueryPatchColumns; n += 8) {
+        const float* pair = &d_q[row / kSide][n / 2 + row % kSide / 4];
+        if (row < rows_left) AddPair(sums + row * kDim + n, pair[0], pair[1]);
       }
+      const int depth = row * kQueries / kPatchRows;
+      if (depth % kSide == 0 && step.visit.Sees(block())) AddToKeys(step, depth);
     }
   }
 
-  __device__ void Write(std::byte* tensor, const float (&sums)[kColumns / 2], float scale) const {
+  // dK += dS' Q, over the 16 queries from `query`.
+  __device__ void AddToKeys(const Step& step, int query) {
+    const Place patch = KeyPatch();
+    uint32_t d_s[kPatchBands][4];
+#pragma unroll
+    for (int band = 0; band < kPatchBands; ++band) {
+      ptx::LoadMatrices(d_s[band],
+                        shared_.d_s[block()].Address(patch.row + band * kSide, query, RowsFirst()));
+    }
+    AddStrip<T>(d_k_, d_s, shared_.q[step.number & 1], query, patch.column);
+  }
+
+  // A band of this warp's block.
+  template <int kCount>
+  __device__ void Write(std::byte* tensor, const float (&sums)[kCount], int key, int column,
+                        float scale) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int at =
-          (shared_.tile.first_block + block()) * kPageTokens + key() + PlaceOfSum(2 * row).row;
+          (shared_.tile.first_block + block()) * kPageTokens + key + PlaceOfSum(2 * row).row;
       const int64_t index = work_.KeyIndex(shared_.sequence, shared_.tile.kv_head, at);
-      WriteRow(reinterpret_cast<T*>(tensor) + index * kDim + column(), at < shared_.sequence.keys,
+      WriteRow(reinterpret_cast<T*>(tensor) + index * kDim + column, at < shared_.sequence.keys,
                sums, row, scale);
     }
   }
@@ -275,7 +321,7 @@ class KeyWarp {
   const uint32_t warp_;
 
   uint32_t v_[kDim / kSide][4];
-  float d_k_[1][kColumns / 2];
+  float d_k_[kPatchBands][kKeyPatchColumns / 2];
   float d_v_[1][kColumns / 2];
 };
 
