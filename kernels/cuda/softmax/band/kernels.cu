@@ -29,7 +29,7 @@ __device__ int LastOf(const Work& work, const Strip& strip) {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 6) ForwardKernel(const __grid_constant__ Work work) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) std::byte memory[];
   const Geometry& g = work.geometry;
   const Strip strip = work.strips[blockIdx.y];
   const int last = LastOf(work, strip);
@@ -220,11 +220,11 @@ class Backward {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 3) BackwardKernel(const __grid_constant__ Work work) {
-  extern __shared__ uint4 memory[];
-  auto* notes = reinterpret_cast<QueryNote*>(memory);
+  extern __shared__ __align__(128) std::byte memory[];
+  auto* notes = reinterpret_cast<QueryNote*>(memory + work.notes_offset());
   const Strip strip = work.strips[blockIdx.y];
   AwaitEarlierKernels();
-  Backward<T>(work, strip, notes, ptx::SharedAddress(notes + work.most_queries())).Run(blockIdx.x);
+  Backward<T>(work, strip, notes, ptx::SharedAddress(memory)).Run(blockIdx.x);
 }
 
 // Heads change fastest, so that blocks which run together read whole tokens.

@@ -59,21 +59,20 @@ class Panel {
  public:
   // Takes `room` rows of shared memory at `free`, and moves that on.
   __device__ Panel(const Work& work, KeyRange positions, int room, uint32_t& free)
-      : dim_(work.geometry.key_dim), pitch_(work.pitch()), positions_(positions), address_(free) {
-    free += room * pitch_;
+      : row_bytes_(work.row_bytes()), positions_(positions), address_(free) {
+    free += room * row_bytes_;
   }
 
   // Starts the copy, with the whole thread block.
   __device__ void Fetch(const std::byte* tensor, const Line& line) const {
-    const int row_bytes = 2 * dim_;
-    const int shift = __ffs(row_bytes) - 1;
+    const int shift = __ffs(row_bytes_) - 1;
     const int rows_at_once = kThreads * ptx::kCopyBytes >> shift;
-    const int within = threadIdx.x * ptx::kCopyBytes & (row_bytes - 1);
+    const int within = threadIdx.x * ptx::kCopyBytes & (row_bytes_ - 1);
     int position = positions_.start + (threadIdx.x * ptx::kCopyBytes >> shift);
-    const std::byte* from = tensor + line[position] * row_bytes + within;
+    const std::byte* from = tensor + line[position] * row_bytes_ + within;
 #pragma unroll 1
     for (; position < positions_.end; position += rows_at_once) {
-      ptx::CopyAsync(address_ + (position - positions_.start) * pitch_ + within, from);
+      ptx::CopyAsync(Address(position - positions_.start, within), from);
       from += line.stride * (kThreads * ptx::kCopyBytes);
     }
   }
@@ -87,13 +86,13 @@ class Panel {
 #pragma unroll
     for (int i = 0; i < kSquareSums; ++i) square[i] = 0;
 #pragma unroll 1
-    for (int column = 0; column < dim_; column += kWarpColumns) {
+    for (int column = 0; 2 * column < row_bytes_; column += kWarpColumns) {
 #pragma unroll
       for (int d = 0; d < kWarpColumns; d += kSide) {
         uint32_t left[4];
         uint32_t right[4];
-        ptx::LoadMatrices(left, left_row + 2 * (column + d));
-        ptx::LoadMatrices(right, right_row + 2 * (column + d));
+        ptx::LoadMatrices(left, (left_row ^ 2 * d) + 2 * column);
+        ptx::LoadMatrices(right, (right_row ^ 2 * d) + 2 * column);
         portable::AddSquare<T>(square, left, right);
       }
     }
@@ -109,20 +108,24 @@ class Panel {
 #pragma unroll
     for (int d = 0; d < kWarpColumns; d += kSide) {
       uint32_t right[4];
-      ptx::LoadMatricesTransposed(right, row + 2 * d);
+      ptx::LoadMatricesTransposed(right, row ^ 2 * d);
       portable::AddSquare<T>(&results[d / 2], left, right);
     }
   }
 
  private:
+  // Rows are shuffled as in portable::Matrix, so a move within 64 columns is an exclusive or.
+  __device__ uint32_t Address(uint32_t row, uint32_t byte) const {
+    return address_ + row * row_bytes_ + (byte ^ row % 8 * ptx::kCopyBytes);
+  }
+
   // The nearest row stands in for one that is not here, so nothing stale gets into a product.
   __device__ uint32_t Address(int position, portable::Place place) const {
     const int row = max(min(position + place.row, positions_.end - 1) - positions_.start, 0);
-    return address_ + row * pitch_ + 2 * place.column;
+    return Address(row, 2 * place.column);
   }
 
-  int dim_;
-  int pitch_;
+  int row_bytes_;
   KeyRange positions_;
   uint32_t address_;
 };

@@ -69,13 +69,15 @@ struct Work {
   ATTND_HOST_DEVICE int32_t most_keys() const { return strip_positions() + size - 1; }
   ATTND_HOST_DEVICE int32_t most_queries() const { return most_keys() + (shifts ? size - 1 : 0); }
 
-  // Of a row in shared memory, padded so that neighbours start in different banks.
-  ATTND_HOST_DEVICE int32_t pitch() const { return 2 * geometry.key_dim + 16; }
+  ATTND_HOST_DEVICE int32_t row_bytes() const { return 2 * geometry.key_dim; }
 
-  // The shared memory for q, k and v; and for those, out, d_out and the notes.
-  int32_t forward_bytes() const { return (strip_positions() + 2 * most_keys()) * pitch(); }
+  // The shared memory for q, k and v; and for those, out and d_out, and then the notes.
+  int32_t forward_bytes() const { return (strip_positions() + 2 * most_keys()) * row_bytes(); }
+  ATTND_HOST_DEVICE int32_t notes_offset() const {
+    return (2 * most_keys() + 3 * most_queries()) * row_bytes();
+  }
   int32_t backward_bytes() const {
-    return 2 * most_keys() * pitch() + most_queries() * (3 * pitch() + int32_t{sizeof(QueryNote)});
+    return notes_offset() + most_queries() * int32_t{sizeof(QueryNote)};
   }
 };
 

@@ -27,7 +27,7 @@ using softmax::SliceVisit;
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * ptx::kWarpThreads;
-constexpr int kVisitsLookedUp = 96;
+constexpr int kVisitsLookedUp = 128;
 
 // A query head, and where the sequence's first query is in each of its tensors.
 struct alignas(16) Head {
@@ -56,13 +56,24 @@ struct Shared {
   Head head;
 };
 
-// To two neighbouring floats in global memory.
-__device__ void AddPair(float* to, float first, float second) {
+// Adds one row of a square, whose first sum is sums[0], to global memory. For a whole warp.
+__device__ void AddToRow(float* to, const float* sums, bool real) {
+  __builtin_assume(__isGlobal(to));  // Or each add would wait for a reply.
+  const int lane = ptx::LaneIndex() % kQuadLanes;
 #if __CUDA_ARCH__ >= 900
-  atomicAdd(reinterpret_cast<float2*>(to), {first, second});
+  // Neighbours trade pairs, so that a row takes one request and not two.
+  const bool odd = lane % 2 != 0;
+  const float first = __shfl_xor_sync(ptx::kAllLanes, odd ? sums[0] : sums[4], 1);
+  const float second = __shfl_xor_sync(ptx::kAllLanes, odd ? sums[1] : sums[5], 1);
+  const float4 quad =
+      odd ? float4{first, second, sums[4], sums[5]} : float4{sums[0], sums[1], first, second};
+  to += (odd ? 8 : 0) + lane / 2 * 4;
+  if (real) atomicAdd(reinterpret_cast<float4*>(to), quad);
 #else
-  atomicAdd(to, first);
-  atomicAdd(to + 1, second);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (real) atomicAdd(to + i / 2 * 8 + 2 * lane + i % 2, sums[i / 2 * 4 + i % 2]);
+  }
 #endif
 }
 
@@ -277,13 +288,13 @@ class KeyWarp {
 
     const int query = step.first_query() + patch.row + PlaceOfSum(0).row;
     const int rows_left = shared_.sequence.queries - query;
-    float* sums = shared_.head.sums + int64_t{query} * kDim + patch.column + PlaceOfSum(0).column;
+    float* sums = shared_.head.sums + int64_t{query} * kDim + patch.column;
 #pragma unroll
     for (int row = 0; row < kPatchRows; row += 8) {
 #pragma unroll
-      for (int n = 0; n < kQueryPatchColumns; n += 8) {
-        const float* pair = &d_q[row / kSide][n / 2 + row % kSide / 4];
-        if (row < rows_left) AddPair(sums + row * kDim + n, pair[0], pair[1]);
+      for (int n = 0; n < kQueryPatchColumns; n += kSide) {
+        AddToRow(sums + row * kDim + n, &d_q[row / kSide][n / 2 + row % kSide / 4],
+                 row < rows_left);
       }
       const int depth = row * kQueries / kPatchRows;
       if (depth % kSide == 0 && step.visit.Sees(block())) AddToKeys(step, depth);

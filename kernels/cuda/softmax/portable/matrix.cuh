@@ -52,14 +52,15 @@ __device__ void PackSquare(uint32_t* a, const float* sums) {
   for (int i = 0; i < 4; ++i) a[i] = PackPair<T>(sums[2 * i], sums[2 * i + 1]);
 }
 
-// Row r is in plane r % 8, and each plane starts four banks after the last. So ldmatrix meets no
-// conflict, and a lane's addresses differ by constants alone, which costs no registers.
+// Rows follow each other, and the 16-byte pieces of each are shuffled by its number, so that
+// ldmatrix meets no bank conflict. Padding would do that too, but cp.async reads half as much again
+// from L2 for a line that does not land on one.
 template <int kRows, int kColumns>
 class alignas(128) Matrix {
  public:
-  // `row` is a multiple of 8.
+  // `row` is a multiple of 8, and `column` of more than the place's.
   __device__ uint32_t Address(int row, int column, Place place) const {
-    return ptx::SharedAddress(this) + Offset(place) + row * (kRowBytes / 8) + 2 * column;
+    return ptx::SharedAddress(this) + Moved(Offset(place), row, column);
   }
 
   // Starts to copy the rows that are `real`, and clears the others. For kThreads threads.
@@ -70,19 +71,21 @@ class alignas(128) Matrix {
     constexpr int kRowsAtOnce = kThreads / kRowCopies;
     const Place own{static_cast<int>(threadIdx.x / kRowCopies),
                     static_cast<int>(threadIdx.x % kRowCopies * kCopyElements)};
-    const uint32_t to = Address(0, 0, own);
+    const auto to = [&](int row) {
+      return Address(row / 8 * 8, 0, {own.row + row % 8, own.column});
+    };
     const auto stride = static_cast<uint32_t>(from.stride);
     const std::byte* source = from.first + (own.row * stride + 2 * own.column);
     if (real == softmax::kAllKeys) [[likely]] {
 #pragma unroll
       for (int row = 0; row < kRows; row += kRowsAtOnce) {
-        ptx::CopyAsync(to + Offset({row, 0}), source + uint64_t{stride} * row);
+        ptx::CopyAsync(to(row), source + uint64_t{stride} * row);
       }
       return;
     }
 #pragma unroll 1
     for (int row = 0; row < kRows; row += kRowsAtOnce) {
-      ptx::CopyAsyncOrZero(to + Offset({row, 0}), source + uint64_t{stride} * row,
+      ptx::CopyAsyncOrZero(to(row), source + uint64_t{stride} * row,
                            (real >> (row + own.row) & 1) != 0);
     }
   }
@@ -90,24 +93,32 @@ class alignas(128) Matrix {
   // Rounds a band of sums into the part from `row` and `column` on.
   template <typename T, int kCount>
   __device__ void Store(const float (&sums)[kCount], int row, int column) {
-    std::byte* own = planes_[0] + Offset(PlaceOfSum(0)) + row * (kRowBytes / 8) + 2 * column;
+    const uint32_t own = Offset(PlaceOfSum(0));
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
-      *reinterpret_cast<uint32_t*>(own + Offset({i / 2 % 2 * 8, i / 4 * 8})) =
-          PackPair<T>(sums[i], sums[i + 1]);
+      const uint32_t at = Moved(own, row + i / 2 % 2 * 8, column + i / 4 * 8);
+      *reinterpret_cast<uint32_t*>(&bytes_[at]) = PackPair<T>(sums[i], sums[i + 1]);
     }
   }
 
  private:
   static constexpr int kRowBytes = 2 * kColumns;
-  static constexpr int kPlaneBytes = kRows / 8 * kRowBytes + ptx::kCopyBytes;
+  static constexpr int kLineBytes = 128;
+  static constexpr int kRowsInLine = CeilDiv(kLineBytes, kRowBytes);
 
-  __device__ static constexpr uint32_t Offset(Place place) {
+  __device__ static uint32_t Offset(Place place) {
     const auto row = static_cast<uint32_t>(place.row);
-    return row % 8 * kPlaneBytes + row / 8 * kRowBytes + 2 * place.column;
+    return row * kRowBytes + (2 * place.column ^ row % 8 / kRowsInLine * ptx::kCopyBytes);
   }
 
-  std::byte planes_[8][kPlaneBytes];
+  // Most of a move is a constant to add, which takes no register.
+  __device__ static uint32_t Moved(uint32_t offset, int row, int column) {
+    asm volatile("" : "+r"(offset));  // Or each result would be kept across the main loop.
+    const auto bytes = static_cast<uint32_t>(2 * column);
+    return (offset ^ bytes % kLineBytes) + bytes / kLineBytes * kLineBytes + row * kRowBytes;
+  }
+
+  std::byte bytes_[kRows * kRowBytes];
 };
 
 template <int kBands, int kCount>
