@@ -54,6 +54,8 @@ struct Shared {
   softmax::KeyTile tile;
   softmax::Sequence sequence;
   Head head;
+  int32_t member;       // The head of the group to look up next,
+  int32_t visits_done;  // and how many of its visits have been.
 };
 
 // Adds one row of a square, whose first sum is sums[0], to global memory. For a whole warp.
@@ -87,14 +89,7 @@ class KeyWarp {
     LoadKeys();
     Clear(d_k_);
     Clear(d_v_);
-    for (int member = 0; member < work_.forward.geometry.group(); ++member) {
-      const int visits = work_.VisitCount(shared_.tile, member);
-      for (int first = 0; first < visits; first += kVisitsLookedUp) {
-        const int count = min(kVisitsLookedUp, visits - first);
-        LookUp(member, first, count);
-        Steps(count * kStepsInSlice);
-      }
-    }
+    while (shared_.member < work_.forward.geometry.group()) Steps(LookUp() * kStepsInSlice);
     ptx::WaitCopies();
     Write(work_.gradients.d_v, d_v_[0], key(), column(), 1);
 #pragma unroll
@@ -168,9 +163,13 @@ class KeyWarp {
     }
   }
 
-  __device__ void LookUp(int member, int first, int count) {
+  // Fills `visits` with the next of one head, and returns how many there are.
+  __device__ int LookUp() {
     const softmax::Sequence& sequence = shared_.sequence;
-    __syncthreads();
+    const int member = shared_.member;
+    const int first = shared_.visits_done;
+    const int left = work_.VisitCount(shared_.tile, member) - first;
+    const int count = min(kVisitsLookedUp, left);
     if (threadIdx.x < count) {
       shared_.visits[threadIdx.x] = work_.VisitAt(shared_.tile, member, first + threadIdx.x);
     } else if (threadIdx.x == kThreads - 1) {
@@ -183,6 +182,11 @@ class KeyWarp {
                       .index = head};
     }
     __syncthreads();
+    if (threadIdx.x == 0) {
+      shared_.member = count == left ? member + 1 : member;
+      shared_.visits_done = count == left ? 0 : first + count;
+    }
+    return count;
   }
 
   // The round before the first step sees nothing, and so only fetches.
@@ -190,7 +194,7 @@ class KeyWarp {
 #pragma unroll 1
     for (Step step{-1, SliceVisit(0)}; step.number < count;) {
       const Step next{step.number + 1,
-                      shared_.visits[min(step.number + 1, count - 1) / kStepsInSlice]};
+                      shared_.visits[(step.number + 1) / kStepsInSlice % kVisitsLookedUp]};
       FirstPhase(step);
       __syncthreads();
       if (next.number < count && next.visit.seen()) Fetch(next);
@@ -229,9 +233,9 @@ class KeyWarp {
   __device__ void FirstPhase(const Step& step) {
     const SliceVisit visit = step.visit;
     const auto& q = shared_.q[step.number & 1];
-    const int queries = visit.Sees(block()) ? kQueries : 0;
+    if (!visit.Sees(block())) return;
 #pragma unroll 1
-    for (int query = 0; query < queries; query += kChunk) {
+    for (int query = 0; query < kQueries; query += kChunk) {
       Chunk p;
       Chunk d_s;
       MultiplyRows<T>(p, shared_.k[block()], key(), q, query);
@@ -342,6 +346,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
   if (threadIdx.x == 0) {
+    shared.member = shared.visits_done = 0;
     shared.tile = work.tiles[blockIdx.x];
     shared.sequence = work.forward.sequences[shared.tile.sequence];
   }
