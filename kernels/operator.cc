@@ -218,13 +218,12 @@ absl::Status CheckSessionOperator(const Operator& op) {
 absl::Status CheckSequence(const Operator& op, int32_t query_heads, int32_t queries, int32_t keys) {
   const auto* near = std::get_if<Neighborhood>(&op.kind);
   const auto* tiles = std::get_if<SlidingTile>(&op.kind);
-  const bool chunks = std::holds_alternative<Moba>(op.kind);
-  if (near == nullptr && tiles == nullptr && !chunks) return absl::OkStatus();
+  if (near == nullptr && tiles == nullptr) return absl::OkStatus();
   if (queries > keys) {
     return Refuse(KindName(op), " places each query among the keys, but a sequence has ", queries,
                   " queries and ", keys, " keys.");
   }
-  if (keys == 0 || chunks) return absl::OkStatus();
+  if (keys == 0) return absl::OkStatus();
   if (near != nullptr) {
     if (near->grid.empty() || Product(near->grid) == keys) return absl::OkStatus();
     return Refuse("neighborhood.grid has ", Product(near->grid), " tokens, but a sequence has ",

@@ -224,7 +224,6 @@ TEST_F(CheckTest, RefusesWhatASelectionOrAScanCannotUse) {
       {video, &T::query_block_sizes, Ints({2}, {4, 4}), "must be int32 [1]"},
       {video, &T::gate, Zeros({1, 4, 6, 8}), "must be bfloat16 [1, 4, 6, 5]"},
       {video, &T::g, Zeros({1, 4, 6}), "g is for recurrent operators, not video_sparse"},
-      {{Moba{.chunk_tokens = 2}}, &T::q, Zeros({1, 7, 6, 8}), "7 queries and 6 keys"},
       {gated, &T::gate, Zeros({1, 4, 6, 5}), "gate is for video_sparse"},
       {gated, &T::beta, Zeros({1, 4, 6}), "beta is for delta_rule, not gated_linear"},
       {gated, &T::cu_seqlens_k, Ints({2}, {0, 4}), "is for softmax operators"},
