@@ -1,8 +1,9 @@
 // moba's selection, in fp32: from queries and the chunks' mean keys to each query's picks.
 //
-// A thread block takes 64 queries of one head at a time. It multiplies them by the mean keys, a
-// warp then picks for each of eight queries, and the block packs the picks into words. The scores
-// stay in the block's bay of scratch memory, which is small enough to stay in the cache.
+// A thread block takes 64 queries of one head at a time, and multiplies them by the mean keys. The
+// scores go to the block's bay of scratch memory, which stays in the cache. Four lanes then pick
+// for each query. Both rules leave out the lowest chunks, up to some mass: each chunk has a mass of
+// one under `top_k`, and of its share under a threshold. So both are one search for a bar.
 //
 // For a main loop that gathers, a second kernel counts each chunk's picks.
 
@@ -21,73 +22,150 @@ using ptx::kWarpThreads;
 using softmax::MobaView;
 using softmax::PickPolicy;
 
-constexpr int kWarps = kProductThreads / kWarpThreads;
 static_assert(PickPolicy::kGroup == kProductTile, "A group of queries is one tile's rows.");
+constexpr int kTeam = kProductThreads / PickPolicy::kGroup;
 
-// A warp turns a row of scores into shares, with none for the own chunk, and returns how many of
-// the highest join under the threshold rule.
-__device__ int ApplyThreshold(const MobaView& view, float* scores, int own) {
-  const int chunks = view.chunks();
-  const auto sum_of = [&](auto term) {
-    float sum = 0;
-#pragma unroll 1
-    for (int i = ptx::LaneIndex(); i < chunks; i += kWarpThreads) sum += term(i);
-    return ptx::SumAcross(sum);
-  };
-  float least = INFINITY;
-  for (int i = ptx::LaneIndex(); i < chunks; i += kWarpThreads) least = fminf(least, scores[i]);
-  least = -ptx::MaxAcross(-least);
-  const float total = sum_of([&](int i) {
-    const float share = fabsf(scores[i] - least);
-    scores[i] = i == own ? 0 : share;
-    return share;
-  });
-  const double to_leave = view.SharesToLeave(total);
+template <typename T, typename F>
+__device__ T AcrossTeam(T x, F f) {
+#pragma unroll
+  for (int step = 1; step < kTeam; step *= 2) x = f(x, __shfl_xor_sync(ptx::kAllLanes, x, step));
+  return x;
+}
 
-  // Shares sort as their bits do. Raise a bar for as long as those under it can all be left.
-  const auto bits = [&](int i) { return __float_as_uint(scores[i]); };
-  uint32_t bar = 0;
-  float under = 0;
-#pragma unroll 1
-  for (uint32_t bit = 1U << 30; bit != 0; bit >>= 1) {
-    const float more = sum_of([&](int i) { return bits(i) < (bar | bit) ? scores[i] : 0; });
-    if (more <= to_leave) {
-      bar |= bit;
-      under = more;
+// One query's row of scores, for a team of lanes that each have every fourth vector of it. Whole
+// warps call the methods, in order.
+class Picker {
+ public:
+  __device__ Picker(const MobaView& view, float* scores, int own)
+      : row_(reinterpret_cast<Quad<uint32_t>*>(scores)),
+        chunks_(view.chunks()),
+        own_(own),
+        counts_(view.work.selection.top_k > 0) {}
+
+  // Turns scores into keys that sort as they do: ranks, or the bits of shares. Padding has the
+  // lowest. Returns the mass that is left out.
+  __device__ double MakeKeys(const MobaView& view) {
+    if (counts_) {
+      Rewrite([&](int chunk, float score) { return RankOf(chunk == own_ ? INFINITY : score); });
+      return RoundUp(chunks_, 4) - view.work.selection.top_k;
+    }
+    float least = INFINITY;
+    ForEachKey([&](int chunk, uint32_t bits) {
+      if (chunk < chunks_) least = fminf(least, __uint_as_float(bits));
+    });
+    least = -ptx::MaxAcross<kTeam>(-least);
+    float total = 0;
+    Rewrite([&](int chunk, float score) {
+      const float share = fabsf(score - least);
+      total += share;
+      return chunk == own_ ? 0 : __float_as_uint(share);
+    });
+    return view.SharesToLeave(ptx::SumAcross<kTeam>(total));
+  }
+
+  // Narrows [bar, high] to the lowest key that can't be left out with all below it.
+  __device__ void FindBar(double to_leave) {
+    const auto greater = [](uint32_t a, uint32_t b) { return max(a, b); };
+    uint32_t high = AcrossTeam(highest_, greater);
+    float under_bar = 0;
+    while (__any_sync(ptx::kAllLanes, bar_ < high)) {
+      const uint32_t middle = high - (high - bar_) / 2;
+      float mass = 0;
+      uint32_t below = 0;
+      uint32_t above = high;
+      ForEachKey([&](int /*chunk*/, uint32_t key) {
+        mass += key < middle ? MassOf(key) : 0;
+        below = max(below, key < middle ? key : 0);
+        above = min(above, key < middle ? high : key);
+      });
+      mass = ptx::SumAcross<kTeam>(mass);
+      below = AcrossTeam(below, greater);
+      above = ~AcrossTeam(~above, greater);
+      if (bar_ == high) continue;
+      if (mass > to_leave) {
+        high = below;
+      } else {
+        bar_ = above;
+        under_bar = mass;
+      }
+    }
+
+    // The last of those that equal it may be left out too, but every query has some chunk.
+    int ties = 0;
+    ForEachKey([&](int /*chunk*/, uint32_t key) { ties += key == bar_; });
+    ties = AcrossTeam(ties, [](int a, int b) { return a + b; });
+    const double left = bar_ != 0                  ? (to_leave - under_bar) / MassOf(bar_)
+                        : to_leave < 0 && !counts_ ? 0
+                                                   : ties;
+    const bool is_highest = bar_ == AcrossTeam(highest_, greater);
+    ties_taken_ = max(ties - static_cast<int>(fmin(left, 1.0 * ties)), is_highest ? 1 : 0);
+  }
+
+  // The warp's eight queries are one byte of each chunk's word.
+  __device__ void Write(PickPolicy::Word* words, bool real) {
+    const int lane = ptx::LaneIndex();
+    const int member = lane % kTeam;
+    for (int base = 0; base < chunks_; base += 4 * kTeam) {
+      const int first = base + 4 * member;
+      const Quad<uint32_t> keys = first < chunks_ ? row_[first / 4] : Quad<uint32_t>{};
+      int ties = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) ties += keys.x[i] == bar_;
+      const int ties_so_far = SumUpToLane<kTeam>(ties);
+      int wanted = ties_taken_ - (ties_so_far - ties);
+      ties_taken_ -= __shfl_sync(ptx::kAllLanes, ties_so_far, kTeam - 1, kTeam);
+
+      // The first four teams each write one of the four chunks that a member has.
+      uint32_t bits = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const bool wins_tie = keys.x[i] == bar_ && wanted-- > 0;
+        const bool taken = keys.x[i] > bar_ || wins_tie || first + i == own_;
+        const uint32_t lanes = __ballot_sync(ptx::kAllLanes, real && taken);
+        if (lane / kTeam == i) bits = lanes >> member & 0x11111111;
+      }
+      bits = (bits | bits >> 3) & 0x03030303;
+      bits = (bits | bits >> 6) & 0x000f000f;
+      if (const int chunk = first + lane / kTeam; lane / kTeam < 4 && chunk < chunks_) {
+        reinterpret_cast<uint8_t*>(&words[chunk])[threadIdx.x / kWarpThreads] = bits | bits >> 12;
+      }
     }
   }
 
-  // The bar is now a share. Of those that equal it, the last few may be left as well.
-  int above = 0;
-  int ties = 0;
-  for (int i = ptx::LaneIndex(); i < chunks; i += kWarpThreads) {
-    above += bits(i) > bar;
-    ties += bits(i) == bar;
-  }
-  above = __reduce_add_sync(ptx::kAllLanes, above);
-  ties = __reduce_add_sync(ptx::kAllLanes, ties);
-  if (ties > 1 && bar != 0) {
-    ties -= static_cast<int>(fmin((to_leave - under) / __uint_as_float(bar), ties - 1.0));
-  }
-  return max(1, above + ties);
-}
+ private:
+  __device__ float MassOf(uint32_t key) const { return counts_ ? 1 : __uint_as_float(key); }
 
-// A warp replaces a row of scores with ones and zeros.
-__device__ void Pick(const MobaView& view, float* scores, int own) {
-  int count = view.work.selection.top_k;
-  if (count == 0) {
-    count = ApplyThreshold(view, scores, own);
-  } else if (own >= 0 && own % kWarpThreads == ptx::LaneIndex()) {
-    scores[own] = INFINITY;
+  template <typename F>
+  __device__ void ForEachKey(F f) const {
+#pragma unroll 2
+    for (int first = threadIdx.x % kTeam * 4; first < chunks_; first += 4 * kTeam) {
+      const Quad<uint32_t> keys = row_[first / 4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) f(first + i, keys.x[i]);
+    }
   }
-  bool any = own >= 0;
-  WarpTop<64>(scores, view.chunks(), count, [&](int chunk, bool taken) {
-    scores[chunk] = taken || chunk == own ? 1 : 0;
-    any |= taken;
-  });
-  // Scores of NaN pick nothing, but every query must have a chunk.
-  if (!__any_sync(ptx::kAllLanes, any) && ptx::LaneIndex() == 0) scores[0] = 1;
-}
+
+  template <typename F>
+  __device__ void Rewrite(F key_of) {
+    for (int first = threadIdx.x % kTeam * 4; first < chunks_; first += 4 * kTeam) {
+      Quad<uint32_t> keys = row_[first / 4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        keys.x[i] = first + i < chunks_ ? key_of(first + i, __uint_as_float(keys.x[i])) : 0;
+        highest_ = max(highest_, keys.x[i]);
+      }
+      row_[first / 4] = keys;
+    }
+  }
+
+  Quad<uint32_t>* const row_;
+  const int chunks_;
+  const int own_;
+  const bool counts_;
+  uint32_t highest_ = 0;  // Of this lane's keys.
+  uint32_t bar_ = 0;
+  int ties_taken_ = 0;
+};
 
 template <typename T>
 __global__ void __launch_bounds__(kProductThreads, 2)
@@ -113,19 +191,10 @@ __global__ void __launch_bounds__(kProductThreads, 2)
                    scores.stride());
     }
     __syncthreads();
-#pragma unroll 1
-    for (int row = ptx::WarpIndex(); row < queries; row += kWarps) {
-      Pick(view, scores[row], view.OwnChunk(first + row));
-    }
-    __syncthreads();
-    for (int chunk = ptx::WarpIndex(); chunk < scores.columns; chunk += kWarps) {
-      const auto half = [&](int row) -> PickPolicy::Word {
-        return __ballot_sync(ptx::kAllLanes, row < queries && scores[row][chunk] != 0);
-      };
-      const PickPolicy::Word word = half(ptx::LaneIndex()) | half(ptx::LaneIndex() + kWarpThreads)
-                                                                 << kWarpThreads;
-      if (ptx::LaneIndex() == 0) work.pattern.picks.Words(view.sequence, head, group)[chunk] = word;
-    }
+    const int row = threadIdx.x / kTeam;
+    Picker picker(view, scores[row], view.OwnChunk(first + row));
+    picker.FindBar(picker.MakeKeys(view));
+    picker.Write(work.pattern.picks.Words(view.sequence, head, group), row < queries);
   }
 }
 

@@ -10,12 +10,13 @@
 
 namespace attnd::cuda {
 
-// Over this lane and those before it.
-__device__ inline int SumUpToLane(int x) {
+// Over this lane and those before it, in each group of kLanes.
+template <int kLanes = ptx::kWarpThreads>
+__device__ int SumUpToLane(int x) {
 #pragma unroll
-  for (int step = 1; step < ptx::kWarpThreads; step *= 2) {
+  for (int step = 1; step < kLanes; step *= 2) {
     const int below = __shfl_up_sync(ptx::kAllLanes, x, step);
-    if (ptx::LaneIndex() >= step) x += below;
+    if (ptx::LaneIndex() % kLanes >= step) x += below;
   }
   return x;
 }
@@ -24,14 +25,26 @@ __device__ inline int SumUpToLane(int x) {
 __device__ inline void ListPickers(const softmax::MobaView& view, int head, int chunk, int first,
                                    int count, int32_t* queries) {
   const int32_t* ranks = view.Ranks(head, chunk);
-#pragma unroll 2
-  for (int group = threadIdx.x; group < view.groups(); group += blockDim.x) {
-    int place = ranks[group] - first;
-    if (place >= count || ranks[group + 1] <= first) continue;
-    auto word = view.work.pattern.picks.Words(view.sequence, head, group)[chunk];
+  // The ranks of several groups are asked for before any is looked at.
+  constexpr int kInFlight = 4;
+  for (int base = threadIdx.x; base < view.groups(); base += kInFlight * blockDim.x) {
+    int places[kInFlight];
+    bool wanted[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int group = base + i * blockDim.x;
+      places[i] = ranks[min(group, view.groups())] - first;
+      wanted[i] = ranks[min(group + 1, view.groups())] - first > max(places[i], 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (!wanted[i] || places[i] >= count) continue;
+      const int group = base + i * blockDim.x;
+      auto word = view.work.pattern.picks.Words(view.sequence, head, group)[chunk];
 #pragma unroll 1
-    for (; word != 0 && place < count; word &= word - 1, ++place) {
-      if (place >= 0) queries[place] = group * softmax::PickPolicy::kGroup + __ffsll(word) - 1;
+      for (int place = places[i]; word != 0 && place < count; word &= word - 1, ++place) {
+        if (place >= 0) queries[place] = group * softmax::PickPolicy::kGroup + __ffsll(word) - 1;
+      }
     }
   }
 }

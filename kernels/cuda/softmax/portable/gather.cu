@@ -91,6 +91,7 @@ class Gatherer {
  private:
   static constexpr int kBands = Shared<kDim>::kBands;
   static constexpr int kRows = Shared<kDim>::kRows;
+  static constexpr int kRowsInFlight = kDim == 256 ? 1 : 2;  // Of a thread's running sums.
   static constexpr int kWarpRows = kBands * kSide;
 
   __device__ MobaView view() const { return {work_, shared_.sequence}; }
@@ -147,17 +148,28 @@ class Gatherer {
     return ptx::LaneIndex() < kWarpRows && row < shared_.rows ? row : -1;
   }
 
+  // Finds the query's picks on either side of this chunk, and starts its sums on their way to L2.
   __device__ void FindNeighbours(int row) {
     constexpr int kGroup = softmax::PickPolicy::kGroup;
     const int query = shared_.queries[row];
     const int chunks = view().chunks();
+    const float* sums = view().SumsOf(shared_.bin.head)[query].values;
+    for (int d = 0; d <= kDim; d += 32) ptx::Prefetch(sums + d);
+
     const auto* words =
         work_.pattern.picks.Words(shared_.sequence, shared_.bin.head, query / kGroup);
     const auto nearest = [&](int step) {
-      int chunk = shared_.bin.chunk + step;
-      while (chunk >= 0 && chunk < chunks && (words[chunk] >> query % kGroup & 1) == 0)
-        chunk += step;
-      return chunk;
+      constexpr int kInFlight = 8;
+      for (int from = shared_.bin.chunk + step;; from += kInFlight * step) {
+        uint32_t found = 0;
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const int chunk = from + i * step;
+          const bool inside = chunk >= 0 && chunk < chunks;
+          found |= (inside ? words[chunk] >> query % kGroup & 1 : 1) << i;
+        }
+        if (found != 0) return from + (__ffs(found) - 1) * step;
+      }
     };
     shared_.previous[row] = nearest(-1);
     shared_.is_last[row] = nearest(1) == chunks;
@@ -224,7 +236,16 @@ class Gatherer {
     }
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) JoinRow(sums, i / 2, i % 2);
+    for (int first = 0; first < 2 * kBands; first += kRowsInFlight) {
+      Earlier earlier[kRowsInFlight];
+#pragma unroll
+      for (int i = first; i < first + kRowsInFlight; ++i)
+        earlier[i - first] = Load(sums, i / 2, i % 2);
+      __syncwarp();
+#pragma unroll
+      for (int i = first; i < first + kRowsInFlight; ++i)
+        JoinRow(sums, earlier[i - first], i / 2, i % 2);
+    }
     __syncwarp();
     if (own >= 0) {
       Turn(sums.Turn(shared_.queries[own]))
@@ -233,39 +254,51 @@ class Gatherer {
     }
   }
 
-  // One of this thread's two rows in a band. Its columns are kept in the order that it holds them.
-  __device__ void JoinRow(const softmax::RunningSums& sums, int band, int half) {
-    const int place = first_row_ + band * kSide + PlaceOfSum(2 * half).row;
-    const bool real = place < shared_.rows;
-    const int row = real ? place : 0;
-    const int lane = ptx::LaneIndex() % kQuadLanes;
+  // This thread's share of a row's running sums. They keep its columns in the order that it has.
+  struct Earlier {
+    float2 max_and_sum = {-INFINITY, 0};
+    float4 columns[kDim / 16] = {};
+  };
+
+  // One of this thread's two rows in a band.
+  __device__ int RowIn(int band, int half) const {
+    return first_row_ + band * kSide + PlaceOfSum(2 * half).row;
+  }
+
+  __device__ Earlier Load(const softmax::RunningSums& sums, int band, int half) const {
+    Earlier earlier;
+    const int row = RowIn(band, half);
+    if (row >= shared_.rows || shared_.previous[row] < 0) return earlier;
     const softmax::Partial saved = sums[shared_.queries[row]];
-    float4* columns = reinterpret_cast<float4*>(saved.values) + lane;
-    float* out = &out_[band][2 * half];
-    float max = softmax_[band].max(half);
-    float sum = softmax_[band].Sum(half);
-
-    if (real && shared_.previous[row] >= 0) {
-      const float2 earlier = __ldcg(reinterpret_cast<float2*>(saved.max));
-      const float top = fmaxf(max, earlier.x);
-      const auto weight_of = [&](float x) {
-        return x == -INFINITY ? 0 : __expf((x - top) * work_.logits.factor);
-      };
-      const float a = weight_of(earlier.x);
-      const float b = weight_of(max);
-      max = top;
-      sum = a * earlier.y + b * sum;
+    const float4* columns = reinterpret_cast<float4*>(saved.values) + ptx::LaneIndex() % kQuadLanes;
+    earlier.max_and_sum = __ldcg(reinterpret_cast<float2*>(saved.max));
 #pragma unroll
-      for (int i = 0; i < kDim / 2; i += 8) {
-        const float4 x = __ldcg(&columns[i / 8 * kQuadLanes]);
-        out[i] = a * x.x + b * out[i];
-        out[i + 1] = a * x.y + b * out[i + 1];
-        out[i + 4] = a * x.z + b * out[i + 4];
-        out[i + 5] = a * x.w + b * out[i + 5];
-      }
-    }
-    __syncwarp();
+    for (int i = 0; i < kDim / 16; ++i) earlier.columns[i] = __ldcg(&columns[i * kQuadLanes]);
+    return earlier;
+  }
 
+  __device__ void JoinRow(const softmax::RunningSums& sums, const Earlier& earlier, int band,
+                          int half) {
+    const float max = fmaxf(softmax_[band].max(half), earlier.max_and_sum.x);
+    const auto weight_of = [&](float x) {
+      return x == -INFINITY ? 0 : __expf((x - max) * work_.logits.factor);
+    };
+    const float a = weight_of(earlier.max_and_sum.x);
+    const float b = weight_of(softmax_[band].max(half));
+    const float sum = a * earlier.max_and_sum.y + b * softmax_[band].Sum(half);
+    float* out = &out_[band][2 * half];
+#pragma unroll
+    for (int i = 0; i < kDim / 2; i += 8) {
+      const float4 x = earlier.columns[i / 8];
+      out[i] = a * x.x + b * out[i];
+      out[i + 1] = a * x.y + b * out[i + 1];
+      out[i + 4] = a * x.z + b * out[i + 4];
+      out[i + 5] = a * x.w + b * out[i + 5];
+    }
+
+    const bool real = RowIn(band, half) < shared_.rows;
+    const int row = real ? RowIn(band, half) : 0;
+    const int lane = ptx::LaneIndex() % kQuadLanes;
     const bool done = real && shared_.is_last[row];
     WriteRow(reinterpret_cast<T*>(work_.out) + IndexOf(row) * kDim, done, out_[band], half,
              sum == 0 ? 0 : ptx::Reciprocal(sum));
@@ -273,6 +306,8 @@ class Gatherer {
       work_.lse[IndexOf(row)] = max * work_.logits.factor + logf(sum);
     }
     if (!real || done) return;
+    const softmax::Partial saved = sums[shared_.queries[row]];
+    float4* columns = reinterpret_cast<float4*>(saved.values) + lane;
 #pragma unroll
     for (int i = 0; i < kDim / 2; i += 8) {
       columns[i / 8 * kQuadLanes] = {out[i], out[i + 1], out[i + 4], out[i + 5]};
