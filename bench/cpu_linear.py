@@ -10,15 +10,14 @@ import argparse
 import ctypes
 import os
 import shlex
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from cpu_table import compare
 from numpy.typing import NDArray
 
 BATCH, HEADS, TOKENS, DIM = 1, 16, 8192, 64  # As the row linear-fp32 of scan_rows.cc.
@@ -47,16 +46,6 @@ def peer_calls(library: ctypes.CDLL) -> dict[str, Callable[[], object]]:
     }
 
 
-def time_peer(call: Callable[[], object]) -> float:
-    start = time.process_time()
-    call()
-    return (time.process_time() - start) * 1e3
-
-
-def time_ours(program: Path, row: str) -> float:
-    return float(subprocess.check_output([program, "--cpu", row], text=True).split()[1])
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="attns/linear_attn.c of fast-attn-kernels")
@@ -72,15 +61,7 @@ def main() -> int:
             parser.error(f"cannot compile {args.source}")
         calls = peer_calls(ctypes.CDLL(str(built)))
 
-    print("| Row | attnd ms | Peer ms | Speed-up | Target |")
-    print("| --- | --- | --- | --- | --- |")
-    reached = True
-    for row, call in calls.items():
-        ours = time_ours(args.program, row)
-        theirs = statistics.median(time_peer(call) for _ in range(3))
-        print(f"| {row} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} | {MUST} |", flush=True)
-        reached &= theirs / ours >= MUST
-    return 0 if reached else 1
+    return 0 if compare(args.program, calls, MUST) else 1
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class Device {
 
   absl::StatusOr<std::byte*> Allocate(int64_t bytes);
   absl::StatusOr<std::byte*> Upload(absl::Span<const std::byte> bytes);
-  // Normal random bfloat16, different from call to call.
+  // Normal random bfloat16, different from call to call. In pairs they are normal float32 too.
   absl::StatusOr<std::byte*> Normal(int64_t bytes);
 
   // Times `run` as triton.testing.do_bench does: 25 ms of warm-up, then 100 ms of runs, each after

@@ -129,6 +129,9 @@ std::vector<Row> Rows() {
   constexpr SequenceLengths kLastChunk{4608, 32'256};
   constexpr SequenceLengths kClip{29'120, 29'120};  // 77 frames of 448 by 832 pixels.
   const Operator causal{Dense{.causal = true}};
+  // Sized for the CPU.
+  const Load cpu_dense{{Dense{}}, {DType::kFloat32, 4, 4, 128, 128}, 1, {1024, 4096}};
+  const Load cpu_causal{causal, {DType::kFloat32, 8, 2, 64, 64}, 1, {2048, 2048}};
   const auto row = [](const char* name, auto prepare, const Load& load) {
     return Row{name, std::bind_front(prepare, load)};
   };
@@ -143,6 +146,10 @@ std::vector<Row> Rows() {
       row("decode-long", Stepped, {causal, kLlama, 1, {1, 131'072}}),
       row("neighborhood", Stateless, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
       row("block-sparse", Stateless, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}}),
+      row("dense-fp32", Stateless, cpu_dense),
+      row("dense-fp32-backward", Backward, cpu_dense),
+      row("dense-causal-fp32", Stateless, cpu_causal),
+      row("dense-causal-fp32-backward", Backward, cpu_causal),
       row("video-sparse", Stateless, {{VideoSparse{64}}, kFastVideo, 1, {49'152, 49'152}}),
       row("video-sparse-backward", Backward, {{VideoSparse{64}}, kFastVideo, 1, {49'152, 49'152}}),
       row("moba", Stateless, {{Moba{1040, 6}}, kWan, 1, kClip}),

@@ -9,7 +9,7 @@ namespace attnd::cpu {
 // queries pick each chunk to fill the vectors.
 inline constexpr int32_t kGatheredSlices = 32;
 
-// Computes every tile, on all threads. Other tiles are one slice, and none is split.
+// Computes every tile, on all threads. Other tiles have up to kMaxSlices, and none is split.
 void Attend(const softmax::Work& work);
 
 }  // namespace attnd::cpu

@@ -174,8 +174,8 @@ class KeyTileRunner {
       for (int32_t block = 0; block < std::ssize(blocks_); ++block) {
         visit.Add(block, {.some = visible(0, tile_->first_block + block) != 0});
       }
-      ForEachSliceOfPickers(policy, *sequence_, head, chunk, groups, queries_,
-                            [&] { Step(head, visit, visible); });
+      ForPickers(policy, *sequence_, head, chunk, groups, kSliceRows, queries_,
+                 [&] { Step(head, visit, visible); });
     }
   }
 

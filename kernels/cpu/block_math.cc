@@ -42,8 +42,8 @@ HWY_INLINE void Deposit(const Product& p, int64_t row, int64_t column, Floats su
 void MultiplyVectors(const Product& p) {
   const Tag tag;
   const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
-  for (int64_t column = 0; column < p.columns; column += 2 * lanes) {
-    for (int64_t row = 0; row < p.rows; row += kProductRows) {
+  for (int64_t row = 0; row < p.rows; row += kProductRows) {
+    for (int64_t column = 0; column < p.columns; column += 2 * lanes) {
       Floats l0 = hn::Zero(tag), l1 = l0, l2 = l0, l3 = l0, r0 = l0, r1 = l0, r2 = l0, r3 = l0;
       for (int64_t i = 0; i < p.depth; ++i) {
         const Floats left = hn::LoadU(tag, p.b + i * kStride + column);

@@ -43,7 +43,13 @@ softmax::Tiling ChooseTiling(const softmax::Problem& problem, const softmax::Mem
     return {.slices = kGatheredSlices};
   }
   const bool packs = member.policy == softmax::PolicyKind::kRanges;
-  return {.packed_heads = packs ? softmax::MostPackedHeads(problem.common.geometry) : 1};
+  softmax::Tiling tiling{.packed_heads =
+                             packs ? softmax::MostPackedHeads(problem.common.geometry) : 1};
+  // Slices share the loading of keys, but a short sequence needs its few tiles to keep threads
+  // busy.
+  constexpr int32_t kManyQueries = 512;
+  if (member.sequence.queries >= kManyQueries) tiling.slices = softmax::kMaxSlices;
+  return tiling;
 }
 
 // A tile's blocks share the work of loading a slice and of adding to its sums.
