@@ -1,4 +1,4 @@
-"""Times rows on the CPU, in processor time summed over threads, which other programs disturb little."""
+"""Times rows on the CPU, in processor time over all threads, which neighbours disturb little."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _time_ours(program: Path, row: str) -> float:
 
 
 def compare(program: Path, peers: Mapping[str, Callable[[], object]], must: float) -> bool:
-    """Prints a Markdown table of each row beside its peer, and returns whether all reached `must`."""
+    """Prints a Markdown table of each row beside its peer, and says if all reached `must`."""
     print("| Row | attnd ms | Peer ms | Speed-up | Target |")
     print("| --- | --- | --- | --- | --- |")
     reached = True
