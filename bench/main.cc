@@ -1,7 +1,8 @@
 // Times the kernels on a GPU, and prints "ROW MILLISECONDS" for each row. bench/run.py calls this.
 //
-//   attnd_bench [--once] [--cpu] [ROW ...]
+//   attnd_bench [--once] [--cpu] [ROW ... | -]
 //
+// With - it reads the rows from its input, one at a time.
 // --once runs each row a single time and prints nothing, for a profiler. --cpu runs on the CPU, and
 // prints processor time summed over threads, which other programs on the machine disturb less.
 // With "-portable" in its name, as in dense-portable-backward, any row takes the portable path.
@@ -9,10 +10,11 @@
 #include <algorithm>
 #include <cstdio>
 #include <ctime>
+#include <iostream>
+#include <map>
 #include <string>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "bench/device.h"
 #include "bench/rows.h"
@@ -54,20 +56,27 @@ absl::Status Main(std::vector<std::string> names) {
   const bool cpu = std::erase(names, "--cpu") > 0;
   std::vector<Row> all = Rows();
   for (Row& row : ScanRows()) all.push_back(std::move(row));
-  std::vector<Row> rows = names.empty() ? all : std::vector<Row>();
-  for (const std::string& name : names) {
+
+  std::map<CodePath, std::unique_ptr<Backend>> backends;
+  const auto measure = [&](const std::string& name) -> absl::Status {
     const std::string work = absl::StrReplaceAll(name, {{kPortable, ""}});
     const auto row =
         std::find_if(all.begin(), all.end(), [&](const Row& each) { return each.name == work; });
     if (row == all.end()) return Refuse("There is no row \"", name, "\"; see bench/rows.cc.");
-    rows.push_back({name, row->prepare});
-  }
-  for (const Row& row : rows) {
-    const CodePath path =
-        absl::StrContains(row.name, kPortable) ? CodePath::kPortable : CodePath::kBest;
-    ATTND_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend,
-                           OpenBackend(cpu ? "cpu" : "cuda", {.code_path = path}));
-    ATTND_RETURN_IF_ERROR(Measure(*backend, row, once));
+    const CodePath path = work == name ? CodePath::kBest : CodePath::kPortable;
+    if (backends[path] == nullptr) {
+      ATTND_ASSIGN_OR_RETURN(backends[path],
+                             OpenBackend(cpu ? "cpu" : "cuda", {.code_path = path}));
+    }
+    return Measure(*backends[path], {name, row->prepare}, once);
+  };
+
+  if (names.empty()) {
+    for (const Row& row : all) ATTND_RETURN_IF_ERROR(measure(row.name));
+  } else if (names == std::vector<std::string>{"-"}) {
+    for (std::string name; std::cin >> name;) ATTND_RETURN_IF_ERROR(measure(name));
+  } else {
+    for (const std::string& name : names) ATTND_RETURN_IF_ERROR(measure(name));
   }
   return absl::OkStatus();
 }

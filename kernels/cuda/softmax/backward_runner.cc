@@ -43,30 +43,33 @@ absl::Status SoftmaxRunner::SolveBackward(const softmax::BackwardProblem& proble
 CodePath SoftmaxRunner::BackwardPathOf(const softmax::Work& work) const {
   const CodePath path = PathOf(work);
   const bool too_wide = work.geometry.key_dim > hopper::kLargestBackwardDim;
-  return path == CodePath::kBest && too_wide ? CodePath::kPortable : path;
+  return path == CodePath::kBest && (too_wide || work.tiling.gathers) ? CodePath::kPortable : path;
 }
 
 softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& problem,
-                                                const softmax::Member& /*member*/) const {
+                                                const softmax::Member& member) const {
+  const bool gathers = Gathers(problem, member);
   // The plain loop takes tiles of any size.
   return {.workers = multiprocessors_,
-          .key_blocks = BackwardPathOf(problem.common) == CodePath::kPortable
+          .key_blocks = gathers || BackwardPathOf(problem.common) == CodePath::kPortable
                             ? portable::BackwardKeyBlocks(problem.common.geometry.key_dim)
-                            : hopper::kBackwardKeyBlocks};
+                            : hopper::kBackwardKeyBlocks,
+          .gathers = gathers};
 }
 
 absl::Status SoftmaxRunner::LaunchBackward(const softmax::BackwardProblem& problem,
                                            const softmax::Plan& plan, LaunchQueue& queue) const {
   ATTND_RETURN_IF_ERROR(queue.Reserve(plan.footprint().tables + kCounterBytes));
-  const CodePath path = BackwardPathOf(problem.forward.common);
   softmax::BackwardWork work =
       Bind(problem, plan, std::bind_front(&LaunchQueue::Place, &queue), scratch_.data());
+  const CodePath path = BackwardPathOf(work.forward);
   work.swizzled = path == CodePath::kBest;
 
   queue.Add(std::bind_front(PrepareBackward, work));
   if (work.tile_count > 0) {
     if (work.forward.selects) queue.Add(std::bind_front(Select, work.forward));
-    if (work.forward.pattern.listed()) queue.Add(std::bind_front(ListSlices, work));
+    if (work.forward.pattern.listed() && !work.forward.tiling.gathers)
+      queue.Add(std::bind_front(ListSlices, work));
     if (path == CodePath::kBest) {
       constexpr BackwardCounters kZeros;
       auto* counters = static_cast<BackwardCounters*>(queue.Place(&kZeros, sizeof(kZeros)));

@@ -11,8 +11,12 @@
 // At dim 256 two warps have the same 16 keys, and half the columns of dV each. The next Q and dO
 // arrive during the second phase. dQ is added to global memory a little at a time, between the
 // products for dK, since the way out of a multiprocessor is narrow.
+//
+// If it gathers, for moba, it goes through the chunks that have keys in the tile, and a step's
+// queries are some of those that picked the chunk.
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/select/pickers.cuh"
 #include "kernels/cuda/softmax/backward_kernels.h"
 #include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/portable/matrix.cuh"
@@ -28,6 +32,7 @@ using softmax::SliceVisit;
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * ptx::kWarpThreads;
 constexpr int kVisitsLookedUp = 128;
+constexpr int kPickersLookedUp = 576;
 
 // A query head, and where the sequence's first query is in each of its tensors.
 struct alignas(16) Head {
@@ -48,14 +53,26 @@ struct Shared {
   Matrix<kQueries, kDim> d_out;
   Matrix<kPageTokens, kQueries> d_s[kBlocks];
   softmax::Statistics statistics;
-  softmax::KeyMask visible[kBlocks][kQueries];  // Where the step is not whole.
-  SliceVisit visits[kVisitsLookedUp];
+  struct Pickers {
+    int32_t queries[kPickersLookedUp];
+    int32_t count;
+    SliceVisit visit;
+    softmax::KeyMask visible[kBlocks];
+  };
+  union {
+    struct {
+      softmax::KeyMask visible[kBlocks][kQueries];  // Where the step is not whole.
+      SliceVisit visits[kVisitsLookedUp];
+    };
+    Pickers pickers;
+  };
   // These would take up registers.
   softmax::KeyTile tile;
   softmax::Sequence sequence;
   Head head;
   int32_t member;       // The head of the group to look up next,
-  int32_t visits_done;  // and how many of its visits have been.
+  int32_t visits_done;  // and how many of its visits, or of a chunk's pickers, have been.
+  int32_t chunks_done;
 };
 
 // Adds one row of a square, whose first sum is sums[0], to global memory. For a whole warp.
@@ -79,7 +96,7 @@ __device__ void AddToRow(float* to, const float* sums, bool real) {
 #endif
 }
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kGathers>
 class KeyWarp {
  public:
   __device__ KeyWarp(const BackwardWork& work, Shared<kDim>& shared)
@@ -89,7 +106,9 @@ class KeyWarp {
     LoadKeys();
     Clear(d_k_);
     Clear(d_v_);
-    while (shared_.member < work_.forward.geometry.group()) Steps(LookUp() * kStepsInSlice);
+    while (shared_.member < work_.forward.geometry.group()) {
+      Steps(kGathers ? CeilDiv(LookUpPickers(), kQueries) : LookUp() * kStepsInSlice);
+    }
     ptx::WaitCopies();
     Write(work_.gradients.d_v, d_v_[0], key(), column(), 1);
 #pragma unroll
@@ -131,7 +150,9 @@ class KeyWarp {
     int number;
     SliceVisit visit;
 
-    __device__ int first_row() const { return (number & (kStepsInSlice - 1)) * kQueries; }
+    __device__ int first_row() const {
+      return kGathers ? 0 : (number & (kStepsInSlice - 1)) * kQueries;
+    }
     __device__ int first_query() const { return visit.first_query() + first_row(); }
   };
 
@@ -163,9 +184,22 @@ class KeyWarp {
     }
   }
 
+  __device__ int HeadOf(int member) const {
+    return shared_.tile.kv_head * work_.forward.geometry.group() + member;
+  }
+
+  __device__ void SetHead(int head) const {
+    const softmax::Sequence& sequence = shared_.sequence;
+    const softmax::Rows q = work_.forward.Queries(sequence, head, 0);
+    shared_.head = {.q = q.first,
+                    .d_out = work_.OutGradients(sequence, head, 0).first,
+                    .sums = work_.QuerySum(sequence, head, 0),
+                    .stride = static_cast<int32_t>(q.stride),
+                    .index = head};
+  }
+
   // Fills `visits` with the next of one head, and returns how many there are.
   __device__ int LookUp() {
-    const softmax::Sequence& sequence = shared_.sequence;
     const int member = shared_.member;
     const int first = shared_.visits_done;
     const int left = work_.VisitCount(shared_.tile, member) - first;
@@ -173,13 +207,7 @@ class KeyWarp {
     if (threadIdx.x < count) {
       shared_.visits[threadIdx.x] = work_.VisitAt(shared_.tile, member, first + threadIdx.x);
     } else if (threadIdx.x == kThreads - 1) {
-      const int head = shared_.tile.kv_head * work_.forward.geometry.group() + member;
-      const softmax::Rows q = work_.forward.Queries(sequence, head, 0);
-      shared_.head = {.q = q.first,
-                      .d_out = work_.OutGradients(sequence, head, 0).first,
-                      .sums = work_.QuerySum(sequence, head, 0),
-                      .stride = static_cast<int32_t>(q.stride),
-                      .index = head};
+      SetHead(HeadOf(member));
     }
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -189,15 +217,55 @@ class KeyWarp {
     return count;
   }
 
+  // The same for `pickers`, with the next of one head and chunk.
+  __device__ int LookUpPickers() {
+    const softmax::PickPolicy& policy = work_.forward.pattern.picks;
+    const softmax::MobaView view{work_.forward, shared_.sequence};
+    const int head = HeadOf(shared_.member);
+    const int first_block = shared_.tile.first_block;
+    const int chunk = first_block * kPageTokens / policy.chunk_tokens + shared_.chunks_done;
+    const int first = shared_.visits_done;
+    const int left = view.Pickers(head, chunk) - first;
+    const int count = min(kPickersLookedUp, left);
+    const KeyRange keys = policy.KeysOf(view.sequence, chunk);
+    ListPickers(view, head, chunk, first, kPickersLookedUp, shared_.pickers.queries);
+    if (threadIdx.x == kThreads - 1) {
+      SetHead(head);
+      shared_.pickers.count = count;
+      shared_.pickers.visit = SliceVisit(0);
+      for (int i = 0; i < kBlocks; ++i) {
+        const softmax::KeyMask seen = softmax::KeysIn(keys, first_block + i);
+        shared_.pickers.visible[i] = seen;
+        shared_.pickers.visit.Add(i, {seen != 0, seen == softmax::kAllKeys});
+      }
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      const bool last = keys.end >= min((first_block + kBlocks) * kPageTokens, view.sequence.keys);
+      shared_.visits_done = count == left ? 0 : first + count;
+      if (count == left) shared_.chunks_done = last ? 0 : shared_.chunks_done + 1;
+      if (count == left && last) ++shared_.member;
+    }
+    return count;
+  }
+
+  // The query of a row of a step that gathers, or -1 past the last.
+  __device__ int Picker(const Step& step, int row) const {
+    const int place = step.number * kQueries + row;
+    return place < shared_.pickers.count ? shared_.pickers.queries[place] : -1;
+  }
+
   // The round before the first step sees nothing, and so only fetches.
   __device__ void Steps(int count) {
 #pragma unroll 1
     for (Step step{-1, SliceVisit(0)}; step.number < count;) {
       const Step next{step.number + 1,
-                      shared_.visits[(step.number + 1) / kStepsInSlice % kVisitsLookedUp]};
+                      kGathers
+                          ? shared_.pickers.visit
+                          : shared_.visits[(step.number + 1) / kStepsInSlice % kVisitsLookedUp]};
       FirstPhase(step);
       __syncthreads();
-      if (next.number < count && next.visit.seen()) Fetch(next);
+      if (next.number < count && next.visit.seen()) kGathers ? Gather(next) : Fetch(next);
       ptx::CommitCopies();
       if (step.visit.seen()) SecondPhase(step);
       step = next;
@@ -228,6 +296,31 @@ class KeyWarp {
                                                                    shared_.tile.first_block + i)
                                    : 0;
     }
+  }
+
+  // Rows past the last are zeros throughout, and so add nothing.
+  __device__ void Gather(const Step& step) {
+    constexpr int kRowCopies = kDim / kCopyElements;
+    const Head head = shared_.head;
+    const Place own{static_cast<int>(threadIdx.x / kRowCopies),
+                    static_cast<int>(threadIdx.x % kRowCopies * kCopyElements)};
+#pragma unroll
+    for (int row = 0; row < kQueries; row += kThreads / kRowCopies) {
+      const int query = Picker(step, row + own.row);
+      const int64_t offset = int64_t{max(query, 0)} * head.stride + own.column * sizeof(T);
+      ptx::CopyAsyncOrZero(shared_.q[step.number & 1].Address(row, 0, own), head.q + offset,
+                           query >= 0);
+      ptx::CopyAsyncOrZero(shared_.d_out.Address(row, 0, own), head.d_out + offset, query >= 0);
+    }
+    if (threadIdx.x >= kQueries) return;
+    const int query = Picker(step, threadIdx.x);
+    const int slice = max(query, 0) / softmax::kSliceRows;
+    const int row = max(query, 0) % softmax::kSliceRows;
+    const auto& from = work_.StatisticsOf(shared_.tile.first_slice + slice, head.index);
+    softmax::Statistics& to = shared_.statistics;
+    ptx::CopyWordAsyncOrZero(ptx::SharedAddress(&to.lse[threadIdx.x]), &from.lse[row], query >= 0);
+    ptx::CopyWordAsyncOrZero(ptx::SharedAddress(&to.delta[threadIdx.x]), &from.delta[row],
+                             query >= 0);
   }
 
   __device__ void FirstPhase(const Step& step) {
@@ -264,8 +357,9 @@ class KeyWarp {
       for (int i = 0; i < kChunk / 2; ++i) {
         if (logits.capped) d_s[i] *= 1 - p[i] * p[i];
         const Place place = PlaceOfSum(i);
-        const auto* visible =
-            reinterpret_cast<const uint16_t*>(&shared_.visible[block()][query + place.column]);
+        const auto* visible = reinterpret_cast<const uint16_t*>(
+            kGathers ? &shared_.pickers.visible[block()]
+                     : &shared_.visible[block()][query + place.column]);
         if (!whole && (visible[key() / kSide] >> place.row & 1) == 0) p[i] = -INFINITY;
       }
     }
@@ -290,15 +384,16 @@ class KeyWarp {
       }
     }
 
-    const int query = step.first_query() + patch.row + PlaceOfSum(0).row;
+    const int query = kGathers ? 0 : step.first_query() + patch.row + PlaceOfSum(0).row;
     const int rows_left = shared_.sequence.queries - query;
     float* sums = shared_.head.sums + int64_t{query} * kDim + patch.column;
 #pragma unroll
     for (int row = 0; row < kPatchRows; row += 8) {
+      const int64_t ahead = kGathers ? Picker(step, patch.row + PlaceOfSum(0).row + row) : row;
 #pragma unroll
       for (int n = 0; n < kQueryPatchColumns; n += kSide) {
-        AddToRow(sums + row * kDim + n, &d_q[row / kSide][n / 2 + row % kSide / 4],
-                 row < rows_left);
+        AddToRow(sums + ahead * kDim + n, &d_q[row / kSide][n / 2 + row % kSide / 4],
+                 kGathers ? ahead >= 0 : row < rows_left);
       }
       const int depth = row * kQueries / kPatchRows;
       if (depth % kSide == 0 && step.visit.Sees(block())) AddToKeys(step, depth);
@@ -340,26 +435,28 @@ class KeyWarp {
   float d_v_[1][kColumns / 2];
 };
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kGathers>
 __global__ void __launch_bounds__(kThreads, 1)
     BackwardKernel(const __grid_constant__ BackwardWork work) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
   if (threadIdx.x == 0) {
-    shared.member = shared.visits_done = 0;
+    shared.member = shared.visits_done = shared.chunks_done = 0;
     shared.tile = work.tiles[blockIdx.x];
     shared.sequence = work.forward.sequences[shared.tile.sequence];
   }
   AwaitEarlierKernels();
   __syncthreads();
-  KeyWarp<T, kDim>(work, shared).Run();
+  KeyWarp<T, kDim, kGathers>(work, shared).Run();
 }
 
 template <typename T, int kDim>
 cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim>) <= kMostSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim>)};
-  return Launch(chain, BackwardKernel<T, kDim>, grid, work);
+  const bool gathers = work.forward.tiling.gathers;
+  return Launch(chain, gathers ? BackwardKernel<T, kDim, true> : BackwardKernel<T, kDim, false>,
+                grid, work);
 }
 
 template <typename T>
