@@ -59,7 +59,7 @@ def weights(client: attnd.Client, name: str) -> NDArray[np.float32]:
 
 def picture(matrix: NDArray[np.float32]) -> NDArray[np.uint8]:
     """A shade for each weight, against the greatest of its row, and zero for a key not seen."""
-    shades = np.ceil(254 * matrix / matrix.max(axis=1, keepdims=True)).astype(np.uint8)
+    shades = np.ceil(254 * (matrix / matrix.max(axis=1, keepdims=True))).astype(np.uint8)
     return np.pad(shades.repeat(ZOOM, axis=0).repeat(ZOOM, axis=1), 1, constant_values=255)
 
 
