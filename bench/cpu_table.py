@@ -8,11 +8,17 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+ROUNDS = 3  # The sides take turns, and each keeps its best round: the one that was disturbed least.
+
 
 def _time_peer(call: Callable[[], object]) -> float:
-    start = time.process_time()
-    call()
-    return (time.process_time() - start) * 1e3
+    """The median of five calls, as attnd_bench takes."""
+    times = []
+    for _ in range(5):
+        start = time.process_time()
+        call()
+        times.append((time.process_time() - start) * 1e3)
+    return statistics.median(times)
 
 
 def _time_ours(program: Path, row: str) -> float:
@@ -25,8 +31,8 @@ def compare(program: Path, peers: Mapping[str, Callable[[], object]], must: floa
     print("| --- | --- | --- | --- | --- |")
     reached = True
     for row, call in peers.items():
-        ours = _time_ours(program, row)
-        theirs = statistics.median(_time_peer(call) for _ in range(5))
+        rounds = [(_time_ours(program, row), _time_peer(call)) for _ in range(ROUNDS)]
+        ours, theirs = (min(side) for side in zip(*rounds, strict=True))
         print(f"| {row} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} | {must} |", flush=True)
         reached &= theirs / ours >= must
     return reached

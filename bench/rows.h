@@ -1,4 +1,4 @@
-// The work that is benchmarked. bench/run.py has the same rows, by the same names.
+// The work that is benchmarked. The scripts in this folder use the same names.
 
 #ifndef ATTND_BENCH_ROWS_H_
 #define ATTND_BENCH_ROWS_H_

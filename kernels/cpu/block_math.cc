@@ -21,13 +21,6 @@ using Floats = hn::Vec<Tag>;
 
 constexpr int64_t kStride = softmax::kSliceRows;
 
-HWY_INLINE void MultiplyAdd(float a, Floats left, Floats right, Floats& left_sum,
-                            Floats& right_sum) {
-  const Floats factor = hn::Set(Tag(), a);
-  left_sum = hn::MulAdd(factor, left, left_sum);
-  right_sum = hn::MulAdd(factor, right, right_sum);
-}
-
 HWY_INLINE void Deposit(const Product& p, int64_t row, int64_t column, Floats sum) {
   const Tag tag;
   float* c = p.c + row * kStride + column;
@@ -37,33 +30,48 @@ HWY_INLINE void Deposit(const Product& p, int64_t row, int64_t column, Floats su
   hn::StoreU(sum, tag, c);
 }
 
-// Four rows by two vectors at a time. The sums have names because scalable vectors can't form
+// Four or six rows, two vectors at a time. The sums have names because scalable vectors can't form
 // arrays.
-void MultiplyVectors(const Product& p) {
+template <int kRows>
+HWY_INLINE void MultiplyRows(const Product& p, int64_t row) {
   const Tag tag;
   const auto lanes = static_cast<int64_t>(hn::Lanes(tag));
-  for (int64_t row = 0; row < p.rows; row += kProductRows) {
-    for (int64_t column = 0; column < p.columns; column += 2 * lanes) {
-      Floats l0 = hn::Zero(tag), l1 = l0, l2 = l0, l3 = l0, r0 = l0, r1 = l0, r2 = l0, r3 = l0;
-      for (int64_t i = 0; i < p.depth; ++i) {
-        const Floats left = hn::LoadU(tag, p.b + i * kStride + column);
-        const Floats right = hn::LoadU(tag, p.b + i * kStride + column + lanes);
-        const float* a = p.a + row * p.a_row_stride + i * p.a_depth_stride;
-        MultiplyAdd(a[0], left, right, l0, r0);
-        MultiplyAdd(a[p.a_row_stride], left, right, l1, r1);
-        MultiplyAdd(a[2 * p.a_row_stride], left, right, l2, r2);
-        MultiplyAdd(a[3 * p.a_row_stride], left, right, l3, r3);
+  for (int64_t column = 0; column < p.columns; column += 2 * lanes) {
+    Floats l0 = hn::Zero(tag), l1 = l0, l2 = l0, l3 = l0, l4 = l0, l5 = l0;
+    Floats r0 = l0, r1 = l0, r2 = l0, r3 = l0, r4 = l0, r5 = l0;
+    const auto for_each_row = [&](auto f) HWY_ATTR {
+      f(0, l0, r0);
+      f(1, l1, r1);
+      f(2, l2, r2);
+      f(3, l3, r3);
+      if constexpr (kRows == 6) {
+        f(4, l4, r4);
+        f(5, l5, r5);
       }
-      Deposit(p, row, column, l0);
-      Deposit(p, row + 1, column, l1);
-      Deposit(p, row + 2, column, l2);
-      Deposit(p, row + 3, column, l3);
-      Deposit(p, row, column + lanes, r0);
-      Deposit(p, row + 1, column + lanes, r1);
-      Deposit(p, row + 2, column + lanes, r2);
-      Deposit(p, row + 3, column + lanes, r3);
+    };
+    for (int64_t i = 0; i < p.depth; ++i) {
+      const Floats left = hn::LoadU(tag, p.b + i * kStride + column);
+      const Floats right = hn::LoadU(tag, p.b + i * kStride + column + lanes);
+      const float* a = p.a + row * p.a_row_stride + i * p.a_depth_stride;
+      for_each_row([&](int r, Floats& left_sum, Floats& right_sum) HWY_ATTR {
+        const Floats factor = hn::Set(tag, a[r * p.a_row_stride]);
+        left_sum = hn::MulAdd(factor, left, left_sum);
+        right_sum = hn::MulAdd(factor, right, right_sum);
+      });
     }
+    for_each_row([&](int r, Floats left_sum, Floats right_sum) HWY_ATTR {
+      Deposit(p, row + r, column, left_sum);
+      Deposit(p, row + r, column + lanes, right_sum);
+    });
   }
+}
+
+// Six rows fill sixteen registers, and need the fewest loads for each multiplication.
+void MultiplyVectors(const Product& product) {
+  const Product p = product;  // Or each store would make the compiler read it again.
+  int64_t row = 0;
+  for (; row < p.rows / 12 * 12; row += 6) MultiplyRows<6>(p, row);
+  for (; row < p.rows; row += kProductRows) MultiplyRows<kProductRows>(p, row);
 }
 
 void ReshapeVectors(const softmax::Logits& logits, int32_t columns, float* scores) {
