@@ -45,3 +45,8 @@ target_link_libraries(attnd_kernels
 if(ATTND_WITH_CUDA)
   add_subdirectory(cuda)
 endif()
+
+attnd_unity(attnd_types attnd_kernels)
+# Highway compiles each of these once for every instruction set, by including it in itself.
+set_source_files_properties(cpu/block_math.cc cpu/scan_math.cc
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
