@@ -48,5 +48,9 @@ endif()
 
 attnd_unity(attnd_types attnd_kernels)
 # Highway compiles each of these once for every instruction set, by including it in itself.
-set_source_files_properties(cpu/block_math.cc cpu/scan_math.cc
-                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set(vector_math cpu/block_math.cc cpu/scan_math.cc)
+set_source_files_properties(${vector_math} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(ATTND_SANITIZE) # Loads and stores are still checked. Any more would spill every vector.
+  set_source_files_properties(${vector_math} PROPERTIES COMPILE_OPTIONS
+    "-O2;-fno-sanitize=undefined;-fno-sanitize-address-use-after-scope")
+endif()
