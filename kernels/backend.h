@@ -80,31 +80,19 @@ class Backend {
   // Sequences that were admitted apart can be run together.
   virtual absl::Status Admit(const ForwardCall& call) const = 0;
   virtual absl::Status Admit(const StepCall& call) const = 0;
-  virtual absl::Status Admit(const ScanCall& /*call*/) const {
-    return absl::UnimplementedError("Not built yet.");
-  }
+  virtual absl::Status Admit(const ScanCall& call) const = 0;
 
   // Admits a backward call in the same way, and says how much device memory it must bring. That
   // grows with its tokens, so it is the caller's, like its tensors.
-  virtual absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& /*call*/) const {
-    return absl::UnimplementedError("Not built yet.");
-  }
-  virtual absl::StatusOr<int64_t> WorkspaceBytes(const ScanBackwardCall& /*call*/) const {
-    return absl::UnimplementedError("Not built yet.");
-  }
+  virtual absl::StatusOr<int64_t> WorkspaceBytes(const BackwardCall& call) const = 0;
+  virtual absl::StatusOr<int64_t> WorkspaceBytes(const ScanBackwardCall& call) const = 0;
 
   // Queue admitted work on Lane::kCompute.
   virtual absl::Status Forward(const ForwardCall& call) = 0;
   virtual absl::Status Step(const StepCall& call) = 0;
-  virtual absl::Status Scan(const ScanCall& /*call*/) {
-    return absl::UnimplementedError("Not built yet.");
-  }
-  virtual absl::Status Backward(const BackwardCall& /*call*/) {
-    return absl::UnimplementedError("Not built yet.");
-  }
-  virtual absl::Status Backward(const ScanBackwardCall& /*call*/) {
-    return absl::UnimplementedError("Not built yet.");
-  }
+  virtual absl::Status Scan(const ScanCall& call) = 0;
+  virtual absl::Status Backward(const BackwardCall& call) = 0;
+  virtual absl::Status Backward(const ScanBackwardCall& call) = 0;
 };
 
 // Which of a GPU's kernels to use.

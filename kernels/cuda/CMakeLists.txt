@@ -5,8 +5,7 @@ function(attnd_add_cuda name)
   add_library(${name} OBJECT ${arg_SOURCES})
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES OFF)
   target_include_directories(${name} PRIVATE "${ATTND_ROOT}")
-  target_compile_options(${name} PRIVATE ${arg_CODES} --expt-relaxed-constexpr
-                                         -Xptxas=--warn-on-spills)
+  target_compile_options(${name} PRIVATE ${arg_CODES} --expt-relaxed-constexpr)
   target_sources(attnd_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
@@ -21,36 +20,44 @@ if(90 IN_LIST architectures)
                               PROPERTIES COMPILE_DEFINITIONS ATTND_WITH_SM90)
 endif()
 
-attnd_add_cuda(attnd_cuda_any
-  CODES ${codes}
-  SOURCES select/hierarchical.cu select/list_blocks.cu select/means.cu select/moba.cu
-          softmax/merge.cu softmax/plain.cu
-          softmax/write_pages.cu
-          softmax/backward_passes.cu softmax/backward_plain.cu)
-attnd_add_cuda(attnd_cuda_portable
-  CODES ${codes}
-  SOURCES softmax/band/kernels.cu softmax/portable/attend.cu softmax/portable/backward.cu
-          softmax/portable/gather.cu)
-attnd_add_cuda(attnd_cuda_scans
-  CODES ${codes}
-  SOURCES recurrent/plain.cu recurrent/plain_backward.cu recurrent/token.cu)
-set(chunked channel_gradients.cu gradients.cu prepare.cu prepare_channels.cu rows.cu
-            scan_portable.cu)
-list(TRANSFORM chunked PREPEND recurrent/chunked/)
-attnd_add_cuda(attnd_cuda_chunked CODES ${codes} SOURCES ${chunked})
-attnd_add_cuda(attnd_cuda_chunked_hopper
-  CODES arch=compute_90a,code=sm_90a
-  SOURCES recurrent/chunked/scan_hopper.cu)
-target_sources(attnd_kernels PRIVATE recurrent/chunked/runner.cc)
-attnd_add_cuda(attnd_cuda_hopper
-  CODES arch=compute_90a,code=sm_90a
-  SOURCES softmax/hopper/attend.cu softmax/hopper/backward.cu)
+attnd_add_cuda(attnd_cuda_any CODES ${codes} SOURCES
+  recurrent/chunked/channel_gradients.cu
+  recurrent/chunked/gradients.cu
+  recurrent/chunked/prepare.cu
+  recurrent/chunked/prepare_channels.cu
+  recurrent/chunked/rows.cu
+  recurrent/chunked/scan_portable.cu
+  recurrent/plain.cu
+  recurrent/plain_backward.cu
+  recurrent/token.cu
+  select/hierarchical.cu
+  select/list_blocks.cu
+  select/means.cu
+  select/moba.cu
+  softmax/backward_passes.cu
+  softmax/backward_plain.cu
+  softmax/band/kernels.cu
+  softmax/merge.cu
+  softmax/plain.cu
+  softmax/portable/attend.cu
+  softmax/portable/backward.cu
+  softmax/portable/gather.cu
+  softmax/write_pages.cu)
+attnd_add_cuda(attnd_cuda_hopper CODES arch=compute_90a,code=sm_90a SOURCES
+  recurrent/chunked/scan_hopper.cu
+  softmax/hopper/attend.cu
+  softmax/hopper/backward.cu)
 
 target_sources(attnd_kernels PRIVATE
-  cuda_backend.cc handles.cc launch_queue.cc softmax/hopper/tensor_maps.cc softmax/runner.cc)
-target_sources(attnd_kernels PRIVATE softmax/backward_runner.cc)
-target_sources(attnd_kernels PRIVATE softmax/band/runner.cc)
-target_sources(attnd_kernels PRIVATE recurrent/runner.cc)
+  cuda_backend.cc
+  handles.cc
+  launch_queue.cc
+  recurrent/chunked/runner.cc
+  recurrent/runner.cc
+  softmax/backward_runner.cc
+  softmax/band/runner.cc
+  softmax/hopper/tensor_maps.cc
+  softmax/runner.cc)
 target_compile_definitions(attnd_kernels PRIVATE ATTND_WITH_CUDA)
 # The static runtime opens the driver only when asked, so the program starts where there is none.
 target_link_libraries(attnd_kernels PRIVATE CUDA::cudart_static)

@@ -161,7 +161,7 @@ class CudaBackend final : public Backend {
     return planned;
   }
 
-  // Scans take no scratch memory.
+  // A scan is cut to fit the scratch memory, or needs none.
   absl::Status Admit(const ScanCall& /*call*/) const override { return absl::OkStatus(); }
   absl::StatusOr<int64_t> WorkspaceBytes(const ScanBackwardCall& call) const override {
     return parts_.scans.WorkspaceBytes(recurrent::ProblemOf(call));

@@ -22,6 +22,20 @@ auto WithElement(DType dtype, F f) {
   return f(float{});
 }
 
+// The same for the tensor cores' kernels, whose type has 16 bits.
+template <typename F>
+auto WithTunedElement(DType dtype, F f) {
+  return dtype == DType::kFloat16 ? f(__half{}) : f(__nv_bfloat16{});
+}
+
+// As WithElement, on the device.
+template <typename F>
+__device__ auto OnElement(DType dtype, F f) {
+  if (dtype == DType::kBFloat16) return f(__nv_bfloat16{});
+  if (dtype == DType::kFloat16) return f(__half{});
+  return f(float{});
+}
+
 template <typename T>
 __device__ float LoadElement(const std::byte* row, int64_t index) {
   return static_cast<float>(reinterpret_cast<const T*>(row)[index]);
@@ -30,6 +44,14 @@ __device__ float LoadElement(const std::byte* row, int64_t index) {
 template <typename T>
 __device__ void StoreElement(std::byte* row, int64_t index, float x) {
   reinterpret_cast<T*>(row)[index] = static_cast<T>(x);
+}
+
+__device__ inline float LoadFloat(DType dtype, const std::byte* tensor, int64_t index) {
+  return OnElement(dtype, [&]<typename T>(T) { return LoadElement<T>(tensor, index); });
+}
+
+__device__ inline void StoreFloat(DType dtype, std::byte* tensor, int64_t index, float x) {
+  OnElement(dtype, [&]<typename T>(T) { StoreElement<T>(tensor, index, x); });
 }
 
 // Four neighbouring elements of a row, which move in one instruction if its `dim` is a multiple

@@ -37,6 +37,17 @@ __device__ float SumAcross(float x) {
   return x;
 }
 
+// Over this lane and those before it, in each group of kLanes.
+template <int kLanes = kWarpThreads, typename Number>
+__device__ Number SumUpToLane(Number x) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) {
+    const Number below = __shfl_up_sync(kAllLanes, x, step);
+    if (LaneIndex() % kLanes >= step) x += below;
+  }
+  return x;
+}
+
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -19,22 +19,6 @@ auto WithSlots(int32_t dim, F f) {
   return f(std::integral_constant<int, kMaxScanDim / ptx::kWarpThreads>{});
 }
 
-// As WithElement, on the device.
-template <typename F>
-__device__ auto OnElement(DType dtype, F f) {
-  if (dtype == DType::kBFloat16) return f(__nv_bfloat16{});
-  if (dtype == DType::kFloat16) return f(__half{});
-  return f(float{});
-}
-
-__device__ inline float LoadFloat(DType dtype, const std::byte* tensor, int64_t index) {
-  return OnElement(dtype, [&]<typename T>(T) { return LoadElement<T>(tensor, index); });
-}
-
-__device__ inline void StoreFloat(DType dtype, std::byte* tensor, int64_t index, float x) {
-  OnElement(dtype, [&]<typename T>(T) { StoreElement<T>(tensor, index, x); });
-}
-
 // Lane l has channels l, l + 32 and so on. Those past the row's dim are zeros.
 template <int kSlots>
 struct WarpRow {

@@ -17,16 +17,14 @@ namespace attnd::cuda::chunked {
 // Block (i, j) of the chunk's gates; zeros where it has none.
 __device__ inline Block LoadGates(const recurrent::Work& work, const Chunk& chunk, int i, int j) {
   const ScanGeometry& g = work.geometry;
-  const auto load = [&]<typename G>(G) {
+  return OnElement(g.g_dtype, [&]<typename G>(G) {
     return Block::Of([&](int e) {
       const int token = i * kBlockSize + Block::RowOf(e);
       const int channel = j * kBlockSize + Block::ColumnOf(e);
       if (token >= chunk.tokens() || channel >= g.key_dim) return 0.F;
       return LoadElement<G>(work.tensors.g, chunk.IndexOf(token) * g.key_dim + channel);
     });
-  };
-  if (g.g_dtype == DType::kFloat32) return load(float{});
-  return g.g_dtype == DType::kFloat16 ? load(__half{}) : load(__nv_bfloat16{});
+  });
 }
 
 // The block's tokens, in segments that start as one token each.

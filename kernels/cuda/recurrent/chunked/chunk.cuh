@@ -133,25 +133,6 @@ class Chunk {
   int key_head_;
 };
 
-// Gates and beta may have any float type.
-__device__ inline float LoadFloat(DType dtype, const std::byte* tensor, int64_t index) {
-  if (dtype == DType::kFloat32) return LoadElement<float>(tensor, index);
-  return dtype == DType::kFloat16 ? LoadElement<__half>(tensor, index)
-                                  : LoadElement<__nv_bfloat16>(tensor, index);
-}
-
-__device__ inline void StoreFloat(DType dtype, std::byte* tensor, int64_t index, float x) {
-  if (dtype == DType::kFloat32) return StoreElement<float>(tensor, index, x);
-  if (dtype == DType::kFloat16) return StoreElement<__half>(tensor, index, x);
-  StoreElement<__nv_bfloat16>(tensor, index, x);
-}
-
-// Calls `f` with a value of the job's 16-bit type.
-template <typename F>
-cudaError_t WithTunedElement(const Job& job, F f) {
-  return job.work.geometry.dtype == DType::kFloat16 ? f(__half{}) : f(__nv_bfloat16{});
-}
-
 }  // namespace attnd::cuda::chunked
 
 #endif  // ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_CHUNK_CUH_

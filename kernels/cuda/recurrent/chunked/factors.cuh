@@ -9,16 +9,6 @@
 
 namespace attnd::cuda::chunked {
 
-// The sum of x over this lane and those before it.
-__device__ inline float RunningSum(float x) {
-#pragma unroll
-  for (int step = 1; step < ptx::kWarpThreads; step *= 2) {
-    const float earlier = __shfl_up_sync(ptx::kAllLanes, x, step);
-    if (ptx::LaneIndex() >= step) x += earlier;
-  }
-  return x;
-}
-
 // The gates and betas of two tokens, 32 apart. A warp holds a chunk's.
 struct TokenGates {
   __device__ TokenGates(const recurrent::Work& work, const Chunk& chunk) {
@@ -48,7 +38,7 @@ __device__ inline void FillFactors(const Job& job, const TokenGates& gates, Fact
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float step = gates.g[half] * std::numbers::log2e_v<float>;
-    decay[half] = total + RunningSum(step < kSteepest ? kSteepest : step);
+    decay[half] = total + ptx::SumUpToLane(step < kSteepest ? kSteepest : step);
     total = __shfl_sync(ptx::kAllLanes, decay[half], ptx::kWarpThreads - 1);
   }
 

@@ -259,14 +259,11 @@ __global__ void __launch_bounds__(kThreads, Gradients::kResident)
 
 template <template <typename> class Gradients>
 cudaError_t LaunchGradients(const Job& job, Chain& chain) {
-  return WithTunedElement(job, [&]<typename T>(T) {
+  return WithTunedElement(job.work.geometry.dtype, [&]<typename T>(T) {
     constexpr size_t kBytes = sizeof(typename Gradients<T>::Shared);
     static_assert(kBytes <= 99 << 10, "This does not fit in a consumer card's shared memory.");
-    const auto kernel = GradientsKernel<Gradients<T>>;
-    const cudaError_t error =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-    if (error != cudaSuccess) return error;
-    return Launch(chain, kernel, Grid{dim3(job.entries()), kThreads, kBytes}, job);
+    return Launch(chain, GradientsKernel<Gradients<T>>, Grid{dim3(job.entries()), kThreads, kBytes},
+                  job);
   });
 }
 

@@ -112,7 +112,7 @@ class Gradients : GradientBlock<T, GateTerms> {
 #pragma unroll
     for (int last = kChunkTokens - 1; last > 0; last -= ptx::kWarpThreads) {
       const int token = last - lane;
-      sum += RunningSum(terms.d_decay[token]);
+      sum += ptx::SumUpToLane(terms.d_decay[token]);
       if (token < chunk_.tokens()) {
         StoreFloat(work_.geometry.g_dtype, work_.gradients.d_g, chunk_.IndexOf(token), sum);
       }

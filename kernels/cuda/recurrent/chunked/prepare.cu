@@ -105,8 +105,9 @@ __global__ void __launch_bounds__(kWarps* ptx::kWarpThreads, 3)
 
 cudaError_t Prepare(const Job& job, Chain& chain) {
   const Grid grid{dim3(CeilDiv(job.entries(), kWarps)), kWarps * ptx::kWarpThreads};
-  return WithTunedElement(
-      job, [&]<typename T>(T) { return Launch(chain, PrepareKernel<T>, grid, job); });
+  return WithTunedElement(job.work.geometry.dtype, [&]<typename T>(T) {
+    return Launch(chain, PrepareKernel<T>, grid, job);
+  });
 }
 
 }  // namespace attnd::cuda::chunked

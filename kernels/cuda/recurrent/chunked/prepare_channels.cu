@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 }  // namespace
 
 cudaError_t PrepareChannels(const Job& job, Chain& chain) {
-  return WithTunedElement(job, [&]<typename T>(T) {
+  return WithTunedElement(job.work.geometry.dtype, [&]<typename T>(T) {
     return Launch(chain, PrepareChannelsKernel<T>, Grid{dim3(job.entries()), kThreads}, job);
   });
 }

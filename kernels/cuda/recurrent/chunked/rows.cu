@@ -107,7 +107,7 @@ cudaError_t DivideGradients(const Job& job, Chain& chain) {
 }
 
 cudaError_t FeatureGradients(const Job& job, Chain& chain) {
-  return WithTunedElement(job, [&]<typename T>(T) {
+  return WithTunedElement(job.work.geometry.dtype, [&]<typename T>(T) {
     return Launch(chain, FeaturesKernel<T>, Grid{dim3(job.entries(), 2), kRowThreads}, job);
   });
 }

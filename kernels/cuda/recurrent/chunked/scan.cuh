@@ -102,14 +102,12 @@ cudaError_t LaunchScanConfig(const Job& job, Direction direction, Chain& chain) 
   const Layout layout = LayoutOf(g, job.work.rule, job.shared_bytes);
   const Grid grid{dim3(job.work.sequence_count * g.value_heads * CeilDiv(g.value_dim, kTileSize)),
                   C::kTeams * kThreads, static_cast<size_t>(layout.bytes)};
-  const cudaError_t error = cudaFuncSetAttribute(
-      ScanKernel<C>, cudaFuncAttributeMaxDynamicSharedMemorySize, layout.bytes);
-  return error != cudaSuccess ? error : Launch(chain, ScanKernel<C>, grid, job, layout, direction);
+  return Launch(chain, ScanKernel<C>, grid, job, layout, direction);
 }
 
 template <bool kHopper>
 cudaError_t LaunchScan(const Job& job, Direction direction, Chain& chain) {
-  return WithTunedElement(job, [&]<typename T>(T) {
+  return WithTunedElement(job.work.geometry.dtype, [&]<typename T>(T) {
     const int dim = PaddedKeyDim(job.work.geometry);
     if (dim == 64) return LaunchScanConfig<ScanConfig<T, 64, kHopper>>(job, direction, chain);
     if (dim == 128) return LaunchScanConfig<ScanConfig<T, 128, kHopper>>(job, direction, chain);
