@@ -26,7 +26,9 @@ absl::StatusOr<ScanGeometry> ScanGeometryOf(const TensorView& q, const TensorVie
     if (v.shape[kHeadAxis] % tensor->shape[kHeadAxis] != 0) {
       return Refuse(name, " has ", tensor->shape[kHeadAxis], " heads, which does not divide v's ",
                     v.shape[kHeadAxis], ". A recurrent operator has a state for each head of v.",
-                    kLayoutHint);
+                    tensor->shape[kHeadAxis] % v.shape[kHeadAxis] == 0
+                        ? " For grouped queries, repeat the heads of v."
+                        : kLayoutHint);
     }
   }
   return ScanGeometry{.dtype = q.dtype,
@@ -55,6 +57,7 @@ absl::Status ReadDecay(const TensorView& g, const Shape& per_head, ScanGeometry&
 
 absl::Status ReadBeta(const std::optional<TensorView>& beta, const Shape& per_head,
                       ScanGeometry& geometry) {
+  if (!beta && per_head[kTokenAxis] == 0) return absl::OkStatus();
   if (!beta) return Refuse("beta is missing, and delta_rule needs it.");
   ATTND_RETURN_IF_ERROR(CheckBytes("beta", *beta));
   if (!IsFloat(beta->dtype) || beta->shape != per_head) {

@@ -17,7 +17,6 @@ namespace {
 constexpr int kOldestMajor = 8;
 constexpr int kHopperMajor = 9;
 constexpr int kLanes = 3;
-constexpr size_t kLeastSharedBytes = size_t{99} << 10;
 
 #ifdef ATTND_WITH_SM90
 constexpr bool kBuiltForHopper = true;
@@ -256,7 +255,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
                               absl::MakeSpan(scratch.get(), options.scratch_bytes));
   // On Hopper the portable path keeps to what any GPU has, so that it tests what those would run.
   const size_t shared_bytes =
-      is_hopper && path == CodePath::kPortable ? kLeastSharedBytes : gpu.sharedMemPerBlockOptin;
+      is_hopper && path == CodePath::kPortable ? kPortableSharedBytes : gpu.sharedMemPerBlockOptin;
   const chunked::Runner chunked(path == CodePath::kBest, static_cast<int32_t>(shared_bytes),
                                 absl::MakeSpan(scratch.get(), options.scratch_bytes));
   return std::make_unique<CudaBackend>(

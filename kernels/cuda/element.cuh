@@ -28,6 +28,16 @@ auto WithTunedElement(DType dtype, F f) {
   return dtype == DType::kFloat16 ? f(__half{}) : f(__nv_bfloat16{});
 }
 
+// Calls `f` with that value too, and with the first of 64, 128 and 256 that holds `dim`, as a type.
+template <typename F>
+auto WithTunedShape(DType dtype, int dim, F f) {
+  return WithTunedElement(dtype, [&](auto element) {
+    if (dim <= 64) return f(element, std::integral_constant<int, 64>{});
+    if (dim <= 128) return f(element, std::integral_constant<int, 128>{});
+    return f(element, std::integral_constant<int, 256>{});
+  });
+}
+
 // As WithElement, on the device.
 template <typename F>
 __device__ auto OnElement(DType dtype, F f) {

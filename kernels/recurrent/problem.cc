@@ -13,29 +13,38 @@ Rule RuleOf(const Operator& op, const ScanGeometry& geometry) {
           .scale = static_cast<float>(op.scale.value_or(1 / std::sqrt(geometry.key_dim)))};
 }
 
-Problem ProblemOf(const ScanCall& call) {
+namespace {
+
+// `gradients` is null for a forward call.
+Problem MakeProblem(const ScanCall& call, const ScanGradients* gradients) {
   Problem problem{.common = {.geometry = call.geometry,
                              .rule = RuleOf(call.op, call.geometry),
                              .tensors = call.tensors}};
-  problem.sequences.reserve(call.sequences.size());
-  for (const ScanSequence& sequence : call.sequences) {
+  const bool backward = gradients != nullptr;
+  if (backward) {
+    problem.common.gradients = *gradients;
+    problem.common.tensors.out = nullptr;
+  }
+  for (int32_t index = 0; index < std::ssize(call.sequences); ++index) {
+    const ScanSequence& sequence = call.sequences[index];
+    const float* wanted = backward ? gradients->d_initial_state : sequence.final_state;
+    if (sequence.tokens == 0 && wanted == nullptr) continue;
     problem.sequences.push_back({.first_token = problem.tokens,
                                  .tokens = sequence.tokens,
-                                 .index = static_cast<int32_t>(problem.sequences.size()),
+                                 .index = index,
                                  .initial_state = sequence.initial_state,
-                                 .final_state = sequence.final_state});
+                                 .final_state = backward ? nullptr : sequence.final_state});
     problem.tokens += sequence.tokens;
   }
   NumberChunks(absl::MakeSpan(problem.sequences));
   return problem;
 }
 
+}  // namespace
+
+Problem ProblemOf(const ScanCall& call) { return MakeProblem(call, nullptr); }
 Problem ProblemOf(const ScanBackwardCall& call) {
-  Problem problem = ProblemOf(call.forward);
-  problem.common.gradients = call.gradients;
-  problem.common.tensors.out = nullptr;
-  for (Sequence& sequence : problem.sequences) sequence.final_state = nullptr;
-  return problem;
+  return MakeProblem(call.forward, &call.gradients);
 }
 
 int32_t NumberChunks(absl::Span<Sequence> sequences) {

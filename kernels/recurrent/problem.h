@@ -16,9 +16,11 @@ namespace attnd::recurrent {
 Rule RuleOf(const Operator& op, const ScanGeometry& geometry);
 
 struct Problem {
-  Work common;                      // Without sequences.
-  std::vector<Sequence> sequences;  // All the call's, in order, with chunks numbered as one launch.
-  int32_t tokens = 0;               // Of them all.
+  Work common;  // Without sequences.
+  // The call's, in order, with chunks numbered as one launch. An empty one is left out unless it
+  // has a state to write.
+  std::vector<Sequence> sequences;
+  int32_t tokens = 0;  // Of them all.
 };
 
 Problem ProblemOf(const ScanCall& call);

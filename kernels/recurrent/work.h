@@ -66,6 +66,17 @@ struct Work {
   int32_t sequence_count = 0;
   int32_t chunk_count = 0;  // Of those sequences together.
 
+  // Null, or flags that a 16-bit kernel raises when a result is not finite, and for which an fp32
+  // kernel then does the work again: one for each sequence, or for a whole backward call.
+  int32_t* overflows = nullptr;
+
+  ATTND_HOST_DEVICE int32_t* OverflowOf(int64_t sequence) const {
+    return overflows == nullptr || gradients.d_out != nullptr ? overflows : overflows + sequence;
+  }
+  ATTND_HOST_DEVICE bool IsDone(int64_t sequence) const {
+    return overflows != nullptr && *OverflowOf(sequence) == 0;
+  }
+
   ATTND_HOST_DEVICE int32_t state_columns() const {
     return geometry.value_dim + (rule.normalises() ? 1 : 0);
   }

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 
+#include "kernels/recurrent/problem.h"
 #include "tests/kernels/fixture.h"
 #include "tests/kernels/scan_oracle.h"
 
@@ -227,9 +228,60 @@ TEST_P(ScanTest, LargeActivations) {
 }
 
 TEST_P(ScanTest, AStateMayOutgrowFloat16) {
-  Scan scan = RandomScan(kLinear, Sizes(1, 1, 64, 64, Gate::kNone, kF16), {70, 1});
-  scan.Change("initial_state", [](float x) { return 1e5F * x; });
+  for (Scan scan : EveryRule(Sizes(1, 1, 64, 64, Gate::kNone, kF16), {70, 1, 130})) {
+    // The last sequence's state is ordinary, and must not notice the others'.
+    const Scan last{scan.op, scan.geometry, {130}, Slice(scan, scan.inputs, 2, 0, 130)};
+    std::vector<float>& states = scan.inputs["initial_state"];
+    std::for_each(states.begin(), states.end() - std::ssize(states) / 3,
+                  [](float& x) { x *= 3e4F; });
+    scan.op.scale = 1e-3;
+    ExpectCorrect(ForwardOnly(scan));
+
+    Scan alone = ForwardOnly(last);
+    alone.op = scan.op;
+    EXPECT_TRUE(HasSameBits(RunScan(backend(), alone),
+                            Slice(scan, RunScan(backend(), ForwardOnly(scan)), 2, 0, 130)));
+  }
+}
+
+TEST_P(ScanTest, AStateMayOutgrowFloat16InABackwardPass) {
+  for (const Gate gate : kGates) {
+    Scan scan =
+        Without(RandomScan(kGatedLinear, Sizes(1, 2, 64, 64, gate, kF16), {70, 130}), {"d_state"});
+    scan.Change("initial_state", [](float x) { return 3e4F * x; });
+    scan.op.scale = 1e-2;
+    ExpectCorrect(scan);
+  }
+}
+
+// Its value over its length is beyond float16.
+TEST_P(ScanTest, AShortKeyMayHaveALargeValue) {
+  for (const float element : {0.F, 1.F / 65'536}) {
+    Scan scan = RandomScan(kDelta, Sizes(1, 1, 64, 64, Gate::kPerHead, kF16), {150});
+    scan.FillToken("k", 5, element);
+    scan.FillToken("v", 5, 512);
+    scan.FillToken("beta", 5, 1);
+    ExpectCorrect(ForwardOnly(scan));
+    const std::vector<float> d_q = RunScan(backend(), scan).at("d_q");
+    EXPECT_TRUE(std::isfinite(std::reduce(d_q.begin(), d_q.end())));
+  }
+}
+
+// Each token multiplies what the state recalls by -3.
+TEST_P(ScanTest, TheDeltaRuleMayDivergeWithRawKeys) {
+  Scan scan = FromZero(RandomScan(kRawDelta, Sizes(1, 1, 64, 64), {20}));
+  scan.Change("k", [](float) { return 0.25F; });
+  scan.Change("beta", [](float) { return 1.F; });
   ExpectCorrect(ForwardOnly(scan));
+}
+
+TEST_P(ScanTest, EmptySequencesWithNothingToWriteAreNoWork) {
+  ScanCall call{.op = kDelta, .geometry = Sizes(kMaxHeads, kMaxHeads, kMaxScanDim, kMaxScanDim)};
+  call.sequences.resize(kMaxSequences);
+  EXPECT_TRUE(recurrent::ProblemOf(call).sequences.empty());
+  EXPECT_TRUE(recurrent::ProblemOf(ScanBackwardCall{call}).sequences.empty());
+  EXPECT_TRUE(backend().Scan(call).ok());
+  EXPECT_TRUE(backend().Backward(ScanBackwardCall{call}).ok());
 }
 
 // Properties.

@@ -1,4 +1,5 @@
-// Barriers in shared memory, and rings of buffers guarded by them. sm_90.
+// Barriers in shared memory, and rings of buffers guarded by them, for sm_90. The numbered
+// barriers are on any GPU.
 
 #ifndef ATTND_KERNELS_CUDA_PTX_BARRIER_CUH_
 #define ATTND_KERNELS_CUDA_PTX_BARRIER_CUH_

@@ -16,6 +16,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     ForwardKernel(const __grid_constant__ recurrent::Work work) {
   __shared__ StagedToken<kSlots> group[kGroupTokens];
   AwaitEarlierKernels();
+  if (work.IsDone(blockIdx.x / StripsInSequence(work))) return;
   const Strip<kSlots> strip(work, group, blockIdx.x);
   const bool reads = work.tensors.q != nullptr;
 

@@ -224,6 +224,7 @@ __global__ void __launch_bounds__(kThreads, kSlots <= 4 ? kBlocksPerMultiprocess
                    const __grid_constant__ Layout layout) {
   __shared__ StagedToken<kSlots> group[kGroupTokens];
   AwaitEarlierKernels();
+  if (work.IsDone(0)) return;
   const int64_t strips = work.sequence_count * StripsInSequence(work);
   for (int64_t index = blockIdx.x; index < strips; index += gridDim.x) {
     BackwardStrip<kSlots>{{work, group, index}, layout}.Run();
@@ -236,6 +237,7 @@ __global__ void __launch_bounds__(kThreads)
                  const __grid_constant__ Layout layout, int64_t tokens) {
   using Row = WarpRow<kMaxScanDim / ptx::kWarpThreads>;
   AwaitEarlierKernels();
+  if (work.IsDone(0)) return;
   const ScanGeometry& g = work.geometry;
   const ScanGradients& to = work.gradients;
   for (int64_t row = blockIdx.x * kWarps + ptx::WarpIndex(); row < tokens * g.value_heads;
@@ -256,8 +258,19 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-cudaError_t Clear(float* floats, int64_t count, const Chain& chain) {
-  return count == 0 ? cudaSuccess : cudaMemsetAsync(floats, 0, count * sizeof(float), chain.stream);
+__global__ void __launch_bounds__(kThreads)
+    ClearKernel(const __grid_constant__ recurrent::Work work, float* floats, int64_t count) {
+  AwaitEarlierKernels();
+  if (work.IsDone(0)) return;
+  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
+    floats[i] = 0;
+  }
+}
+
+// For a kernel whose thread blocks stay, and share out their work.
+Grid GridOf(const PlainScanRoom& room) {
+  constexpr int kResident = 8;
+  return {dim3(kResident * room.multiprocessors), kThreads};
 }
 
 }  // namespace
@@ -270,13 +283,15 @@ int64_t PlainScanWorkspaceBytes(const recurrent::Work& work, const PlainScanRoom
 cudaError_t BeginBackwardPlain(const recurrent::Work& work, const PlainScanRoom& room,
                                Chain& chain) {
   const plain_scan::Layout layout(work, room);
-  chain.started = false;  // The next kernel follows a fill, and must wait for all of it.
+  const auto clear = [&](float* floats, int64_t count) {
+    return Launch(chain, plain_scan::ClearKernel, plain_scan::GridOf(room), work, floats, count);
+  };
   if (work.rule.normalises() && work.gradients.d_initial_state != nullptr) {
     const int64_t floats = room.sequences * work.state_floats() * work.geometry.value_heads;
-    const cudaError_t error = plain_scan::Clear(work.gradients.d_initial_state, floats, chain);
+    const cudaError_t error = clear(work.gradients.d_initial_state, floats);
     if (error != cudaSuccess) return error;
   }
-  return plain_scan::Clear(layout.floats + layout.d_q, layout.end - layout.d_q, chain);
+  return clear(layout.floats + layout.d_q, layout.end - layout.d_q);
 }
 
 cudaError_t BackwardPlain(const recurrent::Work& work, const PlainScanRoom& room, Chain& chain) {
@@ -289,10 +304,7 @@ cudaError_t BackwardPlain(const recurrent::Work& work, const PlainScanRoom& room
 
 cudaError_t FinishBackwardPlain(const recurrent::Work& work, const PlainScanRoom& room,
                                 Chain& chain) {
-  constexpr int64_t kMostBlocks = 1 << 16;
-  const int64_t rows = int64_t{room.tokens} * work.geometry.value_heads;
-  const int64_t blocks = std::clamp<int64_t>(CeilDiv(rows, plain_scan::kWarps), 1, kMostBlocks);
-  return Launch(chain, plain_scan::FinishKernel, {dim3(blocks), plain_scan::kThreads}, work,
+  return Launch(chain, plain_scan::FinishKernel, plain_scan::GridOf(room), work,
                 plain_scan::Layout(work, room), int64_t{room.tokens});
 }
 

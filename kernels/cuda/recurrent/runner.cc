@@ -1,5 +1,6 @@
 #include "kernels/cuda/recurrent/runner.h"
 
+#include <algorithm>
 #include <functional>
 #include <vector>
 
@@ -11,6 +12,8 @@ namespace {
 using recurrent::Problem;
 using recurrent::Sequence;
 using recurrent::Work;
+
+constexpr int64_t kFlagBytes = kPageAlignment;
 
 static_assert(kMostScanSequences * sizeof(Sequence) <= LaunchQueue::kSlotBytes,
               "A launch's table must fit in a slot of the queue");
@@ -41,7 +44,6 @@ absl::Status ScanRunner::Forward(const Problem& problem, LaunchQueue& queue) con
   std::vector<Sequence> single;
   std::vector<Sequence> others;
   for (const Sequence& sequence : problem.sequences) {
-    if (sequence.tokens == 0 && sequence.final_state == nullptr) continue;
     (sequence.tokens == 1 && path_ != CodePath::kPlain ? single : others).push_back(sequence);
   }
   ATTND_RETURN_IF_ERROR(AddLaunches(ScanToken, problem.common, std::move(single), queue));
@@ -49,20 +51,31 @@ absl::Status ScanRunner::Forward(const Problem& problem, LaunchQueue& queue) con
   return AddLaunches(ScanPlain, problem.common, std::move(others), queue);
 }
 
+// The plain kernels reuse the chunked ones' workspace. Before it is the flag that calls for them.
 int64_t ScanRunner::WorkspaceBytes(const Problem& problem) const {
-  if (IsChunked(problem.common)) return chunked::Runner::WorkspaceBytes(problem);
-  return PlainScanWorkspaceBytes(problem.common, RoomOf(problem, nullptr));
+  const int64_t plain = PlainScanWorkspaceBytes(problem.common, RoomOf(problem, nullptr));
+  if (!IsChunked(problem.common)) return plain;
+  const int64_t chunked = chunked::Runner::WorkspaceBytes(problem);
+  return chunked::MayOverflow(problem.common) ? kFlagBytes + std::max(chunked, plain) : chunked;
 }
 
-absl::Status ScanRunner::Backward(const Problem& problem, std::byte* workspace,
-                                  LaunchQueue& queue) const {
+absl::Status ScanRunner::Backward(Problem problem, std::byte* workspace, LaunchQueue& queue) const {
   if (problem.sequences.empty()) return absl::OkStatus();
-  if (IsChunked(problem.common)) return chunked_.Backward(problem, workspace, queue);
+  if (IsChunked(problem.common)) {
+    if (!chunked::MayOverflow(problem.common)) return chunked_.Backward(problem, workspace, queue);
+    auto* flag = problem.common.overflows = reinterpret_cast<int32_t*>(workspace);
+    workspace += kFlagBytes;
+    queue.Add([flag](Chain& chain) {
+      chain.started = false;  // The next kernel follows a fill, and must wait for all of it.
+      return cudaMemsetAsync(flag, 0, sizeof(*flag), chain.stream);
+    });
+    ATTND_RETURN_IF_ERROR(chunked_.Backward(problem, workspace, queue));
+  }
   const PlainScanRoom room = RoomOf(problem, workspace);
   queue.Add(std::bind_front(BeginBackwardPlain, problem.common, room));
   ATTND_RETURN_IF_ERROR(AddLaunches(
       [room](const Work& work, Chain& chain) { return BackwardPlain(work, room, chain); },
-      problem.common, problem.sequences, queue));
+      problem.common, std::move(problem.sequences), queue));
   queue.Add(std::bind_front(FinishBackwardPlain, problem.common, room));
   return absl::OkStatus();
 }

@@ -23,8 +23,7 @@ class ScanRunner {
   absl::Status Forward(const recurrent::Problem& problem, LaunchQueue& queue) const;
 
   int64_t WorkspaceBytes(const recurrent::Problem& problem) const;
-  absl::Status Backward(const recurrent::Problem& problem, std::byte* workspace,
-                        LaunchQueue& queue) const;
+  absl::Status Backward(recurrent::Problem problem, std::byte* workspace, LaunchQueue& queue) const;
 
  private:
   bool IsChunked(const recurrent::Work& common) const;

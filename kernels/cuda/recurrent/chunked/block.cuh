@@ -144,6 +144,17 @@ __device__ Block Unpack(const Left<T>& packed) {
   });
 }
 
+// Raises the flag, if there is one, for an infinity or a NaN.
+template <typename T>
+__device__ void CheckFinite(const Left<T>& block, int32_t* overflow) {
+  constexpr uint32_t kExponents = std::is_same_v<T, __half> ? 0x7c007c00 : 0x7f807f80;
+  constexpr uint32_t kLowest = kExponents & ~(kExponents << 1);
+  uint32_t carries = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) carries |= (block.r[i] & kExponents) + kLowest;
+  if ((carries & 0x80008000) != 0 && overflow != nullptr) *overflow = 1;
+}
+
 template <typename T>
 __device__ Right<T> AsRight(const Left<T>& m) {
   return {m.r[0], m.r[2], m.r[1], m.r[3]};

@@ -50,8 +50,6 @@ __device__ inline void FillFactors(const Job& job, const TokenGates& gates, Fact
     if (job.work.rule.features == recurrent::Features::kUnitLength) {
       q_scale *= rsqrtf(factors.q_scale[i] + recurrent::kNormEpsilon);
       k_scale = rsqrtf(factors.k_scale[i] + recurrent::kNormEpsilon);
-      // A key of zeros writes nothing, but a thousand times its value could overflow fp16.
-      if (factors.k_scale[i] == 0 && !job.backward()) k_scale = 0;
     }
     const float k_write = k_scale * gates.beta[half];
     factors.decay[i] = decay[half];

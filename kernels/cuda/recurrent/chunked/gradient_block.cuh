@@ -194,8 +194,14 @@ class GradientBlock {
                                               : chunk_.LikeQueries(work_.gradients.d_q);
     const Matrix d_k = records.d_k != nullptr ? chunk_.KeyRecord(records.d_k)
                                               : chunk_.LikeKeys(work_.gradients.d_k);
-    d_q.From(0, channel).Store(warp_, 0, Pack<T>(strip.d_query + self * k_write * strip.k));
-    d_k.From(0, channel).Store(warp_, 0, Pack<T>(strip.d_key + k_write * d_writer));
+    const Left<T> of_query = Pack<T>(strip.d_query + self * k_write * strip.k);
+    const Left<T> of_key = Pack<T>(strip.d_key + k_write * d_writer);
+    d_q.From(0, channel).Store(warp_, 0, of_query);
+    d_k.From(0, channel).Store(warp_, 0, of_key);
+    if (work_.overflows != nullptr) {
+      CheckFinite(of_query, work_.overflows);
+      CheckFinite(of_key, work_.overflows);
+    }
     d_beta_.Add(strip.k * d_writer);
   }
 
@@ -261,7 +267,7 @@ template <template <typename> class Gradients>
 cudaError_t LaunchGradients(const Job& job, Chain& chain) {
   return WithTunedElement(job.work.geometry.dtype, [&]<typename T>(T) {
     constexpr size_t kBytes = sizeof(typename Gradients<T>::Shared);
-    static_assert(kBytes <= 99 << 10, "This does not fit in a consumer card's shared memory.");
+    static_assert(kBytes <= kPortableSharedBytes, "This does not fit on every GPU.");
     return Launch(chain, GradientsKernel<Gradients<T>>, Grid{dim3(job.entries()), kThreads, kBytes},
                   job);
   });

@@ -28,7 +28,8 @@ class Pipeline {
         reversed_(direction == Direction::kReverse),
         tiles_(CeilDiv(job.work.geometry.value_dim, kTileSize)),
         head_(blockIdx.x / tiles_ % job.work.geometry.value_heads),
-        sequence_(job.work.sequences[blockIdx.x / tiles_ / job.work.geometry.value_heads]),
+        place_(blockIdx.x / tiles_ / job.work.geometry.value_heads),
+        sequence_(job.work.sequences[place_]),
         first_(job, sequence_, head_) {}
 
   __device__ const Job& job() const { return job_; }
@@ -68,6 +69,9 @@ class Pipeline {
                      : OfHead(sequence_.final_state, 0);
   }
 
+  __device__ int32_t* overflow() const {
+    return job_.work.overflows == nullptr ? nullptr : job_.work.OverflowOf(place_);
+  }
   __device__ float* sums() const { return reinterpret_cast<float*>(shared_ + layout_.sums); }
 
  private:
@@ -89,6 +93,7 @@ class Pipeline {
   const bool reversed_;
   const int tiles_;
   const int head_;
+  const int place_;  // The sequence's, in the job.
   const recurrent::Sequence sequence_;
   const Chunk first_;
 };

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/recurrent/chunked/job.h"
 #include "kernels/cuda/recurrent/chunked/layout.h"
+#include "kernels/cuda/recurrent/kernels.h"
 #include "kernels/geometry.h"
 #include "kernels/status_macros.h"
 
@@ -14,8 +15,6 @@ namespace {
 
 using recurrent::Sequence;
 using recurrent::Work;
-
-constexpr size_t kMostSequences = LaunchQueue::kSlotBytes / sizeof(Sequence);
 
 enum class Pass : uint8_t { kForward, kBackward };
 
@@ -98,7 +97,7 @@ class Batcher {
       : job_(common), pass_(pass), memory_(memory), capacity_(capacity), queue_(queue) {}
 
   absl::Status Add(const Sequence& sequence) {
-    if (chunks_ + sequence.chunks() > capacity_ || sequences_.size() == kMostSequences) {
+    if (chunks_ + sequence.chunks() > capacity_ || sequences_.size() == kMostScanSequences) {
       ATTND_RETURN_IF_ERROR(Flush());
     }
     sequences_.push_back(sequence);
@@ -112,10 +111,17 @@ class Batcher {
     work.sequence_count = static_cast<int32_t>(sequences_.size());
     work.chunk_count = recurrent::NumberChunks(absl::MakeSpan(sequences_));
     const int64_t bytes = work.sequence_count * int64_t{sizeof(Sequence)};
-    ATTND_RETURN_IF_ERROR(queue_.Reserve(bytes));
+    const bool guarded = pass_ == Pass::kForward && MayOverflow(work);
+    const std::vector<int32_t> flags(guarded ? sequences_.size() : 0);
+    ATTND_RETURN_IF_ERROR(queue_.Reserve(2 * bytes + kTensorAlignment));  // The flags take less.
+    if (guarded) {
+      const int64_t flag_bytes = std::ssize(flags) * int64_t{sizeof(int32_t)};
+      work.overflows = static_cast<int32_t*>(queue_.Place(flags.data(), flag_bytes));
+    }
     work.sequences = static_cast<const Sequence*>(queue_.Place(sequences_.data(), bytes));
     job_.records = PlaceRecords(work, pass_, memory_);
     QueueKernels();
+    if (guarded) queue_.Add(std::bind_front(ScanPlain, work));
     sequences_.clear();
     chunks_ = 0;
     return absl::OkStatus();
@@ -149,6 +155,11 @@ class Batcher {
 };
 
 }  // namespace
+
+bool MayOverflow(const Work& work) {
+  return work.geometry.dtype == DType::kFloat16 ||
+         (work.rule.delta && work.rule.features == recurrent::Features::kIdentity);
+}
 
 bool Runner::Serves(const Work& common) const {
   return chunked::Serves(common.geometry, common.rule, shared_bytes_) &&
@@ -187,7 +198,6 @@ absl::Status Runner::Backward(const recurrent::Problem& problem, std::byte* work
   Batcher batcher({.work = problem.common, .hopper = hopper_, .shared_bytes = shared_bytes_},
                   Pass::kBackward, workspace, BackwardChunks(problem), queue);
   for (const Sequence& sequence : problem.sequences) {
-    if (sequence.tokens == 0 && problem.common.gradients.d_initial_state == nullptr) continue;
     ATTND_RETURN_IF_ERROR(batcher.Add(sequence));
   }
   return batcher.Flush();

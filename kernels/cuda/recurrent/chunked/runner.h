@@ -14,6 +14,11 @@
 
 namespace attnd::cuda::chunked {
 
+// Whether a finite result may pass through an operand too large for fp16: a state, a value divided
+// by a short key's length, or in either type the inverse for keys that are not normalised. That
+// always leaves an infinity or a NaN, so the chunked kernels notice, and the plain ones take over.
+bool MayOverflow(const recurrent::Work& work);
+
 class Runner {
  public:
   // `shared_bytes` is the most that a thread block may have.
@@ -27,6 +32,7 @@ class Runner {
   absl::Status Forward(const recurrent::Work& common,
                        absl::Span<const recurrent::Sequence> sequences, LaunchQueue& queue) const;
 
+  // What is done about an overflow is up to the caller here.
   static int64_t WorkspaceBytes(const recurrent::Problem& problem);
   absl::Status Backward(const recurrent::Problem& problem, std::byte* workspace,
                         LaunchQueue& queue) const;

@@ -36,7 +36,7 @@ __device__ void StoreResult(const Pipeline<C>& pipeline, Turn turn) {
   const bool records = job.backward() && !pipeline.reversed();
   if ((records ? job.records.written : tensor) == nullptr) return;
   const Matrix to = records ? chunk.ValueRecord(job.records.written) : chunk.LikeValues(tensor);
-  pipeline.StageAt(turn).values().Store(to.From(0, pipeline.first_column()));
+  pipeline.StageAt(turn).values().Store(to.From(0, pipeline.first_column()), pipeline.overflow());
 }
 
 // Calls loaded(turn) as each chunk arrives.
@@ -107,11 +107,9 @@ cudaError_t LaunchScanConfig(const Job& job, Direction direction, Chain& chain) 
 
 template <bool kHopper>
 cudaError_t LaunchScan(const Job& job, Direction direction, Chain& chain) {
-  return WithTunedElement(job.work.geometry.dtype, [&]<typename T>(T) {
-    const int dim = PaddedKeyDim(job.work.geometry);
-    if (dim == 64) return LaunchScanConfig<ScanConfig<T, 64, kHopper>>(job, direction, chain);
-    if (dim == 128) return LaunchScanConfig<ScanConfig<T, 128, kHopper>>(job, direction, chain);
-    return LaunchScanConfig<ScanConfig<T, 256, kHopper>>(job, direction, chain);
+  const ScanGeometry& g = job.work.geometry;
+  return WithTunedShape(g.dtype, g.key_dim, [&]<typename T>(T, auto dim) {
+    return LaunchScanConfig<ScanConfig<T, dim(), kHopper>>(job, direction, chain);
   });
 }
 

@@ -36,7 +36,7 @@ class Scanner {
     } else {
       ForEachChunk(job_.records.states, [&](const Stage<C>& in) { Step(in); });
     }
-    state_.Store(pipeline_.last_state());
+    state_.Store(pipeline_.last_state(), pipeline_.overflow());
   }
 
  private:

@@ -46,11 +46,14 @@ class State {
     });
   }
 
-  __device__ void Store(float* to) {
+  __device__ void Store(float* to, int32_t* overflow) {
     if (to == nullptr) return;
+    float zero = 0;  // Unless an element is not finite.
     ForEachElement([&](float x, int at, bool real) {
       if (real) __stcg(to + at, x);
+      zero = fmaf(x, 0, zero);
     });
+    if (zero != 0 && overflow != nullptr) *overflow = 1;
   }
 
   // Leaves the state, in 16 bits, for the gradients of a chunk.

@@ -26,7 +26,7 @@ class alignas(128) Tile {
   }
 
   // From a whole team. Each thread stores what it would load.
-  __device__ void Store(const Matrix& to) {
+  __device__ void Store(const Matrix& to, int32_t* overflow) {
     Left<T> vectors[kOwnVectors];
 #pragma unroll
     for (int i = 0; i < kOwnVectors; ++i) vectors[i] = Own(i);
@@ -35,6 +35,9 @@ class alignas(128) Tile {
     for (int i = 0; i < kOwnVectors; ++i, target += kRowsAtOnce * to.stride) {
       if (to.Holds(OwnRow(i), OwnColumn())) *reinterpret_cast<Left<T>*>(target) = vectors[i];
     }
+    if (overflow == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < kOwnVectors; ++i) CheckFinite(vectors[i], overflow);
   }
 
   // Applies `linear`'s feature map to what this thread loaded, so it needs no barrier first.
