@@ -1,8 +1,8 @@
 // Softmax gradients on the CPU, in fp32. A thread takes a tile of keys, and for each slice of
 // queries and each block that it sees computes
 //
-//   S = Q K'      dP = d_out V'      P, dS      d_v' += d_out' P      d_k' += Q' dS      d_q += dS
-//   K
+//   S = Q K'      dP = d_out V'      P, dS
+//   d_v' += d_out' P      d_k' += Q' dS      d_q += dS K
 //
 // A vector's lanes are keys, so only the tile's own tensors are transposed, and only once. The last
 // product has dims for lanes, 64 at a time, and its result is added to the slice's sums under a

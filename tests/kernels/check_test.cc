@@ -231,6 +231,7 @@ TEST_F(CheckTest, RefusesWhatASelectionOrAScanCannotUse) {
       {gated, &T::v, Zeros({2, 4, 6, 5}), "v has shape [2, 4, 6, 5], but a recurrent"},
       {gated, &T::q, Zeros({1, 4, 4, 8}), "q has 4 heads, which does not divide v's 6"},
       {gated, &T::k, Zeros({1, 4, 12, 8}), "k has 12 heads, which does not divide v's 6"},
+      {gated, &T::q, Zeros({1, 4, 12, 8}), "For grouped queries, repeat the heads of v"},
       {gated, &T::v, Zeros({1, 4, 6, 257}), "v has dim 257, but must have 1 to 256"},
       {gated, &T::g, Zeros({1, 4, 3}), "[1, 4, 6] for each head of v, or [1, 4, 6, 8]"},
       {gated, &T::g, Zeros({1, 4, 6}, DType::kInt32), "g is int32"},

@@ -54,7 +54,10 @@ def test_a_hybrid_session(client):
         session.step(0, **tokens(3))
         result = session.step(0, **cut(inputs, 70, 80), replace=True)
         assert error(result.out, out[:, 70:]) <= LIMIT
-        assert error(session.step(0, **tokens(0), return_state=True).state, state) <= LIMIT
+        nothing = tokens(0)
+        assert error(session.step(0, **nothing, return_state=True).state, state) <= LIMIT
+        ungated = (nothing[name] for name in "qkv")
+        assert error(session.step(0, *ungated, return_state=True).state, state) <= LIMIT
         assert session.info().layers[0].spec.value_heads == 4
         with pytest.raises(attnd.InvalidArgumentError, match="cannot attend only"):
             session.attend(0, inputs["q"])

@@ -111,7 +111,7 @@ class Picker {
       int ties = 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i) ties += keys.x[i] == bar_;
-      const int ties_so_far = SumUpToLane<kTeam>(ties);
+      const int ties_so_far = ptx::SumUpToLane<kTeam>(ties);
       int wanted = ties_taken_ - (ties_so_far - ties);
       ties_taken_ -= __shfl_sync(ptx::kAllLanes, ties_so_far, kTeam - 1, kTeam);
 
@@ -223,7 +223,7 @@ __global__ void __launch_bounds__(kProductThreads)
       const int count = group < view.groups()
                             ? __popcll(work.pattern.picks.Words(view.sequence, head, group)[chunk])
                             : 0;
-      const int end = before + SumUpToLane(count);
+      const int end = before + ptx::SumUpToLane(count);
       if (group <= view.groups()) ranks[group] = end - count;
       before = __shfl_sync(ptx::kAllLanes, end, kWarpThreads - 1);
     }

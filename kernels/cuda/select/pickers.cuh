@@ -10,17 +10,6 @@
 
 namespace attnd::cuda {
 
-// Over this lane and those before it, in each group of kLanes.
-template <int kLanes = ptx::kWarpThreads>
-__device__ int SumUpToLane(int x) {
-#pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
-    const int below = __shfl_up_sync(ptx::kAllLanes, x, step);
-    if (ptx::LaneIndex() % kLanes >= step) x += below;
-  }
-  return x;
-}
-
 // A thread block writes pickers [first, first + count) to `queries`. The caller adds the barriers.
 __device__ inline void ListPickers(const softmax::MobaView& view, int head, int chunk, int first,
                                    int count, int32_t* queries) {

@@ -8,7 +8,6 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/softmax/band/work.h"
 #include "kernels/cuda/softmax/hopper/shapes.h"
-#include "kernels/cuda/softmax/portable/shapes.h"
 #include "kernels/softmax/problem.h"
 #include "kernels/status_macros.h"
 
@@ -79,12 +78,12 @@ absl::Status Queue(cudaError_t (*kernel)(const Work&, Chain&), Work work,
 
 bool Serves(const ForwardCall& call) {
   const std::optional<Work> work = WorkOf(call);
-  return work.has_value() && work->forward_bytes() <= portable::kMostSharedBytes;
+  return work.has_value() && work->forward_bytes() <= kPortableSharedBytes;
 }
 
 bool Serves(const BackwardCall& call) {
   const std::optional<Work> work = WorkOf(call.forward);
-  return work.has_value() && work->backward_bytes() <= portable::kMostSharedBytes;
+  return work.has_value() && work->backward_bytes() <= kPortableSharedBytes;
 }
 
 absl::Status Solve(const ForwardCall& call, LaunchQueue& queue) {

@@ -80,23 +80,15 @@ cudaError_t LaunchDim(const Parameters& parameters, Chain& chain) {
   return cudaErrorInvalidValue;
 }
 
-template <typename T>
-cudaError_t LaunchElement(const Parameters& parameters, Chain& chain) {
-  const int dim = parameters.work.geometry.key_dim;
-  if (dim == 64) return LaunchDim<T, 64>(parameters, chain);
-  if (dim == 256) return LaunchDim<T, 256>(parameters, chain);
-  return LaunchDim<T, 128>(parameters, chain);
-}
-
 }  // namespace
 }  // namespace hopper
 
 cudaError_t AttendHopper(const softmax::Work& work, int32_t* tiles_claimed, Chain& chain) {
   hopper::Parameters parameters{.work = work, .tiles_claimed = tiles_claimed};
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps)) return error;
-  if (work.geometry.dtype == DType::kFloat16)
-    return hopper::LaunchElement<__half>(parameters, chain);
-  return hopper::LaunchElement<__nv_bfloat16>(parameters, chain);
+  return WithTunedShape(work.geometry.dtype, work.geometry.key_dim, [&]<typename T>(T, auto dim) {
+    return hopper::LaunchDim<T, dim()>(parameters, chain);
+  });
 }
 
 }  // namespace attnd::cuda

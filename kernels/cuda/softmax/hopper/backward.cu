@@ -64,12 +64,6 @@ cudaError_t LaunchDim(const Parameters& parameters, Chain& chain) {
   return Launch(chain, BackwardKernel<T, kDim>, grid, parameters);
 }
 
-template <typename T>
-cudaError_t LaunchElement(const Parameters& parameters, Chain& chain) {
-  if (parameters.work.forward.geometry.key_dim == 64) return LaunchDim<T, 64>(parameters, chain);
-  return LaunchDim<T, 128>(parameters, chain);
-}
-
 }  // namespace
 }  // namespace hopper::backward
 
@@ -79,10 +73,11 @@ cudaError_t BackwardHopper(const softmax::BackwardWork& work, BackwardCounters* 
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps, parameters.d_out)) {
     return error;
   }
-  if (work.forward.geometry.dtype == DType::kFloat16) {
-    return hopper::backward::LaunchElement<__half>(parameters, chain);
-  }
-  return hopper::backward::LaunchElement<__nv_bfloat16>(parameters, chain);
+  const Geometry& g = work.forward.geometry;
+  return WithTunedElement(g.dtype, [&]<typename T>(T) {
+    return g.key_dim == 64 ? hopper::backward::LaunchDim<T, 64>(parameters, chain)
+                           : hopper::backward::LaunchDim<T, 128>(parameters, chain);
+  });
 }
 
 }  // namespace attnd::cuda

@@ -211,30 +211,21 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 template <typename T, int kDim, int kSlices>
 cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
-  static_assert(sizeof(Shared<kDim, kSlices>) <= kMostSharedBytes, "Some GPUs have no more.");
+  static_assert(sizeof(Shared<kDim, kSlices>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim, kSlices>)};
   return Launch(chain, AttendKernel<T, kDim, kSlices>, grid, work);
-}
-
-template <typename T>
-cudaError_t LaunchElement(const softmax::Work& work, Chain& chain) {
-  const bool two = work.tiling.slices == 2;
-  switch (work.geometry.key_dim) {
-    case 64:
-      return two ? LaunchShape<T, 64, 2>(work, chain) : LaunchShape<T, 64, 1>(work, chain);
-    case 128:
-      return two ? LaunchShape<T, 128, 2>(work, chain) : LaunchShape<T, 128, 1>(work, chain);
-    default:
-      return LaunchShape<T, 256, 1>(work, chain);
-  }
 }
 
 }  // namespace
 }  // namespace portable
 
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain) {
-  if (work.geometry.dtype == DType::kFloat16) return portable::LaunchElement<__half>(work, chain);
-  return portable::LaunchElement<__nv_bfloat16>(work, chain);
+  return WithTunedShape(work.geometry.dtype, work.geometry.key_dim, [&]<typename T>(T, auto dim) {
+    if constexpr (dim() != 256) {
+      if (work.tiling.slices == 2) return portable::LaunchShape<T, dim(), 2>(work, chain);
+    }
+    return portable::LaunchShape<T, dim(), 1>(work, chain);
+  });
 }
 
 }  // namespace attnd::cuda

@@ -452,28 +452,21 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <typename T, int kDim>
 cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
-  static_assert(sizeof(Shared<kDim>) <= kMostSharedBytes, "Some GPUs have no more.");
+  static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim>)};
   const bool gathers = work.forward.tiling.gathers;
   return Launch(chain, gathers ? BackwardKernel<T, kDim, true> : BackwardKernel<T, kDim, false>,
                 grid, work);
 }
 
-template <typename T>
-cudaError_t LaunchElement(const BackwardWork& work, Chain& chain) {
-  const int dim = work.forward.geometry.key_dim;
-  if (dim == 64) return LaunchDim<T, 64>(work, chain);
-  if (dim == 256) return LaunchDim<T, 256>(work, chain);
-  return LaunchDim<T, 128>(work, chain);
-}
-
 }  // namespace
 }  // namespace portable
 
 cudaError_t BackwardPortable(const softmax::BackwardWork& work, Chain& chain) {
-  if (work.forward.geometry.dtype == DType::kFloat16)
-    return portable::LaunchElement<__half>(work, chain);
-  return portable::LaunchElement<__nv_bfloat16>(work, chain);
+  const Geometry& g = work.forward.geometry;
+  return WithTunedShape(g.dtype, g.key_dim, [&]<typename T>(T, auto dim) {
+    return portable::LaunchDim<T, dim()>(work, chain);
+  });
 }
 
 }  // namespace attnd::cuda

@@ -5,8 +5,8 @@
 // host can't know how many tiles there are, so thread blocks stay and claim them in order. A tile
 // is attended as in attend.cu, and each row is then joined to its query's running sums:
 //
-//   out = a out + b own      sum = a sum + b own sum      a, b = exp(factor (each max - the
-//   greater))
+//   a, b = exp(factor (each max - the greater))
+//   out = a out + b own      sum = a sum + b own sum
 //
 // A query's chunks are joined in rising order, which fixes the bits of its result: a row waits for
 // its turn, which the query's previous chunk gives it. That tile was claimed earlier, so it is
@@ -110,7 +110,7 @@ class Gatherer {
       const Bin bin = BinAt(moba, min(index, bins - 1));
       const int pickers = index < bins ? moba.Pickers(bin.head, bin.chunk) : 0;
       const int tiles = CeilDiv(pickers, kRows);
-      const int end = before + SumUpToLane(tiles);
+      const int end = before + ptx::SumUpToLane(tiles);
       const bool found = tile >= end - tiles && tile < end;
       if (found) {
         shared_.bin_index = index;
@@ -339,7 +339,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 template <typename T, int kDim>
 cudaError_t LaunchDim(const softmax::Work& work, Chain& chain) {
-  static_assert(sizeof(Shared<kDim>) <= kMostSharedBytes, "Some GPUs have no more.");
+  static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const int64_t tiles = int64_t{work.geometry.query_heads} *
                         CeilDiv(work.most_queries, Shared<kDim>::kRows) *
                         CeilDiv(work.most_keys, work.pattern.picks.chunk_tokens);
@@ -348,20 +348,14 @@ cudaError_t LaunchDim(const softmax::Work& work, Chain& chain) {
   return Launch(chain, GatherKernel<T, kDim>, grid, work);
 }
 
-template <typename T>
-cudaError_t LaunchElement(const softmax::Work& work, Chain& chain) {
-  const int dim = work.geometry.key_dim;
-  if (dim == 64) return LaunchDim<T, 64>(work, chain);
-  if (dim == 256) return LaunchDim<T, 256>(work, chain);
-  return LaunchDim<T, 128>(work, chain);
-}
-
 }  // namespace
 }  // namespace portable
 
 cudaError_t AttendGathered(const softmax::Work& work, Chain& chain) {
-  if (work.geometry.dtype == DType::kFloat16) return portable::LaunchElement<__half>(work, chain);
-  return portable::LaunchElement<__nv_bfloat16>(work, chain);
+  const Geometry& g = work.geometry;
+  return WithTunedShape(g.dtype, g.key_dim, [&]<typename T>(T, auto dim) {
+    return portable::LaunchDim<T, dim()>(work, chain);
+  });
 }
 
 }  // namespace attnd::cuda

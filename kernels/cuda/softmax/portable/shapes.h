@@ -6,13 +6,11 @@
 #include <cstdint>
 #include <numeric>
 
+#include "kernels/cuda/chain.h"
 #include "kernels/geometry.h"
 #include "kernels/softmax/work.h"
 
 namespace attnd::cuda::portable {
-
-// What a thread block may have on the GPUs with the least.
-inline constexpr int kMostSharedBytes = 99 << 10;
 
 // Thread blocks that a multiprocessor with enough shared memory runs at once.
 inline constexpr int kResidentBlocks = 2;
