@@ -11,69 +11,15 @@
 // At dim 256 two warps have the same 16 keys, and half the columns of dV each. The next Q and dO
 // arrive during the second phase. dQ is added to global memory a little at a time, between the
 // products for dK, since the way out of a multiprocessor is narrow.
-//
-// If it gathers, for moba, it goes through the chunks that have keys in the tile, and a step's
-// queries are some of those that picked the chunk.
 
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/select/pickers.cuh"
 #include "kernels/cuda/softmax/backward_kernels.h"
 #include "kernels/cuda/softmax/epilogue.cuh"
-#include "kernels/cuda/softmax/portable/matrix.cuh"
-#include "kernels/cuda/softmax/portable/shapes.h"
+#include "kernels/cuda/softmax/portable/query_feed.cuh"
 
 namespace attnd::cuda {
-namespace portable {
+namespace portable::backward {
 namespace {
-
-using softmax::BackwardWork;
-using softmax::SliceVisit;
-
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * ptx::kWarpThreads;
-constexpr int kVisitsLookedUp = 128;
-constexpr int kPickersLookedUp = 576;
-
-// A query head, and where the sequence's first query is in each of its tensors.
-struct alignas(16) Head {
-  const std::byte* q;
-  const std::byte* d_out;
-  float* sums;
-  int32_t stride;
-  int32_t index;
-};
-
-template <int kDim>
-struct Shared {
-  static constexpr int kBlocks = BackwardKeyBlocks(kDim);
-  static constexpr int kQueries = 32 * kBlocks;  // In a step.
-
-  Matrix<kPageTokens, kDim> k[kBlocks];
-  Matrix<kQueries, kDim> q[2];
-  Matrix<kQueries, kDim> d_out;
-  Matrix<kPageTokens, kQueries> d_s[kBlocks];
-  softmax::Statistics statistics;
-  struct Pickers {
-    int32_t queries[kPickersLookedUp];
-    int32_t count;
-    SliceVisit visit;
-    softmax::KeyMask visible[kBlocks];
-  };
-  union {
-    struct {
-      softmax::KeyMask visible[kBlocks][kQueries];  // Where the step is not whole.
-      SliceVisit visits[kVisitsLookedUp];
-    };
-    Pickers pickers;
-  };
-  // These would take up registers.
-  softmax::KeyTile tile;
-  softmax::Sequence sequence;
-  Head head;
-  int32_t member;       // The head of the group to look up next,
-  int32_t visits_done;  // and how many of its visits, or of a chunk's pickers, have been.
-  int32_t chunks_done;
-};
 
 // Adds one row of a square, whose first sum is sums[0], to global memory. For a whole warp.
 __device__ void AddToRow(float* to, const float* sums, bool real) {
@@ -97,17 +43,21 @@ __device__ void AddToRow(float* to, const float* sums, bool real) {
 }
 
 template <typename T, int kDim, bool kGathers>
-class KeyWarp {
+class KeyWarp : QueryFeed<kDim, kGathers> {
+  using Feed = QueryFeed<kDim, kGathers>;
+  using Feed::kBlocks, Feed::kQueries, Feed::kStepsInSlice, Feed::shared_, Feed::work_;
+  using typename Feed::Step;
+
  public:
   __device__ KeyWarp(const BackwardWork& work, Shared<kDim>& shared)
-      : work_(work), shared_(shared), warp_(ptx::WarpIndex()) {}
+      : Feed(work, shared), warp_(ptx::WarpIndex()) {}
 
   __device__ void Run() {
     LoadKeys();
     Clear(d_k_);
     Clear(d_v_);
     while (shared_.member < work_.forward.geometry.group()) {
-      Steps(kGathers ? CeilDiv(LookUpPickers(), kQueries) : LookUp() * kStepsInSlice);
+      Steps(kGathers ? CeilDiv(this->LookUpPickers(), kQueries) : this->LookUp() * kStepsInSlice);
     }
     ptx::WaitCopies();
     Write(work_.gradients.d_v, d_v_[0], key(), column(), 1);
@@ -119,9 +69,6 @@ class KeyWarp {
   }
 
  private:
-  static constexpr int kBlocks = Shared<kDim>::kBlocks;
-  static constexpr int kQueries = Shared<kDim>::kQueries;
-  static constexpr int kStepsInSlice = softmax::kSliceRows / kQueries;
   static constexpr int kBlockWarps = kWarps / kBlocks;
   static constexpr int kColumns = std::min(kDim, 128);  // Of this warp's dV.
   // The first phase takes this many queries at a time, for want of registers.
@@ -145,16 +92,6 @@ class KeyWarp {
     return {static_cast<int>(index * columns / kDim * kPatchRows),
             static_cast<int>(index * columns % kDim)};
   }
-
-  struct Step {
-    int number;
-    SliceVisit visit;
-
-    __device__ int first_row() const {
-      return kGathers ? 0 : (number & (kStepsInSlice - 1)) * kQueries;
-    }
-    __device__ int first_query() const { return visit.first_query() + first_row(); }
-  };
 
   // Slots that hold no key become zeros, since a weight of zero does not stop a NaN.
   __device__ void LoadKeys() {
@@ -184,77 +121,6 @@ class KeyWarp {
     }
   }
 
-  __device__ int HeadOf(int member) const {
-    return shared_.tile.kv_head * work_.forward.geometry.group() + member;
-  }
-
-  __device__ void SetHead(int head) const {
-    const softmax::Sequence& sequence = shared_.sequence;
-    const softmax::Rows q = work_.forward.Queries(sequence, head, 0);
-    shared_.head = {.q = q.first,
-                    .d_out = work_.OutGradients(sequence, head, 0).first,
-                    .sums = work_.QuerySum(sequence, head, 0),
-                    .stride = static_cast<int32_t>(q.stride),
-                    .index = head};
-  }
-
-  // Fills `visits` with the next of one head, and returns how many there are.
-  __device__ int LookUp() {
-    const int member = shared_.member;
-    const int first = shared_.visits_done;
-    const int left = work_.VisitCount(shared_.tile, member) - first;
-    const int count = min(kVisitsLookedUp, left);
-    if (threadIdx.x < count) {
-      shared_.visits[threadIdx.x] = work_.VisitAt(shared_.tile, member, first + threadIdx.x);
-    } else if (threadIdx.x == kThreads - 1) {
-      SetHead(HeadOf(member));
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      shared_.member = count == left ? member + 1 : member;
-      shared_.visits_done = count == left ? 0 : first + count;
-    }
-    return count;
-  }
-
-  // The same for `pickers`, with the next of one head and chunk.
-  __device__ int LookUpPickers() {
-    const softmax::PickPolicy& policy = work_.forward.pattern.picks;
-    const softmax::MobaView view{work_.forward, shared_.sequence};
-    const int head = HeadOf(shared_.member);
-    const int first_block = shared_.tile.first_block;
-    const int chunk = first_block * kPageTokens / policy.chunk_tokens + shared_.chunks_done;
-    const int first = shared_.visits_done;
-    const int left = view.Pickers(head, chunk) - first;
-    const int count = min(kPickersLookedUp, left);
-    const KeyRange keys = policy.KeysOf(view.sequence, chunk);
-    ListPickers(view, head, chunk, first, kPickersLookedUp, shared_.pickers.queries);
-    if (threadIdx.x == kThreads - 1) {
-      SetHead(head);
-      shared_.pickers.count = count;
-      shared_.pickers.visit = SliceVisit(0);
-      for (int i = 0; i < kBlocks; ++i) {
-        const softmax::KeyMask seen = softmax::KeysIn(keys, first_block + i);
-        shared_.pickers.visible[i] = seen;
-        shared_.pickers.visit.Add(i, {seen != 0, seen == softmax::kAllKeys});
-      }
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      const bool last = keys.end >= min((first_block + kBlocks) * kPageTokens, view.sequence.keys);
-      shared_.visits_done = count == left ? 0 : first + count;
-      if (count == left) shared_.chunks_done = last ? 0 : shared_.chunks_done + 1;
-      if (count == left && last) ++shared_.member;
-    }
-    return count;
-  }
-
-  // The query of a row of a step that gathers, or -1 past the last.
-  __device__ int Picker(const Step& step, int row) const {
-    const int place = step.number * kQueries + row;
-    return place < shared_.pickers.count ? shared_.pickers.queries[place] : -1;
-  }
-
   // The round before the first step sees nothing, and so only fetches.
   __device__ void Steps(int count) {
 #pragma unroll 1
@@ -265,62 +131,13 @@ class KeyWarp {
                           : shared_.visits[(step.number + 1) / kStepsInSlice % kVisitsLookedUp]};
       FirstPhase(step);
       __syncthreads();
-      if (next.number < count && next.visit.seen()) kGathers ? Gather(next) : Fetch(next);
+      if (next.number < count && next.visit.seen()) kGathers ? this->Gather(next) : this->Fetch(next);
       ptx::CommitCopies();
       if (step.visit.seen()) SecondPhase(step);
       step = next;
       ptx::WaitCopies();
       __syncthreads();
     }
-  }
-
-  __device__ void Fetch(const Step& step) {
-    const softmax::Sequence& sequence = shared_.sequence;
-    const SliceVisit visit = step.visit;
-    const Head head = shared_.head;
-    const int64_t offset = int64_t{step.first_query()} * head.stride;
-    const softmax::KeyMask real = softmax::KeysBefore(sequence.queries - step.first_query(), 0);
-    shared_.q[step.number & 1].template Fetch<kThreads>({head.q + offset, head.stride}, real);
-    shared_.d_out.template Fetch<kThreads>({head.d_out + offset, head.stride}, real);
-    if (const int at = threadIdx.x * ptx::kCopyBytes; at < sizeof(softmax::Statistics)) {
-      const auto& from = work_.StatisticsOf(shared_.tile.first_slice + visit.slice(), head.index);
-      ptx::CopyAsync(ptx::SharedAddress(&shared_.statistics) + at,
-                     reinterpret_cast<const std::byte*>(&from) + at);
-    }
-
-    const int i = threadIdx.x / kQueries;
-    if (i < kBlocks && visit.Sees(i) && !visit.SeesWhole(i)) [[unlikely]] {
-      const int query = step.first_query() + threadIdx.x % kQueries;
-      shared_.visible[i][threadIdx.x % kQueries] =
-          query < sequence.queries ? work_.forward.pattern.Visible(sequence, head.index, query,
-                                                                   shared_.tile.first_block + i)
-                                   : 0;
-    }
-  }
-
-  // Rows past the last are zeros throughout, and so add nothing.
-  __device__ void Gather(const Step& step) {
-    constexpr int kRowCopies = kDim / kCopyElements;
-    const Head head = shared_.head;
-    const Place own{static_cast<int>(threadIdx.x / kRowCopies),
-                    static_cast<int>(threadIdx.x % kRowCopies * kCopyElements)};
-#pragma unroll
-    for (int row = 0; row < kQueries; row += kThreads / kRowCopies) {
-      const int query = Picker(step, row + own.row);
-      const int64_t offset = int64_t{max(query, 0)} * head.stride + own.column * sizeof(T);
-      ptx::CopyAsyncOrZero(shared_.q[step.number & 1].Address(row, 0, own), head.q + offset,
-                           query >= 0);
-      ptx::CopyAsyncOrZero(shared_.d_out.Address(row, 0, own), head.d_out + offset, query >= 0);
-    }
-    if (threadIdx.x >= kQueries) return;
-    const int query = Picker(step, threadIdx.x);
-    const int slice = max(query, 0) / softmax::kSliceRows;
-    const int row = max(query, 0) % softmax::kSliceRows;
-    const auto& from = work_.StatisticsOf(shared_.tile.first_slice + slice, head.index);
-    softmax::Statistics& to = shared_.statistics;
-    ptx::CopyWordAsyncOrZero(ptx::SharedAddress(&to.lse[threadIdx.x]), &from.lse[row], query >= 0);
-    ptx::CopyWordAsyncOrZero(ptx::SharedAddress(&to.delta[threadIdx.x]), &from.delta[row],
-                             query >= 0);
   }
 
   __device__ void FirstPhase(const Step& step) {
@@ -389,7 +206,7 @@ class KeyWarp {
     float* sums = shared_.head.sums + int64_t{query} * kDim + patch.column;
 #pragma unroll
     for (int row = 0; row < kPatchRows; row += 8) {
-      const int64_t ahead = kGathers ? Picker(step, patch.row + PlaceOfSum(0).row + row) : row;
+      const int64_t ahead = kGathers ? this->Picker(step, patch.row + PlaceOfSum(0).row + row) : row;
 #pragma unroll
       for (int n = 0; n < kQueryPatchColumns; n += kSide) {
         AddToRow(sums + ahead * kDim + n, &d_q[row / kSide][n / 2 + row % kSide / 4],
@@ -426,8 +243,6 @@ class KeyWarp {
     }
   }
 
-  const BackwardWork& work_;
-  Shared<kDim>& shared_;
   const uint32_t warp_;
 
   uint32_t v_[kDim / kSide][4];
@@ -460,12 +275,12 @@ cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
 }
 
 }  // namespace
-}  // namespace portable
+}  // namespace portable::backward
 
 cudaError_t BackwardPortable(const softmax::BackwardWork& work, Chain& chain) {
   const Geometry& g = work.forward.geometry;
   return WithTunedShape(g.dtype, g.key_dim, [&]<typename T>(T, auto dim) {
-    return portable::LaunchDim<T, dim()>(work, chain);
+    return portable::backward::LaunchDim<T, dim()>(work, chain);
   });
 }
 
