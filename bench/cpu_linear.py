@@ -1,14 +1,12 @@
 """Times attnd's CPU scan beside the C code of fast-attn-kernels, and prints a Markdown table.
 
-Both run causal linear attention in float32 on the same cores. Times are processor time, summed over
-threads, so other programs on the machine disturb them little.
+Both run causal linear attention in float32 on the same cores.
 """
 
 from __future__ import annotations
 
 import argparse
 import ctypes
-import os
 import shlex
 import subprocess
 import sys
@@ -52,7 +50,6 @@ def main() -> int:
     parser.add_argument("--program", type=Path, default=Path("build/release/bin/attnd_bench"))
     parser.add_argument("--cflags", default="-O3", help="for the peer; its own are the default")
     args = parser.parse_args()
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # A thread that spins would count as working.
 
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "peer.so")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
+import peers
 from cpu_table import compare
+from torch.nn.attention import SDPBackend
 
 MUST = 0.7
 # As in rows.cc: the head-major shapes of q and of k, and whether the row is causal.
@@ -20,13 +21,7 @@ ROWS = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=Path("build/release/bin/attnd_bench"))
-    parser.add_argument("--threads", type=int, default=1, help="for each side")
     args = parser.parse_args()
-    # PyTorch reads these as it loads. A thread that spins would count as working.
-    os.environ.update(OMP_NUM_THREADS=str(args.threads), OMP_WAIT_POLICY="passive")
-    import peers
-    from torch.nn.attention import SDPBackend
-
     calls = {
         name + "-backward" * backward: peers.sdpa(
             SDPBackend.FLASH_ATTENTION, *row, backward=backward, device="cpu"

@@ -3,13 +3,12 @@
 //   attnd_bench [--once] [--cpu] [ROW ... | -]
 //
 // With - it reads the rows from its input, one at a time.
-// --once runs each row a single time and prints nothing, for a profiler. --cpu runs on the CPU, and
-// prints processor time summed over threads, which other programs on the machine disturb less.
+// --once runs each row a single time and prints nothing, for a profiler. --cpu runs on the CPU.
 // With "-portable" in its name, as in dense-portable-backward, any row takes the portable path.
 
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
-#include <ctime>
 #include <iostream>
 #include <map>
 #include <string>
@@ -28,13 +27,13 @@ namespace {
 constexpr const char* kPortable = "-portable";
 
 // The median of a few runs, after one that touches the memory.
-absl::StatusOr<double> ProcessorSeconds(const Run& run) {
+absl::StatusOr<double> CpuSeconds(const Run& run) {
   ATTND_RETURN_IF_ERROR(run());
   std::vector<double> times(5);
   for (double& time : times) {
-    const std::clock_t start = std::clock();
+    const auto start = std::chrono::steady_clock::now();
     ATTND_RETURN_IF_ERROR(run());
-    time = static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+    time = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
   std::sort(times.begin(), times.end());
   return times[times.size() / 2];
@@ -45,7 +44,7 @@ absl::Status Measure(Backend& backend, const Row& row, bool once) {
   ATTND_ASSIGN_OR_RETURN(const Run run, row.prepare(device));
   if (once) return run();
   ATTND_ASSIGN_OR_RETURN(const double seconds,
-                         backend.info().is_gpu ? device.MedianSeconds(run) : ProcessorSeconds(run));
+                         backend.info().is_gpu ? device.MedianSeconds(run) : CpuSeconds(run));
   std::printf("%s %.4f\n", row.name.c_str(), seconds * 1e3);
   std::fflush(stdout);
   return absl::OkStatus();

@@ -64,12 +64,13 @@ __device__ inline void StoreFloat(DType dtype, std::byte* tensor, int64_t index,
   OnElement(dtype, [&]<typename T>(T) { StoreElement<T>(tensor, index, x); });
 }
 
-// Four neighbouring elements of a row, which move in one instruction if its `dim` is a multiple
-// of 4.
-template <typename T>
-struct alignas(4 * sizeof(T)) Quad {
-  T x[4];
+// Neighbouring elements of a row, which move together if its `dim` is a multiple of their number.
+template <typename T, int kCount>
+struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Columns {
+  T x[kCount];
 };
+template <typename T>
+using Quad = Columns<T, 4>;
 
 // Writes the columns from `d`, a multiple of 4, that the row has.
 template <typename T>

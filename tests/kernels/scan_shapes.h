@@ -20,8 +20,8 @@ inline const Operator kRawDelta{DeltaRule{}};
 
 inline constexpr Gate kGates[] = {Gate::kNone, Gate::kPerHead, Gate::kPerChannel};
 
-inline ScanGeometry Sizes(int32_t key_heads, int32_t value_heads, int32_t key_dim, int32_t value_dim,
-                   Gate gate = Gate::kNone, DType dtype = kBf16) {
+inline ScanGeometry Sizes(int32_t key_heads, int32_t value_heads, int32_t key_dim,
+                          int32_t value_dim, Gate gate = Gate::kNone, DType dtype = kBf16) {
   return {dtype, key_heads, key_heads, value_heads, key_dim, value_dim, gate, kF32, dtype};
 }
 

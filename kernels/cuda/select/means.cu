@@ -28,14 +28,9 @@ constexpr int kThreads = kWarps * kWarpThreads;
 constexpr int kWarpTokens = 64;  // A longer cell gets more warps.
 constexpr int kInFlight = 8;
 
-// A lane's columns of one token: four if the dim is a multiple of that, and else one.
-template <typename T, int kWidth>
-struct alignas(kWidth * sizeof(T)) Columns {
-  T x[kWidth];
-};
-
 // Calls f(tokens, row of the array, the lane's first column) for each cell of this thread block, as
-// often as it takes to cover the row and its padding.
+// often as it takes to cover the row and its padding. A lane has kWidth columns: four if the dim is
+// a multiple of that, and else one.
 template <int kWidth, typename F>
 __device__ void ForEachCell(const MeansView& view, Array array, F f) {
   const Matrix matrix = view.Of(array);

@@ -16,11 +16,6 @@ constexpr int kRowLanes = 8;
 constexpr int kThreads = softmax::kSliceRows * kRowLanes;
 constexpr int kWide = 8;
 
-template <typename T, int kCount>
-struct alignas(kCount == 1 ? sizeof(T) : 16) Columns {
-  T x[kCount];
-};
-
 // This thread's row.
 struct Place {
   __device__ explicit Place(const BackwardWork& work)

@@ -131,7 +131,8 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
                           : shared_.visits[(step.number + 1) / kStepsInSlice % kVisitsLookedUp]};
       FirstPhase(step);
       __syncthreads();
-      if (next.number < count && next.visit.seen()) kGathers ? this->Gather(next) : this->Fetch(next);
+      if (next.number < count && next.visit.seen())
+        kGathers ? this->Gather(next) : this->Fetch(next);
       ptx::CommitCopies();
       if (step.visit.seen()) SecondPhase(step);
       step = next;
@@ -206,7 +207,8 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
     float* sums = shared_.head.sums + int64_t{query} * kDim + patch.column;
 #pragma unroll
     for (int row = 0; row < kPatchRows; row += 8) {
-      const int64_t ahead = kGathers ? this->Picker(step, patch.row + PlaceOfSum(0).row + row) : row;
+      const int64_t ahead =
+          kGathers ? this->Picker(step, patch.row + PlaceOfSum(0).row + row) : row;
 #pragma unroll
       for (int n = 0; n < kQueryPatchColumns; n += kSide) {
         AddToRow(sums + ahead * kDim + n, &d_q[row / kSide][n / 2 + row % kSide / 4],

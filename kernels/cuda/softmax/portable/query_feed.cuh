@@ -80,7 +80,8 @@ class QueryFeed {
     __device__ int first_query() const { return visit.first_query() + first_row(); }
   };
 
-  __device__ QueryFeed(const BackwardWork& work, Shared<kDim>& shared) : work_(work), shared_(shared) {}
+  __device__ QueryFeed(const BackwardWork& work, Shared<kDim>& shared)
+      : work_(work), shared_(shared) {}
 
   // Fills `visits` with the next of one head, and returns how many there are.
   __device__ int LookUp() {
