@@ -1,5 +1,7 @@
 #include "kernels/cpu/cpu_backend.h"
 
+#include <omp.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -45,10 +47,16 @@ softmax::Tiling ChooseTiling(const softmax::Problem& problem, const softmax::Mem
   const bool packs = member.policy == softmax::PolicyKind::kRanges;
   softmax::Tiling tiling{.packed_heads =
                              packs ? softmax::MostPackedHeads(problem.common.geometry) : 1};
-  // Slices share the loading of keys, but a short sequence needs its few tiles to keep threads
-  // busy.
-  constexpr int32_t kManyQueries = 512;
-  if (member.sequence.queries >= kManyQueries) tiling.slices = softmax::kMaxSlices;
+  // Slices share the loading of keys, which costs about half of one, but fewer and larger tiles may
+  // leave threads idle in the last wave. The choice does not change a row's bits.
+  const auto time_with = [&](int32_t slices) {
+    const int64_t tiles = int64_t{problem.common.geometry.query_heads / tiling.packed_heads} *
+                          CeilDiv(member.sequence.queries, slices * tiling.slice_tokens());
+    return CeilDiv(tiles, omp_get_max_threads()) * (2 * slices + 1);
+  };
+  for (int32_t slices = 2; slices <= softmax::kMaxSlices; ++slices) {
+    if (time_with(slices) < time_with(tiling.slices)) tiling.slices = slices;
+  }
   return tiling;
 }
 

@@ -1,3 +1,5 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
 add_library(attnd_kernel_support attention.cc fixture.cc oracle.cc run.cc scan.cc scan_oracle.cc)
 target_link_libraries(attnd_kernel_support PUBLIC attnd::kernels GTest::gmock)
 
@@ -5,7 +7,7 @@ attnd_add_test(kernels_test
   SOURCES backend_test.cc block_sparse_test.cc check_test.cc convert_test.cc dense_test.cc
           full_size_scan_test.cc full_size_test.cc grid_test.cc hierarchical_test.cc
           scan_test.cc selection_test.cc
-  LIBRARIES attnd_kernel_support)
+  LIBRARIES attnd_kernel_support OpenMP::OpenMP_CXX)
 # The tests' time goes in the oracles.
 target_compile_options(kernels_test PRIVATE -O0)
 

@@ -1,5 +1,7 @@
 // What a Backend promises besides the values of its operators.
 
+#include <omp.h>
+
 #include <algorithm>
 #include <numeric>
 
@@ -167,6 +169,23 @@ TEST_P(ContractTest, TooMuchMemoryIsRefusedAndHarmless) {
 }
 
 ATTND_RUN_ON_ALL_BACKENDS(ContractTest);
+
+// The number of threads decides how many slices a tile has.
+TEST(CpuBackendTest, TheNumberOfThreadsChangesNoBits) {
+  const auto cpu = OpenBackend("cpu", {.scratch_bytes = 1 << 20}).value();
+  Attention attention = RandomAttention({Dense{.causal = true, .window = {150, 3}}},
+                                        {DType::kFloat32, 1, 1, 16, 16}, {{384, 500}});
+  attention.d_out.clear();
+  const int before = omp_get_max_threads();
+  std::vector<Result> results;
+  for (const int threads : {1, 3, 6}) {
+    omp_set_num_threads(threads);
+    results.push_back(RunForward(*cpu, attention));
+  }
+  omp_set_num_threads(before);
+  EXPECT_TRUE(HasSameBits(results[0], results[1]));
+  EXPECT_TRUE(HasSameBits(results[0], results[2]));
+}
 
 TEST(OpenBackendTest, RefusesOtherNames) {
   for (const char* device : {"", "gpu", "cuda:", "cuda:-1", "cuda:x"}) {
