@@ -33,10 +33,20 @@ Client::Client(std::string address)
     : connection_(std::make_shared<Connection>(std::move(address))) {}
 
 absl::StatusOr<Client> Client::Connect(std::string address, absl::Duration timeout) {
-  Client client(address.empty() ? DefaultAddress() : std::move(address));
-  v1::GetServerInfoResponse info;
-  const absl::Status status = client.connection_->Call(
-      wire::kGetServerInfo, v1::GetServerInfoRequest(), info, {.timeout = timeout});
+  if (address.empty()) address = DefaultAddress();
+  const auto greet = [timeout](const Client& client) {
+    v1::GetServerInfoResponse info;
+    return client.connection_->Call(wire::kGetServerInfo, v1::GetServerInfoRequest(), info,
+                                    {.timeout = timeout});
+  };
+  Client client(address);
+  absl::Status status = greet(client);
+  // When threads connect at once, gRPC 1.51 can fail one with an errno that is not its socket's.
+  // That channel then backs off for a second, so the second try takes a new one.
+  if (absl::IsUnavailable(status)) {
+    client = Client(std::move(address));
+    status = greet(client);
+  }
   if (status.ok()) return client;
   if (absl::IsResourceExhausted(status)) return status;
   return absl::UnavailableError(absl::StrCat("No attnd server answers at ", client.address(),
