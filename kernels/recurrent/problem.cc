@@ -36,7 +36,6 @@ Problem MakeProblem(const ScanCall& call, const ScanGradients* gradients) {
                                  .final_state = backward ? nullptr : sequence.final_state});
     problem.tokens += sequence.tokens;
   }
-  NumberChunks(absl::MakeSpan(problem.sequences));
   return problem;
 }
 

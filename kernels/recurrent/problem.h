@@ -17,8 +17,7 @@ Rule RuleOf(const Operator& op, const ScanGeometry& geometry);
 
 struct Problem {
   Work common;  // Without sequences.
-  // The call's, in order, with chunks numbered as one launch. An empty one is left out unless it
-  // has a state to write.
+  // The call's, in order. An empty one is left out unless it has a state to write.
   std::vector<Sequence> sequences;
   int32_t tokens = 0;  // Of them all.
 };
