@@ -19,7 +19,8 @@ namespace {
 Problem MakeProblem(const ScanCall& call, const ScanGradients* gradients) {
   Problem problem{.common = {.geometry = call.geometry,
                              .rule = RuleOf(call.op, call.geometry),
-                             .tensors = call.tensors}};
+                             .tensors = call.tensors},
+                  .call_sequences = static_cast<int32_t>(call.sequences.size())};
   const bool backward = gradients != nullptr;
   if (backward) {
     problem.common.gradients = *gradients;

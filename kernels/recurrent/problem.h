@@ -19,7 +19,8 @@ struct Problem {
   Work common;  // Without sequences.
   // The call's, in order. An empty one is left out unless it has a state to write.
   std::vector<Sequence> sequences;
-  int32_t tokens = 0;  // Of them all.
+  int32_t tokens = 0;          // Of them all.
+  int32_t call_sequences = 0;  // With those left out, so no pointer has a say in it.
 };
 
 Problem ProblemOf(const ScanCall& call);

@@ -266,6 +266,17 @@ TEST_P(ScanTest, EmptySequencesWithNothingToWriteAreNoWork) {
   EXPECT_TRUE(backend().Backward(ScanBackwardCall{call}).ok());
 }
 
+// The server asks before it has any memory to point at.
+TEST_P(ScanTest, TheWorkspaceDoesNotDependOnPointers) {
+  ScanBackwardCall call{{.op = kDelta,
+                         .geometry = Sizes(1, 1, 64, 64, Gate::kNone, kF32),
+                         .sequences = {{.tokens = 0}, {.tokens = 5}, {.tokens = 0}}}};
+  const int64_t bytes = backend().WorkspaceBytes(call).value();
+  float unused = 0;
+  call.gradients.d_initial_state = &unused;
+  EXPECT_EQ(backend().WorkspaceBytes(call).value(), bytes);
+}
+
 // Properties.
 
 TEST_P(ScanTest, AnyChunkingEqualsOneCall) {

@@ -82,7 +82,7 @@ absl::Status ScanRunner::Backward(Problem problem, std::byte* workspace, LaunchQ
 
 PlainScanRoom ScanRunner::RoomOf(const Problem& problem, std::byte* workspace) const {
   return {.tokens = problem.tokens,
-          .sequences = static_cast<int32_t>(problem.sequences.size()),
+          .sequences = problem.call_sequences,
           .multiprocessors = multiprocessors_,
           .workspace = workspace};
 }
