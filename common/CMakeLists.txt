@@ -1,5 +1,5 @@
 # What the server and the clients share, apart from the wire format.
-add_library(attnd_common error_info.cc text.cc version.cc)
+add_library(attnd_common error_info.cc path.cc text.cc version.cc)
 add_library(attnd::common ALIAS attnd_common)
 target_link_libraries(attnd_common PUBLIC attnd::types absl::cord absl::time)
 target_compile_features(attnd_common PUBLIC cxx_std_20)

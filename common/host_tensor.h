@@ -5,25 +5,33 @@
 
 #include <array>
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "absl/types/span.h"
+#include "common/bytes.h"
+#include "common/path.h"
 #include "kernels/inputs.h"
 #include "kernels/tensor.h"
 
 namespace attnd {
 
-inline absl::Span<const std::byte> AsBytes(const std::string& bytes) {
-  return {reinterpret_cast<const std::byte*>(bytes.data()), bytes.size()};
+// The bytes of a tensor that is not in a buffer, with no copy.
+inline absl::Cord CordOf(const TensorView& tensor, std::shared_ptr<void> owner = nullptr) {
+  return tensor.pieces.empty() ? Borrow(tensor.bytes, std::move(owner)) : tensor.pieces;
 }
 
 struct HostTensor {
   DType dtype = DType::kFloat32;
   Shape shape;
-  std::string bytes;  // A string, so that it moves in and out of a message with no copy.
+  std::string bytes;                  // A string, so that it moves into a message with no copy.
+  std::optional<BufferRange> buffer;  // Where the bytes are instead, if they were sent there.
 
-  TensorView view() const { return {.dtype = dtype, .shape = shape, .bytes = AsBytes(bytes)}; }
+  TensorView view() const {
+    return {.dtype = dtype, .shape = shape, .bytes = AsBytes(bytes), .buffer = buffer};
+  }
 
   bool operator==(const HostTensor&) const = default;
 };
@@ -37,6 +45,15 @@ struct StageTimes {
   double copy_out = 0;
   double total = 0;
 };
+
+inline constexpr std::array<std::pair<const char*, double StageTimes::*>, 6> kStages = {{
+    {"receive", &StageTimes::receive},
+    {"queue", &StageTimes::queue},
+    {"copy_in", &StageTimes::copy_in},
+    {"kernel", &StageTimes::kernel},
+    {"copy_out", &StageTimes::copy_out},
+    {"total", &StageTimes::total},
+}};
 
 struct AttentionResult {
   // Absent from a step that only stores, and from a backward call that doesn't ask for it.
@@ -55,25 +72,43 @@ struct AttentionResult {
   std::optional<HostTensor> d_initial_state;
 
   StageTimes times;
+  Path path = Path::kInline;  // How a client's tensors travelled.
 };
 
-using ResultField = TensorField<AttentionResult, HostTensor>;
+// Where results go in place of host memory, as `Destinations` in buffer.proto describes it.
+struct Destinations {
+  std::optional<BufferRange> out;
+  std::optional<BufferRange> lse;
+  std::optional<BufferRange> state;
+  std::optional<BufferRange> d_q;
+  std::optional<BufferRange> d_k;
+  std::optional<BufferRange> d_v;
+  std::optional<BufferRange> d_gate;
+  std::optional<BufferRange> d_g;
+  std::optional<BufferRange> d_beta;
+  std::optional<BufferRange> d_initial_state;
+};
 
-inline constexpr std::array<ResultField, 3> kOutputFields = {{
-    {"out", &AttentionResult::out},
-    {"lse", &AttentionResult::lse},
-    {"state", &AttentionResult::state},
-}};
+struct ResultField {
+  const char* name;
+  std::optional<HostTensor> AttentionResult::*member;
+  std::optional<BufferRange> Destinations::*destination;
+};
 
-inline constexpr std::array<ResultField, 7> kGradientFields = {{
-    {"d_q", &AttentionResult::d_q},
-    {"d_k", &AttentionResult::d_k},
-    {"d_v", &AttentionResult::d_v},
-    {"d_gate", &AttentionResult::d_gate},
-    {"d_g", &AttentionResult::d_g},
-    {"d_beta", &AttentionResult::d_beta},
-    {"d_initial_state", &AttentionResult::d_initial_state},
+inline constexpr std::array<ResultField, 10> kResultFields = {{
+    {"out", &AttentionResult::out, &Destinations::out},
+    {"lse", &AttentionResult::lse, &Destinations::lse},
+    {"state", &AttentionResult::state, &Destinations::state},
+    {"d_q", &AttentionResult::d_q, &Destinations::d_q},
+    {"d_k", &AttentionResult::d_k, &Destinations::d_k},
+    {"d_v", &AttentionResult::d_v, &Destinations::d_v},
+    {"d_gate", &AttentionResult::d_gate, &Destinations::d_gate},
+    {"d_g", &AttentionResult::d_g, &Destinations::d_g},
+    {"d_beta", &AttentionResult::d_beta, &Destinations::d_beta},
+    {"d_initial_state", &AttentionResult::d_initial_state, &Destinations::d_initial_state},
 }};
+inline constexpr absl::Span<const ResultField> kOutputFields = {kResultFields.data(), 3};
+inline constexpr absl::Span<const ResultField> kGradientFields = {kResultFields.data() + 3, 7};
 
 }  // namespace attnd
 

@@ -12,7 +12,7 @@ add_library(attnd_types calls.cc check.cc check_scan.cc check_softmax.cc check_t
                         operator.cc tensor.cc)
 add_library(attnd::types ALIAS attnd_types)
 target_include_directories(attnd_types PUBLIC "${ATTND_ROOT}")
-target_link_libraries(attnd_types PUBLIC absl::inlined_vector absl::span absl::status
+target_link_libraries(attnd_types PUBLIC absl::cord absl::inlined_vector absl::span absl::status
                                          absl::statusor absl::str_format absl::strings)
 
 add_library(attnd_kernels
@@ -40,7 +40,7 @@ add_library(attnd_kernels
 add_library(attnd::kernels ALIAS attnd_kernels)
 target_link_libraries(attnd_kernels
   PUBLIC attnd::types absl::function_ref
-  PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+  PRIVATE absl::cleanup hwy::hwy OpenMP::OpenMP_CXX)
 
 if(ATTND_WITH_CUDA)
   add_subdirectory(cuda)

@@ -1,14 +1,14 @@
 // A device that holds memory and computes attention.
 //
-// Work is queued on one of three lanes. Each lane runs its work in order, and events order work
-// between lanes, so that copies can overlap kernels. The CPU backend does each piece of work before
+// Work is queued on one of three lanes. Each lane runs its work in order, and beside the others, so
+// that copies can overlap kernels. The CPU backend does each piece of work before
 // the call that queues it returns.
 //
 // A forward result depends on its own sequence alone: it has the same bits in any batch. Gradients
 // may be summed in any order.
 //
-// Thread safety: the const methods, and an Event's methods, may be called from any thread. The
-// others must be called by one thread at a time.
+// Thread safety: work for Lane::kCompute must be queued by one thread at a time. Everything else
+// may be called from any thread.
 //
 // Errors: work that was admitted fails only if the device does. Such an error is kInternal, and the
 // backend is of no further use.
@@ -26,6 +26,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/calls.h"
+#include "kernels/file_descriptor.h"
 
 namespace attnd {
 
@@ -34,12 +35,20 @@ struct DeviceInfo {
   std::string name;       // The model of the processor or GPU.
   std::string code_path;  // "cpu", "hopper", "portable" or "plain".
   bool is_gpu = false;  // If not, both kinds of memory are the same, and need no copy between them.
+  std::string uuid;     // A GPU's, as 32 hex digits.
+  int64_t page_bytes = 1;  // Shared memory of kDevice is a multiple of this.
 };
 
 enum class MemoryKind : uint8_t { kDevice, kPinnedHost };
 
 // Uninitialised, aligned to kPageAlignment, and freed on destruction.
 using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Memory that another process can map: a sealed memfd, or a CUDA handle of GPU memory.
+struct SharedMemory {
+  Memory memory;
+  FileDescriptor file;
+};
 
 enum class Lane : uint8_t { kCopyIn, kCompute, kCopyOut };
 
@@ -48,9 +57,7 @@ class Event {
  public:
   virtual ~Event() = default;
 
-  // Whether the lane has come this far.
-  virtual absl::StatusOr<bool> Reached() const = 0;
-  // Blocks until it has.
+  // Blocks until the lane has come this far.
   virtual absl::Status Wait() const = 0;
   // The time between two events that were both reached.
   virtual absl::StatusOr<double> SecondsSince(const Event& earlier) const = 0;
@@ -64,13 +71,13 @@ class Backend {
   // Device memory that Allocate could still hand out.
   virtual absl::StatusOr<int64_t> FreeBytes() const = 0;
 
-  // These two are slow, and belong to start-up. Too large a size is ResourceExhausted.
+  // These three are slow, and may hold up the lanes. Too large a size is ResourceExhausted. Shared
+  // memory starts as zeros.
   virtual absl::StatusOr<Memory> Allocate(MemoryKind kind, int64_t bytes) = 0;
+  virtual absl::StatusOr<SharedMemory> AllocateShared(MemoryKind kind, int64_t bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<Event>> NewEvent() = 0;
 
   virtual absl::Status Record(Lane lane, Event& event) = 0;
-  // Holds back the lane's later work until the event is reached.
-  virtual absl::Status Await(Lane lane, const Event& event) = 0;
   // Between any two kinds of memory. With host memory that isn't pinned it may block.
   virtual absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) = 0;
   virtual absl::Status Fill(Lane lane, std::byte* to, uint8_t value, int64_t bytes) = 0;

@@ -36,10 +36,10 @@ struct BackwardInputs {
 };
 
 // A member of such a struct, and its name in messages and files.
-template <typename Owner, typename Tensor = TensorView>
+template <typename Owner>
 struct TensorField {
   const char* name;
-  std::optional<Tensor> Owner::*member;
+  std::optional<TensorView> Owner::*member;
 };
 
 inline constexpr std::array<TensorField<ForwardInputs>, 13> kForwardFields = {{
@@ -58,12 +58,33 @@ inline constexpr std::array<TensorField<ForwardInputs>, 13> kForwardFields = {{
     {"initial_state", &ForwardInputs::initial_state},
 }};
 
+// Those that the host reads, and the device never sees.
+inline constexpr std::array<TensorField<ForwardInputs>, 5> kIndexFields = {{
+    {"cu_seqlens", &ForwardInputs::cu_seqlens},
+    {"cu_seqlens_k", &ForwardInputs::cu_seqlens_k},
+    {"key_ranges", &ForwardInputs::key_ranges},
+    {"block_sizes", &ForwardInputs::block_sizes},
+    {"query_block_sizes", &ForwardInputs::query_block_sizes},
+}};
+
 inline constexpr std::array<TensorField<BackwardInputs>, 5> kBackwardFields = {{
     {"d_out", &BackwardInputs::d_out},
     {"d_lse", &BackwardInputs::d_lse},
     {"d_state", &BackwardInputs::d_state},
     {"out", &BackwardInputs::out},
     {"lse", &BackwardInputs::lse},
+}};
+
+// The tensors of any struct that describes a step.
+template <typename Step>
+inline constexpr std::array<TensorField<Step>, 7> kStepFields = {{
+    {"q", &Step::q},
+    {"k", &Step::k},
+    {"v", &Step::v},
+    {"g", &Step::g},
+    {"beta", &Step::beta},
+    {"initial_state", &Step::initial_state},
+    {"sink_k", &Step::sink_k},
 }};
 
 }  // namespace attnd

@@ -49,10 +49,11 @@ absl::StatusOr<int64_t> TensorBytes(std::string_view name, DType dtype,
 
 absl::Status CheckBytes(std::string_view name, const TensorView& tensor) {
   ATTND_ASSIGN_OR_RETURN(const int64_t bytes, TensorBytes(name, tensor.dtype, tensor.shape));
-  if (static_cast<size_t>(bytes) == tensor.bytes.size()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      std::string(name), " is ", DTypeName(tensor.dtype), " ", ShapeString(tensor.shape),
-      ", which takes ", bytes, " bytes, but ", tensor.bytes.size(), " came."));
+  const size_t came = tensor.bytes.size() + tensor.pieces.size();
+  if (tensor.buffer || static_cast<size_t>(bytes) == came) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(std::string(name), " is ", DTypeName(tensor.dtype),
+                                                 " ", ShapeString(tensor.shape), ", which takes ",
+                                                 bytes, " bytes, but ", came, " came."));
 }
 
 }  // namespace attnd

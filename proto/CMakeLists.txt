@@ -1,8 +1,8 @@
 set(generated_dir "${CMAKE_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated_dir}")
 
-set(protos attnd/errors/v1/status attnd/v1/attention_service attnd/v1/operator attnd/v1/session
-           attnd/v1/tensor)
+set(protos attnd/errors/v1/status attnd/v1/attention_service attnd/v1/buffer attnd/v1/local
+           attnd/v1/operator attnd/v1/session attnd/v1/tensor)
 set(generated)
 foreach(proto IN LISTS protos)
   list(APPEND generated "${generated_dir}/${proto}.pb.cc" "${generated_dir}/${proto}.pb.h")
@@ -23,7 +23,8 @@ target_include_directories(attnd_proto SYSTEM PUBLIC "${generated_dir}")
 target_link_libraries(attnd_proto PUBLIC protobuf::libprotobuf)
 attnd_sanitize_lightly(attnd_proto)
 
-add_library(attnd_wire wire/codec.cc wire/kinds.cc wire/status.cc wire/tensor.cc wire/transport.cc)
+add_library(attnd_wire wire/codec.cc wire/kinds.cc wire/local_channel.cc wire/slices.cc
+                       wire/status.cc wire/tensor.cc wire/transport.cc)
 add_library(attnd::wire ALIAS attnd_wire)
 target_link_libraries(attnd_wire PUBLIC attnd::common attnd::proto gRPC::grpc++ PRIVATE absl::base)
 attnd_unity(attnd_wire)

@@ -1,6 +1,8 @@
 #include "server/daemon.h"
 
+#include <malloc.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -35,6 +37,20 @@ sigset_t BlockStopSignals() {
   return signals;
 }
 
+// Each buffer and each connection holds a file open, and the usual soft limit is 1,024.
+void AllowManyFiles() {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
+// By default the memory of each message goes back to the system, and the next faults it in again.
+void KeepFreedMemory() {
+  mallopt(M_MMAP_THRESHOLD, 32 * kMiB);
+  mallopt(M_TRIM_THRESHOLD, 64 * kMiB);
+}
+
 absl::StatusOr<std::unique_ptr<Server>> Start(const BackendOpener& open_backend,
                                               const ServerOptions& options) {
   ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, open_backend());
@@ -66,6 +82,8 @@ void WaitForSignal(const sigset_t& signals, absl::Duration timeout) {
 void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace) {
   const sigset_t signals = BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);  // Whoever read the announcement may have gone.
+  AllowManyFiles();
+  KeepFreedMemory();
   spdlog::logger log("attnd", std::make_shared<spdlog::sinks::stderr_sink_mt>());
   log.set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %l: %v");
 

@@ -27,6 +27,7 @@ namespace {
 struct Flags {
   std::vector<std::string> listen = {wire::kDefaultAddress};
   std::string metrics = "127.0.0.1:8472";
+  std::string local_socket = "on";
   std::string device = "auto";
   absl::Duration grace = absl::Seconds(5);
   BackendOptions backend;
@@ -84,18 +85,27 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.option_defaults()->always_capture_default();
   app.add_option("--listen", flags.listen, "HOST:PORT or unix:PATH; may repeat")->delimiter(',');
   app.add_option("--metrics", flags.metrics, "HOST:PORT for Prometheus, or off");
+  app.add_option("--local-socket", flags.local_socket,
+                 "on or off: whether clients on this host may map buffers and step without gRPC");
   app.add_option("--device", flags.device, "auto, cuda, cuda:N or cpu");
-  app.add_option("--replica", engine.sessions.replica, "The name that begins session ids");
+  app.add_option("--replica", engine.sessions.replica,
+                 "The name that begins session and buffer ids");
   size("--pool-bytes", engine.pool_bytes,
        "Memory for sessions, such as 8GiB [half a GPU's free memory, or a quarter of the host's]");
-  duration("--session-ttl", engine.sessions.default_ttl, "How long a session may stay idle");
+  duration("--session-ttl", engine.sessions.default_ttl,
+           "How long a session or buffer may stay idle");
   count("--max-sessions", engine.sessions.max_sessions, "Sessions open at once");
+  size("--device-buffer-bytes", engine.device_buffer_bytes,
+       "The most that buffers may take of the GPU [a quarter of its free memory]");
+  size("--host-buffer-bytes", engine.host_buffer_bytes,
+       "The most that buffers may take of the host [a quarter of its free memory]");
+  count("--max-buffers", engine.max_buffers, "Buffers at once");
   count("--max-calls", flags.server.max_calls, "Calls and streams open at once");
   size("--max-call-bytes", engine.max_call_bytes,
-       "One call's inputs and outputs [4GiB, or less on a small device]");
+       "One call's inputs and outputs [8GiB, or less on a small device]");
   size("--max-bytes-in-flight", engine.max_bytes_in_flight,
        "The same for all calls together [twice --max-call-bytes]");
-  size("--batch-bytes", engine.batch_bytes, "Staging for each of three batches [64MiB]");
+  size("--batch-bytes", engine.batch_bytes, "Staging for each of three long calls [64MiB]");
   size(
       "--scratch-bytes", flags.backend.scratch_bytes,
       absl::StrCat("The kernels' working memory [", FormatBytes(flags.backend.scratch_bytes), "]"));
@@ -123,6 +133,10 @@ absl::Status Finish(Flags& flags) {
   for (const std::string& text : flags.listen) {
     ATTND_ASSIGN_OR_RETURN(flags.server.listen.emplace_back(), Address::Parse(text));
   }
+  if (flags.local_socket != "on" && flags.local_socket != "off") {
+    return Refuse("--local-socket is ", Quoted(flags.local_socket), ", but must be on or off.");
+  }
+  flags.server.local_socket = flags.local_socket == "on";
   if (flags.metrics == "off") return absl::OkStatus();
   const absl::StatusOr<Address> metrics = Address::Parse(flags.metrics);
   if (!metrics.ok() || metrics->is_unix()) {

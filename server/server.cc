@@ -58,7 +58,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
   const absl::MutexLock lock(&server->starting_);
   ATTND_ASSIGN_OR_RETURN(
       server->listener_,
-      rpc::Listener::Start(options.listen, options.max_calls, *server->engine_, server->metrics_));
+      rpc::Listener::Start(options.listen, options.max_calls, options.local_socket,
+                           *server->engine_, server->metrics_));
   return server;
 }
 

@@ -25,6 +25,7 @@ struct ServerOptions {
   std::vector<Address> listen;
   std::optional<Address> metrics;
   int max_calls = 2048;
+  bool local_socket = true;
   EngineOptions engine;
 };
 

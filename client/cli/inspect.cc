@@ -1,13 +1,12 @@
 #include "client/cli/inspect.h"
 
-#include <algorithm>
-#include <cstddef>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/cli/table.h"
 #include "common/text.h"
 #include "google/protobuf/util/json_util.h"
 #include "kernels/status_macros.h"
@@ -17,22 +16,6 @@ namespace attnd::cli {
 namespace {
 
 using absl::StrCat;
-using Rows = std::vector<std::vector<std::string>>;
-
-std::string Table(const Rows& rows) {
-  std::vector<size_t> widths(rows.front().size());
-  for (const auto& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const auto& row : rows) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) {
-      absl::StrAppend(&text, row[i], std::string(widths[i] + 2 - row[i].size(), ' '));
-    }
-    absl::StrAppend(&text, row.back(), "\n");
-  }
-  return text;
-}
 
 absl::StatusOr<std::string> AsJson(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
@@ -67,6 +50,7 @@ absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) 
   const v1::Limits& limits = info.limits();
   return Table({
       {"address", client.address()},
+      {"path", PathName(client.path())},
       {"version", info.version()},
       {"replica", info.replica()},
       {"device", StrCat(info.device(), " (", info.device_name(), ")")},
@@ -74,6 +58,11 @@ absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) 
       {"pool",
        StrCat(FormatBytes(info.pool_free_bytes()), " free of ", FormatBytes(info.pool_bytes()))},
       {"sessions", StrCat(info.sessions(), " of at most ", limits.max_sessions())},
+      {"buffers", StrCat(info.buffers(), " of at most ", limits.max_buffers())},
+      {"device buffers", StrCat(FormatBytes(info.device_buffer_bytes()), " of at most ",
+                                FormatBytes(limits.max_device_buffer_bytes()))},
+      {"host buffers", StrCat(FormatBytes(info.host_buffer_bytes()), " of at most ",
+                              FormatBytes(limits.max_host_buffer_bytes()))},
       {"largest message", FormatBytes(limits.max_message_bytes())},
       {"largest call", FormatBytes(limits.max_call_bytes())},
       {"most in flight", FormatBytes(limits.max_bytes_in_flight())},

@@ -1,28 +1,41 @@
 // attnctl: reads the command line, and runs one command.
 
+#include <unistd.h>
+
+#include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/cli/bench.h"
+#include "client/cli/bench_report.h"
 #include "client/cli/inspect.h"
 #include "client/cli/run.h"
 #include "client/cpp/client.h"
 #include "common/version.h"
+#include "kernels/geometry.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cli {
 namespace {
 
-volatile std::sig_atomic_t interrupted = 0;
+const std::map<std::string, Residence> kResidences = {{"ordinary", Residence::kOrdinary},
+                                                      {"host", Residence::kMappedHost},
+                                                      {"gpu", Residence::kMappedGpu}};
+
+std::atomic<bool> interrupted = false;
 
 // The first signal asks the run to stop, and the second stops it.
 void CatchInterrupts() {
   struct sigaction action {};
-  action.sa_handler = [](int /*signal*/) { interrupted = 1; };
+  action.sa_handler = [](int /*signal*/) { interrupted = true; };
   action.sa_flags = SA_RESETHAND | SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
@@ -48,6 +61,7 @@ class CommandLine {
         "--chunks", [this](const std::string& chunks) { options_.chunks = chunks; },
         "N,N,...: stream each batch row through a session, in steps of these lengths");
 
+    AddBench(app);
     info_ = AddInspection(app, "info", "Describe the server");
     CLI::App* sessions = AddInspection(app, "sessions", "List, show or delete sessions");
     sessions->require_subcommand(0, 1);
@@ -63,22 +77,68 @@ class CommandLine {
   absl::StatusOr<std::string> Execute() {
     if (run_->parsed()) {
       if (options_.chunks) CatchInterrupts();
-      options_.interrupted = [] { return interrupted != 0; };
+      options_.interrupted = [] { return interrupted.load(); };
       ATTND_RETURN_IF_ERROR(Run(options_));
       return "";
     }
+    const Format format = json_ ? Format::kJson : Format::kText;
+    if (bench_->parsed()) return ExecuteBench(format);
     ATTND_ASSIGN_OR_RETURN(const Client client, Client::Connect(options_.address));
     if (delete_->parsed()) {
       ATTND_RETURN_IF_ERROR(client.DeleteSessions(ids_));
       return "";
     }
-    const Format format = json_ ? Format::kJson : Format::kText;
     if (info_->parsed()) return DescribeServer(client, format);
     if (show_->parsed()) return DescribeSession(client, ids_.front(), format);
     return DescribeSessions(client, format);
   }
 
  private:
+  void AddBench(CLI::App& app) {
+    bench_ = AddInspection(app, "bench", "Time the steps of some clients");
+    BenchOptions& options = bench_options_;
+    const auto count = [this](const char* name, auto& target, int least, int most,
+                              const char* help) {
+      bench_->add_option(name, target, help)->check(CLI::Range(least, most));
+    };
+    bench_->add_option("load", options.load, "decode, prefill or video")->required();
+    count("--concurrency", options.concurrency, 1, 4096, "Clients, each with a session [1]");
+    bench_->add_option("--seconds", options.seconds, "How long to time them [5]")
+        ->check(CLI::Range(0.001, 3600.0));
+    bench_->add_option("--warmup", options.warmup_seconds, "Untimed seconds before that [0.5]")
+        ->check(CLI::Range(0.0, 3600.0));
+    bench_->add_option("--path", path_, "The fastest path to take, such as striped [ATTND_PATH]");
+    bench_
+        ->add_option("--tensors", residence_,
+                     "Where they live: ordinary memory, or a buffer mapped on the host or the gpu")
+        ->check(CLI::IsMember(kResidences));
+    count("--cached", options.cached, 0, kMaxTokens, "Tokens before each step's [the load's]");
+    count("--tokens", options.tokens, 1, kMaxTokens, "Tokens in a step [the load's]");
+    count("--heads", options.heads, 1, kMaxHeads, "Heads of q [the load's]");
+    count("--kv-heads", options.kv_heads, 1, kMaxHeads,
+          "Heads of k and v [--heads, or the load's]");
+    count("--dim", options.dim, 1, kMaxDim, "The dim of a head [128]");
+    bench_->add_option("--op", options.op, "The layer's operator [dense, causal but for video]");
+  }
+
+  absl::StatusOr<std::string> ExecuteBench(Format format) {
+    BenchOptions& options = bench_options_;
+    options.address = options_.address;
+    options.residence = kResidences.at(residence_);
+    if (path_) {
+      ATTND_ASSIGN_OR_RETURN(options.fastest, ParsePath(*path_));
+    }
+    CatchInterrupts();
+    options.interrupted = [] { return interrupted.load(); };
+    if (isatty(STDERR_FILENO) != 0) {
+      options.show_progress = [](const std::string& line) { std::cerr << "\r\033[K" << line; };
+    }
+    const absl::StatusOr<BenchResult> result = Bench(options);
+    options.show_progress("");
+    ATTND_RETURN_IF_ERROR(result.status());
+    return ReportBench(*result, format);
+  }
+
   void AddAddress(CLI::App& command) {
     command.add_option("--address", options_.address,
                        "HOST:PORT or unix:PATH [ATTND_ADDRESS, or 127.0.0.1:8471]");
@@ -87,14 +147,18 @@ class CommandLine {
   CLI::App* AddInspection(CLI::App& parent, const std::string& name, const std::string& help) {
     CLI::App* command = parent.add_subcommand(name, help);
     AddAddress(*command);
-    command->add_flag("--json", json_, "Print the server's message as JSON");
+    command->add_flag("--json", json_, "Print JSON");
     return command;
   }
 
   RunOptions options_;
+  BenchOptions bench_options_;
+  std::optional<std::string> path_;
+  std::string residence_ = "ordinary";
   std::vector<std::string> ids_;
   bool json_ = false;
   CLI::App* run_;
+  CLI::App* bench_;
   CLI::App* info_;
   CLI::App* show_;
   CLI::App* delete_;
@@ -107,6 +171,8 @@ int main(int argc, char** argv) {
   CLI::App app("The command-line client of attnd.", "attnctl");
   attnd::cli::CommandLine command(app);
   CLI11_PARSE(app, argc, argv);
+  // Debian builds Abseil with this debugging aid on, and it puts every lock through a global one.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const absl::StatusOr<std::string> text = command.Execute();
   if (!text.ok()) {
     std::cerr << "attnctl: " << text.status().message() << "\n";

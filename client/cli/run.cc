@@ -37,16 +37,6 @@ struct FileInputs {
   std::optional<BackwardInputs> backward;  // If the file has any of them.
 };
 
-absl::StatusOr<v1::Operator> ParseOperator(const std::string& json) {
-  v1::Operator op;
-  const auto status = google::protobuf::util::JsonStringToMessage(json, &op);
-  if (status.ok()) return op;
-  const std::string cause(status.message());
-  return Refuse("--op is not an operator (", cause.substr(0, cause.find('\n')),
-                R"(). Write it like {"dense": {"causal": true}}; )", "the kinds are ",
-                wire::KindNames(), ".");
-}
-
 absl::StatusOr<std::vector<int64_t>> ParseChunks(const std::string& text) {
   std::vector<int64_t> chunks;
   for (const absl::string_view piece : absl::StrSplit(text, ',')) {
@@ -174,7 +164,7 @@ absl::StatusOr<AttentionResult> Compute(const Client& client, const v1::Operator
                                         const FileInputs& inputs, const RunOptions& options) {
   if (options.chunks) return Stream(client, op, inputs.forward, options);
   if (inputs.backward)
-    return client.Backward(op, inputs.forward, *inputs.backward, /*return_outputs=*/true);
+    return client.Backward(op, inputs.forward, *inputs.backward, {.return_outputs = true});
   return client.Forward(op, inputs.forward,
                         {.return_lse = wire::HasLse(op), .return_state = wire::HasState(op)});
 }
@@ -195,6 +185,16 @@ absl::Status WriteOutputs(const std::string& path, const AttentionResult& result
 }
 
 }  // namespace
+
+absl::StatusOr<v1::Operator> ParseOperator(const std::string& json) {
+  v1::Operator op;
+  const auto status = google::protobuf::util::JsonStringToMessage(json, &op);
+  if (status.ok()) return op;
+  const std::string cause(status.message());
+  return Refuse("--op is not an operator (", cause.substr(0, cause.find('\n')),
+                R"(). Write it like {"dense": {"causal": true}}; )", "the kinds are ",
+                wire::KindNames(), ".");
+}
 
 absl::Status Run(const RunOptions& options) {
   ATTND_ASSIGN_OR_RETURN(const v1::Operator op, ParseOperator(options.op));

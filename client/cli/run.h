@@ -8,6 +8,8 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "attnd/v1/operator.pb.h"
 
 namespace attnd::cli {
 
@@ -20,6 +22,9 @@ struct RunOptions {
   // Asked before each step, so that an interrupted run can delete its session.
   std::function<bool()> interrupted = [] { return false; };
 };
+
+// Reads the text of --op.
+absl::StatusOr<v1::Operator> ParseOperator(const std::string& json);
 
 // Writes the output only if all went well, and leaves no session behind.
 absl::Status Run(const RunOptions& options);

@@ -1,4 +1,6 @@
-add_library(attnd_client client.cc connection.cc session.cc)
+add_library(attnd_client buffer.cc client.cc connection.cc gpu.cc link.cc manifest.cc session.cc
+                         shipper.cc)
 add_library(attnd::client ALIAS attnd_client)
-target_link_libraries(attnd_client PUBLIC attnd::common attnd::proto PRIVATE attnd::wire)
+target_link_libraries(attnd_client PUBLIC attnd::common attnd::proto absl::synchronization
+                                   PRIVATE attnd::wire absl::cleanup Threads::Threads ${CMAKE_DL_LIBS})
 attnd_unity(attnd_client)

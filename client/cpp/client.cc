@@ -1,13 +1,16 @@
 #include "client/cpp/client.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/gpu.h"
+#include "client/cpp/shipper.h"
+#include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"
@@ -20,92 +23,135 @@ std::string DefaultAddress() {
   return address != nullptr && *address != '\0' ? address : wire::kDefaultAddress;
 }
 
-template <typename Fields, typename Inputs>
-void PutFields(const Fields& fields, const Inputs& inputs, google::protobuf::Message& message) {
-  for (const auto& [name, member] : fields) {
-    if (inputs.*member) wire::MutableTensorNamed(message, name) = wire::ToProto(*(inputs.*member));
-  }
+absl::StatusOr<Path> DefaultPath() {
+  const char* name = std::getenv("ATTND_PATH");
+  if (name == nullptr || *name == '\0') return Path::kCudaIpc;
+  const absl::StatusOr<Path> path = ParsePath(name);
+  return path.ok() ? path : Refuse("ATTND_PATH: ", path.status().message());
+}
+
+template <typename Response>
+absl::StatusOr<AttentionResult> CallStateless(Shipper& shipper, const char* method,
+                                              const google::protobuf::Message& request,
+                                              const Manifest& manifest) {
+  const auto send = [&](const std::string& replica,
+                        const wire::Payloads& sent) -> absl::StatusOr<AttentionResult> {
+    Response response;
+    wire::Payloads received;
+    ATTND_RETURN_IF_ERROR(shipper.link()->main().Call(
+        method, request, response,
+        {.replica = replica, .request_payloads = &sent, .reply_payloads = &received}));
+    AttentionResult result{.times = wire::FromProto(response.times())};
+    ATTND_RETURN_IF_ERROR(wire::TakeTensors(kOutputFields, response.outputs(), received, result));
+    if constexpr (std::is_same_v<Response, v1::BackwardResponse>) {
+      ATTND_RETURN_IF_ERROR(
+          wire::TakeTensors(kGradientFields, response.gradients(), received, result));
+    }
+    return result;
+  };
+  return shipper.Ship(manifest, send);
 }
 
 }  // namespace
 
-Client::Client(std::string address)
-    : connection_(std::make_shared<Connection>(std::move(address))) {}
+Client::Client(std::shared_ptr<Shipper> shipper, Path path)
+    : shipper_(std::move(shipper)), path_(path) {}
 
-absl::StatusOr<Client> Client::Connect(std::string address, absl::Duration timeout) {
+const Connection& Client::connection() const { return shipper_->link()->main(); }
+
+absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions options) {
   if (address.empty()) address = DefaultAddress();
-  const auto greet = [timeout](const Client& client) {
-    v1::GetServerInfoResponse info;
-    return client.connection_->Call(wire::kGetServerInfo, v1::GetServerInfoRequest(), info,
-                                    {.timeout = timeout});
+  if (!options.fastest) {
+    ATTND_ASSIGN_OR_RETURN(options.fastest, DefaultPath());
+  }
+  const auto greet = [&]() -> absl::StatusOr<Client> {
+    const auto link = std::make_shared<Link>(address, *options.fastest);
+    ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet("", options.timeout));
+    const auto shipper = std::make_shared<Shipper>(link, options.large_bytes);
+    return Client(shipper, shipper->BestPath(*peer));
   };
-  Client client(address);
-  absl::Status status = greet(client);
+  absl::StatusOr<Client> client = greet();
   // When threads connect at once, gRPC 1.51 can fail one with an errno that is not its socket's.
   // That channel then backs off for a second, so the second try takes a new one.
-  if (absl::IsUnavailable(status)) {
-    client = Client(std::move(address));
-    status = greet(client);
-  }
+  if (absl::IsUnavailable(client.status())) client = greet();
+  const absl::Status status = client.status();
   if (status.ok()) return client;
   if (absl::IsResourceExhausted(status)) return status;
-  return absl::UnavailableError(absl::StrCat("No attnd server answers at ", client.address(),
+  return absl::UnavailableError(absl::StrCat("No attnd server answers at ", address,
                                              ". Start one, or give another address. (",
                                              status.message(), ")"));
 }
 
 absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo() const {
   v1::GetServerInfoResponse info;
-  ATTND_RETURN_IF_ERROR(connection_->Call(wire::kGetServerInfo, v1::GetServerInfoRequest(), info));
+  ATTND_RETURN_IF_ERROR(connection().Call(wire::kGetServerInfo, v1::GetServerInfoRequest(), info));
   return info;
 }
 
 absl::StatusOr<AttentionResult> Client::Forward(const v1::Operator& op, const ForwardInputs& inputs,
-                                                ForwardOptions options) const {
+                                                const ForwardOptions& options) const {
   v1::ForwardRequest request;
   *request.mutable_op() = op;
-  PutFields(kForwardFields, inputs, *request.mutable_inputs());
   request.set_return_lse(options.return_lse);
   request.set_return_state(options.return_state);
-  v1::ForwardResponse response;
-  ATTND_RETURN_IF_ERROR(connection_->Call(wire::kForward, request, response));
-  return wire::TakeResult(*response.mutable_outputs(), response.times());
+  Manifest manifest("", options.into, *request.mutable_into());
+  manifest.Send(kForwardFields, inputs, *request.mutable_inputs());
+  manifest.ExpectOutputs(op, inputs, {true, options.return_lse, options.return_state});
+  return CallStateless<v1::ForwardResponse>(*shipper_, wire::kForward, request, manifest);
 }
 
 absl::StatusOr<AttentionResult> Client::Backward(const v1::Operator& op,
                                                  const ForwardInputs& inputs,
                                                  const BackwardInputs& backward,
-                                                 bool return_outputs) const {
+                                                 const BackwardOptions& options) const {
   v1::BackwardRequest request;
   *request.mutable_op() = op;
-  PutFields(kForwardFields, inputs, *request.mutable_inputs());
-  PutFields(kBackwardFields, backward, request);
-  request.set_return_outputs(return_outputs);
-  v1::BackwardResponse response;
-  ATTND_RETURN_IF_ERROR(connection_->Call(wire::kBackward, request, response));
-  ATTND_ASSIGN_OR_RETURN(AttentionResult result,
-                         wire::TakeResult(*response.mutable_outputs(), response.times()));
-  ATTND_RETURN_IF_ERROR(wire::TakeTensors(kGradientFields, *response.mutable_gradients(), result));
-  return result;
+  request.set_return_outputs(options.return_outputs);
+  Manifest manifest("", options.into, *request.mutable_into());
+  manifest.Send(kForwardFields, inputs, *request.mutable_inputs());
+  manifest.Send(kBackwardFields, backward, request);
+  manifest.ExpectGradients(inputs);
+  if (options.return_outputs) manifest.ExpectOutputs(op, inputs, {true, true, true});
+  return CallStateless<v1::BackwardResponse>(*shipper_, wire::kBackward, request, manifest);
+}
+
+absl::StatusOr<Buffer> Client::CreateBuffer(int64_t size, const BufferOptions& options) const {
+  return Buffer::Create(shipper_->link(), size, v1::LOCATION_DEVICE, options);
+}
+
+absl::StatusOr<Buffer> Client::MapBuffer(int64_t size, std::optional<int> gpu,
+                                         const BufferOptions& options) const {
+  const std::shared_ptr<Link>& link = shipper_->link();
+  ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet(options.replica));
+  if (shipper_->BestPath(*peer) != Path::kSharedMemory) {
+    return absl::FailedPreconditionError(
+        "No buffer can be mapped: the server is on another host or has no local socket, or this "
+        "client's fastest path rules it out. Use CreateBuffer.");
+  }
+  const BufferOptions there{.ttl = options.ttl, .replica = peer->info.replica()};
+  if (gpu && link->fastest() >= Path::kCudaIpc && !peer->info.gpu_uuid().empty()) {
+    const absl::StatusOr<std::shared_ptr<Gpu>> own = Gpu::Open(*gpu);
+    if (own.ok() && (*own)->uuid() == peer->info.gpu_uuid()) {
+      absl::StatusOr<Buffer> mapped = Buffer::CreateMapped(link, size, own->get(), there);
+      if (!absl::IsFailedPrecondition(mapped.status())) return mapped;
+    }
+  }
+  return Buffer::CreateMapped(link, size, /*gpu=*/nullptr, there);
 }
 
 absl::StatusOr<Session> Client::CreateSession(absl::Span<const v1::LayerSpec> layers,
                                               std::optional<absl::Duration> ttl) const {
   v1::CreateSessionRequest request;
   for (const v1::LayerSpec& layer : layers) *request.add_layers() = layer;
-  if (ttl) {
-    const timespec parts = absl::ToTimespec(*ttl);
-    request.mutable_ttl()->set_seconds(parts.tv_sec);
-    request.mutable_ttl()->set_nanos(static_cast<int32_t>(parts.tv_nsec));
-  }
+  if (ttl) wire::PutDuration(*ttl, *request.mutable_ttl());
   v1::CreateSessionResponse response;
-  ATTND_RETURN_IF_ERROR(connection_->Call(wire::kCreateSession, request, response));
-  return Adopt(response.session());
+  ATTND_RETURN_IF_ERROR(connection().Call(wire::kCreateSession, request, response));
+  return Session(shipper_, response.session());
 }
 
 absl::StatusOr<Session> Client::ResumeSession(const std::string& id) const {
   ATTND_ASSIGN_OR_RETURN(const v1::Session session, GetSession(id));
-  return Adopt(session);
+  return Session(shipper_, session);
 }
 
 absl::StatusOr<v1::Session> Client::GetSession(const std::string& id) const {
@@ -113,7 +159,7 @@ absl::StatusOr<v1::Session> Client::GetSession(const std::string& id) const {
   request.set_session_id(id);
   v1::GetSessionResponse response;
   ATTND_RETURN_IF_ERROR(
-      connection_->Call(wire::kGetSession, request, response, {.replica = ReplicaOf(id)}));
+      connection().Call(wire::kGetSession, request, response, {.replica = ReplicaOf(id)}));
   return std::move(*response.mutable_session());
 }
 
@@ -123,7 +169,7 @@ absl::StatusOr<std::vector<v1::Session>> Client::ListSessions() const {
   CallOptions options;
   do {
     v1::ListSessionsResponse page;
-    ATTND_RETURN_IF_ERROR(connection_->Call(wire::kListSessions, request, page, options));
+    ATTND_RETURN_IF_ERROR(connection().Call(wire::kListSessions, request, page, options));
     sessions.insert(sessions.end(), page.sessions().begin(), page.sessions().end());
     request.set_page_token(page.next_page_token());
     // Behind a proxy, the next page must come from the same server.
@@ -137,18 +183,8 @@ absl::Status Client::DeleteSessions(absl::Span<const std::string> ids) const {
   v1::DeleteSessionRequest request;
   for (const std::string& id : ids) request.add_session_ids(id);
   v1::DeleteSessionResponse response;
-  return connection_->Call(wire::kDeleteSession, request, response,
+  return connection().Call(wire::kDeleteSession, request, response,
                            {.replica = ReplicaOf(ids.front())});
-}
-
-Session Client::Adopt(const v1::Session& session) const {
-  std::vector<Session::Progress> layers;
-  uint64_t serial = 0;
-  for (const v1::Layer& layer : session.layers()) {
-    layers.push_back({.length = layer.length(), .previous_start = layer.previous_start()});
-    serial = std::max<uint64_t>(serial, layer.serial());
-  }
-  return {connection_, session.id(), std::move(layers), serial};
 }
 
 }  // namespace attnd

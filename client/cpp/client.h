@@ -4,11 +4,12 @@
 //   ATTND_ASSIGN_OR_RETURN(Session session, client.CreateSession(layers));
 //   ATTND_ASSIGN_OR_RETURN(AttentionResult result, session.Append(0, {.q = q, .k = k, .v = v}));
 //
+// Tensors take the fastest path that there is to the server, and give the same bits on each.
 // Operators and layers are described by their messages, in proto/attnd/v1. Errors are the server's,
 // and GetErrorInfo, in common/error_info.h, reads their reason.
 //
-// Thread safety: any method may be called from any thread. Copies share one connection, which lasts
-// until they and their sessions are gone.
+// Thread safety: any method may be called from any thread. Copies share their connections, which
+// last until they, their sessions and their buffers are gone.
 
 #ifndef ATTND_CLIENT_CPP_CLIENT_H_
 #define ATTND_CLIENT_CPP_CLIENT_H_
@@ -23,6 +24,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "attnd/v1/attention_service.pb.h"
+#include "client/cpp/buffer.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/session.h"
 #include "common/host_tensor.h"
@@ -30,28 +32,53 @@
 
 namespace attnd {
 
-// The outputs that a stateless call returns besides `out`.
+struct ClientOptions {
+  // For the server to answer.
+  absl::Duration timeout = absl::Seconds(10);
+  // The fastest path that the client may take. Defaults to ATTND_PATH, or else to the fastest of
+  // all. With kStriped it behaves as it would on another host.
+  std::optional<Path> fastest;
+  // A call whose tensors take more goes through a buffer. The default depends on the path.
+  std::optional<int64_t> large_bytes;
+};
+
 struct ForwardOptions {
+  // The outputs to return besides `out`.
   bool return_lse = false;
   bool return_state = false;
+  Destinations into;
+};
+
+struct BackwardOptions {
+  bool return_outputs = false;  // Every output too.
+  Destinations into;
 };
 
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. If it is empty, it is ATTND_ADDRESS, or else the server's
-  // default. Unavailable unless a server answers within `timeout`.
-  static absl::StatusOr<Client> Connect(std::string address = "",
-                                        absl::Duration timeout = absl::Seconds(10));
+  // default. Unavailable unless a server answers.
+  static absl::StatusOr<Client> Connect(std::string address = "", ClientOptions options = {});
 
-  const std::string& address() const { return connection_->address(); }
+  const std::string& address() const { return connection().address(); }
+  // The path that the client found for large tensors in host memory. A result has its call's own.
+  Path path() const { return path_; }
   absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo() const;
 
   absl::StatusOr<AttentionResult> Forward(const v1::Operator& op, const ForwardInputs& inputs,
-                                          ForwardOptions options = {}) const;
-  // The gradient of each input that has one, and with `return_outputs` every output too.
+                                          const ForwardOptions& options = {}) const;
+  // The gradient of each input that has one.
   absl::StatusOr<AttentionResult> Backward(const v1::Operator& op, const ForwardInputs& inputs,
                                            const BackwardInputs& backward,
-                                           bool return_outputs = false) const;
+                                           const BackwardOptions& options = {}) const;
+
+  // A buffer in the memory of the server's device.
+  absl::StatusOr<Buffer> CreateBuffer(int64_t size, const BufferOptions& options = {}) const;
+  // A buffer that is this process's memory too, so that its tensors need no moving. If `gpu`, an
+  // index as for cudaSetDevice, is the server's GPU, it is mapped there, and otherwise in host
+  // memory: its path() says which. FailedPrecondition unless path() here is kSharedMemory.
+  absl::StatusOr<Buffer> MapBuffer(int64_t size, std::optional<int> gpu = std::nullopt,
+                                   const BufferOptions& options = {}) const;
 
   // Without a `ttl`, the session may stay idle for the server's default.
   absl::StatusOr<Session> CreateSession(absl::Span<const v1::LayerSpec> layers,
@@ -59,7 +86,7 @@ class Client {
   // Takes over a session that was released, here or in another process.
   absl::StatusOr<Session> ResumeSession(const std::string& id) const;
   // For steps that pack several sessions.
-  StepStream OpenStream() const { return StepStream(connection_); }
+  StepStream OpenStream() const { return StepStream(shipper_); }
 
   absl::StatusOr<v1::Session> GetSession(const std::string& id) const;
   absl::StatusOr<std::vector<v1::Session>> ListSessions() const;
@@ -67,11 +94,12 @@ class Client {
   absl::Status DeleteSessions(absl::Span<const std::string> ids) const;
 
  private:
-  explicit Client(std::string address);
+  Client(std::shared_ptr<Shipper> shipper, Path path);
 
-  Session Adopt(const v1::Session& session) const;
+  const Connection& connection() const;
 
-  std::shared_ptr<const Connection> connection_;
+  std::shared_ptr<Shipper> shipper_;
+  Path path_;
 };
 
 }  // namespace attnd

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <string>
@@ -18,7 +19,7 @@
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/support/sync_stream.h"
 #include "kernels/status_macros.h"
-#include "proto/wire/codec.h"
+#include "proto/wire/slices.h"
 #include "proto/wire/status.h"
 #include "proto/wire/transport.h"
 
@@ -33,9 +34,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
   arguments.SetMaxSendMessageSize(wire::kMaxMessageBytes);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, wire::kKeepaliveMs);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMs);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  for (const auto& [name, value] : wire::ChannelSettings()) arguments.SetInt(name, value);
   // A connection of its own, so that one client's large message doesn't hold up another's.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // gRPC's own retries would keep a copy of each request.
@@ -70,19 +69,27 @@ bool IsLocalAddress(const std::string& address) {
   return host == "localhost" || absl::EndsWith(host, ".localhost") || host == "::1" || host == "::";
 }
 
+std::string ReplicaOf(const std::string& id) {
+  const size_t dot = id.find('.');
+  if (dot == std::string::npos) return "";
+  const std::string replica = id.substr(0, dot);
+  return std::ranges::all_of(replica, absl::ascii_isgraph) ? replica : "";
+}
+
 Connection::Connection(std::string address)
     : address_(std::move(address)), channel_(OpenChannel(address_)) {}
 
 absl::Status Connection::Call(const char* method, const google::protobuf::Message& request,
                               google::protobuf::Message& response,
                               const CallOptions& options) const {
-  ATTND_ASSIGN_OR_RETURN(const ByteBuffer sent, wire::Encode(request));
+  ATTND_ASSIGN_OR_RETURN(const absl::Cord sent, wire::Encode(request, options.request_payloads));
   grpc::ClientContext context;
   Configure(context, options);
   ByteBuffer received;
   ATTND_RETURN_IF_ERROR(wire::FromGrpc(grpc::internal::BlockingUnaryCall<ByteBuffer, ByteBuffer>(
-      channel_.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, sent, &received)));
-  return wire::Decode(received, response);
+      channel_.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, wire::ToSlices(sent),
+      &received)));
+  return wire::Decode(wire::TakeSlices(received), response, options.reply_payloads);
 }
 
 struct MessageStream::State {
@@ -91,9 +98,9 @@ struct MessageStream::State {
 };
 
 MessageStream::MessageStream(const Connection& connection, const char* method,
-                             const CallOptions& options)
+                             const std::string& replica)
     : state_(std::make_unique<State>()) {
-  Configure(state_->context, options);
+  Configure(state_->context, {.replica = replica});
   state_->stream.reset(grpc::internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
       connection.channel_.get(), RpcMethod(method, RpcMethod::BIDI_STREAMING), &state_->context));
 }
@@ -105,12 +112,11 @@ MessageStream::~MessageStream() {
   state_->stream->Finish();
 }
 
-absl::Status MessageStream::Exchange(const google::protobuf::Message& request,
-                                     google::protobuf::Message& response) {
+absl::StatusOr<absl::Cord> MessageStream::Exchange(const absl::Cord& request) {
   if (state_->stream == nullptr) return absl::FailedPreconditionError("The stream has ended.");
-  ATTND_ASSIGN_OR_RETURN(const ByteBuffer sent, wire::Encode(request));
-  if (ByteBuffer received; state_->stream->Write(sent) && state_->stream->Read(&received)) {
-    return wire::Decode(received, response);
+  if (ByteBuffer received;
+      state_->stream->Write(wire::ToSlices(request)) && state_->stream->Read(&received)) {
+    return wire::TakeSlices(received);
   }
   const absl::Status ended = wire::FromGrpc(std::exchange(state_->stream, nullptr)->Finish());
   return ended.ok() ? absl::UnavailableError("The server ended the stream.") : ended;

@@ -10,8 +10,12 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 #include "google/protobuf/message.h"
+#include "proto/wire/codec.h"
 
 namespace grpc {
 class Channel;
@@ -22,9 +26,35 @@ namespace attnd {
 // Whether the address is on this machine, where no proxy could reach it.
 bool IsLocalAddress(const std::string& address);
 
+// The replica that a session or buffer id names, or nothing if it is not an id.
+std::string ReplicaOf(const std::string& id);
+
+// A destructor must not hang on a server that has gone. What it leaves will expire in any case.
+inline constexpr absl::Duration kCloseTimeout = absl::Seconds(10);
+
 struct CallOptions {
   std::string replica;  // For a proxy to route by. Empty if any will do.
   absl::Duration timeout = absl::InfiniteDuration();
+  // As for wire::Encode and wire::Decode.
+  const wire::Payloads* request_payloads = nullptr;
+  wire::Payloads* reply_payloads = nullptr;
+};
+
+// gRPC may still be sending from the caller's memory after a call has failed. Declared before the
+// payloads that borrow with its `owner`, this blocks at its end until all have been let go.
+class BorrowingScope {
+ public:
+  BorrowingScope() : owner_(&returned_, [](absl::Notification* all) { all->Notify(); }) {}
+  ~BorrowingScope() {
+    owner_ = nullptr;
+    returned_.WaitForNotification();
+  }
+
+  const std::shared_ptr<void>& owner() const { return owner_; }
+
+ private:
+  absl::Notification returned_;
+  std::shared_ptr<void> owner_;
 };
 
 class Connection {
@@ -48,12 +78,11 @@ class Connection {
 // A bidirectional stream on which each request has one response.
 class MessageStream {
  public:
-  MessageStream(const Connection& connection, const char* method, const CallOptions& options);
+  MessageStream(const Connection& connection, const char* method, const std::string& replica = "");
   ~MessageStream();
 
   // After an error the stream is of no further use.
-  absl::Status Exchange(const google::protobuf::Message& request,
-                        google::protobuf::Message& response);
+  absl::StatusOr<absl::Cord> Exchange(const absl::Cord& request);
 
  private:
   struct State;

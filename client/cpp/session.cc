@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "attnd/v1/attention_service.pb.h"
+#include "client/cpp/shipper.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/status.h"
@@ -19,22 +19,6 @@
 namespace attnd {
 namespace {
 
-// A destructor must not hang on a server that has gone. The session will expire in any case.
-constexpr absl::Duration kCloseTimeout = absl::Seconds(10);
-
-void PutInputs(const StepInputs& inputs, v1::StepRequest& step) {
-  if (inputs.q) *step.mutable_q() = wire::ToProto(*inputs.q);
-  if (inputs.k) *step.mutable_k() = wire::ToProto(*inputs.k);
-  if (inputs.v) *step.mutable_v() = wire::ToProto(*inputs.v);
-  if (inputs.g) *step.mutable_g() = wire::ToProto(*inputs.g);
-  if (inputs.beta) *step.mutable_beta() = wire::ToProto(*inputs.beta);
-  if (inputs.initial_state) *step.mutable_initial_state() = wire::ToProto(*inputs.initial_state);
-  if (inputs.sink_k) *step.mutable_sink_k() = wire::ToProto(*inputs.sink_k);
-  if (inputs.op) *step.mutable_op() = *inputs.op;
-  step.set_return_lse(inputs.return_lse);
-  step.set_return_state(inputs.return_state);
-}
-
 // If the shapes are wrong, the server says how.
 int64_t TokensOf(const StepInputs& inputs) {
   const std::optional<TensorView>& tensor = inputs.q ? inputs.q : inputs.k;
@@ -43,15 +27,7 @@ int64_t TokensOf(const StepInputs& inputs) {
 
 }  // namespace
 
-std::string ReplicaOf(const std::string& session_id) {
-  const size_t dot = session_id.find('.');
-  if (dot == std::string::npos) return "";
-  const std::string replica = session_id.substr(0, dot);
-  return std::ranges::all_of(replica, absl::ascii_isgraph) ? replica : "";
-}
-
-StepStream::StepStream(std::shared_ptr<const Connection> connection)
-    : connection_(std::move(connection)) {}
+StepStream::StepStream(std::shared_ptr<Shipper> shipper) : shipper_(std::move(shipper)) {}
 
 absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const SessionStep> parts,
                                                  const StepInputs& inputs) {
@@ -74,36 +50,89 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
     entry.set_tokens(tokens);
     entry.set_serial(++session->serial_);
   }
-  PutInputs(inputs, step);
+  if (inputs.op) *step.mutable_op() = *inputs.op;
+  step.set_return_lse(inputs.return_lse);
+  step.set_return_state(inputs.return_state);
 
-  if (std::string replica = ReplicaOf(parts.front().session->id_);
-      stream_ == nullptr || replica != replica_) {
-    replica_ = std::move(replica);
-    stream_ = std::make_unique<MessageStream>(*connection_, wire::kStreamSteps,
-                                              CallOptions{.replica = replica_});
-  }
-  v1::StreamStepsResponse response;
-  if (absl::Status broken = stream_->Exchange(request, response); !broken.ok()) {
-    stream_ = nullptr;
-    return broken;
-  }
-  if (!response.has_step()) return wire::FromRefusal(response.refusal());
+  const Session& first = *parts.front().session;
+  Manifest manifest(ReplicaOf(first.id_), inputs.into, *step.mutable_into());
+  manifest.Send(kStepFields<StepInputs>, inputs, step);
+  const bool attends = inputs.q.has_value();
+  manifest.ExpectOutputs(first.layers_[layer].spec, TokensOf(inputs), std::ssize(parts),
+                         {attends, attends && inputs.return_lse, inputs.return_state});
+  ATTND_ASSIGN_OR_RETURN(
+      AttentionResult result,
+      shipper_->Ship(manifest, [&](const std::string& replica, const wire::Payloads& payloads) {
+        return Send(replica, request, payloads);
+      }));
 
   for (int i = 0; inputs.k && i < step.entries_size(); ++i) {
     const v1::StepEntry& entry = step.entries(i);
     Session::Progress& progress = parts[i].session->layers_[layer];
     if (entry.tokens() == 0 && entry.position() == progress.length) continue;
-    progress = {.length = entry.position() + entry.tokens(), .previous_start = entry.position()};
+    progress.previous_start = entry.position();
+    progress.length = entry.position() + entry.tokens();
   }
-  return wire::TakeResult(*response.mutable_step()->mutable_outputs(), response.step().times());
+  return result;
 }
 
-Session::Session(std::shared_ptr<const Connection> connection, std::string id,
-                 std::vector<Progress> layers, uint64_t serial)
-    : id_(std::move(id)),
-      layers_(std::move(layers)),
-      serial_(serial),
-      stream_(std::move(connection)) {}
+absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
+                                                 const v1::StreamStepsRequest& request,
+                                                 const wire::Payloads& payloads) {
+  ATTND_ASSIGN_OR_RETURN(const absl::Cord sent, wire::Encode(request, &payloads));
+  if (replica_ != replica) {
+    Disconnect();
+    replica_ = replica;
+    // Whatever is wrong with the local socket, gRPC either works or says why not.
+    Link& link = *shipper_->link();
+    if (absl::StatusOr<wire::LocalChannel> local = link.OpenLocal(replica); local.ok()) {
+      ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link.Meet(replica));
+      most_local_bytes_ = peer->info.local_socket().max_message_bytes();
+      local_ = *std::move(local);
+    }
+  }
+  AttentionResult result;
+  const absl::StatusOr<absl::Cord> reply = Exchange(sent, result.path);
+  if (!reply.ok()) {
+    Disconnect();
+    return reply.status();
+  }
+  v1::StreamStepsResponse response;
+  wire::Payloads received;
+  ATTND_RETURN_IF_ERROR(wire::Decode(*reply, response, &received));
+  if (!response.has_step()) return wire::FromRefusal(response.refusal());
+  result.times = wire::FromProto(response.step().times());
+  ATTND_RETURN_IF_ERROR(
+      wire::TakeTensors(kOutputFields, response.step().outputs(), received, result));
+  return result;
+}
+
+absl::StatusOr<absl::Cord> StepStream::Exchange(const absl::Cord& request, Path& path) {
+  if (local_ && std::ssize(request) <= most_local_bytes_) {
+    path = Path::kLocalSocket;
+    ATTND_RETURN_IF_ERROR(local_->Send(request));
+    return local_->Receive(wire::kMaxMessageBytes);
+  }
+  if (stream_ == nullptr) {
+    stream_ =
+        std::make_unique<MessageStream>(shipper_->link()->main(), wire::kStreamSteps, *replica_);
+  }
+  return stream_->Exchange(request);
+}
+
+void StepStream::Disconnect() {
+  replica_.reset();
+  local_.reset();
+  stream_ = nullptr;
+}
+
+Session::Session(std::shared_ptr<Shipper> shipper, const v1::Session& session)
+    : id_(session.id()), stream_(std::move(shipper)) {
+  for (const v1::Layer& layer : session.layers()) {
+    layers_.push_back({layer.spec(), layer.length(), layer.previous_start()});
+    serial_ = std::max<uint64_t>(serial_, layer.serial());
+  }
+}
 
 Session::Session(Session&& other) noexcept
     : id_(std::exchange(other.id_, {})),
@@ -137,11 +166,11 @@ absl::Status Session::Close() {
   v1::DeleteSessionRequest request;
   request.add_session_ids(Release());
   v1::DeleteSessionResponse response;
-  return stream_.connection_->Call(wire::kDeleteSession, request, response, options);
+  return stream_.shipper_->link()->main().Call(wire::kDeleteSession, request, response, options);
 }
 
 std::string Session::Release() {
-  stream_.stream_ = nullptr;
+  stream_.Disconnect();
   return std::exchange(id_, {});
 }
 

@@ -19,14 +19,16 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "attnd/v1/operator.pb.h"
+#include "attnd/v1/attention_service.pb.h"
 #include "client/cpp/connection.h"
 #include "common/host_tensor.h"
 #include "kernels/tensor.h"
+#include "proto/wire/local_channel.h"
 
 namespace attnd {
 
 class Session;
+class Shipper;
 
 // As in `StepRequest`: without q a step only stores, and without k and v it only attends.
 struct StepInputs {
@@ -40,6 +42,7 @@ struct StepInputs {
   std::optional<v1::Operator> op;
   bool return_lse = false;
   bool return_state = false;
+  Destinations into;
 };
 
 enum class Placement : uint8_t { kAppend, kReplace };
@@ -51,8 +54,8 @@ struct SessionStep {
   Placement placement = Placement::kAppend;
 };
 
-// Sends steps over one stream, which costs less than a call for each. It opens the stream when
-// first used, and again after a failure.
+// Sends steps over one stream, which costs less than a call for each. That is the server's
+// local socket if it can be reached. It is opened when first used, and again after a failure.
 class StepStream {
  public:
   // Changes all the sessions or none. They must be on one replica.
@@ -63,10 +66,19 @@ class StepStream {
   friend class Client;
   friend class Session;
 
-  explicit StepStream(std::shared_ptr<const Connection> connection);
+  explicit StepStream(std::shared_ptr<Shipper> shipper);
 
-  std::shared_ptr<const Connection> connection_;
-  std::string replica_;
+  absl::StatusOr<AttentionResult> Send(const std::string& replica,
+                                       const v1::StreamStepsRequest& request,
+                                       const wire::Payloads& payloads);
+  // Sets `path` to what carried the request.
+  absl::StatusOr<absl::Cord> Exchange(const absl::Cord& request, Path& path);
+  void Disconnect();
+
+  std::shared_ptr<Shipper> shipper_;
+  std::optional<std::string> replica_;  // Once the local socket has been tried.
+  std::optional<wire::LocalChannel> local_;
+  int64_t most_local_bytes_ = 0;
   std::unique_ptr<MessageStream> stream_;
 };
 
@@ -97,21 +109,18 @@ class Session {
   friend class StepStream;
 
   struct Progress {
+    v1::LayerSpec spec;
     int64_t length = 0;
     int64_t previous_start = 0;
   };
 
-  Session(std::shared_ptr<const Connection> connection, std::string id,
-          std::vector<Progress> layers, uint64_t serial);
+  Session(std::shared_ptr<Shipper> shipper, const v1::Session& session);
 
   std::string id_;
   std::vector<Progress> layers_;
-  uint64_t serial_;  // The last that was sent, in any layer.
+  uint64_t serial_ = 0;  // The last that was sent, in any layer.
   StepStream stream_;
 };
-
-// The replica that a session id names, or nothing if it is not an id.
-std::string ReplicaOf(const std::string& session_id);
 
 }  // namespace attnd
 

@@ -28,7 +28,6 @@ class CpuEvent final : public Event {
  public:
   void Stamp() { time_ = Clock::now(); }
 
-  absl::StatusOr<bool> Reached() const override { return true; }
   absl::Status Wait() const override { return absl::OkStatus(); }
   absl::StatusOr<double> SecondsSince(const Event& earlier) const override {
     const Clock::time_point start = static_cast<const CpuEvent&>(earlier).time_;
@@ -87,6 +86,9 @@ class CpuBackend final : public Backend {
   absl::StatusOr<Memory> Allocate(MemoryKind /*kind*/, int64_t bytes) override {
     return AllocateHost(bytes);
   }
+  absl::StatusOr<SharedMemory> AllocateShared(MemoryKind /*kind*/, int64_t bytes) override {
+    return AllocateSharedHost(bytes);
+  }
   absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
     return std::make_unique<CpuEvent>();
   }
@@ -95,7 +97,6 @@ class CpuBackend final : public Backend {
     static_cast<CpuEvent&>(event).Stamp();
     return absl::OkStatus();
   }
-  absl::Status Await(Lane /*lane*/, const Event& /*event*/) override { return absl::OkStatus(); }
   absl::Status Copy(Lane /*lane*/, std::byte* to, const std::byte* from, int64_t bytes) override {
     std::copy_n(from, bytes, to);
     return absl::OkStatus();

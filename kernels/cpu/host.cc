@@ -1,16 +1,21 @@
 #include "kernels/cpu/host.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <fstream>
+#include <system_error>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/status_macros.h"
 
 namespace attnd::cpu {
 namespace {
@@ -24,6 +29,20 @@ std::string ReadField(const char* path, const char* name) {
     }
   }
   return "";
+}
+
+absl::Status CannotAllocate(int64_t bytes) {
+  const std::string cause = std::generic_category().message(errno);
+  return absl::ResourceExhaustedError(absl::StrCat("Cannot allocate ", bytes,
+                                                   " bytes of host memory (", cause, "); ",
+                                                   AvailableBytes(), " are free."));
+}
+
+absl::StatusOr<Memory> Map(int64_t bytes, int flags, int file) {
+  const auto size = static_cast<size_t>(std::max<int64_t>(bytes, 1));
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, file, 0);
+  if (memory == MAP_FAILED) return CannotAllocate(bytes);
+  return Memory(static_cast<std::byte*>(memory), [size](std::byte* p) { munmap(p, size); });
 }
 
 }  // namespace
@@ -46,13 +65,17 @@ int64_t AvailableBytes() {
 }
 
 absl::StatusOr<Memory> AllocateHost(int64_t bytes) {
-  const auto size = static_cast<size_t>(std::max<int64_t>(bytes, 1));
-  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "Cannot allocate ", bytes, " bytes of host memory; ", AvailableBytes(), " are free."));
+  return Map(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+}
+
+absl::StatusOr<SharedMemory> AllocateSharedHost(int64_t bytes) {
+  FileDescriptor file(memfd_create("attnd-buffer", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!file.is_open() || ftruncate(file.get(), bytes) != 0 ||
+      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return CannotAllocate(bytes);
   }
-  return Memory(static_cast<std::byte*>(memory), [size](std::byte* p) { munmap(p, size); });
+  ATTND_ASSIGN_OR_RETURN(Memory memory, Map(bytes, MAP_SHARED | MAP_POPULATE, file.get()));
+  return SharedMemory{std::move(memory), std::move(file)};
 }
 
 }  // namespace attnd::cpu

@@ -19,6 +19,9 @@ int64_t AvailableBytes();
 // Its pages are not resident until they are touched.
 absl::StatusOr<Memory> AllocateHost(int64_t bytes);
 
+// Zeros, all committed at once, in a file whose size no one can change.
+absl::StatusOr<SharedMemory> AllocateSharedHost(int64_t bytes);
+
 }  // namespace attnd::cpu
 
 #endif  // ATTND_KERNELS_CPU_HOST_H_

@@ -54,6 +54,7 @@ target_sources(attnd_kernels PRIVATE
   launch_queue.cc
   recurrent/chunked/runner.cc
   recurrent/runner.cc
+  shared_memory.cc
   softmax/backward_runner.cc
   softmax/band/runner.cc
   softmax/hopper/tensor_maps.cc

@@ -3,10 +3,12 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launch_queue.h"
 #include "kernels/cuda/recurrent/runner.h"
+#include "kernels/cuda/shared_memory.h"
 #include "kernels/cuda/softmax/band/runner.h"
 #include "kernels/cuda/softmax/runner.h"
 #include "kernels/status_macros.h"
@@ -33,14 +35,6 @@ class CudaEvent final : public Event {
 
   static cudaEvent_t Of(const Event& event) {
     return static_cast<const CudaEvent&>(event).handle_.get();
-  }
-
-  absl::StatusOr<bool> Reached() const override {
-    ATTND_RETURN_IF_ERROR(SelectGpu(gpu_));
-    const cudaError_t state = cudaEventQuery(handle_.get());
-    if (state == cudaErrorNotReady) return false;
-    ATTND_RETURN_IF_ERROR(Check(state, "running queued work"));
-    return true;
   }
 
   absl::Status Wait() const override {
@@ -90,6 +84,15 @@ class CudaBackend final : public Backend {
     return AllocateMemory(kind, bytes);
   }
 
+  absl::StatusOr<SharedMemory> AllocateShared(MemoryKind kind, int64_t bytes) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    if (kind == MemoryKind::kPinnedHost) return AllocateSharedPinned(parts_.index, bytes);
+    ATTND_ASSIGN_OR_RETURN(SharedMemory shared, AllocateSharedOnGpu(parts_.index, bytes));
+    ATTND_RETURN_IF_ERROR(Fill(Lane::kCopyIn, shared.memory.get(), 0, bytes));
+    ATTND_RETURN_IF_ERROR(Check(cudaStreamSynchronize(StreamOf(Lane::kCopyIn)), "clearing memory"));
+    return shared;
+  }
+
   absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
     ATTND_RETURN_IF_ERROR(Enter());
     ATTND_ASSIGN_OR_RETURN(EventHandle handle, MakeEvent(cudaEventDefault));
@@ -99,11 +102,6 @@ class CudaBackend final : public Backend {
   absl::Status Record(Lane lane, Event& event) override {
     ATTND_RETURN_IF_ERROR(Enter());
     return Check(cudaEventRecord(CudaEvent::Of(event), StreamOf(lane)), "recording an event");
-  }
-
-  absl::Status Await(Lane lane, const Event& event) override {
-    ATTND_RETURN_IF_ERROR(Enter());
-    return Check(cudaStreamWaitEvent(StreamOf(lane), CudaEvent::Of(event)), "ordering work");
   }
 
   absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) override {
@@ -135,8 +133,8 @@ class CudaBackend final : public Backend {
 
   absl::Status Forward(const ForwardCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
-    if (IsBand(call)) return SolveBand(call);
-    return Solve(softmax::ProblemOf(call));
+    if (IsBand(call)) return Flush(band::Solve(call, parts_.queue));
+    return Flush(parts_.softmax.Solve(softmax::ProblemOf(call), parts_.queue));
   }
 
   absl::Status Step(const StepCall& call) override {
@@ -144,20 +142,18 @@ class CudaBackend final : public Backend {
     for (const softmax::Writes& writes : softmax::WritesOf(call)) {
       ATTND_RETURN_IF_ERROR(SoftmaxRunner::Write(writes, parts_.queue));
     }
-    return Solve(softmax::ProblemOf(call));
+    return Flush(parts_.softmax.Solve(softmax::ProblemOf(call), parts_.queue));
   }
 
   absl::Status Backward(const BackwardCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
-    if (IsBand(call)) return SolveBand(call);
+    if (IsBand(call)) return Flush(band::Solve(call, parts_.queue));
     if (std::holds_alternative<VideoSparse>(call.forward.op.kind)) {
       return softmax::VideoSparseBackward(
           *this, call, LaunchQueue::kSlotBytes,
           std::bind_front(&SoftmaxRunner::RunSteps, std::ref(parts_.queue)));
     }
-    absl::Status planned = parts_.softmax.SolveBackward(softmax::ProblemOf(call), parts_.queue);
-    ATTND_RETURN_IF_ERROR(parts_.queue.Flush());
-    return planned;
+    return Flush(parts_.softmax.SolveBackward(softmax::ProblemOf(call), parts_.queue));
   }
 
   // A scan is cut to fit the scratch memory, or needs none.
@@ -168,15 +164,12 @@ class CudaBackend final : public Backend {
 
   absl::Status Scan(const ScanCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
-    ATTND_RETURN_IF_ERROR(parts_.scans.Forward(recurrent::ProblemOf(call), parts_.queue));
-    return parts_.queue.Flush();
+    return Flush(parts_.scans.Forward(recurrent::ProblemOf(call), parts_.queue));
   }
 
   absl::Status Backward(const ScanBackwardCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
-    ATTND_RETURN_IF_ERROR(
-        parts_.scans.Backward(recurrent::ProblemOf(call), call.workspace, parts_.queue));
-    return parts_.queue.Flush();
+    return Flush(parts_.scans.Backward(recurrent::ProblemOf(call), call.workspace, parts_.queue));
   }
 
  private:
@@ -189,17 +182,10 @@ class CudaBackend final : public Backend {
     return parts_.softmax.path() != CodePath::kPlain && band::Serves(call);
   }
 
-  template <typename Call>
-  absl::Status SolveBand(const Call& call) {
-    ATTND_RETURN_IF_ERROR(band::Solve(call, parts_.queue));
-    return parts_.queue.Flush();
-  }
-
   // Flushes even after a refusal, so that the next call does not inherit this one's launches.
-  absl::Status Solve(const softmax::Problem& problem) {
-    absl::Status planned = parts_.softmax.Solve(problem, parts_.queue);
+  absl::Status Flush(absl::Status queued) {
     ATTND_RETURN_IF_ERROR(parts_.queue.Flush());
-    return planned;
+    return queued;
   }
 
   Parts parts_;
@@ -258,17 +244,20 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
       is_hopper && path == CodePath::kPortable ? kPortableSharedBytes : gpu.sharedMemPerBlockOptin;
   const chunked::Runner chunked(path == CodePath::kBest, static_cast<int32_t>(shared_bytes),
                                 absl::MakeSpan(scratch.get(), options.scratch_bytes));
-  return std::make_unique<CudaBackend>(
-      CudaBackend::Parts{.index = index,
-                         .info = {.device = absl::StrCat("cuda:", index),
-                                  .name = gpu.name,
-                                  .code_path = NameOf(path),
-                                  .is_gpu = true},
-                         .lanes = std::move(lanes),
-                         .scratch = std::move(scratch),
-                         .queue = std::move(queue),
-                         .softmax = softmax,
-                         .scans = ScanRunner(path, gpu.multiProcessorCount, chunked)});
+  return std::make_unique<CudaBackend>(CudaBackend::Parts{
+      .index = index,
+      .info = {.device = absl::StrCat("cuda:", index),
+               .name = gpu.name,
+               .code_path = NameOf(path),
+               .is_gpu = true,
+               .uuid = absl::BytesToHexString({gpu.uuid.bytes, sizeof(gpu.uuid.bytes)}),
+               // A GPU that can't share says so when a buffer is made.
+               .page_bytes = SharedPageBytes(index).value_or(1)},
+      .lanes = std::move(lanes),
+      .scratch = std::move(scratch),
+      .queue = std::move(queue),
+      .softmax = softmax,
+      .scans = ScanRunner(path, gpu.multiProcessorCount, chunked)});
 }
 
 }  // namespace attnd::cuda

@@ -21,20 +21,6 @@ constexpr std::array<std::pair<DType, v1::DataType>, 5> kTypes = {{
 // Far more than any tensor has, and few enough to print.
 constexpr int kMaxRank = 16;
 
-v1::Tensor MakeProto(DType dtype, const Shape& shape, std::string bytes) {
-  v1::Tensor proto;
-  proto.set_dtype(ToProto(dtype));
-  proto.mutable_shape()->Add(shape.begin(), shape.end());
-  proto.set_data(std::move(bytes));
-  return proto;
-}
-
-absl::StatusOr<HostTensor> Take(const std::string& name, v1::Tensor& proto) {
-  ATTND_ASSIGN_OR_RETURN(const TensorView view, ViewOf(name, proto));
-  ATTND_RETURN_IF_ERROR(CheckBytes(name, view));
-  return HostTensor{view.dtype, view.shape, std::move(*proto.mutable_data())};
-}
-
 }  // namespace
 
 v1::DataType ToProto(DType dtype) {
@@ -72,49 +58,66 @@ void PutGeometry(const ScanGeometry& geometry, v1::LayerSpec& layer) {
   layer.set_value_heads(geometry.value_heads);
 }
 
-v1::Tensor ToProto(const TensorView& tensor) {
-  return MakeProto(tensor.dtype, tensor.shape,
-                   {reinterpret_cast<const char*>(tensor.bytes.begin()),
-                    reinterpret_cast<const char*>(tensor.bytes.end())});
+void PutDuration(absl::Duration duration, google::protobuf::Duration& proto) {
+  proto.set_seconds(absl::IDivDuration(duration, absl::Seconds(1), &duration));
+  proto.set_nanos(static_cast<int32_t>(absl::ToInt64Nanoseconds(duration)));
 }
 
-absl::StatusOr<TensorView> ViewOf(const std::string& name, const v1::Tensor& tensor) {
+v1::BufferRange ToProto(const BufferRange& range) {
+  v1::BufferRange proto;
+  proto.set_buffer_id(range.buffer_id);
+  proto.set_offset(range.offset);
+  return proto;
+}
+
+BufferRange FromProto(const v1::BufferRange& range) { return {range.buffer_id(), range.offset()}; }
+
+v1::Tensor ToProto(const TensorView& tensor, Payloads* payloads, std::shared_ptr<void> owner) {
+  v1::Tensor proto;
+  proto.set_dtype(ToProto(tensor.dtype));
+  proto.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+  if (tensor.buffer) {
+    *proto.mutable_buffer() = ToProto(*tensor.buffer);
+  } else {
+    absl::Cord bytes = CordOf(tensor, std::move(owner));
+    proto.set_data(payloads != nullptr ? payloads->Add(std::move(bytes)) : std::string(bytes));
+  }
+  return proto;
+}
+
+absl::StatusOr<TensorView> ViewOf(const std::string& name, const v1::Tensor& tensor,
+                                  const Payloads& payloads) {
   ATTND_ASSIGN_OR_RETURN(const DType dtype, FromProto(name, tensor.dtype()));
   if (tensor.shape_size() > kMaxRank) {
     return absl::InvalidArgumentError(absl::StrCat(name, " has ", tensor.shape_size(),
                                                    " dimensions, and no tensor needs over 4."));
   }
-  return TensorView{.dtype = dtype,
-                    .shape = Shape(tensor.shape().begin(), tensor.shape().end()),
-                    .bytes = AsBytes(tensor.data())};
-}
-
-const v1::Tensor* TensorNamed(const google::protobuf::Message& message, const char* name) {
-  const auto* field = message.GetDescriptor()->FindFieldByName(name);
-  if (!message.GetReflection()->HasField(message, field)) return nullptr;
-  return &static_cast<const v1::Tensor&>(message.GetReflection()->GetMessage(message, field));
-}
-
-v1::Tensor& MutableTensorNamed(google::protobuf::Message& message, const char* name) {
-  const auto* field = message.GetDescriptor()->FindFieldByName(name);
-  return static_cast<v1::Tensor&>(*message.GetReflection()->MutableMessage(&message, field));
+  return TensorView{
+      .dtype = dtype,
+      .shape = Shape(tensor.shape().begin(), tensor.shape().end()),
+      .pieces = payloads.Of(tensor.data()),
+      .buffer = tensor.has_buffer() ? std::optional(FromProto(tensor.buffer())) : std::nullopt};
 }
 
 void PutTensors(absl::Span<const ResultField> fields, AttentionResult& result,
-                google::protobuf::Message& message) {
-  for (const auto& [name, member] : fields) {
-    if (std::optional<HostTensor>& tensor = result.*member) {
-      MutableTensorNamed(message, name) =
-          MakeProto(tensor->dtype, tensor->shape, std::move(tensor->bytes));
+                google::protobuf::Message& message, Payloads& payloads) {
+  for (const ResultField& field : fields) {
+    if (std::optional<HostTensor>& tensor = result.*field.member) {
+      const auto moved = std::make_shared<HostTensor>(*std::move(tensor));
+      MutableFieldNamed<v1::Tensor>(message, field.name) = ToProto(moved->view(), &payloads, moved);
     }
   }
 }
 
-absl::Status TakeTensors(absl::Span<const ResultField> fields, google::protobuf::Message& message,
+absl::Status TakeTensors(absl::Span<const ResultField> fields,
+                         const google::protobuf::Message& message, const Payloads& payloads,
                          AttentionResult& result) {
-  for (const auto& [name, member] : fields) {
-    if (TensorNamed(message, name) == nullptr) continue;
-    ATTND_ASSIGN_OR_RETURN(result.*member, Take(name, MutableTensorNamed(message, name)));
+  for (const ResultField& field : fields) {
+    const auto* proto = FieldNamed<v1::Tensor>(message, field.name);
+    if (proto == nullptr) continue;
+    ATTND_ASSIGN_OR_RETURN(const TensorView view, ViewOf(field.name, *proto, payloads));
+    ATTND_RETURN_IF_ERROR(CheckBytes(field.name, view));
+    result.*field.member = {view.dtype, view.shape, std::string(view.pieces), view.buffer};
   }
   return absl::OkStatus();
 }
@@ -130,15 +133,13 @@ v1::StageTimes ToProto(const StageTimes& times) {
   return proto;
 }
 
-absl::StatusOr<AttentionResult> TakeResult(v1::Outputs& outputs, const v1::StageTimes& times) {
-  AttentionResult result{.times = {.receive = times.receive_seconds(),
-                                   .queue = times.queue_seconds(),
-                                   .copy_in = times.copy_in_seconds(),
-                                   .kernel = times.kernel_seconds(),
-                                   .copy_out = times.copy_out_seconds(),
-                                   .total = times.total_seconds()}};
-  ATTND_RETURN_IF_ERROR(TakeTensors(kOutputFields, outputs, result));
-  return result;
+StageTimes FromProto(const v1::StageTimes& times) {
+  return {.receive = times.receive_seconds(),
+          .queue = times.queue_seconds(),
+          .copy_in = times.copy_in_seconds(),
+          .kernel = times.kernel_seconds(),
+          .copy_out = times.copy_out_seconds(),
+          .total = times.total_seconds()};
 }
 
 }  // namespace attnd::wire

@@ -5,6 +5,17 @@
 
 namespace attnd::wire {
 
+std::vector<std::pair<const char*, int>> ChannelSettings() {
+  return {
+      {GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs},
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs},
+      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+      // So that a chunk of a tensor is one frame, and needn't wait for a window.
+      {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1},
+      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
+  };
+}
+
 void KeepGrpcRunning() {
   static absl::once_flag once;
   absl::call_once(once, grpc_init);

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <limits>
+#include <utility>
+#include <vector>
 
 namespace attnd::wire {
 
@@ -19,9 +21,13 @@ inline constexpr char kListSessions[] = "/attnd.v1.AttentionService/ListSessions
 inline constexpr char kDeleteSession[] = "/attnd.v1.AttentionService/DeleteSession";
 inline constexpr char kStep[] = "/attnd.v1.AttentionService/Step";
 inline constexpr char kStreamSteps[] = "/attnd.v1.AttentionService/StreamSteps";
+inline constexpr char kCreateBuffer[] = "/attnd.v1.AttentionService/CreateBuffer";
+inline constexpr char kWriteBuffer[] = "/attnd.v1.AttentionService/WriteBuffer";
+inline constexpr char kReadBuffer[] = "/attnd.v1.AttentionService/ReadBuffer";
+inline constexpr char kDeleteBuffer[] = "/attnd.v1.AttentionService/DeleteBuffer";
 inline constexpr char kGetServerInfo[] = "/attnd.v1.AttentionService/GetServerInfo";
 
-// The metadata by which a proxy routes a call to the server that holds its sessions.
+// The metadata by which a proxy routes a call to the server that holds its sessions and buffers.
 inline constexpr char kReplicaMetadata[] = "attnd-replica";
 
 // Protobuf's own limit.
@@ -36,6 +42,9 @@ inline constexpr int kKeepaliveTimeoutMs = 20'000;
 // gRPC hangs up on a client that pings more often than the server allows.
 inline constexpr int kMinPingIntervalMs = 500;
 static_assert(kMinPingIntervalMs < kKeepaliveMs, "The server must allow our own clients' pings.");
+
+// The channel arguments that both ends set.
+std::vector<std::pair<const char*, int>> ChannelSettings();
 
 // Starts gRPC for the rest of the process. Otherwise it stops along with its last channel or
 // server, and after a large message that blocks for ten seconds.

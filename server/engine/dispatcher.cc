@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "common/error_info.h"
+#include "kernels/status_macros.h"
 #include "server/engine/launch.h"
 
 namespace attnd {
@@ -21,35 +22,17 @@ struct Dispatcher::Ticket : Job {
   static Ticket& Of(Job* job) { return *static_cast<Ticket*>(job); }
 
   void Refuse(const absl::Status& why) {
-    flight = why;
+    times = why;
     answered.Notify();
   }
 
+  SoloSlot* solo_slot = nullptr;
+  absl::Time queued;
+
+  // The answer is a flight for this caller to land, or else the times.
   absl::Notification answered;
-  absl::StatusOr<std::shared_ptr<Flight>> flight;
-  size_t index = 0;  // Among the flight's jobs.
-};
-
-// A batch, for as long as it holds a slot. The driver and the batch's callers share it.
-class Dispatcher::Flight {
- public:
-  Flight(Dispatcher& dispatcher, std::vector<Job*> batch, Slot* its_slot, std::byte* area)
-      : jobs(std::move(batch)),
-        slot(its_slot),
-        oversize_area(area),
-        started(dispatcher.clock_()),
-        dispatcher_(dispatcher) {}
-  Flight(const Flight&) = delete;
-  ~Flight() { dispatcher_.FreeSlot(slot, oversize_area != nullptr); }
-
-  std::vector<Job*> jobs;
-  Slot* const slot;
-  std::byte* const oversize_area;
-  const absl::Time started;
-  absl::StatusOr<StageTimes> times;  // Set by Land.
-
- private:
-  Dispatcher& dispatcher_;
+  std::optional<Flight> flight;
+  absl::StatusOr<StageTimes> times;
 };
 
 Dispatcher::Dispatcher(Backend& backend, SessionStore& store, Reservation reservation, Clock clock,
@@ -57,10 +40,12 @@ Dispatcher::Dispatcher(Backend& backend, SessionStore& store, Reservation reserv
     : backend_(backend),
       store_(store),
       reservation_(std::move(reservation)),
+      solo_slots_(std::move(reservation_.solo_slots)),
+      oversize_slots_(std::move(reservation_.oversize_slots)),
       clock_(std::move(clock)),
       hooks_(std::move(hooks)),
-      scheduler_(reservation_.slot_bytes) {
-  for (const std::unique_ptr<Slot>& slot : reservation_.slots) free_slots_.push_back(slot.get());
+      scheduler_(reservation_.batch_slot_bytes) {
+  for (const auto& slot : reservation_.batch_slots) free_batch_slots_.push_back(slot.get());
   driver_ = std::thread(&Dispatcher::Drive, this);
 }
 
@@ -70,24 +55,59 @@ Dispatcher::~Dispatcher() {
 }
 
 absl::StatusOr<StageTimes> Dispatcher::Run(Job job) {
-  const absl::Time queued = clock_();
   Ticket ticket(std::move(job));
+  ticket.queued = clock_();
+  return ticket.is_long ? RunLong(ticket) : RunShort(ticket);
+}
+
+absl::StatusOr<StageTimes> Dispatcher::RunShort(Ticket& ticket) {
   {
     const absl::MutexLock lock(&mutex_);
     if (!closed_.ok()) return closed_;
     scheduler_.Push(&ticket);
   }
-  changed_.Signal();
-  ticket.answered.WaitForNotification();
-  if (!ticket.flight.ok()) return ticket.flight.status();
+  return Compute(ticket);
+}
 
-  Flight& flight = **ticket.flight;
-  if (ticket.index == 0) Land(flight);
-  if (!flight.times.ok()) return flight.times.status();
-  flight.slot->Deliver(ticket.index);
-  StageTimes times = *flight.times;
-  times.queue = absl::ToDoubleSeconds(flight.started - queued);
+absl::StatusOr<StageTimes> Dispatcher::RunLong(Ticket& ticket) {
+  Lender<SoloSlot>& slots =
+      ticket.bytes > reservation_.solo_slot_bytes ? oversize_slots_ : solo_slots_;
+  int64_t place = 0;
+  {
+    // Slots go in the scheduler's order, or a job could hold one that its session's last step
+    // needs.
+    const absl::MutexLock lock(&mutex_);
+    if (!closed_.ok()) return closed_;
+    ticket.is_ready = false;
+    scheduler_.Push(&ticket);
+    place = slots.LineUp();
+  }
+  const Lender<SoloSlot>::Loan slot = slots.Await(place);
+  if (ticket.answered.HasBeenNotified()) return ticket.times;
+
+  const absl::Time loading = clock_();
+  if (const absl::Status loaded = slot->Load(ticket, mover()); !loaded.ok()) return Fault(loaded);
+  const absl::Duration copy_in = clock_() - loading;
+  {
+    const absl::MutexLock lock(&mutex_);
+    ticket.solo_slot = slot.get();
+    ticket.queued += copy_in;
+    ticket.is_ready = true;
+  }
+  ATTND_ASSIGN_OR_RETURN(StageTimes times, Compute(ticket));
+
+  const absl::Time unloading = clock_();
+  if (const absl::Status unloaded = slot->Unload(mover()); !unloaded.ok()) return Fault(unloaded);
+  times.copy_in = absl::ToDoubleSeconds(copy_in);
+  times.copy_out = absl::ToDoubleSeconds(clock_() - unloading);
   return times;
+}
+
+absl::StatusOr<StageTimes> Dispatcher::Compute(Ticket& ticket) {
+  Nudge();
+  ticket.answered.WaitForNotification();
+  if (ticket.flight) Land(*ticket.flight);
+  return ticket.times;
 }
 
 void Dispatcher::Close(const absl::Status& why) {
@@ -97,55 +117,93 @@ void Dispatcher::Close(const absl::Status& why) {
   changed_.Signal();
 }
 
+absl::Status Dispatcher::Fault(const absl::Status& cause) {
+  const ErrorInfo info{.reason = "DEVICE_FAILED"};
+  absl::Status lost =
+      WithErrorInfo(absl::InternalError(absl::StrCat(
+                        "The device failed, and all its sessions are lost: ", cause.message())),
+                    info);
+  Close(WithErrorInfo(absl::UnavailableError(lost.message()), info));
+  bool first = false;
+  {
+    const absl::MutexLock lock(&mutex_);
+    first = !std::exchange(faulted_, true);
+  }
+  if (first && hooks_.on_fault) hooks_.on_fault(lost);
+  return lost;
+}
+
 int64_t Dispatcher::waiting() const {
   const absl::MutexLock lock(&mutex_);
   return scheduler_.waiting();
 }
 
 void Dispatcher::Drive() {
-  while (const std::shared_ptr<Flight> flight = NextFlight()) Launch(flight);
-}
-
-std::shared_ptr<Dispatcher::Flight> Dispatcher::NextFlight() {
-  const absl::MutexLock lock(&mutex_);
-  for (; closed_.ok(); changed_.Wait(&mutex_)) {
-    if (free_slots_.empty()) continue;
-    std::vector<Job*> batch = scheduler_.NextBatch(oversize_area_free_);
-    if (batch.empty()) continue;
-
-    Slot* slot = free_slots_.back();
-    free_slots_.pop_back();
-    std::byte* area = nullptr;
-    if (batch.front()->bytes > reservation_.slot_bytes) {
-      area = reservation_.oversize_area.get();
-      oversize_area_free_ = false;
+  for (;;) {
+    std::optional<Flight> flight;
+    {
+      const absl::MutexLock lock(&mutex_);
+      while (closed_.ok() && !(flight = NextFlight())) changed_.Wait(&mutex_);
     }
-    return std::make_shared<Flight>(*this, std::move(batch), slot, area);
+    if (!flight) return;
+    Launch(*std::move(flight));
   }
-  return nullptr;
 }
 
-void Dispatcher::Launch(const std::shared_ptr<Flight>& flight) {
-  std::vector<Job*>& jobs = flight->jobs;
+void Dispatcher::Nudge() {
+  std::optional<Flight> flight;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (backend_.info().is_gpu) {
+      flight = NextFlight();
+    } else {
+      WakeDriverIfNeeded();
+    }
+  }
+  if (flight) Launch(*std::move(flight));
+}
+
+std::optional<Dispatcher::Flight> Dispatcher::NextFlight() {
+  if (launching_) return std::nullopt;
+  Flight flight{.jobs = scheduler_.NextBatch(
+                    {.for_short = !free_batch_slots_.empty(), .for_long = !long_job_computes_})};
+  if (flight.jobs.empty()) return std::nullopt;
+  launching_ = true;
+  flight.started = clock_();
+  flight.is_long = flight.jobs.front()->is_long;
+  if (flight.is_long) {
+    flight.slot = Ticket::Of(flight.jobs.front()).solo_slot;
+    long_job_computes_ = true;
+  } else {
+    flight.slot = free_batch_slots_.back();
+    free_batch_slots_.pop_back();
+  }
+  return flight;
+}
+
+void Dispatcher::Launch(Flight flight) {
   const absl::Status launched =
-      jobs.front()->step() != nullptr ? LaunchSteps(*flight) : LaunchStateless(*flight);
+      flight.jobs.front()->step() != nullptr ? LaunchSteps(flight) : LaunchStateless(flight);
   if (!launched.ok()) {
     const absl::Status lost = Fault(launched);
-    for (Job* job : jobs) Ticket::Of(job).Refuse(lost);
-    return;
+    for (Job* job : std::exchange(flight.jobs, {})) Ticket::Of(job).Refuse(lost);
   }
-  if (jobs.empty()) return;
-  if (hooks_.on_batch) hooks_.on_batch(std::ssize(jobs));
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    Ticket::Of(jobs[i]).flight = flight;
-    Ticket::Of(jobs[i]).index = i;
+  {
+    const absl::MutexLock lock(&mutex_);
+    launching_ = false;
+    if (flight.jobs.empty()) Vacate(flight);
+    WakeDriverIfNeeded();
   }
-  Ticket::Of(jobs.front()).answered.Notify();
+  if (flight.jobs.empty()) return;
+  if (hooks_.on_batch) hooks_.on_batch(std::ssize(flight.jobs));
+  Ticket& first = Ticket::Of(flight.jobs.front());
+  first.flight = std::move(flight);
+  first.answered.Notify();
 }
 
 absl::Status Dispatcher::LaunchStateless(Flight& flight) {
   auto& work = std::get<StatelessWork>(flight.jobs.front()->work);
-  return flight.slot->Launch(flight.jobs, flight.oversize_area, [&](const StagedParts& parts) {
+  return flight.slot->Launch(flight.jobs, [&](const StagedParts& parts) {
     return QueueStateless(backend_, std::move(work), parts);
   });
 }
@@ -170,38 +228,39 @@ absl::Status Dispatcher::LaunchSteps(Flight& flight) {
   }
   if (flight.jobs.empty()) return absl::OkStatus();
   const absl::Span<std::byte> pool(reservation_.pool.get(), reservation_.pool_bytes);
-  return flight.slot->Launch(flight.jobs, flight.oversize_area, [&](const StagedParts& parts) {
+  return flight.slot->Launch(flight.jobs, [&](const StagedParts& parts) {
     return QueueSteps(backend_, *flight.jobs.front()->step(), accepted, pool, parts);
   });
 }
 
-void Dispatcher::Land(Flight& flight) {
-  flight.times = flight.slot->Wait();
-  if (!flight.times.ok()) flight.times = Fault(flight.times.status());
-  for (size_t i = 1; i < flight.jobs.size(); ++i) Ticket::Of(flight.jobs[i]).answered.Notify();
-}
-
-void Dispatcher::FreeSlot(Slot* slot, bool oversize) {
-  const absl::MutexLock lock(&mutex_);
-  free_slots_.push_back(slot);
-  oversize_area_free_ |= oversize;
-  if (scheduler_.waiting() > 0) changed_.Signal();
-}
-
-absl::Status Dispatcher::Fault(const absl::Status& cause) {
-  const ErrorInfo info{.reason = "DEVICE_FAILED"};
-  absl::Status lost =
-      WithErrorInfo(absl::InternalError(absl::StrCat(
-                        "The device failed, and all its sessions are lost: ", cause.message())),
-                    info);
-  Close(WithErrorInfo(absl::UnavailableError(lost.message()), info));
-  bool first = false;
+void Dispatcher::Land(const Flight& flight) {
+  absl::StatusOr<StageTimes> times = flight.slot->Land();
+  if (!times.ok()) times = Fault(times.status());
   {
     const absl::MutexLock lock(&mutex_);
-    first = !std::exchange(faulted_, true);
+    Vacate(flight);
+    WakeDriverIfNeeded();
   }
-  if (first && hooks_.on_fault) hooks_.on_fault(lost);
-  return lost;
+  // The lane is idle until the next long job is launched, and the driver takes a while to wake.
+  if (flight.is_long) Nudge();
+  for (Job* job : flight.jobs) {
+    Ticket& ticket = Ticket::Of(job);
+    if (times.ok()) times->queue = absl::ToDoubleSeconds(flight.started - ticket.queued);
+    ticket.times = times;
+    if (job != flight.jobs.front()) ticket.answered.Notify();
+  }
+}
+
+void Dispatcher::Vacate(const Flight& flight) {
+  if (flight.is_long) {
+    long_job_computes_ = false;
+  } else {
+    free_batch_slots_.push_back(flight.slot);
+  }
+}
+
+void Dispatcher::WakeDriverIfNeeded() {
+  if (scheduler_.waiting() > 0 && !launching_) changed_.Signal();
 }
 
 }  // namespace attnd

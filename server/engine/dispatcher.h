@@ -1,10 +1,16 @@
-// The thread that drives the device, and the hand-off between it and the callers.
+// Takes jobs through the device, on their callers' threads as far as it can.
 //
-// Whenever a slot is free, the driver takes the scheduler's next batch, places its steps in the
-// pool, queues its work on the device, and goes on to the next without waiting. It wakes only the
-// batch's first caller, which waits for the device and then wakes the others. Each caller copies
-// out its own results, and the last frees the slot. So a lone step crosses threads twice, and the
-// second crossing overlaps its kernel.
+// Short jobs go in batches. Whenever a batch slot is free, the scheduler's next batch is placed in
+// the pool and queued on the device. Its first caller waits for that, delivers all the results, and
+// wakes the others.
+//
+// A long job's caller takes a slot, copies its tensors in, waits for its turn to compute, and
+// copies the results out. Several can be copying, but only one is ever on the compute lane, which
+// is all that a short job can find ahead of it there.
+//
+// One thread at a time launches. On a GPU that is a caller who finds the way clear, so a lone step
+// never leaves its thread. The driver thread launches the rest, and everything on a CPU, where each
+// launching thread would get a team of workers to itself.
 //
 // Once the device has failed, the calls that it had begun are Internal and all others Unavailable.
 //
@@ -18,6 +24,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -29,6 +36,8 @@
 #include "common/host_tensor.h"
 #include "kernels/backend.h"
 #include "server/engine/job.h"
+#include "server/engine/lender.h"
+#include "server/engine/mover.h"
 #include "server/engine/scheduler.h"
 #include "server/engine/slot.h"
 #include "server/state/clock.h"
@@ -36,13 +45,16 @@
 
 namespace attnd {
 
-// All the device memory that the engine uses. It is reserved at start.
+// The device memory that the engine reserves at start, which is all but its buffers.
 struct Reservation {
   Memory pool;
   int64_t pool_bytes = 0;
-  std::vector<std::unique_ptr<Slot>> slots;
-  int64_t slot_bytes = 0;
-  Memory oversize_area;  // For one job at a time that no slot can hold.
+  std::vector<std::unique_ptr<BatchSlot>> batch_slots;
+  int64_t batch_slot_bytes = 0;
+  std::vector<std::unique_ptr<SoloSlot>> solo_slots;
+  int64_t solo_slot_bytes = 0;
+  std::vector<std::unique_ptr<SoloSlot>> oversize_slots;  // For the jobs that those can't hold.
+  std::unique_ptr<Mover> mover;
 };
 
 // Each may be empty. They are called from the engine's and its callers' threads, and must be quick.
@@ -59,42 +71,61 @@ class Dispatcher {
              EngineHooks hooks);
   ~Dispatcher();
 
+  Mover& mover() const { return *reservation_.mover; }
+
   // Blocks until the job's outputs are written. The times are those of the queue and the device.
   absl::StatusOr<StageTimes> Run(Job job);
 
   // Refuses the jobs that wait and all later ones with `why`. Those on the device finish.
   void Close(const absl::Status& why);
+  // Closes for good, and returns the error for the calls that were lost.
+  absl::Status Fault(const absl::Status& cause);
 
-  // Jobs that are yet to go to the device.
+  // Jobs that are yet to go to the compute lane.
   int64_t waiting() const;
 
  private:
   struct Ticket;
-  class Flight;
+
+  // A batch, from when it is chosen until it has landed.
+  struct Flight {
+    std::vector<Job*> jobs;
+    Slot* slot = nullptr;
+    bool is_long = false;
+    absl::Time started;
+  };
+
+  absl::StatusOr<StageTimes> RunShort(Ticket& ticket);
+  absl::StatusOr<StageTimes> RunLong(Ticket& ticket);
+  // Lets a queued job compute, and waits until it has.
+  absl::StatusOr<StageTimes> Compute(Ticket& ticket);
 
   void Drive();
-  // Null once closed.
-  std::shared_ptr<Flight> NextFlight();
-  void Launch(const std::shared_ptr<Flight>& flight);
+  // Launches the next batch on this thread, or has the driver do it.
+  void Nudge();
+  // Whoever gets a flight must Launch it.
+  std::optional<Flight> NextFlight() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Launch(Flight flight);
   absl::Status LaunchStateless(Flight& flight);
   absl::Status LaunchSteps(Flight& flight);
-  // Waits for the device, and wakes the flight's other callers.
-  void Land(Flight& flight);
-  void FreeSlot(Slot* slot, bool oversize);
-  // Closes for good, and returns the error for the calls that were lost.
-  absl::Status Fault(const absl::Status& cause);
+  void Land(const Flight& flight);
+  void Vacate(const Flight& flight) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeDriverIfNeeded() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Backend& backend_;
   SessionStore& store_;
-  const Reservation reservation_;
+  Reservation reservation_;
+  Lender<SoloSlot> solo_slots_;
+  Lender<SoloSlot> oversize_slots_;
   const Clock clock_;
   const EngineHooks hooks_;
 
   mutable absl::Mutex mutex_;
   absl::CondVar changed_;
   Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Slot*> free_slots_ ABSL_GUARDED_BY(mutex_);
-  bool oversize_area_free_ ABSL_GUARDED_BY(mutex_) = true;
+  std::vector<Slot*> free_batch_slots_ ABSL_GUARDED_BY(mutex_);
+  bool long_job_computes_ ABSL_GUARDED_BY(mutex_) = false;
+  bool launching_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);
   bool faulted_ ABSL_GUARDED_BY(mutex_) = false;
 

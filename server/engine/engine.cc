@@ -1,10 +1,13 @@
 #include "server/engine/engine.h"
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/memory/memory.h"
@@ -12,30 +15,61 @@
 #include "absl/strings/str_format.h"
 #include "common/error_info.h"
 #include "common/text.h"
+#include "kernels/cpu/host.h"
 #include "kernels/status_macros.h"
-#include "server/state/session_id.h"
+#include "server/state/ids.h"
 
 namespace attnd {
 namespace {
+
+// A job that touches more is long: it takes several times as long as a decode step does.
+constexpr int64_t kShortJobBytes = 4 * kMiB;
+// One thread copies a batch, and this much takes it under a millisecond.
+constexpr int64_t kShortBatchBytes = 8 * kMiB;
+// It stays in a core's cache between the two copies.
+constexpr int64_t kFerryPieceBytes = kMiB;
+
+absl::Status TooLarge(const char* what, int64_t bytes, int64_t limit, const char* advice) {
+  return WithErrorInfo(
+      absl::ResourceExhaustedError(
+          absl::StrFormat("The call's %s take %s, over the limit of %s. %s.", what,
+                          FormatBytes(bytes), FormatBytes(limit), advice)),
+      {"CALL_TOO_LARGE", {{"bytes", absl::StrCat(bytes)}, {"limit", absl::StrCat(limit)}}});
+}
 
 absl::Status CannotReserve(const absl::Status& cause, const char* flag, int64_t bytes) {
   return {cause.code(), absl::StrCat("Cannot reserve ", FormatBytes(bytes), " for ", flag, ": ",
                                      cause.message())};
 }
 
+template <typename SomeSlot>
+absl::StatusOr<std::vector<std::unique_ptr<SomeSlot>>> MakeSlots(Backend& backend, int count,
+                                                                 const char* flag, int64_t bytes) {
+  std::vector<std::unique_ptr<SomeSlot>> slots;
+  for (int i = 0; i < count; ++i) {
+    absl::StatusOr<std::unique_ptr<SomeSlot>> slot = SomeSlot::Create(backend, bytes);
+    if (!slot.ok()) return CannotReserve(slot.status(), flag, bytes);
+    slots.push_back(*std::move(slot));
+  }
+  return slots;
+}
+
 absl::StatusOr<Reservation> Reserve(Backend& backend, const MemoryPlan& plan) {
-  Reservation reserved{.pool_bytes = plan.pool_bytes, .slot_bytes = plan.batch_bytes};
-  for (int i = 0; i < kSlots; ++i) {
-    absl::StatusOr<std::unique_ptr<Slot>> slot = Slot::Create(backend, plan.batch_bytes);
-    if (!slot.ok()) return CannotReserve(slot.status(), "--batch-bytes", plan.batch_bytes);
-    reserved.slots.push_back(*std::move(slot));
-  }
-  if (plan.max_call_bytes > plan.batch_bytes) {
-    absl::StatusOr<Memory> area =
-        backend.Allocate(MemoryKind::kDevice, plan.max_call_bytes + kStagingPadding);
-    if (!area.ok()) return CannotReserve(area.status(), "--max-call-bytes", plan.max_call_bytes);
-    reserved.oversize_area = *std::move(area);
-  }
+  Reservation reserved{.pool_bytes = plan.pool_bytes,
+                       .batch_slot_bytes = std::min(plan.batch_bytes, kShortBatchBytes),
+                       .solo_slot_bytes = plan.batch_bytes};
+  ATTND_ASSIGN_OR_RETURN(
+      reserved.batch_slots,
+      MakeSlots<BatchSlot>(backend, kBatchSlots, "--batch-bytes", reserved.batch_slot_bytes));
+  ATTND_ASSIGN_OR_RETURN(
+      reserved.solo_slots,
+      MakeSlots<SoloSlot>(backend, kSoloSlots, "--batch-bytes", plan.batch_bytes));
+  ATTND_ASSIGN_OR_RETURN(
+      reserved.oversize_slots,
+      MakeSlots<SoloSlot>(backend, plan.max_call_bytes > plan.batch_bytes ? 1 : 0,
+                          "--max-call-bytes", plan.max_call_bytes));
+  ATTND_ASSIGN_OR_RETURN(reserved.mover,
+                         Mover::Create(backend, std::min(plan.batch_bytes, kFerryPieceBytes)));
   absl::StatusOr<Memory> pool = backend.Allocate(MemoryKind::kDevice, plan.pool_bytes);
   if (!pool.ok()) return CannotReserve(pool.status(), "--pool-bytes", plan.pool_bytes);
   reserved.pool = *std::move(pool);
@@ -48,8 +82,9 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> 
                                                        const EngineOptions& options) {
   ATTND_RETURN_IF_ERROR(CheckReplicaName(options.sessions.replica));
   ATTND_ASSIGN_OR_RETURN(const int64_t free_bytes, backend->FreeBytes());
-  ATTND_ASSIGN_OR_RETURN(const MemoryPlan plan,
-                         PlanMemory(options, free_bytes, backend->info().is_gpu));
+  ATTND_ASSIGN_OR_RETURN(
+      const MemoryPlan plan,
+      PlanMemory(options, free_bytes, backend->info().is_gpu, cpu::AvailableBytes()));
   ATTND_ASSIGN_OR_RETURN(Reservation reservation, Reserve(*backend, plan));
   return absl::WrapUnique(new Engine(std::move(backend), options, plan, std::move(reservation)));
 }
@@ -62,21 +97,88 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
       clock_(options.clock),
       admission_(plan.max_bytes_in_flight),
       store_(plan.pool_bytes, options.sessions, options.clock),
-      dispatcher_(*backend_, store_, std::move(reservation), options.clock, options.hooks) {}
+      buffers_(*backend_,
+               {.replica = options.sessions.replica,
+                .default_ttl = options.sessions.default_ttl,
+                .max_buffers = options.max_buffers,
+                .max_device_bytes = plan.device_buffer_bytes,
+                .max_host_bytes = plan.host_buffer_bytes},
+               options.clock),
+      context_{*backend_, store_, buffers_, std::min(plan.batch_bytes, kShortJobBytes)},
+      dispatcher_(*backend_, store_, std::move(reservation), options.clock, options.hooks),
+      reaper_([this] {
+        while (!destroyed_.WaitForNotificationWithTimeout(absl::Seconds(1))) buffers_.Expire();
+      }) {}
 
-absl::StatusOr<AttentionResult> Engine::Forward(const ForwardRequest& request) {
-  const absl::Time received = clock_();
-  return Run(Prepare(request, *backend_), received);
+Engine::~Engine() {
+  destroyed_.Notify();
+  reaper_.join();
 }
 
-absl::StatusOr<AttentionResult> Engine::Backward(const BackwardRequest& request) {
+template <typename Request>
+absl::StatusOr<PreparedJob> Engine::PrepareStateless(Request& request) {
+  std::array<absl::Cord, kIndexFields.size()> copies;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const auto& [name, member] = kIndexFields[i];
+    std::optional<TensorView>& indices = request.inputs.*member;
+    if (!indices) continue;
+    copies[i] = CordOf(*indices);
+    if (indices->buffer) {
+      ATTND_ASSIGN_OR_RETURN(const int64_t bytes,
+                             TensorBytes(name, indices->dtype, indices->shape));
+      ATTND_ASSIGN_OR_RETURN(copies[i], Read(name, *indices->buffer, bytes));
+    }
+    indices = TensorView{indices->dtype, indices->shape, AsBytes(copies[i].Flatten())};
+  }
+  return Prepare(request, context_);
+}
+
+absl::StatusOr<AttentionResult> Engine::Forward(ForwardRequest request) {
   const absl::Time received = clock_();
-  return Run(Prepare(request, *backend_), received);
+  return Run(PrepareStateless(request), received);
+}
+
+absl::StatusOr<AttentionResult> Engine::Backward(BackwardRequest request) {
+  const absl::Time received = clock_();
+  return Run(PrepareStateless(request), received);
 }
 
 absl::StatusOr<AttentionResult> Engine::Step(const StepRequest& request) {
   const absl::Time received = clock_();
-  return Run(Prepare(request, *backend_, store_), received);
+  return Run(Prepare(request, context_), received);
+}
+
+absl::StatusOr<BufferLease> Engine::CreateBuffer(int64_t size, MemoryKind kind,
+                                                 std::optional<absl::Duration> ttl) {
+  absl::StatusOr<BufferLease> buffer = buffers_.Create(size, kind, ttl);
+  ATTND_RETURN_IF_ERROR(Watch(buffer.status()));
+  return buffer;
+}
+
+absl::Status Engine::WriteBuffer(const BufferRange& to, const absl::Cord& bytes) {
+  ATTND_ASSIGN_OR_RETURN(const BufferLease buffer, buffers_.Lease(to.buffer_id));
+  ATTND_ASSIGN_OR_RETURN(std::byte * start, buffer.get().At("data", to.offset, std::ssize(bytes)));
+  if (buffer.get().kind == MemoryKind::kDevice)
+    return Watch(dispatcher_.mover().Upload(start, bytes));
+  CopyBytes(bytes, start);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<absl::Cord> Engine::Read(const char* name, const BufferRange& from, int64_t bytes) {
+  ATTND_ASSIGN_OR_RETURN(const BufferLease buffer, buffers_.Lease(from.buffer_id));
+  ATTND_ASSIGN_OR_RETURN(const std::byte* start, buffer.get().At(name, from.offset, bytes));
+  if (const int64_t limit = std::min(max_result_bytes_, plan_.max_call_bytes); bytes > limit) {
+    return TooLarge("bytes to read", bytes, limit, "Read fewer at once");
+  }
+  ATTND_RETURN_IF_ERROR(admission_.Enter(bytes, bytes > context_.most_short_bytes));
+  const absl::Cleanup leave = [this, bytes] { admission_.Leave(bytes); };
+  const auto [read, to] = UninitializedCord(bytes);
+  if (buffer.get().kind == MemoryKind::kDevice) {
+    ATTND_RETURN_IF_ERROR(Watch(dispatcher_.mover().Download(to, start, bytes)));
+  } else {
+    std::copy_n(start, bytes, to);
+  }
+  return read;
 }
 
 void Engine::Close() {
@@ -93,10 +195,15 @@ absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared
   const absl::Cleanup leave = [this, bytes = job.bytes] { admission_.Leave(bytes); };
 
   AttentionResult result;
-  for (const auto& [part, member, type] : prepared->results) {
+  for (auto& [part, field, tensor] : prepared->results) {
     Cargo& cargo = job.cargo(part);
-    result.*member = {type.dtype, type.shape, std::string(cargo.bytes, '\0')};
-    cargo.to = reinterpret_cast<std::byte*>((result.*member)->bytes.data());
+    HostTensor& delivered = (result.*field.member).emplace(std::move(tensor));
+    if (!delivered.buffer) {
+      delivered.bytes.resize(cargo.bytes);
+      cargo.to = AsWritableBytes(delivered.bytes).data();
+    } else if (!prepared->needs_device) {
+      ATTND_RETURN_IF_ERROR(Watch(dispatcher_.mover().Zero(cargo.in_buffer, cargo.bytes)));
+    }
   }
   const absl::Time checked = clock_();
   if (prepared->needs_device) {
@@ -108,26 +215,24 @@ absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared
 }
 
 absl::Status Engine::CheckSize(const Job& job) const {
-  const auto too_large = [](const char* what, int64_t bytes, int64_t limit, const char* or_else) {
-    return WithErrorInfo(
-        absl::ResourceExhaustedError(absl::StrFormat(
-            "The call's %s take %s, over the limit of %s. Split it by batch, heads or steps%s.",
-            what, FormatBytes(bytes), FormatBytes(limit), or_else)),
-        {"CALL_TOO_LARGE", {{"bytes", absl::StrCat(bytes)}, {"limit", absl::StrCat(limit)}}});
-  };
   if (job.bytes > plan_.max_call_bytes) {
     const auto* work = std::get_if<StatelessWork>(&job.work);
-    return too_large(
+    return TooLarge(
         work != nullptr && work->backward ? "inputs, outputs and workspace" : "inputs and outputs",
-        job.bytes, plan_.max_call_bytes, ", or raise --max-call-bytes");
+        job.bytes, plan_.max_call_bytes,
+        "Split it by batch, heads or steps, use device buffers, or raise --max-call-bytes");
   }
   int64_t result_bytes = 0;
-  for (const Cargo& cargo : job.payload)
-    result_bytes += cargo.route == Route::kOut ? cargo.bytes : 0;
-  if (result_bytes > max_result_bytes_) {
-    return too_large("outputs", result_bytes, max_result_bytes_, "");
+  for (const Cargo& cargo : job.payload) {
+    if (cargo.route == Route::kOut && cargo.in_buffer == nullptr) result_bytes += cargo.bytes;
   }
-  return absl::OkStatus();
+  if (result_bytes <= max_result_bytes_) return absl::OkStatus();
+  return TooLarge("outputs", result_bytes, max_result_bytes_,
+                  "Split it by batch, heads or steps, or send them into buffers");
+}
+
+absl::Status Engine::Watch(const absl::Status& status) {
+  return absl::IsInternal(status) ? dispatcher_.Fault(status) : status;
 }
 
 }  // namespace attnd

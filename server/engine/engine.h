@@ -1,4 +1,5 @@
-// attnd without the network: a device, the sessions on it, and calls that share it in batches.
+// attnd without the network: a device, its sessions and buffers, and calls that share it in
+// batches.
 //
 // Forward, Backward and Step block until their result is ready. Calls from different threads are
 // batched, and a result has the same bits whatever shared its batch. A call that fails changes
@@ -12,9 +13,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <thread>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 #include "common/host_tensor.h"
 #include "kernels/backend.h"
@@ -23,20 +28,31 @@
 #include "server/engine/options.h"
 #include "server/engine/prepare.h"
 #include "server/engine/requests.h"
+#include "server/state/buffer_store.h"
 #include "server/state/session_store.h"
 
 namespace attnd {
 
 class Engine {
  public:
-  // Reserves all the device memory that the engine will ever use, but doesn't touch it.
+  // Reserves all the device memory that the engine will use, buffers aside, but doesn't touch it.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(std::unique_ptr<Backend> backend,
                                                         const EngineOptions& options = {});
+  ~Engine();
 
-  absl::StatusOr<AttentionResult> Forward(const ForwardRequest& request);
-  absl::StatusOr<AttentionResult> Backward(const BackwardRequest& request);
+  absl::StatusOr<AttentionResult> Forward(ForwardRequest request);
+  absl::StatusOr<AttentionResult> Backward(BackwardRequest request);
   absl::StatusOr<AttentionResult> Step(const StepRequest& request);
   SessionStore& sessions() { return store_; }
+
+  absl::StatusOr<BufferLease> CreateBuffer(int64_t size, MemoryKind kind,
+                                           std::optional<absl::Duration> ttl = std::nullopt);
+  // These two don't queue behind the calls that compute.
+  absl::Status WriteBuffer(const BufferRange& to, const absl::Cord& bytes);
+  absl::StatusOr<absl::Cord> ReadBuffer(const BufferRange& from, int64_t bytes) {
+    return Read("The range", from, bytes);
+  }
+  BufferStore& buffers() { return buffers_; }
 
   // Makes the calls that wait, and all later ones, Unavailable. Those on the device finish.
   void Close();
@@ -51,9 +67,15 @@ class Engine {
   Engine(std::unique_ptr<Backend> backend, const EngineOptions& options, const MemoryPlan& plan,
          Reservation reservation);
 
+  absl::StatusOr<absl::Cord> Read(const char* name, const BufferRange& from, int64_t bytes);
+  // Copies a request's indices into host memory, and then prepares it.
+  template <typename Request>
+  absl::StatusOr<PreparedJob> PrepareStateless(Request& request);
   // Admits a job, makes its results, and runs it.
   absl::StatusOr<AttentionResult> Run(absl::StatusOr<PreparedJob> prepared, absl::Time received);
   absl::Status CheckSize(const Job& job) const;
+  // Passes on a status. If it is the device's failure, it first closes the engine.
+  absl::Status Watch(const absl::Status& status);
 
   const std::unique_ptr<Backend> backend_;
   const MemoryPlan plan_;
@@ -61,7 +83,12 @@ class Engine {
   const Clock clock_;
   Admission admission_;
   SessionStore store_;
+  BufferStore buffers_;
+  const JobContext context_;
   Dispatcher dispatcher_;
+  // Unlike a session's pages, a buffer's memory is wanted by others even when no call comes.
+  absl::Notification destroyed_;
+  std::thread reaper_;
 };
 
 }  // namespace attnd

@@ -7,8 +7,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <variant>
+#include <vector>
 
+#include "absl/strings/cord.h"
 #include "kernels/calls.h"
+#include "server/state/buffer_store.h"
 #include "server/state/step.h"
 
 namespace attnd {
@@ -45,15 +48,35 @@ enum class Part : uint8_t {
 
 inline constexpr size_t kParts = static_cast<size_t>(Part::kWorkspace) + 1;
 
+// As messages call it.
+inline const char* NameOf(Part part) {
+  static constexpr std::array<const char*, kParts> kNames = {"q",        "k",
+                                                             "v",        "block_map",
+                                                             "gate",     "g",
+                                                             "beta",     "initial_state",
+                                                             "sink_k",   "out",
+                                                             "lse",      "state",
+                                                             "d_out",    "d_lse",
+                                                             "d_state",  "d_q",
+                                                             "d_k",      "d_v",
+                                                             "d_gate",   "d_g",
+                                                             "d_beta",   "d_initial_state",
+                                                             "workspace"};
+  return kNames[static_cast<size_t>(part)];
+}
+
 enum class Route : uint8_t { kIn, kOut, kDeviceOnly };
 
 // One part of one job.
 struct Cargo {
   Route route = Route::kIn;
   int64_t bytes = 0;
-  // Host memory, for kIn and for kOut.
-  const std::byte* from = nullptr;
+  // Ordinary host memory, for kIn and for kOut.
+  absl::Cord from;
   std::byte* to = nullptr;
+  // Or else the part's place in a buffer, and whether the kernels use it there, with no staging.
+  std::byte* in_buffer = nullptr;
+  bool in_place = false;
 };
 
 // By Part. Most are empty.
@@ -68,14 +91,16 @@ struct StatelessWork {
 
 struct Job {
   std::variant<StatelessWork, CheckedStep> work;
-  bool wants_lse = false;
-  bool wants_state = false;
-  int64_t bytes = 0;     // Of its payload.
+  int64_t bytes = 0;     // Of staging.
   bool is_long = false;  // It takes enough time that others would notice it.
+  bool is_ready = true;  // A long job is not, until its inputs are on the device.
   Payload payload;
+  std::vector<BufferLease> buffers;
 
   const CheckedStep* step() const { return std::get_if<CheckedStep>(&work); }
   Cargo& cargo(Part part) { return payload[static_cast<size_t>(part)]; }
+  const Cargo& cargo(Part part) const { return payload[static_cast<size_t>(part)]; }
+  bool returns(Part part) const { return cargo(part).route == Route::kOut; }
 };
 
 }  // namespace attnd

@@ -9,7 +9,7 @@
 #include "absl/types/span.h"
 #include "kernels/backend.h"
 #include "server/engine/job.h"
-#include "server/engine/slot.h"
+#include "server/engine/layout.h"
 #include "server/state/step.h"
 
 namespace attnd {

@@ -10,15 +10,15 @@
 namespace attnd {
 namespace {
 
-// It holds a step of a Wan video model, and three of it are pinned in a tenth of a second.
+// It holds a step of a Wan video model.
 constexpr int64_t kDefaultBatchBytes = 64 * kMiB;
-// A full request and a full reply.
-constexpr int64_t kDefaultCallBytes = 4 * kGiB;
+// The workspace of a backward call whose tensors are too big for a message.
+constexpr int64_t kDefaultCallBytes = 8 * kGiB;
 
 }  // namespace
 
-absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free_bytes,
-                                      bool is_gpu) {
+absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free_bytes, bool is_gpu,
+                                      int64_t free_host_bytes) {
   const auto share = [free_bytes](int64_t divisor) {
     return std::max(kMiB, free_bytes / divisor / kMiB * kMiB);
   };
@@ -32,6 +32,8 @@ absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free
   plan.batch_bytes = std::min(options.batch_bytes.value_or(std::min(kDefaultBatchBytes, share(32))),
                               plan.max_call_bytes);
   plan.max_bytes_in_flight = options.max_bytes_in_flight.value_or(2 * plan.max_call_bytes);
+  plan.device_buffer_bytes = is_gpu ? options.device_buffer_bytes.value_or(share(4)) : 0;
+  plan.host_buffer_bytes = options.host_buffer_bytes.value_or(free_host_bytes / 4 / kMiB * kMiB);
 
   if (std::min({plan.pool_bytes, plan.batch_bytes}) < kPageAlignment) {
     return Refuse("--pool-bytes, --batch-bytes, --max-call-bytes and --max-bytes-in-flight must ",

@@ -14,17 +14,22 @@
 
 namespace attnd {
 
-// A batch can be in each stage: copy in, kernel and copy out.
-inline constexpr int kSlots = 3;
+// One batch of short jobs computes, and the next is queued behind it. More would only be smaller.
+inline constexpr int kBatchSlots = 2;
+// A long job can be in each stage: copy in, kernel and copy out.
+inline constexpr int kSoloSlots = 3;
 
 struct EngineOptions {
-  SessionOptions sessions;
+  SessionOptions sessions;  // Buffers have the same replica and default ttl.
+  int64_t max_buffers = 4096;
 
   // Unset sizes follow the device's free memory. MemoryPlan says what each is for.
   std::optional<int64_t> pool_bytes;
   std::optional<int64_t> batch_bytes;
   std::optional<int64_t> max_call_bytes;
   std::optional<int64_t> max_bytes_in_flight;
+  std::optional<int64_t> device_buffer_bytes;
+  std::optional<int64_t> host_buffer_bytes;
   // The most that a call's outputs may take, where the way back to the client has a limit.
   int64_t max_result_bytes = std::numeric_limits<int64_t>::max();
 
@@ -33,14 +38,17 @@ struct EngineOptions {
 };
 
 struct MemoryPlan {
-  int64_t pool_bytes = 0;      // Sessions' pages and states.
-  int64_t batch_bytes = 0;     // Each slot's staging, on the device and again in pinned memory.
-  int64_t max_call_bytes = 0;  // One call's tensors and workspace, and so the oversize area.
+  int64_t pool_bytes = 0;           // Sessions' pages and states.
+  int64_t batch_bytes = 0;          // Each slot's staging.
+  int64_t max_call_bytes = 0;       // One call's tensors and workspace, and so the oversize slot.
   int64_t max_bytes_in_flight = 0;  // The same for all the calls that wait or run, in host memory.
+  // Limits on buffers, which take their memory only when they are made.
+  int64_t device_buffer_bytes = 0;
+  int64_t host_buffer_bytes = 0;
 };
 
-absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free_bytes,
-                                      bool is_gpu);
+absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free_bytes, bool is_gpu,
+                                      int64_t free_host_bytes);
 
 }  // namespace attnd
 

@@ -6,16 +6,12 @@
 #include <utility>
 #include <variant>
 
-#include "common/text.h"
 #include "kernels/status_macros.h"
 #include "server/engine/check_step.h"
 
 namespace attnd {
 namespace {
 
-// Beyond either of these a job is long: it takes a GPU several times as long as a decode step does.
-constexpr int64_t kShortJobBytes = 4 * kMiB;
-constexpr double kShortJobMultiplyAdds = 1e10;
 // A backward pass takes about this many times the work of its forward one.
 constexpr double kBackwardCost = 3;
 
@@ -52,75 +48,35 @@ absl::StatusOr<int64_t> WorkspaceFor(const ScanCall& call, const Backend& backen
   return backend.WorkspaceBytes(ScanBackwardCall{.forward = call});
 }
 
-// The limits on a checked tensor's shape keep this far from overflow.
-int64_t BytesOf(const TensorType& type) {
-  int64_t bytes = SizeOf(type.dtype);
-  for (const int64_t extent : type.shape) bytes *= extent;
-  return bytes;
+void BringInputs(JobBuilder& job, const ForwardInputs& inputs) {
+  job.Bring(Part::kQ, inputs.q);
+  job.Bring(Part::kK, inputs.k);
+  job.Bring(Part::kV, inputs.v);
+  job.Bring(Part::kBlockMap, inputs.block_map);
+  job.Bring(Part::kGate, inputs.gate);
+  job.Bring(Part::kG, inputs.g);
+  job.Bring(Part::kBeta, inputs.beta);
+  job.Bring(Part::kInitialState, inputs.initial_state);
 }
 
-// Lists a job's parts.
-class JobBuilder {
- public:
-  void Bring(Part part, const std::optional<TensorView>& tensor) {
-    if (tensor) Add(part, {Route::kIn, std::ssize(tensor->bytes), tensor->bytes.data()});
-  }
+void ReturnOutputs(JobBuilder& job, const OutputTypes& outputs, bool out, bool lse, bool state) {
+  if (out) job.Return(Part::kOut, outputs.out);
+  if (lse) job.Return(Part::kLse, *outputs.lse);
+  if (state) job.Return(Part::kState, *outputs.state);
+}
 
-  void Return(Part part, std::optional<HostTensor> AttentionResult::*member,
-              const TensorType& type) {
-    Add(part, {Route::kOut, BytesOf(type)});
-    prepared_.results.push_back({part, member, type});
-  }
-
-  void KeepOnDevice(Part part, int64_t bytes) { Add(part, {Route::kDeviceOnly, bytes}); }
-
-  void BringInputs(const ForwardInputs& inputs) {
-    Bring(Part::kQ, inputs.q);
-    Bring(Part::kK, inputs.k);
-    Bring(Part::kV, inputs.v);
-    Bring(Part::kBlockMap, inputs.block_map);
-    Bring(Part::kGate, inputs.gate);
-    Bring(Part::kG, inputs.g);
-    Bring(Part::kBeta, inputs.beta);
-    Bring(Part::kInitialState, inputs.initial_state);
-  }
-
-  void ReturnOutputs(const OutputTypes& outputs, bool out, bool lse, bool state) {
-    if (out) Return(Part::kOut, &AttentionResult::out, outputs.out);
-    if (lse) Return(Part::kLse, &AttentionResult::lse, *outputs.lse);
-    if (state) Return(Part::kState, &AttentionResult::state, *outputs.state);
-    prepared_.job.wants_lse = lse;
-    prepared_.job.wants_state = state;
-  }
-
-  void ReturnGradients(const ForwardInputs& inputs) {
-    const auto gradient = [this](Part part, auto member, const std::optional<TensorView>& input) {
-      if (input) Return(part, member, {input->dtype, input->shape});
-    };
-    gradient(Part::kDQ, &AttentionResult::d_q, inputs.q);
-    gradient(Part::kDK, &AttentionResult::d_k, inputs.k);
-    gradient(Part::kDV, &AttentionResult::d_v, inputs.v);
-    gradient(Part::kDGate, &AttentionResult::d_gate, inputs.gate);
-    gradient(Part::kDG, &AttentionResult::d_g, inputs.g);
-    gradient(Part::kDBeta, &AttentionResult::d_beta, inputs.beta);
-    gradient(Part::kDInitialState, &AttentionResult::d_initial_state, inputs.initial_state);
-  }
-
-  PreparedJob Finish(std::variant<StatelessWork, CheckedStep> work, double multiply_adds) && {
-    Job& job = prepared_.job;
-    job.work = std::move(work);
-    job.is_long = job.bytes > kShortJobBytes || multiply_adds > kShortJobMultiplyAdds;
-    return std::move(prepared_);
-  }
-
- private:
-  void Add(Part part, const Cargo& cargo) {
-    prepared_.job.cargo(part) = cargo;
-    prepared_.job.bytes += cargo.bytes;
-  }
-
-  PreparedJob prepared_;
-};
+void ReturnGradients(JobBuilder& job, const ForwardInputs& inputs) {
+  const auto gradient = [&job](Part part, const std::optional<TensorView>& input) {
+    if (input) job.Return(part, {input->dtype, input->shape});
+  };
+  gradient(Part::kDQ, inputs.q);
+  gradient(Part::kDK, inputs.k);
+  gradient(Part::kDV, inputs.v);
+  gradient(Part::kDGate, inputs.gate);
+  gradient(Part::kDG, inputs.g);
+  gradient(Part::kDBeta, inputs.beta);
+  gradient(Part::kDInitialState, inputs.initial_state);
+}
 
 // Asks the backend about each pass, and makes room for the backward one.
 absl::StatusOr<PreparedJob> FinishStateless(JobBuilder job, StatelessWork work,
@@ -137,7 +93,8 @@ absl::StatusOr<PreparedJob> FinishStateless(JobBuilder job, StatelessWork work,
     job.KeepOnDevice(Part::kWorkspace, workspace);
     multiply_adds *= kBackwardCost;
   }
-  PreparedJob prepared = std::move(job).Finish(std::move(work), multiply_adds);
+  ATTND_ASSIGN_OR_RETURN(PreparedJob prepared,
+                         std::move(job).Finish(std::move(work), multiply_adds));
   // With no queries, only a state has anything to pass on.
   prepared.needs_device = BytesOf(outputs.state.value_or(outputs.out)) > 0;
   return prepared;
@@ -145,31 +102,31 @@ absl::StatusOr<PreparedJob> FinishStateless(JobBuilder job, StatelessWork work,
 
 }  // namespace
 
-absl::StatusOr<PreparedJob> Prepare(const ForwardRequest& request, const Backend& backend) {
+absl::StatusOr<PreparedJob> Prepare(const ForwardRequest& request, const JobContext& context) {
   ATTND_ASSIGN_OR_RETURN(CheckedCall checked, CheckForward(request.op, request.inputs));
   ATTND_RETURN_IF_ERROR(CheckWanted(request.op, request.return_lse, request.return_state));
-  JobBuilder job;
-  job.BringInputs(request.inputs);
-  job.ReturnOutputs(checked.outputs, /*out=*/true, request.return_lse, request.return_state);
+  JobBuilder job(context, request.into);
+  BringInputs(job, request.inputs);
+  ReturnOutputs(job, checked.outputs, /*out=*/true, request.return_lse, request.return_state);
   return FinishStateless(std::move(job), {.call = std::move(checked.call)}, checked.outputs,
-                         backend);
+                         context.backend);
 }
 
-absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const Backend& backend) {
+absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const JobContext& context) {
   ATTND_ASSIGN_OR_RETURN(CheckedCall checked, CheckForward(request.op, request.inputs));
   const OutputTypes& outputs = checked.outputs;
   const BackwardInputs& given = request.backward;
   ATTND_RETURN_IF_ERROR(CheckBackward(request.op, outputs, given));
-  JobBuilder job;
-  job.BringInputs(request.inputs);
+  JobBuilder job(context, request.into);
+  BringInputs(job, request.inputs);
   job.Bring(Part::kDOut, given.d_out);
   job.Bring(Part::kDLse, given.d_lse);
   job.Bring(Part::kDState, given.d_state);
-  job.ReturnGradients(request.inputs);
+  ReturnGradients(job, request.inputs);
 
   StatelessWork work{.call = std::move(checked.call), .forward = true, .backward = true};
   if (request.return_outputs) {
-    job.ReturnOutputs(outputs, /*out=*/true, outputs.lse.has_value(), outputs.state.has_value());
+    ReturnOutputs(job, outputs, /*out=*/true, outputs.lse.has_value(), outputs.state.has_value());
   } else if (!outputs.lse) {
     work.forward = false;
   } else if (given.out && given.lse) {
@@ -180,21 +137,20 @@ absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const Backen
     job.KeepOnDevice(Part::kOut, BytesOf(outputs.out));
     job.KeepOnDevice(Part::kLse, BytesOf(*outputs.lse));
   }
-  return FinishStateless(std::move(job), std::move(work), outputs, backend);
+  return FinishStateless(std::move(job), std::move(work), outputs, context.backend);
 }
 
-absl::StatusOr<PreparedJob> Prepare(const StepRequest& request, const Backend& backend,
-                                    SessionStore& store) {
-  ATTND_ASSIGN_OR_RETURN(CheckedStep step, CheckStep(request, store));
-  JobBuilder job;
-  job.BringInputs({.q = request.q,
-                   .k = request.k,
-                   .v = request.v,
-                   .g = request.g,
-                   .beta = request.beta,
-                   .initial_state = request.initial_state});
+absl::StatusOr<PreparedJob> Prepare(const StepRequest& request, const JobContext& context) {
+  ATTND_ASSIGN_OR_RETURN(CheckedStep step, CheckStep(request, context.sessions));
+  JobBuilder job(context, request.into);
+  BringInputs(job, {.q = request.q,
+                    .k = request.k,
+                    .v = request.v,
+                    .g = request.g,
+                    .beta = request.beta,
+                    .initial_state = request.initial_state});
   job.Bring(Part::kSinkK, request.sink_k);
-  job.ReturnOutputs(OutputsOf(step), step.mode.attends, request.return_lse, request.return_state);
+  ReturnOutputs(job, OutputsOf(step), step.mode.attends, request.return_lse, request.return_state);
 
   double multiply_adds = 0;
   if (const auto* geometry = std::get_if<ScanGeometry>(&step.geometry)) {
@@ -202,7 +158,7 @@ absl::StatusOr<PreparedJob> Prepare(const StepRequest& request, const Backend& b
     ScanCall call{.op = step.op, .geometry = *geometry};
     call.sequences.reserve(step.parts.size());
     for (const LayerStep& part : step.parts) call.sequences.push_back({.tokens = part.tokens});
-    ATTND_RETURN_IF_ERROR(backend.Admit(call));
+    ATTND_RETURN_IF_ERROR(context.backend.Admit(call));
     multiply_adds = MultiplyAdds(call);
   } else if (step.mode.attends) {
     for (const LayerStep& part : step.parts) {

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "common/host_tensor.h"
 #include "kernels/inputs.h"
 #include "kernels/operator.h"
 #include "kernels/tensor.h"
@@ -20,6 +21,7 @@ struct ForwardRequest {
   ForwardInputs inputs;
   bool return_lse = false;
   bool return_state = false;
+  Destinations into;
 };
 
 struct BackwardRequest {
@@ -27,6 +29,7 @@ struct BackwardRequest {
   ForwardInputs inputs;
   BackwardInputs backward;
   bool return_outputs = false;
+  Destinations into;
 };
 
 struct StepEntry {
@@ -49,6 +52,7 @@ struct StepRequest {
   std::optional<Operator> op;
   bool return_lse = false;
   bool return_state = false;
+  Destinations into;
 };
 
 }  // namespace attnd

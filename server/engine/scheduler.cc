@@ -14,8 +14,9 @@ bool CanShareLaunch(const Job& first, const Job& other) {
   const CheckedStep* a = first.step();
   const CheckedStep* b = other.step();
   return a != nullptr && b != nullptr && !first.is_long && a->op == b->op &&
-         a->geometry == b->geometry && a->mode == b->mode && first.wants_lse == other.wants_lse &&
-         first.wants_state == other.wants_state;
+         a->geometry == b->geometry && a->mode == b->mode &&
+         first.returns(Part::kLse) == other.returns(Part::kLse) &&
+         first.returns(Part::kState) == other.returns(Part::kState);
 }
 
 // What the jobs earlier in the queue forbid to the later ones.
@@ -25,8 +26,8 @@ class Conflicts {
     const CheckedStep* step = job.step();
     if (step == nullptr) return false;
     return std::ranges::any_of(step->layers.leases, [&](const SessionLease& lease) {
-      return claims_.contains({&lease.session(), kEveryLayer}) ||
-             claims_.contains({&lease.session(), step->layers.index});
+      return claims_.contains({&lease.get(), kEveryLayer}) ||
+             claims_.contains({&lease.get(), step->layers.index});
     });
   }
 
@@ -35,7 +36,7 @@ class Conflicts {
     const CheckedStep* step = job.step();
     if (step == nullptr) return;
     for (const SessionLease& lease : step->layers.leases) {
-      claims_.emplace(&lease.session(), in_batch ? step->layers.index : kEveryLayer);
+      claims_.emplace(&lease.get(), in_batch ? step->layers.index : kEveryLayer);
     }
   }
 
@@ -47,25 +48,30 @@ class Conflicts {
 
 }  // namespace
 
-std::vector<Job*> Scheduler::NextBatch(bool allow_oversize) {
-  std::vector<Job*> batch = TakeBatch(long_jobs_turn_, allow_oversize);
-  if (batch.empty()) batch = TakeBatch(!long_jobs_turn_, allow_oversize);
+std::vector<Job*> Scheduler::NextBatch(Room room) {
+  std::vector<Job*> batch;
+  for (const bool is_long : {long_jobs_turn_, !long_jobs_turn_}) {
+    if (batch.empty() && (is_long ? room.for_long : room.for_short)) batch = TakeBatch(is_long);
+  }
   if (!batch.empty()) long_jobs_turn_ = !batch.front()->is_long;
   return batch;
 }
 
 std::vector<Job*> Scheduler::TakeAll() { return std::exchange(queue_, {}); }
 
-std::vector<Job*> Scheduler::TakeBatch(bool of_long_jobs, bool allow_oversize) {
+std::vector<Job*> Scheduler::TakeBatch(bool of_long_jobs) {
+  const auto could_go = [&](const Job* job) {
+    return job->is_long == of_long_jobs && job->is_ready;
+  };
+  if (std::ranges::none_of(queue_, could_go)) return {};
   std::vector<Job*> batch;
   std::vector<Job*> left;
   Conflicts conflicts;
   int64_t bytes = 0;
   for (Job* job : queue_) {
-    const bool fits = bytes + job->bytes <= batch_bytes_;
-    const bool suits =
-        batch.empty() ? fits || allow_oversize : fits && CanShareLaunch(*batch.front(), *job);
-    const bool take = job->is_long == of_long_jobs && suits && !conflicts.Forbid(*job);
+    const bool suits = batch.empty() ||
+                       (bytes + job->bytes <= batch_bytes_ && CanShareLaunch(*batch.front(), *job));
+    const bool take = could_go(job) && suits && !conflicts.Forbid(*job);
     (take ? batch : left).push_back(job);
     if (take) bytes += job->bytes;
     conflicts.Add(*job, take);

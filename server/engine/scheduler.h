@@ -1,8 +1,8 @@
 // Decides which waiting jobs go in the next launch. It has no timer: it is asked when the device
 // has room, and batches whatever has queued until then.
 //
-//  - Short and long jobs take turns, and each kind goes in order of arrival. So however many long
-//    jobs are waiting, at most one goes before a short job that is first in line, and vice versa.
+//  - Short and long jobs take turns, and each kind goes in order of arrival. A long job that
+//    is not ready may be overtaken.
 //  - Short steps with the same operator, geometry and mode share a launch, whatever their client or
 //    layer. Long steps and stateless calls go alone.
 //  - No step overtakes another of the same session, and no batch holds a session's layer twice.
@@ -21,18 +21,24 @@ namespace attnd {
 
 class Scheduler {
  public:
-  // A batch takes at most `batch_bytes`, unless it is one job that is larger: an oversize one.
+  // The kinds of job that the device could take now.
+  struct Room {
+    bool for_short = true;
+    bool for_long = true;
+  };
+
+  // A batch of short jobs takes at most `batch_bytes`, which each of them must fit.
   explicit Scheduler(int64_t batch_bytes) : batch_bytes_(batch_bytes) {}
 
   int64_t waiting() const { return static_cast<int64_t>(queue_.size()); }
 
   void Push(Job* job) { queue_.push_back(job); }
   // Empty if no job can go now.
-  std::vector<Job*> NextBatch(bool allow_oversize);
+  std::vector<Job*> NextBatch(Room room);
   std::vector<Job*> TakeAll();
 
  private:
-  std::vector<Job*> TakeBatch(bool of_long_jobs, bool allow_oversize);
+  std::vector<Job*> TakeBatch(bool of_long_jobs);
 
   const int64_t batch_bytes_;
   std::vector<Job*> queue_;  // In order of arrival.

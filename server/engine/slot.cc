@@ -1,26 +1,21 @@
 #include "server/engine/slot.h"
 
 #include <algorithm>
-#include <cstddef>
-#include <memory>
 #include <utility>
 
 #include "absl/memory/memory.h"
-#include "common/text.h"
-#include "kernels/host_device.h"
+#include "common/bytes.h"
 #include "kernels/status_macros.h"
 
 namespace attnd {
 namespace {
 
-// A batch this small is copied in a few microseconds, which is what a hand-over between two lanes
-// costs, so it stays on the compute lane.
-constexpr int64_t kOneLaneBytes = 256 * kKiB;
+bool IsInMessage(const Layout::Staged& tensor) { return tensor.cargo.in_buffer == nullptr; }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Slot>> Slot::Create(Backend& backend, int64_t bytes) {
-  auto slot = absl::WrapUnique(new Slot(backend));
+absl::StatusOr<std::unique_ptr<BatchSlot>> BatchSlot::Create(Backend& backend, int64_t bytes) {
+  auto slot = absl::WrapUnique(new BatchSlot(backend));
   bytes += kStagingPadding;
   ATTND_ASSIGN_OR_RETURN(slot->device_, backend.Allocate(MemoryKind::kDevice, bytes));
   if (backend.info().is_gpu) {
@@ -32,103 +27,99 @@ absl::StatusOr<std::unique_ptr<Slot>> Slot::Create(Backend& backend, int64_t byt
   return slot;
 }
 
-absl::Status Slot::Launch(absl::Span<Job* const> jobs, std::byte* oversize_area,
-                          QueueKernels kernels) {
-  std::byte* device = oversize_area != nullptr ? oversize_area : device_.get();
-  const StagedParts parts = LayOut(jobs, device);
-  through_pinned_ = pinned_ != nullptr && oversize_area == nullptr;
-  one_lane_ = outputs_end_ <= kOneLaneBytes;
-  const Lane in = one_lane_ ? Lane::kCompute : Lane::kCopyIn;
-  const Lane out = one_lane_ ? Lane::kCompute : Lane::kCopyOut;
-
-  ATTND_RETURN_IF_ERROR(backend_.Record(in, *events_[kInBegun]));
-  ATTND_RETURN_IF_ERROR(CopyIn(in, device));
-  ATTND_RETURN_IF_ERROR(backend_.Record(in, *events_[kInDone]));
-
-  ATTND_RETURN_IF_ERROR(HandOver(kInDone, Lane::kCompute, kRunBegun));
-  ATTND_RETURN_IF_ERROR(kernels(parts));
-  ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCompute, *events_[kRunDone]));
-
-  ATTND_RETURN_IF_ERROR(HandOver(kRunDone, out, kOutBegun));
-  ATTND_RETURN_IF_ERROR(CopyOut(out, device));
-  return backend_.Record(out, *events_[kOutDone]);
+absl::Status BatchSlot::Launch(absl::Span<Job* const> jobs, QueueKernels kernels) {
+  layout_.emplace(jobs, device_.get());
+  for (const auto& [cargo, offset] : layout_->inputs) CopyBytes(cargo.from, host() + offset);
+  ATTND_RETURN_IF_ERROR(Record(kBegun));
+  ATTND_RETURN_IF_ERROR(CopyIn());
+  ATTND_RETURN_IF_ERROR(Record(kCopiedIn));
+  ATTND_RETURN_IF_ERROR(kernels(layout_->parts));
+  ATTND_RETURN_IF_ERROR(Record(kComputed));
+  ATTND_RETURN_IF_ERROR(CopyOut());
+  return Record(kCopiedOut);
 }
 
-absl::StatusOr<StageTimes> Slot::Wait() const {
-  ATTND_RETURN_IF_ERROR(events_[kOutDone]->Wait());
-  const auto seconds = [this](Mark from, Mark to) {
-    return events_[to]->SecondsSince(*events_[from]);
-  };
+absl::StatusOr<StageTimes> BatchSlot::Land() {
+  ATTND_RETURN_IF_ERROR(events_[kCopiedOut]->Wait());
+  for (const auto& [cargo, offset] : layout_->outputs) {
+    if (cargo.to != nullptr) std::copy_n(host() + offset, cargo.bytes, cargo.to);
+  }
+  const auto until = [this](Mark end) { return events_[end]->SecondsSince(*events_[end - 1]); };
   StageTimes times;
-  ATTND_ASSIGN_OR_RETURN(times.copy_in, seconds(kInBegun, kInDone));
-  ATTND_ASSIGN_OR_RETURN(times.kernel, seconds(one_lane_ ? kInDone : kRunBegun, kRunDone));
-  ATTND_ASSIGN_OR_RETURN(times.copy_out, seconds(one_lane_ ? kRunDone : kOutBegun, kOutDone));
+  ATTND_ASSIGN_OR_RETURN(times.copy_in, until(kCopiedIn));
+  ATTND_ASSIGN_OR_RETURN(times.kernel, until(kComputed));
+  ATTND_ASSIGN_OR_RETURN(times.copy_out, until(kCopiedOut));
   return times;
 }
 
-void Slot::Deliver(size_t job) const {
-  if (!through_pinned_) return;
-  for (const auto& [cargo, offset] : outputs_[job]) {
-    std::copy_n(pinned_.get() + offset, cargo.bytes, cargo.to);
+// The tensors from buffers come last, and fill the holes that the one copy of the rest has left.
+absl::Status BatchSlot::CopyIn() {
+  if (pinned_ != nullptr && std::ranges::any_of(layout_->inputs, IsInMessage)) {
+    ATTND_RETURN_IF_ERROR(
+        backend_.Copy(Lane::kCompute, device_.get(), pinned_.get(), layout_->inputs_end));
   }
-}
-
-StagedParts Slot::LayOut(absl::Span<Job* const> jobs, std::byte* device) {
-  inputs_.clear();
-  outputs_.assign(jobs.size(), {});
-  StagedParts parts;
-  parts.device_ = device;
-  int64_t end = 0;
-  const auto pack = [&](Route route) {
-    for (size_t part = 0; part < kParts; ++part) {
-      for (size_t job = 0; job < jobs.size(); ++job) {
-        const Cargo& cargo = jobs[job]->payload[part];
-        if (cargo.route != route || cargo.bytes == 0) continue;
-        if (!std::exchange(parts.present_[part], true)) parts.starts_[part] = end;
-        if (route == Route::kIn) inputs_.push_back({cargo, end});
-        if (route == Route::kOut) outputs_[job].push_back({cargo, end});
-        end += cargo.bytes;
-      }
-      end = RoundUp(end, kPageAlignment);
-    }
-    return end;
-  };
-  inputs_end_ = pack(Route::kIn);
-  outputs_end_ = pack(Route::kOut);
-  pack(Route::kDeviceOnly);
-  return parts;
-}
-
-absl::Status Slot::CopyIn(Lane lane, std::byte* device) {
-  for (const auto& [cargo, offset] : inputs_) {
-    if (through_pinned_) {
-      std::copy_n(cargo.from, cargo.bytes, pinned_.get() + offset);
-    } else {
-      ATTND_RETURN_IF_ERROR(backend_.Copy(lane, device + offset, cargo.from, cargo.bytes));
-    }
-  }
-  if (!through_pinned_ || inputs_end_ == 0) return absl::OkStatus();
-  return backend_.Copy(lane, device, pinned_.get(), inputs_end_);
-}
-
-absl::Status Slot::CopyOut(Lane lane, const std::byte* device) {
-  if (outputs_end_ == inputs_end_) return absl::OkStatus();
-  if (through_pinned_) {
-    return backend_.Copy(lane, pinned_.get() + inputs_end_, device + inputs_end_,
-                         outputs_end_ - inputs_end_);
-  }
-  for (const std::vector<Staged>& job : outputs_) {
-    for (const auto& [cargo, offset] : job) {
-      ATTND_RETURN_IF_ERROR(backend_.Copy(lane, cargo.to, device + offset, cargo.bytes));
-    }
+  for (const auto& [cargo, offset] : layout_->inputs) {
+    if (cargo.in_buffer == nullptr) continue;
+    ATTND_RETURN_IF_ERROR(
+        backend_.Copy(Lane::kCompute, device_.get() + offset, cargo.in_buffer, cargo.bytes));
   }
   return absl::OkStatus();
 }
 
-absl::Status Slot::HandOver(Mark done, Lane to, Mark begun) {
-  if (one_lane_) return absl::OkStatus();
-  ATTND_RETURN_IF_ERROR(backend_.Await(to, *events_[done]));
-  return backend_.Record(to, *events_[begun]);
+absl::Status BatchSlot::CopyOut() {
+  for (const auto& [cargo, offset] : layout_->outputs) {
+    if (cargo.in_buffer == nullptr) continue;
+    ATTND_RETURN_IF_ERROR(
+        backend_.Copy(Lane::kCompute, cargo.in_buffer, device_.get() + offset, cargo.bytes));
+  }
+  if (pinned_ == nullptr || std::ranges::none_of(layout_->outputs, IsInMessage)) {
+    return absl::OkStatus();
+  }
+  const int64_t first = layout_->inputs_end;
+  return backend_.Copy(Lane::kCompute, pinned_.get() + first, device_.get() + first,
+                       layout_->outputs_end - first);
+}
+
+absl::StatusOr<std::unique_ptr<SoloSlot>> SoloSlot::Create(Backend& backend, int64_t bytes) {
+  auto slot = absl::WrapUnique(new SoloSlot(backend));
+  ATTND_ASSIGN_OR_RETURN(slot->device_,
+                         backend.Allocate(MemoryKind::kDevice, bytes + kStagingPadding));
+  ATTND_ASSIGN_OR_RETURN(slot->begun_, backend.NewEvent());
+  ATTND_ASSIGN_OR_RETURN(slot->computed_, backend.NewEvent());
+  return slot;
+}
+
+absl::Status SoloSlot::Load(Job& job, Mover& mover) {
+  layout_.emplace(absl::Span<Job* const>({&job}), device_.get());
+  for (const auto& [cargo, offset] : layout_->inputs) {
+    std::byte* staged = device_.get() + offset;
+    ATTND_RETURN_IF_ERROR(cargo.in_buffer != nullptr
+                              ? mover.Copy(Lane::kCopyIn, staged, cargo.in_buffer, cargo.bytes)
+                              : mover.Upload(staged, cargo.from));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SoloSlot::Launch(absl::Span<Job* const> /*jobs*/, QueueKernels kernels) {
+  ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCompute, *begun_));
+  ATTND_RETURN_IF_ERROR(kernels(layout_->parts));
+  return backend_.Record(Lane::kCompute, *computed_);
+}
+
+absl::StatusOr<StageTimes> SoloSlot::Land() {
+  ATTND_RETURN_IF_ERROR(computed_->Wait());
+  ATTND_ASSIGN_OR_RETURN(const double seconds, computed_->SecondsSince(*begun_));
+  return StageTimes{.kernel = seconds};
+}
+
+absl::Status SoloSlot::Unload(Mover& mover) {
+  for (const auto& [cargo, offset] : layout_->outputs) {
+    const std::byte* staged = device_.get() + offset;
+    ATTND_RETURN_IF_ERROR(cargo.in_buffer != nullptr
+                              ? mover.Copy(Lane::kCopyOut, cargo.in_buffer, staged, cargo.bytes)
+                              : mover.Download(cargo.to, staged, cargo.bytes));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace attnd

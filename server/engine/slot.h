@@ -1,13 +1,7 @@
-// The staging memory and the events that carry one batch through the device.
+// The staging memory and the events that carry one launch through the device.
 //
-// The jobs' tensors are packed part by part, [all q | all k | ... | all out | ...], which is how a
-// launch wants them: first the parts that come in, then those that go out, then those that stay on
-// the device. On a GPU the same layout is kept in pinned memory, so that a batch takes one copy in
-// and one copy out. Without a GPU, or for a job that is too big for the slot, each tensor is copied
-// straight from and to its owner's memory.
-//
-// Thread safety: Launch, then Wait, then any number of concurrent calls of Deliver, each ordered
-// after the last by the caller. Only Launch needs to be on the thread that drives the backend.
+// Thread safety: a slot's methods are called in the order in which they are declared, each after
+// the last has returned. Only Launch needs the right to queue work on the compute lane.
 
 #ifndef ATTND_SERVER_ENGINE_SLOT_H_
 #define ATTND_SERVER_ENGINE_SLOT_H_
@@ -16,7 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <vector>
+#include <optional>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -25,77 +19,68 @@
 #include "common/host_tensor.h"
 #include "kernels/backend.h"
 #include "server/engine/job.h"
+#include "server/engine/layout.h"
+#include "server/engine/mover.h"
 
 namespace attnd {
-
-// Staging for tensors of `n` bytes in all takes `n + kStagingPadding`.
-inline constexpr int64_t kStagingPadding = kParts * kPageAlignment;
-
-// Where a batch's parts lie on the device. Each is aligned to kPageAlignment.
-class StagedParts {
- public:
-  // Never null, even for a part that is empty.
-  template <typename T = std::byte>
-  T* At(Part part) const {
-    return reinterpret_cast<T*>(device_ + starts_[static_cast<size_t>(part)]);
-  }
-  // Null for a part that is empty.
-  template <typename T = std::byte>
-  T* IfAny(Part part) const {
-    return present_[static_cast<size_t>(part)] ? At<T>(part) : nullptr;
-  }
-
- private:
-  friend class Slot;
-
-  std::byte* device_ = nullptr;
-  std::array<int64_t, kParts> starts_{};
-  std::array<bool, kParts> present_{};
-};
 
 using QueueKernels = absl::FunctionRef<absl::Status(const StagedParts&)>;
 
 class Slot {
  public:
-  static absl::StatusOr<std::unique_ptr<Slot>> Create(Backend& backend, int64_t bytes);
+  virtual ~Slot() = default;
 
-  // Queues the copies in, the kernels and the copies out. `oversize_area` is device memory to use
-  // in place of the slot's own, or null.
-  absl::Status Launch(absl::Span<Job* const> jobs, std::byte* oversize_area, QueueKernels kernels);
-  // Blocks until the device is done with the batch, and gives the times of its three stages.
-  absl::StatusOr<StageTimes> Wait() const;
-  // Completes the outputs of the batch's job at this index.
-  void Deliver(size_t job) const;
+  // Queues the jobs' work on the compute lane. They must last until Land has returned.
+  virtual absl::Status Launch(absl::Span<Job* const> jobs, QueueKernels kernels) = 0;
+  // Blocks until that is done, and gives the times of its stages.
+  virtual absl::StatusOr<StageTimes> Land() = 0;
+};
+
+// For a batch of short jobs, which has too little copying to hide and stays on the compute lane.
+// Its layout is kept in pinned memory too, so that it takes one copy in and one copy out. Land
+// delivers the results.
+class BatchSlot final : public Slot {
+ public:
+  static absl::StatusOr<std::unique_ptr<BatchSlot>> Create(Backend& backend, int64_t bytes);
+
+  absl::Status Launch(absl::Span<Job* const> jobs, QueueKernels kernels) override;
+  absl::StatusOr<StageTimes> Land() override;
 
  private:
-  // A tensor that is not empty, and where it lies in the staging memory.
-  struct Staged {
-    Cargo cargo;
-    int64_t offset = 0;
-  };
+  enum Mark : uint8_t { kBegun, kCopiedIn, kComputed, kCopiedOut, kMarks };
 
-  enum Mark : uint8_t { kInBegun, kInDone, kRunBegun, kRunDone, kOutBegun, kOutDone, kMarks };
+  explicit BatchSlot(Backend& backend) : backend_(backend) {}
 
-  explicit Slot(Backend& backend) : backend_(backend) {}
-
-  StagedParts LayOut(absl::Span<Job* const> jobs, std::byte* device);
-  absl::Status CopyIn(Lane lane, std::byte* device);
-  absl::Status CopyOut(Lane lane, const std::byte* device);
-  // Makes a lane take over from the one that has reached `done`.
-  absl::Status HandOver(Mark done, Lane to, Mark begun);
+  absl::Status Record(Mark mark) { return backend_.Record(Lane::kCompute, *events_[mark]); }
+  absl::Status CopyIn();
+  absl::Status CopyOut();
+  std::byte* host() const { return pinned_ != nullptr ? pinned_.get() : device_.get(); }
 
   Backend& backend_;
   Memory device_;
   Memory pinned_;  // Null without a GPU.
   std::array<std::unique_ptr<Event>, kMarks> events_;
+  std::optional<Layout> layout_;
+};
 
-  // The batch in hand.
-  std::vector<Staged> inputs_;
-  std::vector<std::vector<Staged>> outputs_;  // By job.
-  int64_t inputs_end_ = 0;
-  int64_t outputs_end_ = 0;
-  bool through_pinned_ = false;
-  bool one_lane_ = false;
+// For one long job, whose caller copies its tensors in and out while other jobs compute.
+class SoloSlot final : public Slot {
+ public:
+  static absl::StatusOr<std::unique_ptr<SoloSlot>> Create(Backend& backend, int64_t bytes);
+
+  absl::Status Load(Job& job, Mover& mover);
+  absl::Status Launch(absl::Span<Job* const> jobs, QueueKernels kernels) override;
+  absl::StatusOr<StageTimes> Land() override;
+  absl::Status Unload(Mover& mover);
+
+ private:
+  explicit SoloSlot(Backend& backend) : backend_(backend) {}
+
+  Backend& backend_;
+  Memory device_;
+  std::unique_ptr<Event> begun_;
+  std::unique_ptr<Event> computed_;
+  std::optional<Layout> layout_;
 };
 
 }  // namespace attnd

@@ -4,6 +4,7 @@
 #include <exception>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -21,15 +22,6 @@ namespace {
 
 using Buckets = prometheus::Histogram::BucketBoundaries;
 
-constexpr std::array<std::pair<const char*, double StageTimes::*>, 6> kStages = {{
-    {"receive", &StageTimes::receive},
-    {"queue", &StageTimes::queue},
-    {"copy_in", &StageTimes::copy_in},
-    {"kernel", &StageTimes::kernel},
-    {"copy_out", &StageTimes::copy_out},
-    {"total", &StageTimes::total},
-}};
-
 constexpr int kLastCode = static_cast<int>(absl::StatusCode::kUnauthenticated);
 
 class EngineState : public prometheus::Collectable {
@@ -43,6 +35,10 @@ class EngineState : public prometheus::Collectable {
       prometheus::BuildGauge().Name(name).Help(help).Register(now).Add(labels).Set(
           static_cast<double>(value));
     };
+    const auto counter = [&now](const char* name, const char* help, int64_t value) {
+      prometheus::BuildCounter().Name(name).Help(help).Register(now).Add({}).Increment(
+          static_cast<double>(value));
+    };
     const DeviceInfo& device = engine_.device();
     const StoreUsage usage = engine_.sessions().Usage();
     gauge("attnd_build_info", "Always 1; the labels describe the server.", 1,
@@ -54,12 +50,20 @@ class EngineState : public prometheus::Collectable {
     gauge("attnd_in_flight_bytes", "The tensors of the calls that wait or run.",
           engine_.bytes_in_flight());
     gauge("attnd_waiting_requests", "Requests that wait for the device.", engine_.waiting_calls());
-    prometheus::BuildCounter()
-        .Name("attnd_sessions_expired_total")
-        .Help("Sessions deleted for being idle.")
-        .Register(now)
-        .Add({})
-        .Increment(static_cast<double>(usage.expired_sessions));
+    counter("attnd_sessions_expired_total", "Sessions deleted for being idle.",
+            usage.expired_sessions);
+
+    const BufferUsage buffers = engine_.buffers().Usage();
+    gauge("attnd_buffers", "Buffers.", buffers.buffers);
+    for (const auto& [location, limit, used] :
+         {std::tuple("device", engine_.memory().device_buffer_bytes, buffers.device_bytes),
+          std::tuple("host", engine_.memory().host_buffer_bytes, buffers.host_bytes)}) {
+      gauge("attnd_buffer_limit_bytes", "The most that buffers may take.", limit,
+            {{"location", location}});
+      gauge("attnd_buffer_used_bytes", "What buffers take.", used, {{"location", location}});
+    }
+    counter("attnd_buffers_expired_total", "Buffers deleted for being idle.",
+            buffers.expired_buffers);
     return now.Collect();
   }
 

@@ -19,83 +19,68 @@ void ToProto(const LayerSpec& spec, v1::LayerSpec& proto) {
   std::visit([&proto](const auto& geometry) { wire::PutGeometry(geometry, proto); }, spec.geometry);
 }
 
-void ToProto(absl::Duration duration, google::protobuf::Duration& proto) {
-  proto.set_seconds(absl::IDivDuration(duration, absl::Seconds(1), &duration));
-  proto.set_nanos(static_cast<int32_t>(absl::ToInt64Nanoseconds(duration)));
+template <typename Tensors, size_t N>
+absl::Status ReadTensors(const std::array<TensorField<Tensors>, N>& fields,
+                         const google::protobuf::Message& message, const wire::Payloads& payloads,
+                         Tensors& tensors) {
+  for (const auto& [name, member] : fields) {
+    const auto* proto = wire::FieldNamed<v1::Tensor>(message, name);
+    if (proto == nullptr) continue;
+    ATTND_RETURN_IF_ERROR(CheckKnown(name, *proto));
+    if (proto->has_buffer()) ATTND_RETURN_IF_ERROR(CheckKnown(name, proto->buffer()));
+    ATTND_ASSIGN_OR_RETURN(tensors.*member, wire::ViewOf(name, *proto, payloads));
+  }
+  return absl::OkStatus();
 }
 
-// Reads a message's optional tensors, and keeps the first error.
-class TensorReader {
- public:
-  std::optional<TensorView> Read(const char* name, bool present, const v1::Tensor& proto) {
-    if (!present) return std::nullopt;
-    absl::StatusOr<TensorView> view = wire::ViewOf(name, proto);
-    status_.Update(CheckKnown(name, proto));
-    status_.Update(view.status());
-    if (!view.ok()) return std::nullopt;
-    return *std::move(view);
+template <typename Proto>
+absl::Status ReadDestinations(const Proto& proto, Destinations& into) {
+  if (!proto.has_into()) return absl::OkStatus();
+  ATTND_RETURN_IF_ERROR(CheckKnown("into", proto.into()));
+  for (const ResultField& field : kResultFields) {
+    const auto* range = wire::FieldNamed<v1::BufferRange>(proto.into(), field.name);
+    if (range == nullptr) continue;
+    ATTND_RETURN_IF_ERROR(CheckKnown("into", *range));
+    into.*field.destination = wire::FromProto(*range);
   }
-
-  template <typename Inputs, size_t N>
-  Inputs ReadAll(const std::array<TensorField<Inputs>, N>& fields,
-                 const google::protobuf::Message& message) {
-    Inputs inputs;
-    for (const auto& [name, member] : fields) {
-      const v1::Tensor* proto = wire::TensorNamed(message, name);
-      if (proto != nullptr) inputs.*member = Read(name, /*present=*/true, *proto);
-    }
-    return inputs;
-  }
-
-  const absl::Status& status() const { return status_; }
-
- private:
-  absl::Status status_;
-};
+  return absl::OkStatus();
+}
 
 // Fills in what the two stateless calls have in common.
 template <typename Proto, typename Request>
-absl::Status ReadCall(const Proto& proto, Request& request) {
+absl::Status ReadCall(const Proto& proto, const wire::Payloads& payloads, Request& request) {
   ATTND_RETURN_IF_ERROR(CheckKnown("The request", proto));
   ATTND_RETURN_IF_ERROR(CheckKnown("inputs", proto.inputs()));
   ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
-  TensorReader tensors;
-  request.inputs = tensors.ReadAll(kForwardFields, proto.inputs());
-  return tensors.status();
+  ATTND_RETURN_IF_ERROR(ReadTensors(kForwardFields, proto.inputs(), payloads, request.inputs));
+  return ReadDestinations(proto, request.into);
 }
 
 }  // namespace
 
-absl::StatusOr<ForwardRequest> FromProto(const v1::ForwardRequest& proto) {
+absl::StatusOr<ForwardRequest> FromProto(const v1::ForwardRequest& proto,
+                                         const wire::Payloads& payloads) {
   ForwardRequest request{.return_lse = proto.return_lse(), .return_state = proto.return_state()};
-  ATTND_RETURN_IF_ERROR(ReadCall(proto, request));
+  ATTND_RETURN_IF_ERROR(ReadCall(proto, payloads, request));
   return request;
 }
 
-absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto) {
-  TensorReader tensors;
-  BackwardRequest request{.backward = tensors.ReadAll(kBackwardFields, proto),
-                          .return_outputs = proto.return_outputs()};
-  ATTND_RETURN_IF_ERROR(ReadCall(proto, request));
-  ATTND_RETURN_IF_ERROR(tensors.status());
+absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto,
+                                          const wire::Payloads& payloads) {
+  BackwardRequest request{.return_outputs = proto.return_outputs()};
+  ATTND_RETURN_IF_ERROR(ReadCall(proto, payloads, request));
+  ATTND_RETURN_IF_ERROR(ReadTensors(kBackwardFields, proto, payloads, request.backward));
   return request;
 }
 
-absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto) {
+absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto,
+                                      const wire::Payloads& payloads) {
   ATTND_RETURN_IF_ERROR(CheckKnown("The step", proto));
-  TensorReader tensors;
   StepRequest request{.layer = proto.layer(),
-                      .q = tensors.Read("q", proto.has_q(), proto.q()),
-                      .k = tensors.Read("k", proto.has_k(), proto.k()),
-                      .v = tensors.Read("v", proto.has_v(), proto.v()),
-                      .g = tensors.Read("g", proto.has_g(), proto.g()),
-                      .beta = tensors.Read("beta", proto.has_beta(), proto.beta()),
-                      .initial_state = tensors.Read("initial_state", proto.has_initial_state(),
-                                                    proto.initial_state()),
-                      .sink_k = tensors.Read("sink_k", proto.has_sink_k(), proto.sink_k()),
                       .return_lse = proto.return_lse(),
                       .return_state = proto.return_state()};
-  ATTND_RETURN_IF_ERROR(tensors.status());
+  ATTND_RETURN_IF_ERROR(ReadTensors(kStepFields<StepRequest>, proto, payloads, request));
+  ATTND_RETURN_IF_ERROR(ReadDestinations(proto, request.into));
   if (proto.has_op()) {
     ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
   }
@@ -129,14 +114,22 @@ absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto) {
   return LayerSpec{op, Geometry{dtype, query_heads, kv_heads, proto.key_dim(), value_dim}};
 }
 
-absl::StatusOr<std::optional<absl::Duration>> TtlOf(const v1::CreateSessionRequest& proto) {
-  if (!proto.has_ttl()) return std::optional<absl::Duration>();
+absl::StatusOr<MemoryKind> FromProto(v1::Location location) {
+  if (!v1::Location_IsValid(location)) {
+    return Refuse("location is ", static_cast<int>(location),
+                  ", but must be LOCATION_DEVICE or LOCATION_HOST.");
+  }
+  return location == v1::LOCATION_HOST ? MemoryKind::kPinnedHost : MemoryKind::kDevice;
+}
+
+absl::StatusOr<std::optional<absl::Duration>> TtlOf(bool present,
+                                                    const google::protobuf::Duration& proto) {
+  if (!present) return std::optional<absl::Duration>();
   constexpr int64_t kLongestSeconds = 315'576'000'000;  // What google.protobuf.Duration allows.
-  const absl::Duration ttl =
-      absl::Seconds(proto.ttl().seconds()) + absl::Nanoseconds(proto.ttl().nanos());
+  const absl::Duration ttl = absl::Seconds(proto.seconds()) + absl::Nanoseconds(proto.nanos());
   if (ttl > absl::Seconds(kLongestSeconds)) {
-    return Refuse("ttl is ", proto.ttl().seconds(), " seconds, but must be at most ",
-                  kLongestSeconds, ".");
+    return Refuse("ttl is ", proto.seconds(), " seconds, but must be at most ", kLongestSeconds,
+                  ".");
   }
   return std::optional(ttl);
 }
@@ -154,8 +147,18 @@ v1::Session ToProto(const SessionInfo& session) {
   proto.set_layer_count(session.layer_count);
   proto.set_tokens(session.tokens);
   proto.set_pool_bytes(session.pool_bytes);
-  ToProto(session.ttl, *proto.mutable_ttl());
-  ToProto(session.idle, *proto.mutable_idle());
+  wire::PutDuration(session.ttl, *proto.mutable_ttl());
+  wire::PutDuration(session.idle, *proto.mutable_idle());
+  return proto;
+}
+
+v1::Buffer ToProto(const BufferState& buffer) {
+  v1::Buffer proto;
+  proto.set_id(buffer.id);
+  proto.set_size(buffer.size);
+  proto.set_location(buffer.kind == MemoryKind::kDevice ? v1::LOCATION_DEVICE : v1::LOCATION_HOST);
+  wire::PutDuration(buffer.ttl, *proto.mutable_ttl());
+  proto.set_reserved_bytes(buffer.reserved_bytes);
   return proto;
 }
 

@@ -1,5 +1,6 @@
-// Requests from their messages to the engine's types, and sessions back. These check only what the
-// engine's types cannot hold, such as an unknown enum value. Tensors point into the message.
+// Requests from their messages to the engine's types, and sessions and buffers back. These check
+// only what the engine's types cannot hold, such as an unknown enum value. Tensors share the
+// payloads.
 
 #ifndef ATTND_SERVER_RPC_CONVERT_H_
 #define ATTND_SERVER_RPC_CONVERT_H_
@@ -9,18 +10,25 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "attnd/v1/attention_service.pb.h"
+#include "proto/wire/codec.h"
 #include "server/engine/requests.h"
+#include "server/state/buffer_store.h"
 #include "server/state/session.h"
 
 namespace attnd::rpc {
 
-absl::StatusOr<ForwardRequest> FromProto(const v1::ForwardRequest& proto);
-absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto);
-absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto);
+absl::StatusOr<ForwardRequest> FromProto(const v1::ForwardRequest& proto,
+                                         const wire::Payloads& payloads);
+absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto,
+                                          const wire::Payloads& payloads);
+absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto, const wire::Payloads& payloads);
 absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto);
-absl::StatusOr<std::optional<absl::Duration>> TtlOf(const v1::CreateSessionRequest& proto);
+absl::StatusOr<MemoryKind> FromProto(v1::Location location);
+absl::StatusOr<std::optional<absl::Duration>> TtlOf(bool present,
+                                                    const google::protobuf::Duration& ttl);
 
 v1::Session ToProto(const SessionInfo& session);
+v1::Buffer ToProto(const BufferState& buffer);
 
 }  // namespace attnd::rpc
 

@@ -15,6 +15,7 @@
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/convert.h"
+#include "server/rpc/known_fields.h"
 #include "server/state/clock.h"
 
 namespace attnd::rpc {
@@ -24,18 +25,18 @@ constexpr int32_t kLargestPage = 1000;
 
 // Runs one of the engine's calls, and adds the time that decoding took to its own.
 template <typename Response, typename Proto, typename Method>
-absl::StatusOr<Response> Attend(const Proto& proto, Method method, const Call& call) {
-  ATTND_ASSIGN_OR_RETURN(const auto request, FromProto(proto));
+absl::StatusOr<Response> Attend(const Proto& proto, Method method, Call& call) {
+  ATTND_ASSIGN_OR_RETURN(auto request, FromProto(proto, call.request_payloads));
   const double decoding = absl::ToDoubleSeconds(SteadyNow() - call.received);
-  ATTND_ASSIGN_OR_RETURN(AttentionResult result, (call.engine.*method)(request));
+  ATTND_ASSIGN_OR_RETURN(AttentionResult result, (call.host.engine.*method)(std::move(request)));
   result.times.receive += decoding;
   result.times.total += decoding;
-  call.metrics.ObserveStages(result.times);
+  call.host.metrics.ObserveStages(result.times);
 
   Response response;
-  wire::PutTensors(kOutputFields, result, *response.mutable_outputs());
+  wire::PutTensors(kOutputFields, result, *response.mutable_outputs(), call.reply_payloads);
   if constexpr (std::is_same_v<Response, v1::BackwardResponse>) {
-    wire::PutTensors(kGradientFields, result, *response.mutable_gradients());
+    wire::PutTensors(kGradientFields, result, *response.mutable_gradients(), call.reply_payloads);
   }
   *response.mutable_times() = wire::ToProto(result.times);
   return response;
@@ -43,58 +44,59 @@ absl::StatusOr<Response> Attend(const Proto& proto, Method method, const Call& c
 
 }  // namespace
 
-absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, const Call& call) {
+absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, Call& call) {
   return Attend<v1::ForwardResponse>(request, &Engine::Forward, call);
 }
 
-absl::StatusOr<v1::BackwardResponse> Handle(const v1::BackwardRequest& request, const Call& call) {
+absl::StatusOr<v1::BackwardResponse> Handle(const v1::BackwardRequest& request, Call& call) {
   return Attend<v1::BackwardResponse>(request, &Engine::Backward, call);
 }
 
-absl::StatusOr<v1::StepResponse> Handle(const v1::StepRequest& request, const Call& call) {
+absl::StatusOr<v1::StepResponse> Handle(const v1::StepRequest& request, Call& call) {
   return Attend<v1::StepResponse>(request, &Engine::Step, call);
 }
 
-absl::StatusOr<v1::StreamStepsResponse> Handle(const v1::StreamStepsRequest& request,
-                                               const Call& call) {
+absl::StatusOr<v1::StreamStepsResponse> Handle(const v1::StreamStepsRequest& request, Call& call) {
   v1::StreamStepsResponse response;
   ATTND_ASSIGN_OR_RETURN(*response.mutable_step(), Handle(request.step(), call));
   return response;
 }
 
 absl::StatusOr<v1::CreateSessionResponse> Handle(const v1::CreateSessionRequest& request,
-                                                 const Call& call) {
+                                                 Call& call) {
   std::vector<LayerSpec> layers;
   for (const v1::LayerSpec& proto : request.layers()) {
     const absl::StatusOr<LayerSpec> spec = FromProto(proto);
     if (!spec.ok()) return Refuse("Layer ", layers.size(), ": ", spec.status().message());
     layers.push_back(*spec);
   }
-  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl, TtlOf(request));
-  ATTND_ASSIGN_OR_RETURN(const SessionInfo session, call.engine.sessions().Create(layers, ttl));
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
+                         TtlOf(request.has_ttl(), request.ttl()));
+  ATTND_ASSIGN_OR_RETURN(const SessionInfo session,
+                         call.host.engine.sessions().Create(layers, ttl));
   v1::CreateSessionResponse response;
   *response.mutable_session() = ToProto(session);
   return response;
 }
 
-absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& request,
-                                              const Call& call) {
+absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& request, Call& call) {
   ATTND_ASSIGN_OR_RETURN(const SessionInfo session,
-                         call.engine.sessions().Get(request.session_id()));
+                         call.host.engine.sessions().Get(request.session_id()));
   v1::GetSessionResponse response;
   *response.mutable_session() = ToProto(session);
   return response;
 }
 
 absl::StatusOr<v1::ListSessionsResponse> Handle(const v1::ListSessionsRequest& request,
-                                                const Call& call) {
+                                                Call& call) {
   if (request.page_size() < 0) {
     return Refuse("page_size is ", request.page_size(), ", but must not be negative.");
   }
   const int32_t size =
       request.page_size() == 0 ? kLargestPage : std::min(request.page_size(), kLargestPage);
   // One more than a page says whether there is another. Its token is the last id of this one.
-  std::vector<SessionInfo> sessions = call.engine.sessions().List(request.page_token(), size + 1);
+  std::vector<SessionInfo> sessions =
+      call.host.engine.sessions().List(request.page_token(), size + 1);
   v1::ListSessionsResponse response;
   if (std::ssize(sessions) > size) {
     sessions.pop_back();
@@ -105,36 +107,82 @@ absl::StatusOr<v1::ListSessionsResponse> Handle(const v1::ListSessionsRequest& r
 }
 
 absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest& request,
-                                                 const Call& call) {
+                                                 Call& call) {
   const std::vector<std::string> ids(request.session_ids().begin(), request.session_ids().end());
-  ATTND_RETURN_IF_ERROR(call.engine.sessions().Delete(ids));
+  ATTND_RETURN_IF_ERROR(call.host.engine.sessions().Delete(ids));
   return v1::DeleteSessionResponse();
 }
 
+absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& request,
+                                                Call& call) {
+  ATTND_ASSIGN_OR_RETURN(const MemoryKind kind, FromProto(request.location()));
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
+                         TtlOf(request.has_ttl(), request.ttl()));
+  ATTND_ASSIGN_OR_RETURN(const BufferLease buffer,
+                         call.host.engine.CreateBuffer(request.size(), kind, ttl));
+  v1::CreateBufferResponse response;
+  *response.mutable_buffer() = ToProto(buffer.get());
+  return response;
+}
+
+absl::StatusOr<v1::WriteBufferResponse> Handle(const v1::WriteBufferRequest& request, Call& call) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
+  ATTND_RETURN_IF_ERROR(call.host.engine.WriteBuffer({request.buffer_id(), request.offset()},
+                                                     call.request_payloads.Of(request.data())));
+  return v1::WriteBufferResponse();
+}
+
+absl::StatusOr<v1::ReadBufferResponse> Handle(const v1::ReadBufferRequest& request, Call& call) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
+  ATTND_ASSIGN_OR_RETURN(
+      absl::Cord bytes,
+      call.host.engine.ReadBuffer({request.buffer_id(), request.offset()}, request.size()));
+  v1::ReadBufferResponse response;
+  response.set_data(call.reply_payloads.Add(std::move(bytes)));
+  return response;
+}
+
+absl::StatusOr<v1::DeleteBufferResponse> Handle(const v1::DeleteBufferRequest& request,
+                                                Call& call) {
+  const std::vector<std::string> ids(request.buffer_ids().begin(), request.buffer_ids().end());
+  ATTND_RETURN_IF_ERROR(call.host.engine.buffers().Delete(ids));
+  return v1::DeleteBufferResponse();
+}
+
 absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest& /*request*/,
-                                                 const Call& call) {
-  SessionStore& sessions = call.engine.sessions();
+                                                 Call& call) {
+  Engine& engine = call.host.engine;
+  SessionStore& sessions = engine.sessions();
   const StoreUsage usage = sessions.Usage();
   v1::GetServerInfoResponse info;
   info.set_version(Version());
   info.set_replica(sessions.options().replica);
-  info.set_device(call.engine.device().device);
-  info.set_device_name(call.engine.device().name);
-  info.set_code_path(call.engine.device().code_path);
+  info.set_device(engine.device().device);
+  info.set_device_name(engine.device().name);
+  info.set_code_path(engine.device().code_path);
   info.set_pool_bytes(usage.pool_bytes);
   info.set_pool_free_bytes(usage.pool_free_bytes);
   info.set_sessions(usage.sessions);
+  const BufferUsage buffers = engine.buffers().Usage();
+  info.set_buffers(buffers.buffers);
+  info.set_device_buffer_bytes(buffers.device_bytes);
+  info.set_host_buffer_bytes(buffers.host_bytes);
+  info.set_gpu_uuid(engine.device().uuid);
+  if (call.host.local_socket) *info.mutable_local_socket() = *call.host.local_socket;
 
   v1::Limits& limits = *info.mutable_limits();
   limits.set_max_message_bytes(wire::kMaxMessageBytes);
-  limits.set_max_call_bytes(call.engine.memory().max_call_bytes);
-  limits.set_max_bytes_in_flight(call.engine.memory().max_bytes_in_flight);
+  limits.set_max_call_bytes(engine.memory().max_call_bytes);
+  limits.set_max_bytes_in_flight(engine.memory().max_bytes_in_flight);
   limits.set_max_tokens(kMaxTokens);
   limits.set_max_heads(kMaxHeads);
   limits.set_max_dim(kMaxDim);
   limits.set_max_recurrent_dim(kMaxScanDim);
   limits.set_max_layers(kMaxLayers);
   limits.set_max_sessions(sessions.options().max_sessions);
+  limits.set_max_buffers(engine.buffers().options().max_buffers);
+  limits.set_max_device_buffer_bytes(engine.memory().device_buffer_bytes);
+  limits.set_max_host_buffer_bytes(engine.memory().host_buffer_bytes);
   return info;
 }
 

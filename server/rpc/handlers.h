@@ -5,36 +5,48 @@
 #ifndef ATTND_SERVER_RPC_HANDLERS_H_
 #define ATTND_SERVER_RPC_HANDLERS_H_
 
+#include <optional>
+
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "attnd/v1/attention_service.pb.h"
+#include "proto/wire/codec.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 
 namespace attnd::rpc {
 
-// What a handler knows of a request besides its message.
-struct Call {
+// The parts of a server that answer requests.
+struct Host {
   Engine& engine;
   Metrics& metrics;
-  absl::Time received;  // When its last byte came, by SteadyNow.
+  std::optional<v1::LocalSocket> local_socket;
 };
 
-absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, const Call& call);
-absl::StatusOr<v1::BackwardResponse> Handle(const v1::BackwardRequest& request, const Call& call);
-absl::StatusOr<v1::StepResponse> Handle(const v1::StepRequest& request, const Call& call);
-absl::StatusOr<v1::StreamStepsResponse> Handle(const v1::StreamStepsRequest& request,
-                                               const Call& call);
+// What a handler has of a request besides its message.
+struct Call {
+  const Host& host;
+  absl::Time received;  // When its last byte came, by SteadyNow.
+  wire::Payloads request_payloads;
+  wire::Payloads reply_payloads;
+};
+
+absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, Call& call);
+absl::StatusOr<v1::BackwardResponse> Handle(const v1::BackwardRequest& request, Call& call);
+absl::StatusOr<v1::StepResponse> Handle(const v1::StepRequest& request, Call& call);
+absl::StatusOr<v1::StreamStepsResponse> Handle(const v1::StreamStepsRequest& request, Call& call);
 absl::StatusOr<v1::CreateSessionResponse> Handle(const v1::CreateSessionRequest& request,
-                                                 const Call& call);
-absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& request,
-                                              const Call& call);
-absl::StatusOr<v1::ListSessionsResponse> Handle(const v1::ListSessionsRequest& request,
-                                                const Call& call);
+                                                 Call& call);
+absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& request, Call& call);
+absl::StatusOr<v1::ListSessionsResponse> Handle(const v1::ListSessionsRequest& request, Call& call);
 absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest& request,
-                                                 const Call& call);
+                                                 Call& call);
+absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& request, Call& call);
+absl::StatusOr<v1::WriteBufferResponse> Handle(const v1::WriteBufferRequest& request, Call& call);
+absl::StatusOr<v1::ReadBufferResponse> Handle(const v1::ReadBufferRequest& request, Call& call);
+absl::StatusOr<v1::DeleteBufferResponse> Handle(const v1::DeleteBufferRequest& request, Call& call);
 absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest& request,
-                                                 const Call& call);
+                                                 Call& call);
 
 }  // namespace attnd::rpc
 

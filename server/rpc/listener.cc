@@ -13,7 +13,9 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
+#include "server/rpc/local_listener.h"
 #include "server/rpc/service.h"
 
 namespace attnd::rpc {
@@ -36,10 +38,8 @@ void SetTransport(grpc::ServerBuilder& builder) {
   builder.SetMaxSendMessageSize(wire::kMaxMessageBytes);
   // Two servers on one port would each get some of a client's connections, and lack its sessions.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, wire::kKeepaliveMs);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMs);
+  for (const auto& [name, value] : wire::ChannelSettings()) builder.AddChannelArgument(name, value);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              wire::kMinPingIntervalMs);
 }
@@ -59,13 +59,18 @@ Listener::Listener() = default;
 Listener::~Listener() = default;
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> addresses,
-                                                          int max_calls, Engine& engine,
-                                                          Metrics& metrics) {
+                                                          int max_calls, bool local_socket,
+                                                          Engine& engine, Metrics& metrics) {
   wire::KeepGrpcRunning();
   EnableHealthAndReflection();
   auto listener = absl::WrapUnique(new Listener());
   listener->addresses_ = std::move(addresses);
-  listener->service_ = MakeService(engine, metrics);
+  listener->host_ = std::make_unique<Host>(Host{engine, metrics});
+  if (local_socket) {
+    ATTND_ASSIGN_OR_RETURN(listener->local_,
+                           LocalListener::Start(listener->addresses_, max_calls, *listener->host_));
+  }
+  listener->service_ = MakeService(*listener->host_);
 
   grpc::ServerBuilder builder;
   SetTransport(builder);
@@ -86,7 +91,10 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> a
 void Listener::ReportNotServing() { server_->GetHealthCheckService()->Shutdown(); }
 
 void Listener::Shutdown(absl::Duration patience) {
+  const absl::Time deadline = SteadyNow() + patience;
+  if (local_ != nullptr) local_->StopAccepting();
   server_->Shutdown(std::chrono::system_clock::now() + absl::ToChronoMicroseconds(patience));
+  if (local_ != nullptr) local_->Drain(deadline - SteadyNow());
 }
 
 }  // namespace attnd::rpc

@@ -1,4 +1,4 @@
-// The gRPC server: AttentionService, health and reflection on some addresses.
+// The gRPC server: AttentionService, health and reflection on some addresses. And the local socket.
 //
 // Thread safety: any method may be called from any thread.
 
@@ -22,13 +22,17 @@ class Service;
 
 namespace attnd::rpc {
 
+struct Host;
+class LocalListener;
+
 class Listener {
  public:
-  // `max_calls` bounds the calls and streams that are open at once, since each has a thread. The
-  // engine and the metrics must outlive the listener.
+  // `max_calls` bounds the calls and streams that are open at once, since each has a thread, and
+  // again the connections to the local socket. The engine and the metrics must outlive the
+  // listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(std::vector<Address> addresses,
-                                                         int max_calls, Engine& engine,
-                                                         Metrics& metrics);
+                                                         int max_calls, bool local_socket,
+                                                         Engine& engine, Metrics& metrics);
   ~Listener();
 
   // With the ports that were picked.
@@ -43,6 +47,8 @@ class Listener {
   Listener();
 
   std::vector<Address> addresses_;
+  std::unique_ptr<Host> host_;
+  std::unique_ptr<LocalListener> local_;  // Or null.
   std::unique_ptr<grpc::Service> service_;
   std::unique_ptr<grpc::Server> server_;
 };

@@ -10,12 +10,11 @@
 #include "grpcpp/support/method_handler.h"
 #include "grpcpp/support/sync_stream.h"
 #include "kernels/status_macros.h"
-#include "proto/wire/codec.h"
+#include "proto/wire/slices.h"
 #include "proto/wire/status.h"
 #include "proto/wire/transport.h"
-#include "server/rpc/handlers.h"
-#include "server/state/clock.h"
-#include "server/state/session_id.h"
+#include "server/rpc/answer.h"
+#include "server/state/ids.h"
 
 namespace attnd::rpc {
 namespace {
@@ -27,7 +26,7 @@ using ByteStream = grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>;
 // It registers its methods just as a generated service does, but for bytes.
 class Service : public grpc::Service {
  public:
-  Service(Engine& engine, Metrics& metrics) : engine_(engine), metrics_(metrics) {
+  explicit Service(const Host& host) : host_(host) {
     AddUnary<v1::ForwardRequest>(wire::kForward);
     AddUnary<v1::BackwardRequest>(wire::kBackward);
     AddUnary<v1::CreateSessionRequest>(wire::kCreateSession);
@@ -35,6 +34,10 @@ class Service : public grpc::Service {
     AddUnary<v1::ListSessionsRequest>(wire::kListSessions);
     AddUnary<v1::DeleteSessionRequest>(wire::kDeleteSession);
     AddUnary<v1::StepRequest>(wire::kStep);
+    AddUnary<v1::CreateBufferRequest>(wire::kCreateBuffer);
+    AddUnary<v1::WriteBufferRequest>(wire::kWriteBuffer);
+    AddUnary<v1::ReadBufferRequest>(wire::kReadBuffer);
+    AddUnary<v1::DeleteBufferRequest>(wire::kDeleteBuffer);
     AddUnary<v1::GetServerInfoRequest>(wire::kGetServerInfo);
     AddStreamSteps();
   }
@@ -45,11 +48,10 @@ class Service : public grpc::Service {
     auto serve = [count = CounterFor(path)](Service* self, ServerContext* context,
                                             const ByteBuffer* request, ByteBuffer* reply) {
       count();
-      ByteBuffer bytes;
-      bytes.Swap(const_cast<ByteBuffer*>(request));  // So that decoding frees them.
-      absl::Status status = self->CheckReplica(*context);
-      if (status.ok()) status = self->Answer<Request>(bytes, *reply);
-      self->metrics_.CountError(status.code());
+      // The request is emptied, so that its memory is free before the reply is sent.
+      const absl::Status status =
+          self->Serve<Request>(*context, *const_cast<ByteBuffer*>(request), *reply);
+      self->host_.metrics.CountError(status.code());
       return wire::ToGrpc(status);
     };
     AddMethod(new grpc::internal::RpcServiceMethod(
@@ -60,9 +62,9 @@ class Service : public grpc::Service {
   void AddStreamSteps() {
     auto serve = [count = CounterFor(wire::kStreamSteps)](Service* self, ServerContext* context,
                                                           ByteStream* stream) {
-      absl::Status status = self->CheckReplica(*context);
-      self->metrics_.CountError(status.code());
-      if (status.ok()) status = self->StreamSteps(*stream, count);
+      const absl::Status status = self->CheckReplica(*context);
+      self->host_.metrics.CountError(status.code());
+      if (status.ok()) self->StreamSteps(*stream, count);
       return wire::ToGrpc(status);
     };
     AddMethod(new grpc::internal::RpcServiceMethod(
@@ -70,28 +72,20 @@ class Service : public grpc::Service {
         new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
   }
 
-  absl::Status StreamSteps(ByteStream& stream, const std::function<void()>& count) {
+  void StreamSteps(ByteStream& stream, const std::function<void()>& count) {
     for (ByteBuffer request; stream.Read(&request);) {
       count();
-      ByteBuffer reply;
-      if (const absl::Status error = Answer<v1::StreamStepsRequest>(request, reply); !error.ok()) {
-        metrics_.CountError(error.code());
-        v1::StreamStepsResponse refused;
-        *refused.mutable_refusal() = wire::ToRefusal(error);
-        ATTND_ASSIGN_OR_RETURN(reply, wire::Encode(refused));
-      }
+      const ByteBuffer reply = wire::ToSlices(AnswerStreamedStep(wire::TakeSlices(request), host_));
       if (!stream.Write(reply)) break;
     }
-    return absl::OkStatus();
   }
 
   template <typename Request>
-  absl::Status Answer(ByteBuffer& bytes, ByteBuffer& reply) {
-    const Call call{.engine = engine_, .metrics = metrics_, .received = SteadyNow()};
-    Request request;
-    ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request));
-    ATTND_ASSIGN_OR_RETURN(const auto response, Handle(request, call));
-    ATTND_ASSIGN_OR_RETURN(reply, wire::Encode(response));
+  absl::Status Serve(const ServerContext& context, ByteBuffer& request, ByteBuffer& reply) {
+    ATTND_RETURN_IF_ERROR(CheckReplica(context));
+    ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes,
+                           Answer<Request>(wire::TakeSlices(request), host_));
+    reply = wire::ToSlices(bytes);
     return absl::OkStatus();
   }
 
@@ -99,21 +93,20 @@ class Service : public grpc::Service {
     const auto wanted = context.client_metadata().find(wire::kReplicaMetadata);
     if (wanted == context.client_metadata().end()) return absl::OkStatus();
     return CheckRightReplica({wanted->second.data(), wanted->second.size()},
-                             engine_.sessions().options().replica);
+                             host_.engine.sessions().options().replica);
   }
 
   std::function<void()> CounterFor(const char* path) const {
-    return metrics_.RequestCounter(std::strrchr(path, '/') + 1);
+    return host_.metrics.RequestCounter(std::strrchr(path, '/') + 1);
   }
 
-  Engine& engine_;
-  Metrics& metrics_;
+  const Host& host_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(Engine& engine, Metrics& metrics) {
-  return std::make_unique<Service>(engine, metrics);
+std::unique_ptr<grpc::Service> MakeService(const Host& host) {
+  return std::make_unique<Service>(host);
 }
 
 }  // namespace attnd::rpc

@@ -10,13 +10,12 @@
 #include <memory>
 
 #include "grpcpp/impl/service_type.h"
-#include "server/engine/engine.h"
-#include "server/metrics/metrics.h"
+#include "server/rpc/handlers.h"
 
 namespace attnd::rpc {
 
-// The engine and the metrics must outlive the service.
-std::unique_ptr<grpc::Service> MakeService(Engine& engine, Metrics& metrics);
+// The host must outlive the service.
+std::unique_ptr<grpc::Service> MakeService(const Host& host);
 
 }  // namespace attnd::rpc
 

@@ -14,7 +14,7 @@
 #include "kernels/calls.h"
 #include "kernels/check.h"
 #include "kernels/status_macros.h"
-#include "server/state/session_id.h"
+#include "server/state/ids.h"
 
 namespace attnd {
 namespace {
@@ -63,40 +63,35 @@ SessionInfo Describe(const SessionState& session, absl::Time now) {
 }  // namespace
 
 SessionStore::SessionStore(int64_t pool_bytes, SessionOptions options, Clock clock)
-    : options_(std::move(options)), clock_(std::move(clock)), pool_(pool_bytes) {}
+    : options_(std::move(options)),
+      clock_(std::move(clock)),
+      pool_(pool_bytes),
+      sessions_(kSessionIds, options_.replica) {}
 
 absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> layers,
                                                  std::optional<absl::Duration> ttl) {
   ATTND_RETURN_IF_ERROR(CheckLayers(layers));
   const auto session = std::make_shared<SessionState>();
-  session->ttl = ttl.value_or(options_.default_ttl);
-  if (session->ttl <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("ttl is ", absl::FormatDuration(session->ttl),
-                     ", and must be positive. Leave it out for the server's default."));
-  }
-  ATTND_ASSIGN_OR_RETURN(session->id, NewSessionId(options_.replica));
+  ATTND_RETURN_IF_ERROR(session->Name(options_.replica, ttl.value_or(options_.default_ttl)));
   session->layers = std::vector<Layer>(layers.begin(), layers.end());
 
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  if (std::ssize(sessions_) >= options_.max_sessions) {
+  if (sessions_.size() >= options_.max_sessions) {
     return WithErrorInfo(absl::ResourceExhaustedError(absl::StrFormat(
                              "The server has %d sessions, which is its limit. Delete some, or "
                              "raise --max-sessions.",
                              sessions_.size())),
                          {.reason = "TOO_MANY_SESSIONS"});
   }
-  session->set_last_used(now);
-  sessions_.emplace(session->id, session);
-  ScheduleExpiryCheck(session, now + session->ttl);
+  sessions_.Add(session, now);
   return Describe(*session, now);
 }
 
 absl::StatusOr<SessionInfo> SessionStore::Get(const std::string& id) {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, Find({&id, 1}));
+  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find({&id, 1}));
   return Describe(*found.front(), now);
 }
 
@@ -104,8 +99,8 @@ std::vector<SessionInfo> SessionStore::List(const std::string& after, int64_t li
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   std::vector<SessionInfo> page;
-  for (auto next = sessions_.upper_bound(after);
-       next != sessions_.end() && std::ssize(page) < limit; ++next) {
+  for (auto next = sessions_.by_id().upper_bound(after);
+       next != sessions_.by_id().end() && std::ssize(page) < limit; ++next) {
     page.push_back(Summarize(*next->second, now));
   }
   return page;
@@ -114,8 +109,11 @@ std::vector<SessionInfo> SessionStore::List(const std::string& after, int64_t li
 absl::Status SessionStore::Delete(absl::Span<const std::string> ids) {
   const absl::MutexLock lock(&mutex_);
   Expire();
-  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, Find(ids));
-  for (const SessionPtr& session : found) Remove(session);
+  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
+  for (const SessionPtr& session : found) {
+    sessions_.Remove(session);
+    ReleasePages(*session);
+  }
   return absl::OkStatus();
 }
 
@@ -124,14 +122,14 @@ StoreUsage SessionStore::Usage() {
   Expire();
   return {.pool_bytes = pool_.bytes(),
           .pool_free_bytes = pool_.free_bytes(),
-          .sessions = std::ssize(sessions_),
-          .expired_sessions = expired_sessions_};
+          .sessions = sessions_.size(),
+          .expired_sessions = sessions_.expired()};
 }
 
 absl::StatusOr<LeasedLayers> SessionStore::Lease(absl::Span<const std::string> ids, int32_t layer) {
   const absl::MutexLock lock(&mutex_);
   Expire();
-  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, Find(ids));
+  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
   LeasedLayers leased{.index = layer};
   for (const SessionPtr& session : found) {
     if (layer < 0 || layer >= std::ssize(session->layers)) {
@@ -162,48 +160,15 @@ std::vector<absl::StatusOr<PlacedStep>> SessionStore::Place(
   return placed;
 }
 
-absl::StatusOr<std::vector<SessionStore::SessionPtr>> SessionStore::Find(
-    absl::Span<const std::string> ids) {
-  std::vector<SessionPtr> found;
-  std::set<const SessionState*> seen;
-  for (const std::string& id : ids) {
-    const auto entry = sessions_.find(id);
-    if (entry == sessions_.end()) return NoSuchSession(id, options_.replica);
-    if (!seen.insert(entry->second.get()).second) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("Session ", id, " is named twice. A request names each session once."));
-    }
-    found.push_back(entry->second);
-  }
-  return found;
-}
-
 absl::Time SessionStore::Expire() {
   const absl::Time now = clock_();
-  while (!expiry_checks_.empty() && expiry_checks_.begin()->first <= now) {
-    const SessionPtr session = expiry_checks_.begin()->second;
-    const absl::Time expiry = (session->leases > 0 ? now : session->last_used()) + session->ttl;
-    if (expiry > now) {
-      ScheduleExpiryCheck(session, expiry);
-    } else {
-      Remove(session);
-      ++expired_sessions_;
-    }
-  }
+  for (const SessionPtr& session : sessions_.TakeExpired(now)) ReleasePages(*session);
   return now;
 }
 
-void SessionStore::ScheduleExpiryCheck(const SessionPtr& session, absl::Time when) {
-  expiry_checks_.erase({session->next_expiry_check, session});
-  session->next_expiry_check = when;
-  expiry_checks_.emplace(when, session);
-}
-
-void SessionStore::Remove(const SessionPtr& session) {
-  for (Layer& layer : session->layers) layer.Clear(pool_);
-  session->deleted = true;
-  expiry_checks_.erase({session->next_expiry_check, session});
-  sessions_.erase(session->id);
+void SessionStore::ReleasePages(SessionState& session) {
+  for (Layer& layer : session.layers) layer.Clear(pool_);
+  session.deleted = true;
 }
 
 }  // namespace attnd

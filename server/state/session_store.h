@@ -13,12 +13,9 @@
 #define ATTND_SERVER_STATE_SESSION_STORE_H_
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -76,24 +73,16 @@ class SessionStore {
  private:
   using SessionPtr = std::shared_ptr<SessionState>;
 
-  absl::StatusOr<std::vector<SessionPtr>> Find(absl::Span<const std::string> ids)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Deletes the sessions whose time is up, and returns the time.
   absl::Time Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void ScheduleExpiryCheck(const SessionPtr& session, absl::Time when)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Remove(const SessionPtr& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReleasePages(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const SessionOptions options_;
   const Clock clock_;
 
   absl::Mutex mutex_;
   PagePool pool_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, SessionPtr> sessions_ ABSL_GUARDED_BY(mutex_);
-  // Each session, at a time no later than its expiry. Steps don't move it: a check that comes too
-  // early schedules another.
-  std::set<std::pair<absl::Time, SessionPtr>> expiry_checks_ ABSL_GUARDED_BY(mutex_);
-  int64_t expired_sessions_ ABSL_GUARDED_BY(mutex_) = 0;
+  ExpiringTable<SessionState> sessions_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace attnd

@@ -32,7 +32,7 @@ absl::StatusOr<std::vector<Change>> PlanChanges(const CheckedStep& step) {
   std::vector<Change> changes;
   changes.reserve(step.parts.size());
   for (size_t i = 0; i < step.parts.size(); ++i) {
-    SessionState& session = step.layers.leases[i].session();
+    SessionState& session = step.layers.leases[i].get();
     if (session.deleted) {
       return WithErrorInfo(absl::NotFoundError(absl::StrCat(
                                "Session ", session.id, " was deleted while this step waited.")),

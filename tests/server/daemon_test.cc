@@ -80,15 +80,20 @@ TEST(DaemonTest, AnnouncesItsRealAddressesAndObeysFlagsOverVariables) {
 
 TEST(DaemonTest, SigtermEndsItWithAnIdleStreamOpen) {
   Process attnd("attnd", {}, Small());
-  ASSERT_OK_AND_ASSIGN(const Client client,
-                       Client::Connect(ReadAfter(attnd, "attnd: listening on ")));
+  const std::string address = ReadAfter(attnd, "attnd: listening on ");
   ASSERT_EQ(attnd.ReadLine(), "attnd: ready");
-  ASSERT_OK_AND_ASSIGN(Session session, client.CreateSession({DenseLayer()}));
-  ASSERT_OK(session.Append(0, InputsOf(OneToken())));
+  std::vector<Session> sessions;
+  for (const Path path : {Path::kInline, Path::kLocalSocket}) {
+    ASSERT_OK_AND_ASSIGN(const Client client, Client::Connect(address, {.fastest = path}));
+    sessions.push_back(client.CreateSession({DenseLayer()}).value());
+    ASSERT_EQ(sessions.back().Append(0, InputsOf(OneToken())).value().path, path);
+  }
 
   attnd.Signal(SIGTERM);
   EXPECT_EQ(attnd.Finish().status, 0);
-  EXPECT_ERROR(session.Append(0, InputsOf(OneToken())), kUnavailable, "");
+  for (Session& session : sessions) {
+    EXPECT_ERROR(session.Append(0, InputsOf(OneToken())), kUnavailable, "");
+  }
 }
 
 TEST(DaemonTest, BadFlagsAreNamedAndNothingStarts) {
@@ -99,6 +104,7 @@ TEST(DaemonTest, BadFlagsAreNamedAndNothingStarts) {
       {"--listen=8471", "\"8471\" is not an address"},
       {"--metrics=none", "HOST:PORT or off"},
       {"--replica=a.b", "replica name \"a.b\""},
+      {"--local-socket=no", "on or off"},
       {"--device=tpu", "tpu"},
       {"--max-sessions=0", "--max-sessions"},
       {"--nonsense", "--nonsense"}};

@@ -105,13 +105,12 @@ TEST_F(ServerTest, HealthAndReflectionKnowTheService) {
   EXPECT_EQ(Health(*raw_), "SERVING");
   EXPECT_EQ(Health(*raw_, wire::kServiceName), "SERVING");
 
-  MessageStream reflection(*raw_, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
-                           {});
+  MessageStream reflection(*raw_, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo");
   const auto ask = [&](int field, const std::string& value) {
     google::protobuf::Empty request;
     google::protobuf::Empty response;
     request.GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(field, value);
-    EXPECT_OK(reflection.Exchange(request, response));
+    EXPECT_OK(Exchange(reflection, request, response));
     return response.SerializeAsString();
   };
   constexpr int kFileContainingSymbol = 4;
@@ -125,7 +124,7 @@ TEST_F(ServerTest, MetricsCountStagesBatchesPagesAndErrors) {
   StartLazy();
   gpu_->Hold();
   std::vector<std::future<absl::Status>> steps;
-  for (int i = 0; i < kSlots + 4; ++i) {
+  for (int i = 0; i < kBatchSlots + 5; ++i) {
     steps.push_back(StepLater(Random(1)));
     WaitUntil([&] {
       return std::ssize(gpu_->counts().launches) + server_->engine().waiting_calls() == i + 1;
@@ -136,6 +135,7 @@ TEST_F(ServerTest, MetricsCountStagesBatchesPagesAndErrors) {
   ASSERT_OK_AND_ASSIGN(Session session, client_->CreateSession({layer_}));
   EXPECT_ERROR(session.Append(0, {}), kInvalidArgument, "no q");
   EXPECT_ERROR(client_->GetSession("test.0"), kNotFound, "test.0");
+  ASSERT_OK_AND_ASSIGN(const Buffer buffer, client_->CreateBuffer(1));
 
   const std::string page = Scrape(server_->metrics_address()->port);
   for (const char* stage : {"receive", "queue", "copy_in", "kernel", "copy_out", "total"}) {
@@ -143,11 +143,13 @@ TEST_F(ServerTest, MetricsCountStagesBatchesPagesAndErrors) {
                  absl::StrCat("attnd_stage_seconds_count{stage=\"", stage, "\"} 7\n"));
   }
   for (const char* line :
-       {R"(attnd_stage_seconds_sum{stage="kernel"} 70)", "attnd_batch_size_count 4",
+       {R"(attnd_stage_seconds_sum{stage="kernel"} 70)", "attnd_batch_size_count 3",
         "attnd_batch_size_sum 7", "attnd_sessions 8", "attnd_pool_used_bytes 71680",
         R"(attnd_errors_total{code="INVALID_ARGUMENT"} 1)",
         R"(attnd_errors_total{code="NOT_FOUND"} 1)", R"(attnd_errors_total{code="INTERNAL"} 0)",
-        R"(attnd_requests_total{method="Step"} 7)", "attnd_in_flight_bytes 0"}) {
+        R"(attnd_requests_total{method="Step"} 7)", "attnd_in_flight_bytes 0", "attnd_buffers 1",
+        R"(attnd_buffer_used_bytes{location="device"} 65536)",
+        R"(attnd_requests_total{method="LocalStep"} 1)"}) {
     EXPECT_PRED2(Contains, page, absl::StrCat("\n", line, "\n"));
   }
 }
@@ -180,7 +182,8 @@ TEST_F(ServerTest, StreamsBeyondTheLimitAreRefused) {
     open += status.ok();
     EXPECT_TRUE(status.ok() || absl::IsResourceExhausted(status)) << status;
   }
-  EXPECT_EQ(open, options_.max_calls);
+  // As many on the local socket, and then as many on gRPC.
+  EXPECT_EQ(open, 2 * options_.max_calls);
   EXPECT_OK(sessions.front().Append(0, InputsOf(token)));
   EXPECT_EQ(Health(*raw_), "SERVING");
 }

@@ -15,7 +15,7 @@ class LazyGpu::LazyEvent : public Event {
  public:
   explicit LazyEvent(LazyGpu& gpu) : gpu_(gpu) {}
 
-  absl::StatusOr<bool> Reached() const override {
+  bool Reached() const {
     const absl::MutexLock lock(&gpu_.mutex_);
     return gpu_.queue(lane).done >= point;
   }
@@ -25,7 +25,7 @@ class LazyGpu::LazyEvent : public Event {
   }
   absl::StatusOr<double> SecondsSince(const Event& earlier) const override {
     const auto& other = static_cast<const LazyEvent&>(earlier);
-    if (!*Reached() || !*other.Reached() || other.lane != lane) {
+    if (!Reached() || !other.Reached() || other.lane != lane) {
       return absl::InternalError("Timed events that were not both reached on one lane.");
     }
     return seconds - other.seconds;
@@ -70,6 +70,16 @@ absl::StatusOr<Memory> LazyGpu::Allocate(MemoryKind kind, int64_t bytes) {
   return memory;
 }
 
+absl::StatusOr<SharedMemory> LazyGpu::AllocateShared(MemoryKind kind, int64_t bytes) {
+  ATTND_ASSIGN_OR_RETURN(SharedMemory shared, cpu_->AllocateShared(kind, bytes));
+  const absl::MutexLock lock(&mutex_);
+  // Freed buffers may have lain here.
+  std::byte* start = shared.memory.get();
+  allocations_.erase(allocations_.lower_bound(start), allocations_.lower_bound(start + bytes));
+  allocations_[start] = bytes;
+  return shared;
+}
+
 absl::StatusOr<std::unique_ptr<Event>> LazyGpu::NewEvent() {
   const absl::MutexLock lock(&mutex_);
   ++counts_.allocations;
@@ -83,13 +93,6 @@ absl::Status LazyGpu::Record(Lane lane, Event& event) {
   lazy.lane = lane;
   lazy.point = queue(lane).end();
   lazy.seconds = queue(lane).seconds;
-  return absl::OkStatus();
-}
-
-absl::Status LazyGpu::Await(Lane lane, const Event& event) {
-  const absl::MutexLock lock(&mutex_);
-  const auto& lazy = static_cast<const LazyEvent&>(event);
-  queue(lane).work.emplace_back([this, on = lazy.lane, point = lazy.point] { RunTo(on, point); });
   return absl::OkStatus();
 }
 
@@ -181,7 +184,7 @@ absl::Status LazyGpu::Launch(int64_t sequences, std::function<absl::Status()> ke
 }
 
 absl::Status LazyGpu::WaitFor(Lane lane, int64_t point) {
-  mutex_.Await(absl::Condition(&running_));
+  if (lane == Lane::kCompute) mutex_.Await(absl::Condition(&running_));
   if (wait_status_.ok()) RunTo(lane, point);
   return wait_status_;
 }

@@ -1,6 +1,6 @@
 // A stand-in for a GPU, which computes on the CPU as late as the Backend contract allows.
 //
-// A lane runs only when an event is waited for, and only as far as that event. So a missing Await,
+// A lane runs only when an event is waited for, and only as far as that event. So a missing wait,
 // or staging memory that is reused too soon, gives a wrong result every time and not once in a
 // while. A test can also hold the device busy, or break it.
 //
@@ -31,6 +31,8 @@ class LazyGpu : public Backend {
   static constexpr double kCopySeconds = 1;
   static constexpr double kKernelSeconds = 10;
 
+  static constexpr int64_t kPageBytes = 1 << 16;
+
   struct Counts {
     int allocations = 0;
     std::array<int, 3> copies{};    // By lane.
@@ -39,7 +41,7 @@ class LazyGpu : public Backend {
 
   LazyGpu();
 
-  // Between these two, whoever waits for the device blocks.
+  // Between these two, whoever waits for the compute lane blocks.
   void Hold();
   void Resume();
   // From now on every wait fails, or every wait and every launch.
@@ -53,9 +55,9 @@ class LazyGpu : public Backend {
   const DeviceInfo& info() const override { return info_; }
   absl::StatusOr<int64_t> FreeBytes() const override { return cpu_->FreeBytes(); }
   absl::StatusOr<Memory> Allocate(MemoryKind kind, int64_t bytes) override;
+  absl::StatusOr<SharedMemory> AllocateShared(MemoryKind kind, int64_t bytes) override;
   absl::StatusOr<std::unique_ptr<Event>> NewEvent() override;
   absl::Status Record(Lane lane, Event& event) override;
-  absl::Status Await(Lane lane, const Event& event) override;
   absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) override;
   absl::Status Fill(Lane lane, std::byte* to, uint8_t value, int64_t bytes) override;
   absl::Status Admit(const ForwardCall& call) const override { return cpu_->Admit(call); }
@@ -92,7 +94,8 @@ class LazyGpu : public Backend {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::unique_ptr<Backend> cpu_;
-  const DeviceInfo info_ = {"cuda:0", "a lazy stand-in", "plain", true};
+  const DeviceInfo info_ = {"cuda:0", "a lazy stand-in",    "plain",
+                            true,     std::string(32, '0'), kPageBytes};
   std::atomic<int32_t> longest_ = kMaxTokens;
   std::atomic<int64_t> more_workspace_ = 0;
 

@@ -37,11 +37,13 @@ class Poisoned : public Backend {
     return memory;
   }
 
+  absl::StatusOr<SharedMemory> AllocateShared(MemoryKind kind, int64_t bytes) override {
+    return real_->AllocateShared(kind, bytes);
+  }
   const DeviceInfo& info() const override { return real_->info(); }
   absl::StatusOr<int64_t> FreeBytes() const override { return real_->FreeBytes(); }
   absl::StatusOr<std::unique_ptr<Event>> NewEvent() override { return real_->NewEvent(); }
   absl::Status Record(Lane lane, Event& event) override { return real_->Record(lane, event); }
-  absl::Status Await(Lane lane, const Event& event) override { return real_->Await(lane, event); }
   absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) override {
     return real_->Copy(lane, to, from, bytes);
   }
@@ -98,6 +100,13 @@ v1::StepRequest StepOf(const std::string& id, int64_t position, const Tokens& to
   return step;
 }
 
+absl::Status Exchange(MessageStream& stream, const google::protobuf::Message& request,
+                      google::protobuf::Message& response) {
+  ATTND_ASSIGN_OR_RETURN(const absl::Cord reply,
+                         stream.Exchange(absl::Cord(request.SerializeAsString())));
+  return wire::Decode(reply, response);
+}
+
 // The health protocol's two messages have the wire format of these two.
 std::string Health(const Connection& connection, const std::string& service) {
   google::protobuf::StringValue request;
@@ -141,7 +150,7 @@ void ServiceFixture::Start(std::unique_ptr<Backend> backend) {
   server_ = nullptr;
   ASSERT_OK_AND_ASSIGN(server_,
                        Server::Start(std::make_unique<Poisoned>(std::move(backend)), options_));
-  ASSERT_OK_AND_ASSIGN(Client client, Client::Connect(address()));
+  ASSERT_OK_AND_ASSIGN(Client client, Client::Connect(address(), client_options_));
   client_ = std::make_unique<Client>(std::move(client));
   raw_ = std::make_unique<Connection>(address());
 }

@@ -46,6 +46,12 @@ HostTensor RandomTensor(DType dtype, const Shape& shape, std::mt19937& random, f
   return tensor;
 }
 
+HostTensor IntTensor(const std::vector<int32_t>& values) {
+  return {DType::kInt32,
+          {std::ssize(values)},
+          {reinterpret_cast<const char*>(values.data()), 4 * values.size()}};
+}
+
 HostTensor SliceTokens(const HostTensor& tensor, int64_t first, int64_t tokens) {
   const int64_t bytes = TokenBytes(tensor);
   HostTensor slice{tensor.dtype, tensor.shape, tensor.bytes.substr(first * bytes, tokens * bytes)};

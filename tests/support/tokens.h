@@ -26,6 +26,7 @@ inline constexpr ScanGeometry kTunedScan = {
 
 HostTensor RandomTensor(DType dtype, const Shape& shape, std::mt19937& random, float least = -2,
                         float most = 2);
+HostTensor IntTensor(const std::vector<int32_t>& values);
 std::vector<float> Floats(const HostTensor& tensor);
 
 inline std::optional<TensorView> ViewOf(const std::optional<HostTensor>& tensor) {

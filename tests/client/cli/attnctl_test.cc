@@ -8,9 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "client/cli/bench_report.h"
 #include "client/cli/file.h"
 #include "client/cli/safetensors.h"
 #include "gtest/gtest.h"
+#include "nlohmann/json.hpp"
 #include "tests/support/lazy_gpu.h"
 #include "tests/support/process.h"
 #include "tests/support/service.h"
@@ -211,6 +213,49 @@ TEST_F(AttnctlTest, ALocalAddressSkipsTheProxy) {
                                    "no_grpc_proxy=none.invalid", "no_proxy=none.invalid"})
                               .Finish();
   EXPECT_EQ(outcome.status, 0) << outcome.err;
+}
+
+TEST_F(AttnctlTest, BenchTimesEachLoadOnThePathAskedForAndLeavesNothing) {
+  const std::vector<std::pair<Arguments, std::string>> cases = {
+      {{"decode", "--cached", "70"}, "local_socket"},
+      {{"prefill", "--tokens", "5", "--path", "inline"}, "inline"},
+      {{"video", "--tokens", "8", "--cached", "20", "--tensors", "host"}, "shared_memory"}};
+  for (const auto& [more, path] : cases) {
+    Arguments arguments = {"bench", "--json", "--concurrency", "3", "--heads",   "2",
+                           "--dim", "8",      "--warmup",      "0", "--seconds", "0.05"};
+    arguments.insert(arguments.end(), more.begin(), more.end());
+    const Outcome outcome = Attnctl(arguments);
+    ASSERT_EQ(outcome.status, 0) << outcome.err;
+    const nlohmann::json report = nlohmann::json::parse(outcome.out);
+    EXPECT_EQ(report["path"], path);
+    EXPECT_GE(report["steps"], 3);
+    EXPECT_EQ(report["milliseconds"]["kernel"]["p99"], 1e3 * LazyGpu::kKernelSeconds);
+    const v1::GetServerInfoResponse info = client_->GetServerInfo().value();
+    EXPECT_EQ(info.sessions() + info.buffers(), 0);
+  }
+  EXPECT_PRED2(Contains, Attnctl({"bench", "train"}).err, "decode, prefill or video");
+  EXPECT_PRED2(Contains, Attnctl({"bench", "decode", "--path", "x"}).err, "is not a path");
+  EXPECT_PRED2(Contains, Attnctl({"bench", "decode", "--concurrency", "3"}).err,
+               "The pool is full");
+}
+
+TEST(BenchReportTest, GivesTheRateAndTheRanks) {
+  cli::BenchResult result{.options = {.load = "decode",
+                                      .op = "{}",
+                                      .cached = 9,
+                                      .tokens = 2,
+                                      .heads = 4,
+                                      .kv_heads = 1,
+                                      .dim = 8},
+                          .step_bytes = 5'000'000,
+                          .seconds = 2};
+  for (int step = 200; step > 0; --step) result.steps.push_back({step * 1e-3, {.kernel = 1e-3}});
+  const std::string table = cli::ReportBench(result, cli::Format::kText);
+  for (const char* line :
+       {"100.0 steps/s, 200 tokens/s, 0.50 GB/s\n", "round trip        100.500  100.000  198.000\n",
+        "server: kernel    1.000    1.000    1.000\n"}) {
+    EXPECT_PRED2(Contains, table, line);
+  }
 }
 
 }  // namespace

@@ -30,7 +30,6 @@ using Launches = std::vector<int64_t>;
 const Operator kCausal = {.kind = Dense{.causal = true, .window = {8}}};
 
 // kSmall moves 480 bytes a token.
-constexpr int64_t kThreeLaneTokens = 1000;
 constexpr int64_t kLongTokens = 9000;
 constexpr int64_t kOversizeTokens = 14'000;
 
@@ -88,7 +87,7 @@ class EngineTest : public testing::Test {
 
   void OccupyEverySlot() {
     gpu_->Hold();
-    for (int i = 0; i < kSlots; ++i) blockers_.push_back(Launch(Create(), Random(1)));
+    for (int i = 0; i < kBatchSlots; ++i) blockers_.push_back(Launch(Create(), Random(1)));
   }
 
   // Whether the result has the bits that these tokens get alone, on the CPU, in a new session.
@@ -126,8 +125,8 @@ TEST_F(EngineTest, WhatQueuedWhileTheDeviceWasBusyIsOneLaunchWithOneCopyEachWay)
 
   for (size_t i = 0; i < tokens.size(); ++i) EXPECT_TRUE(IsAsAlone(pending[i].get(), tokens[i]));
   const LazyGpu::Counts counts = gpu_->counts();
-  EXPECT_EQ(counts.launches, (Launches{1, 1, 1, 3}));
-  EXPECT_EQ(counts.copies, (std::array{0, 2 * 4, 0}));
+  EXPECT_EQ(counts.launches, (Launches{1, 1, 3}));
+  EXPECT_EQ(counts.copies, (std::array{0, 2 * 3, 0}));
   EXPECT_EQ(counts.allocations, allocations);
 }
 
@@ -235,31 +234,82 @@ TEST_F(EngineTest, QueuedStepsOfOneSessionRunInOrder) {
     pending.push_back(Queue(id, Random(1), position));
   gpu_->Resume();
   for (Pending& step : pending) EXPECT_OK(step.get());
-  EXPECT_EQ(gpu_->counts().launches, Launches(kSlots + 5, 1));
+  EXPECT_EQ(gpu_->counts().launches, Launches(kBatchSlots + 5, 1));
 }
 
-TEST_F(EngineTest, LargeBatchesOverlapOnThreeLanesAndAreTimedByEvents) {
+TEST_F(EngineTest, LongJobsCopyInWhileOneComputesAndAShortOneWaitsForThatAlone) {
   gpu_->Hold();
-  std::vector<Tokens> tokens;
+  const std::vector<Tokens> tokens = {Random(kLongTokens), Random(kLongTokens), Random(kLongTokens),
+                                      Random(kLongTokens), Random(1)};
   std::vector<Pending> pending;
-  for (int i = 0; i < 3 * kSlots; ++i) {
-    tokens.push_back(Random(kThreeLaneTokens + i));
-    pending.push_back(i < kSlots ? Launch(Create(), tokens[i]) : Queue(Create(), tokens[i]));
-  }
-  // Three batches are queued on the copy lanes, though none has finished.
-  WaitUntil([&] { return gpu_->counts().copies == std::array{kSlots, 0, kSlots}; });
-  clock_.Advance(absl::Seconds(7));
+  pending.push_back(Launch(Create(), tokens[0]));
+  const int copies_in = gpu_->counts().copies[0];
+  for (int i = 1; i <= kSoloSlots; ++i) pending.push_back(Queue(Create(), tokens[i]));
+  WaitUntil([&] { return gpu_->counts().copies[0] == kSoloSlots * copies_in; });
+  pending.push_back(Launch(Create(), tokens.back()));
+  EXPECT_EQ(gpu_->counts().launches.size(), 2);
+  EXPECT_EQ(engine_->waiting_calls(), kSoloSlots);
   gpu_->Resume();
 
-  for (int i = 0; i < 3 * kSlots; ++i) {
+  for (size_t i = 0; i < tokens.size(); ++i) {
     const Result result = pending[i].get();
     ASSERT_TRUE(IsAsAlone(result, tokens[i]));
-    EXPECT_EQ(result->times.queue, i < kSlots ? 0 : 7);
-    EXPECT_EQ(result->times.copy_in, LazyGpu::kCopySeconds);
     EXPECT_EQ(result->times.kernel, LazyGpu::kKernelSeconds);
-    EXPECT_EQ(result->times.copy_out, LazyGpu::kCopySeconds);
-    EXPECT_EQ(result->times.total, 7);
   }
+}
+
+TEST_F(EngineTest, ABatchIsTimedByEventsAndItsWaitByTheClock) {
+  OccupyEverySlot();
+  Pending pending = Queue(Create(), Random(2000));
+  clock_.Advance(absl::Seconds(7));
+  gpu_->Resume();
+  const StageTimes times = pending.get().value().times;
+  EXPECT_EQ(times.queue, 7);
+  EXPECT_EQ(times.copy_in, LazyGpu::kCopySeconds);
+  EXPECT_EQ(times.kernel, LazyGpu::kKernelSeconds);
+  EXPECT_EQ(times.copy_out, LazyGpu::kCopySeconds);
+  EXPECT_EQ(times.total, 7);
+}
+
+TEST_F(EngineTest, TensorsInBuffersAndInMessagesShareABatch) {
+  OccupyEverySlot();
+  const std::vector<Tokens> tokens = {Random(3), Random(5), Random(2)};
+  ASSERT_OK_AND_ASSIGN(const BufferLease buffer, engine_->CreateBuffer(kMiB, MemoryKind::kDevice));
+  const BufferRange k = {buffer.get().id, 1};
+  const BufferRange out = {buffer.get().id, 1001};
+  ASSERT_OK(engine_->WriteBuffer(k, absl::Cord(tokens[1].k.bytes)));
+  Pending first = Queue(Create(), tokens[0]);
+  Pending second = Queue([&] {
+    return engine_->Step({.entries = {{Create()}},
+                          .q = tokens[1].q.view(),
+                          .k = TensorView{.shape = tokens[1].k.shape, .buffer = k},
+                          .v = tokens[1].v.view(),
+                          .return_lse = true,
+                          .into = {.out = out}});
+  });
+  Pending third = Queue(Create(), tokens[2]);
+  gpu_->Resume();
+
+  Result result = second.get();
+  ASSERT_OK(result);
+  ASSERT_OK_AND_ASSIGN(const absl::Cord bytes, engine_->ReadBuffer(out, 5 * 4 * 12 * 4));
+  result->out = {kSmall.dtype, result->out->shape, std::string(bytes)};
+  EXPECT_TRUE(IsAsAlone(result, tokens[1]));
+  EXPECT_TRUE(IsAsAlone(first.get(), tokens[0]));
+  EXPECT_TRUE(IsAsAlone(third.get(), tokens[2]));
+  EXPECT_EQ(gpu_->counts().launches.back(), 3);
+}
+
+TEST_F(EngineTest, ALongCallUsesDeviceBuffersInPlaceAndOutsideItsLimit) {
+  ASSERT_OK_AND_ASSIGN(const BufferLease buffer,
+                       engine_->CreateBuffer(32 * kMiB, MemoryKind::kDevice));
+  const TensorView x = {.shape = {1, 5000, 4, 128}, .buffer = BufferRange{buffer.get().id, 0}};
+  ForwardRequest request{
+      .op = kCausal, .inputs = {x, x, x}, .into = {.out = BufferRange{buffer.get().id, 16 * kMiB}}};
+  EXPECT_OK(engine_->Forward(request));
+  EXPECT_EQ(gpu_->counts().copies, (std::array{0, 0, 0}));
+  request.into.out->offset += 1;
+  EXPECT_ERROR(engine_->Forward(request), kResourceExhausted, "take 9.8 MiB");
 }
 
 TEST_F(EngineTest, OversizeCallsTakeTurnsWhileOthersPass) {
@@ -277,7 +327,7 @@ TEST_F(EngineTest, OversizeCallsTakeTurnsWhileOthersPass) {
 
 TEST_F(EngineTest, PagesOfASessionDeletedInMidLaunchAreReusedOnlyAfterIt) {
   gpu_->Hold();
-  const std::vector<Tokens> tokens = {Random(kThreeLaneTokens), Random(100)};
+  const std::vector<Tokens> tokens = {Random(kLongTokens), Random(100)};
   const std::string doomed = Create();
   Pending running = Launch(doomed, tokens[0]);
   ASSERT_OK(engine_->sessions().Delete({doomed}));
@@ -288,10 +338,11 @@ TEST_F(EngineTest, PagesOfASessionDeletedInMidLaunchAreReusedOnlyAfterIt) {
   EXPECT_TRUE(IsAsAlone(running.get(), tokens[0]));
 }
 
-TEST_F(EngineTest, LongCallsFillOnlyTheirShareAndShortOnesGoAheadOfThem) {
+TEST_F(EngineTest, LongCallsFillOnlyTheirShareAndShortOnesStillGetIn) {
   OccupyEverySlot();
   const Tokens tokens = Random(kLongTokens);
-  for (int i = 0; i < 6; ++i) blockers_.push_back(Queue(Create(), tokens));
+  blockers_.push_back(Launch(Create(), tokens));
+  for (int i = 0; i < 5; ++i) blockers_.push_back(Queue(Create(), tokens));
   const std::string refused = Create();
   const Result overloaded = Step(refused, tokens);
   EXPECT_ERROR(overloaded, kResourceExhausted, "overloaded");
@@ -301,7 +352,6 @@ TEST_F(EngineTest, LongCallsFillOnlyTheirShareAndShortOnesGoAheadOfThem) {
   blockers_.push_back(Queue(Create(), Random(1)));
   gpu_->Resume();
   for (Pending& pending : std::exchange(blockers_, {})) EXPECT_OK(pending.get());
-  EXPECT_EQ(gpu_->counts().launches, (Launches{1, 1, 1, /*long*/ 1, /*short*/ 2, 1, 1, 1, 1, 1}));
   EXPECT_OK(Step(refused, tokens));
 }
 
@@ -315,6 +365,25 @@ TEST_F(EngineTest, CloseRefusesWhatWaitsAndFinishesWhatRuns) {
   EXPECT_EQ(engine_->sessions().Get(id)->tokens, 0);
   gpu_->Resume();
   for (Pending& pending : std::exchange(blockers_, {})) EXPECT_OK(pending.get());
+}
+
+TEST_F(EngineTest, CloseRefusesLongJobsWhetherOrNotTheyHaveASlot) {
+  gpu_->Hold();
+  const Tokens tokens = Random(kLongTokens);
+  blockers_.push_back(Launch(Create(), tokens));
+  std::vector<Pending> waiting;
+  waiting.reserve(kSoloSlots + 1);
+  for (int i = 0; i <= kSoloSlots; ++i) waiting.push_back(Queue(Create(), tokens));
+  engine_->Close();
+  for (Pending& pending : waiting) EXPECT_ERROR(pending.get(), kUnavailable, "shutting down");
+}
+
+TEST_F(EngineTest, ACopyThatFailsIsAFault) {
+  ASSERT_OK_AND_ASSIGN(const BufferLease buffer, engine_->CreateBuffer(1, MemoryKind::kDevice));
+  gpu_->Break(/*launches_too=*/false);
+  EXPECT_ERROR(Step(Create(), Random(kLongTokens)), kInternal, "The device failed");
+  EXPECT_ERROR(engine_->ReadBuffer({buffer.get().id}, 1), kInternal, "The device failed");
+  EXPECT_EQ(faults_, 1);
 }
 
 TEST_F(EngineTest, AFaultInMidLaunchAnswersEveryCallAndIsReportedOnce) {

@@ -7,20 +7,22 @@
 namespace attnd::test {
 namespace {
 
-TEST(MemoryPlanTest, DefaultsOnALargeGpuHoldAVideoModelAndPinLittle) {
-  ASSERT_OK_AND_ASSIGN(const MemoryPlan plan, PlanMemory({}, 78 * kGiB, /*is_gpu=*/true));
+TEST(MemoryPlanTest, DefaultsOnALargeGpuHoldAVideoModel) {
+  ASSERT_OK_AND_ASSIGN(const MemoryPlan plan,
+                       PlanMemory({}, 78 * kGiB, /*is_gpu=*/true, 100 * kGiB));
   EXPECT_EQ(plan.pool_bytes, 39 * kGiB);
-  EXPECT_EQ(plan.max_call_bytes, 4 * kGiB);
+  EXPECT_EQ(plan.max_call_bytes, 8 * kGiB);
+  EXPECT_LT(plan.pool_bytes + plan.max_call_bytes + plan.device_buffer_bytes, 70 * kGiB);
   EXPECT_GE(plan.batch_bytes, int64_t{4} * 4608 * 12 * 128 * 2);
-  EXPECT_LE(kSlots * plan.batch_bytes, 256 * kMiB);
+  EXPECT_LE(kSoloSlots * plan.batch_bytes, 256 * kMiB);
 }
 
 TEST(MemoryPlanTest, DefaultsFitASmallDevice) {
   for (const bool is_gpu : {false, true}) {
     for (const int64_t free : {64 * kMiB, kGiB, 7 * kGiB}) {
-      ASSERT_OK_AND_ASSIGN(const MemoryPlan plan, PlanMemory({}, free, is_gpu));
+      ASSERT_OK_AND_ASSIGN(const MemoryPlan plan, PlanMemory({}, free, is_gpu, free));
       const int64_t requests = is_gpu ? 0 : plan.max_bytes_in_flight;
-      EXPECT_LE(plan.pool_bytes + plan.max_call_bytes + kSlots * plan.batch_bytes + requests,
+      EXPECT_LE(plan.pool_bytes + plan.max_call_bytes + kSoloSlots * plan.batch_bytes + requests,
                 free / 10 * 8);
     }
   }
@@ -28,14 +30,14 @@ TEST(MemoryPlanTest, DefaultsFitASmallDevice) {
 
 TEST(MemoryPlanTest, DefaultsYieldToWhatIsSet) {
   ASSERT_OK_AND_ASSIGN(const MemoryPlan plan,
-                       PlanMemory({.max_bytes_in_flight = kMiB}, 78 * kGiB, true));
+                       PlanMemory({.max_bytes_in_flight = kMiB}, 78 * kGiB, true, 100 * kGiB));
   EXPECT_EQ(plan.max_call_bytes, kMiB);
   EXPECT_EQ(plan.batch_bytes, kMiB);
 }
 
 TEST(MemoryPlanTest, SizesThatCannotWorkAreRefused) {
-  EXPECT_ERROR(PlanMemory({.pool_bytes = 8}, kGiB, true), kInvalidArgument, "Is a unit");
-  EXPECT_ERROR(PlanMemory({.max_call_bytes = kGiB, .max_bytes_in_flight = kMiB}, kGiB, true),
+  EXPECT_ERROR(PlanMemory({.pool_bytes = 8}, kGiB, true, kGiB), kInvalidArgument, "Is a unit");
+  EXPECT_ERROR(PlanMemory({.max_call_bytes = kGiB, .max_bytes_in_flight = kMiB}, kGiB, true, kGiB),
                kInvalidArgument, "at least --max-call-bytes");
 }
 

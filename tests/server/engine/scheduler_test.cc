@@ -40,7 +40,7 @@ class SchedulerTest : public testing::Test {
     return &jobs_.back();
   }
 
-  Batch Next() { return scheduler_.NextBatch(/*allow_oversize=*/true); }
+  Batch Next() { return scheduler_.NextBatch({}); }
 
   FakeClock time_;
   const Clock clock_ = time_.AsClock();
@@ -61,8 +61,8 @@ TEST_F(SchedulerTest, UnlikeJobsGoApartInOrderOfArrival) {
   std::get<CheckedStep>(jobs[1]->work).op.scale = 2;
   std::get<CheckedStep>(jobs[2]->work).geometry = kTuned;
   std::get<CheckedStep>(jobs[3]->work).mode.stores = false;
-  jobs[4]->wants_lse = true;
-  jobs[7]->wants_state = true;
+  jobs[4]->cargo(Part::kLse).route = Route::kOut;
+  jobs[7]->cargo(Part::kState).route = Route::kOut;
   EXPECT_EQ(Next(), (Batch{jobs[0], jobs[8]}));
   for (int i = 1; i <= 7; ++i) EXPECT_EQ(Next(), Batch{jobs[i]}) << i;
 }
@@ -95,15 +95,17 @@ TEST_F(SchedulerTest, ShortAndLongJobsTakeTurns) {
   }
 }
 
-TEST_F(SchedulerTest, AnOversizeJobGoesAloneAndBlocksNoOtherWhileItWaits) {
-  const Batch jobs = {LongStep(0, 101), LongStep(1), Step({2}, 0, 101), Step({3}, 0, 0)};
-  EXPECT_EQ(scheduler_.NextBatch(false), Batch{jobs[3]});
-  EXPECT_EQ(scheduler_.NextBatch(false), Batch{jobs[1]});
-  EXPECT_EQ(scheduler_.NextBatch(false), Batch());
-  Job* small = Step({4}, 0, 0);
-  EXPECT_EQ(Next(), Batch{jobs[2]});
+TEST_F(SchedulerTest, AJobThatCannotGoYetBlocksOnlyItsOwnSession) {
+  const Batch jobs = {LongStep(0), LongStep(1, 101), Step({0}, 1), Step({2})};
+  jobs[0]->is_ready = false;
+  EXPECT_EQ(scheduler_.NextBatch({.for_short = false, .for_long = false}), Batch());
+  EXPECT_EQ(scheduler_.NextBatch({.for_short = false}), Batch{jobs[1]});
+  EXPECT_EQ(Next(), Batch{jobs[3]});
+  EXPECT_EQ(Next(), Batch());
+  jobs[0]->is_ready = true;
+  EXPECT_EQ(scheduler_.NextBatch({.for_long = false}), Batch());
   EXPECT_EQ(Next(), Batch{jobs[0]});
-  EXPECT_EQ(Next(), Batch{small});
+  EXPECT_EQ(Next(), Batch{jobs[2]});
 }
 
 }  // namespace

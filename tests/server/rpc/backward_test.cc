@@ -27,12 +27,6 @@ Inputs ViewsOf(const std::array<TensorField<Inputs>, N>& fields, const NamedInpu
   return inputs;
 }
 
-HostTensor IntTensor(const std::vector<int32_t>& values) {
-  return {DType::kInt32,
-          {std::ssize(values)},
-          {reinterpret_cast<const char*>(values.data()), 4 * values.size()}};
-}
-
 double Dot(const HostTensor& a, const HostTensor& b) {
   const std::vector<float> x = Floats(a);
   const std::vector<float> y = Floats(b);
@@ -72,21 +66,21 @@ class BackwardTest : public DeviceFixture {
   absl::StatusOr<AttentionResult> Gradients(const v1::Operator& op, const NamedInputs& tensors,
                                             bool return_outputs = false) const {
     return client_->Backward(op, ViewsOf(kForwardFields, tensors),
-                             ViewsOf(kBackwardFields, tensors), return_outputs);
+                             ViewsOf(kBackwardFields, tensors), {return_outputs});
   }
 
   // The loss whose gradients are the d_out, d_lse and d_state among the tensors.
   double Loss(const v1::Operator& op, const NamedInputs& tensors) const {
     const AttentionResult outputs = Outputs(op, tensors);
     double loss = 0;
-    for (const auto& [name, member] : kOutputFields) {
+    for (const auto& [name, member, destination] : kOutputFields) {
       if (outputs.*member) loss += Dot(*(outputs.*member), tensors.at(std::string("d_") + name));
     }
     return loss;
   }
 
   void AddOutputGradients(const AttentionResult& outputs, NamedInputs& tensors) {
-    for (const auto& [name, member] : kOutputFields) {
+    for (const auto& [name, member, destination] : kOutputFields) {
       if (outputs.*member) tensors[std::string("d_") + name] = Like(*(outputs.*member));
     }
   }
@@ -100,11 +94,11 @@ class BackwardTest : public DeviceFixture {
     ASSERT_OK_AND_ASSIGN(const AttentionResult result, Gradients(op, tensors));
     ASSERT_OK_AND_ASSIGN(const AttentionResult both,
                          Gradients(op, tensors, /*return_outputs=*/true));
-    for (const auto& [name, member] : kOutputFields) {
+    for (const auto& [name, member, destination] : kOutputFields) {
       EXPECT_FALSE(result.*member) << name;
       EXPECT_TRUE(both.*member == outputs.*member) << name;
     }
-    for (const auto& [d_name, member] : kGradientFields) {
+    for (const auto& [d_name, member, destination] : kGradientFields) {
       const std::string name = d_name + std::strlen("d_");
       ASSERT_EQ((result.*member).has_value(), tensors.contains(name)) << name;
       if (!tensors.contains(name)) continue;

@@ -312,18 +312,18 @@ TEST_P(MalformedTest, BackwardCalls) {
 }
 
 TEST_P(MalformedTest, StepsOnAStreamAreRefusedInBand) {
-  MessageStream stream(*raw_, wire::kStreamSteps, {});
+  MessageStream stream(*raw_, wire::kStreamSteps);
   v1::StreamStepsRequest good;
   *good.mutable_step() = StepOf(ids_[0], 204, Random(4));
   v1::StreamStepsResponse response;
   for (const Fault<v1::StepRequest>& fault : StepFaults()) {
     v1::StreamStepsRequest request = good;
     fault.spoil(*request.mutable_step());
-    ASSERT_OK(stream.Exchange(request, response));
+    ASSERT_OK(Exchange(stream, request, response));
     ExpectRefused(wire::FromRefusal(response.refusal()), fault.code, fault.cause);
     EXPECT_FALSE(response.refusal().reason().empty());
   }
-  ASSERT_OK(stream.Exchange(good, response));
+  ASSERT_OK(Exchange(stream, good, response));
   EXPECT_TRUE(response.step().outputs().has_out());
 }
 

@@ -2,27 +2,15 @@
 
 #include <array>
 
+#include "kernels/cuda/driver.h"
+
 namespace attnd::cuda::hopper {
 namespace {
-
-using Encoder = decltype(&cuTensorMapEncodeTiled);
-
-// Asked of the runtime, since a program that links the driver can't start without one.
-Encoder FindEncoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-  cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-  return reinterpret_cast<Encoder>(function);
-}
 
 // A contiguous tensor of 16-bit elements. Its axes are listed from the innermost.
 template <size_t kRank>
 bool Encode(const std::byte* data, const std::array<int64_t, kRank>& shape,
             const std::array<int32_t, kRank>& box, CUtensorMap& map) {
-  static const Encoder encoder = FindEncoder();
   std::array<cuuint64_t, kRank> extents{};
   std::array<cuuint64_t, kRank> strides{};
   std::array<cuuint32_t, kRank> box_extents{};
@@ -33,12 +21,11 @@ bool Encode(const std::byte* data, const std::array<int64_t, kRank>& shape,
     box_extents[axis] = box[axis];
     steps[axis] = 1;
   }
-  return encoder != nullptr &&
-         encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<std::byte*>(data),
-                 extents.data(), strides.data(), box_extents.data(), steps.data(),
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return ATTND_CALL_DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
+                           const_cast<std::byte*>(data), extents.data(), strides.data(),
+                           box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                           CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 bool EncodeKeys(const softmax::Work& work, const std::byte* data, int64_t bytes, CUtensorMap& map) {

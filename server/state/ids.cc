@@ -1,4 +1,4 @@
-#include "server/state/session_id.h"
+#include "server/state/ids.h"
 
 #include <sys/random.h>
 
@@ -16,22 +16,34 @@
 #include "kernels/status_macros.h"
 
 namespace attnd {
+namespace {
+
+constexpr size_t kLongestReplica = 63;
+constexpr size_t kLongestId = kLongestReplica + 33;
+
+}  // namespace
 
 absl::Status CheckReplicaName(absl::string_view replica) {
   const auto allowed = [](char c) { return absl::ascii_isalnum(c) || c == '-' || c == '_'; };
-  if (!replica.empty() && replica.size() <= 63 && std::ranges::all_of(replica, allowed)) {
+  if (!replica.empty() && replica.size() <= kLongestReplica &&
+      std::ranges::all_of(replica, allowed)) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(absl::StrCat("The replica name ", Quoted(replica),
                                                  " must be 1 to 63 letters, digits, '-' or '_'."));
 }
 
-absl::StatusOr<std::string> NewSessionId(absl::string_view replica) {
+absl::StatusOr<std::string> RandomToken() {
   std::array<char, 16> random{};
   if (getentropy(random.data(), random.size()) != 0) {
-    return absl::ErrnoToStatus(errno, "The system gave no random bytes for a session id");
+    return absl::ErrnoToStatus(errno, "The system gave no random bytes");
   }
-  return absl::StrCat(replica, ".", absl::BytesToHexString({random.data(), random.size()}));
+  return absl::BytesToHexString({random.data(), random.size()});
+}
+
+absl::StatusOr<std::string> NewId(absl::string_view replica) {
+  ATTND_ASSIGN_OR_RETURN(const std::string token, RandomToken());
+  return absl::StrCat(replica, ".", token);
 }
 
 absl::Status CheckRightReplica(absl::string_view wanted, absl::string_view replica) {
@@ -43,19 +55,24 @@ absl::Status CheckRightReplica(absl::string_view wanted, absl::string_view repli
       {"WRONG_REPLICA", {{"replica", std::string(replica)}}});
 }
 
-absl::Status NoSuchSession(absl::string_view id, absl::string_view replica) {
+absl::Status NoSuch(const IdKind& kind, absl::string_view id, absl::string_view replica) {
   if (id.empty()) {
-    return absl::InvalidArgumentError(
-        "The session id is empty. Send the one that CreateSession returned.");
+    return absl::InvalidArgumentError(absl::StrCat(
+        "The ", kind.noun, " id is empty. Send the one that ", kind.creator, " returned."));
   }
   if (const size_t dot = id.find('.'); dot != absl::string_view::npos) {
     ATTND_RETURN_IF_ERROR(CheckRightReplica(id.substr(0, dot), replica));
   }
+  ErrorInfo info{.reason = kind.not_found};
+  // An id that isn't one may not fit in a trailer, or be text at all.
+  if (id.size() <= kLongestId && std::ranges::all_of(id, absl::ascii_isgraph)) {
+    info.metadata[absl::StrCat(kind.noun, "_id")] = std::string(id);
+  }
   return WithErrorInfo(
       absl::NotFoundError(absl::StrCat(
-          "There is no session ", Quoted(id),
+          "There is no ", kind.noun, " ", Quoted(id),
           ". It may have been deleted, have expired, or have been lost in a restart.")),
-      {.reason = "SESSION_NOT_FOUND"});
+      info);
 }
 
 }  // namespace attnd

@@ -1,0 +1,112 @@
+#include "client/cpp/link.h"
+
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "common/text.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/status.h"
+#include "proto/wire/transport.h"
+
+namespace attnd {
+namespace {
+
+// On 16 cores, four are half as slow again, and twelve are no faster.
+constexpr int kStripes = 8;
+constexpr absl::Duration kLocalGreetingTime = absl::Seconds(10);
+
+absl::StatusOr<wire::LocalChannel> Greet(const Peer& peer, const std::string& buffer_id,
+                                         FileDescriptor* file) {
+  if (!peer.local) {
+    return absl::FailedPreconditionError(
+        "The server's local socket is out of reach: it is on another host or has none, or this "
+        "client's fastest path rules it out.");
+  }
+  ATTND_ASSIGN_OR_RETURN(wire::LocalChannel channel,
+                         wire::LocalChannel::Connect(*peer.local, kLocalGreetingTime));
+  v1::LocalRequest request;
+  request.set_key(peer.info.local_socket().key());
+  request.set_buffer_id(buffer_id);
+  ATTND_RETURN_IF_ERROR(channel.Send(absl::Cord(request.SerializeAsString())));
+  ATTND_ASSIGN_OR_RETURN(const absl::Cord reply, channel.Receive(64 * kKiB, file));
+  v1::StreamStepsResponse response;
+  ATTND_RETURN_IF_ERROR(wire::Decode(reply, response));
+  if (response.has_refusal()) return wire::FromRefusal(response.refusal());
+  channel.SetTimeout(absl::InfiniteDuration());
+  return channel;
+}
+
+}  // namespace
+
+const std::vector<Connection>& Link::stripes() {
+  absl::call_once(striping_, [this] {
+    for (int i = 0; fastest_ >= Path::kStriped && i < kStripes; ++i) {
+      stripes_.emplace_back(main_.address());
+    }
+  });
+  return stripes_;
+}
+
+absl::StatusOr<std::shared_ptr<const Peer>> Link::Meet(const std::string& replica,
+                                                       absl::Duration timeout) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (const auto known = peers_.find(replica); known != peers_.end()) return known->second;
+  }
+  const auto peer = std::make_shared<Peer>();
+  ATTND_RETURN_IF_ERROR(main_.Call(wire::kGetServerInfo, v1::GetServerInfoRequest(), peer->info,
+                                   {.replica = replica, .timeout = timeout}));
+  peer->local = FindLocalSocket(peer->info.local_socket());
+  const absl::MutexLock lock(&mutex_);
+  return peers_[replica] = peers_[peer->info.replica()] = peer;
+}
+
+void Link::ForgetPeers() {
+  const absl::MutexLock lock(&mutex_);
+  peers_.clear();
+}
+
+absl::StatusOr<wire::LocalChannel> Link::OpenLocal(const std::string& replica,
+                                                   const std::string& buffer_id,
+                                                   FileDescriptor* file) {
+  ATTND_ASSIGN_OR_RETURN(std::shared_ptr<const Peer> peer, Meet(replica));
+  absl::StatusOr<wire::LocalChannel> channel = Greet(*peer, buffer_id, file);
+  if (!absl::IsUnavailable(channel.status())) return channel;
+  // A server that has restarted has another socket and key.
+  ForgetPeers();
+  ATTND_ASSIGN_OR_RETURN(peer, Meet(replica));
+  return Greet(*peer, buffer_id, file);
+}
+
+void Link::NoteMapping(const std::string& buffer_id, std::optional<Path> path) {
+  const absl::MutexLock lock(&mutex_);
+  if (path) {
+    mappings_[buffer_id] = *path;
+  } else {
+    mappings_.erase(buffer_id);
+  }
+}
+
+std::optional<Path> Link::MappingOf(const std::string& buffer_id) {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = mappings_.find(buffer_id);
+  return found != mappings_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+// A server can't send the client to any other program's socket.
+std::optional<wire::LocalAddress> Link::FindLocalSocket(const v1::LocalSocket& socket) const {
+  if (fastest_ < Path::kLocalSocket || !absl::StartsWith(socket.name(), wire::kLocalNamePrefix)) {
+    return std::nullopt;
+  }
+  std::optional<wire::LocalAddress> beside;
+  if (absl::string_view path = main_.address(); absl::ConsumePrefix(&path, "unix:")) {
+    beside = wire::LocalAddress::Beside(std::string(path));
+  }
+  for (const auto& address : {beside, wire::LocalAddress::Abstract(socket.name())}) {
+    if (address && wire::LocalChannel::Connect(*address, kLocalGreetingTime).ok()) return address;
+  }
+  return std::nullopt;
+}
+
+}  // namespace attnd

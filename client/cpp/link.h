@@ -1,0 +1,75 @@
+// Every way that a client has of reaching an address: its gRPC connections, and the local socket of
+// each replica that turns out to be on this host.
+//
+// Thread safety: any method may be called from any thread.
+
+#ifndef ATTND_CLIENT_CPP_LINK_H_
+#define ATTND_CLIENT_CPP_LINK_H_
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/base/call_once.h"
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "attnd/v1/attention_service.pb.h"
+#include "client/cpp/connection.h"
+#include "common/path.h"
+#include "kernels/file_descriptor.h"
+#include "proto/wire/local_channel.h"
+
+namespace attnd {
+
+// What a client knows of one replica.
+struct Peer {
+  v1::GetServerInfoResponse info;
+  std::optional<wire::LocalAddress> local;  // If it is there, and the client may use it.
+};
+
+class Link {
+ public:
+  Link(std::string address, Path fastest) : main_(std::move(address)), fastest_(fastest) {}
+
+  // The fastest path that the client may take.
+  Path fastest() const { return fastest_; }
+  const Connection& main() const { return main_; }
+  // Further connections, since one moves only about a gigabyte a second. None below kStriped.
+  const std::vector<Connection>& stripes();
+
+  // Greets the replica if it is new. An empty name is for whichever answers.
+  absl::StatusOr<std::shared_ptr<const Peer>> Meet(
+      const std::string& replica, absl::Duration timeout = absl::InfiniteDuration());
+  // For when a server may have restarted or gone.
+  void ForgetPeers();
+
+  // A connection to the replica's local socket that is ready for steps, or else, with a buffer's
+  // id, one that has given its `file`. FailedPrecondition if the client has no way to that socket.
+  absl::StatusOr<wire::LocalChannel> OpenLocal(const std::string& replica,
+                                               const std::string& buffer_id = "",
+                                               FileDescriptor* file = nullptr);
+
+  // How the client has mapped each of its buffers, if it has.
+  void NoteMapping(const std::string& buffer_id, std::optional<Path> path);
+  std::optional<Path> MappingOf(const std::string& buffer_id);
+
+ private:
+  std::optional<wire::LocalAddress> FindLocalSocket(const v1::LocalSocket& socket) const;
+
+  const Connection main_;
+  const Path fastest_;
+  absl::once_flag striping_;
+  std::vector<Connection> stripes_;
+
+  absl::Mutex mutex_;
+  std::map<std::string, std::shared_ptr<const Peer>> peers_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, Path> mappings_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_CLIENT_CPP_LINK_H_

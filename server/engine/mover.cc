@@ -1,0 +1,93 @@
+#include "server/engine/mover.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "common/bytes.h"
+#include "kernels/host_device.h"
+#include "kernels/status_macros.h"
+
+namespace attnd {
+namespace {
+
+// A core copies about a quarter as fast as the GPU does, so these can fill the bus both ways.
+constexpr int kFerries = 16;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(Backend& backend, int64_t piece_bytes) {
+  std::vector<std::unique_ptr<Ferry>> ferries;
+  for (int i = 0; i < kFerries; ++i) {
+    for (Piece& piece : *ferries.emplace_back(std::make_unique<Ferry>())) {
+      ATTND_ASSIGN_OR_RETURN(piece.pinned, backend.Allocate(MemoryKind::kPinnedHost, piece_bytes));
+      ATTND_ASSIGN_OR_RETURN(piece.copied, backend.NewEvent());
+    }
+  }
+  return absl::WrapUnique(new Mover(backend, piece_bytes, std::move(ferries)));
+}
+
+Mover::Mover(Backend& backend, int64_t piece_bytes, std::vector<std::unique_ptr<Ferry>> ferries)
+    : backend_(backend), piece_bytes_(piece_bytes), ferries_(std::move(ferries)) {}
+
+absl::Status Mover::Upload(std::byte* device, const absl::Cord& from) {
+  if (!backend_.info().is_gpu || from.empty()) {
+    CopyBytes(from, device);
+    return absl::OkStatus();
+  }
+  const Lender<Ferry>::Loan ferry = ferries_.Borrow();
+  const int64_t pieces = CeilDiv(std::ssize(from), piece_bytes_);
+  for (int64_t n = 0; n < pieces; ++n) {
+    const auto& [pinned, copied] = (*ferry)[n % 2];
+    if (n >= 2) ATTND_RETURN_IF_ERROR(copied->Wait());
+    const absl::Cord some = from.Subcord(n * piece_bytes_, piece_bytes_);
+    CopyBytes(some, pinned.get());
+    ATTND_RETURN_IF_ERROR(
+        backend_.Copy(Lane::kCopyIn, device + n * piece_bytes_, pinned.get(), std::ssize(some)));
+    ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCopyIn, *copied));
+  }
+  return (*ferry)[(pieces - 1) % 2].copied->Wait();
+}
+
+absl::Status Mover::Download(std::byte* to, const std::byte* device, int64_t bytes) {
+  if (!backend_.info().is_gpu) {
+    std::copy_n(device, bytes, to);
+    return absl::OkStatus();
+  }
+  const Lender<Ferry>::Loan ferry = ferries_.Borrow();
+  const int64_t pieces = CeilDiv(bytes, piece_bytes_);
+  const auto size = [&](int64_t n) { return std::min(piece_bytes_, bytes - n * piece_bytes_); };
+  for (int64_t n = 0; n <= pieces; ++n) {
+    if (n < pieces) {
+      const auto& [pinned, copied] = (*ferry)[n % 2];
+      ATTND_RETURN_IF_ERROR(
+          backend_.Copy(Lane::kCopyOut, pinned.get(), device + n * piece_bytes_, size(n)));
+      ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCopyOut, *copied));
+    }
+    if (const int64_t last = n - 1; last >= 0) {
+      const auto& [pinned, copied] = (*ferry)[last % 2];
+      ATTND_RETURN_IF_ERROR(copied->Wait());
+      std::copy_n(pinned.get(), size(last), to + last * piece_bytes_);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Mover::Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) {
+  ATTND_RETURN_IF_ERROR(backend_.Copy(lane, to, from, bytes));
+  return Finish(lane);
+}
+
+absl::Status Mover::Zero(std::byte* to, int64_t bytes) {
+  ATTND_RETURN_IF_ERROR(backend_.Fill(Lane::kCopyOut, to, 0, bytes));
+  return Finish(Lane::kCopyOut);
+}
+
+absl::Status Mover::Finish(Lane lane) {
+  const Lender<Ferry>::Loan ferry = ferries_.Borrow();
+  Event& done = *ferry->front().copied;
+  ATTND_RETURN_IF_ERROR(backend_.Record(lane, done));
+  return done.Wait();
+}
+
+}  // namespace attnd

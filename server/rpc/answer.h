@@ -1,0 +1,43 @@
+// From a request's bytes to its reply's, whichever way they travel.
+//
+// Thread safety: these may be called from any thread.
+
+#ifndef ATTND_SERVER_RPC_ANSWER_H_
+#define ATTND_SERVER_RPC_ANSWER_H_
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/codec.h"
+#include "proto/wire/status.h"
+#include "server/rpc/handlers.h"
+#include "server/state/clock.h"
+
+namespace attnd::rpc {
+
+template <typename Request>
+absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host) {
+  Call call{.host = host, .received = SteadyNow()};
+  Request request;
+  ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request, &call.request_payloads));
+  ATTND_ASSIGN_OR_RETURN(const auto response, Handle(request, call));
+  return wire::Encode(response, &call.reply_payloads);
+}
+
+// Counts the error, and makes a StreamStepsResponse of it.
+inline absl::Cord RefusalOf(const absl::Status& error, const Host& host) {
+  host.metrics.CountError(error.code());
+  v1::StreamStepsResponse refused;
+  *refused.mutable_refusal() = wire::ToRefusal(error);
+  return absl::Cord(refused.SerializeAsString());
+}
+
+// A step on a stream, where an error is an answer like any other.
+inline absl::Cord AnswerStreamedStep(const absl::Cord& bytes, const Host& host) {
+  absl::StatusOr<absl::Cord> reply = Answer<v1::StreamStepsRequest>(bytes, host);
+  return reply.ok() ? *std::move(reply) : RefusalOf(reply.status(), host);
+}
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_ANSWER_H_

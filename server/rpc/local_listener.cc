@@ -1,0 +1,159 @@
+#include "server/rpc/local_listener.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <optional>
+#include <system_error>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/text.h"
+#include "kernels/status_macros.h"
+#include "server/rpc/answer.h"
+#include "server/rpc/known_fields.h"
+#include "server/state/ids.h"
+
+namespace attnd::rpc {
+namespace {
+
+// Larger tensors are quicker through a buffer. This also bounds what the connections hold.
+constexpr int64_t kLocalMessageBytes = 8 * kMiB;
+// Until it has shown the key, a connection gets little of either.
+constexpr int64_t kGreetingBytes = kKiB;
+constexpr absl::Duration kGreetingTime = absl::Seconds(5);
+
+// In a time that doesn't tell how much of a guess was right.
+bool IsKey(const std::string& guess, const std::string& key) {
+  if (guess.size() != key.size()) return false;
+  int differences = 0;
+  for (size_t i = 0; i < key.size(); ++i) differences |= guess[i] ^ key[i];
+  return differences == 0;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LocalListener>> LocalListener::Start(
+    const std::vector<Address>& grpc_addresses, int max_connections, Host& host) {
+  v1::LocalSocket& described = host.local_socket.emplace();
+  ATTND_ASSIGN_OR_RETURN(const std::string name, RandomToken());
+  ATTND_ASSIGN_OR_RETURN(*described.mutable_key(), RandomToken());
+  described.set_name(wire::kLocalNamePrefix + name);
+  described.set_max_message_bytes(kLocalMessageBytes);
+
+  auto listener = absl::WrapUnique(new LocalListener(max_connections, host));
+  ATTND_RETURN_IF_ERROR(listener->Listen(*wire::LocalAddress::Abstract(described.name())));
+  for (const Address& address : grpc_addresses) {
+    const std::optional<wire::LocalAddress> beside = wire::LocalAddress::Beside(address.path);
+    if (!address.is_unix() || !beside) continue;
+    const std::string path = beside->name.sun_path;
+    ATTND_RETURN_IF_ERROR(CheckAddressIsFree({.path = path}));
+    unlink(path.c_str());
+    ATTND_RETURN_IF_ERROR(listener->Listen(*beside));
+    listener->files_.push_back(path);
+  }
+  return listener;
+}
+
+LocalListener::LocalListener(int max_connections, const Host& host)
+    : max_connections_(max_connections),
+      host_(host),
+      count_step_(host.metrics.RequestCounter("LocalStep")),
+      count_mapping_(host.metrics.RequestCounter("LocalMap")) {}
+
+LocalListener::~LocalListener() {
+  StopAccepting();
+  Drain(absl::ZeroDuration());
+}
+
+void LocalListener::StopAccepting() {
+  const absl::MutexLock lock(&stopping_);
+  for (const FileDescriptor& socket : sockets_) shutdown(socket.get(), SHUT_RDWR);
+  for (std::thread& acceptor : std::exchange(acceptors_, {})) acceptor.join();
+  sockets_.clear();
+  for (const std::string& path : std::exchange(files_, {})) unlink(path.c_str());
+}
+
+void LocalListener::Drain(absl::Duration patience) {
+  const absl::MutexLock lock(&mutex_);
+  const auto has_none = [this] { return connections_.empty(); };
+  mutex_.AwaitWithTimeout(absl::Condition(&has_none), patience);
+  for (const wire::LocalChannel& channel : connections_) channel.Interrupt();
+  mutex_.Await(absl::Condition(&has_none));
+}
+
+absl::Status LocalListener::Listen(const wire::LocalAddress& address) {
+  const int listening = sockets_.emplace_back(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)).get();
+  if (bind(listening, address.get(), address.size) != 0 || listen(listening, SOMAXCONN) != 0) {
+    const std::string cause = std::generic_category().message(errno);
+    return absl::FailedPreconditionError(
+        absl::StrCat("Cannot open the local socket ", address.name.sun_path, ": ", cause,
+                     ". With --local-socket off, clients use gRPC alone."));
+  }
+  acceptors_.emplace_back(&LocalListener::Accept, this, listening);
+  return absl::OkStatus();
+}
+
+void LocalListener::Accept(int socket) {
+  for (;;) {
+    FileDescriptor accepted(accept4(socket, nullptr, nullptr, SOCK_CLOEXEC));
+    if (!accepted.is_open()) {
+      if (errno == EINVAL) return;             // The socket was shut down.
+      absl::SleepFor(absl::Milliseconds(10));  // Out of files, perhaps.
+      continue;
+    }
+    wire::LocalChannel channel(std::move(accepted));
+    const absl::MutexLock lock(&mutex_);
+    if (std::ssize(connections_) >= max_connections_) {
+      const absl::Status full = absl::ResourceExhaustedError(
+          "The local socket has --max-calls connections. Close some, or use gRPC.");
+      channel.Send(RefusalOf(full, host_)).IgnoreError();
+      continue;
+    }
+    const auto connection = connections_.insert(connections_.end(), std::move(channel));
+    std::thread([this, connection] {
+      if (const absl::Status ended = Serve(*connection); !ended.ok()) {
+        connection->Send(RefusalOf(ended, host_)).IgnoreError();
+      }
+      const absl::MutexLock ending(&mutex_);
+      connections_.erase(connection);
+    }).detach();
+  }
+}
+
+absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
+  // A client that has left can't be told anything.
+  const auto unless_gone = [](const absl::Status& status) {
+    return absl::IsUnavailable(status) ? absl::OkStatus() : status;
+  };
+  channel.SetTimeout(kGreetingTime);
+  const absl::StatusOr<absl::Cord> greeting = channel.Receive(kGreetingBytes);
+  if (!greeting.ok()) return unless_gone(greeting.status());
+  v1::LocalRequest request;
+  ATTND_RETURN_IF_ERROR(wire::Decode(*greeting, request));
+  if (!IsKey(request.key(), host_.local_socket->key())) {
+    return absl::UnavailableError("That is not this socket's key. Ask GetServerInfo for it again.");
+  }
+  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
+
+  if (!request.buffer_id().empty()) {
+    count_mapping_();
+    ATTND_ASSIGN_OR_RETURN(const BufferLease buffer,
+                           host_.engine.buffers().Lease(request.buffer_id()));
+    return unless_gone(channel.Send(absl::Cord(), &buffer.get().shared.file));
+  }
+  channel.SetTimeout(absl::InfiniteDuration());
+  for (absl::Cord reply; channel.Send(reply).ok();) {
+    reply.Clear();
+    const absl::StatusOr<absl::Cord> step = channel.Receive(kLocalMessageBytes);
+    if (!step.ok()) return unless_gone(step.status());
+    count_step_();
+    reply = AnswerStreamedStep(*step, host_);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,63 @@
+// The server's local socket, which local.proto describes. Each connection has a thread.
+//
+// Thread safety: any method may be called from any thread.
+
+#ifndef ATTND_SERVER_RPC_LOCAL_LISTENER_H_
+#define ATTND_SERVER_RPC_LOCAL_LISTENER_H_
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "kernels/file_descriptor.h"
+#include "proto/wire/local_channel.h"
+#include "server/address.h"
+#include "server/rpc/handlers.h"
+
+namespace attnd::rpc {
+
+class LocalListener {
+ public:
+  // Describes itself in `host.local_socket`. `grpc_addresses` must be free, or else this server's.
+  // The host must outlive the listener.
+  static absl::StatusOr<std::unique_ptr<LocalListener>> Start(
+      const std::vector<Address>& grpc_addresses, int max_connections, Host& host);
+  ~LocalListener();
+
+  void StopAccepting();
+  // Closes the connections that are still open after `patience`, and returns once they have ended.
+  void Drain(absl::Duration patience);
+
+ private:
+  LocalListener(int max_connections, const Host& host);
+
+  absl::Status Listen(const wire::LocalAddress& address);
+  void Accept(int socket);
+  // An error is one that the client is yet to be told of.
+  absl::Status Serve(wire::LocalChannel& channel) const;
+
+  const int max_connections_;
+  const Host& host_;
+  const std::function<void()> count_step_;
+  const std::function<void()> count_mapping_;
+
+  absl::Mutex stopping_;  // Guards these three once the listener has started.
+  std::vector<FileDescriptor> sockets_;
+  std::vector<std::thread> acceptors_;
+  std::vector<std::string> files_;
+
+  absl::Mutex mutex_;
+  std::list<wire::LocalChannel> connections_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_LOCAL_LISTENER_H_

@@ -1,0 +1,40 @@
+// The ids of sessions and buffers: the name of the replica that holds them, a dot, and 128 random
+// bits.
+
+#ifndef ATTND_SERVER_STATE_IDS_H_
+#define ATTND_SERVER_STATE_IDS_H_
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace attnd {
+
+// What errors say of one kind of id.
+struct IdKind {
+  const char* noun;
+  const char* creator;
+  const char* not_found;
+};
+
+inline constexpr IdKind kSessionIds = {"session", "CreateSession", "SESSION_NOT_FOUND"};
+inline constexpr IdKind kBufferIds = {"buffer", "CreateBuffer", "BUFFER_NOT_FOUND"};
+
+// InvalidArgument unless the name can begin an id and travel as metadata.
+absl::Status CheckReplicaName(absl::string_view replica);
+
+// 128 unguessable bits, in hex.
+absl::StatusOr<std::string> RandomToken();
+absl::StatusOr<std::string> NewId(absl::string_view replica);
+
+// Unavailable if a call that was meant for the replica `wanted` has reached another.
+absl::Status CheckRightReplica(absl::string_view wanted, absl::string_view replica);
+
+// The error for an id that `replica` doesn't hold.
+absl::Status NoSuch(const IdKind& kind, absl::string_view id, absl::string_view replica);
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_STATE_IDS_H_
