@@ -57,7 +57,8 @@ def run(client: attnd.Client, args: argparse.Namespace) -> None:
 
     tokens = output.shape[1] - inputs["input_ids"].shape[1]
     print(f"\nThe server held {held.tokens} tokens in {held.pool_bytes / 2**20:.1f} MiB.")
-    print(f"It took {len(times)} steps, one for each layer and token.")
+    paths = ", ".join(f"{count} by {path}" for path, count in cache.paths.items())
+    print(f"It took {len(times)} steps, one for each layer and token: {paths}.")
     print(f"{tokens} tokens in {seconds:.1f} s: {tokens / seconds:.1f} tokens/s\n")
     print(attnd.format_times(times))
 

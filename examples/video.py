@@ -53,7 +53,11 @@ def run(client: attnd.Client, size: Size, check: bool) -> None:
     # Noise is drawn once. Step n takes the tokens from n on, so no two steps are alike.
     chunk_steps = size.passes * size.layers
     shape = (3, 1, tokens + size.chunks * chunk_steps, size.heads, HEAD_DIM)
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    # Where the server can share them, no step copies these: only references travel.
+    device = "cuda" if client.path == "cuda_ipc" else "cpu"
+    noise = client.empty(shape, torch.bfloat16, device=device)
+    out = client.empty((1, tokens, size.heads, HEAD_DIM), torch.bfloat16, device=device)
+    noise.copy_(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
 
     times: list[attnd.StageTimes] = []
     keys, values = [], []  # What the last layer keeps of each chunk.
@@ -64,7 +68,9 @@ def run(client: attnd.Client, size: Size, check: bool) -> None:
             for denoising_pass in range(size.passes):
                 for layer in range(size.layers):
                     q, k, v = noise.narrow(2, len(times), tokens)
-                    result = session.step(layer, q, k, v, op=op, replace=denoising_pass > 0)
+                    result = session.step(
+                        layer, q, k, v, op=op, into=out, replace=denoising_pass > 0
+                    )
                     times.append(result.times)
             keys.append(k)
             values.append(v)
@@ -78,7 +84,8 @@ def run(client: attnd.Client, size: Size, check: bool) -> None:
         held = session.info().pool_bytes
 
     print(f"\n{len(times)} steps in {seconds:.1f} s: {len(times) / seconds:.1f} steps/s")
-    print(f"A step moved {4 * q.nbytes / 1e6:.1f} MB. The server held {held / 1e6:.1f} MB.\n")
+    print(f"A step's tensors were {4 * q.nbytes / 1e6:.1f} MB, and its path was {result.path}.")
+    print(f"The server held {held / 1e6:.1f} MB.\n")
     print(attnd.format_times(times))
     if check:
         compare(result.out, client.forward(op, q, torch.cat(keys, 1), torch.cat(values, 1)).out)
@@ -94,6 +101,7 @@ def compare(stepped: torch.Tensor, stateless: torch.Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--address", help="default: $ATTND_ADDRESS, or 127.0.0.1:8471")
+    parser.add_argument("--path", choices=attnd.PATHS, help="the fastest one to take")
     parser.add_argument("--check", action="store_true", help="compare with a stateless call")
     for name, full in vars(Size()).items():
         default = f"default: {full} on a GPU, {getattr(CPU_SIZE, name)} on a CPU"
@@ -104,7 +112,7 @@ def main() -> None:
         parser.error("sizes must be at least 1")
 
     try:
-        with attnd.connect(args.address) as client:
+        with attnd.connect(args.address, path=args.path) as client:
             server = client.info()
             size = dataclasses.replace(CPU_SIZE if server.device == "cpu" else Size(), **given)
             print(f"{size} on {server.device} ({server.device_name})")

@@ -2,6 +2,7 @@ import os
 
 # Tests and the server take turns, so neither's idle threads should spin on the other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.pop("ATTND_PATH", None)
 
 import pytest
 import torch

@@ -5,22 +5,23 @@ import pytest
 import torch
 
 import attnd
+from loads import DENSE, assert_same, large
 from oracle import check, qkv
 
 CAUSAL = attnd.Dense(causal=True)
 LAYER = attnd.Layer(CAUSAL, dtype="float32", query_heads=4, kv_heads=2, key_dim=64)
 
 
-def run(address, test):
+def run(address, test, path=None):
     async def main():
-        async with await attnd.aio.connect(address) as client:
+        async with await attnd.aio.connect(address, path=path) as client:
             await test(client)
             assert await client.list_sessions() == []
 
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("name", ["Client", "Session", "Batch"])
+@pytest.mark.parametrize("name", ["Client", "Session", "Batch", "Buffer"])
 def test_both_clients_have_the_same_methods(name):
     def signatures(cls):
         methods = inspect.getmembers(cls, inspect.isfunction)
@@ -84,3 +85,44 @@ def test_a_cancelled_step_can_be_sent_again(address):
 def test_connecting_to_nothing_is_unavailable(tmp_path):
     with pytest.raises(attnd.UnavailableError, match="Is attnd running"):
         asyncio.run(attnd.aio.connect(f"unix:{tmp_path}/none"))
+
+
+@pytest.mark.parametrize("path", attnd.PATHS[:4])
+def test_every_path_gives_what_the_blocking_client_gets(client, path):
+    calls, steps = [large() for _ in range(3)], [qkv(1), qkv(300)]
+
+    async def test(aio):
+        assert aio.path == path
+        results = await asyncio.gather(*(aio.forward(DENSE, *x) for x in calls))
+        for tensors, got in zip(calls, results, strict=True):
+            assert got.path == ("striped" if path == "local_socket" else path)
+            assert_same(got, client.forward(DENSE, *tensors))
+        async with await aio.create_session([LAYER]) as session:
+            results = [await session.step(0, *x) for x in steps]
+        assert results[1].path == ("inline" if path == "striped" else path)
+        with client.create_session([LAYER]) as session:
+            for tensors, got in zip(steps, results, strict=True):
+                assert_same(got, session.step(0, *tensors))
+
+    run(client.address, test, path)
+
+
+def test_buffers_and_mapped_arrays(client):
+    q, k, v = large()
+
+    async def test(aio):
+        out = await aio.empty_like(q)
+        assert aio.is_mapped(out)
+        async with await aio.create_buffer(k.nbytes) as buffer:
+            await buffer.write(k)
+            await buffer.renew()
+            assert await buffer.read() == k.numpy().tobytes()
+            keys, lse = buffer.tensor(k.shape, k.dtype), await aio.allocate(q.shape[:3], q.dtype)
+            await aio.forward(DENSE, await aio.upload(q), keys, v, into={"out": out, "lse": lse})
+        want = client.forward(DENSE, q, k, v, return_lse=True)
+        assert out.equal(want.out)
+        assert (await aio.download(lse)).equal(want.lse)
+        with pytest.raises(attnd.NotFoundError):
+            await buffer.read()
+
+    run(client.address, test)

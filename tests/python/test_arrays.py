@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnd
+from loads import LAYOUTS
 from oracle import TOLERANCE, qkv
 
 CAUSAL = attnd.Dense(causal=True)
@@ -29,18 +30,6 @@ def test_numpy_gets_the_bits_that_torch_gets(client, dtype):
         np.testing.assert_array_equal(array, to_numpy(tensor), strict=True)
         assert array.flags.writeable
         assert array.flags.aligned
-
-
-LAYOUTS = {
-    "transposed": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "strided": lambda x: x.repeat_interleave(2, 3)[..., ::2],
-    "offset": lambda x: torch.cat([x + 1, x])[1:],
-    "lazily-negated": lambda x: torch.complex(x, -x).conj().imag,
-    "fortran": lambda x: np.asfortranarray(x.numpy()),
-    "reversed": lambda x: x.flip(1).numpy()[:, ::-1],
-    "big-endian": lambda x: x.numpy().astype(">f4"),
-    "read-only": lambda x: np.broadcast_to(x.numpy(), x.shape),
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -85,7 +74,6 @@ def test_a_gradient_is_never_silently_lost(client):
         ({"cu_seqlens": [0, 2**32 + 4]}, ValueError, "cu_seqlens holds 4294967300"),
         ({"op": attnd.Dense}, TypeError, "not an operator"),
         ({"op": attnd.Dense(window=2**40)}, ValueError, "window=1099511627776"),
-        ({"q": np.zeros((1, 2**21, 4, 64), "f4")}, attnd.ResourceExhaustedError, "2 GiB"),
     ],
 )
 def test_what_cannot_be_sent_is_named(client, change, kind, words):

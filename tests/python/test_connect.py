@@ -1,16 +1,16 @@
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
 import attnd
-from attnd._transport import is_local
+from attnd._channel import is_local
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import attention_service_pb2_grpc as stubs
 from oracle import check, qkv
+from proxies import relay
 from servers import serve
 
 LAYER = attnd.Layer(
@@ -90,37 +90,15 @@ def test_sessions_of_two_replicas_cannot_share_a_batch():
             left.resume_session(b.id)
 
 
-class Relay(grpc.GenericRpcHandler):
-    """Passes calls on to a server, and notes each one's method and replica."""
-
-    def __init__(self, channel):
-        self.channel, self.calls = channel, []
-
-    def service(self, details):
-        replica = dict(details.invocation_metadata).get("attnd-replica")
-        self.calls.append((details.method.rpartition("/")[2], replica))
-        if details.method.endswith("StreamSteps"):
-            stream = self.channel.stream_stream(details.method)
-            return grpc.stream_stream_rpc_method_handler(lambda requests, _: stream(requests))
-        unary = self.channel.unary_unary(details.method)
-        return grpc.unary_unary_rpc_method_handler(lambda request, _: unary(request))
-
-
 def test_steps_share_one_stream_and_a_sessions_calls_name_its_replica(address):
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        relay = Relay(channel)
-        proxy = grpc.server(ThreadPoolExecutor(4), [relay])
-        port = proxy.add_insecure_port("127.0.0.1:0")
-        proxy.start()
-        with attnd.connect(f"127.0.0.1:{port}") as client:
-            replica = client.info().replica
-            with client.create_session([LAYER]) as session:
-                for _ in range(3):
-                    q, k, v = qkv(2)
-                    check(session.step(0, q, k, v, replace=True), q, k, v)
-                session.info()
-        proxy.stop(None).wait()
-    assert relay.calls[-4:] == [
+    with relay(address) as proxy, attnd.connect(proxy.address, path="inline") as client:
+        replica = client.info().replica
+        with client.create_session([LAYER]) as session:
+            for _ in range(3):
+                q, k, v = qkv(2)
+                check(session.step(0, q, k, v, replace=True), q, k, v)
+            session.info()
+    assert proxy.calls[-4:] == [
         ("CreateSession", None),
         ("StreamSteps", replica),
         ("GetSession", replica),
@@ -128,7 +106,8 @@ def test_steps_share_one_stream_and_a_sessions_calls_name_its_replica(address):
     ]
 
 
-def test_numpy_is_enough_and_an_unclosed_client_lets_python_exit(address):
+def test_numpy_is_enough_and_an_unclosed_client_lets_python_exit(client, address):
+    before = client.info().buffers
     program = f"""
 import sys
 sys.modules.update(torch=None, transformers=None, ml_dtypes=None)
@@ -138,6 +117,11 @@ layer = attnd.Layer(attnd.Dense(), dtype=numpy.float32, query_heads=1, key_dim=8
 client = attnd.connect("{address}")
 with client.create_session([layer]) as session:
     print(session.step(0, x, x, x).out.sum())
+big = client.empty((1, 2**14, 1, 8), "float32")
+big[:] = 1
+result = client.forward(attnd.Dense(), big, client.upload(x), x)
+print(result.out.min(), result.path)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
-    assert (done.returncode, done.stdout) == (0, b"24.0\n"), done.stderr
+    assert (done.returncode, done.stdout) == (0, b"24.0\n3.0 shared_memory\n"), done.stderr
+    assert client.info().buffers == before

@@ -45,6 +45,7 @@ def test_the_video_loop_agrees_with_a_stateless_call(client):
     assert done.returncode == 0, done.stderr
     for words in ("chunk 7/7", "28 steps in", "round trip", "differs from a stateless call"):
         assert words in done.stdout
+    assert f"its path was {client.path}" in done.stdout
 
 
 @pytest.mark.parametrize("wrong", [1.02, torch.nan])
@@ -60,6 +61,7 @@ def test_generation_prints_the_local_text_and_its_times(client, pretrained):
     done = run("generate.py", client.address, "--tokens", "8")
     assert done.returncode == 0, done.stderr
     assert text in done.stdout
+    assert " by local_socket" in done.stdout
     assert re.search(r"^8 tokens in .* tokens/s", done.stdout, re.MULTILINE)
     assert re.search(r"^kernel( +\d+\.\d+){3}$", done.stdout, re.MULTILINE)
 

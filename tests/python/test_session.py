@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attnd
+from attnd._link import BlockingLink
 from oracle import causal, check, qkv
 from servers import serve
 
@@ -144,21 +145,21 @@ def test_another_client_resumes_a_session_and_the_first_is_then_refused(address,
     assert session.info().tokens == 8
 
 
-def test_a_step_whose_answer_was_lost_can_be_sent_again(session, monkeypatch):
+@pytest.mark.parametrize(("path", "wait"), [("inline", "step"), ("local_socket", "receive")])
+def test_a_step_whose_answer_was_lost_can_be_sent_again(address, path, wait):
     first, second = qkv(5), qkv(2)
-    session.step(0, *first)
-    exchange = attnd._transport._Stream.exchange
+    answer = getattr(BlockingLink, wait)
 
-    def interrupted(stream, request):
-        exchange(stream, request)
+    async def interrupted(*arguments):
+        await answer(*arguments)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch:
-        patch.setattr(attnd._transport._Stream, "exchange", interrupted)
-        with pytest.raises(KeyboardInterrupt):
+    with attnd.connect(address, path=path) as client, client.create_session([layer()]) as session:
+        session.step(0, *first)
+        with mock.patch.object(BlockingLink, wait, interrupted), pytest.raises(KeyboardInterrupt):
             session.step(0, *second)
-    check(session.step(0, *second), *joined(first, second))
-    assert session.info().layers[0].serial == 3
+        check(session.step(0, *second), *joined(first, second))
+        assert session.info().layers[0].serial == 3
 
 
 def test_threads_share_a_client(client):
@@ -196,7 +197,7 @@ def test_a_listing_spans_pages_of_one_replica(client):
     for session in sessions:
         session.delete()
     assert listed == sorted(session.id for session in sessions)
-    assert [x.kwargs.get("replica") for x in call.call_args_list] == ["", client.info().replica]
+    assert [x.args[0].replica for x in call.call_args_list] == ["", client.info().replica]
 
 
 def test_leaving_the_block_deletes_the_session_even_on_an_exception(client):

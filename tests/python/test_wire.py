@@ -8,7 +8,7 @@ import torch
 from google.protobuf.message import DecodeError
 
 import attnd
-from attnd import _arrays, _wire, inputs
+from attnd import _messages, _wire, _work, inputs
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import operator_pb2, session_pb2
 from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor
@@ -16,6 +16,10 @@ from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor
 
 def tensor(x):
     return Tensor(dtype=DATA_TYPE_FLOAT32, shape=x.shape, data=x.tobytes())
+
+
+def request(**tensors):
+    return _messages.encode(_work.Work("Step", b"", _work.inputs(tensors), [], ""), {})
 
 
 def reply(**outputs):
@@ -26,14 +30,14 @@ def reply(**outputs):
 @pytest.mark.parametrize("size", [0, 1, 31, 32, 4096, 2**19])
 def test_a_request_has_the_bytes_that_protobuf_gives(size):
     x = np.arange(size, dtype=np.float32)[None]
-    parts = _arrays.encode_fields(pb.StepRequest, q=x, k=None, v=-x)
+    parts = request(q=x, k=None, v=-x)
     assert b"".join(parts) == pb.StepRequest(q=tensor(x), v=tensor(-x)).SerializeToString()
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
-def test_a_contiguous_payload_is_not_copied(convert):
-    x = np.ones((3, 5), np.float32)
-    payload = _arrays.encode_fields(pb.StepRequest, q=convert(x))[-1]
+def test_a_large_contiguous_payload_is_not_copied(convert):
+    x = np.ones((300, 500), np.float32)
+    payload = request(q=convert(x))[-1]
     assert np.shares_memory(np.asarray(payload), x)
 
 
@@ -70,6 +74,6 @@ def test_the_python_types_have_every_field_of_the_protos():
         (attnd.Limits, pb.Limits),
     ]:
         assert names(cls) == set(message.DESCRIPTOR.fields_by_name)
-    assert names(attnd.Result) == {"times", *pb.Outputs.DESCRIPTOR.fields_by_name}
-    assert names(attnd.Gradients) == {"times", *pb.Gradients.DESCRIPTOR.fields_by_name}
+    assert names(attnd.Result) == {"times", "path", *pb.Outputs.DESCRIPTOR.fields_by_name}
+    assert names(attnd.Gradients) == {"times", "path", *pb.Gradients.DESCRIPTOR.fields_by_name}
     assert {*"qkv", *inputs.Inputs.__annotations__} == set(pb.Inputs.DESCRIPTOR.fields_by_name)

@@ -9,6 +9,7 @@ client for asyncio.
 """
 
 from attnd import aio
+from attnd.buffer import Buffer, BufferTensor
 from attnd.client import Client, connect
 from attnd.errors import (
     AttndError,
@@ -33,14 +34,18 @@ from attnd.operators import (
     SlidingTile,
     VideoSparse,
 )
+from attnd.paths import PATHS, Path
 from attnd.result import Gradients, Result
 from attnd.session import Batch, Session
 from attnd.times import StageTimes, format_times
 
 __all__ = [
+    "PATHS",
     "AttndError",
     "Batch",
     "BlockSparse",
+    "Buffer",
+    "BufferTensor",
     "Client",
     "DeltaRule",
     "Dense",
@@ -57,6 +62,7 @@ __all__ = [
     "Neighborhood",
     "NotFoundError",
     "Operator",
+    "Path",
     "ResourceExhaustedError",
     "Result",
     "ServerInfo",

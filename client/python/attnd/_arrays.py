@@ -1,28 +1,34 @@
-"""NumPy arrays and PyTorch tensors to and from the wire, bit for bit.
+"""NumPy arrays and PyTorch tensors to and from bytes, bit for bit.
 
 PyTorch is never imported here: whoever holds one of its tensors has done that already.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import importlib
+import math
+import operator
 import sys
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, cast
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from attnd import _wire
 from attnd.v1 import tensor_pb2
-from attnd.v1.tensor_pb2 import DataType, Tensor
+from attnd.v1.tensor_pb2 import DataType
 
 if TYPE_CHECKING:
     import torch
 
 AnyArray: TypeAlias = "npt.NDArray[Any] | torch.Tensor"
-Indices: TypeAlias = "AnyArray | Sequence[Any]"
 DType: TypeAlias = "str | type | np.dtype[Any] | torch.dtype"
+Device: TypeAlias = "str | torch.device"
+Kind: TypeAlias = "torch.device | None"
+"""What sort of array: a PyTorch tensor on that device, or with None a NumPy array."""
+Shape: TypeAlias = tuple[int, ...]
 Array = TypeVar("Array", bound=AnyArray)
 
 NAMES = {
@@ -33,6 +39,15 @@ NAMES = {
     tensor_pb2.DATA_TYPE_BOOL: "bool",
 }
 _DATA_TYPES = {name: value for value, name in NAMES.items()}
+_ELEMENT_BYTES = {
+    tensor_pb2.DATA_TYPE_FLOAT32: 4,
+    tensor_pb2.DATA_TYPE_FLOAT16: 2,
+    tensor_pb2.DATA_TYPE_BFLOAT16: 2,
+    tensor_pb2.DATA_TYPE_INT32: 4,
+    tensor_pb2.DATA_TYPE_BOOL: 1,
+}
+# Up to here, copying a PyTorch tensor's bytes takes less time than making a view of them.
+_QUICK_COPY_BYTES = 64 << 10
 
 
 @functools.lru_cache(maxsize=256)
@@ -47,34 +62,70 @@ def data_type(what: str, dtype: DType) -> DataType:
     return _DATA_TYPES[name]
 
 
-def encode_fields(message: Any, **arrays: AnyArray | None) -> _wire.Parts:
-    """The arrays as the `Tensor` fields of those names in the class `message`."""
-    fields = message.DESCRIPTOR.fields_by_name
-    parts: _wire.Parts = []
-    for name, x in arrays.items():
-        if x is not None:
-            parts += _wire.nest(fields[name].number, _encode(name, x))
-    return parts
+@functools.lru_cache(maxsize=1024)
+def size_of(dtype: DataType, shape: Shape) -> int:
+    return _ELEMENT_BYTES[dtype] * math.prod(shape)
 
 
-def decode(tensor: Tensor, data: memoryview | None, like: Array) -> Array:
-    """A writable array of the same kind as `like`, and on its device."""
-    name, shape = NAMES[tensor.dtype], tuple(tensor.shape)
-    if not _is_torch(like):
-        array = np.empty(shape, name)
-        _numpy_bytes(array)[:] = data or b""
-        return cast(Array, array)
-    torch = sys.modules["torch"]
-    result = torch.empty(shape, dtype=getattr(torch, name), device="cpu")
-    _torch_bytes(result)[:] = data or b""
-    return cast(Array, result.to(like.device))
+def as_shape(shape: int | Sequence[int]) -> Shape:
+    sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape is {sizes}, but no size may be negative.")
+    return sizes
 
 
-def as_int32(name: str, indices: Indices | None) -> npt.NDArray[np.int32] | None:
-    """Offsets are often lists, or int64, the default of NumPy and PyTorch."""
-    if indices is None:
+def is_torch(x: object) -> TypeGuard[torch.Tensor]:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_array(x: object) -> TypeGuard[AnyArray]:
+    return isinstance(x, np.ndarray) or is_torch(x)
+
+
+def kind_of(x: AnyArray) -> Kind:
+    return None if isinstance(x, np.ndarray) else x.device
+
+
+def kind_for(dtype: DType, device: Device | None = None) -> Kind:
+    """PyTorch's for one of its types or for any device, and else NumPy's."""
+    torch = sys.modules.get("torch")
+    if device is None and not (torch and isinstance(dtype, torch.dtype)):
         return None
-    given = np.asarray(indices.numpy(force=True) if _is_torch(indices) else indices)
+    if torch is None:
+        raise ValueError(f"device is {device!r}, which asks for a PyTorch tensor. Import torch.")
+    kind: Kind = torch.empty(0, device="cpu" if device is None else device).device
+    return kind
+
+
+def check(name: str, x: object) -> DataType:
+    """The type of `x`, if it is an array that a call can take."""
+    if isinstance(x, np.ndarray):
+        return data_type(name, x.dtype)
+    if not is_torch(x):
+        raise TypeError(f"{name} is a {type(x).__name__}, not a NumPy array or a PyTorch tensor.")
+    if x.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise NotImplementedError(
+            f"{name} requires a gradient, but autograd cannot follow this call. Make it under "
+            "torch.no_grad(), or detach the tensor, and get gradients from Client.backward."
+        )
+    return data_type(name, x.dtype)
+
+
+def check_writable(name: str, x: AnyArray) -> None:
+    if isinstance(x, np.ndarray):
+        writable = x.flags.writeable
+    else:
+        writable = x.is_contiguous() or all(
+            stride or size < 2 for size, stride in zip(x.shape, x.stride(), strict=True)
+        )
+    if not writable:
+        raise ValueError(f"{name} is read-only or broadcast, so it can't take a result.")
+
+
+def as_int32(name: str, indices: AnyArray | Sequence[Any]) -> npt.NDArray[np.int32]:
+    """Offsets are often lists, or int64, the default of NumPy and PyTorch."""
+    given = np.asarray(indices.numpy(force=True) if is_torch(indices) else indices)
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"{name} has the type {given.dtype}, but must hold integers.")
     narrowed = given.astype(np.int32)
@@ -83,40 +134,130 @@ def as_int32(name: str, indices: Indices | None) -> npt.NDArray[np.int32] | None
     return narrowed
 
 
-def _is_torch(x: object) -> TypeGuard[torch.Tensor]:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(x, torch.Tensor)
-
-
-def _encode(name: str, x: AnyArray) -> _wire.Parts:
-    """A contiguous array in host memory isn't copied."""
+def address_of(x: AnyArray) -> int:
+    """Where its bytes are, if they lie just as they would on the wire, or else 0."""
     if isinstance(x, np.ndarray):
-        dtype = data_type(name, x.dtype)
-        little_endian = x.dtype.newbyteorder("<") if x.dtype.byteorder == ">" else None
-        data = _numpy_bytes(np.ascontiguousarray(x, little_endian))
-    elif _is_torch(x):
-        dtype = data_type(name, x.dtype)
-        if x.requires_grad and sys.modules["torch"].is_grad_enabled():
-            raise NotImplementedError(
-                f"{name} requires a gradient, but autograd cannot follow this call. Make it under "
-                "torch.no_grad(), or detach the tensor, and get gradients from Client.backward."
-            )
-        data = _torch_bytes(x.detach().resolve_neg().contiguous().cpu())
+        return x.ctypes.data if x.flags.c_contiguous and x.dtype.byteorder != ">" else 0
+    # A subclass's memory need not be what its values are.
+    plain = type(x) is sys.modules["torch"].Tensor and x.is_contiguous() and not x.is_neg()
+    return x.data_ptr() if plain else 0
+
+
+def is_plain(x: AnyArray) -> bool:
+    """Whether its bytes lie in host memory just as they would on the wire."""
+    return (isinstance(x, np.ndarray) or x.is_cpu) and address_of(x) != 0
+
+
+def plain_like(x: AnyArray) -> AnyArray:
+    if isinstance(x, np.ndarray):
+        return np.empty(x.shape, _little_endian(x.dtype))
+    tensor: AnyArray = sys.modules["torch"].empty(x.shape, dtype=x.dtype, device="cpu")
+    return tensor
+
+
+def to_bytes(x: AnyArray) -> bytes | memoryview:
+    """A large, contiguous array in host memory isn't copied."""
+    if isinstance(x, np.ndarray):
+        return memory_of(np.ascontiguousarray(x, _little_endian(x.dtype)))
+    if (size := x.nbytes) > _QUICK_COPY_BYTES or not x.is_cpu or not (address := address_of(x)):
+        return memory_of(x.detach().resolve_neg().contiguous().cpu())
+    return ctypes.string_at(address, size)
+
+
+def from_bytes(data: bytes | memoryview, dtype: DataType, shape: Shape, kind: Kind) -> AnyArray:
+    """A new, writable array, of at least one axis."""
+    if kind is None:
+        array = np.empty(shape, _numpy_type(dtype))
+        memory_of(array)[:] = data
+        return array
+    cpu = _cpu()
+    tensor: torch.Tensor = sys.modules["torch"].empty(*shape, dtype=_torch_type(dtype), device=cpu)
+    if type(data) is bytes and len(data) == tensor.nbytes:
+        ctypes.memmove(tensor.data_ptr(), data, len(data))
     else:
-        raise TypeError(f"{name} is a {type(x).__name__}, not a NumPy array or a PyTorch tensor.")
-    return [_header(dtype, x.shape), *_wire.nest(Tensor.DATA_FIELD_NUMBER, [data])]
+        memory_of(tensor)[:] = data
+    return tensor if kind == cpu else tensor.to(kind)
 
 
-@functools.lru_cache(maxsize=256)
-def _header(dtype: DataType, shape: tuple[int, ...]) -> bytes:
-    return Tensor(dtype=dtype, shape=shape).SerializeToString()
-
-
-def _numpy_bytes(contiguous: npt.NDArray[Any]) -> memoryview:
-    return contiguous.reshape(-1).view(np.uint8).data
-
-
-def _torch_bytes(contiguous: torch.Tensor) -> memoryview:
+def memory_of(contiguous: AnyArray) -> memoryview:
+    """A view of the bytes of an array in host memory."""
+    if isinstance(contiguous, np.ndarray):
+        return np.asarray(contiguous).reshape(-1).view(np.uint8).data
     # With one element or none, a contiguous tensor may have any stride, but view() wants 1.
-    flat = contiguous.as_strided((contiguous.numel(),), (1,))
+    flat = contiguous.detach().as_strided((contiguous.numel(),), (1,))
     return flat.view(sys.modules["torch"].uint8).numpy().data
+
+
+def on_host(kind: Kind) -> Kind:
+    return None if kind is None else _cpu()
+
+
+def empty(dtype: DataType, shape: Shape, kind: Kind) -> AnyArray:
+    if kind is None:
+        return np.empty(shape, _numpy_type(dtype))
+    tensor: AnyArray = sys.modules["torch"].empty(shape, dtype=_torch_type(dtype), device=kind)
+    return tensor
+
+
+def view(memory: Any, like: AnyArray, shape: Sequence[int]) -> Any:
+    """An array over these uint8, of the library and the type of `like`."""
+    if isinstance(like, np.ndarray):
+        return memory.view(_little_endian(like.dtype)).reshape(shape)
+    if isinstance(memory, np.ndarray):
+        memory = sys.modules["torch"].from_numpy(memory)
+    return memory.view(like.dtype).view(shape).detach()
+
+
+def copy(target: Any, source: Any) -> None:
+    """Between arrays of one library, type and shape. On a GPU it may still be under way."""
+    if isinstance(target, np.ndarray):
+        np.copyto(target, source)
+    else:
+        # This may be another thread than the caller's, without its modes.
+        with sys.modules["torch"].inference_mode():
+            target.copy_(source)
+
+
+def note_write(x: object) -> None:
+    """Lets autograd know that a tensor, which it may have saved, was changed behind its back."""
+    if is_torch(x) and not x.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(x)
+
+
+def gpu_of(x: object) -> int:
+    """The index of the CUDA device that holds `x`, or -1."""
+    return x.get_device() if is_torch(x) and x.is_cuda else -1
+
+
+def gpu_in(kind: Kind) -> int:
+    return kind.index if kind is not None and kind.type == "cuda" else -1
+
+
+def streams(arrays: Iterable[object]) -> list[torch.cuda.Stream]:
+    """This thread's current stream on each CUDA device that holds one of these."""
+    return [sys.modules["torch"].cuda.current_stream(i) for i in set(map(gpu_of, arrays)) if i >= 0]
+
+
+def _little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype.newbyteorder("<") if dtype.byteorder == ">" else dtype
+
+
+@functools.cache
+def _cpu() -> Kind:
+    kind: Kind = sys.modules["torch"].device("cpu")
+    return kind
+
+
+@functools.cache
+def _torch_type(dtype: DataType) -> Any:
+    return getattr(sys.modules["torch"], NAMES[dtype])
+
+
+@functools.cache
+def _numpy_type(dtype: DataType) -> np.dtype[Any]:
+    if dtype == tensor_pb2.DATA_TYPE_BFLOAT16:
+        try:
+            importlib.import_module("ml_dtypes")
+        except ImportError:
+            raise TypeError("NumPy has no bfloat16. Install ml_dtypes, or use PyTorch's.") from None
+    return np.dtype(NAMES[dtype])

@@ -1,113 +1,131 @@
-"""Each call as its request and the way to read its reply, which either client can then send."""
+"""The calls that step no session, for either client."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from attnd import _arrays, _wire, operators
-from attnd._arrays import AnyArray, Array
-from attnd._transport import Call, replica_of
+from attnd import _router, _work, operators
+from attnd._channel import replica_of
+from attnd._transport import Call, Transport, encode_ttl
 from attnd.info import ServerInfo, SessionInfo
-from attnd.inputs import BackwardInputs, Inputs, check_names
+from attnd.inputs import BackwardInputs, Inputs, Into, Tensor, check_names
 from attnd.layer import Layer
 from attnd.operators import Operator
-from attnd.result import Gradients, Result, read_gradients, read_result
+from attnd.result import Gradients, Result
+from attnd.times import StageTimes
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
-_INDICES = {"cu_seqlens", "cu_seqlens_k", "key_ranges", "block_sizes", "query_block_sizes"}
 
-
-def forward(
+async def forward(
+    transport: Transport,
     op: Operator,
-    q: Array,
-    k: AnyArray,
-    v: AnyArray,
+    qkv: tuple[Tensor, Tensor, Tensor],
     inputs: Inputs,
+    into: Into,
     return_lse: bool,
     return_state: bool,
-) -> Call[Result[Array]]:
+) -> Result[Any]:
     started = time.perf_counter()
     check_names(inputs, Inputs)
+    places = _work.destinations(into)
     head = pb.ForwardRequest(
-        op=operators.encode(op), return_lse=return_lse, return_state=return_state
+        op=operators.encode(op),
+        return_lse=return_lse or "lse" in places,
+        return_state=return_state or "state" in places,
     )
-    request = _with_tensors(head, {"q": q, "k": k, "v": v, **inputs})
-    return Call("Forward", request, pb.ForwardResponse, lambda r, p: read_result(r, p, q, started))
+    given = _work.inputs({**dict(zip("qkv", qkv, strict=True)), **inputs})
+    v = given["v"].shape if "v" in given else ()
+    offsets = given.get("cu_seqlens")
+    forms = _work.outputs(
+        given.get("q"),
+        v,
+        recurrent=operators.recurrent_kind(head.op),
+        sequences=math.prod(offsets.shape) - 1 if offsets else math.prod(v[:1]),
+        lse=head.return_lse,
+        state=head.return_state,
+    )
+    answer = await _compute(transport, "Forward", head, given, _work.results(forms, places))
+    return make_result(answer, started)
 
 
-def backward(
-    op: Operator, q: Array, k: AnyArray, v: AnyArray, d_out: AnyArray, inputs: BackwardInputs
-) -> Call[Gradients[Array]]:
+async def backward(
+    transport: Transport,
+    op: Operator,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    d_out: Tensor,
+    inputs: BackwardInputs,
+    into: Into,
+) -> Gradients[Any]:
     started = time.perf_counter()
     check_names(inputs, BackwardInputs)
     head = pb.BackwardRequest(op=operators.encode(op))
-    request = _with_tensors(head, {"q": q, "k": k, "v": v, "d_out": d_out, **inputs})
-    return Call(
-        "Backward", request, pb.BackwardResponse, lambda r, p: read_gradients(r, p, q, started)
-    )
+    given = _work.inputs({**dict(zip("qkv", qkv, strict=True)), "d_out": d_out, **inputs})
+    wanted = _work.results(_work.gradients(given), _work.destinations(into))
+    answer = await _compute(transport, "Backward", head, given, wanted)
+    tensors: dict[str, Any] = dict.fromkeys(pb.Gradients.DESCRIPTOR.fields_by_name) | answer.tensors
+    return Gradients(**tensors, times=make_times(answer, started), path=answer.path)
+
+
+def make_result(answer: _router.Answer, started: float) -> Result[Any]:
+    """`started` is the value of `time.perf_counter` when the call began."""
+    get = answer.tensors.get
+    return Result(get("out"), get("lse"), get("state"), make_times(answer, started), answer.path)
+
+
+def make_times(answer: _router.Answer, started: float) -> StageTimes:
+    return StageTimes.from_proto(answer.times, time.perf_counter() - started)
 
 
 def create_session(layers: Iterable[Layer], ttl: float | None) -> Call[session_pb2.Session]:
-    request = pb.CreateSessionRequest(layers=[layer.to_proto() for layer in layers])
-    if ttl is not None:
-        if not 0 < ttl < math.inf:
-            raise ValueError(f"ttl is {ttl}, but must be a positive number of seconds.")
-        request.ttl.FromNanoseconds(math.ceil(ttl * 1e9))
-    return Call("CreateSession", request, pb.CreateSessionResponse, lambda r, _: r.session)
+    specs = [layer.to_proto() for layer in layers]
+    request = pb.CreateSessionRequest(layers=specs, ttl=encode_ttl(ttl))
+    return Call("CreateSession", request, pb.CreateSessionResponse, lambda r: r.session)
 
 
 def get_session(session_id: str) -> Call[session_pb2.Session]:
     request = pb.GetSessionRequest(session_id=session_id)
     return Call(
-        "GetSession", request, pb.GetSessionResponse, lambda r, _: r.session, replica_of(session_id)
+        "GetSession", request, pb.GetSessionResponse, lambda r: r.session, replica_of(session_id)
     )
 
 
 def delete_session(session_id: str) -> Call[None]:
     request = pb.DeleteSessionRequest(session_ids=[session_id])
     return Call(
-        "DeleteSession", request, pb.DeleteSessionResponse, lambda *_: None, replica_of(session_id)
+        "DeleteSession", request, pb.DeleteSessionResponse, lambda _: None, replica_of(session_id)
     )
 
 
-def list_page(sessions: list[SessionInfo], token: str = "") -> Call[str]:
-    """Adds a page to `sessions`, and gives the next one's token."""
-
-    def finish(page: pb.ListSessionsResponse, _: _wire.Payloads) -> str:
+async def list_sessions(transport: Transport) -> list[SessionInfo]:
+    sessions: list[SessionInfo] = []
+    token = ""
+    while True:
+        # Behind a proxy, the next page must come from the same server.
+        replica = replica_of(sessions[0].id) if sessions else ""
+        request = pb.ListSessionsRequest(page_token=token)
+        page: pb.ListSessionsResponse = await transport.call(
+            Call("ListSessions", request, pb.ListSessionsResponse, lambda r: r, replica)
+        )
         sessions.extend(map(SessionInfo.from_proto, page.sessions))
-        return page.next_page_token
-
-    # Behind a proxy, the next page must come from the same server.
-    replica = replica_of(sessions[0].id) if sessions else ""
-    request = pb.ListSessionsRequest(page_token=token)
-    return Call("ListSessions", request, pb.ListSessionsResponse, finish, replica)
+        if not (token := page.next_page_token):
+            return sessions
 
 
 def server_info(timeout: float | None) -> Call[ServerInfo]:
-    return Call(
-        "GetServerInfo",
-        pb.GetServerInfoRequest(),
-        pb.GetServerInfoResponse,
-        lambda r, _: ServerInfo.from_proto(r),
-        timeout=timeout,
-    )
+    request, response = pb.GetServerInfoRequest(), pb.GetServerInfoResponse
+    return Call("GetServerInfo", request, response, ServerInfo.from_proto, timeout=timeout)
 
 
-def _with_tensors(
-    head: pb.ForwardRequest | pb.BackwardRequest, tensors: Mapping[str, Any]
-) -> _wire.Parts:
-    """Each tensor goes in the request's `inputs` if they have its name, and else beside them."""
-    inside: dict[str, Any] = {}
-    beside: dict[str, Any] = {}
-    for name, x in tensors.items():
-        where = inside if name in pb.Inputs.DESCRIPTOR.fields_by_name else beside
-        where[name] = _arrays.as_int32(name, x) if name in _INDICES else x
-    return [
-        head.SerializeToString(),
-        *_wire.nest(head.INPUTS_FIELD_NUMBER, _arrays.encode_fields(pb.Inputs, **inside)),
-        *_arrays.encode_fields(type(head), **beside),
-    ]
+async def _compute(
+    transport: Transport,
+    method: str,
+    head: pb.ForwardRequest | pb.BackwardRequest,
+    given: dict[str, _work.Operand],
+    wanted: list[_work.Operand],
+) -> _router.Answer:
+    work = _work.Work(method, head.SerializeToString(), given, wanted, _work.owner(given, wanted))
+    return await _router.compute(transport, work)

@@ -1,36 +1,37 @@
 """The positions and serials of sessions, and the calls that step them, for either client.
 
-A position moves once the server has answered. So a step that failed in any way can be sent again:
-if the server did take it, the second one replaces it.
+A position moves once the caller has its results. So a step that failed in any way can be sent
+again: if the server did take it, the second one replaces it.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from attnd import _arrays, _wire, operators
-from attnd._arrays import AnyArray, Array
-from attnd._transport import Call, replica_of
-from attnd.inputs import StepInputs, check_names
+from attnd import _calls, _router, _work, operators
+from attnd._channel import replica_of
+from attnd._transport import Transport
+from attnd.inputs import Into, StepInputs, Tensor, check_names
 from attnd.operators import Operator
-from attnd.result import Result, read_result, read_times
+from attnd.result import Result
 from attnd.times import StageTimes
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
-_T = TypeVar("_T")
 
-
-@dataclass(slots=True)
 class _Cursor:
-    """The client's copy of how far one layer has come."""
+    """The client's copy of how far one layer has come, and of what shapes its results."""
 
-    length: int
-    previous_start: int
-    serial: int
+    __slots__ = ("length", "previous_start", "recurrent", "serial", "value_dim")
+
+    def __init__(self, layer: session_pb2.Layer) -> None:
+        self.length, self.previous_start = layer.length, layer.previous_start
+        self.serial = layer.serial
+        self.recurrent = operators.recurrent_kind(layer.spec.op)
+        self.value_dim = layer.spec.value_dim or layer.spec.key_dim
 
     def advance(self, position: int, tokens: int) -> None:
         if tokens or position != self.length:  # An empty append changes nothing.
@@ -42,7 +43,8 @@ class Tracked:
 
     def __init__(self, message: session_pb2.Session) -> None:
         self.id = message.id
-        self._cursors = [_Cursor(x.length, x.previous_start, x.serial) for x in message.layers]
+        self._replica = replica_of(message.id)
+        self._cursors = [_Cursor(layer) for layer in message.layers]
 
     def length(self, layer: int) -> int:
         """The tokens that the layer has stored, counting those that have left its window."""
@@ -60,79 +62,93 @@ class Tracked:
 class Target:
     """A layer of some sessions, each with its number of the packed tokens, or None for them all."""
 
+    transport: Transport
     shares: Mapping[Any, int | None]
     layer: int
     replace: bool | Collection[Tracked] = False
 
-    def step(
+    async def step(
         self,
-        q: Array,
-        k: AnyArray,
-        v: AnyArray,
+        qkv: tuple[Tensor, Tensor, Tensor],
         inputs: StepInputs,
         op: Operator | None,
+        into: Into,
         return_lse: bool,
         return_state: bool,
-    ) -> Call[Result[Array]]:
+    ) -> Result[Any]:
+        q, k, v = qkv
         if q is None or k is None or v is None:
             raise TypeError("step needs q, k and v. Without q use store, or with q alone, attend.")
         started = time.perf_counter()
         check_names(inputs, StepInputs)
-        head = pb.StepRequest(op=_encode(op), return_lse=return_lse, return_state=return_state)
         tensors = {"q": q, "k": k, "v": v, **inputs}
-        return self._call(head, tensors, lambda r, p: read_result(r, p, q, started))
+        answer = await self._send(tensors, op, into, return_lse, return_state)
+        return _calls.make_result(answer, started)
 
-    def store(self, k: AnyArray, v: AnyArray, inputs: StepInputs) -> Call[StageTimes]:
+    async def store(self, k: Tensor, v: Tensor, inputs: StepInputs) -> StageTimes:
         started = time.perf_counter()
         check_names(inputs, StepInputs)
-        tensors = {"k": k, "v": v, **inputs}
-        return self._call(pb.StepRequest(), tensors, lambda r, _: read_times(r, started))
+        answer = await self._send({"k": k, "v": v, **inputs}, None, None, False, False)
+        return _calls.make_times(answer, started)
 
-    def attend(self, q: Array, op: Operator | None, return_lse: bool) -> Call[Result[Array]]:
+    async def attend(
+        self, q: Tensor, op: Operator | None, into: Into, return_lse: bool
+    ) -> Result[Any]:
         started = time.perf_counter()
-        head = pb.StepRequest(op=_encode(op), return_lse=return_lse)
-        return self._call(head, {"q": q}, lambda r, p: read_result(r, p, q, started))
+        return _calls.make_result(await self._send({"q": q}, op, into, return_lse, False), started)
 
-    def _call(
-        self,
-        head: pb.StepRequest,
-        tensors: Mapping[str, Any],
-        read: Callable[[pb.StepResponse, _wire.Payloads], _T],
-    ) -> Call[_T]:
-        shares, replace = self.shares, self.replace
-        if not isinstance(replace, Collection) and replace not in (True, False):
-            raise TypeError(f"replace is {replace!r}, but must be a bool or a list of sessions.")
-        replaced = replace if isinstance(replace, Collection) else shares if replace else ()
-        if any(session not in shares for session in replaced):
-            raise ValueError("replace names a session that is not in this step.")
+    async def _send(
+        self, tensors: Mapping[str, Any], op: Operator | None, into: Into, lse: bool, state: bool
+    ) -> _router.Answer:
+        shares, replaced = self.shares, self._replaced()
         cursors = [session._cursor(self.layer) for session in shares]
-        body = _arrays.encode_fields(pb.StepRequest, **tensors)
+        given, places = _work.inputs(tensors), _work.destinations(into)
+        lse, state = lse or "lse" in places, state or "state" in places
+        forms = _work.outputs(
+            given.get("q"),
+            given["v"].shape if "v" in given else (0, 0, 0, cursors[0].value_dim),
+            recurrent=cursors[0].recurrent,
+            sequences=len(cursors),
+            lse=lse,
+            state=state,
+        )
+        wanted = _work.results(forms, places)
 
-        head.layer = self.layer
+        head = pb.StepRequest(layer=self.layer, return_lse=lse, return_state=state)
+        if op is not None:
+            head.op.CopyFrom(operators.encode(op))
+        moves = []
         for (session, tokens), cursor in zip(shares.items(), cursors, strict=True):
             cursor.serial += 1
             position = cursor.previous_start if session in replaced else cursor.length
             head.entries.add(
                 session_id=session.id, position=position, tokens=tokens, serial=cursor.serial
             )
+            moves.append((cursor, position, tokens))
 
-        def finish(response: pb.StepResponse, payloads: _wire.Payloads) -> _T:
-            if (k := tensors.get("k")) is not None:
-                for entry, cursor in zip(head.entries, cursors, strict=True):
-                    cursor.advance(entry.position, entry.tokens if len(cursors) > 1 else k.shape[1])
-            return read(response, payloads)
+        work = _work.Work("Step", head.SerializeToString(), given, wanted, session._replica)
+        answer = await _router.compute(self.transport, work)
+        if "k" in given:
+            for cursor, position, tokens in moves:
+                cursor.advance(position, given["k"].shape[1] if tokens is None else tokens)
+        return answer
 
-        replica = replica_of(head.entries[0].session_id)
-        return Call("Step", [head.SerializeToString(), *body], pb.StepResponse, finish, replica)
+    def _replaced(self) -> Collection[Any]:
+        replace = self.replace
+        if type(replace) is bool or not isinstance(replace, Collection):
+            if replace not in (True, False):
+                raise TypeError(
+                    f"replace is {replace!r}, but must be a bool or a list of sessions."
+                )
+            return self.shares if replace else ()
+        if any(session not in self.shares for session in replace):
+            raise ValueError("replace names a session that is not in this step.")
+        return replace
 
 
 def check_batch(tokens: Collection[Tracked]) -> None:
     if not tokens:
         raise ValueError("A batch needs at least one session.")
-    replicas = sorted({replica_of(session.id) for session in tokens})
+    replicas = sorted({session._replica for session in tokens})
     if len(replicas) > 1:
         raise ValueError(f"These sessions are in the replicas {replicas}. Make a batch of each.")
-
-
-def _encode(op: Operator | None) -> Any:
-    return None if op is None else operators.encode(op)

@@ -1,221 +1,192 @@
-"""The gRPC channel to a server, blocking or for asyncio: its options, its calls and its streams."""
+"""All that a client holds: its connections, its peers, and the buffers that it made for itself."""
 
 from __future__ import annotations
 
-import ipaddress
+import functools
+import math
 import os
-import queue
-import threading
-from collections import defaultdict
-from collections.abc import Callable
+import weakref
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import grpc
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
-from attnd import _wire, errors
+from attnd import _arenas, _arrays, _cuda, _local, _mapping, errors, paths
+from attnd._arrays import AnyArray
+from attnd._keeper import Keeper
+from attnd._link import AsyncLink, BlockingLink, Link
+from attnd._peer import Peer
+from attnd._stripes import Stripes
+from attnd.paths import Path
 from attnd.v1 import attention_service_pb2 as pb
+from attnd.v1 import buffer_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:8471"
 
-_M = TypeVar("_M", bound=Message)
 _T = TypeVar("_T")
-_SERVICE = "/attnd.v1.AttentionService/"
-_MAX_MESSAGE_BYTES = 2**31 - 1
-_OPTIONS = {
-    "grpc.max_send_message_length": -1,
-    "grpc.max_receive_message_length": -1,
-    # Pings keep an idle stream open behind a proxy. The server allows them at this rate.
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.keepalive_timeout_ms": 20_000,
-    "grpc.keepalive_permit_without_calls": 1,
-    "grpc.http2.max_pings_without_data": 0,
-    # gRPC's own retries would hold on to each request.
-    "grpc.enable_retries": 0,
-    # Each client gets its own connection, so one's large tensors don't hold up another's.
-    "grpc.use_local_subchannel_pool": 1,
-}
-
-
-def is_local(address: str) -> bool:
-    if address.startswith(("unix:", "unix-abstract:")):
-        return True
-    host = address.rpartition("/")[2].rpartition(":")[0].strip("[]")
-    try:
-        ip = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return ip.is_loopback or ip.is_unspecified
-
-
-def replica_of(session_id: str) -> str:
-    return session_id.rpartition(".")[0]
+_transports: weakref.WeakSet[Transport] = weakref.WeakSet()
+_inherited: list[object] = []
 
 
 @dataclass(slots=True)
 class Call(Generic[_T]):
-    """A request, and how to make the caller's result of its reply."""
+    """A request with no tensors, and how to make the caller's result of its reply."""
 
     method: str
-    request: Message | _wire.Parts
+    request: Message
     response: type[Message]
-    finish: Callable[[Any, _wire.Payloads], _T]
+    finish: Callable[[Any], _T]
     replica: str = ""
     timeout: float | None = None
 
 
-class _Endpoint:
-    def __init__(self, address: str | None) -> None:
+def encode_ttl(ttl: float | None) -> Duration | None:
+    if ttl is None:
+        return None
+    if not 0 < ttl < math.inf:
+        raise ValueError(f"ttl is {ttl}, but must be a positive number of seconds.")
+    duration = Duration()
+    duration.FromNanoseconds(math.ceil(ttl * 1e9))
+    return duration
+
+
+def is_full(problem: errors.AttndError) -> bool:
+    return problem.reason in ("BUFFERS_FULL", "TOO_MANY_BUFFERS")
+
+
+class Transport:
+    """Thread-safe if its link is."""
+
+    def __init__(
+        self, address: str | None, path: Path | None, link: type[BlockingLink | AsyncLink]
+    ) -> None:
         self.address = address or os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS
         self.closed = False
-        proxy = {"grpc.enable_http_proxy": int(not is_local(self.address))}
-        self._options = list((_OPTIONS | proxy).items())
+        self._allowed = paths.allowed(path)
+        self._link_class = link
+        self._start()
+        _transports.add(self)
 
-    def _check_open(self) -> None:
-        if self.closed:
-            raise ValueError(f"The client of {self.address} is closed. Connect again.")
+    def _start(self) -> None:
+        self.link: Link = self._link_class(self.address)
+        self.stripes = Stripes(self.address, self.link, parallel="striped" in self._allowed)
+        self.keeper = Keeper(self.address)
+        # By replica. The one under "" takes the large calls that any could.
+        self._peers: dict[str, Peer] = {}
+        self.keeper.chore = functools.partial(_sweep, self._peers)
+        weakref.finalize(self, self.keeper.stop)
 
+    @property
+    def path(self) -> Path:
+        peer = self._home
+        if "cuda_ipc" in peer.paths and _cuda.find_gpu(peer.gpu_uuid) >= 0:
+            return "cuda_ipc"
+        return max((x for x in paths.PATHS[:-1] if x in peer.paths), key=paths.PATHS.index)
 
-class AsyncTransport(_Endpoint):
-    """For one event loop. A step is a call of its own, which can be cancelled like any other."""
+    def is_mapped(self, x: AnyArray) -> bool:
+        address = _arrays.address_of(x) if _arrays.is_array(x) else 0
+        regions = [peer.regions for peer in list(self._peers.values()) if not self.closed]
+        return any(address and found.find(address, x.nbytes) for found in regions)
 
-    def __init__(self, address: str | None) -> None:
-        super().__init__(address)
-        self._channel = grpc.aio.insecure_channel(self.address, self._options)
+    async def call(self, call: Call[_T]) -> _T:
+        request = call.request.SerializeToString()
+        reply = await self.link.call(call.method, request, call.replica, call.timeout)
+        return call.finish(call.response.FromString(reply))
 
-    async def run(self, call: Call[_T]) -> _T:
-        self._check_open()
-        rpc: Any = self._channel.unary_unary(_SERVICE + call.method)
+    async def greet(self, replica: str = "", timeout: float | None = None) -> Peer:
+        reply = await self.link.call("GetServerInfo", b"", replica, timeout)
+        info = pb.GetServerInfoResponse.FromString(reply)
+        endpoint = None
+        if "local_socket" in self._allowed:
+            endpoint = await self.link.block(_local.Endpoint.find, self.address, info.local_socket)
+        peer = old = self._peers.get(info.replica)
+        if peer is None or peer.key != info.local_socket.key:
+            peer = Peer(info, self.keeper)
+        peer.greeted(endpoint, self._allowed)
+        self._peers[info.replica] = peer
+        if not replica or self._peers.get("") in (old, None):
+            self._home = self._peers[""] = peer
+        if old is not None and old is not peer:
+            old.arenas.sweep()
+        return peer
+
+    async def with_peer(self, replica: str, use: Callable[..., Awaitable[_T]], *more: Any) -> _T:
+        """Gives `use(self, peer, *more)`, and tries once more if the server turns out to be new."""
+        for _ in range(2):
+            if self.closed:
+                raise errors.closed(self.address)
+            peer = self._peers.get(replica)
+            if peer is None or peer.stale:
+                peer = await self.greet(replica)
+            try:
+                return await use(self, peer, *more)
+            except _local.GoneError:
+                peer.stale = True
+            except errors.UnavailableError:
+                peer.stale = True
+                raise
+        message = f"The local socket of {self.address} keeps closing. Send the call again."
+        raise errors.UnavailableError(message, grpc.StatusCode.UNAVAILABLE)
+
+    async def create_buffer(
+        self, peer: Peer, size: int, location: buffer_pb2.Location, ttl: float | None
+    ) -> buffer_pb2.Buffer:
+        """If the server is full, first gives it back what this client no longer needs."""
+        request = pb.CreateBufferRequest(size=size, location=location, ttl=encode_ttl(ttl))
+        call: Call[buffer_pb2.Buffer] = Call(
+            "CreateBuffer", request, pb.CreateBufferResponse, lambda r: r.buffer, peer.replica
+        )
         try:
-            reply = await rpc(
-                _serialize(call.request), timeout=call.timeout, metadata=_metadata(call.replica)
-            )
-        except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.address) from None
-        return call.finish(*_wire.parse(call.response, reply))
+            return await self.call(call)
+        except errors.ResourceExhaustedError as problem:
+            if not is_full(problem):
+                raise
+        peer.arenas.sweep()
+        await self.link.block(self.keeper.flush)
+        return await self.call(call)
+
+    async def map(
+        self, peer: Peer, buffer: buffer_pb2.Buffer, gpu: int, *, populate: bool = True
+    ) -> _mapping.Mapped | None:
+        """On that GPU, or with -1 in host memory. None if this process can't."""
+        if (endpoint := peer.endpoint) is None:
+            return None
+        try:
+            return await self.link.block(_mapping.map_buffer, endpoint, buffer, gpu, populate)
+        except OSError:
+            if gpu >= 0:
+                peer.paths.discard("cuda_ipc")
+            return None
 
     async def close(self) -> None:
         self.closed = True
-        await self._channel.close(None)
+        for peer in list(self._peers.values()):
+            peer.close()
+        self.stripes.close()
+        self.keeper.stop()
+        await self.link.close()
+        await self.link.block(self.keeper.close)
+
+    def _leave_parent(self) -> None:
+        """Starts again with nothing of the parent's, which closing or collecting would disturb."""
+        _inherited.append((self.link, self.stripes, self.keeper))
+        self._start()
 
 
-class Transport(_Endpoint):
-    """Thread-safe. Every failure of gRPC's is raised as an AttndError."""
-
-    def __init__(self, address: str | None) -> None:
-        super().__init__(address)
-        self._channel = grpc.insecure_channel(self.address, self._options)
-        self._lock = threading.Lock()
-        self._idle_streams: dict[str, list[_Stream]] = defaultdict(list)
-
-    def run(self, call: Call[_T]) -> _T:
-        if call.method == "Step" and isinstance(call.request, list):
-            return call.finish(*self.step(call.request, call.replica))
-        reply = self.call(
-            call.method, call.request, call.response, replica=call.replica, timeout=call.timeout
-        )
-        return call.finish(*reply)
-
-    def call(
-        self,
-        method: str,
-        request: Message | _wire.Parts,
-        response: type[_M],
-        *,
-        replica: str = "",
-        timeout: float | None = None,
-    ) -> tuple[_M, _wire.Payloads]:
-        self._check_open()
-        data = _serialize(request)
-        rpc: Any = self._channel.unary_unary(_SERVICE + method)
-        try:
-            return _wire.parse(response, rpc(data, timeout=timeout, metadata=_metadata(replica)))
-        except grpc.RpcError as failure:
-            raise errors.from_rpc(failure, self.address) from None
-
-    def step(self, request: _wire.Parts, replica: str) -> tuple[pb.StepResponse, _wire.Payloads]:
-        """Each step has a stream to itself while it lasts, so threads don't wait for each other."""
-        data = _serialize(_wire.nest(pb.StreamStepsRequest.STEP_FIELD_NUMBER, request))
-        stream = self._take_stream(replica)
-        try:
-            reply = stream.exchange(data)
-        except BaseException as failure:
-            # After an interrupt the reply is still to come, and the next step would take it.
-            stream.close()
-            if isinstance(failure, grpc.RpcError):
-                raise errors.from_rpc(failure, self.address) from None
-            raise
-        with self._lock:
-            if self.closed:
-                stream.close()
-            else:
-                self._idle_streams[replica].append(stream)
-        response, payloads = _wire.parse(pb.StreamStepsResponse, reply)
-        if response.HasField("refusal"):
-            raise errors.from_refusal(response.refusal)
-        return response.step, payloads
-
-    def close(self) -> None:
-        with self._lock:
-            self.closed = True
-            for streams in self._idle_streams.values():
-                while streams:
-                    streams.pop().close()
-        self._channel.close()
-
-    def _take_stream(self, replica: str) -> _Stream:
-        with self._lock:
-            self._check_open()
-            idle = self._idle_streams[replica]
-            while idle:
-                stream = idle.pop()
-                if stream.is_open():
-                    return stream
-                stream.close()
-            return _Stream(self._channel, replica)
+def _sweep(peers: dict[str, Peer]) -> None:
+    for peer in list(peers.values()):
+        peer.arenas.sweep(_arenas.TTL_SECONDS)
 
 
-class _Stream:
-    """One StreamSteps call."""
-
-    def __init__(self, channel: grpc.Channel, replica: str) -> None:
-        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        rpc: Any = channel.stream_stream(_SERVICE + "StreamSteps")
-        self._call = rpc(iter(self._requests.get, None), metadata=_metadata(replica))
-
-    def exchange(self, request: bytes) -> bytes:
-        self._requests.put(request)
-        reply: bytes | None = next(self._call, None)
-        if reply is None:
-            message = "The server ended the stream before it answered. Send the step again."
-            raise errors.UnavailableError(message, grpc.StatusCode.UNAVAILABLE)
-        return reply
-
-    def is_open(self) -> bool:
-        return bool(self._call.is_active())
-
-    def close(self) -> None:
-        self._requests.put(None)
-        self._call.cancel()
-
-    def __del__(self) -> None:
-        # gRPC's thread would otherwise wait on the queue for ever.
-        self._requests.put(None)
+def _after_fork() -> None:
+    _local.leave_parent()
+    for transport in _transports:
+        if not transport.closed:
+            transport._leave_parent()
 
 
-def _metadata(replica: str) -> tuple[tuple[str, str], ...]:
-    return (("attnd-replica", replica),) if replica else ()
-
-
-def _serialize(request: Message | _wire.Parts) -> bytes:
-    if isinstance(request, Message):
-        return request.SerializeToString()
-    size = sum(map(len, request))
-    if size > _MAX_MESSAGE_BYTES:
-        raise errors.ResourceExhaustedError(
-            f"The request has {size} bytes, but a message holds less than 2 GiB. "
-            "Split the batch, or send the tokens to a session in several steps.",
-            grpc.StatusCode.RESOURCE_EXHAUSTED,
-        )
-    return b"".join(request)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -24,9 +24,21 @@ _M = TypeVar("_M", bound=Message)
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
+@functools.lru_cache(maxsize=256)
+def frame(number: int, size: int) -> bytes:
+    """What comes before `size` bytes in the field `number`."""
+    varints = bytearray()
+    for value in (number << 3 | _DELIMITED, size):
+        while value >= 0x80:
+            varints.append(value & 0x7F | 0x80)
+            value >>= 7
+        varints.append(value)
+    return bytes(varints)
+
+
 def nest(number: int, parts: Parts) -> Parts:
     """`parts` as the contents of the field `number`."""
-    return [_frame(number, sum(map(len, parts))), *parts]
+    return [frame(number, sum(map(len, parts))), *parts]
 
 
 def parse(cls: type[_M], data: bytes) -> tuple[_M, Payloads]:
@@ -92,14 +104,3 @@ def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, at + shift // 7
     raise DecodeError("The reply ends in the middle of a number.")
-
-
-@functools.lru_cache(maxsize=256)
-def _frame(number: int, size: int) -> bytes:
-    frame = bytearray()
-    for value in (number << 3 | _DELIMITED, size):
-        while value >= 0x80:
-            frame.append(value & 0x7F | 0x80)
-            value >>= 7
-        frame.append(value)
-    return bytes(frame)

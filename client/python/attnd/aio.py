@@ -11,27 +11,32 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
-from typing import Self, Unpack
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack, cast
 
-from attnd import _calls
-from attnd._arrays import AnyArray, Array
+from attnd import _allocation, _arrays, _calls
+from attnd._arrays import AnyArray, Array, Device, DType
+from attnd._link import AsyncLink
 from attnd._steps import Target, Tracked, check_batch
-from attnd._transport import AsyncTransport
+from attnd._transport import Transport
+from attnd.buffer import BaseBuffer, BufferTensor, Data, Location
 from attnd.errors import AttndError, NotFoundError
 from attnd.info import ServerInfo, SessionInfo
-from attnd.inputs import BackwardInputs, Inputs, StepInputs
+from attnd.inputs import BackwardInputs, Inputs, Into, StepInputs, Tensor
 from attnd.layer import Layer
 from attnd.operators import Operator
+from attnd.paths import Path
 from attnd.result import Gradients, Result
 from attnd.times import StageTimes
 from attnd.v1 import session_pb2
 
 
-async def connect(address: str | None = None, *, timeout: float = 10.0) -> Client:
-    client = Client(AsyncTransport(address))
+async def connect(
+    address: str | None = None, *, timeout: float = 10.0, path: Path | None = None
+) -> Client:
+    client = Client(Transport(address, path, AsyncLink))
     try:
-        await client.info(timeout=timeout)
+        await client._transport.greet(timeout=timeout)
     except BaseException:
         await client.close()
         raise
@@ -39,54 +44,88 @@ async def connect(address: str | None = None, *, timeout: float = 10.0) -> Clien
 
 
 class Client:
-    def __init__(self, transport: AsyncTransport) -> None:
+    def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
     @property
     def address(self) -> str:
         return self._transport.address
 
+    @property
+    def path(self) -> Path:
+        return self._transport.path
+
     async def forward(
         self,
         op: Operator,
-        q: Array,
-        k: AnyArray,
-        v: AnyArray,
+        q: Array | BufferTensor[Array],
+        k: Tensor,
+        v: Tensor,
         *,
+        into: Into = None,
         return_lse: bool = False,
         return_state: bool = False,
         **inputs: Unpack[Inputs],
     ) -> Result[Array]:
-        call = _calls.forward(op, q, k, v, inputs, return_lse, return_state)
-        return await self._transport.run(call)
+        return await _calls.forward(
+            self._transport, op, (q, k, v), inputs, into, return_lse, return_state
+        )
 
     async def backward(
         self,
         op: Operator,
-        q: Array,
-        k: AnyArray,
-        v: AnyArray,
-        d_out: AnyArray,
+        q: Array | BufferTensor[Array],
+        k: Tensor,
+        v: Tensor,
+        d_out: Tensor,
+        *,
+        into: Into = None,
         **inputs: Unpack[BackwardInputs],
     ) -> Gradients[Array]:
-        return await self._transport.run(_calls.backward(op, q, k, v, d_out, inputs))
+        return await _calls.backward(self._transport, op, (q, k, v), d_out, inputs, into)
 
     async def create_session(self, layers: Iterable[Layer], *, ttl: float | None = None) -> Session:
-        message = await self._transport.run(_calls.create_session(layers, ttl))
+        message = await self._transport.call(_calls.create_session(layers, ttl))
         return Session(self._transport, message)
 
     async def resume_session(self, session_id: str) -> Session:
-        return Session(self._transport, await self._transport.run(_calls.get_session(session_id)))
+        return Session(self._transport, await self._transport.call(_calls.get_session(session_id)))
 
     async def list_sessions(self) -> list[SessionInfo]:
-        sessions: list[SessionInfo] = []
-        token = ""
-        while token := await self._transport.run(_calls.list_page(sessions, token)):
-            pass
-        return sessions
+        return await _calls.list_sessions(self._transport)
+
+    async def create_buffer(
+        self, size: int, *, location: Location = "device", ttl: float | None = None
+    ) -> Buffer:
+        return await _allocation.create_buffer(self._transport, Buffer, size, location, ttl)
+
+    async def upload(
+        self, x: Array, *, location: Location = "device", into: BufferTensor[Any] | None = None
+    ) -> BufferTensor[Array]:
+        return await _allocation.upload(self._transport, Buffer, x, location, into)
+
+    async def allocate(
+        self, shape: int | Sequence[int], dtype: DType, *, location: Location = "device"
+    ) -> BufferTensor[Any]:
+        kind = _arrays.kind_for(dtype)
+        return await _allocation.allocate(self._transport, Buffer, shape, dtype, location, kind)
+
+    async def download(self, tensor: BufferTensor[Array], *, into: Array | None = None) -> Array:
+        return cast(Array, await _allocation.download(tensor, into))
+
+    async def empty(
+        self, shape: int | Sequence[int], dtype: DType, *, device: Device | None = None
+    ) -> Any:
+        return await _allocation.empty(self._transport, shape, dtype, device)
+
+    async def empty_like(self, x: Array) -> Array:
+        return cast(Array, await _allocation.empty_like(self._transport, x))
+
+    def is_mapped(self, x: AnyArray) -> bool:
+        return self._transport.is_mapped(x)
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
-        return await self._transport.run(_calls.server_info(timeout))
+        return await self._transport.call(_calls.server_info(timeout))
 
     async def close(self) -> None:
         await self._transport.close()
@@ -98,40 +137,67 @@ class Client:
         await self.close()
 
 
+class Buffer(BaseBuffer):
+    async def write(self, data: Data, offset: int = 0) -> None:
+        await self._write(data, offset)
+
+    async def read(self, offset: int = 0, size: int | None = None) -> bytearray:
+        return await self._read(offset, size)
+
+    async def renew(self) -> None:
+        await self._renew()
+
+    async def delete(self) -> None:
+        await self._delete()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, exception: BaseException | None, _: object) -> None:
+        await self._delete(exception)
+
+
 class _Steps(ABC):
-    _transport: AsyncTransport
+    _transport: Transport
 
     async def step(
         self,
         layer: int,
-        q: Array,
-        k: AnyArray,
-        v: AnyArray,
+        q: Array | BufferTensor[Array],
+        k: Tensor,
+        v: Tensor,
         *,
         replace: bool | Collection[Session] = False,
         op: Operator | None = None,
+        into: Into = None,
         return_lse: bool = False,
         return_state: bool = False,
         **inputs: Unpack[StepInputs],
     ) -> Result[Array]:
-        target = Target(self._shares(), layer, replace)
-        return await self._transport.run(target.step(q, k, v, inputs, op, return_lse, return_state))
+        target = Target(self._transport, self._shares(), layer, replace)
+        return await target.step((q, k, v), inputs, op, into, return_lse, return_state)
 
     async def store(
         self,
         layer: int,
-        k: AnyArray,
-        v: AnyArray,
+        k: Tensor,
+        v: Tensor,
         *,
         replace: bool | Collection[Session] = False,
         **inputs: Unpack[StepInputs],
     ) -> StageTimes:
-        return await self._transport.run(Target(self._shares(), layer, replace).store(k, v, inputs))
+        return await Target(self._transport, self._shares(), layer, replace).store(k, v, inputs)
 
     async def attend(
-        self, layer: int, q: Array, *, op: Operator | None = None, return_lse: bool = False
+        self,
+        layer: int,
+        q: Array | BufferTensor[Array],
+        *,
+        op: Operator | None = None,
+        into: Into = None,
+        return_lse: bool = False,
     ) -> Result[Array]:
-        return await self._transport.run(Target(self._shares(), layer).attend(q, op, return_lse))
+        return await Target(self._transport, self._shares(), layer).attend(q, op, into, return_lse)
 
     @abstractmethod
     def _shares(self) -> Mapping[Session, int | None]: ...
@@ -140,16 +206,16 @@ class _Steps(ABC):
 class Session(Tracked, _Steps):
     """Tasks may step different layers at once, but not the same one."""
 
-    def __init__(self, transport: AsyncTransport, message: session_pb2.Session) -> None:
+    def __init__(self, transport: Transport, message: session_pb2.Session) -> None:
         super().__init__(message)
         self._transport = transport
 
     async def info(self) -> SessionInfo:
-        return SessionInfo.from_proto(await self._transport.run(_calls.get_session(self.id)))
+        return SessionInfo.from_proto(await self._transport.call(_calls.get_session(self.id)))
 
     async def delete(self) -> None:
         with contextlib.suppress(NotFoundError):
-            await self._transport.run(_calls.delete_session(self.id))
+            await self._transport.call(_calls.delete_session(self.id))
 
     async def __aenter__(self) -> Self:
         return self

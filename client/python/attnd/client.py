@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Self, Unpack
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, Unpack, cast
 
-from attnd import _calls
-from attnd._arrays import AnyArray, Array
+from attnd import _allocation, _arrays, _calls
+from attnd._arrays import AnyArray, Array, Device, DType
+from attnd._link import BlockingLink, finish
 from attnd._transport import Transport
+from attnd.buffer import Buffer, BufferTensor, Location
 from attnd.info import ServerInfo, SessionInfo
-from attnd.inputs import BackwardInputs, Inputs
+from attnd.inputs import BackwardInputs, Inputs, Into, Tensor
 from attnd.layer import Layer
 from attnd.operators import Operator
+from attnd.paths import Path
 from attnd.result import Gradients, Result
 from attnd.session import Session
 
 
-def connect(address: str | None = None, *, timeout: float = 10.0) -> Client:
+def connect(
+    address: str | None = None, *, timeout: float = 10.0, path: Path | None = None
+) -> Client:
     """Connects to HOST:PORT or unix:PATH, by default $ATTND_ADDRESS or else 127.0.0.1:8471.
 
+    `path` is the fastest of `attnd.PATHS` that the client may take, by default $ATTND_PATH or any.
     Raises UnavailableError if the connection is refused, or unanswered for `timeout` seconds.
     """
-    client = Client(Transport(address))
+    client = Client(Transport(address, path, BlockingLink))
     try:
-        client.info(timeout=timeout)
+        finish(client._transport.greet(timeout=timeout))
     except BaseException:
         client.close()
         raise
@@ -40,13 +46,19 @@ class Client:
     def address(self) -> str:
         return self._transport.address
 
+    @property
+    def path(self) -> Path:
+        """The fastest that is available. A call with small tensors needs no such path."""
+        return self._transport.path
+
     def forward(
         self,
         op: Operator,
-        q: Array,
-        k: AnyArray,
-        v: AnyArray,
+        q: Array | BufferTensor[Array],
+        k: Tensor,
+        v: Tensor,
         *,
+        into: Into = None,
         return_lse: bool = False,
         return_state: bool = False,
         **inputs: Unpack[Inputs],
@@ -54,51 +66,98 @@ class Client:
         """Attention over these tensors alone. q, k and v are [batch, tokens, heads, dim].
 
         Args:
+            into: Where `out` goes, or a dict of where `out`, `lse` and `state` go.
             return_lse: Also return the natural log of each softmax's denominator.
             return_state: Also return a recurrent operator's state after each sequence.
             inputs: Such as `cu_seqlens`, `block_map` or `g`. `attnd.inputs` describes them.
         """
-        return self._transport.run(_calls.forward(op, q, k, v, inputs, return_lse, return_state))
+        return finish(
+            _calls.forward(self._transport, op, (q, k, v), inputs, into, return_lse, return_state)
+        )
 
     def backward(
         self,
         op: Operator,
-        q: Array,
-        k: AnyArray,
-        v: AnyArray,
-        d_out: AnyArray,
+        q: Array | BufferTensor[Array],
+        k: Tensor,
+        v: Tensor,
+        d_out: Tensor,
+        *,
+        into: Into = None,
         **inputs: Unpack[BackwardInputs],
     ) -> Gradients[Array]:
         """The gradients of `forward`'s inputs, given that of its `out`.
 
         Args:
+            into: A dict of where gradients go, such as `d_q`.
             inputs: Those of `forward`; `d_lse` and `d_state`; and `out` and `lse`, to save time.
         """
-        return self._transport.run(_calls.backward(op, q, k, v, d_out, inputs))
+        return finish(_calls.backward(self._transport, op, (q, k, v), d_out, inputs, into))
 
     def create_session(self, layers: Iterable[Layer], *, ttl: float | None = None) -> Session:
         """Opens an empty session. `ttl` is the idle seconds it lasts, by default the server's."""
-        return Session(self._transport, self._transport.run(_calls.create_session(layers, ttl)))
+        return Session(
+            self._transport, finish(self._transport.call(_calls.create_session(layers, ttl)))
+        )
 
     def resume_session(self, session_id: str) -> Session:
         """Takes up a session where its last user, perhaps another process, left it."""
-        return Session(self._transport, self._transport.run(_calls.get_session(session_id)))
+        return Session(
+            self._transport, finish(self._transport.call(_calls.get_session(session_id)))
+        )
 
     def list_sessions(self) -> list[SessionInfo]:
         """Every session in the server, without its layers."""
-        sessions: list[SessionInfo] = []
-        token = ""
-        while token := self._transport.run(_calls.list_page(sessions, token)):
-            pass
-        return sessions
+        return finish(_calls.list_sessions(self._transport))
+
+    def create_buffer(
+        self, size: int, *, location: Location = "device", ttl: float | None = None
+    ) -> Buffer:
+        """`size` bytes in the server, which last for `ttl` idle seconds, or as its sessions do."""
+        return finish(_allocation.create_buffer(self._transport, Buffer, size, location, ttl))
+
+    def upload(
+        self, x: Array, *, location: Location = "device", into: BufferTensor[Any] | None = None
+    ) -> BufferTensor[Array]:
+        """Copies `x` to the server: into that tensor, or else into one as `allocate` makes."""
+        return finish(_allocation.upload(self._transport, Buffer, x, location, into))
+
+    def allocate(
+        self, shape: int | Sequence[int], dtype: DType, *, location: Location = "device"
+    ) -> BufferTensor[Any]:
+        """Zeros in the server. They last until the tensor is collected or the client is closed."""
+        kind = _arrays.kind_for(dtype)
+        return finish(_allocation.allocate(self._transport, Buffer, shape, dtype, location, kind))
+
+    def download(self, tensor: BufferTensor[Array], *, into: Array | None = None) -> Array:
+        """Copies a tensor from the server, into that array or else a new one."""
+        return cast(Array, finish(_allocation.download(tensor, into)))
+
+    def empty(
+        self, shape: int | Sequence[int], dtype: DType, *, device: Device | None = None
+    ) -> Any:
+        """An array in memory that the server shares, so that no call copies it.
+
+        It is a PyTorch tensor if `dtype` is PyTorch's or there is a `device`, and else NumPy's. If
+        the server can't share that memory, or has no room, the array is an ordinary one.
+        """
+        return finish(_allocation.empty(self._transport, shape, dtype, device))
+
+    def empty_like(self, x: Array) -> Array:
+        """As `empty`, with the kind, device, type and shape of `x`. It is contiguous."""
+        return cast(Array, finish(_allocation.empty_like(self._transport, x)))
+
+    def is_mapped(self, x: AnyArray) -> bool:
+        """Whether `x` is a contiguous part of an array that `empty` shares with the server."""
+        return self._transport.is_mapped(x)
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The server's version, device, limits and free memory."""
-        return self._transport.run(_calls.server_info(timeout))
+        return finish(self._transport.call(_calls.server_info(timeout)))
 
     def close(self) -> None:
-        """Closes the connection. Sessions stay in the server until they expire."""
-        self._transport.close()
+        """Sessions, and what `create_buffer` made, stay in the server until they expire."""
+        finish(self._transport.close())
 
     def __enter__(self) -> Self:
         return self

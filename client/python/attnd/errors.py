@@ -37,7 +37,7 @@ class InvalidArgumentError(AttndError, ValueError):
 
 
 class NotFoundError(AttndError):
-    """The session was deleted, has expired, or never existed."""
+    """The session or buffer was deleted, has expired, or never existed."""
 
 
 class FailedPreconditionError(AttndError):
@@ -60,6 +60,15 @@ _CLASSES: dict[grpc.StatusCode, type[AttndError]] = {
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
 }
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+def closed(address: str) -> ValueError:
+    return ValueError(f"The client of {address} is closed. Connect again.")
+
+
+def unanswered() -> UnavailableError:
+    message = "The connection to the server ended before it answered. Send the call again."
+    return UnavailableError(message, grpc.StatusCode.UNAVAILABLE)
 
 
 def from_refusal(refusal: attention_service_pb2.Refusal) -> AttndError:

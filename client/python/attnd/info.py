@@ -23,10 +23,15 @@ class Limits:
     max_sessions: int
     max_bytes_in_flight: int
     max_recurrent_dim: int
+    max_buffers: int
+    max_device_buffer_bytes: int
+    max_host_buffer_bytes: int
 
 
 @dataclass(frozen=True)
 class ServerInfo:
+    """`gpu_uuid`, and `local_socket`, which is a name, are empty if the server has none."""
+
     version: str
     replica: str
     device: str
@@ -36,11 +41,17 @@ class ServerInfo:
     pool_free_bytes: int
     sessions: int
     limits: Limits
+    buffers: int
+    device_buffer_bytes: int
+    host_buffer_bytes: int
+    gpu_uuid: str
+    local_socket: str
 
     @staticmethod
     def from_proto(message: attention_service_pb2.GetServerInfoResponse) -> ServerInfo:
         fields = _fields(ServerInfo, message)
         fields["limits"] = Limits(**_fields(Limits, message.limits))
+        fields["local_socket"] = message.local_socket.name
         return ServerInfo(**fields)
 
 

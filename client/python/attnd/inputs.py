@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
 
-from attnd._arrays import AnyArray, Indices
+from attnd._arrays import AnyArray
+from attnd.buffer import BufferTensor
+
+Tensor: TypeAlias = "AnyArray | BufferTensor[Any]"
+Indices: TypeAlias = "Tensor | Sequence[Any]"
+Into: TypeAlias = "Tensor | Mapping[str, Tensor | None] | None"
+"""Where results go: one tensor for `out`, or some by the names of the result's fields."""
 
 
 class RecurrentInputs(TypedDict, total=False):
-    g: AnyArray | None
+    g: Tensor | None
     """The log of each token's decay: [batch, tokens, value heads], or with a last axis of dim."""
-    beta: AnyArray | None
+    beta: Tensor | None
     """For DeltaRule: [batch, tokens, value heads]."""
-    initial_state: AnyArray | None
+    initial_state: Tensor | None
     """As `Result.state`, by default zeros. In a session, only for a layer's first step."""
 
 
@@ -26,29 +32,29 @@ class Inputs(RecurrentInputs, total=False):
     """The same for keys, where they differ."""
     key_ranges: Indices | None
     """For Dense, [batch, queries, 1 or 2, 2]: the spans of keys that a query may see."""
-    block_map: AnyArray | None
+    block_map: Tensor | None
     """For BlockSparse, bool [batch, heads, query blocks, key blocks], or without batch."""
     block_sizes: Indices | None
     """For BlockSparse and VideoSparse, how many keys each block holds at its front."""
     query_block_sizes: Indices | None
     """For VideoSparse, the same for queries."""
-    gate: AnyArray | None
+    gate: Tensor | None
     """For VideoSparse, like `out`: multiplies the attention among means."""
 
 
 class BackwardInputs(Inputs, total=False):
-    d_lse: AnyArray | None
-    d_state: AnyArray | None
+    d_lse: Tensor | None
+    d_state: Tensor | None
     """The gradients of those outputs, by default zeros."""
-    out: AnyArray | None
-    lse: AnyArray | None
+    out: Tensor | None
+    lse: Tensor | None
     """What `forward` returned. With both, the server needn't compute them again."""
 
 
 class StepInputs(RecurrentInputs, total=False):
     """Those of a session's `step` and `store`."""
 
-    sink_k: AnyArray | None
+    sink_k: Tensor | None
     """[sessions, sink_tokens, kv heads, dim]: new keys for the sinks."""
 
 

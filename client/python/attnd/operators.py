@@ -174,3 +174,9 @@ def encode(op: Operator) -> operator_pb2.Operator:
     if not isinstance(op, Operator):
         raise TypeError(f"op is {op!r}, not an operator such as attnd.Dense(causal=True).")
     return op.to_proto()
+
+
+def recurrent_kind(op: operator_pb2.Operator) -> str:
+    """Its kind, or "" if it is a softmax operator."""
+    kind = op.WhichOneof("kind") or ""
+    return kind if kind in (Linear.kind, GatedLinear.kind, DeltaRule.kind) else ""

@@ -12,12 +12,14 @@ from collections.abc import Collection, Mapping
 from typing import Self, Unpack
 
 from attnd import _calls
-from attnd._arrays import AnyArray, Array
+from attnd._arrays import Array
+from attnd._link import finish
 from attnd._steps import Target, Tracked, check_batch
 from attnd._transport import Transport
+from attnd.buffer import BufferTensor
 from attnd.errors import AttndError, NotFoundError
 from attnd.info import SessionInfo
-from attnd.inputs import StepInputs
+from attnd.inputs import Into, StepInputs, Tensor
 from attnd.operators import Operator
 from attnd.result import Result
 from attnd.times import StageTimes
@@ -32,12 +34,13 @@ class _Steps:
     def step(
         self,
         layer: int,
-        q: Array,
-        k: AnyArray,
-        v: AnyArray,
+        q: Array | BufferTensor[Array],
+        k: Tensor,
+        v: Tensor,
         *,
         replace: bool | Collection[Session] = False,
         op: Operator | None = None,
+        into: Into = None,
         return_lse: bool = False,
         return_state: bool = False,
         **inputs: Unpack[StepInputs],
@@ -47,30 +50,39 @@ class _Steps:
         Args:
             replace: Put them in place of the layer's last step. A batch may name some sessions.
             op: Stands in for the layer's operator, with the same kind, window and sinks.
+            into: Where `out` goes, or a dict of where `out`, `lse` and `state` go.
             return_lse: Also return the natural log of each softmax's denominator.
             return_state: Also return each session's recurrent state after the step.
             inputs: `g`, `beta`, `initial_state` or `sink_k`. `attnd.inputs` describes them.
         """
-        target = Target(self._shares(), layer, replace)
-        return self._transport.run(target.step(q, k, v, inputs, op, return_lse, return_state))
+        target = Target(self._transport, self._shares(), layer, replace)
+        return finish(target.step((q, k, v), inputs, op, into, return_lse, return_state))
 
     def store(
         self,
         layer: int,
-        k: AnyArray,
-        v: AnyArray,
+        k: Tensor,
+        v: Tensor,
         *,
         replace: bool | Collection[Session] = False,
         **inputs: Unpack[StepInputs],
     ) -> StageTimes:
         """A step that attends nothing."""
-        return self._transport.run(Target(self._shares(), layer, replace).store(k, v, inputs))
+        return finish(Target(self._transport, self._shares(), layer, replace).store(k, v, inputs))
 
     def attend(
-        self, layer: int, q: Array, *, op: Operator | None = None, return_lse: bool = False
+        self,
+        layer: int,
+        q: Array | BufferTensor[Array],
+        *,
+        op: Operator | None = None,
+        into: Into = None,
+        return_lse: bool = False,
     ) -> Result[Array]:
         """A step that stores nothing, in a softmax layer. Its queries count as the last tokens."""
-        return self._transport.run(Target(self._shares(), layer).attend(q, op, return_lse))
+        return finish(
+            Target(self._transport, self._shares(), layer).attend(q, op, into, return_lse)
+        )
 
     @abstractmethod
     def _shares(self) -> Mapping[Session, int | None]:
@@ -89,12 +101,12 @@ class Session(Tracked, _Steps):
 
     def info(self) -> SessionInfo:
         """Asks the server. This doesn't put off the session's expiry."""
-        return SessionInfo.from_proto(self._transport.run(_calls.get_session(self.id)))
+        return SessionInfo.from_proto(finish(self._transport.call(_calls.get_session(self.id))))
 
     def delete(self) -> None:
         """Frees the session's memory. It is no error if the session is gone already."""
         with contextlib.suppress(NotFoundError):
-            self._transport.run(_calls.delete_session(self.id))
+            finish(self._transport.call(_calls.delete_session(self.id)))
 
     def __enter__(self) -> Self:
         return self

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
@@ -27,6 +28,7 @@ except ModuleNotFoundError as missing:
 from attnd.client import Client
 from attnd.layer import Layer
 from attnd.operators import Dense
+from attnd.paths import Path
 from attnd.session import Batch, Session
 from attnd.times import StageTimes
 
@@ -46,6 +48,8 @@ class ServerCache(Cache):
     model and deletes the sessions. A forward pass that failed before its last layer had attended
     can be run again. After that its tokens are cached, as `get_seq_length` shows.
 
+    `paths` counts the steps that took each path.
+
     Args:
         ttl: How many idle seconds the sessions last. Defaults to the server's setting.
         on_step: Is called with the times of every step.
@@ -60,6 +64,7 @@ class ServerCache(Cache):
         on_step: Callable[[StageTimes], object] | None = None,
     ) -> None:
         self.sessions: list[Session] = []
+        self.paths: Counter[Path] = Counter()
         self._client, self._model, self._ttl, self._on_step = client, model, ttl, on_step
         self._config = model.config.get_text_config(decoder=True)
         self._windows = _windows(model)
@@ -131,6 +136,7 @@ class ServerCache(Cache):
         result = batch.step(index, q, k, v, op=op, replace=ahead)
         if index == len(self._windows) - 1:
             self._length += tokens
+        self.paths[result.path] += 1
         if self._on_step:
             self._on_step(result.times)
         return result.out.view(rows, tokens, heads, -1)

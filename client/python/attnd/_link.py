@@ -1,0 +1,191 @@
+"""The few ways in which a client waits, by blocking or through asyncio.
+
+All else is written once, as coroutines that await only a `Link`. Those of a `BlockingLink` never
+suspend, so `finish` runs such a coroutine to its end with no event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import socket
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import grpc
+
+from attnd import _channel, errors
+from attnd._channel import Channel, Stream
+
+if TYPE_CHECKING:
+    import torch
+
+_T = TypeVar("_T")
+
+
+def finish(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    raise TypeError("A blocking call was given a part of an asyncio client.")
+
+
+class Link(ABC):
+    """Every failure of gRPC's is raised as an AttndError."""
+
+    streams_steps: bool
+    """Whether `step` takes and gives the messages of StreamSteps, rather than those of Step."""
+
+    @abstractmethod
+    async def call(
+        self, method: str, request: bytes, replica: str, timeout: float | None = None
+    ) -> bytes: ...
+
+    @abstractmethod
+    async def step(self, request: bytes, replica: str) -> bytes: ...
+
+    @abstractmethod
+    async def send(self, sock: socket.socket, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def receive(self, sock: socket.socket, most: int) -> bytes: ...
+
+    @abstractmethod
+    async def block(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Calls a function that takes a while, perhaps in another thread."""
+
+    @abstractmethod
+    async def gather(self, futures: Sequence[concurrent.futures.Future[None]]) -> None:
+        """Waits for them all, or raises the first failure."""
+
+    @abstractmethod
+    async def drain(self, streams: Sequence[torch.cuda.Stream]) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class BlockingLink(Link):
+    """Thread-safe."""
+
+    streams_steps = True
+
+    def __init__(self, address: str) -> None:
+        self._channel = Channel(address)
+        self._lock = threading.Lock()
+        self._idle_streams: dict[str, list[Stream]] = defaultdict(list)
+        self._closed = False
+
+    async def call(
+        self, method: str, request: bytes, replica: str, timeout: float | None = None
+    ) -> bytes:
+        return self._channel.call(method, request, replica, timeout)
+
+    async def step(self, request: bytes, replica: str) -> bytes:
+        """Each step has a stream to itself while it lasts, so threads don't wait for each other."""
+        stream = self._take_stream(replica)
+        try:
+            reply = stream.exchange(request)
+        except BaseException:
+            # After an interrupt the reply is still to come, and the next step would take it.
+            stream.close()
+            raise
+        with self._lock:
+            if self._closed:
+                stream.close()
+            else:
+                self._idle_streams[replica].append(stream)
+        return reply
+
+    async def send(self, sock: socket.socket, data: bytes) -> None:
+        sock.sendall(data)
+
+    async def receive(self, sock: socket.socket, most: int) -> bytes:
+        return sock.recv(most)
+
+    async def block(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        return function(*arguments)
+
+    async def gather(self, futures: Sequence[concurrent.futures.Future[None]]) -> None:
+        done, _ = concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+
+    async def drain(self, streams: Sequence[torch.cuda.Stream]) -> None:
+        for stream in streams:
+            stream.synchronize()
+
+    async def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for streams in self._idle_streams.values():
+                while streams:
+                    streams.pop().close()
+        self._channel.close()
+
+    def _take_stream(self, replica: str) -> Stream:
+        with self._lock:
+            idle = self._idle_streams[replica]
+            while idle:
+                stream = idle.pop()
+                if stream.is_open():
+                    return stream
+                stream.close()
+        return self._channel.stream(replica)
+
+
+class AsyncLink(Link):
+    """For one event loop. A step is a call of its own, which can be cancelled like any other."""
+
+    streams_steps = False
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._channel: grpc.aio.Channel | None = None
+        self._closed = False
+
+    async def call(
+        self, method: str, request: bytes, replica: str, timeout: float | None = None
+    ) -> bytes:
+        if self._closed:
+            raise errors.closed(self._address)
+        if self._channel is None:
+            options = _channel.options(self._address)
+            self._channel = grpc.aio.insecure_channel(self._address, options)
+        rpc: Any = self._channel.unary_unary(_channel.SERVICE + method)
+        try:
+            reply: bytes = await rpc(request, timeout=timeout, metadata=_channel.metadata(replica))
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self._address) from None
+        return reply
+
+    async def step(self, request: bytes, replica: str) -> bytes:
+        return await self.call("Step", request, replica)
+
+    async def send(self, sock: socket.socket, data: bytes) -> None:
+        if sock.getblocking():
+            sock.setblocking(False)
+        await asyncio.get_running_loop().sock_sendall(sock, data)
+
+    async def receive(self, sock: socket.socket, most: int) -> bytes:
+        return await asyncio.get_running_loop().sock_recv(sock, most)
+
+    async def block(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        return await asyncio.to_thread(function, *arguments)
+
+    async def gather(self, futures: Sequence[concurrent.futures.Future[None]]) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, futures))
+
+    async def drain(self, streams: Sequence[torch.cuda.Stream]) -> None:
+        for stream in streams:
+            if not stream.query():
+                await self.block(stream.synchronize)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._channel is not None:
+            await self._channel.close(None)

@@ -1,0 +1,156 @@
+"""The server's local socket, which takes steps and hands out the file descriptors of buffers.
+
+proto/attnd/v1/local.proto has the protocol.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import weakref
+from dataclasses import dataclass
+
+from attnd import _wire, errors
+from attnd._link import Link
+from attnd.v1 import attention_service_pb2 as pb
+from attnd.v1 import local_pb2
+
+_LENGTH_BYTES = 4
+_GREETING_SECONDS = 10.0
+_READ_BYTES = 64 << 10
+_LONGEST_READ_BYTES = 1 << 20
+
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+class GoneError(Exception):
+    """The socket is no longer that of the server that was greeted. Nothing reached a server."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where the socket is. Every method blocks."""
+
+    name: str
+    key: str
+    max_message_bytes: int
+
+    @staticmethod
+    def find(address: str, offer: local_pb2.LocalSocket) -> Endpoint | None:
+        """The socket that the server offers, if it is on this host."""
+        if sys.platform != "linux" or not offer.key:
+            return None
+        names = []
+        if address.startswith("unix:"):
+            path = address.removeprefix("unix:").removeprefix("//")
+            names.append(f"{os.path.abspath(path)}.local")  # noqa: PTH100
+        # A server elsewhere mustn't be able to point its clients at any socket of their host.
+        if offer.name.startswith("attnd-"):
+            names.append(f"\0{offer.name}")
+        for name in names:
+            endpoint = Endpoint(name, offer.key, offer.max_message_bytes)
+            try:
+                endpoint.connect().close()
+            except GoneError:
+                continue
+            except errors.ResourceExhaustedError:
+                pass  # It is there, and busy.
+            return endpoint
+        return None
+
+    def connect(self) -> Connection:
+        return Connection(self._greet("")[0])
+
+    def descriptor(self, buffer_id: str) -> int:
+        """The buffer's file descriptor, for the caller to close."""
+        sock, descriptors = self._greet(buffer_id)
+        sock.close()
+        if not descriptors:
+            raise OSError(f"No file descriptor came for {buffer_id}. Are too many files open?")
+        return descriptors[0]
+
+    def _greet(self, buffer_id: str) -> tuple[socket.socket, list[int]]:
+        request = local_pb2.LocalRequest(key=self.key, buffer_id=buffer_id).SerializeToString()
+        descriptors: list[int] = []
+        with contextlib.ExitStack() as undo:
+            try:
+                sock = undo.enter_context(socket.socket(socket.AF_UNIX))
+                sock.settimeout(_GREETING_SECONDS)
+                sock.connect(self.name)
+                sock.sendall(_frame([request]), socket.MSG_NOSIGNAL)
+                data = b""
+                while len(data) < _end(data):
+                    more, received, _, _ = socket.recv_fds(sock, _READ_BYTES, 1)
+                    for descriptor in received:
+                        undo.callback(os.close, descriptor)
+                        os.set_inheritable(descriptor, False)
+                    if not more:
+                        raise GoneError
+                    data += more
+                    descriptors += received
+            except OSError as problem:
+                raise GoneError from problem
+            answer = pb.StreamStepsResponse.FromString(data[_LENGTH_BYTES:])
+            if answer.HasField("refusal"):
+                refusal = errors.from_refusal(answer.refusal)
+                raise GoneError if isinstance(refusal, errors.UnavailableError) else refusal
+            undo.pop_all()
+        sock.settimeout(None)
+        return sock, descriptors
+
+
+class Connection:
+    """A stream of steps, for one caller at a time. After any exception, close it."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        _connections.add(self)
+
+    async def exchange(self, link: Link, request: _wire.Parts) -> bytes:
+        try:
+            await link.send(self._socket, _frame(request))
+        except OSError as problem:
+            raise GoneError from problem
+        data = b""
+        while len(data) < _LENGTH_BYTES:
+            data += await self._receive(link, _READ_BYTES)
+        pieces, missing = [data[_LENGTH_BYTES:]], _end(data) - len(data)
+        while missing > 0:
+            pieces.append(await self._receive(link, min(missing, _LONGEST_READ_BYTES)))
+            missing -= len(pieces[-1])
+        return b"".join(pieces)
+
+    def interrupt(self) -> None:
+        """Makes the exchange that is under way fail. Any thread may call this."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    __del__ = close
+
+    async def _receive(self, link: Link, most: int) -> bytes:
+        try:
+            if data := await link.receive(self._socket, most):
+                return data
+        except OSError:
+            pass
+        raise errors.unanswered()
+
+
+def leave_parent() -> None:
+    """In a forked child, closes its copies of the sockets. That leaves the parent's alone."""
+    for connection in _connections:
+        connection.close()
+
+
+def _frame(message: _wire.Parts) -> bytes:
+    return b"".join([sum(map(len, message)).to_bytes(_LENGTH_BYTES, "little"), *message])
+
+
+def _end(start: bytes) -> int:
+    """Where the frame that begins so ends, or at least somewhere past `start`."""
+    return _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")

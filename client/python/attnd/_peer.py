@@ -1,0 +1,69 @@
+"""What a client knows of one server process, and what it holds there."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+
+from attnd import _cuda, _local, _wire
+from attnd._arenas import Arenas
+from attnd._keeper import Keeper
+from attnd._link import Link
+from attnd._mapping import Regions
+from attnd.paths import Path
+from attnd.v1 import attention_service_pb2 as pb
+
+
+class Peer:
+    """Thread-safe. A server that restarts is another peer."""
+
+    def __init__(self, info: pb.GetServerInfoResponse, keeper: Keeper) -> None:
+        self.replica = info.replica
+        self.key = info.local_socket.key
+        self.gpu_uuid = info.gpu_uuid
+        self.max_call_bytes = info.limits.max_call_bytes
+        self.max_message_bytes = info.limits.max_message_bytes
+        self.arenas = Arenas(keeper)
+        self.regions = Regions()
+        self.paths: set[Path] = set()
+        """Those that the client may take, less any that are known not to work."""
+        self.endpoint: _local.Endpoint | None = None
+        self.stale = False
+        """Whether to greet it again before the next call."""
+        self._lock = threading.Lock()
+        self._idle: list[_local.Connection] = []
+        self._connections: weakref.WeakSet[_local.Connection] = weakref.WeakSet()
+
+    def greeted(self, endpoint: _local.Endpoint | None, allowed: tuple[Path, ...]) -> None:
+        self._idle = []
+        self.endpoint = endpoint
+        self.paths = {x for x in allowed if endpoint or x in ("inline", "striped")}
+        self.stale = False
+
+    def shares_gpu(self, gpu: int) -> bool:
+        """Whether its device buffers can be mapped on PyTorch's GPU of that index."""
+        return gpu >= 0 and "cuda_ipc" in self.paths and gpu == _cuda.find_gpu(self.gpu_uuid)
+
+    async def step(self, link: Link, endpoint: _local.Endpoint, request: _wire.Parts) -> bytes:
+        """On the local socket. Each step has a connection to itself while it lasts."""
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = await link.block(endpoint.connect)
+            with self._lock:
+                self._connections.add(connection)
+        try:
+            reply = await connection.exchange(link, request)
+        except BaseException:
+            # After an interrupt the reply is still to come, and the next step would take it.
+            connection.close()
+            raise
+        self._idle.append(connection)
+        return reply
+
+    def close(self) -> None:
+        with self._lock:
+            for connection in self._connections:
+                connection.interrupt()
+        self._idle = []
+        self.arenas.sweep()

@@ -1,0 +1,164 @@
+"""Bytes that stay in the server between calls, and the tensors that lie in them."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, Self, TypeAlias, cast
+
+import numpy as np
+
+from attnd import _arrays, _copies
+from attnd._arrays import AnyArray, Array, DType, Kind, Shape
+from attnd._channel import replica_of
+from attnd._link import finish
+from attnd._peer import Peer
+from attnd._transport import Call, Transport
+from attnd.errors import AttndError, NotFoundError
+from attnd.v1 import attention_service_pb2 as pb
+from attnd.v1 import buffer_pb2
+from attnd.v1.tensor_pb2 import DataType
+
+Location: TypeAlias = Literal["device", "host"]
+Data: TypeAlias = "bytes | bytearray | memoryview | AnyArray"
+
+# Below this, mapping a buffer takes longer than sending the bytes.
+_MIN_MAPPED_BYTES = 1 << 20
+
+
+class BufferTensor(Generic[Array]):
+    """A tensor in a buffer: any input of any call, or with `into` any result. It holds no values.
+
+    `Client.download` gives them, in the kind of array that was uploaded, or else in the kind that
+    its type was named in. As a call's `q`, it gets results of that kind too.
+    """
+
+    __slots__ = ("_data_type", "_kind", "buffer", "offset", "shape")
+
+    def __init__(
+        self, buffer: BaseBuffer, offset: int, dtype: DataType, shape: Shape, kind: Kind
+    ) -> None:
+        buffer._check_range(offset, _arrays.size_of(dtype, shape))
+        self.buffer, self.offset, self.shape = buffer, offset, shape
+        self._data_type, self._kind = dtype, kind
+
+    @property
+    def dtype(self) -> str:
+        """Such as "bfloat16"."""
+        return _arrays.NAMES[self._data_type]
+
+    @property
+    def nbytes(self) -> int:
+        return _arrays.size_of(self._data_type, self.shape)
+
+    def __repr__(self) -> str:
+        place = f"{self.offset} in {self.buffer.id}"
+        return f"<attnd.BufferTensor {self.dtype} {list(self.shape)} at {place}>"
+
+
+class BaseBuffer:
+    """What the buffers of both clients share. `size` is in bytes, and `ttl` in seconds."""
+
+    def __init__(self, transport: Transport, message: buffer_pb2.Buffer) -> None:
+        self._transport, self._message = transport, message
+        self.id, self.size = message.id, message.size
+        on_host = message.location == buffer_pb2.LOCATION_HOST
+        self.location: Location = "host" if on_host else "device"
+        self.ttl = message.ttl.ToNanoseconds() / 1e9
+
+    def tensor(
+        self, shape: int | Sequence[int], dtype: DType, offset: int = 0
+    ) -> BufferTensor[Any]:
+        """The bytes from `offset` on, as a tensor. `dtype` is a name, or NumPy's or PyTorch's."""
+        return BufferTensor(
+            self,
+            operator.index(offset),
+            _arrays.data_type("The tensor", dtype),
+            _arrays.as_shape(shape),
+            _arrays.kind_for(dtype),
+        )
+
+    def __repr__(self) -> str:
+        return f"<attnd.Buffer {self.id}: {self.size} bytes of {self.location} memory>"
+
+    def _check_range(self, offset: int, size: int) -> None:
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise ValueError(
+                f"{size} bytes at the offset {offset} don't lie in {self.id}, of {self.size} bytes."
+            )
+
+    async def _write(self, data: Data, offset: int) -> None:
+        array = data if _arrays.is_array(data) else np.frombuffer(cast(bytes, data), np.uint8)
+        await self._copy(_copies.put, array, offset)
+
+    async def _read(self, offset: int, size: int | None) -> bytearray:
+        size = max(0, self.size - offset) if size is None else size
+        self._check_range(offset, size)
+        data = bytearray(size)
+        await self._read_into(np.frombuffer(data, np.uint8), offset)
+        return data
+
+    async def _read_into(self, array: AnyArray, offset: int) -> None:
+        await self._copy(_copies.get, array, offset)
+        _arrays.note_write(array)
+
+    async def _copy(self, copy: Any, array: AnyArray, offset: int) -> None:
+        # Checked here, or the first chunks would be written before the server refused the last.
+        self._check_range(offset, array.nbytes)
+
+        async def attempt(transport: Transport, peer: Peer) -> None:
+            gpu = -1 if self.location == "host" else _arrays.gpu_of(array)
+            reachable = self.location == "host" or peer.shares_gpu(gpu)
+            worthwhile = array.nbytes >= _MIN_MAPPED_BYTES and offset % array.itemsize == 0
+            mapped = None
+            if "shared_memory" in peer.paths and reachable and worthwhile:
+                mapped = await transport.map(peer, self._message, gpu, populate=False)
+            await transport.link.drain(_arrays.streams([array]))
+            await copy(transport, self.id, mapped.array if mapped else None, [(offset, array)])
+
+        if array.nbytes:
+            await self._transport.with_peer(replica_of(self.id), attempt)
+
+    async def _renew(self) -> None:
+        await self._call("WriteBuffer", pb.WriteBufferRequest(buffer_id=self.id))
+
+    async def _delete(self, cause: BaseException | None = None) -> None:
+        # Don't hide a first failure behind its consequence. The buffer will expire.
+        with contextlib.suppress(AttndError if cause else NotFoundError):
+            await self._call("DeleteBuffer", pb.DeleteBufferRequest(buffer_ids=[self.id]))
+
+    async def _call(self, method: str, request: Any) -> None:
+        response = getattr(pb, f"{method}Response")
+        await self._transport.call(
+            Call(method, request, response, lambda _: None, replica_of(self.id))
+        )
+
+
+class Buffer(BaseBuffer):
+    """It starts as zeros, and lasts until it is deleted or no call has named it for `ttl` seconds.
+
+    Leaving its `with` block deletes it. Threads may share one.
+    """
+
+    def write(self, data: Data, offset: int = 0) -> None:
+        """Writes bytes, or an array's elements in row-major order."""
+        finish(self._write(data, offset))
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytearray:
+        """By default, all from `offset` on."""
+        return finish(self._read(offset, size))
+
+    def renew(self) -> None:
+        """Puts off the buffer's expiry, as any use of it does."""
+        finish(self._renew())
+
+    def delete(self) -> None:
+        """Frees the buffer's memory. It is no error if the buffer is gone already."""
+        finish(self._delete())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        finish(self._delete(exception))
