@@ -254,6 +254,7 @@ void Dispatcher::Land(const Flight& flight) {
 void Dispatcher::Vacate(const Flight& flight) {
   if (flight.is_long) {
     long_job_computes_ = false;
+    scheduler_.NoteLongJobEnded();
   } else {
     free_batch_slots_.push_back(flight.slot);
   }

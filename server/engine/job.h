@@ -91,9 +91,10 @@ struct StatelessWork {
 
 struct Job {
   std::variant<StatelessWork, CheckedStep> work;
-  int64_t bytes = 0;     // Of staging.
-  bool is_long = false;  // It takes enough time that others would notice it.
-  bool is_ready = true;  // A long job is not, until its inputs are on the device.
+  int64_t bytes = 0;        // Of staging.
+  bool is_long = false;     // It takes enough time that others would notice it.
+  bool is_ready = true;     // A long job is not, until its inputs are on the device.
+  bool is_overdue = false;  // A short job that was waiting when a long one ended.
   Payload payload;
   std::vector<BufferLease> buffers;
 

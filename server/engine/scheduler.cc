@@ -48,7 +48,12 @@ class Conflicts {
 
 }  // namespace
 
+void Scheduler::NoteLongJobEnded() {
+  for (Job* job : queue_) job->is_overdue = !job->is_long;
+}
+
 std::vector<Job*> Scheduler::NextBatch(Room room) {
+  if (room.for_long && HasOverdueJob()) room.for_long = false;
   std::vector<Job*> batch;
   for (const bool is_long : {long_jobs_turn_, !long_jobs_turn_}) {
     if (batch.empty() && (is_long ? room.for_long : room.for_short)) batch = TakeBatch(is_long);
@@ -58,6 +63,17 @@ std::vector<Job*> Scheduler::NextBatch(Room room) {
 }
 
 std::vector<Job*> Scheduler::TakeAll() { return std::exchange(queue_, {}); }
+
+// One that must follow another job of its session doesn't count, since that may be a long one.
+bool Scheduler::HasOverdueJob() const {
+  if (std::ranges::none_of(queue_, &Job::is_overdue)) return false;
+  Conflicts conflicts;
+  for (const Job* job : queue_) {
+    if (job->is_overdue && !conflicts.Forbid(*job)) return true;
+    conflicts.Add(*job, /*in_batch=*/false);
+  }
+  return false;
+}
 
 std::vector<Job*> Scheduler::TakeBatch(bool of_long_jobs) {
   const auto could_go = [&](const Job* job) {

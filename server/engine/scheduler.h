@@ -3,6 +3,7 @@
 //
 //  - Short and long jobs take turns, and each kind goes in order of arrival. A long job that
 //    is not ready may be overtaken.
+//  - A short job that has waited out one long job goes before the next.
 //  - Short steps with the same operator, geometry and mode share a launch, whatever their client or
 //    layer. Long steps and stateless calls go alone.
 //  - No step overtakes another of the same session, and no batch holds a session's layer twice.
@@ -33,11 +34,13 @@ class Scheduler {
   int64_t waiting() const { return static_cast<int64_t>(queue_.size()); }
 
   void Push(Job* job) { queue_.push_back(job); }
+  void NoteLongJobEnded();
   // Empty if no job can go now.
   std::vector<Job*> NextBatch(Room room);
   std::vector<Job*> TakeAll();
 
  private:
+  bool HasOverdueJob() const;
   std::vector<Job*> TakeBatch(bool of_long_jobs);
 
   const int64_t batch_bytes_;

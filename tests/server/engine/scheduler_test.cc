@@ -95,6 +95,15 @@ TEST_F(SchedulerTest, ShortAndLongJobsTakeTurns) {
   }
 }
 
+TEST_F(SchedulerTest, ShortJobsThatWaitedOutALongOneGoBeforeTheNext) {
+  const Batch jobs = {LongStep(0), Step({0}, 1), Push({}), Push({}), Push({})};
+  scheduler_.NoteLongJobEnded();
+  Job* later = Push({});
+  EXPECT_EQ(scheduler_.NextBatch({.for_short = false}), Batch());
+  for (const int i : {2, 3, 4, 0, 1}) EXPECT_EQ(Next(), Batch{jobs[i]}) << i;
+  EXPECT_EQ(Next(), Batch{later});
+}
+
 TEST_F(SchedulerTest, AJobThatCannotGoYetBlocksOnlyItsOwnSession) {
   const Batch jobs = {LongStep(0), LongStep(1, 101), Step({0}, 1), Step({2})};
   jobs[0]->is_ready = false;
