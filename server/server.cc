@@ -1,5 +1,7 @@
 #include "server/server.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <memory>
 #include <set>
@@ -29,6 +31,14 @@ absl::Status CheckAddresses(const ServerOptions& options) {
   return absl::OkStatus();
 }
 
+// Each buffer and each connection holds a file open. If they ran out, gRPC would never accept
+// again.
+int64_t ShareOfFiles(int64_t wanted, int divisor) {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return wanted;
+  return static_cast<int64_t>(std::min<rlim_t>(wanted, files.rlim_cur / divisor));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> backend,
@@ -38,6 +48,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
 
   EngineOptions engine = options.engine;
   engine.max_result_bytes = std::min(engine.max_result_bytes, wire::kMaxPayloadBytes);
+  engine.max_buffers = ShareOfFiles(engine.max_buffers, 2);
   engine.hooks.on_batch = [self = server.get(), next = engine.hooks.on_batch](int64_t requests) {
     self->metrics_.ObserveBatch(requests);
     if (next) next(requests);
@@ -55,11 +66,11 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
         MetricsEndpoint::Start(options.metrics->ToString(), server->metrics_, *server->engine_));
     server->metrics_address_ = {.host = options.metrics->host, .port = server->endpoint_->port()};
   }
+  const int max_local = options.local_socket ? ShareOfFiles(options.max_calls, 4) : 0;
   const absl::MutexLock lock(&server->starting_);
-  ATTND_ASSIGN_OR_RETURN(
-      server->listener_,
-      rpc::Listener::Start(options.listen, options.max_calls, options.local_socket,
-                           *server->engine_, server->metrics_));
+  ATTND_ASSIGN_OR_RETURN(server->listener_,
+                         rpc::Listener::Start(options.listen, options.max_calls, max_local,
+                                              *server->engine_, server->metrics_));
   return server;
 }
 

@@ -18,6 +18,7 @@
 #include "kernels/convert.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
+#include "proto/wire/kinds.h"
 #include "proto/wire/tensor.h"
 
 namespace attnd::cli {
@@ -43,7 +44,8 @@ constexpr std::array<Load, 3> kLoads = {{
 }};
 
 // If attnctl is killed outright, what it made lasts no longer than this.
-constexpr absl::Duration kBenchTtl = absl::Minutes(2);
+constexpr absl::Duration kBenchTtl = absl::Minutes(10);
+constexpr double kLongestBench = 3600;
 // The history is stored in steps of about this size, so that many clients' fit in the server at
 // once.
 constexpr int64_t kHistoryStepBytes = 2 * kMiB;
@@ -57,6 +59,11 @@ absl::Status FillDefaults(BenchOptions& options) {
   const auto* load = std::ranges::find(kLoads, options.load, &Load::name);
   if (load == kLoads.end()) {
     return Refuse(Quoted(options.load), " is not a load. Choose decode, prefill or video.");
+  }
+  if (!(options.seconds > 0 && options.warmup_seconds >= 0 &&
+        options.seconds + options.warmup_seconds <= kLongestBench)) {
+    return Refuse("--seconds must be above 0, --warmup at least 0, and their sum at most ",
+                  kLongestBench, ".");
   }
   options.op = options.op.value_or(load->op);
   options.cached = options.cached.value_or(load->cached);
@@ -90,6 +97,7 @@ struct Workload {
     ATTND_RETURN_IF_ERROR(CheckGeometry(g));
     Workload work;
     ATTND_ASSIGN_OR_RETURN(*work.layer.mutable_op(), ParseOperator(*options.op));
+    if (wire::HasState(work.layer.op())) return Refuse("--op must be a softmax operator.");
     wire::PutGeometry(g, work.layer);
     // In whole steps, which is what a layer of frames needs.
     const int64_t step_bytes = 2 * g.Bytes(*options.tokens, g.kv_heads * g.key_dim);
@@ -269,7 +277,8 @@ class Race {
 absl::StatusOr<BenchResult> Bench(BenchOptions options) {
   ATTND_RETURN_IF_ERROR(FillDefaults(options));
   ATTND_ASSIGN_OR_RETURN(const Workload work, Workload::Of(options));
-  ATTND_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.address));
+  ATTND_ASSIGN_OR_RETURN(const Client client,
+                         Client::Connect(options.address, {.fastest = options.fastest}));
   ATTND_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse info, client.GetServerInfo());
   BenchResult result{.options = std::move(options),
                      .device = info.device_name(),

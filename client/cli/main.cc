@@ -103,10 +103,8 @@ class CommandLine {
     };
     bench_->add_option("load", options.load, "decode, prefill or video")->required();
     count("--concurrency", options.concurrency, 1, 4096, "Clients, each with a session [1]");
-    bench_->add_option("--seconds", options.seconds, "How long to time them [5]")
-        ->check(CLI::Range(0.001, 3600.0));
-    bench_->add_option("--warmup", options.warmup_seconds, "Untimed seconds before that [0.5]")
-        ->check(CLI::Range(0.0, 3600.0));
+    bench_->add_option("--seconds", options.seconds, "How long to time them [5]");
+    bench_->add_option("--warmup", options.warmup_seconds, "Untimed seconds before that [0.5]");
     bench_->add_option("--path", path_, "The fastest path to take, such as striped [ATTND_PATH]");
     bench_
         ->add_option("--tensors", residence_,

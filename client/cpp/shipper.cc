@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/error_info.h"
 #include "common/text.h"
@@ -40,9 +41,11 @@ Path Shipper::BestPath(const Peer& peer) const {
 
 absl::StatusOr<AttentionResult> Shipper::Ship(const Manifest& manifest, Send send) {
   ATTND_RETURN_IF_ERROR(manifest.status());
-  bool arena_was_gone = false;
-  absl::StatusOr<AttentionResult> result = ShipOnce(manifest, send, arena_was_gone);
-  if (arena_was_gone) result = ShipOnce(manifest, send, arena_was_gone);
+  // The server has let go of these, but a mapping keeps the memory.
+  DropIdleArenas(kArenaTtl);
+  Attempt attempt;
+  absl::StatusOr<AttentionResult> result = ShipOnce(manifest, send, attempt);
+  if (attempt.should_repeat) result = ShipOnce(manifest, send, attempt);
   if (absl::IsUnavailable(result.status())) link_->ForgetPeers();
   if (!result.ok()) return result;
   for (const std::string& id : manifest.buffer_ids()) {
@@ -52,61 +55,68 @@ absl::StatusOr<AttentionResult> Shipper::Ship(const Manifest& manifest, Send sen
 }
 
 absl::StatusOr<AttentionResult> Shipper::ShipOnce(const Manifest& manifest, Send send,
-                                                  bool& arena_was_gone) {
-  ATTND_ASSIGN_OR_RETURN(std::optional<Buffer> arena, TakeArena(manifest));
+                                                  Attempt& attempt) {
+  ATTND_ASSIGN_OR_RETURN(std::optional<Buffer> arena, TakeArena(manifest, attempt.may_share));
   absl::StatusOr<AttentionResult> result = ShipThrough(arena ? &*arena : nullptr, manifest, send);
   if (!arena) return result;
 
-  const absl::StatusCode code = result.status().code();
-  if (code == absl::StatusCode::kNotFound &&
-      GetErrorInfo(result.status()).metadata["buffer_id"] == arena->id()) {
+  ErrorInfo error = GetErrorInfo(result.status());
+  if (error.reason == "BUFFER_NOT_FOUND" && error.metadata["buffer_id"] == arena->id()) {
     // It expired, or the server restarted, and the same must have befallen the idle ones.
-    arena_was_gone = true;
+    attempt.should_repeat = true;
     arena->Release();
-    std::list<IdleArena> deleted_after_unlocking;
-    const absl::MutexLock lock(&mutex_);
-    deleted_after_unlocking.swap(idle_);
-  } else if (IsAnswer(code)) {
+    DropIdleArenas(-absl::InfiniteDuration());
+  } else if (error.reason == "CALL_TOO_LARGE" && arena->path() == Path::kSharedMemory) {
+    attempt = {.may_share = false, .should_repeat = true};
+  } else if (IsAnswer(result.status().code())) {
     KeepArena(*std::move(arena));
   }
   return result;
 }
 
-absl::StatusOr<std::optional<Buffer>> Shipper::TakeArena(const Manifest& manifest) {
+absl::StatusOr<std::optional<Buffer>> Shipper::TakeArena(const Manifest& manifest, bool may_share) {
   const int64_t bytes = manifest.arena_bytes();
   if (link_->fastest() == Path::kInline || bytes <= large_bytes_.value_or(kLargeForSharing)) {
     return std::nullopt;
   }
   ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link_->Meet(manifest.replica()));
-  const BufferOptions options{.ttl = kArenaTtl, .replica = peer->info.replica()};
-  const int64_t size = bytes > kLargestKeptArena
-                           ? bytes
-                           : std::clamp(bytes + bytes / 4, kSmallestArena, kLargestKeptArena);
-
-  // Host memory is staged, and so counts towards the server's limit on a call, as a workspace does.
-  if (BestPath(*peer) == Path::kSharedMemory &&
-      bytes <= std::min(kLargestKeptArena, peer->info.limits().max_call_bytes() / 2)) {
-    if (auto idle = TakeIdleArena(options.replica, Path::kSharedMemory, bytes)) return idle;
-    absl::StatusOr<Buffer> mapped = Buffer::CreateMapped(link_, size, /*gpu=*/nullptr, options);
+  // Unless they are in a device buffer, tensors are staged, and count towards this.
+  const int64_t most_staged = peer->info.limits().max_call_bytes();
+  if (may_share && BestPath(*peer) == Path::kSharedMemory &&
+      bytes <= std::min(kLargestKeptArena, most_staged)) {
+    absl::StatusOr<Buffer> mapped = ArenaFor(peer->info.replica(), Path::kSharedMemory, bytes);
     if (mapped.ok()) return *std::move(mapped);
   }
-  if (bytes <= large_bytes_.value_or(kLargeForStriping)) return std::nullopt;
-  if (auto idle = TakeIdleArena(options.replica, Path::kStriped, bytes)) return idle;
-  absl::StatusOr<Buffer> striped = Buffer::Create(link_, size, v1::LOCATION_DEVICE, options);
+  if (may_share && bytes <= std::min(large_bytes_.value_or(kLargeForStriping), most_staged))
+    return std::nullopt;
+  absl::StatusOr<Buffer> striped = ArenaFor(peer->info.replica(), Path::kStriped, bytes);
   if (striped.ok()) return *std::move(striped);
-  if (absl::IsUnavailable(striped.status()) || manifest.input_bytes() > wire::kMaxPayloadBytes) {
+  if (absl::IsUnavailable(striped.status()) || bytes > most_staged ||
+      manifest.input_bytes() > wire::kMaxPayloadBytes) {
     return striped.status();
   }
   return std::nullopt;
+}
+
+absl::StatusOr<Buffer> Shipper::ArenaFor(const std::string& replica, Path path, int64_t bytes) {
+  if (std::optional<Buffer> idle = TakeIdleArena(replica, path, bytes)) return *std::move(idle);
+  const auto create = [&](int64_t size) {
+    const BufferOptions options{.ttl = kArenaTtl, .replica = replica};
+    return path == Path::kSharedMemory ? Buffer::CreateMapped(link_, size, /*gpu=*/nullptr, options)
+                                       : Buffer::Create(link_, size, v1::LOCATION_DEVICE, options);
+  };
+  // With room to grow, if the server has that much.
+  absl::StatusOr<Buffer> arena =
+      create(std::max(bytes, std::clamp(bytes + bytes / 4, kSmallestArena, kLargestKeptArena)));
+  if (!absl::IsResourceExhausted(arena.status())) return arena;
+  DropIdleArenas(-absl::InfiniteDuration());
+  return create(bytes);
 }
 
 // An arena that is too small makes way for its successor.
 std::optional<Buffer> Shipper::TakeIdleArena(const std::string& replica, Path path, int64_t bytes) {
   std::list<IdleArena> deleted_after_unlocking;
   const absl::MutexLock lock(&mutex_);
-  while (!idle_.empty() && absl::Now() - idle_.back().since > kArenaTtl) {
-    deleted_after_unlocking.splice(deleted_after_unlocking.end(), idle_, std::prev(idle_.end()));
-  }
   const auto found = std::ranges::find_if(idle_, [&](const IdleArena& idle) {
     return idle.buffer.path() == path && ReplicaOf(idle.buffer.id()) == replica;
   });
@@ -120,6 +130,14 @@ void Shipper::KeepArena(Buffer arena) {
   if (arena.size() > kLargestKeptArena) return;
   const absl::MutexLock lock(&mutex_);
   idle_.push_front({std::move(arena), absl::Now()});
+}
+
+void Shipper::DropIdleArenas(absl::Duration idle_for) {
+  std::list<IdleArena> deleted_after_unlocking;
+  const absl::MutexLock lock(&mutex_);
+  while (!idle_.empty() && absl::Now() - idle_.back().since > idle_for) {
+    deleted_after_unlocking.splice(deleted_after_unlocking.end(), idle_, std::prev(idle_.end()));
+  }
 }
 
 absl::StatusOr<AttentionResult> Shipper::ShipThrough(const Buffer* arena, const Manifest& manifest,
@@ -153,7 +171,12 @@ absl::StatusOr<AttentionResult> Shipper::ShipThrough(const Buffer* arena, const 
     ATTND_RETURN_IF_ERROR(CheckBytes(kResultFields[index].name, tensor->view()));
     moves.push_back({.offset = offset, .size = bytes, .to = AsWritableBytes(tensor->bytes).data()});
   }
-  ATTND_RETURN_IF_ERROR(arena->MoveAll(moves));
+  if (const absl::Status fetched = arena->MoveAll(moves); !fetched.ok()) {
+    // A refusal would tell the caller that nothing had changed.
+    return absl::UnavailableError(
+        absl::StrCat("The call ran, but its results could not be fetched. Make it again. (",
+                     fetched.message(), ")"));
+  }
   result.path = arena->path();
   return result;
 }

@@ -49,12 +49,19 @@ class Shipper {
     absl::Time since;
   };
 
-  absl::StatusOr<AttentionResult> ShipOnce(const Manifest& manifest, Send send,
-                                           bool& arena_was_gone);
+  // What one try at a call learns for the next.
+  struct Attempt {
+    bool may_share = true;
+    bool should_repeat = false;
+  };
+
+  absl::StatusOr<AttentionResult> ShipOnce(const Manifest& manifest, Send send, Attempt& attempt);
   // Nothing if the call is better sent inline, or must be.
-  absl::StatusOr<std::optional<Buffer>> TakeArena(const Manifest& manifest);
+  absl::StatusOr<std::optional<Buffer>> TakeArena(const Manifest& manifest, bool may_share);
+  absl::StatusOr<Buffer> ArenaFor(const std::string& replica, Path path, int64_t bytes);
   std::optional<Buffer> TakeIdleArena(const std::string& replica, Path path, int64_t bytes);
   void KeepArena(Buffer arena);
+  void DropIdleArenas(absl::Duration idle_for);
   absl::StatusOr<AttentionResult> ShipThrough(const Buffer* arena, const Manifest& manifest,
                                               Send send) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -32,7 +33,7 @@ constexpr int64_t kFerryPieceBytes = kMiB;
 absl::Status TooLarge(const char* what, int64_t bytes, int64_t limit, const char* advice) {
   return WithErrorInfo(
       absl::ResourceExhaustedError(
-          absl::StrFormat("The call's %s take %s, over the limit of %s. %s.", what,
+          absl::StrFormat("The call's %s take %s, over the limit of %s. %s", what,
                           FormatBytes(bytes), FormatBytes(limit), advice)),
       {"CALL_TOO_LARGE", {{"bytes", absl::StrCat(bytes)}, {"limit", absl::StrCat(limit)}}});
 }
@@ -117,6 +118,20 @@ Engine::~Engine() {
 
 template <typename Request>
 absl::StatusOr<PreparedJob> Engine::PrepareStateless(Request& request) {
+  // A small request can name large indices, which count as the call's until they have been checked.
+  int64_t total = 0;
+  for (const auto& [name, member] : kIndexFields) {
+    const std::optional<TensorView>& indices = request.inputs.*member;
+    if (!indices || !indices->buffer) continue;
+    ATTND_ASSIGN_OR_RETURN(const int64_t bytes, TensorBytes(name, indices->dtype, indices->shape));
+    total += std::min(bytes, std::numeric_limits<int64_t>::max() - total);
+  }
+  if (total > plan_.max_call_bytes) {
+    return TooLarge("indices", total, plan_.max_call_bytes, "Is each the right tensor?");
+  }
+  ATTND_RETURN_IF_ERROR(admission_.Enter(total, total > kShortJobBytes));
+  const absl::Cleanup leave = [this, total] { admission_.Leave(total); };
+
   std::array<absl::Cord, kIndexFields.size()> copies;
   for (size_t i = 0; i < copies.size(); ++i) {
     const auto& [name, member] = kIndexFields[i];
@@ -124,9 +139,8 @@ absl::StatusOr<PreparedJob> Engine::PrepareStateless(Request& request) {
     if (!indices) continue;
     copies[i] = CordOf(*indices);
     if (indices->buffer) {
-      ATTND_ASSIGN_OR_RETURN(const int64_t bytes,
-                             TensorBytes(name, indices->dtype, indices->shape));
-      ATTND_ASSIGN_OR_RETURN(copies[i], Read(name, *indices->buffer, bytes));
+      ATTND_ASSIGN_OR_RETURN(
+          copies[i], Read(name, *indices->buffer, BytesOf({indices->dtype, indices->shape})));
     }
     indices = TensorView{indices->dtype, indices->shape, AsBytes(copies[i].Flatten())};
   }
@@ -164,14 +178,21 @@ absl::Status Engine::WriteBuffer(const BufferRange& to, const absl::Cord& bytes)
   return absl::OkStatus();
 }
 
+absl::StatusOr<absl::Cord> Engine::ReadBuffer(const BufferRange& from, int64_t bytes) {
+  // A chunk of a result is never refused, since its step has already been taken. The number of
+  // calls bounds those.
+  const int64_t counted = bytes > kShortJobBytes ? bytes : 0;
+  if (const int64_t limit = std::min(max_result_bytes_, plan_.max_call_bytes); counted > limit) {
+    return TooLarge("bytes to read", bytes, limit, "Read fewer at once.");
+  }
+  ATTND_RETURN_IF_ERROR(admission_.Enter(counted, counted > 0));
+  const absl::Cleanup leave = [this, counted] { admission_.Leave(counted); };
+  return Read("The range", from, bytes);
+}
+
 absl::StatusOr<absl::Cord> Engine::Read(const char* name, const BufferRange& from, int64_t bytes) {
   ATTND_ASSIGN_OR_RETURN(const BufferLease buffer, buffers_.Lease(from.buffer_id));
   ATTND_ASSIGN_OR_RETURN(const std::byte* start, buffer.get().At(name, from.offset, bytes));
-  if (const int64_t limit = std::min(max_result_bytes_, plan_.max_call_bytes); bytes > limit) {
-    return TooLarge("bytes to read", bytes, limit, "Read fewer at once");
-  }
-  ATTND_RETURN_IF_ERROR(admission_.Enter(bytes, bytes > context_.most_short_bytes));
-  const absl::Cleanup leave = [this, bytes] { admission_.Leave(bytes); };
   const auto [read, to] = UninitializedCord(bytes);
   if (buffer.get().kind == MemoryKind::kDevice) {
     ATTND_RETURN_IF_ERROR(Watch(dispatcher_.mover().Download(to, start, bytes)));
@@ -220,7 +241,7 @@ absl::Status Engine::CheckSize(const Job& job) const {
     return TooLarge(
         work != nullptr && work->backward ? "inputs, outputs and workspace" : "inputs and outputs",
         job.bytes, plan_.max_call_bytes,
-        "Split it by batch, heads or steps, use device buffers, or raise --max-call-bytes");
+        "Split it by batch, heads or steps, use device buffers, or raise --max-call-bytes.");
   }
   int64_t result_bytes = 0;
   for (const Cargo& cargo : job.payload) {
@@ -228,7 +249,7 @@ absl::Status Engine::CheckSize(const Job& job) const {
   }
   if (result_bytes <= max_result_bytes_) return absl::OkStatus();
   return TooLarge("outputs", result_bytes, max_result_bytes_,
-                  "Split it by batch, heads or steps, or send them into buffers");
+                  "Split it by batch, heads or steps, or send them into buffers.");
 }
 
 absl::Status Engine::Watch(const absl::Status& status) {

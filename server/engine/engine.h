@@ -49,9 +49,7 @@ class Engine {
                                            std::optional<absl::Duration> ttl = std::nullopt);
   // These two don't queue behind the calls that compute.
   absl::Status WriteBuffer(const BufferRange& to, const absl::Cord& bytes);
-  absl::StatusOr<absl::Cord> ReadBuffer(const BufferRange& from, int64_t bytes) {
-    return Read("The range", from, bytes);
-  }
+  absl::StatusOr<absl::Cord> ReadBuffer(const BufferRange& from, int64_t bytes);
   BufferStore& buffers() { return buffers_; }
 
   // Makes the calls that wait, and all later ones, Unavailable. Those on the device finish.

@@ -59,16 +59,16 @@ Listener::Listener() = default;
 Listener::~Listener() = default;
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> addresses,
-                                                          int max_calls, bool local_socket,
+                                                          int max_calls, int max_local,
                                                           Engine& engine, Metrics& metrics) {
   wire::KeepGrpcRunning();
   EnableHealthAndReflection();
   auto listener = absl::WrapUnique(new Listener());
   listener->addresses_ = std::move(addresses);
   listener->host_ = std::make_unique<Host>(Host{engine, metrics});
-  if (local_socket) {
+  if (max_local > 0) {
     ATTND_ASSIGN_OR_RETURN(listener->local_,
-                           LocalListener::Start(listener->addresses_, max_calls, *listener->host_));
+                           LocalListener::Start(listener->addresses_, max_local, *listener->host_));
   }
   listener->service_ = MakeService(*listener->host_);
 

@@ -28,10 +28,10 @@ class LocalListener;
 class Listener {
  public:
   // `max_calls` bounds the calls and streams that are open at once, since each has a thread, and
-  // again the connections to the local socket. The engine and the metrics must outlive the
-  // listener.
+  // `max_local` the connections to the local socket, of which there is none if it is zero. The
+  // engine and the metrics must outlive the listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(std::vector<Address> addresses,
-                                                         int max_calls, bool local_socket,
+                                                         int max_calls, int max_local,
                                                          Engine& engine, Metrics& metrics);
   ~Listener();
 

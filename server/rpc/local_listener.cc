@@ -105,22 +105,30 @@ void LocalListener::Accept(int socket) {
       absl::SleepFor(absl::Milliseconds(10));  // Out of files, perhaps.
       continue;
     }
-    wire::LocalChannel channel(std::move(accepted));
     const absl::MutexLock lock(&mutex_);
-    if (std::ssize(connections_) >= max_connections_) {
+    const auto connection = connections_.emplace(connections_.end(), std::move(accepted));
+    if (std::ssize(connections_) > max_connections_ || !StartThread(connection)) {
       const absl::Status full = absl::ResourceExhaustedError(
-          "The local socket has --max-calls connections. Close some, or use gRPC.");
-      channel.Send(RefusalOf(full, host_)).IgnoreError();
-      continue;
+          "The local socket takes no more connections. Close some, use gRPC, or raise "
+          "--max-calls.");
+      connection->Send(RefusalOf(full, host_)).IgnoreError();
+      connections_.erase(connection);
     }
-    const auto connection = connections_.insert(connections_.end(), std::move(channel));
+  }
+}
+
+bool LocalListener::StartThread(std::list<wire::LocalChannel>::iterator connection) {
+  try {
     std::thread([this, connection] {
       if (const absl::Status ended = Serve(*connection); !ended.ok()) {
         connection->Send(RefusalOf(ended, host_)).IgnoreError();
       }
-      const absl::MutexLock ending(&mutex_);
+      const absl::MutexLock lock(&mutex_);
       connections_.erase(connection);
     }).detach();
+    return true;
+  } catch (const std::system_error&) {
+    return false;
   }
 }
 

@@ -41,6 +41,8 @@ class LocalListener {
 
   absl::Status Listen(const wire::LocalAddress& address);
   void Accept(int socket);
+  // False if the system has none to give.
+  bool StartThread(std::list<wire::LocalChannel>::iterator connection);
   // An error is one that the client is yet to be told of.
   absl::Status Serve(wire::LocalChannel& channel) const;
 

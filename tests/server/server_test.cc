@@ -2,6 +2,7 @@
 
 #include "server/server.h"
 
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -186,6 +187,16 @@ TEST_F(ServerTest, StreamsBeyondTheLimitAreRefused) {
   EXPECT_EQ(open, 2 * options_.max_calls);
   EXPECT_OK(sessions.front().Append(0, InputsOf(token)));
   EXPECT_EQ(Health(*raw_), "SERVING");
+}
+
+TEST_F(ServerTest, BuffersCannotTakeTheFilesThatConnectionsNeed) {
+  rlimit files{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &files), 0);
+  const rlimit few{.rlim_cur = 600, .rlim_max = files.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &few), 0);
+  Start("cpu");
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &files), 0);
+  EXPECT_EQ(client_->GetServerInfo().value().limits().max_buffers(), 300);
 }
 
 TEST_F(ServerTest, AReplyTooBigToSendIsRefusedBeforeTheStepIsTaken) {

@@ -57,8 +57,6 @@ async def _compute(transport: Transport, peer: Peer, work: Work) -> Answer:
             return await attempt.run()
         except errors.NotFoundError as problem:
             lost = problem.metadata.get("buffer_id", "")
-            if attempt.answered:
-                raise
             if any(region.buffer_id == lost for region in attempt.mapped.values()):
                 peer.regions.remove(lost)
             elif lost and lost == attempt.arena_id and not lost_arena:
@@ -69,14 +67,13 @@ async def _compute(transport: Transport, peer: Peer, work: Work) -> Answer:
 
 
 class _Attempt:
-    __slots__ = ("answered", "arena_id", "mapped", "peer", "places", "transport", "work")
+    __slots__ = ("arena_id", "mapped", "peer", "places", "transport", "work")
 
     def __init__(self, transport: Transport, peer: Peer, work: Work) -> None:
         self.transport, self.peer, self.work = transport, peer, work
         self.places: dict[Operand, tuple[str, int]] = {}
         self.mapped: dict[Operand, Region] = {}
         self.arena_id = ""
-        self.answered = False
 
     async def run(self) -> Answer:
         loose, oversize = self._sort()
@@ -185,7 +182,12 @@ class _Attempt:
                 reusable = bool(refusal.reason) and refusal.metadata.get("buffer_id") != arena.id
                 raise
             received = [(offsets[x], array) for x, array in staged.items()]
-            await _copies.get(transport, arena.id, arena.array, received)
+            try:
+                await _copies.get(transport, arena.id, arena.array, received)
+            except _REFUSALS as refusal:
+                # A refusal would tell the caller that nothing had changed.
+                message = f"The call ran, but its results were lost. Make it again. ({refusal})"
+                raise errors.UnavailableError(message, grpc.StatusCode.UNAVAILABLE) from None
             reusable = True
         finally:
             if reusable:
@@ -217,7 +219,6 @@ class _Attempt:
                 streamed = link.streams_steps
                 reply = await link.step(_join(message if streamed else request), replica)
         response, payloads = _messages.parse(work.method, reply, streamed=streamed)
-        self.answered = True
         return response, payloads, path
 
     def _answer(

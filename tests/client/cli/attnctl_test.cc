@@ -233,6 +233,8 @@ TEST_F(AttnctlTest, BenchTimesEachLoadOnThePathAskedForAndLeavesNothing) {
     const v1::GetServerInfoResponse info = client_->GetServerInfo().value();
     EXPECT_EQ(info.sessions() + info.buffers(), 0);
   }
+  EXPECT_PRED2(Contains, Attnctl({"bench", "decode", "--seconds", "nan"}).err, "must be above 0");
+  EXPECT_PRED2(Contains, Attnctl({"bench", "decode", "--op", R"({"linear": {}})"}).err, "softmax");
   EXPECT_PRED2(Contains, Attnctl({"bench", "train"}).err, "decode, prefill or video");
   EXPECT_PRED2(Contains, Attnctl({"bench", "decode", "--path", "x"}).err, "is not a path");
   EXPECT_PRED2(Contains, Attnctl({"bench", "decode", "--concurrency", "3"}).err,

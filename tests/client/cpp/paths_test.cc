@@ -257,6 +257,22 @@ TEST_F(FallbackTest, WithNoRoomForAnArenaTheNextPathIsTaken) {
   EXPECT_EQ(session.Append(0, InputsOf(more)).value().path, Path::kInline);
 }
 
+TEST_F(FallbackTest, ACallTooLargeToStageGoesThroughADeviceBufferThatJustFits) {
+  options_.engine.max_call_bytes = options_.engine.max_bytes_in_flight = kMiB;
+  options_.engine.device_buffer_bytes = 5 * kMiB;
+  Start("lazy");
+  Session session = Create(*client_);
+  EXPECT_EQ(session.Append(0, InputsOf(many_)).value().path, Path::kStriped);
+  EXPECT_ERROR(session.Append(0, InputsOf(many_.Then(many_))), kResourceExhausted,
+               "--device-buffer-bytes");
+  EXPECT_EQ(client_->GetSession(session.id()).value().tokens(), kManyTokens);
+
+  // Here it is the workspace that doesn't fit beside the tensors.
+  const Tokens few = many_.Slice(0, 350);
+  EXPECT_EQ(client_->Backward(op_, few.Views(), {.d_out = few.q.view()}).value().path,
+            Path::kStriped);
+}
+
 TEST_F(FallbackTest, AServerWithNoLocalSocketIsAsOneOnAnotherHost) {
   options_.local_socket = false;
   Start("cpu");

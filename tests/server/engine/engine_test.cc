@@ -86,6 +86,7 @@ class EngineTest : public testing::Test {
   }
 
   void OccupyEverySlot() {
+    for (Pending& earlier : blockers_) earlier.wait();
     gpu_->Hold();
     for (int i = 0; i < kBatchSlots; ++i) blockers_.push_back(Launch(Create(), Random(1)));
   }

@@ -240,6 +240,8 @@ TEST_P(BuffersTest, BadRangesAreRefusedAndChangeNothing) {
   EXPECT_ERROR(client_->Forward(dense_, packed), kInvalidArgument, "cu_seqlens runs from 0 to 0");
   packed.cu_seqlens = buffer.Tensor(DType::kInt32, {251});
   EXPECT_ERROR(client_->Forward(dense_, packed), kInvalidArgument, "cu_seqlens takes 1004 bytes");
+  packed.cu_seqlens = packed.cu_seqlens_k = buffer.Tensor(DType::kInt32, {4 * kMiB});
+  EXPECT_ERROR(client_->Forward(dense_, packed), kResourceExhausted, "indices take 32.0 MiB");
 
   v1::WriteBufferRequest write;
   write.set_buffer_id(buffer.id());
