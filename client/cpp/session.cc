@@ -86,8 +86,7 @@ absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
     // Whatever is wrong with the local socket, gRPC either works or says why not.
     Link& link = *shipper_->link();
     if (absl::StatusOr<wire::LocalChannel> local = link.OpenLocal(replica); local.ok()) {
-      ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link.Meet(replica));
-      most_local_bytes_ = peer->info.local_socket().max_message_bytes();
+      ATTND_ASSIGN_OR_RETURN(peer_, link.Meet(replica));
       local_ = *std::move(local);
     }
   }
@@ -108,9 +107,11 @@ absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
 }
 
 absl::StatusOr<absl::Cord> StepStream::Exchange(const absl::Cord& request, Path& path) {
-  if (local_ && std::ssize(request) <= most_local_bytes_) {
+  if (local_ && std::ssize(request) <= peer_->info.local_socket().max_message_bytes()) {
     path = Path::kLocalSocket;
     ATTND_RETURN_IF_ERROR(local_->Send(request));
+    // A server with no GPU needs the cores.
+    if (!peer_->info.gpu_uuid().empty()) local_->Linger();
     return local_->Receive(wire::kMaxMessageBytes);
   }
   if (stream_ == nullptr) {

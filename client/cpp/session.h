@@ -28,6 +28,7 @@
 namespace attnd {
 
 class Session;
+struct Peer;
 class Shipper;
 
 // As in `StepRequest`: without q a step only stores, and without k and v it only attends.
@@ -78,7 +79,7 @@ class StepStream {
   std::shared_ptr<Shipper> shipper_;
   std::optional<std::string> replica_;  // Once the local socket has been tried.
   std::optional<wire::LocalChannel> local_;
-  int64_t most_local_bytes_ = 0;
+  std::shared_ptr<const Peer> peer_;  // If there is `local_`.
   std::unique_ptr<MessageStream> stream_;
 };
 

@@ -1,10 +1,15 @@
 #include "proto/wire/local_channel.h"
 
+#include <poll.h>
+
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cerrno>
+#include <chrono>
 #include <cstring>
 #include <system_error>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "common/bytes.h"
@@ -17,6 +22,9 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "Lengths and tensors are little-endian.");
 
 constexpr size_t kPiecesAtOnce = 64;
+// Long enough for a video step, or for a model's layer between two steps.
+constexpr std::chrono::milliseconds kLingering(2);
+constexpr unsigned kCoresForEachLingerer = 4;
 
 // Room for one file descriptor beside a message.
 struct alignas(cmsghdr) FileSlip {
@@ -107,6 +115,19 @@ absl::StatusOr<absl::Cord> LocalChannel::Receive(int64_t most_bytes, FileDescrip
   const auto [message, bytes] = UninitializedCord(length);
   ATTND_RETURN_IF_ERROR(ReceiveAll(bytes, length, nullptr));
   return message;
+}
+
+void LocalChannel::Linger() const {
+  static const unsigned most = std::thread::hardware_concurrency() / kCoresForEachLingerer;
+  static std::atomic<unsigned> lingerers = 0;
+  if (++lingerers <= most) {
+    const auto end = std::chrono::steady_clock::now() + kLingering;
+    pollfd state{.fd = socket_.get(), .events = POLLIN};
+    while (poll(&state, 1, /*timeout=*/0) == 0 && std::chrono::steady_clock::now() < end) {
+      std::this_thread::yield();
+    }
+  }
+  --lingerers;
 }
 
 // The kernel closes any file descriptor for which there is no room.

@@ -50,7 +50,11 @@ class LocalChannel {
   // ResourceExhausted if the message is longer than `most_bytes`.
   absl::StatusOr<absl::Cord> Receive(int64_t most_bytes, FileDescriptor* file = nullptr);
 
-  // Makes the other two fail, now and from now on.
+  // Stays on its core for a moment, or until there is something to receive. To sleep and wake again
+  // takes as long as a decode step. It returns at once if several threads are at it already.
+  void Linger() const;
+
+  // Makes Send and Receive fail, now and from now on.
   void Interrupt() const { shutdown(socket_.get(), SHUT_RDWR); }
 
  private:

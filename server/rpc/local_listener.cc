@@ -156,6 +156,7 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
   channel.SetTimeout(absl::InfiniteDuration());
   for (absl::Cord reply; channel.Send(reply).ok();) {
     reply.Clear();
+    if (host_.engine.device().is_gpu) channel.Linger();
     const absl::StatusOr<absl::Cord> step = channel.Receive(kLocalMessageBytes);
     if (!step.ok()) return unless_gone(step.status());
     count_step_();

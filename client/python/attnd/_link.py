@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import select
 import socket
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     import torch
 
 _T = TypeVar("_T")
+_LINGERING_SECONDS = 0.002
 
 
 def finish(coroutine: Coroutine[Any, Any, _T]) -> _T:
@@ -50,6 +53,10 @@ class Link(ABC):
 
     @abstractmethod
     async def send(self, sock: socket.socket, data: bytes) -> None: ...
+
+    @abstractmethod
+    def linger(self, sock: socket.socket) -> None:
+        """If it would block, stays on its core for a moment, or until there is data to receive."""
 
     @abstractmethod
     async def receive(self, sock: socket.socket, most: int) -> bytes: ...
@@ -103,6 +110,13 @@ class BlockingLink(Link):
 
     async def send(self, sock: socket.socket, data: bytes) -> None:
         sock.sendall(data)
+
+    def linger(self, sock: socket.socket) -> None:
+        waiting = select.poll()
+        waiting.register(sock, select.POLLIN)
+        end = time.monotonic() + _LINGERING_SECONDS
+        while not waiting.poll(0) and time.monotonic() < end:
+            pass
 
     async def receive(self, sock: socket.socket, most: int) -> bytes:
         return sock.recv(most)
@@ -170,6 +184,9 @@ class AsyncLink(Link):
         if sock.getblocking():
             sock.setblocking(False)
         await asyncio.get_running_loop().sock_sendall(sock, data)
+
+    def linger(self, sock: socket.socket) -> None:
+        """The event loop has other work."""
 
     async def receive(self, sock: socket.socket, most: int) -> bytes:
         return await asyncio.get_running_loop().sock_recv(sock, most)

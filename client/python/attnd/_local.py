@@ -108,11 +108,13 @@ class Connection:
         self._socket = sock
         _connections.add(self)
 
-    async def exchange(self, link: Link, request: _wire.Parts) -> bytes:
+    async def exchange(self, link: Link, request: _wire.Parts, *, linger: bool) -> bytes:
         try:
             await link.send(self._socket, _frame(request))
         except OSError as problem:
             raise GoneError from problem
+        if linger:
+            link.linger(self._socket)
         data = b""
         while len(data) < _LENGTH_BYTES:
             data += await self._receive(link, _READ_BYTES)

@@ -44,7 +44,9 @@ class Peer:
         """Whether its device buffers can be mapped on PyTorch's GPU of that index."""
         return gpu >= 0 and "cuda_ipc" in self.paths and gpu == _cuda.find_gpu(self.gpu_uuid)
 
-    async def step(self, link: Link, endpoint: _local.Endpoint, request: _wire.Parts) -> bytes:
+    async def step(
+        self, link: Link, endpoint: _local.Endpoint, request: _wire.Parts, *, linger: bool
+    ) -> bytes:
         """On the local socket. Each step has a connection to itself while it lasts."""
         try:
             connection = self._idle.pop()
@@ -53,7 +55,7 @@ class Peer:
             with self._lock:
                 self._connections.add(connection)
         try:
-            reply = await connection.exchange(link, request)
+            reply = await connection.exchange(link, request, linger=linger)
         except BaseException:
             # After an interrupt the reply is still to come, and the next step would take it.
             connection.close()

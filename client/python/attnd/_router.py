@@ -81,8 +81,6 @@ class _Attempt:
             offsets, size = _lay_out(loose)
             if arena := await self._find_arena(loose, size, oversize):
                 return await self._run_through(arena, offsets)
-        if self.mapped:
-            await self._drain([])
         response, payloads, path = await self._send()
         if self.mapped:
             path = "cuda_ipc" if any(x.gpu >= 0 for x in self.mapped.values()) else "shared_memory"
@@ -206,6 +204,10 @@ class _Attempt:
         """Gives the response, and what carried it."""
         peer, work, link = self.peer, self.work, self.transport.link
         request = _messages.encode(work, self.places)
+        # Only now, so that the request is made while the caller's kernels run.
+        on_gpu = any(region.gpu >= 0 for region in self.mapped.values())
+        if on_gpu:
+            await self._drain([])
         replica = peer.replica if self.places and not work.replica else work.replica
         path: Path = "inline"
         streamed = work.method == "Step"
@@ -214,7 +216,8 @@ class _Attempt:
         else:
             message, endpoint = _messages.for_stream(request), peer.endpoint
             if endpoint and sum(map(len, message)) <= endpoint.max_message_bytes:
-                reply, path = await peer.step(link, endpoint, message), "local_socket"
+                reply = await peer.step(link, endpoint, message, linger=on_gpu)
+                path = "local_socket"
             else:
                 streamed = link.streams_steps
                 reply = await link.step(_join(message if streamed else request), replica)
