@@ -8,17 +8,18 @@ target_link_libraries(attnd_state PUBLIC attnd::common absl::function_ref absl::
 add_library(attnd_engine engine/admission.cc engine/check_step.cc engine/dispatcher.cc
                          engine/engine.cc engine/job_builder.cc engine/launch.cc engine/layout.cc
                          engine/mover.cc engine/options.cc engine/prepare.cc
-                         engine/scheduler.cc engine/slot.cc)
+                         engine/scheduler.cc engine/session_tensors.cc engine/slot.cc)
 add_library(attnd::engine ALIAS attnd_engine)
 target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
                                    PRIVATE absl::cleanup absl::flat_hash_set absl::memory)
 
-add_library(attnd_server address.cc daemon.cc server.cc metrics/metrics.cc rpc/convert.cc rpc/operators.cc
+add_library(attnd_server address.cc daemon.cc server.cc state_dir.cc metrics/metrics.cc
+                         rpc/convert.cc rpc/operators.cc rpc/snapshot.cc
                          rpc/handlers.cc rpc/listener.cc rpc/local_listener.cc rpc/service.cc)
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine
                                    PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::pull
-                                           spdlog::spdlog)
+                                           PkgConfig::xxHash spdlog::spdlog)
 
 add_executable(attnd main.cc)
 target_link_libraries(attnd PRIVATE attnd::server CLI11::CLI11)

@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -26,6 +27,8 @@ namespace {
 
 // The share of the grace period that open calls get. The rest is for cancelling them.
 constexpr double kPatienceShare = 0.8;
+// An idle stream is open too. Where sessions are saved, its client need only try again.
+constexpr absl::Duration kPatienceBeforeSaving = absl::Seconds(1);
 
 // From now on these wait for sigwait, in every thread.
 sigset_t BlockStopSignals() {
@@ -63,6 +66,9 @@ void Announce(Server& server, spdlog::logger& log) {
   log.info("attnd {} on {} ({}, {} kernels): a pool of {}, calls of up to {}", Version(),
            engine.device().device, engine.device().name, engine.device().code_path,
            FormatBytes(engine.memory().pool_bytes), FormatBytes(engine.memory().max_call_bytes));
+  if (const int64_t restored = server.engine().sessions().Usage().sessions; restored > 0) {
+    log.info("Restored {} sessions", restored);
+  }
   for (const Address& address : server.addresses()) {
     std::cout << "attnd: listening on " << address.ToString() << "\n";
   }
@@ -92,6 +98,10 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
     log.critical("{}", std::string(fault.message()));
     if (exit_status.exchange(EXIT_FAILURE) == EXIT_SUCCESS) kill(getpid(), SIGTERM);
   };
+  options.report_loss = [&log](const absl::Status& loss) {
+    log.error("{}", std::string(loss.message()));
+  };
+  const bool saves = !options.state_dir.empty();
   const absl::StatusOr<std::unique_ptr<Server>> server = Start(open_backend, options);
   if (!server.ok()) {
     log.error("{}", std::string(server.status().message()));
@@ -105,12 +115,18 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
   // Whichever of the two threads is done first ends the process. Neither runs destructors: the
   // system frees everything sooner, and the metrics endpoint alone takes two seconds to close.
   const std::thread stopper([&] {
-    (*server)->Stop(grace * kPatienceShare);
+    const absl::Duration patience = grace * kPatienceShare;
+    if (const absl::Status saved =
+            (*server)->Stop(saves ? std::min(patience, kPatienceBeforeSaving) : patience);
+        !saved.ok()) {
+      log.error("{}", std::string(saved.message()));
+      exit_status = EXIT_FAILURE;
+    }
     std::_Exit(exit_status);
   });
   WaitForSignal(signals, grace);
-  log.warn("Exiting with calls unfinished");
-  std::_Exit(exit_status);
+  log.warn("Exiting with calls unfinished{}", saves ? ", or sessions unsaved" : "");
+  std::_Exit(saves ? EXIT_FAILURE : exit_status.load());
 }
 
 }  // namespace attnd

@@ -29,7 +29,7 @@ struct Flags {
   std::string metrics = "127.0.0.1:8472";
   std::string local_socket = "on";
   std::string device = "auto";
-  absl::Duration grace = absl::Seconds(5);
+  std::optional<absl::Duration> grace;
   BackendOptions backend;
   ServerOptions server;
   absl::Status error;  // The first that a flag's value had.
@@ -49,6 +49,11 @@ absl::StatusOr<int> ParseCount(const std::string& text) {
     return count;
   }
   return Refuse(Quoted(text), " is not a whole number from 1 to 1000000000.");
+}
+
+absl::StatusOr<double> ParseWork(const std::string& text) {
+  if (double work = 0; absl::SimpleAtod(text, &work) && work >= 1 && work <= 1e30) return work;
+  return Refuse(Quoted(text), " is not a number from 1 to 1e30.");
 }
 
 // Adds a flag whose text `parse` turns into `target`. It isn't a CLI11 validator, since newer
@@ -105,6 +110,9 @@ void DefineFlags(CLI::App& app, Flags& flags) {
        "One call's inputs and outputs [8GiB, or less on a small device]");
   size("--max-bytes-in-flight", engine.max_bytes_in_flight,
        "The same for all calls together [twice --max-call-bytes]");
+  AddParsed(app, "--max-call-work", engine.max_call_work, ParseWork,
+            "One call's multiply-adds [1e17 on a GPU, 1e14 on a CPU]", flags.error)
+      ->type_name("NUMBER");
   size("--batch-bytes", engine.batch_bytes, "Staging for each of three long calls [64MiB]");
   size(
       "--scratch-bytes", flags.backend.scratch_bytes,
@@ -118,7 +126,11 @@ void DefineFlags(CLI::App& app, Flags& flags) {
          },
          "A GPU's kernels: the fastest, those for any GPU, or the fp32 ones [auto]")
       ->check(CLI::IsMember(code_paths));
-  duration("--shutdown-grace", flags.grace, "The longest time from SIGTERM to exit");
+  app.add_option("--state-dir", flags.server.state_dir,
+                 "A folder in which sessions wait out a restart");
+  AddParsed(app, "--shutdown-grace", flags.grace, ParseDuration,
+            "The longest time from SIGTERM to exit [5s, or 10m with --state-dir]", flags.error)
+      ->type_name("DURATION");
 
   for (CLI::Option* option : app.get_options()) {
     if (option == app.get_help_ptr()) continue;
@@ -159,6 +171,7 @@ int main(int argc, char** argv) {
   }
   // Debian builds Abseil with this debugging aid on, and it puts every lock through a global one.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  attnd::RunDaemon([&flags] { return attnd::OpenBackend(flags.device, flags.backend); },
-                   flags.server, flags.grace);
+  attnd::RunDaemon(
+      [&flags] { return attnd::OpenBackend(flags.device, flags.backend); }, flags.server,
+      flags.grace.value_or(flags.server.state_dir.empty() ? absl::Seconds(5) : absl::Minutes(10)));
 }

@@ -44,6 +44,10 @@ int64_t ShareOfFiles(int64_t wanted, int divisor) {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> backend,
                                                       const ServerOptions& options) {
   ATTND_RETURN_IF_ERROR(CheckAddresses(options));
+  std::optional<StateDir> state_dir;
+  if (!options.state_dir.empty()) {
+    ATTND_ASSIGN_OR_RETURN(state_dir, StateDir::Open(options.state_dir, options.report_loss));
+  }
   auto server = absl::WrapUnique(new Server());
 
   EngineOptions engine = options.engine;
@@ -59,6 +63,11 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
     if (next) next(fault);
   };
   ATTND_ASSIGN_OR_RETURN(server->engine_, Engine::Create(std::move(backend), engine));
+  if (state_dir) {
+    ATTND_RETURN_IF_ERROR(state_dir->Restore(*server->engine_));
+    // If the start fails from here on, the server's destructor saves the sessions again.
+    server->state_dir_ = std::move(state_dir);
+  }
 
   if (options.metrics) {
     ATTND_ASSIGN_OR_RETURN(
@@ -74,8 +83,14 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
   return server;
 }
 
-void Server::Stop(absl::Duration patience) {
-  if (listener_ == nullptr) return;
+absl::Status Server::Stop(absl::Duration patience) {
+  if (listener_ != nullptr) Drain(patience);
+  const absl::MutexLock lock(&saving_);
+  const std::optional<StateDir> state_dir = std::exchange(state_dir_, std::nullopt);
+  return state_dir ? state_dir->Save(*engine_) : absl::OkStatus();
+}
+
+void Server::Drain(absl::Duration patience) {
   listener_->ReportNotServing();
   // gRPC can cancel a call, but only the engine can release a handler that waits in its queue.
   absl::Notification drained;
@@ -90,7 +105,7 @@ void Server::Stop(absl::Duration patience) {
 
 void Server::OnFault() {
   const absl::MutexLock lock(&starting_);
-  listener_->ReportNotServing();
+  if (listener_ != nullptr) listener_->ReportNotServing();
 }
 
 }  // namespace attnd

@@ -7,6 +7,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -18,6 +19,7 @@
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/listener.h"
+#include "server/state_dir.h"
 
 namespace attnd {
 
@@ -27,6 +29,8 @@ struct ServerOptions {
   int max_calls = 2048;
   bool local_socket = true;
   EngineOptions engine;
+  std::string state_dir;  // Empty for none.
+  StateDir::ReportLoss report_loss = [](const absl::Status&) {};
 };
 
 class Server {
@@ -34,7 +38,7 @@ class Server {
   // If the device fails, health turns NOT_SERVING, and then the engine's `on_fault` is called.
   static absl::StatusOr<std::unique_ptr<Server>> Start(std::unique_ptr<Backend> backend,
                                                        const ServerOptions& options);
-  ~Server() { Stop(absl::ZeroDuration()); }
+  ~Server() { Stop(absl::ZeroDuration()).IgnoreError(); }
 
   // With the ports that were picked.
   const std::vector<Address>& addresses() const { return listener_->addresses(); }
@@ -42,16 +46,20 @@ class Server {
   Engine& engine() { return *engine_; }
 
   // Turns NOT_SERVING and takes no new call. Open calls and streams have `patience` to end, and are
-  // then cancelled. Work that is on the device is always waited for.
-  void Stop(absl::Duration patience);
+  // then cancelled. Work that is on the device is always waited for. Then it saves the sessions, if
+  // it has a folder for them, and fails if any is lost.
+  absl::Status Stop(absl::Duration patience);
 
  private:
   Server() = default;
 
+  void Drain(absl::Duration patience);
   void OnFault();
 
   Metrics metrics_;
   std::unique_ptr<Engine> engine_;
+  absl::Mutex saving_;
+  std::optional<StateDir> state_dir_;  // From when its sessions are restored until they are saved.
   std::optional<Address> metrics_address_;
   std::unique_ptr<MetricsEndpoint> endpoint_;
   absl::Mutex starting_;  // Held until `listener_` is set, which is after it has begun to serve.

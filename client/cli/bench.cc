@@ -139,7 +139,8 @@ class Stepper {
  public:
   static absl::StatusOr<Stepper> Start(const BenchOptions& options, const Workload& work) {
     ATTND_ASSIGN_OR_RETURN(const Client client,
-                           Client::Connect(options.address, {.fastest = options.fastest}));
+                           Client::Connect(options.address, {.retry = absl::ZeroDuration(),
+                                                             .fastest = options.fastest}));
     ATTND_ASSIGN_OR_RETURN(Session session, client.CreateSession({work.layer}, kBenchTtl));
     Stepper stepper(std::move(session), work.Step());
     while (const int64_t missing = *options.cached - stepper.session_.length(0)) {
@@ -278,7 +279,8 @@ absl::StatusOr<BenchResult> Bench(BenchOptions options) {
   ATTND_RETURN_IF_ERROR(FillDefaults(options));
   ATTND_ASSIGN_OR_RETURN(const Workload work, Workload::Of(options));
   ATTND_ASSIGN_OR_RETURN(const Client client,
-                         Client::Connect(options.address, {.fastest = options.fastest}));
+                         Client::Connect(options.address, {.retry = absl::ZeroDuration(),
+                                                           .fastest = options.fastest}));
   ATTND_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse info, client.GetServerInfo());
   BenchResult result{.options = std::move(options),
                      .device = info.device_name(),

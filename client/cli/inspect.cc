@@ -65,6 +65,7 @@ absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) 
                               FormatBytes(limits.max_host_buffer_bytes()))},
       {"largest message", FormatBytes(limits.max_message_bytes())},
       {"largest call", FormatBytes(limits.max_call_bytes())},
+      {"most work", absl::StrFormat("%g multiply-adds a call", limits.max_call_work())},
       {"most in flight", FormatBytes(limits.max_bytes_in_flight())},
       {"largest shape",
        absl::StrFormat("%d layers, %d tokens, %d heads, dim %d (recurrent: %d)",
@@ -92,14 +93,16 @@ absl::StatusOr<std::string> DescribeSession(const Client& client, const std::str
                                             Format format) {
   ATTND_ASSIGN_OR_RETURN(const v1::Session session, client.GetSession(id));
   if (format == Format::kJson) return JsonLine(session);
-  Rows layers = {{"LAYER", "LENGTH", "PREVIOUS", "SERIAL", "DTYPE", "HEADS", "DIMS", "OPERATOR"}};
+  Rows layers = {
+      {"LAYER", "LENGTH", "PREVIOUS", "EARLIEST", "SERIAL", "DTYPE", "HEADS", "DIMS", "OPERATOR"}};
   for (const v1::Layer& layer : session.layers()) {
     const v1::LayerSpec& spec = layer.spec();
     ATTND_ASSIGN_OR_RETURN(const DType dtype, wire::FromProto("A layer", spec.dtype()));
     ATTND_ASSIGN_OR_RETURN(std::string op, AsJson(spec.op()));
     layers.push_back({StrCat(layers.size() - 1), StrCat(layer.length()),
-                      StrCat(layer.previous_start()), StrCat(layer.serial()), DTypeName(dtype),
-                      Heads(spec), StrCat(spec.key_dim(), "/", spec.value_dim()), std::move(op)});
+                      StrCat(layer.previous_start()), StrCat(layer.earliest()),
+                      StrCat(layer.serial()), DTypeName(dtype), Heads(spec),
+                      StrCat(spec.key_dim(), "/", spec.value_dim()), std::move(op)});
   }
   return StrCat(Table({{"id", session.id()},
                        {"memory", FormatBytes(session.pool_bytes())},

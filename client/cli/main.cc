@@ -63,7 +63,8 @@ class CommandLine {
 
     AddBench(app);
     info_ = AddInspection(app, "info", "Describe the server");
-    CLI::App* sessions = AddInspection(app, "sessions", "List, show or delete sessions");
+    CLI::App* sessions =
+        AddInspection(app, "sessions", "List, show, delete, export or import sessions");
     sessions->require_subcommand(0, 1);
     AddInspection(*sessions, "list", "List the sessions (the default)");
     show_ = AddInspection(*sessions, "show", "Describe a session and its layers");
@@ -71,6 +72,13 @@ class CommandLine {
     delete_ = sessions->add_subcommand("delete", "Delete all these sessions, or none");
     AddAddress(*delete_);
     delete_->add_option("ids", ids_, "The sessions")->required();
+    export_ = sessions->add_subcommand("export", "Write a snapshot of a session to a file");
+    AddAddress(*export_);
+    export_->add_option("id", export_id_, "The session")->required();
+    export_->add_option("file", file_, "The safetensors file to write")->required();
+    import_ = sessions->add_subcommand("import", "Make a session of a snapshot, and print its id");
+    AddAddress(*import_);
+    import_->add_option("file", file_, "The snapshot")->required();
   }
 
   // Returns what to print.
@@ -83,11 +91,18 @@ class CommandLine {
     }
     const Format format = json_ ? Format::kJson : Format::kText;
     if (bench_->parsed()) return ExecuteBench(format);
-    ATTND_ASSIGN_OR_RETURN(const Client client, Client::Connect(options_.address));
+    ATTND_ASSIGN_OR_RETURN(const Client client,
+                           Client::Connect(options_.address, {.retry = absl::ZeroDuration()}));
     if (delete_->parsed()) {
       ATTND_RETURN_IF_ERROR(client.DeleteSessions(ids_));
       return "";
     }
+    if (export_->parsed()) {
+      ATTND_RETURN_IF_ERROR(
+          WriteFile(file_, [&](ByteSink sink) { return client.ExportSession(export_id_, sink); }));
+      return "";
+    }
+    if (import_->parsed()) return Import(client);
     if (info_->parsed()) return DescribeServer(client, format);
     if (show_->parsed()) return DescribeSession(client, ids_.front(), format);
     return DescribeSessions(client, format);
@@ -137,6 +152,16 @@ class CommandLine {
     return ReportBench(*result, format);
   }
 
+  absl::StatusOr<std::string> Import(const Client& client) const {
+    std::string id;
+    ATTND_RETURN_IF_ERROR(ReadFile(file_, [&](ByteSource source) {
+      ATTND_ASSIGN_OR_RETURN(Session session, client.ImportSession(source));
+      id = session.Release();
+      return absl::OkStatus();
+    }));
+    return id + "\n";
+  }
+
   void AddAddress(CLI::App& command) {
     command.add_option("--address", options_.address,
                        "HOST:PORT or unix:PATH [ATTND_ADDRESS, or 127.0.0.1:8471]");
@@ -154,12 +179,16 @@ class CommandLine {
   std::optional<std::string> path_;
   std::string residence_ = "ordinary";
   std::vector<std::string> ids_;
+  std::string export_id_;
+  std::string file_;
   bool json_ = false;
   CLI::App* run_;
   CLI::App* bench_;
   CLI::App* info_;
   CLI::App* show_;
   CLI::App* delete_;
+  CLI::App* export_;
+  CLI::App* import_;
 };
 
 }  // namespace

@@ -12,9 +12,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "client/cli/file.h"
 #include "client/cli/safetensors.h"
 #include "client/cpp/client.h"
+#include "common/file.h"
 #include "common/text.h"
 #include "google/protobuf/util/json_util.h"
 #include "kernels/check.h"
@@ -202,7 +202,8 @@ absl::Status Run(const RunOptions& options) {
   const absl::StatusOr<FileInputs> inputs = ReadInputs(file, options.chunks.has_value());
   if (!inputs.ok()) return Refuse(options.input, ": ", inputs.status().message());
 
-  ATTND_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.address));
+  ATTND_ASSIGN_OR_RETURN(const Client client,
+                         Client::Connect(options.address, {.retry = absl::ZeroDuration()}));
   ATTND_ASSIGN_OR_RETURN(const AttentionResult result, Compute(client, op, *inputs, options));
   return WriteOutputs(options.output, result);
 }

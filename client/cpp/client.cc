@@ -1,5 +1,6 @@
 #include "client/cpp/client.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <string>
@@ -65,7 +66,7 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
     ATTND_ASSIGN_OR_RETURN(options.fastest, DefaultPath());
   }
   const auto greet = [&]() -> absl::StatusOr<Client> {
-    const auto link = std::make_shared<Link>(address, *options.fastest);
+    const auto link = std::make_shared<Link>(address, *options.fastest, options.retry);
     ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet("", options.timeout));
     const auto shipper = std::make_shared<Shipper>(link, options.large_bytes);
     return Client(shipper, shipper->BestPath(*peer));
@@ -145,7 +146,7 @@ absl::StatusOr<Session> Client::CreateSession(absl::Span<const v1::LayerSpec> la
   for (const v1::LayerSpec& layer : layers) *request.add_layers() = layer;
   if (ttl) wire::PutDuration(*ttl, *request.mutable_ttl());
   v1::CreateSessionResponse response;
-  ATTND_RETURN_IF_ERROR(connection().Call(wire::kCreateSession, request, response));
+  ATTND_RETURN_IF_ERROR(shipper_->link()->Call(wire::kCreateSession, request, response));
   return Session(shipper_, response.session());
 }
 
@@ -154,12 +155,52 @@ absl::StatusOr<Session> Client::ResumeSession(const std::string& id) const {
   return Session(shipper_, session);
 }
 
+absl::Status Client::ExportSession(const std::string& id, ByteSink sink) const {
+  v1::ExportSessionRequest request;
+  request.set_session_id(id);
+  MessageStream stream(connection(), wire::kExportSession, ReplicaOf(id));
+  ATTND_RETURN_IF_ERROR(stream.Write(absl::Cord(request.SerializeAsString())));
+  stream.EndWriting();
+  for (;;) {
+    ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Cord> reply, stream.Read());
+    if (!reply) return absl::OkStatus();
+    v1::ExportSessionResponse response;
+    wire::Payloads payloads;
+    ATTND_RETURN_IF_ERROR(wire::Decode(*reply, response, &payloads));
+    ATTND_RETURN_IF_ERROR(sink(payloads.Of(response.data())));
+  }
+}
+
+absl::StatusOr<Session> Client::ImportSession(ByteSource source) const {
+  MessageStream stream(connection(), wire::kImportSession);
+  for (absl::Cord unsent;;
+       unsent.RemovePrefix(std::min<size_t>(unsent.size(), wire::kSnapshotChunkBytes))) {
+    if (unsent.empty()) {
+      ATTND_ASSIGN_OR_RETURN(unsent, source());
+    }
+    if (unsent.empty()) break;
+    wire::Payloads payloads;
+    v1::ImportSessionRequest request;
+    request.set_data(payloads.Add(unsent.Subcord(0, wire::kSnapshotChunkBytes)));
+    ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes, wire::Encode(request, &payloads));
+    ATTND_RETURN_IF_ERROR(stream.Write(bytes));
+  }
+  stream.EndWriting();
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Cord> reply, stream.Read());
+  if (!reply) return absl::InternalError("The server's reply is missing.");
+  v1::ImportSessionResponse response;
+  ATTND_RETURN_IF_ERROR(wire::Decode(*reply, response));
+  Session session(shipper_, response.session());
+  ATTND_RETURN_IF_ERROR(stream.Read().status());
+  return session;
+}
+
 absl::StatusOr<v1::Session> Client::GetSession(const std::string& id) const {
   v1::GetSessionRequest request;
   request.set_session_id(id);
   v1::GetSessionResponse response;
   ATTND_RETURN_IF_ERROR(
-      connection().Call(wire::kGetSession, request, response, {.replica = ReplicaOf(id)}));
+      shipper_->link()->Call(wire::kGetSession, request, response, {.replica = ReplicaOf(id)}));
   return std::move(*response.mutable_session());
 }
 
@@ -169,7 +210,7 @@ absl::StatusOr<std::vector<v1::Session>> Client::ListSessions() const {
   CallOptions options;
   do {
     v1::ListSessionsResponse page;
-    ATTND_RETURN_IF_ERROR(connection().Call(wire::kListSessions, request, page, options));
+    ATTND_RETURN_IF_ERROR(shipper_->link()->Call(wire::kListSessions, request, page, options));
     sessions.insert(sessions.end(), page.sessions().begin(), page.sessions().end());
     request.set_page_token(page.next_page_token());
     // Behind a proxy, the next page must come from the same server.

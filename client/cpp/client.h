@@ -27,6 +27,7 @@
 #include "client/cpp/buffer.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/session.h"
+#include "common/file.h"
 #include "common/host_tensor.h"
 #include "kernels/inputs.h"
 
@@ -35,6 +36,8 @@ namespace attnd {
 struct ClientOptions {
   // For the server to answer.
   absl::Duration timeout = absl::Seconds(10);
+  // For how long a call is made again while the server is unavailable, as it is during a restart.
+  absl::Duration retry = absl::Minutes(1);
   // The fastest path that the client may take. Defaults to ATTND_PATH, or else to the fastest of
   // all. With kStriped it behaves as it would on another host.
   std::optional<Path> fastest;
@@ -85,6 +88,10 @@ class Client {
                                         std::optional<absl::Duration> ttl = std::nullopt) const;
   // Takes over a session that was released, here or in another process.
   absl::StatusOr<Session> ResumeSession(const std::string& id) const;
+  // Streams a snapshot of a session out, or into a new session. common/file.h has a sink and a
+  // source for files. These two are not retried.
+  absl::Status ExportSession(const std::string& id, ByteSink sink) const;
+  absl::StatusOr<Session> ImportSession(ByteSource source) const;
   // For steps that pack several sessions.
   StepStream OpenStream() const { return StepStream(shipper_); }
 

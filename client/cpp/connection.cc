@@ -37,6 +37,9 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   for (const auto& [name, value] : wire::ChannelSettings()) arguments.SetInt(name, value);
   // A connection of its own, so that one client's large message doesn't hold up another's.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // By default a channel would leave a restarted server alone for up to two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   // gRPC's own retries would keep a copy of each request.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   if (IsLocalAddress(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -105,7 +108,6 @@ MessageStream::MessageStream(const Connection& connection, const char* method,
       connection.channel_.get(), RpcMethod(method, RpcMethod::BIDI_STREAMING), &state_->context));
 }
 
-// Every request has had its answer, so there is nothing to wait for.
 MessageStream::~MessageStream() {
   if (state_->stream == nullptr) return;
   state_->context.TryCancel();
@@ -113,13 +115,34 @@ MessageStream::~MessageStream() {
 }
 
 absl::StatusOr<absl::Cord> MessageStream::Exchange(const absl::Cord& request) {
-  if (state_->stream == nullptr) return absl::FailedPreconditionError("The stream has ended.");
-  if (ByteBuffer received;
-      state_->stream->Write(wire::ToSlices(request)) && state_->stream->Read(&received)) {
+  ATTND_RETURN_IF_ERROR(Write(request));
+  ATTND_ASSIGN_OR_RETURN(std::optional<absl::Cord> reply, Read());
+  if (!reply) return absl::UnavailableError("The server ended the stream.");
+  return *std::move(reply);
+}
+
+absl::Status MessageStream::Write(const absl::Cord& request) {
+  if (state_->stream != nullptr && state_->stream->Write(wire::ToSlices(request)))
+    return absl::OkStatus();
+  ATTND_RETURN_IF_ERROR(Finish());
+  return absl::UnavailableError("The server ended the stream.");
+}
+
+void MessageStream::EndWriting() {
+  if (state_->stream != nullptr) state_->stream->WritesDone();
+}
+
+absl::StatusOr<std::optional<absl::Cord>> MessageStream::Read() {
+  if (ByteBuffer received; state_->stream != nullptr && state_->stream->Read(&received)) {
     return wire::TakeSlices(received);
   }
-  const absl::Status ended = wire::FromGrpc(std::exchange(state_->stream, nullptr)->Finish());
-  return ended.ok() ? absl::UnavailableError("The server ended the stream.") : ended;
+  ATTND_RETURN_IF_ERROR(Finish());
+  return std::nullopt;
+}
+
+absl::Status MessageStream::Finish() {
+  if (state_->stream == nullptr) return absl::FailedPreconditionError("The stream has ended.");
+  return wire::FromGrpc(std::exchange(state_->stream, nullptr)->Finish());
 }
 
 }  // namespace attnd

@@ -7,6 +7,7 @@
 #define ATTND_CLIENT_CPP_CONNECTION_H_
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -75,17 +76,23 @@ class Connection {
   const std::shared_ptr<grpc::Channel> channel_;
 };
 
-// A bidirectional stream on which each request has one response.
+// A stream of messages, in either direction or both.
 class MessageStream {
  public:
   MessageStream(const Connection& connection, const char* method, const std::string& replica = "");
   ~MessageStream();
 
-  // After an error the stream is of no further use.
+  // After an error from any of these, the stream is of no further use.
   absl::StatusOr<absl::Cord> Exchange(const absl::Cord& request);
+  absl::Status Write(const absl::Cord& request);
+  void EndWriting();
+  // Nothing once the server has ended the stream with no error.
+  absl::StatusOr<std::optional<absl::Cord>> Read();
 
  private:
   struct State;
+
+  absl::Status Finish();
 
   const std::unique_ptr<State> state_;
 };

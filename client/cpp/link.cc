@@ -1,9 +1,12 @@
 #include "client/cpp/link.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "common/error_info.h"
 #include "common/text.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/status.h"
@@ -15,6 +18,8 @@ namespace {
 // On 16 cores, four are half as slow again, and twelve are no faster.
 constexpr int kStripes = 8;
 constexpr absl::Duration kLocalGreetingTime = absl::Seconds(10);
+constexpr absl::Duration kFirstPause = absl::Milliseconds(10);
+constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
 
 absl::StatusOr<wire::LocalChannel> Greet(const Peer& peer, const std::string& buffer_id,
                                          FileDescriptor* file) {
@@ -46,6 +51,19 @@ const std::vector<Connection>& Link::stripes() {
     }
   });
   return stripes_;
+}
+
+absl::Status Link::Retry(absl::FunctionRef<absl::Status()> call) const {
+  std::optional<absl::Time> end;
+  for (absl::Duration pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
+    absl::Status status = call();
+    // Waiting won't turn another replica into the right one.
+    if (!absl::IsUnavailable(status) || GetErrorInfo(status).reason == "WRONG_REPLICA")
+      return status;
+    if (!end) end = absl::Now() + retry_;
+    if (absl::Now() + pause > *end) return status;
+    absl::SleepFor(pause);
+  }
 }
 
 absl::StatusOr<std::shared_ptr<const Peer>> Link::Meet(const std::string& replica,

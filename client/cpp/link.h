@@ -14,6 +14,7 @@
 
 #include "absl/base/call_once.h"
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
@@ -33,13 +34,23 @@ struct Peer {
 
 class Link {
  public:
-  Link(std::string address, Path fastest) : main_(std::move(address)), fastest_(fastest) {}
+  Link(std::string address, Path fastest, absl::Duration retry)
+      : main_(std::move(address)), fastest_(fastest), retry_(retry) {}
 
   // The fastest path that the client may take.
   Path fastest() const { return fastest_; }
   const Connection& main() const { return main_; }
   // Further connections, since one moves only about a gigabyte a second. None below kStriped.
   const std::vector<Connection>& stripes();
+
+  // Makes a call again for as long as the server is unavailable, but only for the client's retry
+  // time.
+  absl::Status Retry(absl::FunctionRef<absl::Status()> call) const;
+  // The same for a call on the main connection.
+  absl::Status Call(const char* method, const google::protobuf::Message& request,
+                    google::protobuf::Message& response, const CallOptions& options = {}) const {
+    return Retry([&] { return main_.Call(method, request, response, options); });
+  }
 
   // Greets the replica if it is new. An empty name is for whichever answers.
   absl::StatusOr<std::shared_ptr<const Peer>> Meet(
@@ -62,6 +73,7 @@ class Link {
 
   const Connection main_;
   const Path fastest_;
+  const absl::Duration retry_;
   absl::once_flag striping_;
   std::vector<Connection> stripes_;
 

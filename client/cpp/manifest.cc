@@ -84,6 +84,17 @@ void Manifest::ExpectGradients(const ForwardInputs& inputs) {
   gradient(&AttentionResult::d_initial_state, inputs.initial_state);
 }
 
+bool Manifest::MayOverwriteInputs() const {
+  for (const ResultField& field : kResultFields) {
+    const std::optional<BufferRange>& range = into_.*field.destination;
+    const auto shares_buffer = [&range](const Input& input) {
+      return input.tensor.buffer && input.tensor.buffer->buffer_id == range->buffer_id;
+    };
+    if (range && std::ranges::any_of(inputs_, shares_buffer)) return true;
+  }
+  return false;
+}
+
 void Manifest::PutDestinations(const std::string& arena_id) const {
   into_field_.Clear();
   const auto put = [this](const ResultField& field, const BufferRange& range) {

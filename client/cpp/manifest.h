@@ -66,6 +66,8 @@ class Manifest {
   const std::vector<std::string>& buffer_ids() const { return buffer_ids_; }
   int64_t input_bytes() const { return input_bytes_; }
   int64_t arena_bytes() const { return arena_bytes_; }
+  // If so, to make the call twice could give a wrong result.
+  bool MayOverwriteInputs() const;
 
   // Fills in the request's `into`: the caller's, and the rest in this arena unless its id is empty.
   void PutDestinations(const std::string& arena_id) const;

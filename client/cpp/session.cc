@@ -36,9 +36,7 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
   v1::StepRequest& step = *request.mutable_step();
   step.set_layer(layer);
   for (const auto& [session, tokens, placement] : parts) {
-    if (session == nullptr || session->id_.empty()) {
-      return absl::FailedPreconditionError("The session is closed.");
-    }
+    ATTND_RETURN_IF_ERROR(Session::CheckOpen(session));
     if (layer < 0 || layer >= std::ssize(session->layers_)) {
       return Refuse("layer is ", layer, ", but session ", session->id_, " has layers 0 to ",
                     session->layers_.size() - 1, ".");
@@ -159,6 +157,76 @@ absl::StatusOr<AttentionResult> Session::Append(int32_t layer, const StepInputs&
 
 absl::StatusOr<AttentionResult> Session::Replace(int32_t layer, const StepInputs& inputs) {
   return stream_.Step(layer, {{this, TokensOf(inputs), Placement::kReplace}}, inputs);
+}
+
+absl::StatusOr<Session> Session::Fork() const {
+  ATTND_ASSIGN_OR_RETURN(std::vector<Session> forks, Fork({this}));
+  return std::move(forks.front());
+}
+
+absl::Status Session::Truncate(int64_t length, std::vector<int32_t> layers) {
+  return Truncate({{this, length, std::move(layers)}});
+}
+
+absl::StatusOr<std::vector<Session>> Session::Fork(absl::Span<const Session* const> sessions) {
+  std::vector<Session> forks;
+  if (sessions.empty()) return forks;
+  v1::ForkSessionRequest request;
+  for (const Session* session : sessions) {
+    ATTND_RETURN_IF_ERROR(CheckOpen(session));
+    request.add_session_ids(session->id_);
+  }
+  v1::ForkSessionResponse response;
+  ATTND_RETURN_IF_ERROR(sessions.front()->Call(wire::kForkSession, request, response));
+  for (const v1::Session& fork : response.sessions())
+    forks.push_back({sessions.front()->stream_.shipper_, fork});
+  if (forks.size() != sessions.size())
+    return absl::InternalError("The server's reply lacks a fork.");
+  return forks;
+}
+
+absl::Status Session::Truncate(absl::Span<const SessionTruncation> truncations) {
+  if (truncations.empty()) return absl::OkStatus();
+  v1::TruncateSessionRequest request;
+  for (const auto& [session, length, layers] : truncations) {
+    ATTND_RETURN_IF_ERROR(CheckOpen(session));
+    v1::Truncation& one = *request.add_truncations();
+    one.set_session_id(session->id_);
+    one.mutable_layers()->Add(layers.begin(), layers.end());
+    one.set_length(length);
+    one.set_serial(++session->serial_);
+  }
+  v1::TruncateSessionResponse response;
+  ATTND_RETURN_IF_ERROR(
+      truncations.front().session->Call(wire::kTruncateSession, request, response));
+  for (const auto& [session, length, layers] : truncations) {
+    for (int32_t index = 0; index < std::ssize(session->layers_); ++index) {
+      if (!layers.empty() && std::ranges::find(layers, index) == layers.end()) continue;
+      Progress& progress = session->layers_[index];
+      progress.length = length;
+      progress.previous_start = std::min(progress.previous_start, length);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Session::SetClientState(std::string bytes) const {
+  ATTND_RETURN_IF_ERROR(CheckOpen(this));
+  v1::UpdateSessionRequest request;
+  request.set_session_id(id_);
+  request.set_client_state(std::move(bytes));
+  v1::UpdateSessionResponse response;
+  return Call(wire::kUpdateSession, request, response);
+}
+
+absl::Status Session::CheckOpen(const Session* session) {
+  if (session != nullptr && !session->id_.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError("The session is closed.");
+}
+
+absl::Status Session::Call(const char* method, const google::protobuf::Message& request,
+                           google::protobuf::Message& response) const {
+  return stream_.shipper_->link()->Call(method, request, response, {.replica = ReplicaOf(id_)});
 }
 
 absl::Status Session::Close() {

@@ -55,6 +55,13 @@ struct SessionStep {
   Placement placement = Placement::kAppend;
 };
 
+// One session's part in a truncation of several.
+struct SessionTruncation {
+  Session* session = nullptr;
+  int64_t length = 0;
+  std::vector<int32_t> layers;  // Empty for all.
+};
+
 // Sends steps over one stream, which costs less than a call for each. That is the server's
 // local socket if it can be reached. It is opened when first used, and again after a failure.
 class StepStream {
@@ -100,6 +107,18 @@ class Session {
   // Puts tokens, of any number, in the place of the layer's previous step.
   absl::StatusOr<AttentionResult> Replace(int32_t layer, const StepInputs& inputs);
 
+  // A copy, which shares this session's memory until either writes to it.
+  absl::StatusOr<Session> Fork() const;
+  // Takes these layers, or all of them, back to this length.
+  absl::Status Truncate(int64_t length, std::vector<int32_t> layers = {});
+  // These two take several sessions of one client and replica, and change all or none. A session is
+  // forked as often as it is named.
+  static absl::StatusOr<std::vector<Session>> Fork(absl::Span<const Session* const> sessions);
+  static absl::Status Truncate(absl::Span<const SessionTruncation> truncations);
+
+  // Bytes that go with the session into its forks and snapshots. Client::GetSession has them.
+  absl::Status SetClientState(std::string bytes) const;
+
   // Deletes the session now, and says whether that worked.
   absl::Status Close();
   // Leaves the session on the server until it expires, and returns its id.
@@ -116,6 +135,11 @@ class Session {
   };
 
   Session(std::shared_ptr<Shipper> shipper, const v1::Session& session);
+
+  static absl::Status CheckOpen(const Session* session);
+  // A call to this session's replica.
+  absl::Status Call(const char* method, const google::protobuf::Message& request,
+                    google::protobuf::Message& response) const;
 
   std::string id_;
   std::vector<Progress> layers_;

@@ -43,11 +43,15 @@ absl::StatusOr<AttentionResult> Shipper::Ship(const Manifest& manifest, Send sen
   ATTND_RETURN_IF_ERROR(manifest.status());
   // The server has let go of these, but a mapping keeps the memory.
   DropIdleArenas(kArenaTtl);
-  Attempt attempt;
-  absl::StatusOr<AttentionResult> result = ShipOnce(manifest, send, attempt);
-  if (attempt.should_repeat) result = ShipOnce(manifest, send, attempt);
-  if (absl::IsUnavailable(result.status())) link_->ForgetPeers();
-  if (!result.ok()) return result;
+  absl::StatusOr<AttentionResult> result;
+  const auto ship = [&] {
+    Attempt attempt;
+    result = ShipOnce(manifest, send, attempt);
+    if (attempt.should_repeat) result = ShipOnce(manifest, send, attempt);
+    if (absl::IsUnavailable(result.status())) link_->ForgetPeers();
+    return result.status();
+  };
+  ATTND_RETURN_IF_ERROR(manifest.MayOverwriteInputs() ? ship() : link_->Retry(ship));
   for (const std::string& id : manifest.buffer_ids()) {
     result->path = std::max(result->path, link_->MappingOf(id).value_or(Path::kInline));
   }

@@ -130,6 +130,11 @@ void LocalChannel::Linger() const {
   --lingerers;
 }
 
+bool LocalChannel::HasHungUp() const {
+  pollfd state{.fd = socket_.get()};
+  return poll(&state, 1, /*timeout=*/0) > 0;
+}
+
 // The kernel closes any file descriptor for which there is no room.
 absl::Status LocalChannel::ReceiveAll(void* to, size_t size, FileDescriptor* file) {
   for (iovec unfilled{to, size}; unfilled.iov_len > 0;) {

@@ -54,6 +54,8 @@ class LocalChannel {
   // takes as long as a decode step. It returns at once if several threads are at it already.
   void Linger() const;
 
+  // Whether the other end has closed, and so can't be sent anything.
+  bool HasHungUp() const;
   // Makes Send and Receive fail, now and from now on.
   void Interrupt() const { shutdown(socket_.get(), SHUT_RDWR); }
 

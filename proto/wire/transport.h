@@ -19,6 +19,11 @@ inline constexpr char kCreateSession[] = "/attnd.v1.AttentionService/CreateSessi
 inline constexpr char kGetSession[] = "/attnd.v1.AttentionService/GetSession";
 inline constexpr char kListSessions[] = "/attnd.v1.AttentionService/ListSessions";
 inline constexpr char kDeleteSession[] = "/attnd.v1.AttentionService/DeleteSession";
+inline constexpr char kUpdateSession[] = "/attnd.v1.AttentionService/UpdateSession";
+inline constexpr char kForkSession[] = "/attnd.v1.AttentionService/ForkSession";
+inline constexpr char kTruncateSession[] = "/attnd.v1.AttentionService/TruncateSession";
+inline constexpr char kExportSession[] = "/attnd.v1.AttentionService/ExportSession";
+inline constexpr char kImportSession[] = "/attnd.v1.AttentionService/ImportSession";
 inline constexpr char kStep[] = "/attnd.v1.AttentionService/Step";
 inline constexpr char kStreamSteps[] = "/attnd.v1.AttentionService/StreamSteps";
 inline constexpr char kCreateBuffer[] = "/attnd.v1.AttentionService/CreateBuffer";
@@ -34,6 +39,9 @@ inline constexpr char kReplicaMetadata[] = "attnd-replica";
 inline constexpr int32_t kMaxMessageBytes = std::numeric_limits<int32_t>::max();
 // The most that the tensors of one message may take, which leaves room for the rest of it.
 inline constexpr int64_t kMaxPayloadBytes = kMaxMessageBytes - 4096;
+
+// A snapshot travels in messages of at most this, which any stub takes with no setting.
+inline constexpr int64_t kSnapshotChunkBytes = 2 << 20;
 
 // Each end pings a quiet connection this often, which keeps proxies from closing it, and gives it
 // up if no answer comes in time.

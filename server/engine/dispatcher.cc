@@ -13,11 +13,16 @@
 #include "server/engine/launch.h"
 
 namespace attnd {
+namespace {
+
+constexpr absl::Duration kAbandonmentCheck = absl::Milliseconds(10);
+
+}  // namespace
 
 // A job while its caller waits. It lives on the caller's stack, so no other thread may touch it
 // once it has been answered.
 struct Dispatcher::Ticket : Job {
-  explicit Ticket(Job job) : Job(std::move(job)) {}
+  Ticket(Job job, const IsAbandoned& abandoned) : Job(std::move(job)), is_abandoned(abandoned) {}
 
   static Ticket& Of(Job* job) { return *static_cast<Ticket*>(job); }
 
@@ -26,6 +31,7 @@ struct Dispatcher::Ticket : Job {
     answered.Notify();
   }
 
+  const IsAbandoned& is_abandoned;
   SoloSlot* solo_slot = nullptr;
   absl::Time queued;
 
@@ -54,8 +60,8 @@ Dispatcher::~Dispatcher() {
   driver_.join();
 }
 
-absl::StatusOr<StageTimes> Dispatcher::Run(Job job) {
-  Ticket ticket(std::move(job));
+absl::StatusOr<StageTimes> Dispatcher::Run(Job job, const IsAbandoned& is_abandoned) {
+  Ticket ticket(std::move(job), is_abandoned);
   ticket.queued = clock_();
   return ticket.is_long ? RunLong(ticket) : RunShort(ticket);
 }
@@ -82,8 +88,13 @@ absl::StatusOr<StageTimes> Dispatcher::RunLong(Ticket& ticket) {
     scheduler_.Push(&ticket);
     place = slots.LineUp();
   }
-  const Lender<SoloSlot>::Loan slot = slots.Await(place);
-  if (ticket.answered.HasBeenNotified()) return ticket.times;
+  Lender<SoloSlot>::Loan slot;
+  while (!(slot = slots.Await(place, kAbandonmentCheck))) {
+    DropIfAbandoned(ticket);
+    if (!ticket.answered.HasBeenNotified()) continue;
+    slots.Leave(place);
+    return ticket.times;
+  }
 
   const absl::Time loading = clock_();
   if (const absl::Status loaded = slot->Load(ticket, mover()); !loaded.ok()) return Fault(loaded);
@@ -105,9 +116,28 @@ absl::StatusOr<StageTimes> Dispatcher::RunLong(Ticket& ticket) {
 
 absl::StatusOr<StageTimes> Dispatcher::Compute(Ticket& ticket) {
   Nudge();
-  ticket.answered.WaitForNotification();
+  while (!ticket.answered.WaitForNotificationWithTimeout(kAbandonmentCheck))
+    DropIfAbandoned(ticket);
   if (ticket.flight) Land(*ticket.flight);
   return ticket.times;
+}
+
+void Dispatcher::DropIfAbandoned(Ticket& ticket) {
+  if (!ticket.is_abandoned || !ticket.is_abandoned()) return;
+  const absl::MutexLock lock(&mutex_);
+  if (!scheduler_.Withdraw(&ticket)) return;
+  ticket.Refuse(
+      absl::CancelledError("The call was cancelled, or ran out of time, while it waited."));
+  WakeDriverIfNeeded();
+}
+
+absl::Status Dispatcher::AwaitLaunches() {
+  const absl::MutexLock lock(&mutex_);
+  const auto have_landed = [this, begun = flights_] {
+    return aloft_.empty() || *aloft_.begin() >= begun;
+  };
+  mutex_.Await(absl::Condition(&have_landed));
+  return fault_;
 }
 
 void Dispatcher::Close(const absl::Status& why) {
@@ -127,7 +157,8 @@ absl::Status Dispatcher::Fault(const absl::Status& cause) {
   bool first = false;
   {
     const absl::MutexLock lock(&mutex_);
-    first = !std::exchange(faulted_, true);
+    first = fault_.ok();
+    fault_.Update(lost);
   }
   if (first && hooks_.on_fault) hooks_.on_fault(lost);
   return lost;
@@ -170,6 +201,7 @@ std::optional<Dispatcher::Flight> Dispatcher::NextFlight() {
   if (flight.jobs.empty()) return std::nullopt;
   launching_ = true;
   flight.started = clock_();
+  flight.number = *aloft_.insert(flights_++).first;
   flight.is_long = flight.jobs.front()->is_long;
   if (flight.is_long) {
     flight.slot = Ticket::Of(flight.jobs.front()).solo_slot;
@@ -252,6 +284,7 @@ void Dispatcher::Land(const Flight& flight) {
 }
 
 void Dispatcher::Vacate(const Flight& flight) {
+  aloft_.erase(flight.number);
   if (flight.is_long) {
     long_job_computes_ = false;
     scheduler_.NoteLongJobEnded();

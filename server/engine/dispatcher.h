@@ -25,6 +25,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -38,6 +39,7 @@
 #include "server/engine/job.h"
 #include "server/engine/lender.h"
 #include "server/engine/mover.h"
+#include "server/engine/requests.h"
 #include "server/engine/scheduler.h"
 #include "server/engine/slot.h"
 #include "server/state/clock.h"
@@ -71,10 +73,13 @@ class Dispatcher {
              EngineHooks hooks);
   ~Dispatcher();
 
+  std::byte* pool() const { return reservation_.pool.get(); }
   Mover& mover() const { return *reservation_.mover; }
 
   // Blocks until the job's outputs are written. The times are those of the queue and the device.
-  absl::StatusOr<StageTimes> Run(Job job);
+  absl::StatusOr<StageTimes> Run(Job job, const IsAbandoned& is_abandoned);
+  // Blocks until the launches that have begun are done. An error if the device has failed.
+  absl::Status AwaitLaunches();
 
   // Refuses the jobs that wait and all later ones with `why`. Those on the device finish.
   void Close(const absl::Status& why);
@@ -93,12 +98,14 @@ class Dispatcher {
     Slot* slot = nullptr;
     bool is_long = false;
     absl::Time started;
+    int64_t number = 0;
   };
 
   absl::StatusOr<StageTimes> RunShort(Ticket& ticket);
   absl::StatusOr<StageTimes> RunLong(Ticket& ticket);
   // Lets a queued job compute, and waits until it has.
   absl::StatusOr<StageTimes> Compute(Ticket& ticket);
+  void DropIfAbandoned(Ticket& ticket);
 
   void Drive();
   // Launches the next batch on this thread, or has the driver do it.
@@ -125,9 +132,11 @@ class Dispatcher {
   Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);
   std::vector<Slot*> free_batch_slots_ ABSL_GUARDED_BY(mutex_);
   bool long_job_computes_ ABSL_GUARDED_BY(mutex_) = false;
+  int64_t flights_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<int64_t> aloft_ ABSL_GUARDED_BY(mutex_);  // By number.
   bool launching_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);
-  bool faulted_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status fault_ ABSL_GUARDED_BY(mutex_);
 
   std::thread driver_;
 };

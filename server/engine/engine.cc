@@ -29,6 +29,10 @@ constexpr int64_t kShortJobBytes = 4 * kMiB;
 constexpr int64_t kShortBatchBytes = 8 * kMiB;
 // It stays in a core's cache between the two copies.
 constexpr int64_t kFerryPieceBytes = kMiB;
+// Each is some minutes of dense attention, and more than a million-token prefill of an 8B model on
+// a GPU.
+constexpr double kGpuCallWork = 1e17;
+constexpr double kCpuCallWork = 1e14;
 
 absl::Status TooLarge(const char* what, int64_t bytes, int64_t limit, const char* advice) {
   return WithErrorInfo(
@@ -55,7 +59,7 @@ absl::StatusOr<std::vector<std::unique_ptr<SomeSlot>>> MakeSlots(Backend& backen
   return slots;
 }
 
-absl::StatusOr<Reservation> Reserve(Backend& backend, const MemoryPlan& plan) {
+absl::StatusOr<Reservation> ReserveMemory(Backend& backend, const MemoryPlan& plan) {
   Reservation reserved{.pool_bytes = plan.pool_bytes,
                        .batch_slot_bytes = std::min(plan.batch_bytes, kShortBatchBytes),
                        .solo_slot_bytes = plan.batch_bytes};
@@ -86,7 +90,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> 
   ATTND_ASSIGN_OR_RETURN(
       const MemoryPlan plan,
       PlanMemory(options, free_bytes, backend->info().is_gpu, cpu::AvailableBytes()));
-  ATTND_ASSIGN_OR_RETURN(Reservation reservation, Reserve(*backend, plan));
+  ATTND_ASSIGN_OR_RETURN(Reservation reservation, ReserveMemory(*backend, plan));
   return absl::WrapUnique(new Engine(std::move(backend), options, plan, std::move(reservation)));
 }
 
@@ -105,7 +109,9 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
                 .max_device_bytes = plan.device_buffer_bytes,
                 .max_host_bytes = plan.host_buffer_bytes},
                options.clock),
-      context_{*backend_, store_, buffers_, std::min(plan.batch_bytes, kShortJobBytes)},
+      context_{
+          *backend_, store_, buffers_, std::min(plan.batch_bytes, kShortJobBytes),
+          options.max_call_work.value_or(backend_->info().is_gpu ? kGpuCallWork : kCpuCallWork)},
       dispatcher_(*backend_, store_, std::move(reservation), options.clock, options.hooks),
       reaper_([this] {
         while (!destroyed_.WaitForNotificationWithTimeout(absl::Seconds(1))) buffers_.Expire();
@@ -140,7 +146,7 @@ absl::StatusOr<PreparedJob> Engine::PrepareStateless(Request& request) {
     copies[i] = CordOf(*indices);
     if (indices->buffer) {
       ATTND_ASSIGN_OR_RETURN(
-          copies[i], Read(name, *indices->buffer, BytesOf({indices->dtype, indices->shape})));
+          copies[i], ReadRange(name, *indices->buffer, BytesOf({indices->dtype, indices->shape})));
     }
     indices = TensorView{indices->dtype, indices->shape, AsBytes(copies[i].Flatten())};
   }
@@ -149,17 +155,17 @@ absl::StatusOr<PreparedJob> Engine::PrepareStateless(Request& request) {
 
 absl::StatusOr<AttentionResult> Engine::Forward(ForwardRequest request) {
   const absl::Time received = clock_();
-  return Run(PrepareStateless(request), received);
+  return Run(PrepareStateless(request), received, request.is_abandoned);
 }
 
 absl::StatusOr<AttentionResult> Engine::Backward(BackwardRequest request) {
   const absl::Time received = clock_();
-  return Run(PrepareStateless(request), received);
+  return Run(PrepareStateless(request), received, request.is_abandoned);
 }
 
 absl::StatusOr<AttentionResult> Engine::Step(const StepRequest& request) {
   const absl::Time received = clock_();
-  return Run(Prepare(request, context_), received);
+  return Run(Prepare(request, context_), received, request.is_abandoned);
 }
 
 absl::StatusOr<BufferLease> Engine::CreateBuffer(int64_t size, MemoryKind kind,
@@ -173,7 +179,7 @@ absl::Status Engine::WriteBuffer(const BufferRange& to, const absl::Cord& bytes)
   ATTND_ASSIGN_OR_RETURN(const BufferLease buffer, buffers_.Lease(to.buffer_id));
   ATTND_ASSIGN_OR_RETURN(std::byte * start, buffer.get().At("data", to.offset, std::ssize(bytes)));
   if (buffer.get().kind == MemoryKind::kDevice)
-    return Watch(dispatcher_.mover().Upload(start, bytes));
+    return Watch(dispatcher_.mover().Upload({Extent(start, bytes.size())}, bytes));
   CopyBytes(bytes, start);
   return absl::OkStatus();
 }
@@ -187,19 +193,41 @@ absl::StatusOr<absl::Cord> Engine::ReadBuffer(const BufferRange& from, int64_t b
   }
   ATTND_RETURN_IF_ERROR(admission_.Enter(counted, counted > 0));
   const absl::Cleanup leave = [this, counted] { admission_.Leave(counted); };
-  return Read("The range", from, bytes);
+  return ReadRange("The range", from, bytes);
 }
 
-absl::StatusOr<absl::Cord> Engine::Read(const char* name, const BufferRange& from, int64_t bytes) {
+absl::StatusOr<absl::Cord> Engine::ReadRange(const char* name, const BufferRange& from,
+                                             int64_t bytes) {
   ATTND_ASSIGN_OR_RETURN(const BufferLease buffer, buffers_.Lease(from.buffer_id));
-  ATTND_ASSIGN_OR_RETURN(const std::byte* start, buffer.get().At(name, from.offset, bytes));
+  ATTND_ASSIGN_OR_RETURN(std::byte * start, buffer.get().At(name, from.offset, bytes));
   const auto [read, to] = UninitializedCord(bytes);
   if (buffer.get().kind == MemoryKind::kDevice) {
-    ATTND_RETURN_IF_ERROR(Watch(dispatcher_.mover().Download(to, start, bytes)));
+    ATTND_RETURN_IF_ERROR(Watch(dispatcher_.mover().Download(to, {Extent(start, bytes)})));
   } else {
     std::copy_n(start, bytes, to);
   }
   return read;
+}
+
+absl::StatusOr<DetachedSession> Engine::Freeze(const std::string& id) {
+  ATTND_ASSIGN_OR_RETURN(DetachedSession frozen, store_.Freeze(id));
+  ATTND_RETURN_IF_ERROR(dispatcher_.AwaitLaunches());
+  return frozen;
+}
+
+absl::StatusOr<DetachedSession> Engine::Reserve(const SessionInfo& like) {
+  ATTND_ASSIGN_OR_RETURN(DetachedSession reserved, store_.Reserve(like));
+  ATTND_RETURN_IF_ERROR(dispatcher_.AwaitLaunches());
+  return reserved;
+}
+
+absl::Status Engine::Read(const SessionTensor& tensor, const SessionState& session, ByteSink sink) {
+  return Watch(ReadTensor(tensor, session, dispatcher_.pool(), dispatcher_.mover(), sink));
+}
+
+absl::Status Engine::Write(const SessionTensor& tensor, const SessionState& session,
+                           TakeBytes take) {
+  return Watch(WriteTensor(tensor, session, dispatcher_.pool(), dispatcher_.mover(), take));
 }
 
 void Engine::Close() {
@@ -208,7 +236,7 @@ void Engine::Close() {
 }
 
 absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared,
-                                            absl::Time received) {
+                                            absl::Time received, const IsAbandoned& is_abandoned) {
   if (!prepared.ok()) return prepared.status();
   Job& job = prepared->job;
   ATTND_RETURN_IF_ERROR(CheckSize(job));
@@ -228,7 +256,7 @@ absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared
   }
   const absl::Time checked = clock_();
   if (prepared->needs_device) {
-    ATTND_ASSIGN_OR_RETURN(result.times, dispatcher_.Run(std::move(job)));
+    ATTND_ASSIGN_OR_RETURN(result.times, dispatcher_.Run(std::move(job), is_abandoned));
   }
   result.times.receive = absl::ToDoubleSeconds(checked - received);
   result.times.total = absl::ToDoubleSeconds(clock_() - received);

@@ -28,6 +28,7 @@
 #include "server/engine/options.h"
 #include "server/engine/prepare.h"
 #include "server/engine/requests.h"
+#include "server/engine/session_tensors.h"
 #include "server/state/buffer_store.h"
 #include "server/state/session_store.h"
 
@@ -45,6 +46,13 @@ class Engine {
   absl::StatusOr<AttentionResult> Step(const StepRequest& request);
   SessionStore& sessions() { return store_; }
 
+  // The store's methods of these names, which here return once no kernel is using the pages.
+  absl::StatusOr<DetachedSession> Freeze(const std::string& id);
+  absl::StatusOr<DetachedSession> Reserve(const SessionInfo& like);
+  // The tensors of such a session. An Internal error of the callback's is taken for the device's.
+  absl::Status Read(const SessionTensor& tensor, const SessionState& session, ByteSink sink);
+  absl::Status Write(const SessionTensor& tensor, const SessionState& session, TakeBytes take);
+
   absl::StatusOr<BufferLease> CreateBuffer(int64_t size, MemoryKind kind,
                                            std::optional<absl::Duration> ttl = std::nullopt);
   // These two don't queue behind the calls that compute.
@@ -57,6 +65,7 @@ class Engine {
 
   const DeviceInfo& device() const { return backend_->info(); }
   const MemoryPlan& memory() const { return plan_; }
+  double max_call_work() const { return context_.most_multiply_adds; }
   int64_t bytes_in_flight() const { return admission_.bytes_in_flight(); }
   // Calls that are yet to go to the device.
   int64_t waiting_calls() const { return dispatcher_.waiting(); }
@@ -65,12 +74,13 @@ class Engine {
   Engine(std::unique_ptr<Backend> backend, const EngineOptions& options, const MemoryPlan& plan,
          Reservation reservation);
 
-  absl::StatusOr<absl::Cord> Read(const char* name, const BufferRange& from, int64_t bytes);
+  absl::StatusOr<absl::Cord> ReadRange(const char* name, const BufferRange& from, int64_t bytes);
   // Copies a request's indices into host memory, and then prepares it.
   template <typename Request>
   absl::StatusOr<PreparedJob> PrepareStateless(Request& request);
   // Admits a job, makes its results, and runs it.
-  absl::StatusOr<AttentionResult> Run(absl::StatusOr<PreparedJob> prepared, absl::Time received);
+  absl::StatusOr<AttentionResult> Run(absl::StatusOr<PreparedJob> prepared, absl::Time received,
+                                      const IsAbandoned& is_abandoned);
   absl::Status CheckSize(const Job& job) const;
   // Passes on a status. If it is the device's failure, it first closes the engine.
   absl::Status Watch(const absl::Status& status);

@@ -4,7 +4,9 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "common/bytes.h"
+#include "common/error_info.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 
@@ -56,6 +58,14 @@ absl::StatusOr<PreparedJob> JobBuilder::Finish(std::variant<StatelessWork, Check
                                                double multiply_adds) && {
   ATTND_RETURN_IF_ERROR(status_);
   ATTND_RETURN_IF_ERROR(CheckDestinations());
+  if (multiply_adds > context_.most_multiply_adds) {
+    return WithErrorInfo(
+        absl::ResourceExhaustedError(absl::StrFormat(
+            "The call takes up to %.3g multiply-adds, over the limit of %.3g, and would keep all "
+            "others waiting. Split it by batch, heads or steps, or raise --max-call-work.",
+            multiply_adds, context_.most_multiply_adds)),
+        {.reason = "TOO_MUCH_WORK"});
+  }
   Job& job = prepared_.job;
   job.work = std::move(work);
   for (const Cargo& cargo : job.payload) job.bytes += cargo.bytes;

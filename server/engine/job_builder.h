@@ -26,6 +26,7 @@ struct JobContext {
   SessionStore& sessions;
   BufferStore& buffers;
   int64_t most_short_bytes = 0;  // A job that touches more is long.
+  double most_multiply_adds = 0;
 };
 
 // A tensor that goes back to the caller. One that has no buffer gets memory once it is admitted.

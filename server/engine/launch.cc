@@ -128,6 +128,12 @@ absl::Status QueueStateless(Backend& backend, StatelessWork work, const StagedPa
 absl::Status QueueSteps(Backend& backend, const CheckedStep& first,
                         absl::Span<const PlacedStep* const> steps, absl::Span<std::byte> pool,
                         const StagedParts& parts) {
+  for (const PlacedStep* step : steps) {
+    for (const auto [from, to] : step->copies) {
+      ATTND_RETURN_IF_ERROR(
+          backend.Copy(Lane::kCompute, &pool[to], &pool[from], first.layers.spec.page_bytes()));
+    }
+  }
   if (const auto* scan = std::get_if<ScanGeometry>(&first.geometry)) {
     return QueueScanSteps(backend, {.op = first.op, .geometry = *scan}, steps, pool.data(), parts);
   }

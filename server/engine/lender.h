@@ -8,11 +8,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 
 namespace attnd {
 
@@ -23,16 +25,24 @@ class Lender {
 
   explicit Lender(std::vector<std::unique_ptr<T>> things) : free_(std::move(things)) {}
 
-  // Takes a place in the line. The caller must then Await it, or those behind would wait for ever.
+  // Takes a place in the line. The caller must then get a loan or Leave, or those behind would wait
+  // for ever.
   int64_t LineUp() {
     const absl::MutexLock lock(&mutex_);
-    return next_place_++;
+    return *line_.insert(next_place_++).first;
   }
 
-  Loan Await(int64_t place) {
-    const auto is_served = [&] { return place == served_ && !free_.empty(); };
-    const absl::MutexLock lock(&mutex_, absl::Condition(&is_served));
-    ++served_;
+  void Leave(int64_t place) {
+    const absl::MutexLock lock(&mutex_);
+    line_.erase(place);
+  }
+
+  // Null if the time runs out, and the place is then kept.
+  Loan Await(int64_t place, absl::Duration timeout = absl::InfiniteDuration()) {
+    const auto is_served = [&] { return place == *line_.begin() && !free_.empty(); };
+    const absl::MutexLock lock(&mutex_);
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&is_served), timeout)) return nullptr;
+    line_.erase(place);
     Loan loan(free_.back().release(), [this](T* thing) {
       const absl::MutexLock returning(&mutex_);
       free_.emplace_back(thing);
@@ -47,7 +57,7 @@ class Lender {
   absl::Mutex mutex_;
   std::vector<std::unique_ptr<T>> free_ ABSL_GUARDED_BY(mutex_);
   int64_t next_place_ ABSL_GUARDED_BY(mutex_) = 0;
-  int64_t served_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<int64_t> line_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace attnd

@@ -14,6 +14,28 @@ namespace {
 // A core copies about a quarter as fast as the GPU does, so these can fill the bus both ways.
 constexpr int kFerries = 16;
 
+// Goes through some extents, any number of bytes at a time.
+class ExtentCursor {
+ public:
+  explicit ExtentCursor(absl::Span<const Extent> extents) : next_(extents.begin()) {}
+
+  // Calls visit(offset, some) for each stretch of the next `bytes`.
+  template <typename Visit>
+  absl::Status Take(int64_t bytes, Visit visit) {
+    for (int64_t done = 0; done < bytes;) {
+      while (rest_.empty()) rest_ = *next_++;
+      const Extent some = rest_.subspan(0, bytes - done);
+      rest_.remove_prefix(some.size());
+      ATTND_RETURN_IF_ERROR(visit(std::exchange(done, done + std::ssize(some)), some));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  const Extent* next_;
+  Extent rest_;
+};
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(Backend& backend, int64_t piece_bytes) {
@@ -30,39 +52,48 @@ absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(Backend& backend, int64_t p
 Mover::Mover(Backend& backend, int64_t piece_bytes, std::vector<std::unique_ptr<Ferry>> ferries)
     : backend_(backend), piece_bytes_(piece_bytes), ferries_(std::move(ferries)) {}
 
-absl::Status Mover::Upload(std::byte* device, const absl::Cord& from) {
+absl::Status Mover::Upload(absl::Span<const Extent> to, const absl::Cord& from) {
+  ExtentCursor cursor(to);
   if (!backend_.info().is_gpu || from.empty()) {
-    CopyBytes(from, device);
-    return absl::OkStatus();
+    return cursor.Take(std::ssize(from), [&](int64_t at, Extent some) {
+      CopyBytes(from.Subcord(at, some.size()), some.data());
+      return absl::OkStatus();
+    });
   }
   const Lender<Ferry>::Loan ferry = ferries_.Borrow();
   const int64_t pieces = CeilDiv(std::ssize(from), piece_bytes_);
   for (int64_t n = 0; n < pieces; ++n) {
-    const auto& [pinned, copied] = (*ferry)[n % 2];
-    if (n >= 2) ATTND_RETURN_IF_ERROR(copied->Wait());
-    const absl::Cord some = from.Subcord(n * piece_bytes_, piece_bytes_);
-    CopyBytes(some, pinned.get());
-    ATTND_RETURN_IF_ERROR(
-        backend_.Copy(Lane::kCopyIn, device + n * piece_bytes_, pinned.get(), std::ssize(some)));
-    ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCopyIn, *copied));
+    const Piece& piece = (*ferry)[n % 2];
+    if (n >= 2) ATTND_RETURN_IF_ERROR(piece.copied->Wait());
+    const absl::Cord bytes = from.Subcord(n * piece_bytes_, piece_bytes_);
+    CopyBytes(bytes, piece.pinned.get());
+    ATTND_RETURN_IF_ERROR(cursor.Take(std::ssize(bytes), [&](int64_t at, Extent some) {
+      return backend_.Copy(Lane::kCopyIn, some.data(), piece.pinned.get() + at, std::ssize(some));
+    }));
+    ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCopyIn, *piece.copied));
   }
   return (*ferry)[(pieces - 1) % 2].copied->Wait();
 }
 
-absl::Status Mover::Download(std::byte* to, const std::byte* device, int64_t bytes) {
+absl::Status Mover::Download(std::byte* to, absl::Span<const Extent> from) {
   if (!backend_.info().is_gpu) {
-    std::copy_n(device, bytes, to);
+    for (const Extent some : from) to = std::ranges::copy(some, to).out;
     return absl::OkStatus();
   }
+  int64_t bytes = 0;
+  for (const Extent some : from) bytes += std::ssize(some);
+  ExtentCursor cursor(from);
   const Lender<Ferry>::Loan ferry = ferries_.Borrow();
   const int64_t pieces = CeilDiv(bytes, piece_bytes_);
   const auto size = [&](int64_t n) { return std::min(piece_bytes_, bytes - n * piece_bytes_); };
   for (int64_t n = 0; n <= pieces; ++n) {
     if (n < pieces) {
-      const auto& [pinned, copied] = (*ferry)[n % 2];
-      ATTND_RETURN_IF_ERROR(
-          backend_.Copy(Lane::kCopyOut, pinned.get(), device + n * piece_bytes_, size(n)));
-      ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCopyOut, *copied));
+      const Piece& piece = (*ferry)[n % 2];
+      ATTND_RETURN_IF_ERROR(cursor.Take(size(n), [&](int64_t at, Extent some) {
+        return backend_.Copy(Lane::kCopyOut, piece.pinned.get() + at, some.data(),
+                             std::ssize(some));
+      }));
+      ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCopyOut, *piece.copied));
     }
     if (const int64_t last = n - 1; last >= 0) {
       const auto& [pinned, copied] = (*ferry)[last % 2];

@@ -19,18 +19,22 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
+#include "absl/types/span.h"
 #include "kernels/backend.h"
 #include "server/engine/lender.h"
 
 namespace attnd {
+
+// Some device memory. Several in a row stand for their bytes, back to back.
+using Extent = absl::Span<std::byte>;
 
 class Mover {
  public:
   // Each ferry's pieces take at most `piece_bytes`.
   static absl::StatusOr<std::unique_ptr<Mover>> Create(Backend& backend, int64_t piece_bytes);
 
-  absl::Status Upload(std::byte* device, const absl::Cord& from);
-  absl::Status Download(std::byte* to, const std::byte* device, int64_t bytes);
+  absl::Status Upload(absl::Span<const Extent> to, const absl::Cord& from);
+  absl::Status Download(std::byte* to, absl::Span<const Extent> from);
   // These two are for device or pinned memory.
   absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes);
   absl::Status Zero(std::byte* to, int64_t bytes);

@@ -30,6 +30,8 @@ struct EngineOptions {
   std::optional<int64_t> max_bytes_in_flight;
   std::optional<int64_t> device_buffer_bytes;
   std::optional<int64_t> host_buffer_bytes;
+  // In multiply-adds. The default depends on the device.
+  std::optional<double> max_call_work;
   // The most that a call's outputs may take, where the way back to the client has a limit.
   int64_t max_result_bytes = std::numeric_limits<int64_t>::max();
 

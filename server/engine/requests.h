@@ -5,6 +5,7 @@
 #define ATTND_SERVER_ENGINE_REQUESTS_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,12 +17,17 @@
 
 namespace attnd {
 
+// If there is one, the caller's thread asks it now and then while the call waits. Once it is true,
+// the call is dropped as Cancelled, unless it has been launched.
+using IsAbandoned = std::function<bool()>;
+
 struct ForwardRequest {
   Operator op;
   ForwardInputs inputs;
   bool return_lse = false;
   bool return_state = false;
   Destinations into;
+  IsAbandoned is_abandoned;
 };
 
 struct BackwardRequest {
@@ -30,6 +36,7 @@ struct BackwardRequest {
   BackwardInputs backward;
   bool return_outputs = false;
   Destinations into;
+  IsAbandoned is_abandoned;
 };
 
 struct StepEntry {
@@ -53,6 +60,7 @@ struct StepRequest {
   bool return_lse = false;
   bool return_state = false;
   Destinations into;
+  IsAbandoned is_abandoned;
 };
 
 }  // namespace attnd

@@ -34,6 +34,8 @@ class Scheduler {
   int64_t waiting() const { return static_cast<int64_t>(queue_.size()); }
 
   void Push(Job* job) { queue_.push_back(job); }
+  // Whether the job was still waiting.
+  bool Withdraw(Job* job) { return std::erase(queue_, job) > 0; }
   void NoteLongJobEnded();
   // Empty if no job can go now.
   std::vector<Job*> NextBatch(Room room);

@@ -95,7 +95,7 @@ absl::Status SoloSlot::Load(Job& job, Mover& mover) {
     std::byte* staged = device_.get() + offset;
     ATTND_RETURN_IF_ERROR(cargo.in_buffer != nullptr
                               ? mover.Copy(Lane::kCopyIn, staged, cargo.in_buffer, cargo.bytes)
-                              : mover.Upload(staged, cargo.from));
+                              : mover.Upload({Extent(staged, cargo.bytes)}, cargo.from));
   }
   return absl::OkStatus();
 }
@@ -114,10 +114,10 @@ absl::StatusOr<StageTimes> SoloSlot::Land() {
 
 absl::Status SoloSlot::Unload(Mover& mover) {
   for (const auto& [cargo, offset] : layout_->outputs) {
-    const std::byte* staged = device_.get() + offset;
+    std::byte* staged = device_.get() + offset;
     ATTND_RETURN_IF_ERROR(cargo.in_buffer != nullptr
                               ? mover.Copy(Lane::kCopyOut, cargo.in_buffer, staged, cargo.bytes)
-                              : mover.Download(cargo.to, staged, cargo.bytes));
+                              : mover.Download(cargo.to, {Extent(staged, cargo.bytes)}));
   }
   return absl::OkStatus();
 }

@@ -10,12 +10,14 @@
 #include "proto/wire/tensor.h"
 #include "server/rpc/known_fields.h"
 #include "server/rpc/operators.h"
+#include "server/state/session_store.h"
 
 namespace attnd::rpc {
 namespace {
 
-void ToProto(const LayerSpec& spec, v1::LayerSpec& proto) {
+void PutSpec(const LayerSpec& spec, v1::LayerSpec& proto) {
   *proto.mutable_op() = rpc::ToProto(spec.op);
+  proto.set_rollback_tokens(spec.rollback_tokens);
   std::visit([&proto](const auto& geometry) { wire::PutGeometry(geometry, proto); }, spec.geometry);
 }
 
@@ -106,12 +108,14 @@ absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto) {
   if (IsRecurrent(op)) {
     const int32_t value_heads = or_default(proto.value_heads(), std::max(query_heads, kv_heads));
     return LayerSpec{
-        op, ScanGeometry{dtype, query_heads, kv_heads, value_heads, proto.key_dim(), value_dim}};
+        op, ScanGeometry{dtype, query_heads, kv_heads, value_heads, proto.key_dim(), value_dim},
+        proto.rollback_tokens()};
   }
   if (proto.value_heads() != 0) {
     return Refuse("value_heads is for recurrent operators. In ", KindName(op), ", v has kv_heads.");
   }
-  return LayerSpec{op, Geometry{dtype, query_heads, kv_heads, proto.key_dim(), value_dim}};
+  return LayerSpec{op, Geometry{dtype, query_heads, kv_heads, proto.key_dim(), value_dim},
+                   proto.rollback_tokens()};
 }
 
 absl::StatusOr<MemoryKind> FromProto(v1::Location location) {
@@ -139,9 +143,10 @@ v1::Session ToProto(const SessionInfo& session) {
   proto.set_id(session.id);
   for (const auto& [spec, progress] : session.layers) {
     v1::Layer& layer = *proto.add_layers();
-    ToProto(spec, *layer.mutable_spec());
+    PutSpec(spec, *layer.mutable_spec());
     layer.set_length(progress.length);
     layer.set_previous_start(progress.previous_start);
+    layer.set_earliest(progress.earliest);
     layer.set_serial(progress.serial);
   }
   proto.set_layer_count(session.layer_count);
@@ -150,6 +155,29 @@ v1::Session ToProto(const SessionInfo& session) {
   wire::PutDuration(session.ttl, *proto.mutable_ttl());
   wire::PutDuration(session.idle, *proto.mutable_idle());
   return proto;
+}
+
+absl::StatusOr<SessionInfo> FromProto(const v1::Session& proto) {
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
+                         TtlOf(/*present=*/true, proto.ttl()));
+  if (proto.layers().empty() || proto.layers_size() > kMaxLayers || *ttl <= absl::ZeroDuration()) {
+    return Refuse("no session has ", proto.layers_size(), " layers and a ttl of ",
+                  absl::FormatDuration(*ttl), ".");
+  }
+  // What is out of range stays so.
+  const auto narrow = [](int64_t tokens) {
+    return static_cast<int32_t>(std::clamp<int64_t>(tokens, -1, kMaxTokens + 1));
+  };
+  SessionInfo session{.ttl = *ttl};
+  for (const v1::Layer& layer : proto.layers()) {
+    ATTND_ASSIGN_OR_RETURN(const LayerSpec spec, FromProto(layer.spec()));
+    LayerProgress progress{narrow(layer.length()), narrow(layer.previous_start()), layer.serial(),
+                           narrow(layer.earliest())};
+    ATTND_RETURN_IF_ERROR(CheckLayer(spec));
+    ATTND_RETURN_IF_ERROR(CheckProgress(spec, progress));
+    session.layers.push_back({spec, progress});
+  }
+  return session;
 }
 
 v1::Buffer ToProto(const BufferState& buffer) {

@@ -27,7 +27,9 @@ absl::StatusOr<MemoryKind> FromProto(v1::Location location);
 absl::StatusOr<std::optional<absl::Duration>> TtlOf(bool present,
                                                     const google::protobuf::Duration& ttl);
 
+// These two leave out the client_state, and the second checks all that a new session takes of it.
 v1::Session ToProto(const SessionInfo& session);
+absl::StatusOr<SessionInfo> FromProto(const v1::Session& proto);
 v1::Buffer ToProto(const BufferState& buffer);
 
 }  // namespace attnd::rpc

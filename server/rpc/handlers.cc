@@ -27,6 +27,7 @@ constexpr int32_t kLargestPage = 1000;
 template <typename Response, typename Proto, typename Method>
 absl::StatusOr<Response> Attend(const Proto& proto, Method method, Call& call) {
   ATTND_ASSIGN_OR_RETURN(auto request, FromProto(proto, call.request_payloads));
+  request.is_abandoned = call.is_abandoned;
   const double decoding = absl::ToDoubleSeconds(SteadyNow() - call.received);
   ATTND_ASSIGN_OR_RETURN(AttentionResult result, (call.host.engine.*method)(std::move(request)));
   result.times.receive += decoding;
@@ -73,7 +74,8 @@ absl::StatusOr<v1::CreateSessionResponse> Handle(const v1::CreateSessionRequest&
   ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
                          TtlOf(request.has_ttl(), request.ttl()));
   ATTND_ASSIGN_OR_RETURN(const SessionInfo session,
-                         call.host.engine.sessions().Create(layers, ttl));
+                         call.host.engine.sessions().Create(
+                             layers, ttl, call.request_payloads.Of(request.client_state())));
   v1::CreateSessionResponse response;
   *response.mutable_session() = ToProto(session);
   return response;
@@ -84,6 +86,9 @@ absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& reque
                          call.host.engine.sessions().Get(request.session_id()));
   v1::GetSessionResponse response;
   *response.mutable_session() = ToProto(session);
+  if (!session.client_state.empty()) {
+    response.mutable_session()->set_client_state(call.reply_payloads.Add(session.client_state));
+  }
   return response;
 }
 
@@ -111,6 +116,39 @@ absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest&
   const std::vector<std::string> ids(request.session_ids().begin(), request.session_ids().end());
   ATTND_RETURN_IF_ERROR(call.host.engine.sessions().Delete(ids));
   return v1::DeleteSessionResponse();
+}
+
+absl::StatusOr<v1::UpdateSessionResponse> Handle(const v1::UpdateSessionRequest& request,
+                                                 Call& call) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
+  ATTND_RETURN_IF_ERROR(call.host.engine.sessions().SetClientState(
+      request.session_id(), call.request_payloads.Of(request.client_state())));
+  return v1::UpdateSessionResponse();
+}
+
+absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& request, Call& call) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
+                         TtlOf(request.has_ttl(), request.ttl()));
+  const std::vector<std::string> ids(request.session_ids().begin(), request.session_ids().end());
+  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionInfo> forks,
+                         call.host.engine.sessions().Fork(ids, ttl));
+  v1::ForkSessionResponse response;
+  for (const SessionInfo& fork : forks) *response.add_sessions() = ToProto(fork);
+  return response;
+}
+
+absl::StatusOr<v1::TruncateSessionResponse> Handle(const v1::TruncateSessionRequest& request,
+                                                   Call& call) {
+  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
+  std::vector<Truncation> truncations;
+  for (const v1::Truncation& one : request.truncations()) {
+    ATTND_RETURN_IF_ERROR(CheckKnown("A truncation", one));
+    truncations.push_back(
+        {one.session_id(), {one.layers().begin(), one.layers().end()}, one.length(), one.serial()});
+  }
+  ATTND_RETURN_IF_ERROR(call.host.engine.sessions().Truncate(truncations));
+  return v1::TruncateSessionResponse();
 }
 
 absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& request,
@@ -180,6 +218,9 @@ absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest&
   limits.set_max_recurrent_dim(kMaxScanDim);
   limits.set_max_layers(kMaxLayers);
   limits.set_max_sessions(sessions.options().max_sessions);
+  limits.set_max_client_state_bytes(kMaxClientStateBytes);
+  limits.set_max_forks(kMaxForks);
+  limits.set_max_call_work(engine.max_call_work());
   limits.set_max_buffers(engine.buffers().options().max_buffers);
   limits.set_max_device_buffer_bytes(engine.memory().device_buffer_bytes);
   limits.set_max_host_buffer_bytes(engine.memory().host_buffer_bytes);

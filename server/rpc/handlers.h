@@ -27,6 +27,7 @@ struct Host {
 struct Call {
   const Host& host;
   absl::Time received;  // When its last byte came, by SteadyNow.
+  const IsAbandoned& is_abandoned;
   wire::Payloads request_payloads;
   wire::Payloads reply_payloads;
 };
@@ -41,6 +42,11 @@ absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& reque
 absl::StatusOr<v1::ListSessionsResponse> Handle(const v1::ListSessionsRequest& request, Call& call);
 absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest& request,
                                                  Call& call);
+absl::StatusOr<v1::UpdateSessionResponse> Handle(const v1::UpdateSessionRequest& request,
+                                                 Call& call);
+absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& request, Call& call);
+absl::StatusOr<v1::TruncateSessionResponse> Handle(const v1::TruncateSessionRequest& request,
+                                                   Call& call);
 absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& request, Call& call);
 absl::StatusOr<v1::WriteBufferResponse> Handle(const v1::WriteBufferRequest& request, Call& call);
 absl::StatusOr<v1::ReadBufferResponse> Handle(const v1::ReadBufferRequest& request, Call& call);

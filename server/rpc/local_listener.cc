@@ -160,7 +160,7 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
     const absl::StatusOr<absl::Cord> step = channel.Receive(kLocalMessageBytes);
     if (!step.ok()) return unless_gone(step.status());
     count_step_();
-    reply = AnswerStreamedStep(*step, host_);
+    reply = AnswerStreamedStep(*step, host_, [&channel] { return channel.HasHungUp(); });
   }
   return absl::OkStatus();
 }

@@ -14,6 +14,8 @@
 #include "proto/wire/status.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/answer.h"
+#include "server/rpc/convert.h"
+#include "server/rpc/snapshot.h"
 #include "server/state/ids.h"
 
 namespace attnd::rpc {
@@ -22,6 +24,24 @@ namespace {
 using grpc::ByteBuffer;
 using grpc::ServerContext;
 using ByteStream = grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>;
+
+// A deadline that has passed cancels a call too.
+IsAbandoned AbandonmentOf(const ServerContext& context) {
+  return [&context] { return context.IsCancelled(); };
+}
+
+struct Stream {
+  absl::Status Send(const google::protobuf::Message& message,
+                    const wire::Payloads& payloads) const {
+    ATTND_ASSIGN_OR_RETURN(const absl::Cord encoded, wire::Encode(message, &payloads));
+    if (bytes.Write(wire::ToSlices(encoded))) return absl::OkStatus();
+    return absl::CancelledError("The client has gone.");
+  }
+
+  const ServerContext& context;
+  ByteStream& bytes;
+  const std::function<void()>& count;  // Counts a request.
+};
 
 // It registers its methods just as a generated service does, but for bytes.
 class Service : public grpc::Service {
@@ -33,13 +53,18 @@ class Service : public grpc::Service {
     AddUnary<v1::GetSessionRequest>(wire::kGetSession);
     AddUnary<v1::ListSessionsRequest>(wire::kListSessions);
     AddUnary<v1::DeleteSessionRequest>(wire::kDeleteSession);
+    AddUnary<v1::UpdateSessionRequest>(wire::kUpdateSession);
+    AddUnary<v1::ForkSessionRequest>(wire::kForkSession);
+    AddUnary<v1::TruncateSessionRequest>(wire::kTruncateSession);
     AddUnary<v1::StepRequest>(wire::kStep);
     AddUnary<v1::CreateBufferRequest>(wire::kCreateBuffer);
     AddUnary<v1::WriteBufferRequest>(wire::kWriteBuffer);
     AddUnary<v1::ReadBufferRequest>(wire::kReadBuffer);
     AddUnary<v1::DeleteBufferRequest>(wire::kDeleteBuffer);
     AddUnary<v1::GetServerInfoRequest>(wire::kGetServerInfo);
-    AddStreamSteps();
+    AddStream(wire::kStreamSteps, &Service::StreamSteps);
+    AddStream(wire::kExportSession, &Service::ExportSession);
+    AddStream(wire::kImportSession, &Service::ImportSession);
   }
 
  private:
@@ -59,32 +84,73 @@ class Service : public grpc::Service {
         new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
   }
 
-  void AddStreamSteps() {
-    auto serve = [count = CounterFor(wire::kStreamSteps)](Service* self, ServerContext* context,
-                                                          ByteStream* stream) {
-      const absl::Status status = self->CheckReplica(*context);
+  // On the wire, a stream in one direction is one in both that has a single message in the other.
+  void AddStream(const char* path, absl::Status (Service::*method)(const Stream&) const) {
+    auto serve = [count = CounterFor(path), method](Service* self, ServerContext* context,
+                                                    ByteStream* bytes) {
+      absl::Status status = self->CheckReplica(*context);
+      if (status.ok()) status = (self->*method)({*context, *bytes, count});
       self->host_.metrics.CountError(status.code());
-      if (status.ok()) self->StreamSteps(*stream, count);
       return wire::ToGrpc(status);
     };
     AddMethod(new grpc::internal::RpcServiceMethod(
-        wire::kStreamSteps, grpc::internal::RpcMethod::BIDI_STREAMING,
+        path, grpc::internal::RpcMethod::BIDI_STREAMING,
         new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
   }
 
-  void StreamSteps(ByteStream& stream, const std::function<void()>& count) {
-    for (ByteBuffer request; stream.Read(&request);) {
-      count();
-      const ByteBuffer reply = wire::ToSlices(AnswerStreamedStep(wire::TakeSlices(request), host_));
-      if (!stream.Write(reply)) break;
+  absl::Status StreamSteps(const Stream& stream) const {
+    const IsAbandoned is_abandoned = AbandonmentOf(stream.context);
+    for (ByteBuffer request; stream.bytes.Read(&request);) {
+      stream.count();
+      const ByteBuffer reply =
+          wire::ToSlices(AnswerStreamedStep(wire::TakeSlices(request), host_, is_abandoned));
+      if (!stream.bytes.Write(reply)) break;
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status ExportSession(const Stream& stream) const {
+    stream.count();
+    ByteBuffer bytes;
+    stream.bytes.Read(&bytes);
+    v1::ExportSessionRequest request;
+    ATTND_RETURN_IF_ERROR(wire::Decode(wire::TakeSlices(bytes), request));
+    return WriteSnapshot(host_.engine, request.session_id(), [&stream](const absl::Cord& some) {
+      for (size_t sent = 0; sent < some.size(); sent += wire::kSnapshotChunkBytes) {
+        wire::Payloads payloads;
+        v1::ExportSessionResponse response;
+        response.set_data(payloads.Add(some.Subcord(sent, wire::kSnapshotChunkBytes)));
+        ATTND_RETURN_IF_ERROR(stream.Send(response, payloads));
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  absl::Status ImportSession(const Stream& stream) const {
+    stream.count();
+    const auto next = [&stream]() -> absl::StatusOr<absl::Cord> {
+      for (ByteBuffer bytes; stream.bytes.Read(&bytes);) {
+        wire::Payloads payloads;
+        v1::ImportSessionRequest request;
+        ATTND_RETURN_IF_ERROR(wire::Decode(wire::TakeSlices(bytes), request, &payloads));
+        if (absl::Cord some = payloads.Of(request.data()); !some.empty()) return some;
+      }
+      return absl::Cord();
+    };
+    ATTND_ASSIGN_OR_RETURN(const SessionInfo session, ReadSnapshot(host_.engine, next));
+    v1::ImportSessionResponse response;
+    *response.mutable_session() = ToProto(session);
+    absl::Status sent = stream.Send(response, {});
+    // No one will ever learn its id.
+    if (!sent.ok()) host_.engine.sessions().Delete({session.id}).IgnoreError();
+    return sent;
   }
 
   template <typename Request>
   absl::Status Serve(const ServerContext& context, ByteBuffer& request, ByteBuffer& reply) {
     ATTND_RETURN_IF_ERROR(CheckReplica(context));
-    ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes,
-                           Answer<Request>(wire::TakeSlices(request), host_));
+    ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes, Answer<Request>(wire::TakeSlices(request), host_,
+                                                                   AbandonmentOf(context)));
     reply = wire::ToSlices(bytes);
     return absl::OkStatus();
   }

@@ -19,7 +19,8 @@ namespace attnd {
 namespace {
 
 constexpr size_t kLongestReplica = 63;
-constexpr size_t kLongestId = kLongestReplica + 33;
+constexpr size_t kTokenDigits = 32;
+constexpr size_t kLongestId = kLongestReplica + 1 + kTokenDigits;
 
 }  // namespace
 
@@ -34,7 +35,7 @@ absl::Status CheckReplicaName(absl::string_view replica) {
 }
 
 absl::StatusOr<std::string> RandomToken() {
-  std::array<char, 16> random{};
+  std::array<char, kTokenDigits / 2> random{};
   if (getentropy(random.data(), random.size()) != 0) {
     return absl::ErrnoToStatus(errno, "The system gave no random bytes");
   }
@@ -44,6 +45,13 @@ absl::StatusOr<std::string> RandomToken() {
 absl::StatusOr<std::string> NewId(absl::string_view replica) {
   ATTND_ASSIGN_OR_RETURN(const std::string token, RandomToken());
   return absl::StrCat(replica, ".", token);
+}
+
+bool IsId(absl::string_view text) {
+  const size_t dot = text.find('.');
+  return dot != absl::string_view::npos && CheckReplicaName(text.substr(0, dot)).ok() &&
+         text.size() - dot - 1 == kTokenDigits &&
+         std::ranges::all_of(text.substr(dot + 1), absl::ascii_isxdigit);
 }
 
 absl::Status CheckRightReplica(absl::string_view wanted, absl::string_view replica) {

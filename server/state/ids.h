@@ -29,6 +29,8 @@ absl::Status CheckReplicaName(absl::string_view replica);
 absl::StatusOr<std::string> RandomToken();
 absl::StatusOr<std::string> NewId(absl::string_view replica);
 
+bool IsId(absl::string_view text);
+
 // Unavailable if a call that was meant for the replica `wanted` has reached another.
 absl::Status CheckRightReplica(absl::string_view wanted, absl::string_view replica);
 

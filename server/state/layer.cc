@@ -1,6 +1,7 @@
 #include "server/state/layer.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <iterator>
 #include <utility>
@@ -9,7 +10,9 @@
 #include "absl/strings/str_format.h"
 #include "common/error_info.h"
 #include "kernels/calls.h"
+#include "kernels/check.h"
 #include "kernels/host_device.h"
+#include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd {
@@ -43,7 +46,69 @@ absl::Status CheckWholeFrames(const Operator& op, int64_t tokens) {
       KindName(op), StepGranule(op), tokens));
 }
 
+// The shortest step that could start at `earliest` looks back the furthest.
+int32_t DroppedPages(const Operator& op, int32_t earliest) {
+  const int64_t shortest = StepGranule(op);
+  const int64_t first_needed = FirstKeyInWindow(op, shortest, earliest + shortest);
+  return std::max(0, static_cast<int32_t>(first_needed / kPageTokens) - SinkPages(op));
+}
+
+// Whether a recurrent layer's end state becomes its start state.
+bool Swaps(const LayerProgress& now, const LayerProgress& next) {
+  return next.previous_start > now.previous_start;
+}
+
+// A change releases the `leaving` pages that follow the sinks', and keeps the first `kept` of the
+// rest.
+struct Shedding {
+  int64_t sinks;
+  int64_t leaving;
+  int64_t kept;
+};
+
+Shedding SheddingOf(const LayerSpec& spec, const LayerProgress& now, const LayerProgress& next) {
+  const int64_t leaving = next.dropped_pages - now.dropped_pages;
+  return {SinkPages(spec.op), leaving,
+          std::min(HeldPages(spec, now) - leaving, HeldPages(spec, next))};
+}
+
 }  // namespace
+
+int64_t HeldPages(const LayerSpec& spec, const LayerProgress& progress) {
+  if (IsRecurrent(spec.op)) return progress.length > 0 ? 2 : 0;
+  return CeilDiv(progress.length, kPageTokens) - progress.dropped_pages;
+}
+
+absl::Status CheckLayer(const LayerSpec& spec) {
+  ATTND_RETURN_IF_ERROR(CheckSessionOperator(spec.op));
+  if (IsRecurrent(spec.op) != std::holds_alternative<ScanGeometry>(spec.geometry)) {
+    return Refuse(KindName(spec.op), " needs the other kind of geometry.");
+  }
+  if (IsRecurrent(spec.op) && spec.rollback_tokens != 0) {
+    return Refuse("rollback_tokens is for softmax layers. A ", KindName(spec.op),
+                  " layer can go back only to the start of its last step.");
+  }
+  if (spec.rollback_tokens < 0 || spec.rollback_tokens > kMaxTokens) {
+    return Refuse("rollback_tokens is ", spec.rollback_tokens, ", but must be from 0 to ",
+                  kMaxTokens, ".");
+  }
+  return std::visit([](const auto& geometry) { return CheckGeometry(geometry); }, spec.geometry);
+}
+
+absl::Status CheckProgress(const LayerSpec& spec, LayerProgress& progress) {
+  const std::array positions = {0, progress.earliest, progress.previous_start, progress.length,
+                                kMaxTokens};
+  if (!std::ranges::is_sorted(positions) ||
+      (IsRecurrent(spec.op) && progress.earliest != progress.previous_start)) {
+    return Refuse("no layer has earliest ", progress.earliest, ", previous_start ",
+                  progress.previous_start, " and length ", progress.length, ".");
+  }
+  for (const int32_t position : {progress.earliest, progress.previous_start, progress.length}) {
+    ATTND_RETURN_IF_ERROR(CheckWholeFrames(spec.op, position));
+  }
+  progress.dropped_pages = DroppedPages(spec.op, progress.earliest);
+  return absl::OkStatus();
+}
 
 int64_t LayerSpec::page_bytes() const {
   if (const auto* scan = std::get_if<ScanGeometry>(&geometry)) {
@@ -62,15 +127,15 @@ std::optional<int64_t> Layer::StateAtLength() const {
   return progress_.length == progress_.previous_start ? StateAtPreviousStart() : pages_.back();
 }
 
-absl::StatusOr<LayerProgress> Layer::Plan(const Operator& op, StepMode mode,
-                                          const LayerStep& step) const {
+absl::StatusOr<LayerChange> Layer::Plan(const Operator& op, StepMode mode,
+                                        const LayerStep& step) const {
   if (!mode.stores) {
     ATTND_RETURN_IF_ERROR(CheckWholeFrames(op, progress_.length));
     // Only a step that attends alone can have more queries than keys.
     ATTND_RETURN_IF_ERROR(CheckSequence(op, std::get<Geometry>(spec_.geometry).query_heads,
                                         step.tokens, progress_.length));
     ATTND_RETURN_IF_ERROR(CheckStillHeld(op, step.tokens));
-    return progress_;
+    return LayerChange{progress_};
   }
   ATTND_ASSIGN_OR_RETURN(LayerProgress next, PlanStore(op, step));
   if (mode.moves_sinks) {
@@ -83,7 +148,7 @@ absl::StatusOr<LayerProgress> Layer::Plan(const Operator& op, StepMode mode,
     }
     next.serial = std::max(next.serial, step.serial);
   }
-  return next;
+  return LayerChange{next, /*writes_tokens=*/step.tokens > 0, mode.moves_sinks};
 }
 
 absl::StatusOr<LayerProgress> Layer::PlanStore(const Operator& op, const LayerStep& step) const {
@@ -102,20 +167,50 @@ absl::StatusOr<LayerProgress> Layer::PlanStore(const Operator& op, const LayerSt
   }
   if (step.tokens == 0 && step.position == progress_.length) return progress_;
 
-  // No later step can start before this one, and the shortest that could replace it looks back
-  // the furthest.
-  const int32_t shortest = StepGranule(spec_.op);
-  const int64_t first_needed = FirstKeyInWindow(spec_.op, shortest, step.position + shortest);
-  return LayerProgress{
-      .length = static_cast<int32_t>(length),
-      .previous_start = static_cast<int32_t>(step.position),
-      .serial = std::max(progress_.serial, step.serial),
-      .dropped_pages = std::max(0, static_cast<int32_t>(first_needed / kPageTokens) - SinkPages())};
+  LayerProgress next{.length = static_cast<int32_t>(length),
+                     .previous_start = static_cast<int32_t>(step.position),
+                     .serial = std::max(progress_.serial, step.serial)};
+  if (IsRecurrent(spec_.op)) {
+    next.earliest = next.previous_start;
+    return next;
+  }
+  const int32_t back = std::min(next.previous_start, next.length - spec_.rollback_tokens);
+  const int32_t earliest = std::max(progress_.earliest, back - back % StepGranule(spec_.op));
+  next.dropped_pages = DroppedPages(spec_.op, earliest);
+  next.earliest = next.dropped_pages > 0 ? earliest : progress_.earliest;
+  return next;
+}
+
+absl::StatusOr<LayerChange> Layer::PlanTruncation(int64_t length, uint64_t serial) const {
+  ATTND_RETURN_IF_ERROR(CheckSerial(progress_, serial));
+  if (length < 0) return Refuse("length is ", length, ", but must not be negative.");
+  const int32_t earliest = progress_.earliest;
+  const bool recurrent = IsRecurrent(spec_.op);
+  if (length < earliest || length > progress_.length ||
+      (recurrent && length != earliest && length != progress_.length)) {
+    const char* why =
+        length > progress_.length ? "Truncation adds no tokens."
+        : recurrent
+            ? "A recurrent layer keeps its state only at the two ends of its last step."
+            : "Earlier keys have left the window. A larger rollback_tokens would keep more.";
+    return WithErrorInfo(
+        absl::FailedPreconditionError(
+            absl::StrFormat("it cannot be truncated to %d tokens, only to %d %s %d. %s", length,
+                            earliest, recurrent ? "or" : "up to", progress_.length, why)),
+        {"CANNOT_TRUNCATE",
+         {{"earliest", absl::StrCat(earliest)}, {"length", absl::StrCat(progress_.length)}}});
+  }
+  ATTND_RETURN_IF_ERROR(CheckWholeFrames(spec_.op, length));
+  LayerProgress next = progress_;
+  next.length = static_cast<int32_t>(length);
+  next.previous_start = std::min(next.previous_start, next.length);
+  next.serial = std::max(next.serial, serial);
+  return LayerChange{next};
 }
 
 absl::Status Layer::CheckStillHeld(const Operator& op, int32_t queries) const {
   if (queries == 0 || progress_.dropped_pages == 0) return absl::OkStatus();
-  const int64_t first_held = int64_t{SinkPages() + progress_.dropped_pages} * kPageTokens;
+  const int64_t first_held = int64_t{SinkPages(spec_.op) + progress_.dropped_pages} * kPageTokens;
   const int64_t first_seen = FirstKeyInWindow(op, queries, progress_.length);
   if (first_seen >= first_held) return absl::OkStatus();
   return WithErrorInfo(
@@ -126,45 +221,64 @@ absl::Status Layer::CheckStillHeld(const Operator& op, int32_t queries) const {
       {"KEYS_DROPPED", {{"first_held", absl::StrCat(first_held)}}});
 }
 
-int32_t Layer::SinkPages() const { return attnd::SinkPages(spec_.op); }
-
-int64_t Layer::HeldPages(const LayerProgress& progress) const {
-  if (IsRecurrent(spec_.op)) return progress.length > 0 ? 2 : 0;
-  return CeilDiv(progress.length, kPageTokens) - progress.dropped_pages;
-}
-
-// An append can move the window and a replacement can shorten the tail, but no step does both.
-std::pair<int64_t, int64_t> Layer::Unneeded(const LayerProgress& next) const {
-  if (const int64_t leaving = next.dropped_pages - progress_.dropped_pages; leaving > 0) {
-    return {SinkPages(), SinkPages() + leaving};
+template <typename Visit>
+void Layer::ForEachWritten(const LayerChange& change, int64_t kept, Visit visit) const {
+  const LayerProgress& next = change.next;
+  if (IsRecurrent(spec_.op)) {
+    if (change.writes_tokens && kept > 0) visit(Swaps(progress_, next) ? 0 : 1, false);
+    return;
   }
-  return {std::min(HeldPages(next), HeldPages(progress_)), HeldPages(progress_)};
+  const int64_t first =
+      change.writes_tokens ? next.previous_start / kPageTokens - next.dropped_pages : kept;
+  const int64_t sinks = change.writes_sinks ? std::min<int64_t>(SinkPages(spec_.op), first) : 0;
+  for (int64_t index = 0; index < sinks; ++index) visit(index, true);
+  for (int64_t index = first; index < kept; ++index) {
+    visit(index, index == first && next.previous_start % kPageTokens != 0);
+  }
 }
 
-int64_t Layer::PagesToTake(const LayerProgress& next) const {
-  const auto [first, last] = Unneeded(next);
-  return HeldPages(next) - (HeldPages(progress_) - (last - first));
+int64_t Layer::PagesNeeded(const LayerChange& change, const PagePool& pool) const {
+  const Shedding shed = SheddingOf(spec_, progress_, change.next);
+  int64_t needed = HeldPages(spec_, change.next) - shed.kept;
+  const auto frees = [&](int64_t index) { return pool.IsShared(pages_[index]) ? 0 : 1; };
+  for (int64_t i = 0; i < shed.leaving; ++i) needed -= frees(shed.sinks + i);
+  for (int64_t i = shed.kept + shed.leaving; i < std::ssize(pages_); ++i) needed -= frees(i);
+  ForEachWritten(change, shed.kept, [&](int64_t index, bool /*must_be_copied*/) {
+    needed += 1 - frees(index < shed.sinks ? index : index + shed.leaving);
+  });
+  return needed;
 }
 
-int64_t Layer::PagesToFree(const LayerProgress& next, const PagePool& pool) const {
-  const auto [first, last] = Unneeded(next);
-  return std::count_if(pages_.begin() + first, pages_.begin() + last,
-                       [&pool](int64_t page) { return !pool.IsShared(page); });
+void Layer::Shed(const LayerChange& change, PagePool& pool) {
+  const auto release = [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) pool.Release(pages_[i]);
+    if (first < last) pages_.erase(pages_.begin() + first, pages_.begin() + last);
+  };
+  const Shedding shed = SheddingOf(spec_, progress_, change.next);
+  release(shed.sinks, shed.sinks + shed.leaving);
+  release(shed.kept, std::ssize(pages_));
 }
 
-void Layer::Shed(const LayerProgress& next, PagePool& pool) {
-  const auto [first, last] = Unneeded(next);
-  for (int64_t i = first; i < last; ++i) pool.Release(pages_[i]);
-  pages_.erase(pages_.begin() + first, pages_.begin() + last);
-}
-
-void Layer::Advance(const LayerProgress& next, PagePool& pool) {
+std::vector<PageCopy> Layer::Advance(const LayerChange& change, PagePool& pool) {
   const int64_t page_bytes = spec_.page_bytes();
-  while (std::ssize(pages_) < HeldPages(next)) pages_.push_back(pool.Take(page_bytes));
-  if (IsRecurrent(spec_.op) && next.previous_start > progress_.previous_start) {
+  std::vector<PageCopy> copies;
+  ForEachWritten(change, std::ssize(pages_), [&](int64_t index, bool must_be_copied) {
+    if (!pool.IsShared(pages_[index])) return;
+    const int64_t shared = std::exchange(pages_[index], pool.Take(page_bytes));
+    pool.Release(shared);
+    if (must_be_copied) copies.push_back({shared, pages_[index]});
+  });
+  while (std::ssize(pages_) < HeldPages(spec_, change.next))
+    pages_.push_back(pool.Take(page_bytes));
+  if (IsRecurrent(spec_.op) && Swaps(progress_, change.next))
     std::swap(pages_.front(), pages_.back());
-  }
-  progress_ = next;
+  progress_ = change.next;
+  return copies;
+}
+
+Layer Layer::Fork(PagePool& pool) const {
+  for (const int64_t page : pages_) pool.AddReference(page);
+  return *this;
 }
 
 void Layer::Clear(PagePool& pool) {

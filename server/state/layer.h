@@ -4,6 +4,9 @@
 // end. A step reads the first and writes the second, and an append first swaps them. The state at
 // position 0 is never kept, since a step there brings its own or starts from zeros.
 //
+// A page that a fork shares is never written. The layer that would write to it takes another first,
+// and has the old one's contents copied there unless it will overwrite them all.
+//
 // A step has two halves, so that a request can change all its sessions or none. Plan decides what
 // the layer would become, or refuses, and changes nothing. Shed and Advance then make it so, and
 // cannot fail.
@@ -35,6 +38,7 @@ using LayerGeometry = std::variant<Geometry, ScanGeometry>;
 struct LayerSpec {
   Operator op;
   LayerGeometry geometry;  // With no gate: that is each step's choice.
+  int32_t rollback_tokens = 0;
 
   int64_t page_bytes() const;
 
@@ -63,11 +67,32 @@ struct LayerProgress {
   int32_t length = 0;
   int32_t previous_start = 0;
   uint64_t serial = 0;
-  // The pages just after the sinks' that have left the window.
+  // The least length to which it can go back, and the pages just after the sinks' that no step from
+  // there on could see.
+  int32_t earliest = 0;
   int32_t dropped_pages = 0;
 
   bool operator==(const LayerProgress&) const = default;
 };
+
+// What a step or a truncation does to a layer.
+struct LayerChange {
+  LayerProgress next;
+  bool writes_tokens = false;  // Those from `next.previous_start` on.
+  bool writes_sinks = false;
+};
+
+// Offsets in the pool.
+struct PageCopy {
+  int64_t from = 0;
+  int64_t to = 0;
+};
+
+int64_t HeldPages(const LayerSpec& spec, const LayerProgress& progress);
+
+absl::Status CheckLayer(const LayerSpec& spec);
+// Checks that such a layer could have come this far, and fills in `dropped_pages`.
+absl::Status CheckProgress(const LayerSpec& spec, LayerProgress& progress);
 
 class Layer {
  public:
@@ -82,18 +107,20 @@ class Layer {
   std::optional<int64_t> StateAtLength() const;
 
   // `op` is the layer's operator, or one that may stand in for it.
-  absl::StatusOr<LayerProgress> Plan(const Operator& op, StepMode mode,
-                                     const LayerStep& step) const;
+  absl::StatusOr<LayerChange> Plan(const Operator& op, StepMode mode, const LayerStep& step) const;
+  // This change takes no page.
+  absl::StatusOr<LayerChange> PlanTruncation(int64_t length, uint64_t serial) const;
 
-  // The pages that Advance would take, and those that Shed would free.
-  int64_t PagesToTake(const LayerProgress& next) const;
-  int64_t PagesToFree(const LayerProgress& next, const PagePool& pool) const;
+  // The pages that Advance would take, less those that Shed would free.
+  int64_t PagesNeeded(const LayerChange& change, const PagePool& pool) const;
 
-  // Releases the pages that `next` doesn't hold. Advance must follow.
-  void Shed(const LayerProgress& next, PagePool& pool);
-  // Takes the pages that `next` adds, which the pool must have.
-  void Advance(const LayerProgress& next, PagePool& pool);
+  // Releases the pages that the change doesn't keep. Advance must follow.
+  void Shed(const LayerChange& change, PagePool& pool);
+  // Takes the pages that it adds or unshares, which the pool must have. The copies must be made
+  // before anything is written.
+  std::vector<PageCopy> Advance(const LayerChange& change, PagePool& pool);
 
+  Layer Fork(PagePool& pool) const;
   // Makes the layer as new.
   void Clear(PagePool& pool);
 
@@ -101,10 +128,10 @@ class Layer {
   absl::StatusOr<LayerProgress> PlanStore(const Operator& op, const LayerStep& step) const;
   absl::Status CheckStillHeld(const Operator& op, int32_t queries) const;
 
-  int32_t SinkPages() const;
-  int64_t HeldPages(const LayerProgress& progress) const;
-  // The pages that `next` doesn't hold, as indices [first, last) of `pages_`.
-  std::pair<int64_t, int64_t> Unneeded(const LayerProgress& next) const;
+  // Calls visit(index, must_be_copied) for each kept page that the change writes to. The indices
+  // are those of `pages_` once it has been shed.
+  template <typename Visit>
+  void ForEachWritten(const LayerChange& change, int64_t kept, Visit visit) const;
 
   LayerSpec spec_;
   LayerProgress progress_;

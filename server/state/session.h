@@ -4,9 +4,11 @@
 #define ATTND_SERVER_STATE_SESSION_H_
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "server/state/expiring.h"
 #include "server/state/layer.h"
@@ -16,10 +18,15 @@ namespace attnd {
 struct SessionState : Expiring {
   // Guarded by the store's mutex.
   std::vector<Layer> layers;
+  absl::Cord client_state;
   bool deleted = false;
 };
 
 using SessionLease = LeaseOf<SessionState>;
+
+// One that holds pages but is in no store, so that nothing else can change it. It gives them back
+// at its end, which must come before the store's.
+using DetachedSession = std::shared_ptr<SessionState>;
 
 // The same layer of several sessions, each named once.
 struct LeasedLayers {
@@ -38,6 +45,7 @@ struct LayerInfo {
 struct SessionInfo {
   std::string id;
   std::vector<LayerInfo> layers;  // Left out of lists.
+  absl::Cord client_state;        // This too.
   int32_t layer_count = 0;
   int64_t tokens = 0;
   int64_t pool_bytes = 0;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <iterator>
 #include <memory>
+#include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,21 +12,24 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/error_info.h"
-#include "kernels/calls.h"
-#include "kernels/check.h"
+#include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "server/state/ids.h"
 
 namespace attnd {
 namespace {
 
-absl::Status CheckLayer(const LayerSpec& spec) {
-  ATTND_RETURN_IF_ERROR(CheckSessionOperator(spec.op));
-  if (IsRecurrent(spec.op) != std::holds_alternative<ScanGeometry>(spec.geometry)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(KindName(spec.op), " needs the other kind of geometry."));
-  }
-  return std::visit([](const auto& geometry) { return CheckGeometry(geometry); }, spec.geometry);
+absl::Status CheckLayerIndex(const SessionState& session, int32_t layer) {
+  if (layer >= 0 && layer < std::ssize(session.layers)) return absl::OkStatus();
+  return Refuse("layer is ", layer, ", but session ", session.id, " has layers 0 to ",
+                session.layers.size() - 1, ".");
+}
+
+// The bytes may be part of a larger message, which they must not keep alive.
+absl::StatusOr<absl::Cord> OwnClientState(const absl::Cord& bytes) {
+  if (bytes.size() <= kMaxClientStateBytes) return absl::Cord(std::string(bytes));
+  return Refuse("client_state has ", bytes.size(), " bytes, over the limit of ",
+                kMaxClientStateBytes, ".");
 }
 
 absl::Status CheckLayers(absl::Span<const LayerSpec> layers) {
@@ -69,21 +73,17 @@ SessionStore::SessionStore(int64_t pool_bytes, SessionOptions options, Clock clo
       sessions_(kSessionIds, options_.replica) {}
 
 absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> layers,
-                                                 std::optional<absl::Duration> ttl) {
+                                                 std::optional<absl::Duration> ttl,
+                                                 const absl::Cord& client_state) {
   ATTND_RETURN_IF_ERROR(CheckLayers(layers));
   const auto session = std::make_shared<SessionState>();
   ATTND_RETURN_IF_ERROR(session->Name(options_.replica, ttl.value_or(options_.default_ttl)));
   session->layers = std::vector<Layer>(layers.begin(), layers.end());
+  ATTND_ASSIGN_OR_RETURN(session->client_state, OwnClientState(client_state));
 
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  if (sessions_.size() >= options_.max_sessions) {
-    return WithErrorInfo(absl::ResourceExhaustedError(absl::StrFormat(
-                             "The server has %d sessions, which is its limit. Delete some, or "
-                             "raise --max-sessions.",
-                             sessions_.size())),
-                         {.reason = "TOO_MANY_SESSIONS"});
-  }
+  ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
   sessions_.Add(session, now);
   return Describe(*session, now);
 }
@@ -91,8 +91,10 @@ absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> lay
 absl::StatusOr<SessionInfo> SessionStore::Get(const std::string& id) {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find({&id, 1}));
-  return Describe(*found.front(), now);
+  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
+  SessionInfo info = Describe(*session, now);
+  info.client_state = session->client_state;
+  return info;
 }
 
 std::vector<SessionInfo> SessionStore::List(const std::string& after, int64_t limit) {
@@ -126,17 +128,119 @@ StoreUsage SessionStore::Usage() {
           .expired_sessions = sessions_.expired()};
 }
 
+absl::Status SessionStore::SetClientState(const std::string& id, const absl::Cord& client_state) {
+  ATTND_ASSIGN_OR_RETURN(absl::Cord own, OwnClientState(client_state));
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time now = Expire();
+  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
+  session->client_state = std::move(own);
+  session->set_last_used(now);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<SessionInfo>> SessionStore::Fork(absl::Span<const std::string> ids,
+                                                            std::optional<absl::Duration> ttl) {
+  if (ids.size() > kMaxForks) {
+    return Refuse("The call makes ", ids.size(), " forks, over the limit of ", kMaxForks, ".");
+  }
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time now = Expire();
+  std::vector<std::pair<SessionPtr, SessionPtr>> pairs;
+  for (const std::string& id : ids) {
+    ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Find(id));
+    const auto fork = std::make_shared<SessionState>();
+    ATTND_RETURN_IF_ERROR(fork->Name(options_.replica, ttl.value_or(original->ttl)));
+    pairs.emplace_back(original, fork);
+  }
+  ATTND_RETURN_IF_ERROR(CheckRoomFor(std::ssize(ids)));
+
+  std::vector<SessionInfo> forks;
+  for (const auto& [original, fork] : pairs) {
+    original->set_last_used(now);
+    CopyInto(*fork, *original);
+    sessions_.Add(fork, now);
+    forks.push_back(Describe(*fork, now));
+  }
+  return forks;
+}
+
+absl::Status SessionStore::Truncate(absl::Span<const Truncation> truncations) {
+  std::vector<std::string> ids;
+  for (const Truncation& truncation : truncations) ids.push_back(truncation.session_id);
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time now = Expire();
+  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
+
+  std::vector<std::pair<Layer*, LayerChange>> changes;
+  for (size_t i = 0; i < found.size(); ++i) {
+    SessionState& session = *found[i];
+    session.set_last_used(now);
+    std::vector<int32_t> layers = truncations[i].layers;
+    if (layers.empty()) {
+      layers.resize(session.layers.size());
+      std::iota(layers.begin(), layers.end(), 0);
+    }
+    for (const int32_t index : layers) {
+      ATTND_RETURN_IF_ERROR(CheckLayerIndex(session, index));
+      Layer& layer = session.layers[index];
+      const absl::StatusOr<LayerChange> change =
+          layer.PlanTruncation(truncations[i].length, truncations[i].serial);
+      if (!change.ok()) return InSession(change.status(), session, index);
+      changes.emplace_back(&layer, *change);
+    }
+  }
+  for (const auto& [layer, change] : changes) {
+    layer->Shed(change, pool_);
+    layer->Advance(change, pool_);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id) {
+  const DetachedSession frozen = NewDetached();
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time now = Expire();
+  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
+  session->set_last_used(now);
+  frozen->ttl = session->ttl;
+  CopyInto(*frozen, *session);
+  return frozen;
+}
+
+absl::StatusOr<DetachedSession> SessionStore::Reserve(const SessionInfo& like) {
+  const DetachedSession reserved = NewDetached();
+  reserved->ttl = like.ttl;
+  const absl::MutexLock lock(&mutex_);
+  Expire();
+  ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
+  for (const auto& [spec, progress] : like.layers) {
+    ATTND_RETURN_IF_ERROR(CheckFreePages(spec, HeldPages(spec, progress), pool_));
+    reserved->layers.emplace_back(spec).Advance({progress}, pool_);
+  }
+  return reserved;
+}
+
+absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const std::string& id) {
+  const auto session = std::make_shared<SessionState>();
+  ATTND_RETURN_IF_ERROR(session->Name(options_.replica, detached.ttl));
+  if (!id.empty()) session->id = id;
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time now = Expire();
+  ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
+  if (sessions_.by_id().contains(id)) return absl::AlreadyExistsError("Session " + id + " exists.");
+  session->layers = std::exchange(detached.layers, {});
+  session->client_state = detached.client_state;
+  sessions_.Add(session, now);
+  return Describe(*session, now);
+}
+
 absl::StatusOr<LeasedLayers> SessionStore::Lease(absl::Span<const std::string> ids, int32_t layer) {
   const absl::MutexLock lock(&mutex_);
   Expire();
   ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
   LeasedLayers leased{.index = layer};
   for (const SessionPtr& session : found) {
-    if (layer < 0 || layer >= std::ssize(session->layers)) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("layer is %d, but session %s has layers 0 to %d.", layer, session->id,
-                          session->layers.size() - 1));
-    }
+    ATTND_RETURN_IF_ERROR(CheckLayerIndex(*session, layer));
     const Layer& state = session->layers[layer];
     if (leased.leases.empty()) leased.spec = state.spec();
     if (state.spec() != leased.spec) {
@@ -166,8 +270,36 @@ absl::Time SessionStore::Expire() {
   return now;
 }
 
+absl::StatusOr<SessionStore::SessionPtr> SessionStore::Find(const std::string& id) {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find({&id, 1}));
+  return found.front();
+}
+
+absl::Status SessionStore::CheckRoomFor(int64_t sessions) const {
+  if (sessions_.size() + sessions <= options_.max_sessions) return absl::OkStatus();
+  return WithErrorInfo(absl::ResourceExhaustedError(absl::StrFormat(
+                           "The server has %d sessions, and its limit is %d. Delete some, or raise "
+                           "--max-sessions.",
+                           sessions_.size(), options_.max_sessions)),
+                       {.reason = "TOO_MANY_SESSIONS"});
+}
+
+void SessionStore::CopyInto(SessionState& copy, const SessionState& original) {
+  copy.client_state = original.client_state;
+  for (const Layer& layer : original.layers) copy.layers.push_back(layer.Fork(pool_));
+}
+
+DetachedSession SessionStore::NewDetached() {
+  return {new SessionState(), [this](SessionState* session) {
+            const std::unique_ptr<SessionState> ended(session);
+            const absl::MutexLock lock(&mutex_);
+            ReleasePages(*ended);
+          }};
+}
+
 void SessionStore::ReleasePages(SessionState& session) {
   for (Layer& layer : session.layers) layer.Clear(pool_);
+  session.client_state.Clear();
   session.deleted = true;
 }
 

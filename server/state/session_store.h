@@ -1,8 +1,8 @@
 // All of a server's sessions, and the pool that their pages come from.
 //
 // The store keeps books and never touches the device. A page that it frees may still be read by a
-// launch that is under way. That is safe because only Place takes pages, and its caller runs the
-// batches in the order in which they were placed, on one lane.
+// launch that is under way. That is safe because Place's caller runs the batches in the order in
+// which they were placed, on one lane, and Reserve's waits for those that have begun.
 //
 // Expiry needs no thread: every method first deletes the sessions whose time is up, so none can be
 // seen, or hold pages that are wanted, after that time.
@@ -33,6 +33,16 @@
 namespace attnd {
 
 inline constexpr int32_t kMaxLayers = 1024;
+inline constexpr int32_t kMaxForks = 1024;  // In a call.
+inline constexpr int64_t kMaxClientStateBytes = 4 << 20;
+
+// One session's part in a truncation, as attention_service.proto describes it.
+struct Truncation {
+  std::string session_id;
+  std::vector<int32_t> layers;
+  int64_t length = 0;
+  uint64_t serial = 0;
+};
 
 struct SessionOptions {
   std::string replica = "local";  // Passes CheckReplicaName.
@@ -54,13 +64,28 @@ class SessionStore {
   const SessionOptions& options() const { return options_; }
 
   absl::StatusOr<SessionInfo> Create(absl::Span<const LayerSpec> layers,
-                                     std::optional<absl::Duration> ttl = std::nullopt);
+                                     std::optional<absl::Duration> ttl = std::nullopt,
+                                     const absl::Cord& client_state = {});
   absl::StatusOr<SessionInfo> Get(const std::string& id);
   // The first `limit` sessions whose ids come after `after`.
   std::vector<SessionInfo> List(const std::string& after, int64_t limit);
   // All or none. Their pages are free at once, and their waiting steps will be NotFound.
   absl::Status Delete(absl::Span<const std::string> ids);
   StoreUsage Usage();
+
+  absl::Status SetClientState(const std::string& id, const absl::Cord& client_state);
+  // These two are all or none.
+  absl::StatusOr<std::vector<SessionInfo>> Fork(absl::Span<const std::string> ids,
+                                                std::optional<absl::Duration> ttl = std::nullopt);
+  absl::Status Truncate(absl::Span<const Truncation> truncations);
+
+  // A fork, whose pages may still be being written by launches that are under way.
+  absl::StatusOr<DetachedSession> Freeze(const std::string& id);
+  // A session of these checked layers, whose pages hold anything, and may still be in use by such
+  // launches.
+  absl::StatusOr<DetachedSession> Reserve(const SessionInfo& like);
+  // Moves a detached session's layers into a new session with this id, or a new one if it is empty.
+  absl::StatusOr<SessionInfo> Adopt(SessionState& detached, const std::string& id = "");
 
   // Finds one layer of each of these sessions, of which there must be at least one.
   absl::StatusOr<LeasedLayers> Lease(absl::Span<const std::string> ids, int32_t layer);
@@ -75,6 +100,11 @@ class SessionStore {
 
   // Deletes the sessions whose time is up, and returns the time.
   absl::Time Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<SessionPtr> Find(const std::string& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckRoomFor(int64_t sessions) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CopyInto(SessionState& copy, const SessionState& original)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  DetachedSession NewDetached();
   void ReleasePages(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const SessionOptions options_;

@@ -14,19 +14,10 @@
 namespace attnd {
 namespace {
 
-struct Change {
+struct Change : LayerChange {
   Layer* layer;
-  LayerProgress next;
   int32_t tokens;
 };
-
-absl::Status InSession(const absl::Status& error, const SessionState& session, int32_t layer) {
-  ErrorInfo info = GetErrorInfo(error);
-  info.metadata["session_id"] = session.id;
-  return WithErrorInfo({error.code(), absl::StrCat("Session ", session.id, ", layer ", layer, ": ",
-                                                   error.message())},
-                       info);
-}
 
 absl::StatusOr<std::vector<Change>> PlanChanges(const CheckedStep& step) {
   std::vector<Change> changes;
@@ -39,9 +30,9 @@ absl::StatusOr<std::vector<Change>> PlanChanges(const CheckedStep& step) {
                            {.reason = "SESSION_NOT_FOUND"});
     }
     Layer& layer = session.layers[step.layers.index];
-    const absl::StatusOr<LayerProgress> next = layer.Plan(step.op, step.mode, step.parts[i]);
+    const absl::StatusOr<LayerChange> next = layer.Plan(step.op, step.mode, step.parts[i]);
     if (!next.ok()) return InSession(next.status(), session, step.layers.index);
-    changes.push_back({.layer = &layer, .next = *next, .tokens = step.parts[i].tokens});
+    changes.push_back({*next, &layer, step.parts[i].tokens});
   }
   return changes;
 }
@@ -54,22 +45,11 @@ bool NeedsDevice(const Change& change, StepMode mode) {
 // pool that is full.
 absl::Status CheckRoom(const std::vector<Change>& changes, const LayerSpec& spec,
                        const PagePool& pool) {
-  const int64_t page_bytes = spec.page_bytes();
   int64_t needed = 0;
   for (const Change& change : changes) {
-    needed += change.layer->PagesToTake(change.next) - change.layer->PagesToFree(change.next, pool);
+    needed += change.layer->PagesNeeded(change, pool);
   }
-  const int64_t free = pool.FreePages(page_bytes, needed);
-  if (free >= needed) return absl::OkStatus();
-  return WithErrorInfo(
-      absl::ResourceExhaustedError(absl::StrFormat(
-          "The pool is full: the step needs %s more, and %s of %s is free for pages of its size. "
-          "Nothing changed. Delete sessions%s or raise --pool-bytes.",
-          FormatBytes(needed * page_bytes), FormatBytes(free * page_bytes),
-          FormatBytes(pool.bytes()), IsRecurrent(spec.op) ? "" : ", give the layer a window,")),
-      {"POOL_FULL",
-       {{"needed_bytes", absl::StrCat(needed * page_bytes)},
-        {"free_bytes", absl::StrCat(free * page_bytes)}}});
+  return CheckFreePages(spec, needed, pool);
 }
 
 // The step's sequences, with their lengths but no pages yet.
@@ -112,6 +92,29 @@ void ListPages(const std::vector<Change>& changes, StepMode mode, PlacedStep& pl
 
 }  // namespace
 
+absl::Status InSession(const absl::Status& error, const SessionState& session, int32_t layer) {
+  ErrorInfo info = GetErrorInfo(error);
+  info.metadata["session_id"] = session.id;
+  return WithErrorInfo({error.code(), absl::StrCat("Session ", session.id, ", layer ", layer, ": ",
+                                                   error.message())},
+                       info);
+}
+
+absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, const PagePool& pool) {
+  const int64_t page_bytes = spec.page_bytes();
+  const int64_t free = pool.FreePages(page_bytes, needed);
+  if (free >= needed) return absl::OkStatus();
+  return WithErrorInfo(
+      absl::ResourceExhaustedError(absl::StrFormat(
+          "The pool is full: the call needs %s more, and %s of %s is free for pages of its size. "
+          "Nothing changed. Delete sessions%s or raise --pool-bytes.",
+          FormatBytes(needed * page_bytes), FormatBytes(free * page_bytes),
+          FormatBytes(pool.bytes()), IsRecurrent(spec.op) ? "" : ", give the layer a window,")),
+      {"POOL_FULL",
+       {{"needed_bytes", absl::StrCat(needed * page_bytes)},
+        {"free_bytes", absl::StrCat(free * page_bytes)}}});
+}
+
 absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, PagePool& pool) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<Change> changes, PlanChanges(step));
   PlacedStep placed;
@@ -121,8 +124,10 @@ absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, P
   ATTND_RETURN_IF_ERROR(CheckRoom(changes, step.layers.spec, pool));
 
   // Nothing fails from here on.
-  for (const Change& change : changes) change.layer->Shed(change.next, pool);
-  for (const Change& change : changes) change.layer->Advance(change.next, pool);
+  for (const Change& change : changes) change.layer->Shed(change, pool);
+  for (const Change& change : changes) {
+    for (const PageCopy& copy : change.layer->Advance(change, pool)) placed.copies.push_back(copy);
+  }
   if (IsRecurrent(step.op)) {
     ListSlots(changes, placed);
   } else {

@@ -40,6 +40,9 @@ struct PlacedStep {
   PlacedStep(PlacedStep&&) = default;  // A copy's sequences would point into the original.
   PlacedStep& operator=(PlacedStep&&) = default;
 
+  // Of shared pages that the step writes to. They come before all the kernels of its batch.
+  std::vector<PageCopy> copies;
+
   // For softmax layers, less those with nothing to do.
   std::vector<PagedSequence> sequences;
   // What the sequences point into. It is a copy, since a session may be deleted at any time.
@@ -48,6 +51,11 @@ struct PlacedStep {
   // For recurrent layers, one for each.
   std::vector<PlacedScan> scans;
 };
+
+// Says whose error it is.
+absl::Status InSession(const absl::Status& error, const SessionState& session, int32_t layer);
+// ResourceExhausted unless the pool has this many pages for such a layer.
+absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, const PagePool& pool);
 
 // Has the last word on a softmax step, before anything changes. The call has lengths, but no pages.
 using AdmitStep = absl::FunctionRef<absl::Status(const StepCall&)>;

@@ -84,7 +84,9 @@ TEST(DaemonTest, SigtermEndsItWithAnIdleStreamOpen) {
   ASSERT_EQ(attnd.ReadLine(), "attnd: ready");
   std::vector<Session> sessions;
   for (const Path path : {Path::kInline, Path::kLocalSocket}) {
-    ASSERT_OK_AND_ASSIGN(const Client client, Client::Connect(address, {.fastest = path}));
+    ASSERT_OK_AND_ASSIGN(
+        const Client client,
+        Client::Connect(address, {.retry = absl::ZeroDuration(), .fastest = path}));
     sessions.push_back(client.CreateSession({DenseLayer()}).value());
     ASSERT_EQ(sessions.back().Append(0, InputsOf(OneToken())).value().path, path);
   }
@@ -128,7 +130,10 @@ void ServeOneStep(void (*sabotage)(LazyGpu&)) {
     auto gpu = std::make_unique<LazyGpu>();
     std::thread([sabotage, &gpu = *gpu, address = options.listen[0].ToString()] {
       WaitUntil([&] { return Client::Connect(address).ok(); });
-      Session session = Client::Connect(address).value().CreateSession({DenseLayer()}).value();
+      Session session = Client::Connect(address, {.retry = absl::ZeroDuration()})
+                            .value()
+                            .CreateSession({DenseLayer()})
+                            .value();
       sabotage(gpu);
       session.Append(0, InputsOf(OneToken())).IgnoreError();
     }).detach();

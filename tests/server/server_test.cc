@@ -228,12 +228,53 @@ TEST_F(ServerTest, AClientThatGivesUpInMidCallLeaksNothing) {
   });
 }
 
+TEST_F(ServerTest, AQueuedCallIsDroppedOnceItsDeadlinePasses) {
+  StartLazy();
+  gpu_->Hold();
+  std::vector<std::future<absl::Status>> blockers;
+  for (const int64_t tokens : {1, 1, 5000}) {
+    blockers.push_back(StepLater(Random(tokens)));
+    WaitUntil([&] { return gpu_->counts().launches.size() == blockers.size(); });
+  }
+  const std::string id = Create();
+  for (const int64_t tokens : {1, 5000}) {
+    const v1::StepRequest step = StepOf(id, 0, Random(tokens));
+    // However slow the machine, some attempt is queued before its deadline.
+    bool queued = false;
+    for (absl::Duration timeout = absl::Milliseconds(50); !queued; timeout *= 2) {
+      auto call = std::async(std::launch::async, [&] {
+        v1::StepResponse response;
+        return raw_->Call(wire::kStep, step, response, {.timeout = timeout});
+      });
+      while (call.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
+        queued |= server_->engine().waiting_calls() > 0;
+      }
+      EXPECT_FALSE(call.get().ok());
+    }
+    WaitUntil([&] { return server_->engine().waiting_calls() == 0; });
+  }
+  gpu_->Resume();
+  for (std::future<absl::Status>& blocker : blockers) EXPECT_OK(blocker.get());
+  EXPECT_EQ(client_->GetSession(id).value().tokens(), 0);
+}
+
+TEST_F(ServerTest, ACallOfTooMuchWorkIsRefused) {
+  // 100 queries x 100 keys x 4 heads x (8 + 12).
+  options_.engine.max_call_work = 800'000;
+  Start("cpu");
+  const v1::Operator op = Op(R"({"dense": {}})");
+  EXPECT_OK(client_->Forward(op, Random(100).Views()));
+  EXPECT_EQ(GetErrorInfo(client_->Forward(op, Random(101).Views()).status()).reason,
+            "TOO_MUCH_WORK");
+}
+
 TEST_F(ServerTest, StopFinishesOpenCallsAndTakesNoNewOnes) {
   StartLazy();
   gpu_->Hold();
   std::future<absl::Status> open = StepLater(Random(1));
   WaitUntil([&] { return !gpu_->counts().launches.empty(); });
-  auto stopped = std::async(std::launch::async, [&] { server_->Stop(absl::Minutes(1)); });
+  auto stopped =
+      std::async(std::launch::async, [&] { EXPECT_OK(server_->Stop(absl::Minutes(1))); });
   WaitUntil([&] { return absl::IsUnavailable(Client::Connect(address()).status()); });
   gpu_->Resume();
   EXPECT_OK(open.get());

@@ -107,6 +107,20 @@ absl::Status Exchange(MessageStream& stream, const google::protobuf::Message& re
   return wire::Decode(reply, response);
 }
 
+std::string Export(const Client& client, const std::string& id) {
+  std::string snapshot;
+  EXPECT_OK(client.ExportSession(id, [&snapshot](const absl::Cord& some) {
+    snapshot += std::string(some);
+    return absl::OkStatus();
+  }));
+  return snapshot;
+}
+
+absl::StatusOr<Session> Import(const Client& client, const std::string& snapshot) {
+  absl::Cord unsent(snapshot);
+  return client.ImportSession([&unsent] { return std::exchange(unsent, {}); });
+}
+
 // The health protocol's two messages have the wire format of these two.
 std::string Health(const Connection& connection, const std::string& service) {
   google::protobuf::StringValue request;

@@ -30,6 +30,9 @@ v1::StepRequest StepOf(const std::string& id, int64_t position, const Tokens& to
 absl::Status Exchange(MessageStream& stream, const google::protobuf::Message& request,
                       google::protobuf::Message& response);
 
+std::string Export(const Client& client, const std::string& id);
+absl::StatusOr<Session> Import(const Client& client, const std::string& snapshot);
+
 // "SERVING" or "NOT_SERVING", or else what went wrong.
 std::string Health(const Connection& connection, const std::string& service = "");
 // The body of the reply to GET /metrics on a loopback port.
@@ -60,7 +63,7 @@ class ServiceFixture : public testing::Test {
   std::mt19937 random_{42};
   FakeClock clock_;
   ServerOptions options_ = SmallServer();
-  ClientOptions client_options_ = {.fastest = Path::kCudaIpc};
+  ClientOptions client_options_ = {.retry = absl::ZeroDuration(), .fastest = Path::kCudaIpc};
   std::unique_ptr<Server> server_;
   std::unique_ptr<Client> client_;
   std::unique_ptr<Connection> raw_;

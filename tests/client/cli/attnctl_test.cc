@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "client/cli/bench_report.h"
-#include "client/cli/file.h"
 #include "client/cli/safetensors.h"
+#include "common/file.h"
 #include "gtest/gtest.h"
 #include "nlohmann/json.hpp"
 #include "tests/support/lazy_gpu.h"
@@ -46,11 +46,11 @@ class AttnctlTest : public ServiceFixture {
       views[name] = tensor.view();
       data += tensor.bytes;
     }
-    ASSERT_OK(cli::WriteFile(folder_ / "in", {cli::SafetensorsHeader(views), data}));
+    ASSERT_OK(WriteFile(folder_ / "in", {cli::SafetensorsHeader(views), data}));
   }
 
   Tensors Load() {
-    const std::string file = cli::ReadFile(folder_ / "out").value();
+    const std::string file = ReadFile(folder_ / "out").value();
     const cli::NamedTensors views = cli::ParseSafetensors(file).value();
     Tensors tensors;
     for (const auto& [name, view] : views) {

@@ -98,7 +98,7 @@ TEST_F(LocalListenerTest, ItIsAlsoBesideAUnixSocketUntilTheServerStops) {
       wire::LocalChannel::Connect(*wire::LocalAddress::Beside(folder_ / "attnd.sock"),
                                   absl::InfiniteDuration()));
   ASSERT_OK(Ask(channel, Greeting(socket_.key())));
-  server_->Stop(absl::ZeroDuration());
+  EXPECT_OK(server_->Stop(absl::ZeroDuration()));
   EXPECT_ERROR(Answer(channel), kUnavailable, "closed");
   EXPECT_TRUE(std::filesystem::is_empty(folder_.path()));
 }

@@ -1,0 +1,99 @@
+#include "common/file.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "common/bytes.h"
+#include "common/text.h"
+#include "kernels/status_macros.h"
+
+namespace attnd {
+namespace {
+
+using OpenFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+using Writer = absl::FunctionRef<absl::Status(ByteSink)>;
+
+absl::Status CannotWrite(const std::string& name) {
+  const int error = errno;
+  return absl::ErrnoToStatus(error, absl::StrCat("Cannot write ", name));
+}
+
+// `name` is what errors call the file.
+absl::Status WriteTo(const std::string& path, const std::string& name, Writer write, bool syncs) {
+  const OpenFile file(std::fopen(path.c_str(), "wbe"), std::fclose);
+  if (file == nullptr) return CannotWrite(name);
+  ATTND_RETURN_IF_ERROR(write([&](const absl::Cord& bytes) {
+    for (const absl::string_view piece : bytes.Chunks()) {
+      if (std::fwrite(piece.data(), 1, piece.size(), file.get()) != piece.size())
+        return CannotWrite(name);
+    }
+    return absl::OkStatus();
+  }));
+  if (std::fflush(file.get()) != 0 || (syncs && fsync(fileno(file.get())) != 0))
+    return CannotWrite(name);
+  return absl::OkStatus();
+}
+
+absl::Status ReplaceFile(const std::string& path, const std::string& name, Writer write) {
+  const std::string draft = absl::StrCat(path, kDraftSuffix, getpid());
+  absl::Status status = WriteTo(draft, name, write, /*syncs=*/true);
+  if (status.ok() && std::rename(draft.c_str(), path.c_str()) != 0) status = CannotWrite(name);
+  if (!status.ok()) std::remove(draft.c_str());
+  return status;
+}
+
+}  // namespace
+
+absl::Status ReadFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSource)> read) {
+  const std::string failure = absl::StrCat("Cannot read ", path);
+  const OpenFile file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  if (file == nullptr) return absl::ErrnoToStatus(errno, failure);
+  return read([&]() -> absl::StatusOr<absl::Cord> {
+    const auto [block, bytes] = UninitializedCord(kMiB);
+    const size_t size = std::fread(bytes, 1, block.size(), file.get());
+    if (std::ferror(file.get()) != 0) return absl::ErrnoToStatus(errno, failure);
+    return block.Subcord(0, size);
+  });
+}
+
+absl::StatusOr<std::string> ReadFile(const std::string& path) {
+  std::string bytes;
+  std::error_code unknown;  // As a pipe's size is.
+  if (const auto size = std::filesystem::file_size(path, unknown); !unknown) bytes.reserve(size);
+  ATTND_RETURN_IF_ERROR(ReadFile(path, [&bytes](ByteSource source) {
+    for (;;) {
+      ATTND_ASSIGN_OR_RETURN(const absl::Cord block, source());
+      if (block.empty()) return absl::OkStatus();
+      for (const absl::string_view piece : block.Chunks()) bytes.append(piece.data(), piece.size());
+    }
+  }));
+  return bytes;
+}
+
+absl::Status WriteFile(const std::string& path, Writer write) {
+  namespace fs = std::filesystem;
+  std::error_code missing;
+  if (!fs::exists(path, missing)) return ReplaceFile(path, path, write);
+  // A link to a file stays a link.
+  if (const fs::path real = fs::canonical(path, missing); fs::is_regular_file(real, missing)) {
+    return ReplaceFile(real, path, write);
+  }
+  return WriteTo(path, path, write, /*syncs=*/false);  // A pipe or a device.
+}
+
+absl::Status WriteFile(const std::string& path, absl::Span<const absl::string_view> pieces) {
+  return WriteFile(path, [pieces](ByteSink sink) {
+    for (const absl::string_view piece : pieces)
+      ATTND_RETURN_IF_ERROR(sink(Borrow(AsBytes(piece))));
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace attnd

@@ -1,0 +1,34 @@
+// Files in and out, whole or a piece at a time.
+
+#ifndef ATTND_COMMON_FILE_H_
+#define ATTND_COMMON_FILE_H_
+
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+
+namespace attnd {
+
+// Takes the next of some bytes.
+using ByteSink = absl::FunctionRef<absl::Status(const absl::Cord&)>;
+// Gives the next of some bytes, and nothing at their end.
+using ByteSource = absl::FunctionRef<absl::StatusOr<absl::Cord>()>;
+
+// What WriteFile puts after the name of a file that it has yet to finish.
+inline constexpr char kDraftSuffix[] = ".partial-";
+
+absl::Status ReadFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSource)> read);
+absl::StatusOr<std::string> ReadFile(const std::string& path);
+
+// A regular file appears whole and on the disk, or stays as it was.
+absl::Status WriteFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSink)> write);
+absl::Status WriteFile(const std::string& path, absl::Span<const absl::string_view> pieces);
+
+}  // namespace attnd
+
+#endif  // ATTND_COMMON_FILE_H_

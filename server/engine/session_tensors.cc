@@ -1,0 +1,117 @@
+#include "server/engine/session_tensors.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/bytes.h"
+#include "common/text.h"
+#include "kernels/calls.h"
+#include "kernels/status_macros.h"
+
+namespace attnd {
+namespace {
+
+// Parts are moved in runs of about this size, or one at a time if they are larger.
+constexpr int64_t kRunBytes = 2 * kMiB;
+
+std::string TensorName(size_t layer, const char* name) {
+  return absl::StrCat("layers.", layer, ".", name);
+}
+
+void AddPagedTensors(size_t index, const LayerInfo& layer, std::vector<SessionTensor>& all) {
+  const auto& g = std::get<Geometry>(layer.spec.geometry);
+  const int64_t pages = HeldPages(layer.spec, layer.progress);
+  if (pages == 0) return;
+  const int32_t last_tokens = (layer.progress.length - 1) % kPageTokens + 1;
+  const auto add = [&](const char* name, int64_t offset, int32_t dim) {
+    all.push_back({.name = TensorName(index, name),
+                   .type = {g.dtype, {pages, g.kv_heads, kPageTokens, dim}},
+                   .layer = index,
+                   .pages = static_cast<size_t>(pages),
+                   .offset = offset,
+                   .part_bytes = kPageTokens * g.Bytes(g.kv_heads, dim),
+                   .first_padded = static_cast<size_t>(pages - 1),
+                   .row_bytes = g.Bytes(kPageTokens, dim),
+                   .used_bytes = g.Bytes(last_tokens, dim)});
+  };
+  add("keys", g.PageKeys(0), g.key_dim);
+  add("values", g.PageValues(0), g.value_dim);
+  if (!std::holds_alternative<Hierarchical>(layer.spec.op.kind)) return;
+  const int64_t row_bytes = g.PageMean(1) - g.PageMean(0);
+  all.push_back({.name = TensorName(index, "means"),
+                 .type = {DType::kFloat32, {pages, g.kv_heads, row_bytes / 4}},
+                 .layer = index,
+                 .pages = static_cast<size_t>(pages),
+                 .offset = g.PageMean(0),
+                 .part_bytes = g.kv_heads * row_bytes,
+                 .row_bytes = row_bytes,
+                 .used_bytes = int64_t{4} * g.key_dim});
+}
+
+void AddStateTensors(size_t index, const LayerInfo& layer, std::vector<SessionTensor>& all) {
+  const auto& g = std::get<ScanGeometry>(layer.spec.geometry);
+  const Operator& op = layer.spec.op;
+  const auto add = [&](const char* name, size_t slot) {
+    all.push_back({.name = TensorName(index, name),
+                   .type = {DType::kFloat32, {g.value_heads, g.key_dim, StateColumns(op, g)}},
+                   .layer = index,
+                   .first_page = slot,
+                   .pages = 1,
+                   .part_bytes = StateBytes(op, g),
+                   .first_padded = 1});
+  };
+  const LayerProgress& progress = layer.progress;
+  if (progress.previous_start > 0) add("start_state", 0);
+  if (progress.length > progress.previous_start) add("end_state", 1);
+}
+
+// Calls move(first, extents) for each run of the tensor's parts.
+template <typename Move>
+absl::Status ForEachRun(const SessionTensor& tensor, const SessionState& session, std::byte* pool,
+                        Move move) {
+  const auto pages = session.layers[tensor.layer].pages().subspan(tensor.first_page, tensor.pages);
+  const size_t most = std::max<int64_t>(kRunBytes / tensor.part_bytes, 1);
+  for (size_t first = 0; first < pages.size(); first += most) {
+    std::vector<Extent> extents;
+    for (const int64_t page : pages.subspan(first, most)) {
+      extents.emplace_back(pool + page + tensor.offset, tensor.part_bytes);
+    }
+    ATTND_RETURN_IF_ERROR(move(first, extents));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<SessionTensor> TensorsOf(const std::vector<LayerInfo>& layers) {
+  std::vector<SessionTensor> all;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    (IsRecurrent(layers[i].spec.op) ? AddStateTensors : AddPagedTensors)(i, layers[i], all);
+  }
+  return all;
+}
+
+absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session, std::byte* pool,
+                        Mover& mover, ByteSink sink) {
+  return ForEachRun(tensor, session, pool, [&](size_t first, const std::vector<Extent>& extents) {
+    const auto [run, bytes] = UninitializedCord(extents.size() * tensor.part_bytes);
+    ATTND_RETURN_IF_ERROR(mover.Download(bytes, extents));
+    const size_t unpadded = (std::max(tensor.first_padded, first) - first) * tensor.part_bytes;
+    for (size_t row = unpadded; row < run.size(); row += tensor.row_bytes) {
+      std::fill(bytes + row + tensor.used_bytes, bytes + row + tensor.row_bytes, std::byte{0});
+    }
+    return sink(run);
+  });
+}
+
+absl::Status WriteTensor(const SessionTensor& tensor, const SessionState& session, std::byte* pool,
+                         Mover& mover, TakeBytes take) {
+  return ForEachRun(
+      tensor, session, pool, [&](size_t /*first*/, const std::vector<Extent>& extents) {
+        ATTND_ASSIGN_OR_RETURN(const absl::Cord run, take(std::ssize(extents) * tensor.part_bytes));
+        return mover.Upload(extents, run);
+      });
+}
+
+}  // namespace attnd

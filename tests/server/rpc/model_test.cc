@@ -1,0 +1,217 @@
+// Random steps, forks, truncations, moves and deletes, beside a model that only remembers tokens.
+
+#include <algorithm>
+#include <list>
+#include <string>
+#include <vector>
+
+#include "common/error_info.h"
+#include "common/text.h"
+#include "gtest/gtest.h"
+#include "proto/wire/kinds.h"
+#include "tests/support/service.h"
+#include "tests/support/status.h"
+
+namespace attnd::test {
+namespace {
+
+struct ModelledLayer {
+  std::string json;
+  LayerGeometry geometry;
+  int64_t granule = 1;
+  int64_t sinks = 0;
+  int32_t rollback = 0;
+  bool has_window = false;
+};
+
+struct Modelled {
+  Session session;
+  Tokens history;
+  int64_t previous_start = 0;
+  int64_t promised = 0;  // The least length that the contract lets it go back to.
+};
+
+class ModelTest : public DeviceFixture {
+ protected:
+  void Wander(const ModelledLayer& layer) {
+    SCOPED_TRACE(layer.json);
+    layer_ = layer;
+    op_ = Op(layer.json);
+    v1::LayerSpec spec = LayerOf(op_, layer.geometry);
+    spec.set_rollback_tokens(layer.rollback);
+    models_.push_back({client_->CreateSession({spec}).value(), RandomTokens(0)});
+    for (int turn = 0; turn < 150 && !HasFailure(); ++turn) {
+      SCOPED_TRACE(turn);
+      const auto model = std::next(models_.begin(), Below(std::ssize(models_)));
+      const int64_t move = Below(12);
+      if (move < 6) {
+        Step(*model, /*replaces=*/move < 2);
+      } else if (move < 8) {
+        Truncate(*model);
+      } else if (move < 11 && models_.size() < 6) {
+        Session copy = move < 10 ? model->session.Fork().value()
+                                 : Import(*client_, Export(*client_, model->session.id())).value();
+        models_.push_back(
+            {std::move(copy), model->history, model->previous_start, model->promised});
+      } else if (models_.size() > 1) {
+        models_.erase(model);
+      }
+    }
+    for (Modelled& model : models_) Step(model, /*replaces=*/false);
+    models_.clear();
+    EXPECT_EQ(UsedBytes(), 0);
+  }
+
+ private:
+  int64_t Below(int64_t end) { return static_cast<int64_t>(random_() % end); }
+  bool recurrent() const { return wire::HasState(op_); }
+
+  Tokens RandomTokens(int64_t count) {
+    if (!recurrent()) return Random(count, std::get<Geometry>(layer_.geometry));
+    return Tokens::Random(std::get<ScanGeometry>(layer_.geometry), op_.has_delta_rule(), count,
+                          random_);
+  }
+
+  void Step(Modelled& model, bool replaces) {
+    auto& [session, history, previous_start, promised] = model;
+    const int64_t count = layer_.granule > 1 ? layer_.granule * Below(3)
+                                             : std::array{0, 1, 1, 5, 63, 64, 130}[Below(7)];
+    const Tokens tokens = RandomTokens(count);
+    const int64_t position = replaces ? previous_start : history.count();
+    if (count > 0 || position != history.count()) {
+      previous_start = position;
+      if (recurrent()) promised = position;
+      if (layer_.has_window)
+        promised = std::max(promised, std::min(position, position + count - layer_.rollback));
+    }
+    history = history.Slice(0, position).Then(tokens);
+
+    const ForwardInputs views = tokens.Views();
+    StepInputs inputs{views.q, views.k, views.v, views.g, views.beta};
+    const Tokens sinks = RandomTokens(layer_.sinks);
+    if (layer_.sinks > 0 && history.count() >= layer_.sinks && Below(3) == 0) {
+      inputs.sink_k = sinks.k.view();
+      history.k =
+          JoinTokens(sinks.k, SliceTokens(history.k, layer_.sinks, history.count() - layer_.sinks));
+    }
+    ASSERT_OK_AND_ASSIGN(const AttentionResult got,
+                         replaces ? session.Replace(0, inputs) : session.Append(0, inputs));
+    if (recurrent()) {
+      const HostTensor all = *client_->Forward(op_, history.Views()).value().out;
+      EXPECT_TRUE(IsNear(*got.out, SliceTokens(all, position, count), all.dtype));
+    } else {
+      EXPECT_TRUE(IsClose(*got.out, *Oracle(op_, tokens.q, history).out, tokens.q.dtype));
+    }
+  }
+
+  void Truncate(Modelled& model) {
+    auto& [session, history, previous_start, promised] = model;
+    const v1::Layer layer = client_->GetSession(session.id()).value().layers(0);
+    ASSERT_EQ(layer.length(), history.count());
+    ASSERT_EQ(layer.previous_start(), previous_start);
+    ASSERT_LE(layer.earliest(), promised);
+    const int64_t granule = layer_.granule;
+    for (const int64_t beyond : {layer.earliest() - granule, layer.length() + granule}) {
+      if (beyond < 0) continue;
+      EXPECT_EQ(GetErrorInfo(session.Truncate(beyond)).reason, "CANNOT_TRUNCATE");
+    }
+    const int64_t room = layer.length() - layer.earliest();
+    const int64_t back = Below(4) == 0 || recurrent()
+                             ? room
+                             : granule * Below(std::min<int64_t>(room, 150) / granule + 1);
+    ASSERT_OK(session.Truncate(layer.length() - back));
+    history = history.Slice(0, layer.length() - back);
+    previous_start = std::min(previous_start, history.count());
+    promised = std::min(promised, history.count());
+  }
+
+  ModelledLayer layer_;
+  v1::Operator op_;
+  std::list<Modelled> models_;
+};
+
+ATTND_ON_EVERY_DEVICE(ModelTest);
+
+TEST_P(ModelTest, Dense) {
+  Wander({R"({"dense": {"causal": true}})", kTuned});
+  Wander({R"({"dense": {"causal": true, "window": 1}})", kSmall, 1, 0, 0, true});
+  Wander({R"({"dense": {"causal": true, "window": 70, "sink_tokens": 65}})", kSmall, 1, 65, 100,
+          true});
+  Wander({R"({"dense": {"window": 40, "sink_tokens": 3}})", kTuned, 1, 3, 7, true});
+}
+
+TEST_P(ModelTest, NeighborhoodAndHierarchical) {
+  Wander({R"({"neighborhood": {"size": [9], "dilation": [3]}})", kSmall, 1, 0, 20, true});
+  const std::string frames =
+      R"({"hierarchical": {"keep_ratio": 0.4, "keep_frames": 3, "frame_tokens": 64)";
+  Wander({frames + "}}", Geometry{DType::kFloat32, 2, 1, 6, 5}, 64});
+  Wander({frames + R"(, "window": 256, "sink_tokens": 64}})", kTuned, 64, 64, 100, true});
+}
+
+TEST_P(ModelTest, Recurrent) {
+  Wander({R"({"delta_rule": {"normalize_qk": true}})", kSmallScan});
+  Wander({R"({"gated_linear": {}})", kTunedScan});
+  ScanGeometry ungated = kSmallScan;
+  ungated.gate = Gate::kNone;
+  Wander({R"({"linear": {}})", ungated});
+}
+
+using ForkTest = DeviceFixture;
+ATTND_ON_EVERY_DEVICE(ForkTest);
+
+TEST_P(ForkTest, AHundredForksOfALongSessionTakeNoMemoryUntilTheyDiverge) {
+  const Tokens prompt = Random(32'000 - 10);
+  const v1::Operator op = Op(R"({"dense": {"causal": true}})");
+  ASSERT_OK_AND_ASSIGN(Session session, client_->CreateSession({LayerOf(op, kSmall)}));
+  ASSERT_OK(session.Append(0, {.k = prompt.k.view(), .v = prompt.v.view()}));
+  const int64_t alone = UsedBytes();
+  ASSERT_OK_AND_ASSIGN(std::vector<Session> forks,
+                       Session::Fork(std::vector<const Session*>(100, &session)));
+  EXPECT_EQ(UsedBytes(), alone);
+
+  // In one step, each takes its own copy of the last page, but for the last to be left with it.
+  ASSERT_OK(session.Close());
+  std::vector<SessionStep> parts;
+  parts.reserve(forks.size());
+  for (Session& fork : forks) parts.push_back({&fork, 1});
+  const Tokens next = Random(100);
+  ASSERT_OK_AND_ASSIGN(const AttentionResult result,
+                       client_->OpenStream().Step(0, parts, InputsOf(next)));
+  EXPECT_EQ(UsedBytes(), alone + 99 * PageBytes({}, kSmall));
+  for (const int n : {0, 50, 99}) {
+    const Tokens own = next.Slice(n, 1);
+    EXPECT_TRUE(IsClose(SliceTokens(*result.lse, n, 1), *Oracle(op, own.q, prompt.Then(own)).lse,
+                        kSmall.dtype));
+  }
+}
+
+TEST_P(ForkTest, RefusalsChangeNoSession) {
+  options_.engine.pool_bytes = 2 * PageBytes({}, kSmall);
+  options_.engine.sessions.max_sessions = 3;
+  ASSERT_NO_FATAL_FAILURE(Start(GetParam()));
+  const v1::LayerSpec layer = LayerOf(Op(R"({"dense": {}})"), kSmall);
+  ASSERT_OK_AND_ASSIGN(Session first, client_->CreateSession({layer, layer}));
+  for (const int index : {0, 1}) ASSERT_OK(first.Append(index, InputsOf(Random(10 + index))));
+  ASSERT_OK(first.SetClientState("conv"));
+  EXPECT_ERROR(first.SetClientState(std::string(4 * kMiB + 1, 'x')), kInvalidArgument,
+               "over the limit");
+  EXPECT_ERROR(Session::Fork({&first, &first, &first}), kResourceExhausted, "--max-sessions");
+  ASSERT_OK_AND_ASSIGN(Session second, first.Fork());
+  EXPECT_EQ(client_->GetSession(second.id()).value().client_state(), "conv");
+
+  // There is no page to copy the shared one to.
+  EXPECT_ERROR(second.Append(0, InputsOf(Random(1))), kResourceExhausted, "The pool is full");
+  EXPECT_ERROR(Session::Truncate({{&first, 0}, {&second, 11}}), kFailedPrecondition,
+               "layer 0: it cannot be truncated to 11");
+  EXPECT_ERROR(Session::Truncate({{&first, 0}, {&second, 1, {2}}}), kInvalidArgument,
+               "layers 0 to 1");
+  EXPECT_ERROR(first.Truncate(-1), kInvalidArgument, "negative");
+  EXPECT_EQ(client_->GetSession(first.id()).value().layers(0).length(), 10);
+
+  ASSERT_OK(first.Truncate(0, {0}));
+  EXPECT_EQ(first.length(1), 11);
+  EXPECT_OK(second.Append(0, InputsOf(Random(1))));
+}
+
+}  // namespace
+}  // namespace attnd::test
