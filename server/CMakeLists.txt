@@ -14,12 +14,12 @@ target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::T
                                    PRIVATE absl::cleanup absl::flat_hash_set absl::memory)
 
 add_library(attnd_server address.cc daemon.cc server.cc state_dir.cc metrics/metrics.cc
-                         rpc/convert.cc rpc/operators.cc rpc/snapshot.cc
+                         rpc/convert.cc rpc/keyring.cc rpc/operators.cc rpc/snapshot.cc
                          rpc/handlers.cc rpc/listener.cc rpc/local_listener.cc rpc/service.cc)
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine
                                    PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::pull
-                                           PkgConfig::xxHash spdlog::spdlog)
+                                           OpenSSL::Crypto PkgConfig::xxHash spdlog::spdlog)
 
 add_executable(attnd main.cc)
 target_link_libraries(attnd PRIVATE attnd::server CLI11::CLI11)

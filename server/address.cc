@@ -1,6 +1,7 @@
 #include "server/address.h"
 
 #include <netdb.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -8,6 +9,7 @@
 
 #include <cerrno>
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <system_error>
 
@@ -18,6 +20,7 @@
 #include "absl/strings/strip.h"
 #include "common/text.h"
 #include "kernels/refuse.h"
+#include "kernels/status_macros.h"
 
 namespace attnd {
 namespace {
@@ -62,7 +65,9 @@ int TryToBind(const addrinfo& where) {
   return bind(probe, where.ai_addr, where.ai_addrlen) == 0 ? 0 : errno;
 }
 
-absl::Status CheckPortIsFree(const Address& address) {
+using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+absl::StatusOr<Resolved> Resolve(const Address& address) {
   const std::string host(absl::StripSuffix(absl::StripPrefix(address.host, "["), "]"));
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
@@ -70,12 +75,23 @@ absl::Status CheckPortIsFree(const Address& address) {
           getaddrinfo(host.c_str(), absl::StrCat(address.port).c_str(), &hints, &found)) {
     return CannotListen(address, gai_strerror(error));
   }
-  const absl::Cleanup free_found = [found] { freeaddrinfo(found); };
+  return Resolved(found, freeaddrinfo);
+}
 
+bool IsLoopback(const addrinfo& where) {
+  if (where.ai_family == AF_INET6) {
+    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(where.ai_addr)->sin6_addr);
+  }
+  return ntohl(reinterpret_cast<const sockaddr_in*>(where.ai_addr)->sin_addr.s_addr) >> 24 ==
+         IN_LOOPBACKNET;
+}
+
+absl::Status CheckPortIsFree(const Address& address) {
+  ATTND_ASSIGN_OR_RETURN(const Resolved found, Resolve(address));
   // A name may have an IPv6 address on a machine without IPv6, so one that binds is enough.
   bool usable = false;
   int error = 0;
-  for (const addrinfo* where = found; where != nullptr; where = where->ai_next) {
+  for (const addrinfo* where = found.get(); where != nullptr; where = where->ai_next) {
     error = TryToBind(*where);
     if (error == EADDRINUSE) return CannotListen(address, error);
     usable |= error == 0;
@@ -107,6 +123,16 @@ absl::StatusOr<Address> Address::Parse(absl::string_view text) {
 
 std::string Address::ToString() const {
   return is_unix() ? absl::StrCat("unix:", path) : absl::StrCat(host, ":", port);
+}
+
+bool IsOnThisHostOnly(const Address& address) {
+  if (address.is_unix()) return true;
+  const absl::StatusOr<Resolved> found = Resolve(address);
+  if (!found.ok()) return false;
+  for (const addrinfo* where = found->get(); where != nullptr; where = where->ai_next) {
+    if (!IsLoopback(*where)) return false;
+  }
+  return true;
 }
 
 absl::Status CheckAddressIsFree(const Address& address) {

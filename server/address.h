@@ -22,6 +22,9 @@ struct Address {
   std::string path;
 };
 
+// Whether it is a Unix socket, or a name with none but loopback addresses.
+bool IsOnThisHostOnly(const Address& address);
+
 // FailedPrecondition, with the cause, if the address is taken or is not this machine's. gRPC alone
 // would replace another server's Unix socket, and would settle for one of a name's two addresses.
 absl::Status CheckAddressIsFree(const Address& address);

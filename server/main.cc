@@ -92,6 +92,14 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.add_option("--metrics", flags.metrics, "HOST:PORT for Prometheus, or off");
   app.add_option("--local-socket", flags.local_socket,
                  "on or off: whether clients on this host may map buffers and step without gRPC");
+  ServerSecurity& security = flags.server.security;
+  app.add_option("--token-file", security.token_file, "Bearer tokens, one on each line");
+  app.add_option("--tls-cert", security.tls_cert, "The server's certificate chain, as PEM");
+  app.add_option("--tls-key", security.tls_key, "Its private key");
+  app.add_option("--tls-client-ca", security.tls_client_ca,
+                 "Requires client certificates that this signed");
+  app.add_flag("--allow-unauthenticated", security.allow_unauthenticated,
+               "Listen beyond loopback with neither tokens nor client certificates");
   app.add_option("--device", flags.device, "auto, cuda, cuda:N or cpu");
   app.add_option("--replica", engine.sessions.replica,
                  "The name that begins session and buffer ids");

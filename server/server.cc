@@ -44,6 +44,7 @@ int64_t ShareOfFiles(int64_t wanted, int divisor) {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> backend,
                                                       const ServerOptions& options) {
   ATTND_RETURN_IF_ERROR(CheckAddresses(options));
+  ATTND_RETURN_IF_ERROR(CheckExposure(options.listen, options.security));
   std::optional<StateDir> state_dir;
   if (!options.state_dir.empty()) {
     ATTND_ASSIGN_OR_RETURN(state_dir, StateDir::Open(options.state_dir, options.report_loss));
@@ -77,9 +78,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
   }
   const int max_local = options.local_socket ? ShareOfFiles(options.max_calls, 4) : 0;
   const absl::MutexLock lock(&server->starting_);
-  ATTND_ASSIGN_OR_RETURN(server->listener_,
-                         rpc::Listener::Start(options.listen, options.max_calls, max_local,
-                                              *server->engine_, server->metrics_));
+  ATTND_ASSIGN_OR_RETURN(
+      server->listener_,
+      rpc::Listener::Start(options.listen, options.max_calls, max_local, options.security,
+                           *server->engine_, server->metrics_));
   return server;
 }
 

@@ -19,6 +19,7 @@
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/listener.h"
+#include "server/security.h"
 #include "server/state_dir.h"
 
 namespace attnd {
@@ -28,6 +29,7 @@ struct ServerOptions {
   std::optional<Address> metrics;
   int max_calls = 2048;
   bool local_socket = true;
+  ServerSecurity security;
   EngineOptions engine;
   std::string state_dir;  // Empty for none.
   StateDir::ReportLoss report_loss = [](const absl::Status&) {};

@@ -65,8 +65,9 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
   if (!options.fastest) {
     ATTND_ASSIGN_OR_RETURN(options.fastest, DefaultPath());
   }
+  ATTND_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(options.security));
   const auto greet = [&]() -> absl::StatusOr<Client> {
-    const auto link = std::make_shared<Link>(address, *options.fastest, options.retry);
+    const auto link = std::make_shared<Link>(address, credentials, *options.fastest, options.retry);
     ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet("", options.timeout));
     const auto shipper = std::make_shared<Shipper>(link, options.large_bytes);
     return Client(shipper, shipper->BestPath(*peer));
@@ -77,10 +78,10 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
   if (absl::IsUnavailable(client.status())) client = greet();
   const absl::Status status = client.status();
   if (status.ok()) return client;
-  if (absl::IsResourceExhausted(status)) return status;
-  return absl::UnavailableError(absl::StrCat("No attnd server answers at ", address,
-                                             ". Start one, or give another address. (",
-                                             status.message(), ")"));
+  if (absl::IsResourceExhausted(status) || absl::IsUnauthenticated(status)) return status;
+  return absl::UnavailableError(absl::StrCat(
+      "No attnd server answers at ", address, credentials.uses_tls ? " with TLS" : "",
+      ". Start one, or check the address and the TLS settings. (", status.message(), ")"));
 }
 
 absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo() const {

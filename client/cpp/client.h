@@ -38,6 +38,7 @@ struct ClientOptions {
   absl::Duration timeout = absl::Seconds(10);
   // For how long a call is made again while the server is unavailable, as it is during a restart.
   absl::Duration retry = absl::Minutes(1);
+  SecurityOptions security;
   // The fastest path that the client may take. Defaults to ATTND_PATH, or else to the fastest of
   // all. With kStriped it behaves as it would on another host.
   std::optional<Path> fastest;

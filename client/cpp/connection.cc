@@ -29,7 +29,19 @@ namespace {
 using grpc::ByteBuffer;
 using grpc::internal::RpcMethod;
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+bool IsUnixAddress(const std::string& address) {
+  return absl::StartsWith(address, "unix:") || absl::StartsWith(address, "unix-abstract:");
+}
+
+// We never cancel a call and then read its status. A server that is stopping cancels those that it
+// has yet to take up.
+absl::Status StatusOf(const grpc::Status& status) {
+  if (status.error_code() != grpc::StatusCode::CANCELLED) return wire::FromGrpc(status);
+  return absl::UnavailableError("The server cancelled the call. It may be stopping.");
+}
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
+                                           const Credentials& credentials) {
   wire::KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
@@ -43,10 +55,16 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   // gRPC's own retries would keep a copy of each request.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   if (IsLocalAddress(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  const auto& [token, uses_tls, ca, cert, key] = credentials;
+  return grpc::CreateCustomChannel(address,
+                                   uses_tls && !IsUnixAddress(address)
+                                       ? grpc::SslCredentials({ca, key, cert})
+                                       : grpc::InsecureChannelCredentials(),
+                                   arguments);
 }
 
-void Configure(grpc::ClientContext& context, const CallOptions& options) {
+void Configure(grpc::ClientContext& context, const std::string& token, const CallOptions& options) {
+  if (!token.empty()) context.AddMetadata(wire::kAuthorizationMetadata, wire::kBearer + token);
   if (!options.replica.empty()) context.AddMetadata(wire::kReplicaMetadata, options.replica);
   if (options.timeout != absl::InfiniteDuration()) {
     context.set_deadline(std::chrono::system_clock::now() +
@@ -57,8 +75,7 @@ void Configure(grpc::ClientContext& context, const CallOptions& options) {
 }  // namespace
 
 bool IsLocalAddress(const std::string& address) {
-  if (absl::StartsWith(address, "unix:") || absl::StartsWith(address, "unix-abstract:"))
-    return true;
+  if (IsUnixAddress(address)) return true;
   absl::string_view rest = address;
   for (const char* scheme : {"dns:///", "dns:", "ipv4:", "ipv6:"}) {
     absl::ConsumePrefix(&rest, scheme);
@@ -79,17 +96,19 @@ std::string ReplicaOf(const std::string& id) {
   return std::ranges::all_of(replica, absl::ascii_isgraph) ? replica : "";
 }
 
-Connection::Connection(std::string address)
-    : address_(std::move(address)), channel_(OpenChannel(address_)) {}
+Connection::Connection(std::string address, Credentials credentials)
+    : address_(std::move(address)),
+      credentials_(std::move(credentials)),
+      channel_(OpenChannel(address_, credentials_)) {}
 
 absl::Status Connection::Call(const char* method, const google::protobuf::Message& request,
                               google::protobuf::Message& response,
                               const CallOptions& options) const {
   ATTND_ASSIGN_OR_RETURN(const absl::Cord sent, wire::Encode(request, options.request_payloads));
   grpc::ClientContext context;
-  Configure(context, options);
+  Configure(context, credentials_.token, options);
   ByteBuffer received;
-  ATTND_RETURN_IF_ERROR(wire::FromGrpc(grpc::internal::BlockingUnaryCall<ByteBuffer, ByteBuffer>(
+  ATTND_RETURN_IF_ERROR(StatusOf(grpc::internal::BlockingUnaryCall<ByteBuffer, ByteBuffer>(
       channel_.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, wire::ToSlices(sent),
       &received)));
   return wire::Decode(wire::TakeSlices(received), response, options.reply_payloads);
@@ -103,7 +122,7 @@ struct MessageStream::State {
 MessageStream::MessageStream(const Connection& connection, const char* method,
                              const std::string& replica)
     : state_(std::make_unique<State>()) {
-  Configure(state_->context, {.replica = replica});
+  Configure(state_->context, connection.credentials_.token, {.replica = replica});
   state_->stream.reset(grpc::internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
       connection.channel_.get(), RpcMethod(method, RpcMethod::BIDI_STREAMING), &state_->context));
 }
@@ -142,7 +161,7 @@ absl::StatusOr<std::optional<absl::Cord>> MessageStream::Read() {
 
 absl::Status MessageStream::Finish() {
   if (state_->stream == nullptr) return absl::FailedPreconditionError("The stream has ended.");
-  return wire::FromGrpc(std::exchange(state_->stream, nullptr)->Finish());
+  return StatusOf(std::exchange(state_->stream, nullptr)->Finish());
 }
 
 }  // namespace attnd

@@ -15,6 +15,7 @@
 #include "absl/strings/cord.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
+#include "client/cpp/security.h"
 #include "google/protobuf/message.h"
 #include "proto/wire/codec.h"
 
@@ -61,9 +62,10 @@ class BorrowingScope {
 class Connection {
  public:
   // It connects when first used, and again after a failure.
-  explicit Connection(std::string address);
+  explicit Connection(std::string address, Credentials credentials = {});
 
   const std::string& address() const { return address_; }
+  const Credentials& credentials() const { return credentials_; }
 
   // `method` is one of the paths in proto/wire/transport.h.
   absl::Status Call(const char* method, const google::protobuf::Message& request,
@@ -73,6 +75,7 @@ class Connection {
   friend class MessageStream;
 
   const std::string address_;
+  const Credentials credentials_;
   const std::shared_ptr<grpc::Channel> channel_;
 };
 

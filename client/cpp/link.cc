@@ -47,7 +47,7 @@ absl::StatusOr<wire::LocalChannel> Greet(const Peer& peer, const std::string& bu
 const std::vector<Connection>& Link::stripes() {
   absl::call_once(striping_, [this] {
     for (int i = 0; fastest_ >= Path::kStriped && i < kStripes; ++i) {
-      stripes_.emplace_back(main_.address());
+      stripes_.emplace_back(main_.address(), main_.credentials());
     }
   });
   return stripes_;

@@ -34,8 +34,8 @@ struct Peer {
 
 class Link {
  public:
-  Link(std::string address, Path fastest, absl::Duration retry)
-      : main_(std::move(address)), fastest_(fastest), retry_(retry) {}
+  Link(std::string address, Credentials credentials, Path fastest, absl::Duration retry)
+      : main_(std::move(address), std::move(credentials)), fastest_(fastest), retry_(retry) {}
 
   // The fastest path that the client may take.
   Path fastest() const { return fastest_; }

@@ -1,9 +1,24 @@
 #include "proto/wire/transport.h"
 
+#include <algorithm>
+
 #include "absl/base/call_once.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "common/file.h"
 #include "grpc/grpc.h"
+#include "kernels/refuse.h"
 
 namespace attnd::wire {
+
+bool IsToken(absl::string_view text) { return std::ranges::all_of(text, absl::ascii_isgraph); }
+
+absl::StatusOr<std::string> ReadPem(const std::string& path) {
+  if (path.empty()) return "";
+  absl::StatusOr<std::string> text = ReadFile(path);
+  if (!text.ok() || absl::StrContains(*text, "-----BEGIN ")) return text;
+  return Refuse(path, " is not a PEM file, which has a line that starts with -----BEGIN.");
+}
 
 std::vector<std::pair<const char*, int>> ChannelSettings() {
   return {

@@ -5,8 +5,12 @@
 
 #include <cstdint>
 #include <limits>
+#include <string>
 #include <utility>
 #include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 
 namespace attnd::wire {
 
@@ -34,6 +38,15 @@ inline constexpr char kGetServerInfo[] = "/attnd.v1.AttentionService/GetServerIn
 
 // The metadata by which a proxy routes a call to the server that holds its sessions and buffers.
 inline constexpr char kReplicaMetadata[] = "attnd-replica";
+
+// The metadata that holds a token, and what comes before the token.
+inline constexpr char kAuthorizationMetadata[] = "authorization";
+inline constexpr char kBearer[] = "Bearer ";
+
+// Whether it can travel so.
+bool IsToken(absl::string_view text);
+// A file of TLS's keys or certificates. Empty for an empty path.
+absl::StatusOr<std::string> ReadPem(const std::string& path);
 
 // Protobuf's own limit.
 inline constexpr int32_t kMaxMessageBytes = std::numeric_limits<int32_t>::max();

@@ -6,10 +6,10 @@
 BUILD_PACKAGES=(
   ca-certificates ccache cmake g++ ninja-build pkg-config python3-venv
   libabsl-dev libcivetweb-dev libcli11-dev libgrpc++-dev libhwy-dev libprotobuf-dev libspdlog-dev
-  libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
+  libssl-dev libxxhash-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
 )
 # shellcheck disable=SC2034
-TEST_PACKAGES=(libgmock-dev libgtest-dev patchelf)
+TEST_PACKAGES=(libgmock-dev libgtest-dev openssl patchelf)
 
 # Installs those of the named packages that are missing.
 apt_install() {

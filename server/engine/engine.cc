@@ -169,8 +169,9 @@ absl::StatusOr<AttentionResult> Engine::Step(const StepRequest& request) {
 }
 
 absl::StatusOr<BufferLease> Engine::CreateBuffer(int64_t size, MemoryKind kind,
-                                                 std::optional<absl::Duration> ttl) {
-  absl::StatusOr<BufferLease> buffer = buffers_.Create(size, kind, ttl);
+                                                 std::optional<absl::Duration> ttl,
+                                                 const std::string& owner) {
+  absl::StatusOr<BufferLease> buffer = buffers_.Create(size, kind, ttl, owner);
   ATTND_RETURN_IF_ERROR(Watch(buffer.status()));
   return buffer;
 }

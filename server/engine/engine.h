@@ -54,7 +54,8 @@ class Engine {
   absl::Status Write(const SessionTensor& tensor, const SessionState& session, TakeBytes take);
 
   absl::StatusOr<BufferLease> CreateBuffer(int64_t size, MemoryKind kind,
-                                           std::optional<absl::Duration> ttl = std::nullopt);
+                                           std::optional<absl::Duration> ttl = std::nullopt,
+                                           const std::string& owner = "");
   // These two don't queue behind the calls that compute.
   absl::Status WriteBuffer(const BufferRange& to, const absl::Cord& bytes);
   absl::StatusOr<absl::Cord> ReadBuffer(const BufferRange& from, int64_t bytes);

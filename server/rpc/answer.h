@@ -16,11 +16,12 @@
 namespace attnd::rpc {
 
 template <typename Request>
-absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host,
+absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host, const Caller& caller,
                                   const IsAbandoned& is_abandoned) {
-  Call call{.host = host, .received = SteadyNow(), .is_abandoned = is_abandoned};
+  Call call{.host = host, .caller = caller, .received = SteadyNow(), .is_abandoned = is_abandoned};
   Request request;
   ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request, &call.request_payloads));
+  ATTND_RETURN_IF_ERROR(CheckOwnership(request, caller, host.replica()));
   ATTND_ASSIGN_OR_RETURN(const auto response, Handle(request, call));
   return wire::Encode(response, &call.reply_payloads);
 }
@@ -35,8 +36,9 @@ inline absl::Cord RefusalOf(const absl::Status& error, const Host& host) {
 
 // A step on a stream, where an error is an answer like any other.
 inline absl::Cord AnswerStreamedStep(const absl::Cord& bytes, const Host& host,
-                                     const IsAbandoned& is_abandoned) {
-  absl::StatusOr<absl::Cord> reply = Answer<v1::StreamStepsRequest>(bytes, host, is_abandoned);
+                                     const Caller& caller, const IsAbandoned& is_abandoned) {
+  absl::StatusOr<absl::Cord> reply =
+      Answer<v1::StreamStepsRequest>(bytes, host, caller, is_abandoned);
   return reply.ok() ? *std::move(reply) : RefusalOf(reply.status(), host);
 }
 

@@ -73,9 +73,10 @@ absl::StatusOr<v1::CreateSessionResponse> Handle(const v1::CreateSessionRequest&
   }
   ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
                          TtlOf(request.has_ttl(), request.ttl()));
-  ATTND_ASSIGN_OR_RETURN(const SessionInfo session,
-                         call.host.engine.sessions().Create(
-                             layers, ttl, call.request_payloads.Of(request.client_state())));
+  ATTND_ASSIGN_OR_RETURN(
+      const SessionInfo session,
+      call.host.engine.sessions().Create(
+          layers, ttl, call.request_payloads.Of(request.client_state()), call.caller.owner));
   v1::CreateSessionResponse response;
   *response.mutable_session() = ToProto(session);
   return response;
@@ -101,7 +102,7 @@ absl::StatusOr<v1::ListSessionsResponse> Handle(const v1::ListSessionsRequest& r
       request.page_size() == 0 ? kLargestPage : std::min(request.page_size(), kLargestPage);
   // One more than a page says whether there is another. Its token is the last id of this one.
   std::vector<SessionInfo> sessions =
-      call.host.engine.sessions().List(request.page_token(), size + 1);
+      call.host.engine.sessions().List(request.page_token(), size + 1, call.caller.owner);
   v1::ListSessionsResponse response;
   if (std::ssize(sessions) > size) {
     sessions.pop_back();
@@ -156,8 +157,9 @@ absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& r
   ATTND_ASSIGN_OR_RETURN(const MemoryKind kind, FromProto(request.location()));
   ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
                          TtlOf(request.has_ttl(), request.ttl()));
-  ATTND_ASSIGN_OR_RETURN(const BufferLease buffer,
-                         call.host.engine.CreateBuffer(request.size(), kind, ttl));
+  ATTND_ASSIGN_OR_RETURN(
+      const BufferLease buffer,
+      call.host.engine.CreateBuffer(request.size(), kind, ttl, call.caller.owner));
   v1::CreateBufferResponse response;
   *response.mutable_buffer() = ToProto(buffer.get());
   return response;
@@ -206,7 +208,10 @@ absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest&
   info.set_device_buffer_bytes(buffers.device_bytes);
   info.set_host_buffer_bytes(buffers.host_bytes);
   info.set_gpu_uuid(engine.device().uuid);
-  if (call.host.local_socket) *info.mutable_local_socket() = *call.host.local_socket;
+  if (call.host.local_socket) {
+    *info.mutable_local_socket() = *call.host.local_socket;
+    info.mutable_local_socket()->set_key(call.caller.local_key);
+  }
 
   v1::Limits& limits = *info.mutable_limits();
   limits.set_max_message_bytes(wire::kMaxMessageBytes);

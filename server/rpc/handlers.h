@@ -13,19 +13,24 @@
 #include "proto/wire/codec.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/keyring.h"
 
 namespace attnd::rpc {
 
 // The parts of a server that answer requests.
 struct Host {
+  const std::string& replica() const { return engine.sessions().options().replica; }
+
   Engine& engine;
   Metrics& metrics;
-  std::optional<v1::LocalSocket> local_socket;
+  Keyring keyring;
+  std::optional<v1::LocalSocket> local_socket;  // Less its key, which is each caller's own.
 };
 
 // What a handler has of a request besides its message.
 struct Call {
   const Host& host;
+  const Caller& caller;
   absl::Time received;  // When its last byte came, by SteadyNow.
   const IsAbandoned& is_abandoned;
   wire::Payloads request_payloads;

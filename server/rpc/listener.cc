@@ -13,6 +13,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/local_listener.h"
@@ -53,6 +54,21 @@ void SetQuota(grpc::ServerBuilder& builder, int max_calls, const MemoryPlan& mem
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMostIdleThreads);
 }
 
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> TcpCredentials(
+    const ServerSecurity& security) {
+  const auto& [token_file, cert, key, client_ca, allow_unauthenticated] = security;
+  if (cert.empty() && key.empty() && client_ca.empty()) return grpc::InsecureServerCredentials();
+  if (cert.empty() || key.empty()) return Refuse("TLS needs both --tls-cert and --tls-key.");
+  grpc::SslServerCredentialsOptions tls(
+      client_ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                        : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  auto& own = tls.pem_key_cert_pairs.emplace_back();
+  ATTND_ASSIGN_OR_RETURN(own.cert_chain, wire::ReadPem(cert));
+  ATTND_ASSIGN_OR_RETURN(own.private_key, wire::ReadPem(key));
+  ATTND_ASSIGN_OR_RETURN(tls.pem_root_certs, wire::ReadPem(client_ca));
+  return grpc::SslServerCredentials(tls);
+}
+
 }  // namespace
 
 Listener::Listener() = default;
@@ -60,12 +76,15 @@ Listener::~Listener() = default;
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> addresses,
                                                           int max_calls, int max_local,
+                                                          const ServerSecurity& security,
                                                           Engine& engine, Metrics& metrics) {
   wire::KeepGrpcRunning();
   EnableHealthAndReflection();
   auto listener = absl::WrapUnique(new Listener());
   listener->addresses_ = std::move(addresses);
-  listener->host_ = std::make_unique<Host>(Host{engine, metrics});
+  ATTND_ASSIGN_OR_RETURN(const auto tcp_credentials, TcpCredentials(security));
+  ATTND_ASSIGN_OR_RETURN(Keyring keyring, Keyring::Load(security.token_file));
+  listener->host_ = std::make_unique<Host>(Host{engine, metrics, std::move(keyring)});
   if (max_local > 0) {
     ATTND_ASSIGN_OR_RETURN(listener->local_,
                            LocalListener::Start(listener->addresses_, max_local, *listener->host_));
@@ -77,7 +96,9 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> a
   SetQuota(builder, max_calls, engine.memory());
   builder.RegisterService(listener->service_.get());
   for (Address& address : listener->addresses_) {
-    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &address.port);
+    builder.AddListeningPort(
+        address.ToString(), address.is_unix() ? grpc::InsecureServerCredentials() : tcp_credentials,
+        &address.port);
   }
   listener->server_ = builder.BuildAndStart();
   if (listener->server_ == nullptr) {

@@ -14,6 +14,7 @@
 #include "server/address.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
+#include "server/security.h"
 
 namespace grpc {
 class Server;
@@ -32,6 +33,7 @@ class Listener {
   // engine and the metrics must outlive the listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(std::vector<Address> addresses,
                                                          int max_calls, int max_local,
+                                                         const ServerSecurity& security,
                                                          Engine& engine, Metrics& metrics);
   ~Listener();
 

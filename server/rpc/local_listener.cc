@@ -26,21 +26,12 @@ constexpr int64_t kLocalMessageBytes = 8 * kMiB;
 constexpr int64_t kGreetingBytes = kKiB;
 constexpr absl::Duration kGreetingTime = absl::Seconds(5);
 
-// In a time that doesn't tell how much of a guess was right.
-bool IsKey(const std::string& guess, const std::string& key) {
-  if (guess.size() != key.size()) return false;
-  int differences = 0;
-  for (size_t i = 0; i < key.size(); ++i) differences |= guess[i] ^ key[i];
-  return differences == 0;
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LocalListener>> LocalListener::Start(
     const std::vector<Address>& grpc_addresses, int max_connections, Host& host) {
   v1::LocalSocket& described = host.local_socket.emplace();
   ATTND_ASSIGN_OR_RETURN(const std::string name, RandomToken());
-  ATTND_ASSIGN_OR_RETURN(*described.mutable_key(), RandomToken());
   described.set_name(wire::kLocalNamePrefix + name);
   described.set_max_message_bytes(kLocalMessageBytes);
 
@@ -142,10 +133,12 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
   if (!greeting.ok()) return unless_gone(greeting.status());
   v1::LocalRequest request;
   ATTND_RETURN_IF_ERROR(wire::Decode(*greeting, request));
-  if (!IsKey(request.key(), host_.local_socket->key())) {
+  const std::optional<Caller> caller = host_.keyring.ByLocalKey(request.key());
+  if (!caller) {
     return absl::UnavailableError("That is not this socket's key. Ask GetServerInfo for it again.");
   }
   ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
+  ATTND_RETURN_IF_ERROR(CheckOwnership(request, *caller, host_.replica()));
 
   if (!request.buffer_id().empty()) {
     count_mapping_();
@@ -160,7 +153,7 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
     const absl::StatusOr<absl::Cord> step = channel.Receive(kLocalMessageBytes);
     if (!step.ok()) return unless_gone(step.status());
     count_step_();
-    reply = AnswerStreamedStep(*step, host_, [&channel] { return channel.HasHungUp(); });
+    reply = AnswerStreamedStep(*step, host_, *caller, [&channel] { return channel.HasHungUp(); });
   }
   return absl::OkStatus();
 }

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "grpcpp/server_context.h"
@@ -30,6 +31,12 @@ IsAbandoned AbandonmentOf(const ServerContext& context) {
   return [&context] { return context.IsCancelled(); };
 }
 
+std::optional<absl::string_view> MetadataOf(const ServerContext& context, const char* key) {
+  const auto found = context.client_metadata().find(key);
+  if (found == context.client_metadata().end()) return std::nullopt;
+  return absl::string_view(found->second.data(), found->second.size());
+}
+
 struct Stream {
   absl::Status Send(const google::protobuf::Message& message,
                     const wire::Payloads& payloads) const {
@@ -39,6 +46,7 @@ struct Stream {
   }
 
   const ServerContext& context;
+  const Caller& caller;
   ByteStream& bytes;
   const std::function<void()>& count;  // Counts a request.
 };
@@ -88,8 +96,9 @@ class Service : public grpc::Service {
   void AddStream(const char* path, absl::Status (Service::*method)(const Stream&) const) {
     auto serve = [count = CounterFor(path), method](Service* self, ServerContext* context,
                                                     ByteStream* bytes) {
-      absl::Status status = self->CheckReplica(*context);
-      if (status.ok()) status = (self->*method)({*context, *bytes, count});
+      const absl::StatusOr<Caller> caller = self->Admit(*context);
+      const absl::Status status =
+          caller.ok() ? (self->*method)({*context, *caller, *bytes, count}) : caller.status();
       self->host_.metrics.CountError(status.code());
       return wire::ToGrpc(status);
     };
@@ -102,8 +111,8 @@ class Service : public grpc::Service {
     const IsAbandoned is_abandoned = AbandonmentOf(stream.context);
     for (ByteBuffer request; stream.bytes.Read(&request);) {
       stream.count();
-      const ByteBuffer reply =
-          wire::ToSlices(AnswerStreamedStep(wire::TakeSlices(request), host_, is_abandoned));
+      const ByteBuffer reply = wire::ToSlices(
+          AnswerStreamedStep(wire::TakeSlices(request), host_, stream.caller, is_abandoned));
       if (!stream.bytes.Write(reply)) break;
     }
     return absl::OkStatus();
@@ -115,6 +124,7 @@ class Service : public grpc::Service {
     stream.bytes.Read(&bytes);
     v1::ExportSessionRequest request;
     ATTND_RETURN_IF_ERROR(wire::Decode(wire::TakeSlices(bytes), request));
+    ATTND_RETURN_IF_ERROR(CheckOwnership(request, stream.caller, host_.replica()));
     return WriteSnapshot(host_.engine, request.session_id(), [&stream](const absl::Cord& some) {
       for (size_t sent = 0; sent < some.size(); sent += wire::kSnapshotChunkBytes) {
         wire::Payloads payloads;
@@ -137,7 +147,8 @@ class Service : public grpc::Service {
       }
       return absl::Cord();
     };
-    ATTND_ASSIGN_OR_RETURN(const SessionInfo session, ReadSnapshot(host_.engine, next));
+    ATTND_ASSIGN_OR_RETURN(const std::string id, NewId(host_.replica(), stream.caller.owner));
+    ATTND_ASSIGN_OR_RETURN(const SessionInfo session, ReadSnapshot(host_.engine, next, id));
     v1::ImportSessionResponse response;
     *response.mutable_session() = ToProto(session);
     absl::Status sent = stream.Send(response, {});
@@ -148,18 +159,22 @@ class Service : public grpc::Service {
 
   template <typename Request>
   absl::Status Serve(const ServerContext& context, ByteBuffer& request, ByteBuffer& reply) {
-    ATTND_RETURN_IF_ERROR(CheckReplica(context));
+    ATTND_ASSIGN_OR_RETURN(const Caller caller, Admit(context));
     ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes, Answer<Request>(wire::TakeSlices(request), host_,
-                                                                   AbandonmentOf(context)));
+                                                                   caller, AbandonmentOf(context)));
     reply = wire::ToSlices(bytes);
     return absl::OkStatus();
   }
 
-  absl::Status CheckReplica(const ServerContext& context) const {
-    const auto wanted = context.client_metadata().find(wire::kReplicaMetadata);
-    if (wanted == context.client_metadata().end()) return absl::OkStatus();
-    return CheckRightReplica({wanted->second.data(), wanted->second.size()},
-                             host_.engine.sessions().options().replica);
+  // Lets a call in, if it has a token where one is needed, and is for this replica.
+  absl::StatusOr<Caller> Admit(const ServerContext& context) const {
+    ATTND_ASSIGN_OR_RETURN(Caller caller, host_.keyring.Authenticate(
+                                              MetadataOf(context, wire::kAuthorizationMetadata)));
+    if (const std::optional<absl::string_view> wanted =
+            MetadataOf(context, wire::kReplicaMetadata)) {
+      ATTND_RETURN_IF_ERROR(CheckRightReplica(*wanted, host_.replica()));
+    }
+    return caller;
   }
 
   std::function<void()> CounterFor(const char* path) const {

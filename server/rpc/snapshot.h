@@ -18,10 +18,9 @@ namespace attnd::rpc {
 // The session as it is now. It can be stepped, or deleted, meanwhile.
 absl::Status WriteSnapshot(Engine& engine, const std::string& session_id, ByteSink sink);
 
-// Makes a session, or else nothing. It has this `id`, or a new one if that is empty. Bytes that are
+// Makes a session with this id, or else nothing. Bytes that are
 // not a whole snapshot are InvalidArgument.
-absl::StatusOr<SessionInfo> ReadSnapshot(Engine& engine, ByteSource source,
-                                         const std::string& id = "");
+absl::StatusOr<SessionInfo> ReadSnapshot(Engine& engine, ByteSource source, const std::string& id);
 
 }  // namespace attnd::rpc
 

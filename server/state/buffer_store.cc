@@ -38,7 +38,8 @@ BufferStore::BufferStore(Backend& backend, BufferLimits options, Clock clock)
       table_(kBufferIds, options_.replica) {}
 
 absl::StatusOr<BufferLease> BufferStore::Create(int64_t size, MemoryKind kind,
-                                                std::optional<absl::Duration> ttl) {
+                                                std::optional<absl::Duration> ttl,
+                                                const std::string& owner) {
   if (size < 1 || size > kLargestBuffer) {
     return Refuse("size is ", size, ", but must be from 1 to ", kLargestBuffer, " bytes.");
   }
@@ -46,7 +47,8 @@ absl::StatusOr<BufferLease> BufferStore::Create(int64_t size, MemoryKind kind,
   const int64_t bytes =
       RoundUp(size, kind == MemoryKind::kDevice ? backend_.info().page_bytes : kHostPageBytes);
   auto uncharged = std::make_unique<BufferState>();
-  ATTND_RETURN_IF_ERROR(uncharged->Name(options_.replica, ttl.value_or(options_.default_ttl)));
+  ATTND_RETURN_IF_ERROR(
+      uncharged->Name(options_.replica, owner, ttl.value_or(options_.default_ttl)));
   Expire();
   ATTND_RETURN_IF_ERROR(Charge(kind, bytes));
 

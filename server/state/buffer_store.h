@@ -62,7 +62,8 @@ class BufferStore {
   const BufferLimits& options() const { return options_; }
 
   absl::StatusOr<BufferLease> Create(int64_t size, MemoryKind kind,
-                                     std::optional<absl::Duration> ttl = std::nullopt);
+                                     std::optional<absl::Duration> ttl = std::nullopt,
+                                     const std::string& owner = "");
   absl::StatusOr<BufferLease> Lease(const std::string& id);
   // All or none.
   absl::Status Delete(absl::Span<const std::string> ids);

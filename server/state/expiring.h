@@ -38,13 +38,13 @@ struct Expiring {
   void set_last_used(absl::Time time) { last_used_nanos = absl::ToUnixNanos(time); }
 
   // Takes a new id, and the ttl that a client asked for.
-  absl::Status Name(const std::string& replica, absl::Duration wanted_ttl) {
+  absl::Status Name(absl::string_view replica, absl::string_view owner, absl::Duration wanted_ttl) {
     if (wanted_ttl <= absl::ZeroDuration()) {
       return Refuse("ttl is ", absl::FormatDuration(wanted_ttl),
                     ", and must be positive. Leave it out for the server's default.");
     }
     ttl = wanted_ttl;
-    ATTND_ASSIGN_OR_RETURN(id, NewId(replica));
+    ATTND_ASSIGN_OR_RETURN(id, NewId(replica, owner));
     return absl::OkStatus();
   }
 };

@@ -11,6 +11,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "common/error_info.h"
 #include "common/text.h"
 #include "kernels/status_macros.h"
@@ -20,7 +21,7 @@ namespace {
 
 constexpr size_t kLongestReplica = 63;
 constexpr size_t kTokenDigits = 32;
-constexpr size_t kLongestId = kLongestReplica + 1 + kTokenDigits;
+constexpr size_t kLongestId = kLongestReplica + 1 + kOwnerDigits + 1 + kTokenDigits;
 
 }  // namespace
 
@@ -42,16 +43,25 @@ absl::StatusOr<std::string> RandomToken() {
   return absl::BytesToHexString({random.data(), random.size()});
 }
 
-absl::StatusOr<std::string> NewId(absl::string_view replica) {
+absl::StatusOr<std::string> NewId(absl::string_view replica, absl::string_view owner) {
   ATTND_ASSIGN_OR_RETURN(const std::string token, RandomToken());
-  return absl::StrCat(replica, ".", token);
+  return IdPrefix(replica, owner) + token;
+}
+
+std::string IdPrefix(absl::string_view replica, absl::string_view owner) {
+  return absl::StrCat(replica, ".", owner, owner.empty() ? "" : "-");
+}
+
+absl::string_view OwnerOf(absl::string_view id) {
+  id.remove_prefix(id.find('.') + 1);
+  return id.size() > kOwnerDigits && id[kOwnerDigits] == '-' ? id.substr(0, kOwnerDigits) : "";
 }
 
 bool IsId(absl::string_view text) {
-  const size_t dot = text.find('.');
-  return dot != absl::string_view::npos && CheckReplicaName(text.substr(0, dot)).ok() &&
-         text.size() - dot - 1 == kTokenDigits &&
-         std::ranges::all_of(text.substr(dot + 1), absl::ascii_isxdigit);
+  const absl::string_view replica = text.substr(0, text.find('.'));
+  return CheckReplicaName(replica).ok() &&
+         absl::ConsumePrefix(&text, IdPrefix(replica, OwnerOf(text))) &&
+         text.size() == kTokenDigits && std::ranges::all_of(text, absl::ascii_isxdigit);
 }
 
 absl::Status CheckRightReplica(absl::string_view wanted, absl::string_view replica) {

@@ -1,9 +1,10 @@
 // The ids of sessions and buffers: the name of the replica that holds them, a dot, and 128 random
-// bits.
+// bits. On a server with tokens, the owner and a dash come before those bits.
 
 #ifndef ATTND_SERVER_STATE_IDS_H_
 #define ATTND_SERVER_STATE_IDS_H_
 
+#include <cstddef>
 #include <string>
 
 #include "absl/status/status.h"
@@ -11,6 +12,8 @@
 #include "absl/strings/string_view.h"
 
 namespace attnd {
+
+inline constexpr size_t kOwnerDigits = 16;
 
 // What errors say of one kind of id.
 struct IdKind {
@@ -27,7 +30,11 @@ absl::Status CheckReplicaName(absl::string_view replica);
 
 // 128 unguessable bits, in hex.
 absl::StatusOr<std::string> RandomToken();
-absl::StatusOr<std::string> NewId(absl::string_view replica);
+absl::StatusOr<std::string> NewId(absl::string_view replica, absl::string_view owner);
+// What all of this owner's ids begin with.
+std::string IdPrefix(absl::string_view replica, absl::string_view owner);
+// Empty if it has none.
+absl::string_view OwnerOf(absl::string_view id);
 
 bool IsId(absl::string_view text);
 

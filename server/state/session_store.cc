@@ -74,10 +74,11 @@ SessionStore::SessionStore(int64_t pool_bytes, SessionOptions options, Clock clo
 
 absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> layers,
                                                  std::optional<absl::Duration> ttl,
-                                                 const absl::Cord& client_state) {
+                                                 const absl::Cord& client_state,
+                                                 const std::string& owner) {
   ATTND_RETURN_IF_ERROR(CheckLayers(layers));
   const auto session = std::make_shared<SessionState>();
-  ATTND_RETURN_IF_ERROR(session->Name(options_.replica, ttl.value_or(options_.default_ttl)));
+  ATTND_RETURN_IF_ERROR(session->Name(options_.replica, owner, ttl.value_or(options_.default_ttl)));
   session->layers = std::vector<Layer>(layers.begin(), layers.end());
   ATTND_ASSIGN_OR_RETURN(session->client_state, OwnClientState(client_state));
 
@@ -97,12 +98,16 @@ absl::StatusOr<SessionInfo> SessionStore::Get(const std::string& id) {
   return info;
 }
 
-std::vector<SessionInfo> SessionStore::List(const std::string& after, int64_t limit) {
+std::vector<SessionInfo> SessionStore::List(const std::string& after, int64_t limit,
+                                            const std::string& owner) {
+  const std::string prefix = IdPrefix(options_.replica, owner);
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   std::vector<SessionInfo> page;
-  for (auto next = sessions_.by_id().upper_bound(after);
-       next != sessions_.by_id().end() && std::ssize(page) < limit; ++next) {
+  for (auto next = sessions_.by_id().upper_bound(std::max(after, prefix));
+       next != sessions_.by_id().end() && next->first.starts_with(prefix) &&
+       std::ssize(page) < limit;
+       ++next) {
     page.push_back(Summarize(*next->second, now));
   }
   return page;
@@ -149,7 +154,7 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::Fork(absl::Span<const std
   for (const std::string& id : ids) {
     ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Find(id));
     const auto fork = std::make_shared<SessionState>();
-    ATTND_RETURN_IF_ERROR(fork->Name(options_.replica, ttl.value_or(original->ttl)));
+    ATTND_RETURN_IF_ERROR(fork->Name(options_.replica, OwnerOf(id), ttl.value_or(original->ttl)));
     pairs.emplace_back(original, fork);
   }
   ATTND_RETURN_IF_ERROR(CheckRoomFor(std::ssize(ids)));
@@ -222,8 +227,8 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(const SessionInfo& like) {
 
 absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const std::string& id) {
   const auto session = std::make_shared<SessionState>();
-  ATTND_RETURN_IF_ERROR(session->Name(options_.replica, detached.ttl));
-  if (!id.empty()) session->id = id;
+  session->id = id;
+  session->ttl = detached.ttl;
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));

@@ -65,10 +65,12 @@ class SessionStore {
 
   absl::StatusOr<SessionInfo> Create(absl::Span<const LayerSpec> layers,
                                      std::optional<absl::Duration> ttl = std::nullopt,
-                                     const absl::Cord& client_state = {});
+                                     const absl::Cord& client_state = {},
+                                     const std::string& owner = "");
   absl::StatusOr<SessionInfo> Get(const std::string& id);
-  // The first `limit` sessions whose ids come after `after`.
-  std::vector<SessionInfo> List(const std::string& after, int64_t limit);
+  // The first `limit` sessions whose ids come after `after`: this owner's, or else all.
+  std::vector<SessionInfo> List(const std::string& after, int64_t limit,
+                                const std::string& owner = "");
   // All or none. Their pages are free at once, and their waiting steps will be NotFound.
   absl::Status Delete(absl::Span<const std::string> ids);
   StoreUsage Usage();
@@ -84,8 +86,8 @@ class SessionStore {
   // A session of these checked layers, whose pages hold anything, and may still be in use by such
   // launches.
   absl::StatusOr<DetachedSession> Reserve(const SessionInfo& like);
-  // Moves a detached session's layers into a new session with this id, or a new one if it is empty.
-  absl::StatusOr<SessionInfo> Adopt(SessionState& detached, const std::string& id = "");
+  // Moves a detached session's layers into a new session with this id.
+  absl::StatusOr<SessionInfo> Adopt(SessionState& detached, const std::string& id);
 
   // Finds one layer of each of these sessions, of which there must be at least one.
   absl::StatusOr<LeasedLayers> Lease(absl::Span<const std::string> ids, int32_t layer);
