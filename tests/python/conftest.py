@@ -3,6 +3,10 @@ import os
 # Tests and the server take turns, so neither's idle threads should spin on the other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.pop("ATTND_PATH", None)
+os.environ.pop("ATTND_TOKEN", None)
+os.environ.pop("ATTND_TLS_CA", None)
+os.environ.pop("ATTND_TLS_CERT", None)
+os.environ.pop("ATTND_TLS_KEY", None)
 
 import pytest
 import torch

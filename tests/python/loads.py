@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import attnd
-from attnd import _channel
+from attnd import _channel, _dialer
 from attnd.v1 import attention_service_pb2 as pb
 from oracle import qkv
 
@@ -83,6 +83,6 @@ def mapped(client, x):
 
 def delete_behind_its_back(client, ids):
     request = pb.DeleteBufferRequest(buffer_ids=ids).SerializeToString()
-    channel = _channel.Channel(client.address)
+    channel = _channel.Channel(_dialer.Dialer(client.address))
     channel.call("DeleteBuffer", request, "")
     channel.close()

@@ -22,6 +22,8 @@ class Relay(grpc.GenericRpcHandler):
         self.address = ""
         self.calls = []
         self.requests = []  # The method, bytes and connection of each unary call.
+        self.lose = []  # The next reply of each of these methods is lost.
+        self.loss = grpc.StatusCode.UNAVAILABLE
 
     def service(self, details):
         method = details.method.rpartition("/")[2]
@@ -33,6 +35,9 @@ class Relay(grpc.GenericRpcHandler):
         def forward(request, context):
             self.requests.append((method, request, context.peer()))
             reply = self.channel.unary_unary(details.method)(request)
+            if method in self.lose:
+                self.lose.remove(method)
+                context.abort(self.loss, "The relay lost the reply.")
             if method != "GetServerInfo":
                 return reply
             info = pb.GetServerInfoResponse.FromString(reply)

@@ -22,22 +22,29 @@ def has_gpu():
 
 
 @contextlib.contextmanager
-def serve(*flags, device="cpu", pool="256MiB", listen="127.0.0.1:0", binary=BIN / "attnd"):
+def serve(*flags, **options):
     """Yields the server's address, and checks that it then exits cleanly."""
+    with launch(*flags, **options) as (process, address):
+        yield address
+    assert process.returncode == 0
+
+
+@contextlib.contextmanager
+def launch(*flags, device="cpu", pool="256MiB", listen="127.0.0.1:0", binary=BIN / "attnd"):
+    """Yields the server's process and address, and then sends it SIGTERM if it still runs."""
     if not binary.exists():
         raise StartError(f"There is no {binary}. Run scripts/test, or set ATTND_BIN.")
     command = [binary, "--listen", listen, "--metrics", "off", "--device", device]
     command += ["--pool-bytes", pool, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield _await_address(process)
+            yield process, _await_address(process)
         finally:
             process.terminate()
             try:
                 process.wait(timeout=60)
             finally:
                 process.kill()
-    assert process.returncode == 0
 
 
 def _await_address(process):

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 import attnd
-from attnd._channel import is_local
+from attnd._dialer import is_local
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import attention_service_pb2_grpc as stubs
 from oracle import check, qkv
@@ -68,7 +68,7 @@ def test_a_closed_client_says_so(address):
 
 def test_a_server_that_has_gone():
     with serve() as address:
-        client = attnd.connect(address)
+        client = attnd.connect(address, retry=0)
         session = client.create_session([LAYER])
         session.step(0, *qkv(1))
     with client, pytest.raises(attnd.UnavailableError), session:

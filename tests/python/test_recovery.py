@@ -110,7 +110,7 @@ def test_a_client_goes_on_after_a_restart(tmp_path, path, listen, first):
             assert_same(got, before[name])
 
 
-def test_a_local_socket_that_closes_in_a_step_is_unavailable(client):
+def test_a_local_socket_that_closes_in_a_step_is_unavailable(address):
     receive = _link.BlockingLink.receive
 
     async def closing(link, sock, most):
@@ -119,7 +119,7 @@ def test_a_local_socket_that_closes_in_a_step_is_unavailable(client):
             pass
         return b""
 
-    with client.create_session([LAYER]) as session:
+    with attnd.connect(address, retry=0) as client, client.create_session([LAYER]) as session:
         with (
             mock.patch.object(_link.BlockingLink, "receive", closing),
             pytest.raises(attnd.UnavailableError, match="before it answered"),

@@ -17,6 +17,7 @@ from attnd.errors import (
     InvalidArgumentError,
     NotFoundError,
     ResourceExhaustedError,
+    UnauthenticatedError,
     UnavailableError,
 )
 from attnd.info import LayerInfo, Limits, ServerInfo, SessionInfo
@@ -70,6 +71,7 @@ __all__ = [
     "SessionInfo",
     "SlidingTile",
     "StageTimes",
+    "UnauthenticatedError",
     "UnavailableError",
     "VideoSparse",
     "aio",

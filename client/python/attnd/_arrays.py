@@ -143,6 +143,14 @@ def address_of(x: AnyArray) -> int:
     return x.data_ptr() if plain else 0
 
 
+def may_overlap(x: object, y: object) -> bool:
+    """Whether both are arrays, and some byte lies between the first and last of each."""
+    if not (is_array(x) and is_array(y) and x.nbytes and y.nbytes):
+        return False
+    (x_start, x_end), (y_start, y_end) = _bounds(x), _bounds(y)
+    return x_start < y_end and y_start < x_end
+
+
 def is_plain(x: AnyArray) -> bool:
     """Whether its bytes lie in host memory just as they would on the wire."""
     return (isinstance(x, np.ndarray) or x.is_cpu) and address_of(x) != 0
@@ -236,6 +244,16 @@ def gpu_in(kind: Kind) -> int:
 def streams(arrays: Iterable[object]) -> list[torch.cuda.Stream]:
     """This thread's current stream on each CUDA device that holds one of these."""
     return [sys.modules["torch"].cuda.current_stream(i) for i in set(map(gpu_of, arrays)) if i >= 0]
+
+
+def _bounds(x: AnyArray) -> tuple[int, int]:
+    if isinstance(x, np.ndarray):
+        first, strides = x.ctypes.data, list(x.strides)
+    else:
+        first, strides = x.data_ptr(), [stride * x.itemsize for stride in x.stride()]
+    spans = [(size - 1) * stride for size, stride in zip(x.shape, strides, strict=True)]
+    below, above = sum(min(0, span) for span in spans), sum(max(0, span) for span in spans)
+    return first + below, first + above + x.itemsize
 
 
 def _little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from attnd import _router, _work, operators
 from attnd._channel import replica_of
 from attnd._transport import Call, Transport, encode_ttl
+from attnd.errors import AttndError, NotFoundError
 from attnd.info import ServerInfo, SessionInfo
 from attnd.inputs import BackwardInputs, Inputs, Into, Tensor, check_names
 from attnd.layer import Layer
@@ -18,6 +20,8 @@ from attnd.result import Gradients, Result
 from attnd.times import StageTimes
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
 
 
 async def forward(
@@ -80,9 +84,13 @@ def make_times(answer: _router.Answer, started: float) -> StageTimes:
     return StageTimes.from_proto(answer.times, time.perf_counter() - started)
 
 
-def create_session(layers: Iterable[Layer], ttl: float | None) -> Call[session_pb2.Session]:
+def create_session(
+    layers: Iterable[Layer], ttl: float | None, client_state: Bytes
+) -> Call[session_pb2.Session]:
     specs = [layer.to_proto() for layer in layers]
-    request = pb.CreateSessionRequest(layers=specs, ttl=encode_ttl(ttl))
+    request = pb.CreateSessionRequest(
+        layers=specs, ttl=encode_ttl(ttl), client_state=_state(client_state)
+    )
     return Call("CreateSession", request, pb.CreateSessionResponse, lambda r: r.session)
 
 
@@ -93,11 +101,21 @@ def get_session(session_id: str) -> Call[session_pb2.Session]:
     )
 
 
-def delete_session(session_id: str) -> Call[None]:
-    request = pb.DeleteSessionRequest(session_ids=[session_id])
+def update_session(session_id: str, client_state: Bytes) -> Call[None]:
+    request = pb.UpdateSessionRequest(session_id=session_id, client_state=_state(client_state))
     return Call(
-        "DeleteSession", request, pb.DeleteSessionResponse, lambda _: None, replica_of(session_id)
+        "UpdateSession", request, pb.UpdateSessionResponse, lambda _: None, replica_of(session_id)
     )
+
+
+async def delete_session(
+    transport: Transport, session_id: str, cause: BaseException | None = None
+) -> None:
+    request, replica = pb.DeleteSessionRequest(session_ids=[session_id]), replica_of(session_id)
+    call = Call("DeleteSession", request, pb.DeleteSessionResponse, lambda _: None, replica)
+    # Don't hide a first failure behind its consequence, or delay it. The session will expire.
+    with contextlib.suppress(NotFoundError if cause is None else AttndError):
+        await transport.call(call, retry=cause is None)
 
 
 async def list_sessions(transport: Transport) -> list[SessionInfo]:
@@ -118,6 +136,12 @@ async def list_sessions(transport: Transport) -> list[SessionInfo]:
 def server_info(timeout: float | None) -> Call[ServerInfo]:
     request, response = pb.GetServerInfoRequest(), pb.GetServerInfoResponse
     return Call("GetServerInfo", request, response, ServerInfo.from_proto, timeout=timeout)
+
+
+def _state(data: Bytes) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"client_state is a {type(data).__name__}, but must be bytes.")
+    return bytes(data)
 
 
 async def _compute(

@@ -1,47 +1,19 @@
-"""One gRPC connection to a server: its options, its blocking calls and its streams of steps."""
+"""One gRPC connection to a server: its blocking calls and its streams of steps."""
 
 from __future__ import annotations
 
-import ipaddress
 import queue
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
 
 from attnd import errors
+from attnd._dialer import Dialer
 
 SERVICE = "/attnd.v1.AttentionService/"
 MAX_MESSAGE_BYTES = 2**31 - 1
-
-_OPTIONS = {
-    "grpc.max_send_message_length": -1,
-    "grpc.max_receive_message_length": -1,
-    # Pings keep an idle stream open behind a proxy. The server allows them at this rate.
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.keepalive_timeout_ms": 20_000,
-    "grpc.keepalive_permit_without_calls": 1,
-    "grpc.http2.max_pings_without_data": 0,
-    # gRPC's own retries would hold on to each request.
-    "grpc.enable_retries": 0,
-    # Each channel gets its own connection, so one's large tensors don't hold up another's.
-    "grpc.use_local_subchannel_pool": 1,
-}
-
-
-def is_local(address: str) -> bool:
-    if address.startswith(("unix:", "unix-abstract:")):
-        return True
-    host = address.rpartition("/")[2].rpartition(":")[0].strip("[]")
-    try:
-        ip = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return ip.is_loopback or ip.is_unspecified
-
-
-def options(address: str) -> list[tuple[str, int]]:
-    return [*_OPTIONS.items(), ("grpc.enable_http_proxy", int(not is_local(address)))]
 
 
 def replica_of(id_: str) -> str:
@@ -49,15 +21,11 @@ def replica_of(id_: str) -> str:
     return id_.rpartition(".")[0]
 
 
-def metadata(replica: str) -> tuple[tuple[str, str], ...]:
-    return (("attnd-replica", replica),) if replica else ()
-
-
 class Channel:
     """Thread-safe. It connects on first use, and raises gRPC's failures as AttndErrors."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer, self.address = dialer, dialer.address
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._closed = False
@@ -67,13 +35,30 @@ class Channel:
     ) -> bytes:
         rpc: Any = self._open().unary_unary(SERVICE + method)
         try:
-            reply: bytes = rpc(request, timeout=timeout, metadata=metadata(replica))
+            reply: bytes = rpc(request, timeout=timeout, metadata=self._dialer.metadata(replica))
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.address) from None
+        return reply
+
+    def download(self, method: str, request: bytes, replica: str) -> Iterator[bytes]:
+        """The replies of a call that streams them. To abandon it, close the channel."""
+        rpc: Any = self._open().unary_stream(SERVICE + method)
+        try:
+            yield from rpc(request, metadata=self._dialer.metadata(replica))
+        except grpc.RpcError as failure:
+            raise errors.from_rpc(failure, self.address) from None
+
+    def upload(self, method: str, requests: Iterator[bytes], replica: str) -> bytes:
+        """A thread of gRPC's takes each request once the one before has been sent."""
+        rpc: Any = self._open().stream_unary(SERVICE + method)
+        try:
+            reply: bytes = rpc(requests, metadata=self._dialer.metadata(replica))
         except grpc.RpcError as failure:
             raise errors.from_rpc(failure, self.address) from None
         return reply
 
     def stream(self, replica: str) -> Stream:
-        return Stream(self._open(), self.address, replica)
+        return Stream(self._open(), self._dialer, replica)
 
     def close(self) -> None:
         with self._lock:
@@ -86,18 +71,18 @@ class Channel:
             if self._closed:
                 raise errors.closed(self.address)
             if self._channel is None:
-                self._channel = grpc.insecure_channel(self.address, options(self.address))
+                self._channel = self._dialer.channel()
             return self._channel
 
 
 class Stream:
     """One StreamSteps call, for one thread at a time."""
 
-    def __init__(self, channel: grpc.Channel, address: str, replica: str) -> None:
-        self._address = address
+    def __init__(self, channel: grpc.Channel, dialer: Dialer, replica: str) -> None:
+        self._address = dialer.address
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         rpc: Any = channel.stream_stream(SERVICE + "StreamSteps")
-        self._call = rpc(iter(self._requests.get, None), metadata=metadata(replica))
+        self._call = rpc(iter(self._requests.get, None), metadata=dialer.metadata(replica))
 
     def exchange(self, request: bytes) -> bytes:
         self._requests.put(request)

@@ -17,6 +17,7 @@ from collections.abc import Callable
 
 from attnd import errors
 from attnd._channel import Channel, replica_of
+from attnd._dialer import Dialer
 from attnd.v1 import attention_service_pb2 as pb
 
 _CALL_SECONDS = 5.0
@@ -29,14 +30,14 @@ _running: set[Keeper] = set()
 class Keeper:
     """Thread-safe. `drop` and `stop` are safe in a finalizer too."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, dialer: Dialer) -> None:
         self.chore: Callable[[], None] = lambda: None
         """Is called every few seconds."""
         self._orders: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="attnd-keeper", daemon=True)
         self._starting = threading.Lock()
         # These are the thread's alone.
-        self._channel = Channel(address)
+        self._channel = Channel(dialer)
         self._renewals: dict[str, tuple[float, float]] = {}  # The next one's time, and the period.
 
     def keep(self, buffer_id: str, ttl: float = math.inf) -> None:

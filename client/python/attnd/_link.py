@@ -21,6 +21,7 @@ import grpc
 
 from attnd import _channel, errors
 from attnd._channel import Channel, Stream
+from attnd._dialer import Dialer
 
 if TYPE_CHECKING:
     import torch
@@ -73,6 +74,9 @@ class Link(ABC):
     async def drain(self, streams: Sequence[torch.cuda.Stream]) -> None: ...
 
     @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
     async def close(self) -> None: ...
 
 
@@ -81,8 +85,8 @@ class BlockingLink(Link):
 
     streams_steps = True
 
-    def __init__(self, address: str) -> None:
-        self._channel = Channel(address)
+    def __init__(self, dialer: Dialer) -> None:
+        self._channel = Channel(dialer)
         self._lock = threading.Lock()
         self._idle_streams: dict[str, list[Stream]] = defaultdict(list)
         self._closed = False
@@ -133,6 +137,9 @@ class BlockingLink(Link):
         for stream in streams:
             stream.synchronize()
 
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
     async def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -157,8 +164,8 @@ class AsyncLink(Link):
 
     streams_steps = False
 
-    def __init__(self, address: str) -> None:
-        self._address = address
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer, self._address = dialer, dialer.address
         self._channel: grpc.aio.Channel | None = None
         self._closed = False
 
@@ -168,11 +175,11 @@ class AsyncLink(Link):
         if self._closed:
             raise errors.closed(self._address)
         if self._channel is None:
-            options = _channel.options(self._address)
-            self._channel = grpc.aio.insecure_channel(self._address, options)
+            self._channel = self._dialer.async_channel()
         rpc: Any = self._channel.unary_unary(_channel.SERVICE + method)
         try:
-            reply: bytes = await rpc(request, timeout=timeout, metadata=_channel.metadata(replica))
+            metadata = self._dialer.metadata(replica)
+            reply: bytes = await rpc(request, timeout=timeout, metadata=metadata)
         except grpc.RpcError as failure:
             raise errors.from_rpc(failure, self._address) from None
         return reply
@@ -201,6 +208,9 @@ class AsyncLink(Link):
         for stream in streams:
             if not stream.query():
                 await self.block(stream.synchronize)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
     async def close(self) -> None:
         self._closed = True

@@ -45,7 +45,9 @@ class Answer(NamedTuple):
 
 
 async def compute(transport: Transport, work: Work) -> Answer:
-    return await transport.with_peer(work.replica, _compute, work)
+    return await transport.with_peer(
+        work.replica, _compute, work, repeatable=lambda: work.repeatable
+    )
 
 
 async def _compute(transport: Transport, peer: Peer, work: Work) -> Answer:
@@ -55,6 +57,9 @@ async def _compute(transport: Transport, peer: Peer, work: Work) -> Answer:
         attempt = _Attempt(transport, peer, work)
         try:
             return await attempt.run()
+        except errors.UnavailableError:
+            work.repeatable = not attempt.may_have_changed_an_input()
+            raise
         except errors.NotFoundError as problem:
             lost = problem.metadata.get("buffer_id", "")
             if any(region.buffer_id == lost for region in attempt.mapped.values()):
@@ -67,13 +72,15 @@ async def _compute(transport: Transport, peer: Peer, work: Work) -> Answer:
 
 
 class _Attempt:
-    __slots__ = ("arena_id", "mapped", "peer", "places", "transport", "work")
+    __slots__ = ("arena_id", "mapped", "peer", "places", "receiving", "transport", "work")
 
     def __init__(self, transport: Transport, peer: Peer, work: Work) -> None:
         self.transport, self.peer, self.work = transport, peer, work
         self.places: dict[Operand, tuple[str, int]] = {}
         self.mapped: dict[Operand, Region] = {}
         self.arena_id = ""
+        self.receiving = False
+        """Whether results have begun to come out of the arena."""
 
     async def run(self) -> Answer:
         loose, oversize = self._sort()
@@ -85,6 +92,17 @@ class _Attempt:
         if self.mapped:
             path = "cuda_ipc" if any(x.gpu >= 0 for x in self.mapped.values()) else "shared_memory"
         return self._answer(response, payloads, {}, path)
+
+    def may_have_changed_an_input(self) -> bool:
+        inputs = self.work.inputs.values()
+        buffers = {self.places[x][0] for x in inputs if x in self.places} - {self.arena_id}
+        for x in self.work.results:
+            if x in self.places and self.places[x][0] in buffers:
+                return True
+            written = self.receiving or x in self.mapped
+            if written and any(_arrays.may_overlap(x.value, given.value) for given in inputs):
+                return True
+        return False
 
     def _sort(self) -> tuple[list[Operand], bool]:
         """Places the tensors that lie in buffers, and gives the others that an arena could take.
@@ -180,6 +198,7 @@ class _Attempt:
                 reusable = bool(refusal.reason) and refusal.metadata.get("buffer_id") != arena.id
                 raise
             received = [(offsets[x], array) for x, array in staged.items()]
+            self.receiving = True
             try:
                 await _copies.get(transport, arena.id, arena.array, received)
             except _REFUSALS as refusal:

@@ -37,6 +37,9 @@ class _Cursor:
         if tokens or position != self.length:  # An empty append changes nothing.
             self.previous_start, self.length = position, position + tokens
 
+    def truncate(self, length: int) -> None:
+        self.previous_start, self.length = min(self.previous_start, length), length
+
 
 class Tracked:
     """A session, as far as it can be known without asking the server."""
@@ -149,6 +152,15 @@ class Target:
 def check_batch(tokens: Collection[Tracked]) -> None:
     if not tokens:
         raise ValueError("A batch needs at least one session.")
-    replicas = sorted({session._replica for session in tokens})
+    common_replica(tokens)
+
+
+def common_replica(sessions: Collection[Tracked]) -> str:
+    """That of one or more sessions."""
+    for session in sessions:
+        if not isinstance(session, Tracked):
+            raise TypeError(f"{session!r} is not a Session. resume_session makes one of an id.")
+    replicas = sorted({session._replica for session in sessions})
     if len(replicas) > 1:
-        raise ValueError(f"These sessions are in the replicas {replicas}. Make a batch of each.")
+        raise ValueError(f"These sessions are in the replicas {replicas}. Make a call for each.")
+    return replicas[0]

@@ -14,6 +14,7 @@ import numpy as np
 
 from attnd import _wire, errors
 from attnd._channel import Channel, replica_of
+from attnd._dialer import Dialer
 from attnd._link import Link
 from attnd.v1 import attention_service_pb2 as pb
 
@@ -27,9 +28,9 @@ Pieces: TypeAlias = Sequence[tuple[int, memoryview]]
 class Stripes:
     """Thread-safe. Threads and their connections start as they are needed."""
 
-    def __init__(self, address: str, link: Link, *, parallel: bool) -> None:
+    def __init__(self, dialer: Dialer, link: Link, *, parallel: bool) -> None:
         """Unless `parallel`, the chunks take turns on the connection of `link`."""
-        self._address, self._link, self._parallel = address, link, parallel
+        self._dialer, self._link, self._parallel = dialer, link, parallel
         self._threads = ThreadPoolExecutor(CONNECTIONS, "attnd-stripe")
         self._channels: dict[int, Channel] = {}  # By thread.
         self._closed = False
@@ -93,9 +94,9 @@ class Stripes:
 
     def _call(self, method: str, request: bytes, replica: str) -> bytes:
         thread = threading.get_ident()
-        channel = self._channels.setdefault(thread, Channel(self._address))
+        channel = self._channels.setdefault(thread, Channel(self._dialer))
         if self._closed:
-            raise errors.closed(self._address)
+            raise errors.closed(self._dialer.address)
         try:
             return channel.call(method, request, replica)
         except errors.UnavailableError:

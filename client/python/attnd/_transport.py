@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
+import random
+import time
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +19,8 @@ from google.protobuf.message import Message
 
 from attnd import _arenas, _arrays, _cuda, _local, _mapping, errors, paths
 from attnd._arrays import AnyArray
+from attnd._channel import Channel
+from attnd._dialer import Dialer
 from attnd._keeper import Keeper
 from attnd._link import AsyncLink, BlockingLink, Link
 from attnd._peer import Peer
@@ -24,11 +29,13 @@ from attnd.paths import Path
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import buffer_pb2
 
-DEFAULT_ADDRESS = "127.0.0.1:8471"
+_FIRST_PAUSE_SECONDS = 0.01
+_LONGEST_PAUSE_SECONDS = 0.5
 
 _T = TypeVar("_T")
 _transports: weakref.WeakSet[Transport] = weakref.WeakSet()
 _inherited: list[object] = []
+_jitter = random.SystemRandom()  # It leaves the caller's seeded generator alone.
 
 
 @dataclass(slots=True)
@@ -61,9 +68,12 @@ class Transport:
     """Thread-safe if its link is."""
 
     def __init__(
-        self, address: str | None, path: Path | None, link: type[BlockingLink | AsyncLink]
+        self, dialer: Dialer, path: Path | None, retry: float, link: type[BlockingLink | AsyncLink]
     ) -> None:
-        self.address = address or os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS
+        if not retry >= 0:
+            raise ValueError(f"retry is {retry}, but must be a number of seconds, or 0 for none.")
+        self.address = dialer.address
+        self._dialer, self._retry = dialer, retry
         self.closed = False
         self._allowed = paths.allowed(path)
         self._link_class = link
@@ -71,9 +81,10 @@ class Transport:
         _transports.add(self)
 
     def _start(self) -> None:
-        self.link: Link = self._link_class(self.address)
-        self.stripes = Stripes(self.address, self.link, parallel="striped" in self._allowed)
-        self.keeper = Keeper(self.address)
+        self.link: Link = self._link_class(self._dialer)
+        self.stripes = Stripes(self._dialer, self.link, parallel="striped" in self._allowed)
+        self.keeper = Keeper(self._dialer)
+        self._spares: set[Channel] = set()
         # By replica. The one under "" takes the large calls that any could.
         self._peers: dict[str, Peer] = {}
         self.keeper.chore = functools.partial(_sweep, self._peers)
@@ -91,7 +102,32 @@ class Transport:
         regions = [peer.regions for peer in list(self._peers.values()) if not self.closed]
         return any(address and found.find(address, x.nbytes) for found in regions)
 
-    async def call(self, call: Call[_T]) -> _T:
+    async def retrying(
+        self, attempt: Callable[[], Awaitable[_T]], repeatable: Callable[[], bool] | None = None
+    ) -> _T:
+        """Repeats `attempt` while the server is away, unless `repeatable` says that it mustn't."""
+        deadline, pause = None, _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return await attempt()
+            except errors.UnavailableError as problem:
+                if deadline is None:
+                    deadline = time.monotonic() + self._retry
+                left = deadline - time.monotonic()
+                hopeless = left <= 0 or self.closed or problem.reason == "WRONG_REPLICA"
+                if hopeless or (repeatable and not repeatable()):
+                    raise
+            await self.link.sleep(min(pause, left))
+            # At random, so that a server's clients don't all come back at once.
+            pause = min(pause * _jitter.uniform(1.5, 2.5), _LONGEST_PAUSE_SECONDS)
+
+    async def call(self, call: Call[_T], *, retry: bool = True) -> _T:
+        """One that has a timeout of its own is made only once."""
+        if retry and call.timeout is None:
+            return await self.retrying(lambda: self._call_once(call))
+        return await self._call_once(call)
+
+    async def _call_once(self, call: Call[_T]) -> _T:
         request = call.request.SerializeToString()
         reply = await self.link.call(call.method, request, call.replica, call.timeout)
         return call.finish(call.response.FromString(reply))
@@ -113,8 +149,18 @@ class Transport:
             old.arenas.sweep()
         return peer
 
-    async def with_peer(self, replica: str, use: Callable[..., Awaitable[_T]], *more: Any) -> _T:
-        """Gives `use(self, peer, *more)`, and tries once more if the server turns out to be new."""
+    async def with_peer(
+        self,
+        replica: str,
+        use: Callable[..., Awaitable[_T]],
+        *more: Any,
+        repeatable: Callable[[], bool] | None = None,
+    ) -> _T:
+        """Gives `use(self, peer, *more)`, which must leave retries to this: the peer may change."""
+        return await self.retrying(lambda: self._with_peer(replica, use, more), repeatable)
+
+    async def _with_peer(self, replica: str, use: Callable[..., Awaitable[_T]], more: Any) -> _T:
+        """Tries once more if the server turns out to be new."""
         for _ in range(2):
             if self.closed:
                 raise errors.closed(self.address)
@@ -140,13 +186,13 @@ class Transport:
             "CreateBuffer", request, pb.CreateBufferResponse, lambda r: r.buffer, peer.replica
         )
         try:
-            return await self.call(call)
+            return await self._call_once(call)
         except errors.ResourceExhaustedError as problem:
             if not is_full(problem):
                 raise
         peer.arenas.sweep()
         await self.link.block(self.keeper.flush)
-        return await self.call(call)
+        return await self._call_once(call)
 
     async def map(
         self, peer: Peer, buffer: buffer_pb2.Buffer, gpu: int, *, populate: bool = True
@@ -161,8 +207,23 @@ class Transport:
                 peer.paths.discard("cuda_ipc")
             return None
 
+    @contextlib.contextmanager
+    def spare_channel(self) -> Iterator[Channel]:
+        """A connection whose calls are cancelled when the block ends or the client closes."""
+        channel, spares = Channel(self._dialer), self._spares
+        spares.add(channel)
+        try:
+            if self.closed:
+                raise errors.closed(self.address)
+            yield channel
+        finally:
+            spares.discard(channel)
+            channel.close()
+
     async def close(self) -> None:
         self.closed = True
+        for channel in list(self._spares):
+            channel.close()
         for peer in list(self._peers.values()):
             peer.close()
         self.stripes.close()
@@ -172,7 +233,7 @@ class Transport:
 
     def _leave_parent(self) -> None:
         """Starts again with nothing of the parent's, which closing or collecting would disturb."""
-        _inherited.append((self.link, self.stripes, self.keeper))
+        _inherited.append((self.link, self.stripes, self.keeper, self._spares))
         self._start()
 
 

@@ -41,6 +41,8 @@ class Work:
     """Empty if the inputs are too malformed to tell, which the server will then put into words."""
     replica: str
     """The one that must take the call, or "" for any."""
+    repeatable: bool = True
+    """False once an attempt that failed may have overwritten an input."""
 
     @property
     def kind(self) -> Kind:

@@ -9,18 +9,19 @@ safe to send again.
 
 from __future__ import annotations
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
-from attnd import _allocation, _arrays, _calls
+from attnd import _allocation, _arrays, _branches, _calls, _snapshots
 from attnd._arrays import AnyArray, Array, Device, DType
+from attnd._calls import Bytes
+from attnd._dialer import Dialer, FilePath
 from attnd._link import AsyncLink
+from attnd._snapshots import File
 from attnd._steps import Target, Tracked, check_batch
 from attnd._transport import Transport
 from attnd.buffer import BaseBuffer, BufferTensor, Data, Location
-from attnd.errors import AttndError, NotFoundError
 from attnd.info import ServerInfo, SessionInfo
 from attnd.inputs import BackwardInputs, Inputs, Into, StepInputs, Tensor
 from attnd.layer import Layer
@@ -32,9 +33,18 @@ from attnd.v1 import session_pb2
 
 
 async def connect(
-    address: str | None = None, *, timeout: float = 10.0, path: Path | None = None
+    address: str | None = None,
+    *,
+    timeout: float = 10.0,
+    path: Path | None = None,
+    retry: float = 60.0,
+    token: str | None = None,
+    tls_ca: FilePath | None = None,
+    tls_cert: FilePath | None = None,
+    tls_key: FilePath | None = None,
 ) -> Client:
-    client = Client(Transport(address, path, AsyncLink))
+    dialer = Dialer(address, token, tls_ca, tls_cert, tls_key)
+    client = Client(Transport(dialer, path, retry, AsyncLink))
     try:
         await client._transport.greet(timeout=timeout)
     except BaseException:
@@ -84,12 +94,28 @@ class Client:
     ) -> Gradients[Array]:
         return await _calls.backward(self._transport, op, (q, k, v), d_out, inputs, into)
 
-    async def create_session(self, layers: Iterable[Layer], *, ttl: float | None = None) -> Session:
-        message = await self._transport.call(_calls.create_session(layers, ttl))
+    async def create_session(
+        self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""
+    ) -> Session:
+        message = await self._transport.call(_calls.create_session(layers, ttl, client_state))
         return Session(self._transport, message)
 
     async def resume_session(self, session_id: str) -> Session:
         return Session(self._transport, await self._transport.call(_calls.get_session(session_id)))
+
+    async def fork_sessions(
+        self, sessions: Iterable[Session], *, ttl: float | None = None
+    ) -> list[Session]:
+        forks = await _branches.fork(self._transport, sessions, ttl)
+        return [Session(self._transport, message) for message in forks]
+
+    async def truncate_sessions(
+        self, lengths: Mapping[Session, int], layers: Iterable[int] | None = None
+    ) -> None:
+        await _branches.truncate(self._transport, lengths, layers)
+
+    async def import_session(self, source: File) -> Session:
+        return Session(self._transport, await _snapshots.import_(self._transport, source))
 
     async def list_sessions(self) -> list[SessionInfo]:
         return await _calls.list_sessions(self._transport)
@@ -213,19 +239,27 @@ class Session(Tracked, _Steps):
     async def info(self) -> SessionInfo:
         return SessionInfo.from_proto(await self._transport.call(_calls.get_session(self.id)))
 
+    async def set_client_state(self, client_state: Bytes) -> None:
+        await self._transport.call(_calls.update_session(self.id, client_state))
+
+    async def fork(self, *, ttl: float | None = None) -> Session:
+        (message,) = await _branches.fork(self._transport, [self], ttl)
+        return Session(self._transport, message)
+
+    async def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
+        await _branches.truncate(self._transport, {self: length}, layers)
+
+    async def export(self, target: File) -> int:
+        return await _snapshots.export(self._transport, self.id, target)
+
     async def delete(self) -> None:
-        with contextlib.suppress(NotFoundError):
-            await self._transport.call(_calls.delete_session(self.id))
+        await _calls.delete_session(self._transport, self.id)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, exception: BaseException | None, _: object) -> None:
-        try:
-            await self.delete()
-        except AttndError:
-            if exception is None:
-                raise
+        await _calls.delete_session(self._transport, self.id, exception)
 
     def _shares(self) -> Mapping[Session, int | None]:
         return {self: None}

@@ -126,12 +126,14 @@ class BaseBuffer:
     async def _delete(self, cause: BaseException | None = None) -> None:
         # Don't hide a first failure behind its consequence. The buffer will expire.
         with contextlib.suppress(AttndError if cause else NotFoundError):
-            await self._call("DeleteBuffer", pb.DeleteBufferRequest(buffer_ids=[self.id]))
+            await self._call(
+                "DeleteBuffer", pb.DeleteBufferRequest(buffer_ids=[self.id]), retry=cause is None
+            )
 
-    async def _call(self, method: str, request: Any) -> None:
+    async def _call(self, method: str, request: Any, *, retry: bool = True) -> None:
         response = getattr(pb, f"{method}Response")
         await self._transport.call(
-            Call(method, request, response, lambda _: None, replica_of(self.id))
+            Call(method, request, response, lambda _: None, replica_of(self.id)), retry=retry
         )
 
 

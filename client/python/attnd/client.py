@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
-from attnd import _allocation, _arrays, _calls
+from attnd import _allocation, _arrays, _branches, _calls, _snapshots
 from attnd._arrays import AnyArray, Array, Device, DType
+from attnd._calls import Bytes
+from attnd._dialer import Dialer, FilePath
 from attnd._link import BlockingLink, finish
+from attnd._snapshots import File
 from attnd._transport import Transport
 from attnd.buffer import Buffer, BufferTensor, Location
 from attnd.info import ServerInfo, SessionInfo
@@ -20,14 +23,31 @@ from attnd.session import Session
 
 
 def connect(
-    address: str | None = None, *, timeout: float = 10.0, path: Path | None = None
+    address: str | None = None,
+    *,
+    timeout: float = 10.0,
+    path: Path | None = None,
+    retry: float = 60.0,
+    token: str | None = None,
+    tls_ca: FilePath | None = None,
+    tls_cert: FilePath | None = None,
+    tls_key: FilePath | None = None,
 ) -> Client:
     """Connects to HOST:PORT or unix:PATH, by default $ATTND_ADDRESS or else 127.0.0.1:8471.
 
-    `path` is the fastest of `attnd.PATHS` that the client may take, by default $ATTND_PATH or any.
     Raises UnavailableError if the connection is refused, or unanswered for `timeout` seconds.
+
+    Args:
+        path: The fastest of `attnd.PATHS` that the client may take, by default $ATTND_PATH or any.
+        retry: The seconds for which a later call is made again while the server is away.
+        token: A bearer token, by default $ATTND_TOKEN.
+        tls_ca: Turns TLS on, except at a unix: address. It is a PEM file of the authorities to
+            trust, or "system", and by default $ATTND_TLS_CA.
+        tls_cert: The client's PEM certificate file, for mutual TLS, by default $ATTND_TLS_CERT.
+        tls_key: That certificate's PEM key file, by default $ATTND_TLS_KEY.
     """
-    client = Client(Transport(address, path, BlockingLink))
+    dialer = Dialer(address, token, tls_ca, tls_cert, tls_key)
+    client = Client(Transport(dialer, path, retry, BlockingLink))
     try:
         finish(client._transport.greet(timeout=timeout))
     except BaseException:
@@ -94,10 +114,13 @@ class Client:
         """
         return finish(_calls.backward(self._transport, op, (q, k, v), d_out, inputs, into))
 
-    def create_session(self, layers: Iterable[Layer], *, ttl: float | None = None) -> Session:
+    def create_session(
+        self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""
+    ) -> Session:
         """Opens an empty session. `ttl` is the idle seconds it lasts, by default the server's."""
         return Session(
-            self._transport, finish(self._transport.call(_calls.create_session(layers, ttl)))
+            self._transport,
+            finish(self._transport.call(_calls.create_session(layers, ttl, client_state))),
         )
 
     def resume_session(self, session_id: str) -> Session:
@@ -105,6 +128,23 @@ class Client:
         return Session(
             self._transport, finish(self._transport.call(_calls.get_session(session_id)))
         )
+
+    def fork_sessions(
+        self, sessions: Iterable[Session], *, ttl: float | None = None
+    ) -> list[Session]:
+        """A fork of each session, all or none. One that is named twice is forked twice."""
+        forks = finish(_branches.fork(self._transport, sessions, ttl))
+        return [Session(self._transport, message) for message in forks]
+
+    def truncate_sessions(
+        self, lengths: Mapping[Session, int], layers: Iterable[int] | None = None
+    ) -> None:
+        """Truncates each session to its length, all or none."""
+        finish(_branches.truncate(self._transport, lengths, layers))
+
+    def import_session(self, source: File) -> Session:
+        """A new session of a snapshot: a path, or a binary file that is read to its end."""
+        return Session(self._transport, finish(_snapshots.import_(self._transport, source)))
 
     def list_sessions(self) -> list[SessionInfo]:
         """Every session in the server, without its layers."""

@@ -41,11 +41,15 @@ class NotFoundError(AttndError):
 
 
 class FailedPreconditionError(AttndError):
-    """The step doesn't fit its session: a wrong position, or a late duplicate."""
+    """The call doesn't fit its session: a wrong position or length, or a late duplicate."""
 
 
 class ResourceExhaustedError(AttndError):
     """The request is too big, or the server is full. Its sessions stay usable."""
+
+
+class UnauthenticatedError(AttndError):
+    """The server wants a token, and got none that it knows."""
 
 
 class UnavailableError(AttndError):
@@ -57,9 +61,14 @@ _CLASSES: dict[grpc.StatusCode, type[AttndError]] = {
     grpc.StatusCode.NOT_FOUND: NotFoundError,
     grpc.StatusCode.FAILED_PRECONDITION: FailedPreconditionError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
+    grpc.StatusCode.UNAUTHENTICATED: UnauthenticatedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
 }
-_CODES = {code.value[0]: code for code in grpc.StatusCode}
+# A server that stops cancels the calls that have just arrived. A client that cancels a call of its
+# own has closed or stopped waiting, so it retries nothing either way.
+_CODES = {code.value[0]: code for code in grpc.StatusCode} | {
+    grpc.StatusCode.CANCELLED.value[0]: grpc.StatusCode.UNAVAILABLE
+}
 
 
 def closed(address: str) -> ValueError:
@@ -77,12 +86,15 @@ def from_refusal(refusal: attention_service_pb2.Refusal) -> AttndError:
 
 
 def from_rpc(failure: grpc.RpcError, address: str) -> AttndError:
-    code, message = failure.code(), failure.details() or ""
+    code, message = _CODES[failure.code().value[0]], failure.details() or ""
     trailers: Any = failure.trailing_metadata() or ()
     reason, metadata = _read_error_info(dict(trailers).get("grpc-status-details-bin", b""))
     if not reason and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
         code = grpc.StatusCode.UNAVAILABLE
-        message = f"No answer from {address}. Is attnd running there? gRPC says: {message}"
+        message = (
+            f"No answer from {address}. Is attnd running there? Do both ends agree on TLS? "
+            f"gRPC says: {message}"
+        )
     return _CLASSES.get(code, AttndError)(message, code, reason, metadata)
 
 

@@ -26,6 +26,9 @@ class Limits:
     max_buffers: int
     max_device_buffer_bytes: int
     max_host_buffer_bytes: int
+    max_client_state_bytes: int
+    max_forks: int
+    max_call_work: float
 
 
 @dataclass(frozen=True)
@@ -57,17 +60,21 @@ class ServerInfo:
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """A step at `length` appends, and one at `previous_start` replaces the last."""
+    """A step at `length` appends, and one at `previous_start` replaces the last.
+
+    `earliest` is the least length to which the layer can be truncated.
+    """
 
     spec: Layer
     length: int
     previous_start: int
     serial: int
+    earliest: int
 
 
 @dataclass(frozen=True)
 class SessionInfo:
-    """`layers` is empty in a listing. `ttl` and `idle` are in seconds."""
+    """`layers` and `client_state` are empty in a listing. `ttl` and `idle` are in seconds."""
 
     id: str
     layers: tuple[LayerInfo, ...]
@@ -76,11 +83,12 @@ class SessionInfo:
     pool_bytes: int
     ttl: float
     idle: float
+    client_state: bytes = dataclasses.field(repr=False)
 
     @staticmethod
     def from_proto(message: session_pb2.Session) -> SessionInfo:
         layers = tuple(
-            LayerInfo(Layer.from_proto(x.spec), x.length, x.previous_start, x.serial)
+            LayerInfo(Layer.from_proto(x.spec), x.length, x.previous_start, x.serial, x.earliest)
             for x in message.layers
         )
         return SessionInfo(
@@ -91,6 +99,7 @@ class SessionInfo:
             pool_bytes=message.pool_bytes,
             ttl=message.ttl.ToNanoseconds() / 1e9,
             idle=message.idle.ToNanoseconds() / 1e9,
+            client_state=message.client_state,
         )
 
 

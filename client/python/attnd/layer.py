@@ -14,7 +14,8 @@ class Layer:
     """`dtype` is float32, float16 or bfloat16: a name, a NumPy type or a PyTorch type.
 
     `kv_heads` defaults to `query_heads`, and `value_dim` to `key_dim`. A recurrent layer's v has
-    `value_heads`, by default the larger of the other two counts.
+    `value_heads`, by default the larger of the other two counts. A softmax layer with a window
+    keeps the keys that it takes to truncate `rollback_tokens`, even beyond its last step.
     """
 
     op: Operator
@@ -25,6 +26,7 @@ class Layer:
     kv_heads: int | None = None
     value_dim: int | None = None
     value_heads: int | None = None
+    rollback_tokens: int = 0
 
     def to_proto(self) -> session_pb2.LayerSpec:
         return session_pb2.LayerSpec(
@@ -35,6 +37,7 @@ class Layer:
             key_dim=self.key_dim,
             value_dim=self.value_dim,
             value_heads=self.value_heads,
+            rollback_tokens=self.rollback_tokens,
         )
 
     @staticmethod
@@ -47,4 +50,5 @@ class Layer:
             key_dim=message.key_dim,
             value_dim=message.value_dim or message.key_dim,
             value_heads=message.value_heads or None,
+            rollback_tokens=message.rollback_tokens,
         )

@@ -6,18 +6,18 @@ replaces. A step that failed in any way can be sent again.
 
 from __future__ import annotations
 
-import contextlib
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Self, Unpack
 
-from attnd import _calls
+from attnd import _branches, _calls, _snapshots
 from attnd._arrays import Array
+from attnd._calls import Bytes
 from attnd._link import finish
+from attnd._snapshots import File
 from attnd._steps import Target, Tracked, check_batch
 from attnd._transport import Transport
 from attnd.buffer import BufferTensor
-from attnd.errors import AttndError, NotFoundError
 from attnd.info import SessionInfo
 from attnd.inputs import Into, StepInputs, Tensor
 from attnd.operators import Operator
@@ -103,21 +103,38 @@ class Session(Tracked, _Steps):
         """Asks the server. This doesn't put off the session's expiry."""
         return SessionInfo.from_proto(finish(self._transport.call(_calls.get_session(self.id))))
 
+    def set_client_state(self, client_state: Bytes) -> None:
+        """Sets the bytes that `info` gives back, and that forks and snapshots carry."""
+        finish(self._transport.call(_calls.update_session(self.id, client_state)))
+
+    def fork(self, *, ttl: float | None = None) -> Session:
+        """A copy, which shares this one's memory until either writes, and by default its `ttl`."""
+        (message,) = finish(_branches.fork(self._transport, [self], ttl))
+        return Session(self._transport, message)
+
+    def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
+        """Keeps the first `length` tokens of those layers, by default of all.
+
+        Raises FailedPreconditionError, and changes none, if one of them can't go back to there.
+        """
+        finish(_branches.truncate(self._transport, {self: length}, layers))
+
+    def export(self, target: File) -> int:
+        """Writes a snapshot to a binary file or a path, and gives its size in bytes.
+
+        A path gets the whole snapshot, or stays as it was.
+        """
+        return finish(_snapshots.export(self._transport, self.id, target))
+
     def delete(self) -> None:
         """Frees the session's memory. It is no error if the session is gone already."""
-        with contextlib.suppress(NotFoundError):
-            finish(self._transport.call(_calls.delete_session(self.id)))
+        finish(_calls.delete_session(self._transport, self.id))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        try:
-            self.delete()
-        except AttndError:
-            # Don't hide the first failure behind its consequence. The session will expire.
-            if exception is None:
-                raise
+        finish(_calls.delete_session(self._transport, self.id, exception))
 
     def __repr__(self) -> str:
         return f"<attnd.Session {self.id}>"
