@@ -5,8 +5,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.pop("ATTND_PATH", None)
 os.environ.pop("ATTND_TOKEN", None)
 os.environ.pop("ATTND_TLS_CA", None)
-os.environ.pop("ATTND_TLS_CERT", None)
-os.environ.pop("ATTND_TLS_KEY", None)
+os.environ.pop("ATTND_CLIENT_CERT", None)
+os.environ.pop("ATTND_CLIENT_KEY", None)
 
 import pytest
 import torch

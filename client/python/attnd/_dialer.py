@@ -63,10 +63,10 @@ class Dialer:
         ]
         self._authorization = _authorization(_setting(token, "ATTND_TOKEN"))
         ca = _setting(tls_ca, "ATTND_TLS_CA")
-        cert, key = _setting(tls_cert, "ATTND_TLS_CERT"), _setting(tls_key, "ATTND_TLS_KEY")
+        cert, key = _setting(tls_cert, "ATTND_CLIENT_CERT"), _setting(tls_key, "ATTND_CLIENT_KEY")
         if bool(cert) != bool(key):
             raise ValueError(
-                "tls_cert and tls_key ($ATTND_TLS_CERT and $ATTND_TLS_KEY) go together, "
+                "tls_cert and tls_key ($ATTND_CLIENT_CERT and $ATTND_CLIENT_KEY) go together, "
                 f"but only {'tls_cert' if cert else 'tls_key'} is set."
             )
         if cert and not ca:

@@ -43,8 +43,8 @@ def connect(
         token: A bearer token, by default $ATTND_TOKEN.
         tls_ca: Turns TLS on, except at a unix: address. It is a PEM file of the authorities to
             trust, or "system", and by default $ATTND_TLS_CA.
-        tls_cert: The client's PEM certificate file, for mutual TLS, by default $ATTND_TLS_CERT.
-        tls_key: That certificate's PEM key file, by default $ATTND_TLS_KEY.
+        tls_cert: The client's PEM certificate file, for mutual TLS, by default $ATTND_CLIENT_CERT.
+        tls_key: That certificate's PEM key file, by default $ATTND_CLIENT_KEY.
     """
     dialer = Dialer(address, token, tls_ca, tls_cert, tls_key)
     client = Client(Transport(dialer, path, retry, BlockingLink))
