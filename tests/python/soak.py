@@ -1,0 +1,133 @@
+"""Wears at a server of its own with clients that are killed, cancel and send bad requests.
+
+    python tests/python/soak.py --minutes 10
+
+It fails on a wrong result, on growth in the server's resident memory after the first third of the
+run, or if a page or buffer is still held once the clients are gone. It needs Linux and NumPy.
+"""
+
+import argparse
+import collections
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import attnd
+from servers import launch
+
+TTL_SECONDS = 10
+MEAN_SECONDS_BETWEEN_KILLS = 2
+ALLOWED_GROWTH = 0.05
+
+
+def resident_mib(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
+
+
+def wear(server, address, log, options):
+    """Gives the server's resident memory in each second, the kills, and what else went wrong."""
+    chance, memory, kills = random.Random(options.seed), [], 0
+
+    def start():
+        program = Path(__file__).with_name("soak_client.py")
+        arguments = map(str, [address, options.clients, TTL_SECONDS, chance.getrandbits(32)])
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+        return subprocess.Popen([sys.executable, program, *arguments], stdout=log, env=environment)
+
+    workers = []
+    try:
+        workers.extend(start() for _ in range(options.processes))
+        end = time.monotonic() + 60 * options.minutes
+        while time.monotonic() < end:
+            time.sleep(1)
+            if any(process.poll() is not None for process in (server, *workers)):
+                return memory, kills, ["A process ended by itself. Its stderr says why."]
+            memory.append(resident_mib(server))
+            if chance.random() < 1 / MEAN_SECONDS_BETWEEN_KILLS:
+                victim = workers.pop(chance.randrange(len(workers)))
+                victim.kill()
+                victim.wait()
+                workers.append(start())
+                kills += 1
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+    return memory, kills, []
+
+
+def check_memory(memory):
+    every = max(1, len(memory) // 20)
+    print(f"resident MiB, every {every} s:", *(f"{x:.0f}" for x in memory[::every]))
+    if not (third := len(memory) // 3):
+        return ["The run was too short to judge memory."]
+    middle, last = (statistics.median(x) for x in (memory[third:-third], memory[-third:]))
+    print(f"median resident MiB: {middle:.1f} in the middle third, {last:.1f} in the last")
+    return ["Resident memory grew."] if last > middle * (1 + ALLOWED_GROWTH) else []
+
+
+def check_that_all_is_freed(address):
+    with attnd.connect(address) as client:
+        end = time.monotonic() + 6 * TTL_SECONDS
+        while True:
+            info = client.info()
+            held = {
+                "sessions": info.sessions,
+                "pool bytes": info.pool_bytes - info.pool_free_bytes,
+                "buffers": info.buffers,
+                "buffer bytes": info.host_buffer_bytes + info.device_buffer_bytes,
+            }
+            if not any(held.values()) or time.monotonic() > end:
+                break
+            time.sleep(0.5)
+    print("held at the end:", held)
+    return ["Something was never freed."] if any(held.values()) else []
+
+
+def check_results(log):
+    log.seek(0)
+    counts = collections.Counter(json.loads(line) for line in log)
+    for event, count in sorted(counts.items()):
+        print(f"{count:9} {event}")
+    wrong = sum(count for event, count in counts.items() if event.startswith("WRONG"))
+    print("wrong results:", wrong)
+    if not counts["append"]:
+        return ["No step was checked."]
+    return ["Results were wrong."] if wrong else []
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--processes", type=int, default=16)
+    parser.add_argument("--clients", type=int, default=4, help="in each process")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+
+    flags = ("--session-ttl", f"{TTL_SECONDS}s")
+    with (
+        tempfile.TemporaryFile("a+") as log,
+        launch(*flags, device=options.device) as (server, address),
+    ):
+        memory, kills, faults = wear(server, address, log, options)
+        print(f"{options.processes * options.clients} clients; {kills} processes killed")
+        faults += check_results(log) + check_memory(memory)
+        if server.poll() is None:
+            faults += check_that_all_is_freed(address)
+    if server.returncode:
+        faults.append(f"The server exited with {server.returncode}.")
+    print(*(f"FAILED: {fault}" for fault in faults), "" if faults else "passed", sep="\n")
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
