@@ -77,7 +77,7 @@ def main() -> None:
             for size in sizes:
                 sized = dataclasses.replace(load, **{field: size})  # type: ignore[arg-type]
                 times = time_sides([near, far], sized, options.seconds)
-                cells = ("" if ms is None else f"{ms:.3g}" for ms in times)
+                cells = ("" if ms is None else f"{float(f'{ms:.3g}'):,g}" for ms in times)
                 print(f"| {size:,} | {' | '.join(cells)} |", flush=True)
 
 
