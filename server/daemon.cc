@@ -30,7 +30,9 @@ constexpr double kPatienceShare = 0.8;
 // An idle stream is open too. Where sessions are saved, its client need only try again.
 constexpr absl::Duration kPatienceBeforeSaving = absl::Seconds(1);
 
-// From now on these wait for sigwait, in every thread.
+constexpr absl::Duration kTrimPeriod = absl::Seconds(5);
+
+// From now on these wait for WaitForSignal, in every thread.
 sigset_t BlockStopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
@@ -78,9 +80,10 @@ void Announce(Server& server, spdlog::logger& log) {
   std::cout << "attnd: ready\n" << std::flush;
 }
 
-void WaitForSignal(const sigset_t& signals, absl::Duration timeout) {
+// Whether one came.
+bool WaitForSignal(const sigset_t& signals, absl::Duration timeout) {
   const timespec limit = absl::ToTimespec(timeout);
-  sigtimedwait(&signals, nullptr, &limit);
+  return sigtimedwait(&signals, nullptr, &limit) > 0;
 }
 
 }  // namespace
@@ -109,8 +112,8 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
   }
   Announce(**server, log);
 
-  int received = 0;
-  sigwait(&signals, &received);
+  // Each of malloc's many arenas would otherwise keep the most that it ever held.
+  while (!WaitForSignal(signals, kTrimPeriod)) malloc_trim(0);
   log.info("Stopping, with {} sessions open", (*server)->engine().sessions().Usage().sessions);
   // Whichever of the two threads is done first ends the process. Neither runs destructors: the
   // system frees everything sooner, and the metrics endpoint alone takes two seconds to close.
