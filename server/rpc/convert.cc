@@ -127,15 +127,14 @@ absl::StatusOr<MemoryKind> FromProto(v1::Location location) {
 }
 
 absl::StatusOr<std::optional<absl::Duration>> TtlOf(bool present,
-                                                    const google::protobuf::Duration& proto) {
+                                                    const google::protobuf::Duration& ttl) {
   if (!present) return std::optional<absl::Duration>();
   constexpr int64_t kLongestSeconds = 315'576'000'000;  // What google.protobuf.Duration allows.
-  const absl::Duration ttl = absl::Seconds(proto.seconds()) + absl::Nanoseconds(proto.nanos());
-  if (ttl > absl::Seconds(kLongestSeconds)) {
-    return Refuse("ttl is ", proto.seconds(), " seconds, but must be at most ", kLongestSeconds,
-                  ".");
+  const absl::Duration duration = absl::Seconds(ttl.seconds()) + absl::Nanoseconds(ttl.nanos());
+  if (duration > absl::Seconds(kLongestSeconds)) {
+    return Refuse("ttl is ", ttl.seconds(), " seconds, but must be at most ", kLongestSeconds, ".");
   }
-  return std::optional(ttl);
+  return std::optional(duration);
 }
 
 v1::Session ToProto(const SessionInfo& session) {
