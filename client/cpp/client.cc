@@ -1,7 +1,6 @@
 #include "client/cpp/client.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
 #include <string>
 #include <type_traits>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/environment.h"
 #include "client/cpp/gpu.h"
 #include "client/cpp/shipper.h"
 #include "kernels/refuse.h"
@@ -19,15 +19,8 @@
 namespace attnd {
 namespace {
 
-std::string DefaultAddress() {
-  const char* address = std::getenv("ATTND_ADDRESS");
-  return address != nullptr && *address != '\0' ? address : wire::kDefaultAddress;
-}
-
 absl::StatusOr<Path> DefaultPath() {
-  const char* name = std::getenv("ATTND_PATH");
-  if (name == nullptr || *name == '\0') return Path::kCudaIpc;
-  const absl::StatusOr<Path> path = ParsePath(name);
+  const absl::StatusOr<Path> path = ParsePath(VariableOr("ATTND_PATH", PathName(Path::kCudaIpc)));
   return path.ok() ? path : Refuse("ATTND_PATH: ", path.status().message());
 }
 
@@ -61,7 +54,7 @@ Client::Client(std::shared_ptr<Shipper> shipper, Path path)
 const Connection& Client::connection() const { return shipper_->link()->main(); }
 
 absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions options) {
-  if (address.empty()) address = DefaultAddress();
+  if (address.empty()) address = VariableOr("ATTND_ADDRESS", wire::kDefaultAddress);
   if (!options.fastest) {
     ATTND_ASSIGN_OR_RETURN(options.fastest, DefaultPath());
   }

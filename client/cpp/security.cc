@@ -1,26 +1,18 @@
 #include "client/cpp/security.h"
 
-#include <cstdlib>
-
+#include "client/cpp/environment.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 
 namespace attnd {
-namespace {
-
-std::string OptionOr(const std::optional<std::string>& option, const char* variable) {
-  const char* value = std::getenv(variable);
-  return option.value_or(value != nullptr ? value : "");
-}
-
-}  // namespace
 
 absl::StatusOr<Credentials> Credentials::Load(const SecurityOptions& options) {
-  const std::string ca = OptionOr(options.tls_ca, "ATTND_TLS_CA");
-  const std::string cert = OptionOr(options.tls_cert, "ATTND_CLIENT_CERT");
-  const std::string key = OptionOr(options.tls_key, "ATTND_CLIENT_KEY");
-  Credentials credentials{.token = OptionOr(options.token, "ATTND_TOKEN"), .uses_tls = !ca.empty()};
+  const std::string ca = options.tls_ca.value_or(VariableOr("ATTND_TLS_CA"));
+  const std::string cert = options.tls_cert.value_or(VariableOr("ATTND_CLIENT_CERT"));
+  const std::string key = options.tls_key.value_or(VariableOr("ATTND_CLIENT_KEY"));
+  Credentials credentials{.token = options.token.value_or(VariableOr("ATTND_TOKEN")),
+                          .uses_tls = !ca.empty()};
   if (!wire::IsToken(credentials.token)) {
     return Refuse("The token has a space, a line's end or a character that isn't ASCII.");
   }
