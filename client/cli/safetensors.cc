@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/safetensors_types.h"
 #include "common/text.h"
 #include "kernels/host_device.h"
 #include "kernels/refuse.h"
@@ -29,12 +30,6 @@ static_assert(std::endian::native == std::endian::little, "Lengths and tensors a
 
 constexpr size_t kLengthBytes = 8;
 constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
-
-constexpr std::array<std::pair<DType, const char*>, 5> kTypes = {{{DType::kFloat32, "F32"},
-                                                                  {DType::kFloat16, "F16"},
-                                                                  {DType::kBFloat16, "BF16"},
-                                                                  {DType::kInt32, "I32"},
-                                                                  {DType::kBool, "BOOL"}}};
 
 // Cuts the header off the front of the file.
 absl::StatusOr<Json> TakeHeader(absl::string_view& file) {
@@ -85,7 +80,7 @@ absl::StatusOr<DType> ReadDType(const std::string& name, const Json& entry) {
   const auto field = entry.find("dtype");
   if (field == entry.end() || !field->is_string()) return Refuse(name, " has no dtype.");
   const auto text = field->get<std::string>();
-  for (const auto& [dtype, spelling] : kTypes) {
+  for (const auto& [dtype, spelling] : kSafetensorsTypes) {
     if (text == spelling) return dtype;
   }
   return Refuse(name, " has the dtype ", Quoted(text), ". Convert it: q, k and v to F32, F16 or ",
@@ -146,9 +141,7 @@ std::string SafetensorsHeader(const NamedTensors& tensors) {
   Json header = Json::object();
   size_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
-    const auto* type =
-        std::ranges::find(kTypes, tensor.dtype, &std::pair<DType, const char*>::first);
-    header[name] = {{"dtype", type->second},
+    header[name] = {{"dtype", SafetensorsName(tensor.dtype)},
                     {"shape", std::vector(tensor.shape.begin(), tensor.shape.end())},
                     {"data_offsets", {offset, offset + tensor.bytes.size()}}};
     offset += tensor.bytes.size();

@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "common/bytes.h"
 #include "common/error_info.h"
+#include "common/safetensors_types.h"
 #include "common/text.h"
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/json_util.h"
@@ -117,12 +118,7 @@ std::string TensorTable(const std::vector<SessionTensor>& tensors, int64_t clien
     end += bytes;
   };
   for (const SessionTensor& tensor : tensors) {
-    const DType dtype = tensor.type.dtype;
-    add(tensor.name,
-        dtype == DType::kFloat32   ? "F32"
-        : dtype == DType::kFloat16 ? "F16"
-                                   : "BF16",
-        tensor.type.shape, BytesOf(tensor.type));
+    add(tensor.name, SafetensorsName(tensor.type.dtype), tensor.type.shape, BytesOf(tensor.type));
   }
   add("client_state", "U8", {client_state_bytes}, client_state_bytes);
   add("checksum", "U8", {kChecksumBytes}, kChecksumBytes);
