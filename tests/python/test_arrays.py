@@ -58,8 +58,9 @@ def test_a_gradient_is_never_silently_lost(client):
     q, k, v = qkv(4)
     want = client.forward(CAUSAL, q, k, v).out
     k.requires_grad_()
+    assert client.forward(CAUSAL, q, k, v).out.requires_grad
     with pytest.raises(NotImplementedError, match="k requires a gradient"):
-        client.forward(CAUSAL, q, k, v)
+        client.backward(CAUSAL, q, k, v, want)
     with torch.no_grad():
         assert client.forward(CAUSAL, q, k, v).out.equal(want)
 

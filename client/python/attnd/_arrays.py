@@ -106,8 +106,8 @@ def check(name: str, x: object) -> DataType:
         raise TypeError(f"{name} is a {type(x).__name__}, not a NumPy array or a PyTorch tensor.")
     if x.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise NotImplementedError(
-            f"{name} requires a gradient, but autograd cannot follow this call. Make it under "
-            "torch.no_grad(), or detach the tensor, and get gradients from Client.backward."
+            f"{name} requires a gradient, but autograd follows only the inputs of the blocking "
+            "client's forward. Train with that, or make this call under torch.no_grad()."
         )
     return data_type(name, x.dtype)
 

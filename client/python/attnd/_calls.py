@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from attnd import _router, _work, operators
+from attnd import _pytorch, _router, _work, operators
 from attnd._channel import replica_of
 from attnd._transport import Call, Transport, encode_ttl
 from attnd.errors import AttndError, NotFoundError
@@ -24,24 +24,28 @@ from attnd.v1 import session_pb2
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 
+def forward_tensors(q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> dict[str, Any]:
+    """What `forward` takes, by name."""
+    check_names(inputs, Inputs)
+    return _pytorch.autocast({"q": q, "k": k, "v": v, **inputs})
+
+
 async def forward(
     transport: Transport,
     op: Operator,
-    qkv: tuple[Tensor, Tensor, Tensor],
-    inputs: Inputs,
+    tensors: Mapping[str, Any],
     into: Into,
     return_lse: bool,
     return_state: bool,
 ) -> Result[Any]:
     started = time.perf_counter()
-    check_names(inputs, Inputs)
     places = _work.destinations(into)
     head = pb.ForwardRequest(
         op=operators.encode(op),
         return_lse=return_lse or "lse" in places,
         return_state=return_state or "state" in places,
     )
-    given = _work.inputs({**dict(zip("qkv", qkv, strict=True)), **inputs})
+    given = _work.inputs(tensors)
     v = given["v"].shape if "v" in given else ()
     offsets = given.get("cu_seqlens")
     forms = _work.outputs(
@@ -56,22 +60,24 @@ async def forward(
     return make_result(answer, started)
 
 
+def backward_tensors(
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, inputs: BackwardInputs
+) -> dict[str, Any]:
+    """What `backward` takes, by name."""
+    check_names(inputs, BackwardInputs)
+    return _pytorch.autocast({"q": q, "k": k, "v": v, "d_out": d_out, **inputs})
+
+
 async def backward(
-    transport: Transport,
-    op: Operator,
-    qkv: tuple[Tensor, Tensor, Tensor],
-    d_out: Tensor,
-    inputs: BackwardInputs,
-    into: Into,
+    transport: Transport, op: Operator, tensors: Mapping[str, Any], into: Into
 ) -> Gradients[Any]:
     started = time.perf_counter()
-    check_names(inputs, BackwardInputs)
     head = pb.BackwardRequest(op=operators.encode(op))
-    given = _work.inputs({**dict(zip("qkv", qkv, strict=True)), "d_out": d_out, **inputs})
+    given = _work.inputs(tensors)
     wanted = _work.results(_work.gradients(given), _work.destinations(into))
     answer = await _compute(transport, "Backward", head, given, wanted)
-    tensors: dict[str, Any] = dict.fromkeys(pb.Gradients.DESCRIPTOR.fields_by_name) | answer.tensors
-    return Gradients(**tensors, times=make_times(answer, started), path=answer.path)
+    fields: dict[str, Any] = dict.fromkeys(pb.Gradients.DESCRIPTOR.fields_by_name) | answer.tensors
+    return Gradients(**fields, times=make_times(answer, started), path=answer.path)
 
 
 def make_result(answer: _router.Answer, started: float) -> Result[Any]:

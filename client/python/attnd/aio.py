@@ -4,7 +4,7 @@
         out = (await client.forward(attnd.Dense(causal=True), q, k, v)).out
 
 A client and its sessions belong to one event loop. A cancelled step moves no position, so it is
-safe to send again.
+safe to send again. Autograd doesn't follow these calls, since its backward pass can't await.
 """
 
 from __future__ import annotations
@@ -77,9 +77,8 @@ class Client:
         return_state: bool = False,
         **inputs: Unpack[Inputs],
     ) -> Result[Array]:
-        return await _calls.forward(
-            self._transport, op, (q, k, v), inputs, into, return_lse, return_state
-        )
+        tensors = _calls.forward_tensors(q, k, v, inputs)
+        return await _calls.forward(self._transport, op, tensors, into, return_lse, return_state)
 
     async def backward(
         self,
@@ -92,7 +91,8 @@ class Client:
         into: Into = None,
         **inputs: Unpack[BackwardInputs],
     ) -> Gradients[Array]:
-        return await _calls.backward(self._transport, op, (q, k, v), d_out, inputs, into)
+        tensors = _calls.backward_tensors(q, k, v, d_out, inputs)
+        return await _calls.backward(self._transport, op, tensors, into)
 
     async def create_session(
         self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""

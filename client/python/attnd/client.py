@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
-from attnd import _allocation, _arrays, _branches, _calls, _snapshots
+from attnd import _allocation, _arrays, _branches, _calls, _pytorch, _snapshots
 from attnd._arrays import AnyArray, Array, Device, DType
 from attnd._calls import Bytes
 from attnd._dialer import Dialer, FilePath
@@ -71,6 +71,7 @@ class Client:
         """The fastest that is available. A call with small tensors needs no such path."""
         return self._transport.path
 
+    @_pytorch.untraced
     def forward(
         self,
         op: Operator,
@@ -85,16 +86,22 @@ class Client:
     ) -> Result[Array]:
         """Attention over these tensors alone. q, k and v are [batch, tokens, heads, dim].
 
+        PyTorch's autograd follows it, from `out`, `lse` and `state` to every float input.
+
         Args:
             into: Where `out` goes, or a dict of where `out`, `lse` and `state` go.
             return_lse: Also return the natural log of each softmax's denominator.
             return_state: Also return a recurrent operator's state after each sequence.
             inputs: Such as `cu_seqlens`, `block_map` or `g`. `attnd.inputs` describes them.
         """
-        return finish(
-            _calls.forward(self._transport, op, (q, k, v), inputs, into, return_lse, return_state)
-        )
+        tensors = _calls.forward_tensors(q, k, v, inputs)
+        if _pytorch.needs_autograd(tensors.values()):
+            from attnd import _autograd  # It imports PyTorch.
 
+            return _autograd.forward(self._transport, op, tensors, into, return_lse, return_state)
+        return finish(_calls.forward(self._transport, op, tensors, into, return_lse, return_state))
+
+    @_pytorch.untraced
     def backward(
         self,
         op: Operator,
@@ -112,7 +119,8 @@ class Client:
             into: A dict of where gradients go, such as `d_q`.
             inputs: Those of `forward`; `d_lse` and `d_state`; and `out` and `lse`, to save time.
         """
-        return finish(_calls.backward(self._transport, op, (q, k, v), d_out, inputs, into))
+        tensors = _calls.backward_tensors(q, k, v, d_out, inputs)
+        return finish(_calls.backward(self._transport, op, tensors, into))
 
     def create_session(
         self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""

@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from typing import Self, Unpack
 
-from attnd import _branches, _calls, _snapshots
+from attnd import _branches, _calls, _pytorch, _snapshots
 from attnd._arrays import Array
 from attnd._calls import Bytes
 from attnd._link import finish
@@ -31,6 +31,7 @@ class _Steps:
 
     _transport: Transport
 
+    @_pytorch.untraced
     def step(
         self,
         layer: int,
@@ -58,6 +59,7 @@ class _Steps:
         target = Target(self._transport, self._shares(), layer, replace)
         return finish(target.step((q, k, v), inputs, op, into, return_lse, return_state))
 
+    @_pytorch.untraced
     def store(
         self,
         layer: int,
@@ -70,6 +72,7 @@ class _Steps:
         """A step that attends nothing."""
         return finish(Target(self._transport, self._shares(), layer, replace).store(k, v, inputs))
 
+    @_pytorch.untraced
     def attend(
         self,
         layer: int,
