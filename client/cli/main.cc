@@ -49,14 +49,18 @@ class CommandLine {
     app.fallthrough();
     AddAddress(app);
 
-    run_ = app.add_subcommand("run", "Compute an operator over the tensors of a file");
+    run_ = app.add_subcommand("run", "Compute an operator over the tensors of some files");
     AddAddress(*run_);
     run_->add_option("--op", options_.op, R"(The operator, such as {"dense": {"causal": true}})")
         ->required();
-    run_->add_option("--input", options_.input,
-                     "A safetensors file with q, k and v, and d_out for gradients")
+    run_->add_option("--input", options_.inputs,
+                     "Files with q, k and v, and d_out for gradients: .safetensors, .npz or .npy. "
+                     "NAME=FILE names a file's one tensor")
         ->required();
-    run_->add_option("--output", options_.output, "The safetensors file to write")->required();
+    run_->add_option("--output", options_.output, "The .safetensors, .npz or .npy file to write")
+        ->required();
+    run_->add_flag("--head-major", options_.head_major,
+                   "Inputs and outputs are [batch, heads, tokens, dim], as in PyTorch's SDPA");
     run_->add_option_function<std::string>(
         "--chunks", [this](const std::string& chunks) { options_.chunks = chunks; },
         "N,N,...: stream each batch row through a session, in steps of these lengths");

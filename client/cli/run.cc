@@ -1,7 +1,6 @@
 #include "client/cli/run.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -10,11 +9,11 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "client/cli/safetensors.h"
+#include "client/cli/input_files.h"
+#include "client/cli/layout.h"
+#include "client/cli/tensor_file.h"
 #include "client/cpp/client.h"
-#include "common/file.h"
 #include "common/text.h"
 #include "google/protobuf/util/json_util.h"
 #include "kernels/check.h"
@@ -29,14 +28,6 @@ namespace {
 // If attnctl is killed outright, its session lasts no longer than this.
 constexpr absl::Duration kSessionTtl = absl::Minutes(1);
 
-// What a session takes.
-constexpr std::array<const char*, 6> kStepTensors = {"q", "k", "v", "g", "beta", "initial_state"};
-
-struct FileInputs {
-  ForwardInputs forward;
-  std::optional<BackwardInputs> backward;  // If the file has any of them.
-};
-
 absl::StatusOr<std::vector<int64_t>> ParseChunks(const std::string& text) {
   std::vector<int64_t> chunks;
   for (const absl::string_view piece : absl::StrSplit(text, ',')) {
@@ -47,34 +38,6 @@ absl::StatusOr<std::vector<int64_t>> ParseChunks(const std::string& text) {
     }
   }
   return chunks;
-}
-
-absl::StatusOr<FileInputs> ReadInputs(absl::string_view file, bool chunked) {
-  ATTND_ASSIGN_OR_RETURN(const NamedTensors tensors, ParseSafetensors(file));
-  FileInputs inputs;
-  for (const auto& [name, tensor] : tensors) {
-    const auto* forward =
-        std::ranges::find(kForwardFields, name, &TensorField<ForwardInputs>::name);
-    const auto* backward =
-        std::ranges::find(kBackwardFields, name, &TensorField<BackwardInputs>::name);
-    if (forward != kForwardFields.end()) {
-      inputs.forward.*forward->member = tensor;
-    } else if (backward != kBackwardFields.end()) {
-      if (!inputs.backward) inputs.backward.emplace();
-      (*inputs.backward).*backward->member = tensor;
-    } else {
-      const auto put_name = [](std::string* out, const auto& field) { *out += field.name; };
-      return Refuse("it holds the unknown tensor ", Quoted(name), ". The inputs are ",
-                    absl::StrJoin(kForwardFields, ", ", put_name), "; and for gradients ",
-                    absl::StrJoin(kBackwardFields, ", ", put_name), ".");
-    }
-    if (chunked && std::ranges::find(kStepTensors, name) == kStepTensors.end()) {
-      return Refuse("it holds ", name, ", and a session takes only ",
-                    absl::StrJoin(kStepTensors, ", "),
-                    ". Remove that tensor, or run without --chunks.");
-    }
-  }
-  return inputs;
 }
 
 // An operator that takes the same tensors. The server checks the real one.
@@ -161,7 +124,7 @@ absl::StatusOr<AttentionResult> Stream(const Client& client, const v1::Operator&
 }
 
 absl::StatusOr<AttentionResult> Compute(const Client& client, const v1::Operator& op,
-                                        const FileInputs& inputs, const RunOptions& options) {
+                                        const CallInputs& inputs, const RunOptions& options) {
   if (options.chunks) return Stream(client, op, inputs.forward, options);
   if (inputs.backward)
     return client.Backward(op, inputs.forward, *inputs.backward, {.return_outputs = true});
@@ -169,19 +132,15 @@ absl::StatusOr<AttentionResult> Compute(const Client& client, const v1::Operator
                         {.return_lse = wire::HasLse(op), .return_state = wire::HasState(op)});
 }
 
-absl::Status WriteOutputs(const std::string& path, const AttentionResult& result) {
-  NamedTensors tensors;
-  const auto add = [&](const ResultField& field) {
-    if (const auto& tensor = result.*field.member) tensors[field.name] = tensor->view();
-  };
-  std::ranges::for_each(kOutputFields, add);
-  std::ranges::for_each(kGradientFields, add);
-  const std::string header = SafetensorsHeader(tensors);
-  std::vector<absl::string_view> pieces = {header};
-  for (const auto& [name, tensor] : tensors) {
-    pieces.emplace_back(reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size());
+absl::Status WriteOutputs(const std::string& path, const AttentionResult& result,
+                          const Layout& layout) {
+  FileTensors tensors;
+  for (const ResultField& field : kResultFields) {
+    if (const auto& tensor = result.*field.member) {
+      tensors[field.name] = layout.Restore(field.name, tensor->view());
+    }
   }
-  return WriteFile(path, pieces);
+  return WriteTensorFile(path, {tensors.begin(), tensors.end()});
 }
 
 }  // namespace
@@ -198,14 +157,17 @@ absl::StatusOr<v1::Operator> ParseOperator(const std::string& json) {
 
 absl::Status Run(const RunOptions& options) {
   ATTND_ASSIGN_OR_RETURN(const v1::Operator op, ParseOperator(options.op));
-  ATTND_ASSIGN_OR_RETURN(const std::string file, ReadFile(options.input));
-  const absl::StatusOr<FileInputs> inputs = ReadInputs(file, options.chunks.has_value());
-  if (!inputs.ok()) return Refuse(options.input, ": ", inputs.status().message());
+  ATTND_ASSIGN_OR_RETURN(FileTensors tensors,
+                         ReadInputFiles(options.inputs, options.chunks.has_value()));
+  ATTND_ASSIGN_OR_RETURN(const Layout layout, Layout::Adopt(tensors, options.head_major));
+  const CallInputs inputs = InputsFrom(tensors);
+  ATTND_RETURN_IF_ERROR(CheckOutputName(options.output, inputs.backward.has_value()));
 
   ATTND_ASSIGN_OR_RETURN(const Client client,
                          Client::Connect(options.address, {.retry = absl::ZeroDuration()}));
-  ATTND_ASSIGN_OR_RETURN(const AttentionResult result, Compute(client, op, *inputs, options));
-  return WriteOutputs(options.output, result);
+  const absl::StatusOr<AttentionResult> result = Compute(client, op, inputs, options);
+  if (!result.ok()) return layout.Explain(result.status());
+  return WriteOutputs(options.output, *result, layout);
 }
 
 }  // namespace attnd::cli

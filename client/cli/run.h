@@ -1,4 +1,4 @@
-// `attnctl run`: one operator over the tensors of a file.
+// `attnctl run`: one operator over the tensors of some files.
 
 #ifndef ATTND_CLIENT_CLI_RUN_H_
 #define ATTND_CLIENT_CLI_RUN_H_
@@ -6,6 +6,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -15,9 +16,10 @@ namespace attnd::cli {
 
 struct RunOptions {
   std::string address;
-  std::string op;  // An `Operator` as proto3 JSON.
-  std::string input;
+  std::string op;                   // An `Operator` as proto3 JSON.
+  std::vector<std::string> inputs;  // Each FILE or NAME=FILE.
   std::string output;
+  bool head_major = false;
   std::optional<std::string> chunks;  // "N,N,...".
   // Asked before each step, so that an interrupted run can delete its session.
   std::function<bool()> interrupted = [] { return false; };

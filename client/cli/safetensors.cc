@@ -1,20 +1,18 @@
 #include "client/cli/safetensors.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <iterator>
 #include <limits>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "common/safetensors_types.h"
 #include "common/text.h"
 #include "kernels/host_device.h"
 #include "kernels/refuse.h"
@@ -26,14 +24,12 @@ namespace {
 
 using Json = nlohmann::json;
 
-static_assert(std::endian::native == std::endian::little, "Lengths and tensors are little-endian.");
-
 constexpr size_t kLengthBytes = 8;
 constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
 
 // Cuts the header off the front of the file.
 absl::StatusOr<Json> TakeHeader(absl::string_view& file) {
-  if (file.size() <= kLengthBytes || file[kLengthBytes] != '{') {
+  if (!IsSafetensors(file)) {
     return Refuse("it is not a safetensors file. Save it with safetensors.torch.save_file.");
   }
   uint64_t length = 0;
@@ -76,20 +72,15 @@ std::optional<Shape> ReadCounts(const Json& entry, const char* field) {
   return counts;
 }
 
-absl::StatusOr<DType> ReadDType(const std::string& name, const Json& entry) {
+absl::StatusOr<const SavedType*> ReadType(const std::string& name, const Json& entry) {
   const auto field = entry.find("dtype");
   if (field == entry.end() || !field->is_string()) return Refuse(name, " has no dtype.");
-  const auto text = field->get<std::string>();
-  for (const auto& [dtype, spelling] : kSafetensorsTypes) {
-    if (text == spelling) return dtype;
-  }
-  return Refuse(name, " has the dtype ", Quoted(text), ". Convert it: q, k and v to F32, F16 or ",
-                "BF16, offsets and sizes to I32, and a block_map to BOOL.");
+  return FindType(name, &SavedType::safetensors, field->get<std::string>());
 }
 
-absl::StatusOr<TensorView> ReadTensor(const std::string& name, const Json& entry,
-                                      absl::string_view data) {
-  ATTND_ASSIGN_OR_RETURN(const DType dtype, ReadDType(name, entry));
+absl::StatusOr<SavedArray> ReadEntry(const std::string& name, const Json& entry,
+                                     absl::string_view data) {
+  ATTND_ASSIGN_OR_RETURN(const SavedType* type, ReadType(name, entry));
   const std::optional<Shape> shape = ReadCounts(entry, "shape");
   const std::optional<Shape> range = ReadCounts(entry, "data_offsets");
   if (!shape) return Refuse(name, " has no valid shape.");
@@ -100,21 +91,17 @@ absl::StatusOr<TensorView> ReadTensor(const std::string& name, const Json& entry
     return Refuse(name, " ends at byte ", range->back(), " of the data, which has ", data.size(),
                   ". Is the file cut short?");
   }
-  const auto* bytes = reinterpret_cast<const std::byte*>(data.data());
-  TensorView tensor{dtype, *shape, absl::MakeSpan(bytes + range->front(), bytes + range->back())};
-  ATTND_RETURN_IF_ERROR(CheckBytes(name, tensor));
-  return tensor;
+  return SavedArray{type, *shape, data.substr(range->front(), range->back() - range->front())};
 }
 
 // The format has the tensors fill the data, with no gap or overlap.
-absl::Status CheckFilled(const NamedTensors& tensors, absl::string_view data) {
-  std::vector<std::pair<const std::byte*, const std::byte*>> ranges;
-  for (const auto& [name, tensor] : tensors) {
-    ranges.emplace_back(tensor.bytes.begin(), tensor.bytes.end());
-  }
+absl::Status CheckFilled(const std::map<std::string, SavedArray>& arrays, absl::string_view data) {
+  std::vector<std::pair<const char*, const char*>> ranges;
+  for (const auto& [name, array] : arrays)
+    ranges.emplace_back(array.bytes.begin(), array.bytes.end());
   std::ranges::sort(ranges);
-  const auto* next = reinterpret_cast<const std::byte*>(data.data());
-  const std::byte* const last = next + data.size();
+  const char* next = data.begin();
+  const char* const last = data.end();
   for (const auto& [begin, end] : ranges) {
     if (begin != next) return Refuse("its tensors overlap or leave a gap, so it is damaged.");
     next = end;
@@ -125,15 +112,25 @@ absl::Status CheckFilled(const NamedTensors& tensors, absl::string_view data) {
 
 }  // namespace
 
-absl::StatusOr<NamedTensors> ParseSafetensors(absl::string_view file) {
+bool IsSafetensors(absl::string_view file) {
+  return file.size() > kLengthBytes && file[kLengthBytes] == '{';
+}
+
+absl::StatusOr<FileTensors> ParseSafetensors(absl::string_view file) {
   ATTND_ASSIGN_OR_RETURN(const Json header, TakeHeader(file));
-  NamedTensors tensors;
+  const auto called = [](const std::string& key) { return "tensor " + Quoted(key); };
+  std::map<std::string, SavedArray> arrays;
   for (const auto& entry : header.items()) {
     if (entry.key() == "__metadata__") continue;
-    ATTND_ASSIGN_OR_RETURN(tensors[entry.key()],
-                           ReadTensor("tensor " + Quoted(entry.key()), entry.value(), file));
+    ATTND_ASSIGN_OR_RETURN(arrays[entry.key()],
+                           ReadEntry(called(entry.key()), entry.value(), file));
   }
-  ATTND_RETURN_IF_ERROR(CheckFilled(tensors, file));
+  // First, so that no byte is converted twice.
+  ATTND_RETURN_IF_ERROR(CheckFilled(arrays, file));
+  FileTensors tensors;
+  for (const auto& [key, array] : arrays) {
+    ATTND_ASSIGN_OR_RETURN(tensors[key], Decode(called(key), array));
+  }
   return tensors;
 }
 
@@ -141,7 +138,7 @@ std::string SafetensorsHeader(const NamedTensors& tensors) {
   Json header = Json::object();
   size_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
-    header[name] = {{"dtype", SafetensorsName(tensor.dtype)},
+    header[name] = {{"dtype", TypeFor(tensor.dtype).safetensors},
                     {"shape", std::vector(tensor.shape.begin(), tensor.shape.end())},
                     {"data_offsets", {offset, offset + tensor.bytes.size()}}};
     offset += tensor.bytes.size();

@@ -4,20 +4,20 @@
 #ifndef ATTND_CLIENT_CLI_SAFETENSORS_H_
 #define ATTND_CLIENT_CLI_SAFETENSORS_H_
 
-#include <map>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "kernels/tensor.h"
+#include "client/cli/saved_array.h"
 
 namespace attnd::cli {
 
-using NamedTensors = std::map<std::string, TensorView>;
+// Whether the file starts as one does.
+bool IsSafetensors(absl::string_view file);
 
-// The tensors point into `file`, which may be any bytes at all. InvalidArgument if it is damaged,
-// or has a dtype that attnd doesn't.
-absl::StatusOr<NamedTensors> ParseSafetensors(absl::string_view file);
+// The tensors may point into `file`, which may be any bytes at all. InvalidArgument if it is
+// damaged, or holds what can't be converted to attnd's types.
+absl::StatusOr<FileTensors> ParseSafetensors(absl::string_view file);
 
 // What comes before the tensors' bytes, which must follow in the order of their names.
 std::string SafetensorsHeader(const NamedTensors& tensors);

@@ -51,7 +51,7 @@ class AttnctlTest : public ServiceFixture {
 
   Tensors Load() {
     const std::string file = ReadFile(folder_ / "out").value();
-    const cli::NamedTensors views = cli::ParseSafetensors(file).value();
+    const cli::FileTensors views = cli::ParseSafetensors(file).value();
     Tensors tensors;
     for (const auto& [name, view] : views) {
       tensors[name] = {view.dtype,

@@ -36,7 +36,7 @@ std::string GoodFile() {
 
 TEST(SafetensorsTest, ReadsTensorsInAnyOrderBesideMetadata) {
   const std::string file = GoodFile();
-  ASSERT_OK_AND_ASSIGN(cli::NamedTensors tensors, ParseSafetensors(file));
+  ASSERT_OK_AND_ASSIGN(cli::FileTensors tensors, ParseSafetensors(file));
   EXPECT_EQ(tensors.size(), 3);
   EXPECT_EQ(tensors["b"].dtype, DType::kBFloat16);
   EXPECT_EQ(tensors["b"].shape, (Shape{1, 2}));
@@ -61,7 +61,7 @@ TEST(SafetensorsTest, NamesWhatIsWrongWithADamagedFile) {
       {File("{\"\xFF\": 1}"), "not valid JSON"},
       {FileOf("\"q\": " + std::string(100'000, '[') + std::string(100'000, ']')), "has no dtype"},
       {FileOf(whole + "," + whole), "names \"q\" twice"},
-      {FileOf(Entry("q", "F64", "[1]", "[0, 8]")), "has the dtype \"F64\""},
+      {FileOf(Entry("q", "C64", "[1]", "[0, 8]")), "has the dtype \"C64\""},
       {FileOf(Entry("q", "F32", "[-2]", "[0, 8]")), "no valid shape"},
       {FileOf(Entry("q", "F32", "[2.0]", "[0, 8]")), "no valid shape"},
       {FileOf(Entry("q", "F32", "[18446744073709551615]", "[0, 8]")), "no valid shape"},
@@ -86,7 +86,8 @@ TEST(SafetensorsTest, NoCutOrChangedByteLeadsOutsideTheFile) {
     std::string file = good;
     file[random() % file.size()] = "0123456789-,[]{}\"\xFF"[random() % 18];
     const auto* end = reinterpret_cast<const std::byte*>(file.data() + file.size());
-    for (const auto& [name, tensor] : ParseSafetensors(file).value_or(cli::NamedTensors())) {
+    for (const auto& [name, tensor] : ParseSafetensors(file).value_or(cli::FileTensors())) {
+      if (tensor.storage != nullptr) continue;
       ASSERT_TRUE(tensor.bytes.begin() >= end - file.size() && tensor.bytes.end() <= end);
     }
   }

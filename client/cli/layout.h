@@ -1,0 +1,36 @@
+// Between the axes and types of a user's tensors and those of a call.
+
+#ifndef ATTND_CLIENT_CLI_LAYOUT_H_
+#define ATTND_CLIENT_CLI_LAYOUT_H_
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "client/cli/saved_array.h"
+
+namespace attnd::cli {
+
+class Layout {
+ public:
+  // Gives the inputs a batch axis, token-major order and a call's types, and remembers how they
+  // were. What else is wrong with them is for the server to say.
+  static absl::StatusOr<Layout> Adopt(FileTensors& inputs, bool head_major);
+
+  // A result, laid out as the inputs were.
+  FileTensor Restore(const std::string& name, const TensorView& result) const;
+
+  // A refusal of the call, with what it takes to match its shapes to the files'.
+  absl::Status Explain(const absl::Status& error) const;
+
+ private:
+  absl::Status Arrange(const std::string& name, FileTensor& tensor);
+
+  bool head_major_ = false;
+  bool unbatched_ = false;
+  bool state_unbatched_ = false;
+};
+
+}  // namespace attnd::cli
+
+#endif  // ATTND_CLIENT_CLI_LAYOUT_H_
