@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <limits>
+#include <map>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -66,6 +66,9 @@ absl::Status StateDir::Restore(Engine& engine) const {
   }
   if (error) return CannotUse(path_, error.value());
 
+  // No session joins the store until all are loaded, so that none expires while others are read.
+  std::map<fs::path, DetachedSession> sessions;
+  LoadedPages pages;
   std::vector<fs::path> spent;
   const std::string& replica = engine.sessions().options().replica;
   for (const fs::path& file : files) {
@@ -79,18 +82,24 @@ absl::Status StateDir::Restore(Engine& engine) const {
     if (!absl::StartsWith(id, replica + ".")) {
       return CannotRestore(file, absl::StrCat("it is not of --replica ", replica, "."));
     }
-    const absl::Status loaded = ReadFile(
-        file, [&](ByteSource source) { return rpc::ReadSnapshot(engine, source, id).status(); });
-    if (loaded.ok()) {
-      spent.push_back(file);
-    } else if (absl::IsResourceExhausted(loaded) || absl::IsInternal(loaded) ||
-               absl::IsPermissionDenied(loaded)) {
+    const absl::Status loaded = ReadFile(file, [&](ByteSource source) {
+      ATTND_ASSIGN_OR_RETURN(DetachedSession session, rpc::RestoreSnapshot(engine, source, pages));
+      sessions.emplace(file, std::move(session));
+      return absl::OkStatus();
+    });
+    if (loaded.ok()) continue;
+    if (absl::IsResourceExhausted(loaded) || absl::IsInternal(loaded) ||
+        absl::IsPermissionDenied(loaded)) {
       return CannotRestore(file, loaded.message());
-    } else {
-      const std::string aside = file.string() + kDamagedSuffix;
-      if (rename(file.c_str(), aside.c_str()) != 0) return CannotUse(path_, errno);
-      report_(absl::DataLossError(absl::StrCat(loaded.message(), " The file is now ", aside, ".")));
     }
+    const std::string aside = file.string() + kDamagedSuffix;
+    if (rename(file.c_str(), aside.c_str()) != 0) return CannotUse(path_, errno);
+    report_(absl::DataLossError(absl::StrCat(loaded.message(), " The file is now ", aside, ".")));
+  }
+  for (const auto& [file, session] : sessions) {
+    const absl::Status adopted = engine.sessions().Adopt(*session, file.stem()).status();
+    if (!adopted.ok()) return CannotRestore(file, adopted.message());
+    spent.push_back(file);
   }
   for (const fs::path& file : spent) {
     if (unlink(file.c_str()) != 0) return CannotUse(path_, errno);
@@ -99,16 +108,17 @@ absl::Status StateDir::Restore(Engine& engine) const {
 }
 
 absl::Status StateDir::Save(Engine& engine) const {
+  // They are frozen together, so that none expires while others are written.
+  ATTND_ASSIGN_OR_RETURN(const std::vector<DetachedSession> sessions, engine.FreezeAll());
+  ATTND_ASSIGN_OR_RETURN(const std::string save, RandomToken());
   int64_t lost = 0;
-  for (const SessionInfo& session :
-       engine.sessions().List("", std::numeric_limits<int64_t>::max())) {
-    absl::Status read;
-    const absl::Status saved = WriteFile(path_ / (session.id + kSavedSuffix), [&](ByteSink sink) {
-      return read = rpc::WriteSnapshot(engine, session.id, sink);
+  for (const DetachedSession& session : sessions) {
+    const absl::Status saved = WriteFile(path_ / (session->id + kSavedSuffix), [&](ByteSink sink) {
+      return rpc::WriteSnapshot(engine, *session, sink, save);
     });
-    if (saved.ok() || absl::IsNotFound(read)) continue;  // It may just have expired.
+    if (saved.ok()) continue;
     report_(
-        absl::DataLossError(absl::StrCat("Session ", session.id, " is lost. ", saved.message())));
+        absl::DataLossError(absl::StrCat("Session ", session->id, " is lost. ", saved.message())));
     ++lost;
   }
   ATTND_RETURN_IF_ERROR(Sync());

@@ -35,6 +35,7 @@ attnd_add_test(service_test
           server/rpc/local_listener_test.cc server/rpc/malformed_test.cc
           server/rpc/model_test.cc server/rpc/security_test.cc server/rpc/snapshot_test.cc
           server/rpc/recurrent_test.cc server/rpc/sessions_test.cc server/server_test.cc
+          server/state_dir_test.cc
   LIBRARIES attnd_service_support attnd::cli nlohmann_json::nlohmann_json)
 target_compile_definitions(service_test PRIVATE ATTND_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(service_test attnd attnctl)

@@ -216,8 +216,15 @@ absl::StatusOr<DetachedSession> Engine::Freeze(const std::string& id) {
   return frozen;
 }
 
-absl::StatusOr<DetachedSession> Engine::Reserve(const SessionInfo& like) {
-  ATTND_ASSIGN_OR_RETURN(DetachedSession reserved, store_.Reserve(like));
+absl::StatusOr<std::vector<DetachedSession>> Engine::FreezeAll() {
+  std::vector<DetachedSession> frozen = store_.FreezeAll();
+  ATTND_RETURN_IF_ERROR(dispatcher_.AwaitLaunches());
+  return frozen;
+}
+
+absl::StatusOr<DetachedSession> Engine::Reserve(absl::Span<const LayerInfo> layers,
+                                                SharedPages shared) {
+  ATTND_ASSIGN_OR_RETURN(DetachedSession reserved, store_.Reserve(layers, shared));
   ATTND_RETURN_IF_ERROR(dispatcher_.AwaitLaunches());
   return reserved;
 }
@@ -227,8 +234,8 @@ absl::Status Engine::Read(const SessionTensor& tensor, const SessionState& sessi
 }
 
 absl::Status Engine::Write(const SessionTensor& tensor, const SessionState& session,
-                           TakeBytes take) {
-  return Watch(WriteTensor(tensor, session, dispatcher_.pool(), dispatcher_.mover(), take));
+                           const PageSet& filled, TakeBytes take) {
+  return Watch(WriteTensor(tensor, session, filled, dispatcher_.pool(), dispatcher_.mover(), take));
 }
 
 void Engine::Close() {

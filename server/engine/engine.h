@@ -48,10 +48,13 @@ class Engine {
 
   // The store's methods of these names, which here return once no kernel is using the pages.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id);
-  absl::StatusOr<DetachedSession> Reserve(const SessionInfo& like);
+  absl::StatusOr<std::vector<DetachedSession>> FreezeAll();
+  absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers,
+                                          SharedPages shared = {});
   // The tensors of such a session. An Internal error of the callback's is taken for the device's.
   absl::Status Read(const SessionTensor& tensor, const SessionState& session, ByteSink sink);
-  absl::Status Write(const SessionTensor& tensor, const SessionState& session, TakeBytes take);
+  absl::Status Write(const SessionTensor& tensor, const SessionState& session,
+                     const PageSet& filled, TakeBytes take);
 
   absl::StatusOr<BufferLease> CreateBuffer(int64_t size, MemoryKind kind,
                                            std::optional<absl::Duration> ttl = std::nullopt,

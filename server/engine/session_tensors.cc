@@ -23,7 +23,6 @@ void AddPagedTensors(size_t index, const LayerInfo& layer, std::vector<SessionTe
   const auto& g = std::get<Geometry>(layer.spec.geometry);
   const int64_t pages = HeldPages(layer.spec, layer.progress);
   if (pages == 0) return;
-  const int32_t last_tokens = (layer.progress.length - 1) % kPageTokens + 1;
   const auto add = [&](const char* name, int64_t offset, int32_t dim) {
     all.push_back({.name = TensorName(index, name),
                    .type = {g.dtype, {pages, g.kv_heads, kPageTokens, dim}},
@@ -33,7 +32,7 @@ void AddPagedTensors(size_t index, const LayerInfo& layer, std::vector<SessionTe
                    .part_bytes = kPageTokens * g.Bytes(g.kv_heads, dim),
                    .first_padded = static_cast<size_t>(pages - 1),
                    .row_bytes = g.Bytes(kPageTokens, dim),
-                   .used_bytes = g.Bytes(last_tokens, dim)});
+                   .used_bytes = g.Bytes(layer.progress.TokensInLastPage(), dim)});
   };
   add("keys", g.PageKeys(0), g.key_dim);
   add("values", g.PageValues(0), g.value_dim);
@@ -61,9 +60,8 @@ void AddStateTensors(size_t index, const LayerInfo& layer, std::vector<SessionTe
                    .part_bytes = StateBytes(op, g),
                    .first_padded = 1});
   };
-  const LayerProgress& progress = layer.progress;
-  if (progress.previous_start > 0) add("start_state", 0);
-  if (progress.length > progress.previous_start) add("end_state", 1);
+  if (layer.progress.SavesStartState()) add("start_state", 0);
+  if (layer.progress.SavesEndState()) add("end_state", 1);
 }
 
 // Calls move(first, extents) for each run of the tensor's parts.
@@ -105,13 +103,20 @@ absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session
   });
 }
 
-absl::Status WriteTensor(const SessionTensor& tensor, const SessionState& session, std::byte* pool,
-                         Mover& mover, TakeBytes take) {
-  return ForEachRun(
-      tensor, session, pool, [&](size_t /*first*/, const std::vector<Extent>& extents) {
-        ATTND_ASSIGN_OR_RETURN(const absl::Cord run, take(std::ssize(extents) * tensor.part_bytes));
-        return mover.Upload(extents, run);
-      });
+absl::Status WriteTensor(const SessionTensor& tensor, const SessionState& session,
+                         const PageSet& filled, std::byte* pool, Mover& mover, TakeBytes take) {
+  return ForEachRun(tensor, session, pool,
+                    [&](size_t /*first*/, const std::vector<Extent>& extents) {
+                      std::vector<Extent> wanted;
+                      absl::Cord run;
+                      for (const Extent extent : extents) {
+                        ATTND_ASSIGN_OR_RETURN(absl::Cord part, take(tensor.part_bytes));
+                        if (filled.contains(extent.data() - tensor.offset - pool)) continue;
+                        wanted.push_back(extent);
+                        run.Append(std::move(part));
+                      }
+                      return mover.Upload(wanted, run);
+                    });
 }
 
 }  // namespace attnd

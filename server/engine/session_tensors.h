@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -46,9 +47,12 @@ absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session
 // Gives exactly as many bytes as it is asked for.
 using TakeBytes = absl::FunctionRef<absl::StatusOr<absl::Cord>(int64_t)>;
 
-// No kernel may be using the pages.
-absl::Status WriteTensor(const SessionTensor& tensor, const SessionState& session, std::byte* pool,
-                         Mover& mover, TakeBytes take);
+// By their offsets in the pool.
+using PageSet = absl::flat_hash_set<int64_t>;
+
+// No kernel may be using the pages. The bytes for those that are already `filled` are dropped.
+absl::Status WriteTensor(const SessionTensor& tensor, const SessionState& session,
+                         const PageSet& filled, std::byte* pool, Mover& mover, TakeBytes take);
 
 }  // namespace attnd
 

@@ -10,6 +10,7 @@
 #include "kernels/status_macros.h"
 #include "proto/wire/codec.h"
 #include "proto/wire/status.h"
+#include "server/rpc/check_request.h"
 #include "server/rpc/handlers.h"
 #include "server/state/clock.h"
 
@@ -21,7 +22,7 @@ absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host, con
   Call call{.host = host, .caller = caller, .received = SteadyNow(), .is_abandoned = is_abandoned};
   Request request;
   ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request, &call.request_payloads));
-  ATTND_RETURN_IF_ERROR(CheckOwnership(request, caller, host.replica()));
+  ATTND_RETURN_IF_ERROR(CheckRequest(request, caller, host.replica()));
   ATTND_ASSIGN_OR_RETURN(const auto response, Handle(request, call));
   return wire::Encode(response, &call.reply_payloads);
 }

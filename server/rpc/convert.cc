@@ -8,7 +8,6 @@
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
-#include "server/rpc/known_fields.h"
 #include "server/rpc/operators.h"
 #include "server/state/session_store.h"
 
@@ -28,34 +27,26 @@ absl::Status ReadTensors(const std::array<TensorField<Tensors>, N>& fields,
   for (const auto& [name, member] : fields) {
     const auto* proto = wire::FieldNamed<v1::Tensor>(message, name);
     if (proto == nullptr) continue;
-    ATTND_RETURN_IF_ERROR(CheckKnown(name, *proto));
-    if (proto->has_buffer()) ATTND_RETURN_IF_ERROR(CheckKnown(name, proto->buffer()));
     ATTND_ASSIGN_OR_RETURN(tensors.*member, wire::ViewOf(name, *proto, payloads));
   }
   return absl::OkStatus();
 }
 
 template <typename Proto>
-absl::Status ReadDestinations(const Proto& proto, Destinations& into) {
-  if (!proto.has_into()) return absl::OkStatus();
-  ATTND_RETURN_IF_ERROR(CheckKnown("into", proto.into()));
+void ReadDestinations(const Proto& proto, Destinations& into) {
+  if (!proto.has_into()) return;
   for (const ResultField& field : kResultFields) {
     const auto* range = wire::FieldNamed<v1::BufferRange>(proto.into(), field.name);
-    if (range == nullptr) continue;
-    ATTND_RETURN_IF_ERROR(CheckKnown("into", *range));
-    into.*field.destination = wire::FromProto(*range);
+    if (range != nullptr) into.*field.destination = wire::FromProto(*range);
   }
-  return absl::OkStatus();
 }
 
 // Fills in what the two stateless calls have in common.
 template <typename Proto, typename Request>
 absl::Status ReadCall(const Proto& proto, const wire::Payloads& payloads, Request& request) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("The request", proto));
-  ATTND_RETURN_IF_ERROR(CheckKnown("inputs", proto.inputs()));
   ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
-  ATTND_RETURN_IF_ERROR(ReadTensors(kForwardFields, proto.inputs(), payloads, request.inputs));
-  return ReadDestinations(proto, request.into);
+  ReadDestinations(proto, request.into);
+  return ReadTensors(kForwardFields, proto.inputs(), payloads, request.inputs);
 }
 
 }  // namespace
@@ -77,17 +68,15 @@ absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto,
 
 absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto,
                                       const wire::Payloads& payloads) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("The step", proto));
   StepRequest request{.layer = proto.layer(),
                       .return_lse = proto.return_lse(),
                       .return_state = proto.return_state()};
   ATTND_RETURN_IF_ERROR(ReadTensors(kStepFields<StepRequest>, proto, payloads, request));
-  ATTND_RETURN_IF_ERROR(ReadDestinations(proto, request.into));
+  ReadDestinations(proto, request.into);
   if (proto.has_op()) {
     ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
   }
   for (const v1::StepEntry& entry : proto.entries()) {
-    ATTND_RETURN_IF_ERROR(CheckKnown("An entry", entry));
     request.entries.push_back(
         {.session_id = entry.session_id(),
          .position = entry.position(),
@@ -98,7 +87,6 @@ absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto,
 }
 
 absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("the spec", proto));
   ATTND_ASSIGN_OR_RETURN(const Operator op, OperatorOf(proto.op()));
   ATTND_ASSIGN_OR_RETURN(const DType dtype, wire::FromProto("the spec", proto.dtype()));
   const auto or_default = [](int32_t value, int32_t other) { return value != 0 ? value : other; };

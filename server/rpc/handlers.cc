@@ -15,7 +15,6 @@
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/convert.h"
-#include "server/rpc/known_fields.h"
 #include "server/state/clock.h"
 
 namespace attnd::rpc {
@@ -121,14 +120,12 @@ absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest&
 
 absl::StatusOr<v1::UpdateSessionResponse> Handle(const v1::UpdateSessionRequest& request,
                                                  Call& call) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
   ATTND_RETURN_IF_ERROR(call.host.engine.sessions().SetClientState(
       request.session_id(), call.request_payloads.Of(request.client_state())));
   return v1::UpdateSessionResponse();
 }
 
 absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& request, Call& call) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
   ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
                          TtlOf(request.has_ttl(), request.ttl()));
   const std::vector<std::string> ids(request.session_ids().begin(), request.session_ids().end());
@@ -141,10 +138,8 @@ absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& req
 
 absl::StatusOr<v1::TruncateSessionResponse> Handle(const v1::TruncateSessionRequest& request,
                                                    Call& call) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
   std::vector<Truncation> truncations;
   for (const v1::Truncation& one : request.truncations()) {
-    ATTND_RETURN_IF_ERROR(CheckKnown("A truncation", one));
     truncations.push_back(
         {one.session_id(), {one.layers().begin(), one.layers().end()}, one.length(), one.serial()});
   }
@@ -166,14 +161,12 @@ absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& r
 }
 
 absl::StatusOr<v1::WriteBufferResponse> Handle(const v1::WriteBufferRequest& request, Call& call) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
   ATTND_RETURN_IF_ERROR(call.host.engine.WriteBuffer({request.buffer_id(), request.offset()},
                                                      call.request_payloads.Of(request.data())));
   return v1::WriteBufferResponse();
 }
 
 absl::StatusOr<v1::ReadBufferResponse> Handle(const v1::ReadBufferRequest& request, Call& call) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
   ATTND_ASSIGN_OR_RETURN(
       absl::Cord bytes,
       call.host.engine.ReadBuffer({request.buffer_id(), request.offset()}, request.size()));

@@ -13,7 +13,6 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/file.h"
-#include "google/protobuf/descriptor.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
@@ -29,17 +28,6 @@ std::string HexDigest(absl::string_view secret) {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   SHA256(reinterpret_cast<const unsigned char*>(secret.data()), secret.size(), digest.data());
   return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
-}
-
-absl::Status CheckId(const std::string& id, const google::protobuf::FieldDescriptor& field,
-                     const Caller& caller, const std::string& replica) {
-  for (const IdKind& kind : {kSessionIds, kBufferIds}) {
-    if (absl::StartsWith(field.name(), absl::StrCat(kind.noun, "_id")) &&
-        OwnerOf(id) != caller.owner) {
-      return NoSuch(kind, id, replica);
-    }
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -93,30 +81,6 @@ absl::StatusOr<Caller> Keyring::Authenticate(std::optional<absl::string_view> au
 std::optional<Caller> Keyring::ByLocalKey(absl::string_view key) const {
   const auto found = by_local_key_.find(HexDigest(key));
   return found != by_local_key_.end() ? std::optional(found->second) : std::nullopt;
-}
-
-absl::Status CheckOwnership(const google::protobuf::Message& request, const Caller& caller,
-                            const std::string& replica) {
-  using google::protobuf::FieldDescriptor;
-  if (caller.owner.empty()) return absl::OkStatus();
-  const google::protobuf::Reflection& reflection = *request.GetReflection();
-  std::vector<const FieldDescriptor*> fields;
-  reflection.ListFields(request, &fields);
-  for (const FieldDescriptor* field : fields) {
-    const bool repeats = field->is_repeated();
-    for (int i = 0; i < (repeats ? reflection.FieldSize(request, field) : 1); ++i) {
-      if (field->type() == FieldDescriptor::TYPE_MESSAGE) {
-        const auto& inner = repeats ? reflection.GetRepeatedMessage(request, field, i)
-                                    : reflection.GetMessage(request, field);
-        ATTND_RETURN_IF_ERROR(CheckOwnership(inner, caller, replica));
-      } else if (field->type() == FieldDescriptor::TYPE_STRING) {
-        const std::string id = repeats ? reflection.GetRepeatedString(request, field, i)
-                                       : reflection.GetString(request, field);
-        ATTND_RETURN_IF_ERROR(CheckId(id, *field, caller, replica));
-      }
-    }
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace attnd::rpc

@@ -14,7 +14,6 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "google/protobuf/message.h"
 
 namespace attnd::rpc {
 
@@ -40,11 +39,6 @@ class Keyring {
   std::map<std::string, Caller> by_token_;  // With no tokens, the one caller is under "".
   std::map<std::string, Caller> by_local_key_;
 };
-
-// Refuses a request that names another's session or buffer, just as if there were no such thing. It
-// looks at every field, at any depth, whose name begins with session_id or buffer_id.
-absl::Status CheckOwnership(const google::protobuf::Message& request, const Caller& caller,
-                            const std::string& replica);
 
 }  // namespace attnd::rpc
 

@@ -14,7 +14,6 @@
 #include "common/text.h"
 #include "kernels/status_macros.h"
 #include "server/rpc/answer.h"
-#include "server/rpc/known_fields.h"
 #include "server/state/ids.h"
 
 namespace attnd::rpc {
@@ -137,8 +136,7 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
   if (!caller) {
     return absl::UnavailableError("That is not this socket's key. Ask GetServerInfo for it again.");
   }
-  ATTND_RETURN_IF_ERROR(CheckKnown("The request", request));
-  ATTND_RETURN_IF_ERROR(CheckOwnership(request, *caller, host_.replica()));
+  ATTND_RETURN_IF_ERROR(CheckRequest(request, *caller, host_.replica()));
 
   if (!request.buffer_id().empty()) {
     count_mapping_();

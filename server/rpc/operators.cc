@@ -6,27 +6,23 @@
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/kinds.h"
-#include "server/rpc/known_fields.h"
 
 namespace attnd::rpc {
 namespace {
 
-absl::StatusOr<Dense> Read(const v1::Dense& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("dense", proto));
+Dense Read(const v1::Dense& proto) {
   return Dense{.causal = proto.causal(),
                .window = {proto.window(), proto.sink_tokens()},
                .softcap = proto.softcap()};
 }
 
-absl::StatusOr<BlockSparse> Read(const v1::BlockSparse& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("block_sparse", proto));
+BlockSparse Read(const v1::BlockSparse& proto) {
   BlockSparse op;
   if (proto.has_block_size()) op.block_size = proto.block_size();
   return op;
 }
 
 absl::StatusOr<Hierarchical> Read(const v1::Hierarchical& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("hierarchical", proto));
   if (!proto.has_keep_ratio()) {
     return Refuse("hierarchical.keep_ratio is missing. Set the share of blocks to keep, 0 to 1.");
   }
@@ -44,52 +40,36 @@ std::vector<int32_t> Ints(const google::protobuf::RepeatedField<int32_t>& field)
   return {field.begin(), field.end()};
 }
 
-absl::StatusOr<Neighborhood> Read(const v1::Neighborhood& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("neighborhood", proto));
+Neighborhood Read(const v1::Neighborhood& proto) {
   return Neighborhood{.grid = Ints(proto.grid()),
                       .size = Ints(proto.size()),
                       .dilation = Ints(proto.dilation()),
                       .shift_borders = proto.shift_borders()};
 }
 
-absl::StatusOr<SlidingTile> Read(const v1::SlidingTile& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("sliding_tile", proto));
+SlidingTile Read(const v1::SlidingTile& proto) {
   SlidingTile op{.tile_tokens = proto.tile_tokens(),
                  .grid = Ints(proto.grid()),
                  .text_tokens = proto.text_tokens()};
   for (const v1::SlidingTile::Window& window : proto.windows()) {
-    ATTND_RETURN_IF_ERROR(CheckKnown("sliding_tile.windows", window));
     op.windows.push_back(Ints(window.size()));
   }
   return op;
 }
 
-absl::StatusOr<VideoSparse> Read(const v1::VideoSparse& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("video_sparse", proto));
+VideoSparse Read(const v1::VideoSparse& proto) {
   VideoSparse op{.top_k = proto.top_k()};
   if (proto.has_block_size()) op.block_size = proto.block_size();
   return op;
 }
 
-absl::StatusOr<Moba> Read(const v1::Moba& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("moba", proto));
+Moba Read(const v1::Moba& proto) {
   Moba op{.chunk_tokens = proto.chunk_tokens(), .top_k = proto.top_k()};
   if (proto.has_threshold()) op.threshold = proto.threshold();
   return op;
 }
 
-absl::StatusOr<Linear> Read(const v1::Linear& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("linear", proto));
-  return Linear();
-}
-
-absl::StatusOr<GatedLinear> Read(const v1::GatedLinear& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("gated_linear", proto));
-  return GatedLinear();
-}
-
-absl::StatusOr<DeltaRule> Read(const v1::DeltaRule& proto) {
-  ATTND_RETURN_IF_ERROR(CheckKnown("delta_rule", proto));
+DeltaRule Read(const v1::DeltaRule& proto) {
   return DeltaRule{.normalize_qk = proto.normalize_qk()};
 }
 
@@ -110,16 +90,15 @@ absl::StatusOr<decltype(Operator::kind)> KindOf(const v1::Operator& proto) {
     case v1::Operator::kMoba:
       return Read(proto.moba());
     case v1::Operator::kLinear:
-      return Read(proto.linear());
+      return Linear();
     case v1::Operator::kGatedLinear:
-      return Read(proto.gated_linear());
+      return GatedLinear();
     case v1::Operator::kDeltaRule:
       return Read(proto.delta_rule());
     case v1::Operator::KIND_NOT_SET:
       break;
   }
-  return Refuse(CheckKnown("op", proto).ok() ? "op has no kind" : "op is of an unknown kind",
-                ". This server has ", wire::KindNames(), ".");
+  return Refuse("op has no kind. This server has ", wire::KindNames(), ".");
 }
 
 void Write(const Dense& op, v1::Operator& proto) {
@@ -190,7 +169,6 @@ absl::StatusOr<Operator> OperatorOf(const v1::Operator& proto) {
   Operator op;
   if (proto.has_scale()) op.scale = proto.scale();
   ATTND_ASSIGN_OR_RETURN(op.kind, KindOf(proto));
-  ATTND_RETURN_IF_ERROR(CheckKnown("op", proto));
   return op;
 }
 

@@ -17,6 +17,7 @@
 #include "server/rpc/answer.h"
 #include "server/rpc/convert.h"
 #include "server/rpc/snapshot.h"
+#include "server/rpc/stall_guard.h"
 #include "server/state/ids.h"
 
 namespace attnd::rpc {
@@ -124,9 +125,12 @@ class Service : public grpc::Service {
     stream.bytes.Read(&bytes);
     v1::ExportSessionRequest request;
     ATTND_RETURN_IF_ERROR(wire::Decode(wire::TakeSlices(bytes), request));
-    ATTND_RETURN_IF_ERROR(CheckOwnership(request, stream.caller, host_.replica()));
-    return WriteSnapshot(host_.engine, request.session_id(), [&stream](const absl::Cord& some) {
+    ATTND_RETURN_IF_ERROR(CheckRequest(request, stream.caller, host_.replica()));
+    ATTND_ASSIGN_OR_RETURN(const DetachedSession frozen, host_.engine.Freeze(request.session_id()));
+    StallGuard guard = GuardOf(stream);
+    return WriteSnapshot(host_.engine, *frozen, [&](const absl::Cord& some) {
       for (size_t sent = 0; sent < some.size(); sent += wire::kSnapshotChunkBytes) {
+        guard.NoteProgress();
         wire::Payloads payloads;
         v1::ExportSessionResponse response;
         response.set_data(payloads.Add(some.Subcord(sent, wire::kSnapshotChunkBytes)));
@@ -138,23 +142,32 @@ class Service : public grpc::Service {
 
   absl::Status ImportSession(const Stream& stream) const {
     stream.count();
-    const auto next = [&stream]() -> absl::StatusOr<absl::Cord> {
+    StallGuard guard = GuardOf(stream);
+    const auto next = [&]() -> absl::StatusOr<absl::Cord> {
+      guard.NoteProgress();
       for (ByteBuffer bytes; stream.bytes.Read(&bytes);) {
         wire::Payloads payloads;
         v1::ImportSessionRequest request;
         ATTND_RETURN_IF_ERROR(wire::Decode(wire::TakeSlices(bytes), request, &payloads));
+        ATTND_RETURN_IF_ERROR(CheckRequest(request, stream.caller, host_.replica()));
         if (absl::Cord some = payloads.Of(request.data()); !some.empty()) return some;
       }
       return absl::Cord();
     };
     ATTND_ASSIGN_OR_RETURN(const std::string id, NewId(host_.replica(), stream.caller.owner));
-    ATTND_ASSIGN_OR_RETURN(const SessionInfo session, ReadSnapshot(host_.engine, next, id));
+    ATTND_ASSIGN_OR_RETURN(const DetachedSession read, ImportSnapshot(host_.engine, next));
+    ATTND_ASSIGN_OR_RETURN(const SessionInfo session, host_.engine.sessions().Adopt(*read, id));
     v1::ImportSessionResponse response;
     *response.mutable_session() = ToProto(session);
     absl::Status sent = stream.Send(response, {});
     // No one will ever learn its id.
     if (!sent.ok()) host_.engine.sessions().Delete({session.id}).IgnoreError();
     return sent;
+  }
+
+  // A transfer may be idle for as long as a session may.
+  StallGuard GuardOf(const Stream& stream) const {
+    return {stream.context, host_.engine.sessions().options().default_ttl};
   }
 
   template <typename Request>

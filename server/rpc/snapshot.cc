@@ -2,43 +2,24 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "common/bytes.h"
-#include "common/error_info.h"
-#include "common/safetensors_types.h"
 #include "common/text.h"
-#include "google/protobuf/struct.pb.h"
-#include "google/protobuf/util/json_util.h"
-#include "google/protobuf/util/message_differencer.h"
-#include "google/protobuf/wrappers.pb.h"
 #include "kernels/host_device.h"
 #include "kernels/status_macros.h"
-#include "server/rpc/convert.h"
+#include "server/rpc/snapshot_header.h"
 
 namespace attnd::rpc {
 namespace {
 
-using google::protobuf::Struct;
-
-constexpr char kSnapshotFormat[] = "attnd-session";
-constexpr char kSnapshotVersion[] = "1";
-constexpr char kMetadata[] = "__metadata__";
 // Several times that of a session with every layer that it may have.
 constexpr uint64_t kLongestHeader = 4 * kMiB;
-constexpr int64_t kChecksumBytes = sizeof(XXH128_canonical_t);
-
-template <typename... Pieces>
-absl::Status BadSnapshot(const Pieces&... pieces) {
-  return WithErrorInfo(
-      absl::InvalidArgumentError(absl::StrCat("The snapshot cannot be loaded: ", pieces...)),
-      {.reason = "BAD_SNAPSHOT"});
-}
+static_assert(kChecksumBytes == sizeof(XXH128_canonical_t));
 
 class Checksum {
  public:
@@ -78,6 +59,19 @@ class SnapshotReader {
     return bytes;
   }
 
+  absl::Status Skip(int64_t size) {
+    for (; size > 0; size -= kMiB) ATTND_RETURN_IF_ERROR(Take(std::min(size, kMiB)).status());
+    return absl::OkStatus();
+  }
+
+  template <typename Number>
+  absl::StatusOr<std::vector<Number>> TakeNumbers(int64_t count) {
+    ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes, Take(count * sizeof(Number)));
+    std::vector<Number> numbers(count);
+    CopyBytes(bytes, reinterpret_cast<std::byte*>(numbers.data()));
+    return numbers;
+  }
+
   absl::Status Finish() {
     const std::string digest = checksum_.Digest();
     ATTND_ASSIGN_OR_RETURN(const absl::Cord stated, Take(kChecksumBytes));
@@ -95,139 +89,99 @@ class SnapshotReader {
   Checksum checksum_;
 };
 
-absl::StatusOr<std::string> JsonOf(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  if (google::protobuf::util::MessageToJsonString(message, &json, options).ok()) return json;
-  return absl::UnknownError("A session cannot be written as JSON.");
+template <typename Number>
+absl::Cord CordOfNumbers(const std::vector<Number>& numbers) {
+  return absl::Cord(absl::string_view(reinterpret_cast<const char*>(numbers.data()),
+                                      numbers.size() * sizeof(Number)));
 }
 
-bool ParseJson(const std::string& json, google::protobuf::Message& message) {
-  return google::protobuf::util::JsonStringToMessage(json, &message).ok();
+absl::StatusOr<SnapshotHeader> ReadHeader(SnapshotReader& reader) {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<uint64_t> size, reader.TakeNumbers<uint64_t>(1));
+  if (size[0] > kLongestHeader) return NotSafetensors();
+  ATTND_ASSIGN_OR_RETURN(const absl::Cord json, reader.Take(static_cast<int64_t>(size[0])));
+  return ParseSnapshotHeader(std::string(json));
 }
 
-// The members of the header's object, but for its metadata.
-std::string TensorTable(const std::vector<SessionTensor>& tensors, int64_t client_state_bytes) {
-  std::vector<std::string> members;
-  int64_t end = 0;
-  const auto add = [&](const std::string& name, const char* dtype, const Shape& shape,
-                       int64_t bytes) {
-    members.push_back(absl::StrFormat(R"("%s":{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
-                                      name, dtype, absl::StrJoin(shape, ","), end, end + bytes));
-    end += bytes;
-  };
-  for (const SessionTensor& tensor : tensors) {
-    add(tensor.name, SafetensorsName(tensor.type.dtype), tensor.type.shape, BytesOf(tensor.type));
+// Reads what follows the marks into the session's pages, less those that it shares.
+absl::Status Fill(Engine& engine, SnapshotReader& reader, const SnapshotHeader& header,
+                  SharedPages shared, SessionState& session) {
+  PageSet filled;
+  for (const std::optional<int64_t> page : shared) {
+    if (page) filled.insert(*page);
   }
-  add("client_state", "U8", {client_state_bytes}, client_state_bytes);
-  add("checksum", "U8", {kChecksumBytes}, kChecksumBytes);
-  return absl::StrJoin(members, ",");
+  const auto take = [&reader](int64_t size) { return reader.Take(size); };
+  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+    ATTND_RETURN_IF_ERROR(engine.Write(tensor, session, filled, take));
+  }
+  ATTND_ASSIGN_OR_RETURN(const absl::Cord client_state, take(header.client_state_bytes));
+  session.client_state = std::string(client_state);
+  session.ttl = header.ttl;
+  return reader.Finish();
 }
 
-absl::StatusOr<absl::Cord> HeaderOf(const SessionInfo& described,
-                                    const std::vector<SessionTensor>& tensors) {
-  v1::Session proto = ToProto(described);
-  proto.clear_idle();
-  google::protobuf::StringValue text;
-  ATTND_ASSIGN_OR_RETURN(*text.mutable_value(), JsonOf(proto));
-  ATTND_ASSIGN_OR_RETURN(const std::string quoted, JsonOf(text));
-
-  std::string json = absl::StrFormat(R"({"%s":{"format":"%s","version":"%s","session":%s},%s})",
-                                     kMetadata, kSnapshotFormat, kSnapshotVersion, quoted,
-                                     TensorTable(tensors, std::ssize(described.client_state)));
-  json.resize(RoundUp(json.size(), sizeof(uint64_t)), ' ');
-  const uint64_t size = json.size();
-  return absl::Cord(std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + json);
-}
-
-// Null if there is no such member.
-const google::protobuf::Value& MemberOf(const Struct& object, const std::string& name) {
-  const auto found = object.fields().find(name);
-  return found != object.fields().end() ? found->second
-                                        : google::protobuf::Value::default_instance();
-}
-
-absl::StatusOr<Struct> ReadHeader(SnapshotReader& reader) {
-  uint64_t size = 0;
-  ATTND_ASSIGN_OR_RETURN(const absl::Cord size_bytes, reader.Take(sizeof(size)));
-  CopyBytes(size_bytes, reinterpret_cast<std::byte*>(&size));
-  if (size <= kLongestHeader) {
-    ATTND_ASSIGN_OR_RETURN(const absl::Cord json, reader.Take(static_cast<int64_t>(size)));
-    if (Struct header; ParseJson(std::string(json), header)) return header;
+// The same, but only to see whether it is whole.
+absl::Status Verify(SnapshotReader& reader, const SnapshotHeader& header) {
+  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+    ATTND_RETURN_IF_ERROR(reader.Skip(BytesOf(tensor.type)));
   }
-  return BadSnapshot("it doesn't begin as a safetensors file does.");
-}
-
-absl::StatusOr<SessionInfo> SessionIn(const Struct& metadata) {
-  if (MemberOf(metadata, "format").string_value() != kSnapshotFormat) {
-    return BadSnapshot("it is a safetensors file, but not one that ExportSession wrote.");
-  }
-  if (const std::string& version = MemberOf(metadata, "version").string_value();
-      version != kSnapshotVersion) {
-    return BadSnapshot("its format is version ", Quoted(version),
-                       ", and this server reads version ", kSnapshotVersion,
-                       ". Is it from a newer server?");
-  }
-  v1::Session proto;
-  if (!ParseJson(MemberOf(metadata, "session").string_value(), proto)) {
-    return BadSnapshot("it describes its session in a way that this server doesn't know.");
-  }
-  absl::StatusOr<SessionInfo> session = FromProto(proto);
-  return session.ok() ? session : BadSnapshot(session.status().message());
+  ATTND_RETURN_IF_ERROR(reader.Skip(header.client_state_bytes));
+  return reader.Finish();
 }
 
 }  // namespace
 
-absl::Status WriteSnapshot(Engine& engine, const std::string& session_id, ByteSink sink) {
-  ATTND_ASSIGN_OR_RETURN(const DetachedSession session, engine.Freeze(session_id));
-  SessionInfo described{.client_state = session->client_state, .ttl = session->ttl};
-  for (const Layer& layer : session->layers)
-    described.layers.push_back({layer.spec(), layer.progress()});
-  const std::vector<SessionTensor> tensors = TensorsOf(described.layers);
+absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink,
+                           const std::string& save) {
+  SnapshotHeader header{
+      .ttl = frozen.ttl, .client_state_bytes = std::ssize(frozen.client_state), .save = save};
+  for (const Layer& layer : frozen.layers) {
+    header.layers.push_back({layer.spec(), layer.progress()});
+  }
+  ATTND_ASSIGN_OR_RETURN(std::string json, ToJson(header));
+  json.resize(RoundUp(json.size(), sizeof(uint64_t)), ' ');
+  absl::Cord start = CordOfNumbers<uint64_t>({json.size()});
+  start.Append(json);
+  if (!save.empty()) start.Append(CordOfNumbers(PageMarks(frozen)));
+
   Checksum checksum;
   const auto write = [&](const absl::Cord& bytes) {
     checksum.Add(bytes);
     return sink(bytes);
   };
-  ATTND_ASSIGN_OR_RETURN(const absl::Cord header, HeaderOf(described, tensors));
-  ATTND_RETURN_IF_ERROR(write(header));
-  for (const SessionTensor& tensor : tensors)
-    ATTND_RETURN_IF_ERROR(engine.Read(tensor, *session, write));
-  ATTND_RETURN_IF_ERROR(write(session->client_state));
+  ATTND_RETURN_IF_ERROR(write(start));
+  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+    ATTND_RETURN_IF_ERROR(engine.Read(tensor, frozen, write));
+  }
+  ATTND_RETURN_IF_ERROR(write(frozen.client_state));
   return sink(absl::Cord(checksum.Digest()));
 }
 
-absl::StatusOr<SessionInfo> ReadSnapshot(Engine& engine, ByteSource source, const std::string& id) {
+absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source) {
   SnapshotReader reader(source);
-  ATTND_ASSIGN_OR_RETURN(Struct header, ReadHeader(reader));
-  ATTND_ASSIGN_OR_RETURN(const SessionInfo described,
-                         SessionIn(MemberOf(header, kMetadata).struct_value()));
-  header.mutable_fields()->erase(kMetadata);
-  const auto& state_shape =
-      MemberOf(MemberOf(header, "client_state").struct_value(), "shape").list_value();
-  const double stated_bytes =
-      state_shape.values_size() == 1 ? state_shape.values(0).number_value() : 0;
-  const auto state_bytes = static_cast<int64_t>(
-      stated_bytes > 0 && stated_bytes <= kMaxClientStateBytes ? stated_bytes : 0);
+  ATTND_ASSIGN_OR_RETURN(const SnapshotHeader header, ReadHeader(reader));
+  ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers));
+  // A client's marks could name anyone's pages.
+  ATTND_RETURN_IF_ERROR(reader.Skip(header.PageMarkCount() * sizeof(int64_t)));
+  ATTND_RETURN_IF_ERROR(Fill(engine, reader, header, {}, *session));
+  return session;
+}
 
-  // The description decides every size and offset, and the header has only to agree with it. That
-  // is seen to before any page is taken, so that a damaged length isn't mistaken for a full pool.
-  const std::vector<SessionTensor> tensors = TensorsOf(described.layers);
-  if (Struct table; !ParseJson(absl::StrCat("{", TensorTable(tensors, state_bytes), "}"), table) ||
-                    !google::protobuf::util::MessageDifferencer::Equals(header, table)) {
-    return BadSnapshot("its tensors are not those of the session that it describes.");
+absl::StatusOr<DetachedSession> RestoreSnapshot(Engine& engine, ByteSource source,
+                                                LoadedPages& loaded) {
+  SnapshotReader reader(source);
+  ATTND_ASSIGN_OR_RETURN(const SnapshotHeader header, ReadHeader(reader));
+  ATTND_ASSIGN_OR_RETURN(const std::vector<int64_t> marks,
+                         reader.TakeNumbers<int64_t>(header.PageMarkCount()));
+  const std::vector<std::optional<int64_t>> shared = loaded.Find(header.save, marks, header.layers);
+  absl::StatusOr<DetachedSession> session = engine.Reserve(header.layers, shared);
+  if (!session.ok()) {
+    // Damaged marks ask for more pages, and must not be mistaken for too small a pool.
+    ATTND_RETURN_IF_ERROR(Verify(reader, header));
+    return session;
   }
-
-  ATTND_ASSIGN_OR_RETURN(const DetachedSession session, engine.Reserve(described));
-  for (const SessionTensor& tensor : tensors) {
-    ATTND_RETURN_IF_ERROR(
-        engine.Write(tensor, *session, [&reader](int64_t size) { return reader.Take(size); }));
-  }
-  ATTND_ASSIGN_OR_RETURN(const absl::Cord client_state, reader.Take(state_bytes));
-  ATTND_RETURN_IF_ERROR(reader.Finish());
-  session->client_state = std::string(client_state);
-  return engine.sessions().Adopt(*session, id);
+  ATTND_RETURN_IF_ERROR(Fill(engine, reader, header, shared, **session));
+  loaded.Add(header.save, marks, **session);
+  return session;
 }
 
 }  // namespace attnd::rpc

@@ -12,15 +12,22 @@
 #include "absl/status/statusor.h"
 #include "common/file.h"
 #include "server/engine/engine.h"
+#include "server/state/page_marks.h"
 
 namespace attnd::rpc {
 
-// The session as it is now. It can be stepped, or deleted, meanwhile.
-absl::Status WriteSnapshot(Engine& engine, const std::string& session_id, ByteSink sink);
+// Sessions that were frozen together may be given the same `save`, which no others may have. Then
+// RestoreSnapshot shares what they shared.
+absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink,
+                           const std::string& save = "");
 
-// Makes a session with this id, or else nothing. Bytes that are
-// not a whole snapshot are InvalidArgument.
-absl::StatusOr<SessionInfo> ReadSnapshot(Engine& engine, ByteSource source, const std::string& id);
+// For both of these, bytes that are not a whole snapshot are InvalidArgument.
+
+// For bytes from a client. The session's pages are all its own.
+absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source);
+// For the server's own files. It adds the session's pages to `loaded`.
+absl::StatusOr<DetachedSession> RestoreSnapshot(Engine& engine, ByteSource source,
+                                                LoadedPages& loaded);
 
 }  // namespace attnd::rpc
 

@@ -281,6 +281,16 @@ Layer Layer::Fork(PagePool& pool) const {
   return *this;
 }
 
+void Layer::Resume(const LayerProgress& progress, SharedPages shared, PagePool& pool) {
+  progress_ = progress;
+  pages_.resize(HeldPages(spec_, progress));
+  for (size_t i = 0; i < pages_.size(); ++i) {
+    const std::optional<int64_t> page = i < shared.size() ? shared[i] : std::nullopt;
+    if (page) pool.AddReference(*page);
+    pages_[i] = page ? *page : pool.Take(spec_.page_bytes());
+  }
+}
+
 void Layer::Clear(PagePool& pool) {
   for (const int64_t page : pages_) pool.Release(page);
   pages_.clear();

@@ -72,6 +72,11 @@ struct LayerProgress {
   int32_t earliest = 0;
   int32_t dropped_pages = 0;
 
+  // What a snapshot holds of a softmax layer's last page, and of a recurrent layer's two slots.
+  int32_t TokensInLastPage() const { return (length - 1) % kPageTokens + 1; }
+  bool SavesStartState() const { return previous_start > 0; }
+  bool SavesEndState() const { return length > previous_start; }
+
   bool operator==(const LayerProgress&) const = default;
 };
 
@@ -87,6 +92,9 @@ struct PageCopy {
   int64_t from = 0;
   int64_t to = 0;
 };
+
+// For each page that is wanted, one to share if there is one. Those left out have none.
+using SharedPages = absl::Span<const std::optional<int64_t>>;
 
 int64_t HeldPages(const LayerSpec& spec, const LayerProgress& progress);
 
@@ -121,6 +129,8 @@ class Layer {
   std::vector<PageCopy> Advance(const LayerChange& change, PagePool& pool);
 
   Layer Fork(PagePool& pool) const;
+  // Puts a new layer at this point. The pool must have the pages that it doesn't share.
+  void Resume(const LayerProgress& progress, SharedPages shared, PagePool& pool);
   // Makes the layer as new.
   void Clear(PagePool& pool);
 

@@ -202,25 +202,34 @@ absl::Status SessionStore::Truncate(absl::Span<const Truncation> truncations) {
 }
 
 absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id) {
-  const DetachedSession frozen = NewDetached();
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
   session->set_last_used(now);
-  frozen->ttl = session->ttl;
-  CopyInto(*frozen, *session);
+  return FrozenCopy(*session);
+}
+
+std::vector<DetachedSession> SessionStore::FreezeAll() {
+  const absl::MutexLock lock(&mutex_);
+  Expire();
+  std::vector<DetachedSession> frozen;
+  for (const auto& [id, session] : sessions_.by_id()) frozen.push_back(FrozenCopy(*session));
   return frozen;
 }
 
-absl::StatusOr<DetachedSession> SessionStore::Reserve(const SessionInfo& like) {
+absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo> layers,
+                                                      SharedPages shared) {
   const DetachedSession reserved = NewDetached();
-  reserved->ttl = like.ttl;
   const absl::MutexLock lock(&mutex_);
   Expire();
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
-  for (const auto& [spec, progress] : like.layers) {
-    ATTND_RETURN_IF_ERROR(CheckFreePages(spec, HeldPages(spec, progress), pool_));
-    reserved->layers.emplace_back(spec).Advance({progress}, pool_);
+  for (const auto& [spec, progress] : layers) {
+    const int64_t held = HeldPages(spec, progress);
+    const SharedPages own = shared.subspan(0, held);
+    shared.remove_prefix(own.size());
+    const int64_t found = std::ssize(own) - std::count(own.begin(), own.end(), std::nullopt);
+    ATTND_RETURN_IF_ERROR(CheckFreePages(spec, held - found, pool_));
+    reserved->layers.emplace_back(spec).Resume(progress, own, pool_);
   }
   return reserved;
 }
@@ -292,6 +301,14 @@ absl::Status SessionStore::CheckRoomFor(int64_t sessions) const {
 void SessionStore::CopyInto(SessionState& copy, const SessionState& original) {
   copy.client_state = original.client_state;
   for (const Layer& layer : original.layers) copy.layers.push_back(layer.Fork(pool_));
+}
+
+DetachedSession SessionStore::FrozenCopy(const SessionState& session) {
+  DetachedSession frozen = NewDetached();
+  frozen->id = session.id;
+  frozen->ttl = session.ttl;
+  CopyInto(*frozen, session);
+  return frozen;
 }
 
 DetachedSession SessionStore::NewDetached() {

@@ -83,9 +83,10 @@ class SessionStore {
 
   // A fork, whose pages may still be being written by launches that are under way.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id);
-  // A session of these checked layers, whose pages hold anything, and may still be in use by such
-  // launches.
-  absl::StatusOr<DetachedSession> Reserve(const SessionInfo& like);
+  std::vector<DetachedSession> FreezeAll();
+  // A session of these checked layers. The pages that it doesn't share hold anything, and may still
+  // be in use by such launches.
+  absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers, SharedPages shared);
   // Moves a detached session's layers into a new session with this id.
   absl::StatusOr<SessionInfo> Adopt(SessionState& detached, const std::string& id);
 
@@ -106,6 +107,7 @@ class SessionStore {
   absl::Status CheckRoomFor(int64_t sessions) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CopyInto(SessionState& copy, const SessionState& original)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  DetachedSession FrozenCopy(const SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   DetachedSession NewDetached();
   void ReleasePages(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -340,7 +340,7 @@ TEST_P(MalformedTest, StatelessCalls) {
   ExpectRefused(
       wire::kForward, good,
       {{"op has no kind", [](R& r) { r.clear_op(); }},
-       {"unknown kind",
+       {"op has field number 77",
         [](R& r) {
           r.clear_op();
           AddUnknownField(*r.mutable_op(), 77);
@@ -467,6 +467,20 @@ TEST_P(MalformedTest, OtherSessionCalls) {
   ExpectRefused(wire::kDeleteSession, remove,
                 {{"no session", [](auto& r) { r.add_session_ids("test.0"); }, Code::kNotFound},
                  {"named twice", [&](auto& r) { r.add_session_ids(ids_[0]); }}});
+}
+
+TEST_P(MalformedTest, EveryMethodRefusesAFieldThatItDoesNotKnow) {
+  google::protobuf::Empty newer;
+  AddUnknownField(newer, 99);
+  const google::protobuf::ServiceDescriptor& service =
+      *v1::StepRequest::descriptor()->file()->service(0);
+  for (int i = 0; i < service.method_count(); ++i) {
+    const std::string path = absl::StrCat("/", service.full_name(), "/", service.method(i)->name());
+    if (path == wire::kStreamSteps) continue;  // It refuses in-band.
+    google::protobuf::Empty response;
+    ExpectRefused(raw_->Call(path.c_str(), newer, response), Code::kInvalidArgument,
+                  "The request has field number 99");
+  }
 }
 
 }  // namespace

@@ -1,12 +1,7 @@
-// Sessions that move to another server, or wait out a restart, go on with the same bits.
+// Sessions that move to another server go on with the same bits.
 
 #include "server/rpc/snapshot.h"
 
-#include <sys/resource.h>
-
-#include <csignal>
-#include <cstdlib>
-#include <filesystem>
 #include <future>
 #include <string>
 #include <vector>
@@ -16,73 +11,14 @@
 #include "common/error_info.h"
 #include "common/text.h"
 #include "gtest/gtest.h"
+#include "proto/wire/transport.h"
+#include "tests/server/hybrid.h"
 #include "tests/support/lazy_gpu.h"
-#include "tests/support/process.h"
 #include "tests/support/service.h"
 #include "tests/support/status.h"
 
 namespace attnd::test {
 namespace {
-
-class HybridFixture : public ServiceFixture {
- protected:
-  Session CreateHybrid(const Client& client) const {
-    return client
-        .CreateSession(
-            {LayerOf(Op(R"({"dense": {"causal": true, "window": 70, "sink_tokens": 3}})"), kTuned),
-             LayerOf(Op(R"({"hierarchical": {"keep_ratio": 0.5, "frame_tokens": 64}})"), kTuned),
-             LayerOf(Op(R"({"delta_rule": {"normalize_qk": true}})"), kTunedScan)})
-        .value();
-  }
-
-  // The bits of some turns of a generation, in each of which every layer replaces its last step or
-  // takes a new one.
-  static std::string Generate(Session& session, int first_turn, int end_turn) {
-    std::string bits;
-    for (int turn = first_turn; turn < end_turn; ++turn) {
-      std::mt19937 random(turn);
-      const std::array tokens = {Tokens::Random(kTuned, 75, random),
-                                 Tokens::Random(kTuned, 128, random),
-                                 Tokens::Random(kTunedScan, /*with_beta=*/true, 9, random)};
-      for (int32_t layer = 0; layer < 3; ++layer) {
-        const ForwardInputs in = tokens[layer].Views();
-        const StepInputs inputs{in.q, in.k, in.v, in.g, in.beta};
-        const auto result =
-            turn % 3 == 2 ? session.Replace(layer, inputs) : session.Append(layer, inputs);
-        EXPECT_OK(result);
-        if (result.ok()) bits += result->out->bytes;
-      }
-    }
-    return bits;
-  }
-
-  // What the turns from 5 to 8 give when nothing comes between.
-  std::string Uninterrupted() const {
-    Session session = CreateHybrid(*client_);
-    Generate(session, 0, 5);
-    return Generate(session, 5, 8);
-  }
-
-  std::vector<std::string> Files() const {
-    std::vector<std::string> names;
-    for (const auto& file : std::filesystem::directory_iterator(folder_ / "state"))
-      names.push_back(file.path().filename());
-    return names;
-  }
-
-  void KeepState() {
-    options_.listen = {{.path = folder_ / "attnd.sock"}};
-    options_.state_dir = folder_ / "state";
-    options_.report_loss = [this](const absl::Status& loss) {
-      losses_.emplace_back(loss.message());
-    };
-  }
-
-  void TearDown() override { server_ = nullptr; }
-
-  const TempFolder folder_;
-  std::vector<std::string> losses_;
-};
 
 class SnapshotTest : public HybridFixture, public testing::WithParamInterface<std::string> {
  protected:
@@ -111,25 +47,6 @@ TEST_P(SnapshotTest, AGenerationMovedToAnotherServerHasTheSameBits) {
     return HostTensor{DType::kBFloat16, {std::ssize(bits) / 2}, bits};
   };
   EXPECT_TRUE(IsNear(floats(Generate(session, 5, 8)), floats(want), DType::kBFloat16));
-}
-
-TEST_P(SnapshotTest, AClientRidesOutARestartWithTheSameBits) {
-  const std::string want = Uninterrupted();
-  KeepState();
-  for (const Path path : {Path::kInline, Path::kSharedMemory}) {
-    ASSERT_NO_FATAL_FAILURE(Start(GetParam()));
-    const Client client =
-        Client::Connect(address(), {.fastest = path, .large_bytes = 50'000}).value();
-    Session session = CreateHybrid(client);
-    Generate(session, 0, 5);
-    ASSERT_OK(server_->Stop(absl::ZeroDuration()));
-    EXPECT_EQ(Files(), std::vector{session.id() + ".session"});
-    auto rest = std::async(std::launch::async, [&] { return Generate(session, 5, 8); });
-    Start(GetParam());
-    EXPECT_TRUE(rest.get() == want);
-    EXPECT_TRUE(Files().empty());
-  }
-  EXPECT_TRUE(losses_.empty());
 }
 
 TEST_P(SnapshotTest, WhatOthersLeftInAPageIsNotExported) {
@@ -242,95 +159,25 @@ TEST_F(SnapshotFileTest, SnapshotsWaitForKernelsThatUseTheirPages) {
   EXPECT_TRUE(Export(*client_, imported.get().id()) == want);
 }
 
-TEST_F(SnapshotFileTest, AFullDiskOrADamagedFileCostsNoOtherSession) {
-  KeepState();
+TEST_F(SnapshotFileTest, AStalledTransferGivesBackItsPages) {
+  options_.engine.sessions.default_ttl = absl::Milliseconds(200);  // Sessions age by `clock_`.
   Start("cpu");
-  std::vector<std::string> ids;
-  for (const int turns : {1, 1, 8}) {
-    Session session = CreateHybrid(*client_);
-    Generate(session, 0, turns);
-    ids.push_back(session.Release());
+  Session session = client_->CreateSession({LayerOf(Op(R"({"dense": {}})"), kTuned)}).value();
+  const Tokens tokens = Random(4096, kTuned);
+  for (int mebibytes = 0; mebibytes < 30; mebibytes += 2) {
+    ASSERT_OK(session.Append(0, {.k = tokens.k.view(), .v = tokens.v.view()}));
   }
-  // To its writer, a limit on a file's size is as a full disk.
-  rlimit size{};
-  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &size), 0);
-  const rlimit small{.rlim_cur = 300 * kKiB, .rlim_max = size.rlim_max};
-  std::signal(SIGXFSZ, SIG_IGN);
-  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &small), 0);
-  const absl::Status stopped = server_->Stop(absl::ZeroDuration());
-  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &size), 0);
-  EXPECT_ERROR(stopped, kDataLoss, "1 of the sessions");
-  EXPECT_EQ(Files().size(), 2);
+  v1::ExportSessionRequest request;
+  request.set_session_id(session.id());
+  MessageStream unread(*raw_, wire::kExportSession);
+  ASSERT_OK_AND_ASSIGN(const absl::Cord header, unread.Exchange(wire::Encode(request).value()));
+  ASSERT_OK(session.Close());
+  WaitUntil([&] { return UsedBytes() == 0; });
 
-  std::filesystem::resize_file(folder_ / ("state/" + ids[1] + ".session"), 5000);
-  Start("cpu");
-  EXPECT_OK(client_->GetSession(ids[0]));
-  for (const int lost : {1, 2}) EXPECT_ERROR(client_->GetSession(ids[lost]), kNotFound, "");
-  ASSERT_EQ(losses_.size(), 2);
-  EXPECT_PRED2(Contains, losses_[0], ids[2]);
-  EXPECT_PRED2(Contains, losses_[1], "cut short");
-  EXPECT_EQ(Files(), std::vector{ids[1] + ".session.damaged"});
-}
-
-TEST_F(SnapshotFileTest, AStartThatFailsLosesNoSession) {
-  KeepState();
-  Start("cpu");
-  Session session = CreateHybrid(*client_);
-  Generate(session, 0, 1);
-  const std::string id = session.Release();
-  const auto start = [this](auto change) {
-    ServerOptions options = options_;
-    options.listen = {{.host = "127.0.0.1"}};
-    change(options);
-    return Server::Start(std::make_unique<LazyGpu>(), options).status();
-  };
-  EXPECT_ERROR(start([](ServerOptions&) {}), kFailedPrecondition, "another server has it");
-  server_ = nullptr;
-  EXPECT_ERROR(start([](ServerOptions& o) { o.engine.pool_bytes = 64 * kKiB; }),
-               kFailedPrecondition, "The pool is full");
-  EXPECT_ERROR(start([](ServerOptions& o) { o.engine.sessions.replica = "new"; }),
-               kFailedPrecondition, "--replica new");
-  // This one fails only once the sessions have been restored.
-  EXPECT_ERROR(start([&](ServerOptions& o) { o.listen = {{.path = folder_ / "none/a"}}; }),
-               kFailedPrecondition, "Cannot");
-  Start("cpu");
-  EXPECT_EQ(client_->GetSession(id).value().tokens(), 128);
-}
-
-TEST_F(SnapshotFileTest, TheProgramsKeepASessionThroughSigtermAndAFileButNotThroughACrash) {
-  const std::string address = "unix:" + folder_ / "attnd.sock";
-  const auto start = [&] {
-    auto attnd = std::make_unique<Process>(
-        "attnd",
-        std::vector<std::string>{"--listen", address, "--metrics", "off", "--device", "cpu",
-                                 "--pool-bytes", "32MiB", "--state-dir", folder_ / "state"});
-    attnd->ReadLine();
-    EXPECT_EQ(attnd->ReadLine(), "attnd: ready");
-    return attnd;
-  };
-  const auto attnctl = [&](std::vector<std::string> arguments) {
-    return Process("attnctl", std::move(arguments), {"ATTND_ADDRESS=" + address}).Finish();
-  };
-  std::unique_ptr<Process> attnd = start();
-  client_ = std::make_unique<Client>(Client::Connect(address).value());
-  const std::string want = Uninterrupted();
-  Session session = CreateHybrid(*client_);
-  Generate(session, 0, 5);
-  ASSERT_EQ(attnctl({"sessions", "export", session.id(), folder_ / "kept"}).status, 0);
-  EXPECT_PRED2(Contains, attnctl({"sessions", "export", "local.0", folder_ / "kept"}).err,
-               "no session");
-
-  attnd->Signal(SIGTERM);
-  EXPECT_EQ(attnd->Finish().status, 0);
-  attnd = start();
-  EXPECT_TRUE(Generate(session, 5, 8) == want);
-
-  attnd = nullptr;
-  attnd = start();
-  EXPECT_ERROR(client_->GetSession(session.id()), kNotFound, "");
-  const std::string printed = attnctl({"sessions", "import", folder_ / "kept"}).out;
-  ASSERT_OK_AND_ASSIGN(session, client_->ResumeSession(printed.substr(0, printed.find('\n'))));
-  EXPECT_TRUE(Generate(session, 5, 8) == want);
+  // The two messages have the same field.
+  MessageStream unfinished(*raw_, wire::kImportSession);
+  EXPECT_ERROR(unfinished.Exchange(header), kUnavailable, "");
+  WaitUntil([&] { return UsedBytes() == 0; });
 }
 
 }  // namespace

@@ -1,0 +1,130 @@
+#include "server/rpc/snapshot_header.h"
+
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "common/safetensors_types.h"
+#include "common/text.h"
+#include "google/protobuf/struct.pb.h"
+#include "google/protobuf/util/json_util.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "google/protobuf/wrappers.pb.h"
+#include "kernels/status_macros.h"
+#include "server/engine/session_tensors.h"
+#include "server/rpc/convert.h"
+#include "server/state/session_store.h"
+
+namespace attnd::rpc {
+namespace {
+
+using google::protobuf::Struct;
+
+constexpr char kSnapshotFormat[] = "attnd-session";
+constexpr char kSnapshotVersion[] = "1";
+constexpr char kMetadata[] = "__metadata__";
+
+absl::StatusOr<std::string> JsonOf(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  if (google::protobuf::util::MessageToJsonString(message, &json, options).ok()) return json;
+  return absl::UnknownError("A session cannot be written as JSON.");
+}
+
+bool ParseJson(const std::string& json, google::protobuf::Message& message) {
+  return google::protobuf::util::JsonStringToMessage(json, &message).ok();
+}
+
+// The members of the header's object, but for its metadata.
+std::string TensorTable(const SnapshotHeader& header) {
+  std::vector<std::string> members;
+  // A made-up header can describe more bytes than there are numbers, and no pool will hold those.
+  uint64_t end = 0;
+  const auto add = [&](const std::string& name, const char* dtype, const Shape& shape,
+                       int64_t bytes) {
+    members.push_back(absl::StrFormat(R"("%s":{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
+                                      name, dtype, absl::StrJoin(shape, ","), end, end + bytes));
+    end += bytes;
+  };
+  if (const int64_t marks = header.PageMarkCount(); marks > 0) {
+    add("page_marks", "I64", {marks}, marks * int64_t{sizeof(int64_t)});
+  }
+  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+    add(tensor.name, SafetensorsName(tensor.type.dtype), tensor.type.shape, BytesOf(tensor.type));
+  }
+  add("client_state", "U8", {header.client_state_bytes}, header.client_state_bytes);
+  add("checksum", "U8", {kChecksumBytes}, kChecksumBytes);
+  return absl::StrJoin(members, ",");
+}
+
+// Null if there is no such member.
+const google::protobuf::Value& MemberOf(const Struct& object, const std::string& name) {
+  const auto found = object.fields().find(name);
+  return found != object.fields().end() ? found->second
+                                        : google::protobuf::Value::default_instance();
+}
+
+absl::StatusOr<SessionInfo> SessionIn(const Struct& metadata) {
+  if (MemberOf(metadata, "format").string_value() != kSnapshotFormat) {
+    return BadSnapshot("it is a safetensors file, but not one that ExportSession wrote.");
+  }
+  if (const std::string& version = MemberOf(metadata, "version").string_value();
+      version != kSnapshotVersion) {
+    return BadSnapshot("its format is version ", Quoted(version),
+                       ", and this server reads version ", kSnapshotVersion,
+                       ". Is it from a newer server?");
+  }
+  v1::Session proto;
+  if (!ParseJson(MemberOf(metadata, "session").string_value(), proto)) {
+    return BadSnapshot("it describes its session in a way that this server doesn't know.");
+  }
+  absl::StatusOr<SessionInfo> session = FromProto(proto);
+  return session.ok() ? session : BadSnapshot(session.status().message());
+}
+
+// Zero if it is no size that a session's could have.
+int64_t ClientStateBytesIn(const Struct& table) {
+  const auto& shape =
+      MemberOf(MemberOf(table, "client_state").struct_value(), "shape").list_value();
+  const double bytes = shape.values_size() == 1 ? shape.values(0).number_value() : 0;
+  return static_cast<int64_t>(bytes > 0 && bytes <= kMaxClientStateBytes ? bytes : 0);
+}
+
+}  // namespace
+
+int64_t SnapshotHeader::PageMarkCount() const {
+  if (save.empty()) return 0;
+  int64_t pages = 0;
+  for (const auto& [spec, progress] : layers) pages += HeldPages(spec, progress);
+  return pages;
+}
+
+absl::StatusOr<std::string> ToJson(const SnapshotHeader& header) {
+  v1::Session proto = ToProto(SessionInfo{.layers = header.layers, .ttl = header.ttl});
+  proto.clear_idle();
+  google::protobuf::StringValue text;
+  ATTND_ASSIGN_OR_RETURN(*text.mutable_value(), JsonOf(proto));
+  ATTND_ASSIGN_OR_RETURN(const std::string session, JsonOf(text));
+  const std::string save =
+      header.save.empty() ? "" : absl::StrFormat(R"(,"save":"%s")", header.save);
+  return absl::StrFormat(R"({"%s":{"format":"%s","version":"%s","session":%s%s},%s})", kMetadata,
+                         kSnapshotFormat, kSnapshotVersion, session, save, TensorTable(header));
+}
+
+absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
+  Struct stated;
+  if (!ParseJson(json, stated)) return NotSafetensors();
+  const Struct& metadata = MemberOf(stated, kMetadata).struct_value();
+  ATTND_ASSIGN_OR_RETURN(SessionInfo session, SessionIn(metadata));
+  SnapshotHeader header{std::move(session.layers), session.ttl, ClientStateBytesIn(stated),
+                        MemberOf(metadata, "save").string_value()};
+  stated.mutable_fields()->erase(kMetadata);
+  if (Struct table; !ParseJson(absl::StrCat("{", TensorTable(header), "}"), table) ||
+                    !google::protobuf::util::MessageDifferencer::Equals(stated, table)) {
+    return BadSnapshot("its tensors are not those of the session that it describes.");
+  }
+  return header;
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,49 @@
+// The JSON at the start of a snapshot, which docs/snapshots.md describes.
+
+#ifndef ATTND_SERVER_RPC_SNAPSHOT_HEADER_H_
+#define ATTND_SERVER_RPC_SNAPSHOT_HEADER_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "common/error_info.h"
+#include "server/state/session.h"
+
+namespace attnd::rpc {
+
+inline constexpr int64_t kChecksumBytes = 16;
+
+// It decides every size and offset in the file.
+struct SnapshotHeader {
+  // One for each page that the layers hold, if there is a `save`.
+  int64_t PageMarkCount() const;
+
+  std::vector<LayerInfo> layers;
+  absl::Duration ttl;
+  int64_t client_state_bytes = 0;
+  std::string save;  // The same in all the snapshots that one shutdown writes. Empty in an export.
+};
+
+absl::StatusOr<std::string> ToJson(const SnapshotHeader& header);
+// Its layers have been checked, and its table of tensors is the one that they call for.
+absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json);
+
+template <typename... Pieces>
+absl::Status BadSnapshot(const Pieces&... pieces) {
+  return WithErrorInfo(
+      absl::InvalidArgumentError(absl::StrCat("The snapshot cannot be loaded: ", pieces...)),
+      {.reason = "BAD_SNAPSHOT"});
+}
+
+inline absl::Status NotSafetensors() {
+  return BadSnapshot("it doesn't begin as a safetensors file does.");
+}
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_SNAPSHOT_HEADER_H_
