@@ -1,0 +1,44 @@
+"""The client that the functions call, since their signatures have no room for one.
+
+It belongs to the process and not to a thread: autograd recomputes checkpoints in its own threads.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from attnd.client import Client, connect
+
+_chosen: Client | None = None
+_default: Client | None = None
+_connecting = threading.Lock()
+
+
+def get_client() -> Client:
+    """The one given to `set_client`, or else `attnd.connect()`'s, which the first call makes."""
+    global _default
+    if (chosen := _chosen) is not None:
+        return chosen
+    with _connecting:
+        if _default is None or _default._transport.closed:
+            _default = connect()
+        return _default
+
+
+def set_client(client: Client | None) -> None:
+    """Sends every thread's calls to `client`, or with None to the default one again."""
+    global _chosen
+    if not isinstance(client, Client | None):
+        raise TypeError(f"client is {client!r}, but must be what attnd.connect returns, or None.")
+    _chosen = client
+
+
+def _after_fork() -> None:
+    """The clients reconnect by themselves, but a thread that held the lock is gone."""
+    global _connecting
+    _connecting = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,49 @@
+"""A mask of queries by keys, in the forms that the server takes."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from attnd.compat._common import refuse
+
+# Models write -inf as their type's least value, as -1e9, or as -1e4, which is this in bfloat16.
+_HIDING = -9984.0
+# Added to this or less in float32, any usual score is rounded away.
+_ABSORBING = -(2.0**29)
+_MOST_SPANS = 2
+
+
+def unexpanded(mask: Tensor) -> Tensor:
+    """Undoes `expand`, so that no work is done for each copy."""
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+
+
+def from_additive(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys that each query sees, and the queries that weigh theirs equally.
+
+    A softmax ignores what is added to a whole row. So where a finite number hides every key,
+    PyTorch attends them all, and equally if that number swamps the scores.
+    """
+    if mask.requires_grad and torch.is_grad_enabled():
+        refuse("an attn_mask that requires a gradient", "It has no learned bias.")
+    most = mask.amax(-1, keepdim=True)
+    visible = (mask == most) & (most > -math.inf)
+    if not (visible | (mask == -math.inf) | (mask - most <= _HIDING)).all():
+        refuse("an attn_mask that biases the scores", "Pass a bool mask, or one of 0 and -inf.")
+    return visible, most <= _ABSORBING
+
+
+def key_ranges(visible: Tensor) -> Tensor | None:
+    """[..., keys] as [..., 1 or 2, 2] spans, or None if a row has more than that."""
+    edges = functional.pad(visible, (1, 0)) != functional.pad(visible, (0, 1))
+    counts = edges.sum(-1, keepdim=True, dtype=torch.int32)
+    spans = max(1, int(counts.max()) // 2)
+    if spans > _MOST_SPANS:
+        return None
+    used = torch.arange(2 * spans, device=visible.device) < counts
+    bounds = torch.zeros_like(used, dtype=torch.int64).masked_scatter(used, edges.nonzero()[:, -1])
+    return bounds.view(*used.shape[:-1], spans, 2)

@@ -1,0 +1,120 @@
+"""What FLA's functions share: their gates, their leftover keywords, and the call itself."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from attnd._arrays import as_int32
+from attnd.compat._common import TOKEN_MAJOR, attend, check_layout, refuse
+from attnd.operators import Operator
+
+Scanned: TypeAlias = tuple[Tensor, Tensor | None]
+"""`out`, and the final state if it was asked for."""
+
+
+def scan(
+    op: Operator,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    state_v_first: bool,
+    cu_seqlens: Tensor | None,
+    *,
+    reverse: bool = False,
+    out: Tensor | None = None,
+    **gates: Tensor | None,
+) -> Scanned:
+    """`gates` are `g` and `beta`, as the server takes them."""
+    tensors = dict(zip("qkv", qkv, strict=True))
+    check_layout(TOKEN_MAJOR, **tensors)
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in qkv))
+    tensors = {name: x.to(dtype) for name, x in tensors.items()}
+    tensors |= {name: x for name, x in gates.items() if x is not None}
+    if reverse:
+        order = _reversal(qkv[0].shape[1], cu_seqlens)
+        # One of another length is left for the server to refuse.
+        tensors |= {n: x[:, order] for n, x in tensors.items() if x.shape[1:2] == order.shape}
+    if initial_state is not None:
+        tensors["initial_state"] = (initial_state.mT if state_v_first else initial_state).float()
+
+    result = attend(op, **tensors, cu_seqlens=cu_seqlens, return_state=bool(output_final_state))
+    scanned = (result.out[:, order] if reverse else result.out).to(qkv[0].dtype)
+    if out is not None:
+        if out.shape != scanned.shape:
+            raise ValueError(f"out is {list(out.shape)}, but must be {list(scanned.shape)}.")
+        scanned = out.copy_(scanned)
+    state = result.state
+    return scanned, state.mT.contiguous() if state_v_first and state is not None else state
+
+
+def _reversal(tokens: int, cu_seqlens: Tensor | None) -> Tensor:
+    """The indices that reverse each sequence in its place. The server checks the offsets."""
+    order = torch.arange(tokens, device="cpu")
+    offsets = [0, tokens] if cu_seqlens is None else as_int32("cu_seqlens", cu_seqlens).flat
+    for start, end in itertools.pairwise(offsets):
+        order[start:end] = order[start:end].flip(0)
+    return order
+
+
+def joint_decay(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first.float() + second.float()
+
+
+def computed_decay(
+    g: Tensor | None, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None = None
+) -> Tensor:
+    """What `use_gate_in_kernel` makes of a raw `g`, [batch, tokens, heads] or with a dim."""
+    if g is None:
+        raise ValueError("use_gate_in_kernel is True, so g must be the raw gate, not None.")
+    g = g.float()
+    if dt_bias is not None:
+        g = g + _parameter("dt_bias", dt_bias, g.shape[2:])
+    rate = 1.0 if a_log is None else _parameter("A_log", a_log, (g.shape[2], 1)[: g.ndim - 2]).exp()
+    if lower_bound is None:
+        return -rate * functional.softplus(g)
+    return lower_bound * torch.sigmoid(rate * g)
+
+
+def _parameter(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if x.numel() != (size := torch.Size(shape).numel()):
+        raise ValueError(f"{name} is {list(x.shape)}, but this g needs {size} values.")
+    return x.float().reshape(shape)
+
+
+def write_strength(
+    beta: Tensor | None, v: Tensor, sigmoid: bool = False, allow_neg_eigval: bool = False
+) -> Tensor:
+    """`beta` as the server takes it."""
+    if allow_neg_eigval and not sigmoid:
+        raise ValueError("allow_neg_eigval=True needs use_beta_sigmoid_in_kernel=True.")
+    if beta is None:
+        beta = v.new_ones(v.shape[:3])
+    if beta.ndim == 4:
+        refuse("a beta for each channel", "Pass one for each head: [batch, tokens, heads].")
+    return beta.float().sigmoid() * (2 if allow_neg_eigval else 1) if sigmoid else beta
+
+
+def read_keywords(keywords: dict[str, Any], state_v_first: bool = False) -> bool:
+    """Checks what is left of a function's **kwargs, and gives `state_v_first`, or its old name."""
+    if keywords.pop("head_first", False):
+        refuse("head_first=True", "As in today's FLA, pass [batch, tokens, heads, dim].")
+    keywords.pop("chunk_size", None)  # Any gives the same result.
+    state_v_first = keywords.pop("transpose_state_layout", False) or state_v_first
+    if keywords:
+        raise TypeError(f"Unexpected keyword arguments: {', '.join(keywords)}.")
+    return state_v_first
+
+
+def check_unused(**options: object) -> None:
+    """Refuses those of FLA's options that attnd has nothing for, unless they are off."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            refuse(name, "Leave it out, or call FLA itself here.")

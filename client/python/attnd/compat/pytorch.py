@@ -1,0 +1,149 @@
+"""`torch.nn.functional.scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnd._pytorch import untraced
+from attnd.compat import _masks
+from attnd.compat._client import get_client
+from attnd.compat._common import broadcast, check_no_dropout, refuse
+from attnd.operators import BlockSparse, Dense, Operator
+
+
+@untraced
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Tensors are [..., heads, tokens, dim], and `is_causal` aligns the first query and key.
+
+    `attn_mask` may be any bool mask, or an additive one that only hides keys.
+    """
+    check_no_dropout(dropout_p)
+    for name, x in {"query": query, "key": key, "value": value}.items():
+        _check(name, x, enable_gqa)
+    # Where no axis is named as heads, all are batch: it has the higher limit and its own ranges.
+    has_heads = enable_gqa or max(query.ndim, key.ndim, value.ndim) > 3
+    q, k, v = (x if has_heads else x.unsqueeze(-3) for x in (query, key, value))
+    batch, heads, kv_heads = _sizes(q, k, v, enable_gqa)
+    q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
+    queries, keys = q.shape[2], k.shape[2]
+    leading = (*batch, heads) if has_heads else batch
+
+    op: Operator
+    if (offset := _causal_offset(attn_mask, is_causal)) is not None:
+        op, inputs = _causal(offset, len(q), queries, keys, scale)
+    elif attn_mask is None:
+        op, inputs = Dense(scale=scale), {}
+    else:
+        mask = broadcast("attn_mask", attn_mask, *leading, queries, keys)
+        visible, even = _read_mask(mask if has_heads else mask.unsqueeze(-3), is_causal)
+        if even is not None and even.any():
+            q = q.masked_fill(_fold(even, batch, even.shape[-3]).to(q.device), 0)
+        op, inputs = _masked(visible, batch, (heads, queries, keys), scale)
+
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = get_client().forward(op, q, k, v, **inputs).out.transpose(1, 2)
+    # As in PyTorch's fused kernels, heads and tokens keep the order that they had in memory.
+    if not (query.ndim == 4 and query.stride(1) < query.stride(2)):
+        out = out.contiguous()
+    return out.view(*leading, queries, v.shape[3])
+
+
+def _check(name: str, x: object, enable_gqa: bool) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}, but must be a PyTorch tensor.")
+    if x.is_nested:
+        refuse(f"a nested {name}", "Pass its values and offsets to flash_attn_varlen_func.")
+    if x.ndim < 2 + enable_gqa:
+        axes = "heads, tokens, dim" if enable_gqa else "tokens, dim"
+        raise ValueError(f"{name} is {list(x.shape)}, but must be [..., {axes}].")
+
+
+def _sizes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[torch.Size, int, int]:
+    """The batch's shape, and the heads of the queries and of the keys and values."""
+    counts = [x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v)]
+    heads = counts[0] if enable_gqa else max(counts)
+    if not all(n and heads % n == 0 if enable_gqa else n in (1, heads) for n in counts):
+        rule = "divide the first" if enable_gqa else "be equal or 1, unless enable_gqa=True"
+        raise ValueError(f"query, key and value have {counts} heads, which must {rule}.")
+    batches = [x.shape[:-3] for x in (q, k, v)]
+    try:
+        return torch.broadcast_shapes(*batches), heads, math.lcm(*counts[1:])
+    except RuntimeError:
+        shapes = [list(shape) for shape in batches]
+        raise ValueError(f"query, key and value have batches {shapes}: they must match.") from None
+
+
+def _fold(x: Tensor, batch: torch.Size, heads: int) -> Tensor:
+    """[..., its heads, rows, columns] as [batch, heads, rows, columns]."""
+    if x.ndim > 2 and 1 < x.shape[-3] < heads:
+        x = x.repeat_interleave(heads // x.shape[-3], -3)
+    return x.expand(*batch, heads, -1, -1).reshape(math.prod(batch), heads, *x.shape[-2:])
+
+
+def _causal_offset(mask: Any, is_causal: bool) -> int | None:
+    """The last key that the first query sees, if the mask is causal and no more."""
+    if mask is None:
+        return 0 if is_causal else None
+    bias = sys.modules.get("torch.nn.attention.bias")  # Slow to import, so left to its users.
+    if bias is None or not isinstance(mask, bias.CausalBias):
+        return None
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, so is_causal must be False.")
+    return mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
+
+
+def _causal(
+    offset: int, batch: int, queries: int, keys: int, scale: float | None
+) -> tuple[Operator, dict[str, Any]]:
+    if offset == keys - queries:
+        return Dense(causal=True, scale=scale), {}
+    ends = (torch.arange(queries) + offset + 1).clamp(min=0)
+    ranges = torch.stack([torch.zeros_like(ends), ends], -1)
+    return Dense(scale=scale), {"key_ranges": ranges[:, None].expand(batch, -1, -1, -1)}
+
+
+def _read_mask(mask: Tensor, is_causal: bool) -> tuple[Tensor, Tensor | None]:
+    """Which keys are visible, and any queries that weigh them equally. Both still broadcast."""
+    if not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise TypeError(f"attn_mask has the type {mask.dtype}, but must be bool or a float type.")
+    queries, keys = mask.shape[-2:]
+    mask = _masks.unexpanded(mask)
+    if is_causal:
+        earlier = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
+        mask = mask.where(earlier, False if mask.dtype == torch.bool else -math.inf)
+    if mask.dtype == torch.bool or not mask.numel():
+        return mask.bool(), None
+    return _masks.from_additive(mask)
+
+
+def _masked(
+    visible: Tensor, batch: torch.Size, shape: tuple[int, int, int], scale: float | None
+) -> tuple[Operator, dict[str, Any]]:
+    heads, queries, keys = shape
+    if visible.all():
+        return Dense(scale=scale), {}
+    visible = visible.expand(*visible.shape[:-1], keys)
+    first = visible[..., :1, :, :]
+    if (visible == first).all() and (ranges := _masks.key_ranges(first[..., 0, :, :])) is not None:
+        ranges = ranges.expand(*batch, queries, -1, -1)
+        return Dense(scale=scale), {"key_ranges": ranges.reshape(-1, *ranges.shape[-3:])}
+    # Blocks of one token can say anything, at a byte for each score.
+    shared = math.prod(visible.shape[:-3]) == 1
+    visible = visible.expand(*visible.shape[:-3], *shape)
+    block_map = visible.reshape(shape) if shared else _fold(visible, batch, heads)
+    return BlockSparse(block_size=1, scale=scale), {"block_map": block_map}

@@ -1,0 +1,106 @@
+import itertools
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from agreement import assert_agree, served  # noqa: F401
+from attnd.compat import flash_attn_func, flash_attn_varlen_func
+from oracle import attention, qkv
+
+pytestmark = pytest.mark.usefixtures("served")
+
+OF_Q, OF_K = (torch.tensor(x, dtype=torch.int32) for x in ([0, 4, 4, 13, 16], [0, 9, 11, 20, 22]))
+PACKING = {"cu_seqlens_q": OF_Q, "cu_seqlens_k": OF_K, "max_seqlen_q": 9, "max_seqlen_k": 9}
+OPTIONS = [
+    {},
+    {"causal": True, "softmax_scale": 0.7, "softcap": 1.5},
+    {"causal": True, "window_size": (3, 5)},
+    {"window_size": (3, 0)},
+    {"window_size": (2, 1), "softcap": 1.5},
+    {"window_size": (2, -1)},
+    {"window_size": (-1, 2)},
+    {"window_size": (2**31 - 1, 2**31 - 1), "causal": True},
+]
+
+
+def plain(q, k, v, causal=False, window_size=(-1, -1), softmax_scale=None, softcap=0):
+    """`out`, and a head-major `lse`."""
+    left, right = (math.inf if side < 0 else side for side in window_size)
+    ahead = torch.arange(k.shape[1]) - torch.arange(-q.shape[1], 0)[:, None] - k.shape[1]
+    visible = (ahead >= -left) & (ahead <= (0 if causal else right))
+    blind = ~visible.any(1)
+    out, lse = attention(q, k, v, visible | blind[:, None], scale=softmax_scale, softcap=softcap)
+    return out * ~blind[:, None, None], lse.mT.masked_fill(blind, math.inf)
+
+
+def plain_packed(q, k, v, **options):
+    bounds = zip(itertools.pairwise(OF_Q), itertools.pairwise(OF_K), strict=True)
+    parts = [
+        plain(q[None, a:b], k[None, c:d], v[None, c:d], **options) for (a, b), (c, d) in bounds
+    ]
+    outs, lses = zip(*parts, strict=True)
+    return torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
+
+
+def batched(queries=12, keys=20):
+    return dict(zip("qkv", qkv(queries, keys, batch=2, dim=8), strict=True))
+
+
+def packed():
+    return {name: x[0] for name, x in batched(16, 22).items()}
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("lengths", [(12, 20), (20, 12), None], ids=str)
+def test_results_gradients_and_lse(lengths, options):
+    if lengths:
+        inputs, ours, theirs = batched(*lengths), flash_attn_func, plain
+    else:
+        inputs, ours, theirs = packed(), partial(flash_attn_varlen_func, **PACKING), plain_packed
+    assert_agree(partial(ours, **options), lambda **x: theirs(**x, **options)[0], inputs)
+    _, lse, probabilities = ours(**inputs, **options, return_attn_probs=True, deterministic=True)
+    torch.testing.assert_close(lse, theirs(**inputs, **options)[1].float())
+    assert lse.is_contiguous()
+    assert probabilities.shape == (0,)
+
+
+def test_paged_keys():
+    inputs, table = packed(), torch.randperm(12).view(4, 3).int()
+    want = flash_attn_varlen_func(**inputs, **PACKING, causal=True)
+    for name in "kv":
+        pages = torch.full((12, 4, 2, 8), math.nan)
+        for row, sequence in zip(table, inputs[name].split(OF_K.diff().tolist()), strict=True):
+            for page, piece in zip(row, sequence.split(4), strict=False):
+                pages[page, : len(piece)] = piece
+        inputs[name] = pages
+    assert flash_attn_varlen_func(**inputs, **PACKING, causal=True, block_table=table).equal(want)
+    with pytest.raises(ValueError, match=r"block_table is \[4, 2\], but the keys need \[4, 3\]"):
+        flash_attn_varlen_func(**inputs, **PACKING, block_table=table[:, :2])
+
+
+def test_autocast_changes_nothing():
+    inputs = {name: x.half() for name, x in batched().items()}
+    want = flash_attn_func(**inputs)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(flash_attn_func(**inputs), want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "words"),
+    [
+        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        ({"alibi_slopes": torch.ones(4)}, NotImplementedError, "alibi_slopes"),
+        ({"deterministic": True}, NotImplementedError, "deterministic"),
+        ({"max_seqlen_k": 8}, ValueError, "cu_seqlens_k has a sequence of 9"),
+        ({"cu_seqlens_q": OF_Q[:-1]}, ValueError, "ends at 13, but there are 16"),
+        ({"cu_seqlens_q": OF_Q.flip(0)}, ValueError, "rise from 0"),
+        ({"cu_seqlens_q": OF_Q.unique()}, ValueError, "has 4 offsets"),
+        ({"q": torch.zeros(1, 16, 4, 8)}, ValueError, r"must be \[tokens, heads, dim\]"),
+    ],
+)
+def test_refusals(change, kind, words):
+    inputs = {name: x.requires_grad_() for name, x in packed().items()}
+    with pytest.raises(kind, match=words):
+        flash_attn_varlen_func(**inputs | PACKING | change, window_size=(2, 2))
