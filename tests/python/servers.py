@@ -29,14 +29,18 @@ def serve(*flags, **options):
     assert process.returncode == 0
 
 
-@contextlib.contextmanager
 def launch(*flags, device="cpu", pool="256MiB", listen="127.0.0.1:0", binary=BIN / "attnd"):
-    """Yields the server's process and address, and then sends it SIGTERM if it still runs."""
+    """As `run`, with flags that suit a test."""
     if not binary.exists():
         raise StartError(f"There is no {binary}. Run scripts/test, or set ATTND_BIN.")
     command = [binary, "--listen", listen, "--metrics", "off", "--device", device]
-    command += ["--pool-bytes", pool, *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    return run([*command, "--pool-bytes", pool, *flags])
+
+
+@contextlib.contextmanager
+def run(command, env=None):
+    """Yields the server's process and address, and then sends it SIGTERM if it still runs."""
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process, _await_address(process)
         finally:
