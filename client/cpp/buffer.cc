@@ -93,7 +93,10 @@ absl::StatusOr<Buffer> Buffer::Create(std::shared_ptr<Link> link, int64_t size,
   if (options.ttl) wire::PutDuration(*options.ttl, *request.mutable_ttl());
   v1::CreateBufferResponse response;
   ATTND_RETURN_IF_ERROR(
-      link->main().Call(wire::kCreateBuffer, request, response, {.replica = options.replica}));
+      options.replica.empty()
+          ? link->CallHome(wire::kCreateBuffer, request, response, /*retry=*/false)
+          : link->main().Call(wire::kCreateBuffer, request, response,
+                              {.replica = options.replica}));
   return Buffer(std::move(link), response.buffer());
 }
 

@@ -37,7 +37,8 @@ class Link;
 struct BufferOptions {
   // How long no call may name the buffer before it expires. Defaults to the server's.
   std::optional<absl::Duration> ttl;
-  // Behind a proxy, the replica of the sessions that will use it: ReplicaOf(session.id()).
+  // Behind a proxy, the replica of the sessions that will use it: ReplicaOf(session.id()). Defaults
+  // to the one where this client creates sessions.
   std::string replica;
 };
 

@@ -7,10 +7,13 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "client/cpp/environment.h"
 #include "client/cpp/gpu.h"
 #include "client/cpp/shipper.h"
+#include "common/error_info.h"
+#include "common/text.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
@@ -22,6 +25,14 @@ namespace {
 absl::StatusOr<Path> DefaultPath() {
   const absl::StatusOr<Path> path = ParsePath(VariableOr("ATTND_PATH", PathName(Path::kCudaIpc)));
   return path.ok() ? path : Refuse("ATTND_PATH: ", path.status().message());
+}
+
+absl::StatusOr<std::string> DefaultReplica() {
+  std::string name = VariableOr("ATTND_REPLICA");
+  const auto allowed = [](char c) { return absl::ascii_isalnum(c) || c == '-' || c == '_'; };
+  if (std::ranges::all_of(name, allowed)) return name;
+  return Refuse("ATTND_REPLICA is ", Quoted(name),
+                ", but a name has only letters, digits, - and _.");
 }
 
 template <typename Response>
@@ -59,8 +70,10 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
     ATTND_ASSIGN_OR_RETURN(options.fastest, DefaultPath());
   }
   ATTND_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(options.security));
+  ATTND_ASSIGN_OR_RETURN(const std::string replica, DefaultReplica());
   const auto greet = [&]() -> absl::StatusOr<Client> {
-    const auto link = std::make_shared<Link>(address, credentials, *options.fastest, options.retry);
+    const auto link =
+        std::make_shared<Link>(address, credentials, replica, *options.fastest, options.retry);
     ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet("", options.timeout));
     const auto shipper = std::make_shared<Shipper>(link, options.large_bytes);
     return Client(shipper, shipper->BestPath(*peer));
@@ -71,7 +84,10 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
   if (absl::IsUnavailable(client.status())) client = greet();
   const absl::Status status = client.status();
   if (status.ok()) return client;
-  if (absl::IsResourceExhausted(status) || absl::IsUnauthenticated(status)) return status;
+  if (absl::IsResourceExhausted(status) || absl::IsUnauthenticated(status) ||
+      GetErrorInfo(status).reason == "WRONG_REPLICA") {
+    return status;
+  }
   return absl::UnavailableError(absl::StrCat(
       "No attnd server answers at ", address, credentials.uses_tls ? " with TLS" : "",
       ". Start one, or check the address and the TLS settings. (", status.message(), ")"));
@@ -79,7 +95,8 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
 
 absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo() const {
   v1::GetServerInfoResponse info;
-  ATTND_RETURN_IF_ERROR(connection().Call(wire::kGetServerInfo, v1::GetServerInfoRequest(), info));
+  ATTND_RETURN_IF_ERROR(shipper_->link()->CallHome(wire::kGetServerInfo, v1::GetServerInfoRequest(),
+                                                   info, /*retry=*/false));
   return info;
 }
 
@@ -117,7 +134,12 @@ absl::StatusOr<Buffer> Client::CreateBuffer(int64_t size, const BufferOptions& o
 absl::StatusOr<Buffer> Client::MapBuffer(int64_t size, std::optional<int> gpu,
                                          const BufferOptions& options) const {
   const std::shared_ptr<Link>& link = shipper_->link();
-  ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet(options.replica));
+  std::string replica = options.replica;
+  if (replica.empty()) {
+    ATTND_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse home, GetServerInfo());
+    replica = home.replica();
+  }
+  ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet(replica));
   if (shipper_->BestPath(*peer) != Path::kSharedMemory) {
     return absl::FailedPreconditionError(
         "No buffer can be mapped: the server is on another host or has no local socket, or this "
@@ -140,7 +162,7 @@ absl::StatusOr<Session> Client::CreateSession(absl::Span<const v1::LayerSpec> la
   for (const v1::LayerSpec& layer : layers) *request.add_layers() = layer;
   if (ttl) wire::PutDuration(*ttl, *request.mutable_ttl());
   v1::CreateSessionResponse response;
-  ATTND_RETURN_IF_ERROR(shipper_->link()->Call(wire::kCreateSession, request, response));
+  ATTND_RETURN_IF_ERROR(shipper_->link()->CallHome(wire::kCreateSession, request, response));
   return Session(shipper_, response.session());
 }
 
@@ -201,14 +223,16 @@ absl::StatusOr<v1::Session> Client::GetSession(const std::string& id) const {
 absl::StatusOr<std::vector<v1::Session>> Client::ListSessions() const {
   std::vector<v1::Session> sessions;
   v1::ListSessionsRequest request;
-  CallOptions options;
+  Link& link = *shipper_->link();
   do {
     v1::ListSessionsResponse page;
-    ATTND_RETURN_IF_ERROR(shipper_->link()->Call(wire::kListSessions, request, page, options));
+    // Behind a proxy, every page must come from the same server.
+    ATTND_RETURN_IF_ERROR(sessions.empty()
+                              ? link.CallHome(wire::kListSessions, request, page)
+                              : link.Call(wire::kListSessions, request, page,
+                                          {.replica = ReplicaOf(sessions.front().id())}));
     sessions.insert(sessions.end(), page.sessions().begin(), page.sessions().end());
     request.set_page_token(page.next_page_token());
-    // Behind a proxy, the next page must come from the same server.
-    if (!sessions.empty()) options.replica = ReplicaOf(sessions.front().id());
   } while (!request.page_token().empty());
   return sessions;
 }

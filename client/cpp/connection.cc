@@ -63,15 +63,6 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
                                    arguments);
 }
 
-void Configure(grpc::ClientContext& context, const std::string& token, const CallOptions& options) {
-  if (!token.empty()) context.AddMetadata(wire::kAuthorizationMetadata, wire::kBearer + token);
-  if (!options.replica.empty()) context.AddMetadata(wire::kReplicaMetadata, options.replica);
-  if (options.timeout != absl::InfiniteDuration()) {
-    context.set_deadline(std::chrono::system_clock::now() +
-                         absl::ToChronoMicroseconds(options.timeout));
-  }
-}
-
 }  // namespace
 
 bool IsLocalAddress(const std::string& address) {
@@ -96,17 +87,29 @@ std::string ReplicaOf(const std::string& id) {
   return std::ranges::all_of(replica, absl::ascii_isgraph) ? replica : "";
 }
 
-Connection::Connection(std::string address, Credentials credentials)
+Connection::Connection(std::string address, Credentials credentials, std::string replica)
     : address_(std::move(address)),
       credentials_(std::move(credentials)),
+      replica_(std::move(replica)),
       channel_(OpenChannel(address_, credentials_)) {}
+
+void Connection::Configure(grpc::ClientContext& context, const CallOptions& options) const {
+  const std::string& token = credentials_.token;
+  const std::string& replica = options.replica.empty() ? replica_ : options.replica;
+  if (!token.empty()) context.AddMetadata(wire::kAuthorizationMetadata, wire::kBearer + token);
+  if (!replica.empty()) context.AddMetadata(wire::kReplicaMetadata, replica);
+  if (options.timeout != absl::InfiniteDuration()) {
+    context.set_deadline(std::chrono::system_clock::now() +
+                         absl::ToChronoMicroseconds(options.timeout));
+  }
+}
 
 absl::Status Connection::Call(const char* method, const google::protobuf::Message& request,
                               google::protobuf::Message& response,
                               const CallOptions& options) const {
   ATTND_ASSIGN_OR_RETURN(const absl::Cord sent, wire::Encode(request, options.request_payloads));
   grpc::ClientContext context;
-  Configure(context, credentials_.token, options);
+  Configure(context, options);
   ByteBuffer received;
   ATTND_RETURN_IF_ERROR(StatusOf(grpc::internal::BlockingUnaryCall<ByteBuffer, ByteBuffer>(
       channel_.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, wire::ToSlices(sent),
@@ -122,7 +125,7 @@ struct MessageStream::State {
 MessageStream::MessageStream(const Connection& connection, const char* method,
                              const std::string& replica)
     : state_(std::make_unique<State>()) {
-  Configure(state_->context, connection.credentials_.token, {.replica = replica});
+  connection.Configure(state_->context, {.replica = replica});
   state_->stream.reset(grpc::internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
       connection.channel_.get(), RpcMethod(method, RpcMethod::BIDI_STREAMING), &state_->context));
 }

@@ -21,6 +21,7 @@
 
 namespace grpc {
 class Channel;
+class ClientContext;
 }  // namespace grpc
 
 namespace attnd {
@@ -61,8 +62,9 @@ class BorrowingScope {
 
 class Connection {
  public:
-  // It connects when first used, and again after a failure.
-  explicit Connection(std::string address, Credentials credentials = {});
+  // It connects when first used, and again after a failure. A call that names no replica names
+  // this one.
+  explicit Connection(std::string address, Credentials credentials = {}, std::string replica = "");
 
   const std::string& address() const { return address_; }
   const Credentials& credentials() const { return credentials_; }
@@ -74,8 +76,11 @@ class Connection {
  private:
   friend class MessageStream;
 
+  void Configure(grpc::ClientContext& context, const CallOptions& options) const;
+
   const std::string address_;
   const Credentials credentials_;
+  const std::string replica_;
   const std::shared_ptr<grpc::Channel> channel_;
 };
 

@@ -21,6 +21,10 @@ constexpr absl::Duration kLocalGreetingTime = absl::Seconds(10);
 constexpr absl::Duration kFirstPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
 
+bool IsWrongReplica(const absl::Status& status) {
+  return GetErrorInfo(status).reason == "WRONG_REPLICA";
+}
+
 absl::StatusOr<wire::LocalChannel> Greet(const Peer& peer, const std::string& buffer_id,
                                          FileDescriptor* file) {
   if (!peer.local) {
@@ -58,12 +62,34 @@ absl::Status Link::Retry(absl::FunctionRef<absl::Status()> call) const {
   for (absl::Duration pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     absl::Status status = call();
     // Waiting won't turn another replica into the right one.
-    if (!absl::IsUnavailable(status) || GetErrorInfo(status).reason == "WRONG_REPLICA")
-      return status;
+    if (!absl::IsUnavailable(status) || IsWrongReplica(status)) return status;
     if (!end) end = absl::Now() + retry_;
     if (absl::Now() + pause > *end) return status;
     absl::SleepFor(pause);
   }
+}
+
+absl::Status Link::CallHome(const char* method, const google::protobuf::Message& request,
+                            google::protobuf::Message& response, bool retry) {
+  const auto call = [&](const CallOptions& options) {
+    return retry ? Call(method, request, response, options)
+                 : main_.Call(method, request, response, options);
+  };
+  const std::string old_home = home();
+  absl::Status status = call({.replica = old_home});
+  if (!IsWrongReplica(status) && !(retry && absl::IsUnavailable(status))) return status;
+
+  ForgetPeers();
+  if (const auto other = Meet(""); other.ok()) {
+    const absl::MutexLock lock(&mutex_);
+    if (home_ == old_home) home_ = (*other)->info.replica();
+  }
+  return home() == old_home ? status : call({.replica = home()});
+}
+
+std::string Link::home() {
+  const absl::MutexLock lock(&mutex_);
+  return home_;
 }
 
 absl::StatusOr<std::shared_ptr<const Peer>> Link::Meet(const std::string& replica,
@@ -77,6 +103,7 @@ absl::StatusOr<std::shared_ptr<const Peer>> Link::Meet(const std::string& replic
                                    {.replica = replica, .timeout = timeout}));
   peer->local = FindLocalSocket(peer->info.local_socket());
   const absl::MutexLock lock(&mutex_);
+  if (home_.empty()) home_ = peer->info.replica();
   return peers_[replica] = peers_[peer->info.replica()] = peer;
 }
 

@@ -34,8 +34,11 @@ struct Peer {
 
 class Link {
  public:
-  Link(std::string address, Credentials credentials, Path fastest, absl::Duration retry)
-      : main_(std::move(address), std::move(credentials)), fastest_(fastest), retry_(retry) {}
+  Link(std::string address, Credentials credentials, std::string replica, Path fastest,
+       absl::Duration retry)
+      : main_(std::move(address), std::move(credentials), std::move(replica)),
+        fastest_(fastest),
+        retry_(retry) {}
 
   // The fastest path that the client may take.
   Path fastest() const { return fastest_; }
@@ -51,6 +54,12 @@ class Link {
                     google::protobuf::Message& response, const CallOptions& options = {}) const {
     return Retry([&] { return main_.Call(method, request, response, options); });
   }
+
+  // Behind a proxy, a call's sessions and buffers must be on one replica. So a client has a home,
+  // the one that first greeted it. This makes a call there, with or without retries, and moves to
+  // another replica if the home is gone.
+  absl::Status CallHome(const char* method, const google::protobuf::Message& request,
+                        google::protobuf::Message& response, bool retry = true);
 
   // Greets the replica if it is new. An empty name is for whichever answers.
   absl::StatusOr<std::shared_ptr<const Peer>> Meet(
@@ -69,6 +78,7 @@ class Link {
   std::optional<Path> MappingOf(const std::string& buffer_id);
 
  private:
+  std::string home();
   std::optional<wire::LocalAddress> FindLocalSocket(const v1::LocalSocket& socket) const;
 
   const Connection main_;
@@ -78,6 +88,7 @@ class Link {
   std::vector<Connection> stripes_;
 
   absl::Mutex mutex_;
+  std::string home_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, std::shared_ptr<const Peer>> peers_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Path> mappings_ ABSL_GUARDED_BY(mutex_);
 };

@@ -62,6 +62,7 @@ class Dialer:
             ("grpc.enable_http_proxy", int(not is_local(self.address))),
         ]
         self._authorization = _authorization(_setting(token, "ATTND_TOKEN"))
+        self._replica = _replica(_setting(None, "ATTND_REPLICA"))
         ca = _setting(tls_ca, "ATTND_TLS_CA")
         cert, key = _setting(tls_cert, "ATTND_CLIENT_CERT"), _setting(tls_key, "ATTND_CLIENT_KEY")
         if bool(cert) != bool(key):
@@ -90,13 +91,21 @@ class Dialer:
 
     def metadata(self, replica: str) -> tuple[tuple[str, str], ...]:
         """What every call must carry."""
-        if not replica:
+        if not (replica := replica or self._replica):
             return self._authorization
         return (("attnd-replica", replica), *self._authorization)
 
 
 def _setting(given: FilePath | None, variable: str) -> str:
     return os.environ.get(variable, "") if given is None else os.fsdecode(given)
+
+
+def _replica(name: str) -> str:
+    if not re.fullmatch("[A-Za-z0-9_-]*", name):
+        raise ValueError(
+            f"$ATTND_REPLICA is {name!r}, but a name has only letters, digits, - and _."
+        )
+    return name
 
 
 def _authorization(token: str) -> tuple[tuple[str, str], ...]:

@@ -46,7 +46,7 @@ class Answer(NamedTuple):
 
 async def compute(transport: Transport, work: Work) -> Answer:
     return await transport.with_peer(
-        work.replica, _compute, work, repeatable=lambda: work.repeatable
+        work.replica, _compute, work, repeatable=lambda: work.repeatable, anywhere=True
     )
 
 

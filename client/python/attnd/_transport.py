@@ -31,6 +31,9 @@ from attnd.v1 import buffer_pb2
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.5
+# Behind a proxy, a call's sessions and buffers must be on one replica. So a client has a home, the
+# one that first greeted it, where it makes them and which it asks about them.
+_HOME_METHODS = ("CreateSession", "ListSessions", "GetServerInfo")
 
 _T = TypeVar("_T")
 _transports: weakref.WeakSet[Transport] = weakref.WeakSet()
@@ -77,6 +80,7 @@ class Transport:
         self.closed = False
         self._allowed = paths.allowed(path)
         self._link_class = link
+        self._home_replica = ""
         self._start()
         _transports.add(self)
 
@@ -123,13 +127,30 @@ class Transport:
 
     async def call(self, call: Call[_T], *, retry: bool = True) -> _T:
         """One that has a timeout of its own is made only once."""
-        if retry and call.timeout is None:
-            return await self.retrying(lambda: self._call_once(call))
-        return await self._call_once(call)
+        homely = not call.replica and call.method in _HOME_METHODS
+        if not retry or call.timeout is not None:
+            return await self._call_once(call, self._home_replica if homely else "")
+        if homely:
+            return await self._at_home(lambda home: self._call_once(call, home))
+        return await self.retrying(lambda: self._call_once(call))
 
-    async def _call_once(self, call: Call[_T]) -> _T:
+    async def _at_home(self, attempt: Callable[[str], Awaitable[_T]]) -> _T:
+        """Waits out a restart of the home, and moves to another replica if it doesn't return."""
+        home = self._home_replica
+        try:
+            return await self.retrying(lambda: attempt(home))
+        except errors.UnavailableError:
+            with contextlib.suppress(errors.UnavailableError):
+                other = await self.greet()
+                if self._home_replica == home:
+                    self._home, self._home_replica = other, other.replica
+            if self._home_replica == home:
+                raise
+        return await self.retrying(lambda: attempt(self._home_replica))
+
+    async def _call_once(self, call: Call[_T], replica: str = "") -> _T:
         request = call.request.SerializeToString()
-        reply = await self.link.call(call.method, request, call.replica, call.timeout)
+        reply = await self.link.call(call.method, request, call.replica or replica, call.timeout)
         return call.finish(call.response.FromString(reply))
 
     async def greet(self, replica: str = "", timeout: float | None = None) -> Peer:
@@ -144,7 +165,9 @@ class Transport:
         peer.greeted(endpoint, self._allowed)
         self._peers[info.replica] = peer
         if not replica or self._peers.get("") in (old, None):
-            self._home = self._peers[""] = peer
+            self._peers[""] = peer
+        if self._home_replica in ("", peer.replica):
+            self._home, self._home_replica = peer, peer.replica
         if old is not None and old is not peer:
             old.arenas.sweep()
         return peer
@@ -155,8 +178,14 @@ class Transport:
         use: Callable[..., Awaitable[_T]],
         *more: Any,
         repeatable: Callable[[], bool] | None = None,
+        anywhere: bool = False,
     ) -> _T:
-        """Gives `use(self, peer, *more)`, which must leave retries to this: the peer may change."""
+        """Gives `use(self, peer, *more)`, which must leave retries to this: the peer may change.
+
+        With no `replica` the peer is the home, unless the call may go `anywhere`.
+        """
+        if not replica and not anywhere:
+            return await self._at_home(lambda home: self._with_peer(home, use, more))
         return await self.retrying(lambda: self._with_peer(replica, use, more), repeatable)
 
     async def _with_peer(self, replica: str, use: Callable[..., Awaitable[_T]], more: Any) -> _T:
