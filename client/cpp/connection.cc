@@ -10,6 +10,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
@@ -34,10 +35,28 @@ bool IsUnixAddress(const std::string& address) {
 }
 
 // We never cancel a call and then read its status. A server that is stopping cancels those that it
-// has yet to take up.
+// has yet to take up. A proxy that loses its server ends or resets the call with no status, for
+// which gRPC makes one up. The server's own all have details.
 absl::Status StatusOf(const grpc::Status& status) {
-  if (status.error_code() != grpc::StatusCode::CANCELLED) return wire::FromGrpc(status);
-  return absl::UnavailableError("The server cancelled the call. It may be stopping.");
+  const grpc::StatusCode code = status.error_code();
+  if (code == grpc::StatusCode::CANCELLED) {
+    return absl::UnavailableError("The server cancelled the call. It may be stopping.");
+  }
+  if (status.error_details().empty() &&
+      (code == grpc::StatusCode::UNKNOWN || code == grpc::StatusCode::INTERNAL)) {
+    return absl::UnavailableError(
+        absl::StrCat("The call was cut off. (", status.error_message(), ")"));
+  }
+  return wire::FromGrpc(status);
+}
+
+// gRPC 1.51 reconnects promptly only while a thread waits on the channel, which no call does once
+// it has failed. Left alone, it takes up to ten seconds to notice that the server is back.
+grpc::Channel* Revived(grpc::Channel& channel) {
+  if (channel.GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
+    channel.WaitForConnected(std::chrono::system_clock::now() + std::chrono::milliseconds(100));
+  }
+  return &channel;
 }
 
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
@@ -112,7 +131,7 @@ absl::Status Connection::Call(const char* method, const google::protobuf::Messag
   Configure(context, options);
   ByteBuffer received;
   ATTND_RETURN_IF_ERROR(StatusOf(grpc::internal::BlockingUnaryCall<ByteBuffer, ByteBuffer>(
-      channel_.get(), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, wire::ToSlices(sent),
+      Revived(*channel_), RpcMethod(method, RpcMethod::NORMAL_RPC), &context, wire::ToSlices(sent),
       &received)));
   return wire::Decode(wire::TakeSlices(received), response, options.reply_payloads);
 }
@@ -127,7 +146,8 @@ MessageStream::MessageStream(const Connection& connection, const char* method,
     : state_(std::make_unique<State>()) {
   connection.Configure(state_->context, {.replica = replica});
   state_->stream.reset(grpc::internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
-      connection.channel_.get(), RpcMethod(method, RpcMethod::BIDI_STREAMING), &state_->context));
+      Revived(*connection.channel_), RpcMethod(method, RpcMethod::BIDI_STREAMING),
+      &state_->context));
 }
 
 MessageStream::~MessageStream() {
