@@ -1,0 +1,61 @@
+# One server on one GPU, with Prometheus and Grafana. Every port is on the host's loopback alone.
+# Add `-f cpu.yaml` where there is no GPU.
+name: attnd
+
+services:
+  attnd:
+    build:
+      context: ../..
+      target: cuda
+    image: attnd:cuda
+    pull_policy: build
+    restart: unless-stopped
+    environment:
+      ATTND_TOKEN_FILE: /run/secrets/token
+      ATTND_STATE_DIR: /var/lib/attnd
+    secrets: [token]
+    volumes: ["state:/var/lib/attnd"]
+    ports: ["127.0.0.1:8471:8471"]
+    # Longer than the ten minutes that the server allows itself to save its sessions.
+    stop_grace_period: 10m10s
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    volumes:
+      - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ../helm/attnd/files/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - prometheus:/prometheus
+    ports: ["127.0.0.1:9090:9090"]
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    depends_on: [prometheus]
+    environment: # Anyone on the host may look, and no one can log in.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/attnd.json
+    volumes:
+      - ./grafana-source.yaml:/etc/grafana/provisioning/datasources/attnd.yaml:ro
+      - ./grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/attnd.yaml:ro
+      - ../helm/attnd/files/dashboard.json:/etc/grafana/dashboards/attnd.json:ro
+    ports: ["127.0.0.1:3000:3000"]
+
+secrets:
+  token:
+    environment: ATTND_TOKEN
+
+volumes:
+  state:
+  prometheus:

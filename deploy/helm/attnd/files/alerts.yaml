@@ -1,0 +1,67 @@
+groups:
+  - name: attnd
+    rules:
+      - alert: AttndDown
+        expr: up{job="attnd"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has not answered for 5 minutes."
+          description: Its sessions are out of reach. Its log says why it stopped or can't start.
+
+      # Also for a pod that was never scheduled, and so is no target of Prometheus's.
+      - alert: AttndUnreachable
+        expr: max by (namespace, server) (haproxy_server_status{job="attnd-proxy", state="UP"}) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No proxy has reached {{ $labels.server }} for 5 minutes.
+          description: Its sessions are out of reach. Look at its pod's events, and at DNS.
+
+      - alert: AttndProxyDown
+        expr: up{job="attnd-proxy"} == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The proxy {{ $labels.instance }} has not answered for 5 minutes.
+          description: Clients can use only the other proxies.
+
+      - alert: AttndInternalErrors
+        expr: increase(attnd_errors_total{code="INTERNAL"}[10m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has answered INTERNAL."
+          description: Its device may have failed, which loses every session. Read its log.
+
+      - alert: AttndPoolNearlyFull
+        expr: attnd_pool_used_bytes / attnd_pool_bytes > 0.9
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The pool of {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
+          description: Add replicas, raise --pool-bytes or lower --session-ttl.
+
+      - alert: AttndRefusingWork
+        expr: >-
+          sum without (code) (rate(attnd_errors_total{code="RESOURCE_EXHAUSTED"}[5m]))
+          / sum without (method) (rate(attnd_requests_total[5m])) > 0.01
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has no room for {{ $value | humanizePercentage }} of its requests."
+          description: Each refusal tells its client which limit it met. Raise that, or add replicas.
+
+      - alert: AttndQueueSlow
+        expr: histogram_quantile(0.99, rate(attnd_stage_seconds_bucket{stage="queue"}[5m])) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Over 1% of requests wait more than a second for the device of {{ $labels.instance }}.
+          description: Add replicas, or lower --max-call-work.

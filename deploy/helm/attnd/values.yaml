@@ -1,0 +1,86 @@
+# Servers, each with one GPU.
+replicas: 2
+# cuda, or cpu with the image's cpu target.
+device: cuda
+
+image:
+  # Where you pushed the image. Required.
+  repository: ""
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# More of attnd's flags, without their dashes, such as pool-bytes: 40GiB.
+flags: {}
+
+auth:
+  # With false, whoever reaches the proxy can use every session.
+  enabled: true
+  # A Secret of yours. Its key `tokens` has a token on each line.
+  secretName: attnd-tokens
+
+tls:
+  # A Secret of the type kubernetes.io/tls, with which the proxy serves TLS.
+  secretName: ""
+
+state:
+  # With false, a restart loses every session.
+  enabled: true
+  # Each server's. It must hold the pool, which by default is half of the GPU's memory.
+  size: 100Gi
+  # Defaults to the cluster's.
+  storageClassName: ""
+
+# The longest that a server may take to save its sessions, and to load them.
+restartSeconds: 600
+# The pause between two servers' restarts. Keep it above the time for which the cluster's DNS caches.
+minReadySeconds: 35
+
+# What a server asks for, once, to get its GPU.
+gpuResource: nvidia.com/gpu
+# The rest. A server sizes its host buffers by its memory limit, and on a CPU its pool too.
+resources:
+  requests:
+    cpu: 2
+    memory: 16Gi
+  limits:
+    memory: 16Gi
+runtimeClassName: ""
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+    effect: NoSchedule
+podAnnotations: {}
+
+proxy:
+  replicas: 2
+  image: haproxy:2.6-bookworm
+  # Each proxy's. A client that stripes has up to ten.
+  maxConnections: 4000
+  clusterDomain: cluster.local
+  resources:
+    requests:
+      cpu: 1
+      memory: 512Mi
+  nodeSelector: {}
+  tolerations: []
+
+service:
+  type: ClusterIP
+  port: 8471
+  annotations: {}
+
+networkPolicy:
+  # Lets only the proxy reach a server's gRPC port, which has no TLS.
+  enabled: true
+
+monitoring:
+  # A ServiceMonitor and a PrometheusRule, for the Prometheus Operator, and the dashboard as a
+  # ConfigMap, for Grafana's sidecar.
+  enabled: false
+  # Those by which your Prometheus selects them, such as release: kube-prometheus-stack.
+  labels: {}
+  interval: 15s

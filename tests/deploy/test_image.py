@@ -1,0 +1,37 @@
+"""The image's health check."""
+
+import os
+import subprocess
+
+import pytest
+
+from cluster import TOKEN, certify
+from servers import BIN, ROOT, run
+
+
+def check(variables):
+    environment = variables | {"PATH": f"{BIN}:{os.defpath}"}
+    command = [ROOT / "deploy/image/healthcheck"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_it_passes_only_while_the_server_runs(tmp_path, guarded):
+    variables = {"ATTND_LISTEN": f"127.0.0.1:0,unix:{tmp_path}/socket", "ATTND_METRICS": "off"}
+    variables |= {"ATTND_DEVICE": "cpu", "ATTND_POOL_BYTES": "64MiB"}
+    if guarded:
+        (tmp_path / "tokens").write_text(f"\ufeff# Ours\r\n\r\n  {TOKEN} \r\n")
+        certify(tmp_path / "cert", tmp_path / "key")
+        files = {"TOKEN_FILE": "tokens", "TLS_CERT": "cert", "TLS_KEY": "key"}
+        files["TLS_CLIENT_CA"] = "cert"
+        variables |= {f"ATTND_{name}": str(tmp_path / file) for name, file in files.items()}
+    with run([BIN / "attnd"], variables):
+        done = check(variables)
+        assert done.returncode == 0, done.stderr
+    assert "No attnd server answers" in check(variables).stderr
+
+
+def test_it_says_what_it_needs():
+    done = check({"ATTND_LISTEN": "127.0.0.1:0"})
+    assert done.returncode == 1
+    assert "Add unix:" in done.stderr
