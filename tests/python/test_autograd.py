@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import attnd
@@ -132,6 +133,12 @@ def test_a_penalty_on_the_gradients_is_refused(client):
     (d_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="no double backward"):
         (q.sum() + d_q.square().sum()).backward()
+
+
+def test_a_forward_mode_tangent_is_refused(client):
+    q, k, v = qkv(8)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        client.forward(CAUSAL, forward_ad.make_dual(q, q), k, v)
 
 
 @pytest.mark.parametrize(

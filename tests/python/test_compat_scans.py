@@ -1,5 +1,6 @@
 """FLA's functions, and those of fast-attn-kernels."""
 
+import inspect
 import itertools
 from functools import partial
 
@@ -135,6 +136,34 @@ def test_out_takes_the_result():
 def test_fla_refusals(name, change, kind, words):
     with pytest.raises(kind, match=words):
         getattr(compat, name)(**tensors(**KDA) | change)
+
+
+def test_qwen3_next_with_its_two_functions_replaced(monkeypatch):
+    from transformers.models.qwen3_next import modeling_qwen3_next as qwen
+
+    sizes = {
+        "vocab_size": 32,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "mlp_only_layers": [0, 1],
+    }
+    linear = {"num_key_heads": 2, "num_value_heads": 4, "key_head_dim": 8, "value_head_dim": 8}
+    sizes |= {f"linear_{name}": size for name, size in linear.items()}
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    config = qwen.Qwen3NextConfig(**sizes, **layers, head_dim=8, initializer_range=0.2)
+    model, prompt = qwen.Qwen3NextForCausalLM(config).eval(), torch.randint(32, (2, 5))
+    names = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+
+    def logits(*functions):
+        for name, function in zip(names, functions, strict=True):
+            monkeypatch.setattr(qwen, name, function)
+        wanted = {"output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(model.generate(prompt, max_new_tokens=3, **wanted).logits)
+
+    # Unwrapped, they are transformers' own even where FLA is installed.
+    want = logits(*(inspect.unwrap(getattr(qwen, name)) for name in names))
+    got = logits(compat.chunk_gated_delta_rule, compat.fused_recurrent_gated_delta_rule)
+    assert 0 < error(got, want) < TOLERANCE[torch.float32]
 
 
 def plain_linear(q, k, v):

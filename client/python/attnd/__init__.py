@@ -4,8 +4,9 @@
         out = client.forward(attnd.Dense(causal=True), q, k, v).out
 
 Tensors are NumPy arrays or PyTorch tensors, laid out as [batch, tokens, heads, dim].
-`attnd.transformers` keeps a Hugging Face model's cache in the server, and `attnd.aio` is this
-client for asyncio.
+`attnd.aio` is this client for asyncio, and `attnd.compat` has other packages' attention functions.
+`attnd.transformers` and `attnd.wan` keep a model's cache in the server, and `attnd.split` spreads a
+session over several servers.
 """
 
 from attnd import aio

@@ -83,6 +83,10 @@ class _Forward(torch.autograd.Function):
         gradients = _Backward.apply(ctx.call, needed, *d_results[:3], *ctx.saved_tensors)
         return None, None, None, *gradients
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError("attnd has no forward mode. Take gradients with backward().")
+
 
 class _Backward(torch.autograd.Function):
     """A node too, since `once_differentiable` silently drops a penalty on the gradients."""

@@ -37,10 +37,13 @@ def untraced(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def needs_autograd(inputs: Iterable[object]) -> bool:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.is_grad_enabled():
+    """Also for a forward-mode tangent, so that autograd refuses it and it isn't lost."""
+    if not (tensors := [x for x in inputs if is_torch(x)]):
         return False
-    return any(is_torch(x) and x.requires_grad for x in inputs)
+    torch = sys.modules["torch"]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return True
+    return any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def autocast(inputs: dict[str, Any]) -> dict[str, Any]:

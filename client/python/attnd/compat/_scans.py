@@ -17,6 +17,13 @@ from attnd.operators import Operator
 Scanned: TypeAlias = tuple[Tensor, Tensor | None]
 """`out`, and the final state if it was asked for."""
 
+# No value of these can change a scan. All but the first are what transformers hands every layer.
+_BYSTANDERS = frozenset(
+    {"chunk_size", "use_cache", "return_dict", "num_items_in_batch"}
+    | {"output_attentions", "output_hidden_states", "output_router_logits"}
+    | {"cu_seq_lens_k", "max_length_q", "max_length_k"}
+)
+
 
 def scan(
     op: Operator,
@@ -106,10 +113,9 @@ def read_keywords(keywords: dict[str, Any], state_v_first: bool = False) -> bool
     """Checks what is left of a function's **kwargs, and gives `state_v_first`, or its old name."""
     if keywords.pop("head_first", False):
         refuse("head_first=True", "As in today's FLA, pass [batch, tokens, heads, dim].")
-    keywords.pop("chunk_size", None)  # Any gives the same result.
     state_v_first = keywords.pop("transpose_state_layout", False) or state_v_first
-    if keywords:
-        raise TypeError(f"Unexpected keyword arguments: {', '.join(keywords)}.")
+    if unknown := sorted(keywords.keys() - _BYSTANDERS):
+        raise TypeError(f"Unexpected keyword arguments: {', '.join(unknown)}.")
     return state_v_first
 
 
