@@ -26,6 +26,10 @@ target_link_libraries(attnd_server PUBLIC attnd::engine
 
 add_executable(attnd main.cc)
 target_link_libraries(attnd PRIVATE attnd::server CLI11::CLI11)
+if(NOT ATTND_SANITIZE) # A sanitizer is its own allocator.
+  target_sources(attnd PRIVATE allocator.cc)
+  target_link_libraries(attnd PRIVATE PkgConfig::jemalloc)
+endif()
 
 attnd_unity(attnd_state attnd_engine attnd_server)
 attnd_sanitize_lightly(attnd)

@@ -1,6 +1,5 @@
 #include "server/daemon.h"
 
-#include <malloc.h>
 #include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -30,9 +29,7 @@ constexpr double kPatienceShare = 0.8;
 // An idle stream is open too. Where sessions are saved, its client need only try again.
 constexpr absl::Duration kPatienceBeforeSaving = absl::Seconds(1);
 
-constexpr absl::Duration kTrimPeriod = absl::Seconds(5);
-
-// From now on these wait for WaitForSignal, in every thread.
+// From now on these stay pending until they are waited for, in every thread.
 sigset_t BlockStopSignals() {
   sigset_t signals;
   sigemptyset(&signals);
@@ -48,12 +45,6 @@ void AllowManyFiles() {
   if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
   files.rlim_cur = files.rlim_max;
   setrlimit(RLIMIT_NOFILE, &files);
-}
-
-// By default the memory of each message goes back to the system, and the next faults it in again.
-void KeepFreedMemory() {
-  mallopt(M_MMAP_THRESHOLD, 32 * kMiB);
-  mallopt(M_TRIM_THRESHOLD, 64 * kMiB);
 }
 
 absl::StatusOr<std::unique_ptr<Server>> Start(const BackendOpener& open_backend,
@@ -80,10 +71,9 @@ void Announce(Server& server, spdlog::logger& log) {
   std::cout << "attnd: ready\n" << std::flush;
 }
 
-// Whether one came.
-bool WaitForSignal(const sigset_t& signals, absl::Duration timeout) {
+void WaitForSignal(const sigset_t& signals, absl::Duration timeout) {
   const timespec limit = absl::ToTimespec(timeout);
-  return sigtimedwait(&signals, nullptr, &limit) > 0;
+  sigtimedwait(&signals, nullptr, &limit);
 }
 
 }  // namespace
@@ -92,7 +82,6 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
   const sigset_t signals = BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);  // Whoever read the announcement may have gone.
   AllowManyFiles();
-  KeepFreedMemory();
   spdlog::logger log("attnd", std::make_shared<spdlog::sinks::stderr_sink_mt>());
   log.set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %l: %v");
 
@@ -112,8 +101,8 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
   }
   Announce(**server, log);
 
-  // Each of malloc's many arenas would otherwise keep the most that it ever held.
-  while (!WaitForSignal(signals, kTrimPeriod)) malloc_trim(0);
+  int stop_signal = 0;
+  sigwait(&signals, &stop_signal);
   log.info("Stopping, with {} sessions open", (*server)->engine().sessions().Usage().sessions);
   // Whichever of the two threads is done first ends the process. Neither runs destructors: the
   // system frees everything sooner, and the metrics endpoint alone takes two seconds to close.

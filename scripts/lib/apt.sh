@@ -5,9 +5,9 @@
 # shellcheck disable=SC2034  # The scripts that source this use it.
 BUILD_PACKAGES=(
   ca-certificates ccache cmake g++ ninja-build pkg-config python3-venv
-  libabsl-dev libcivetweb-dev libcli11-dev libgrpc++-dev libhwy-dev libprotobuf-dev libspdlog-dev
-  libssl-dev libxxhash-dev libzip-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
-  protobuf-compiler-grpc
+  libabsl-dev libcivetweb-dev libcli11-dev libgrpc++-dev libhwy-dev libjemalloc-dev libprotobuf-dev
+  libspdlog-dev libssl-dev libxxhash-dev libzip-dev nlohmann-json3-dev prometheus-cpp-dev
+  protobuf-compiler protobuf-compiler-grpc
 )
 # shellcheck disable=SC2034
 TEST_PACKAGES=(libgmock-dev libgtest-dev openssl patchelf)
