@@ -12,6 +12,8 @@ add_subdirectory(client/cpp)
 add_subdirectory(client/cli)
 add_subdirectory(bench)
 
+include(cmake/Install.cmake)
+
 if(ATTND_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -5,6 +5,7 @@ set(ATTND_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO if th
 set(ATTND_CUDA_ARCHITECTURES "80;90" CACHE STRING "GPUs to compile for, such as 80;90;100;120")
 set(ATTND_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 option(ATTND_BUILD_TESTS "Build the tests" ON)
+option(ATTND_FUZZ "Give libFuzzer its feedback, which needs Clang" OFF)
 option(ATTND_UNITY "Compile each library or test program as one file" ON)
 
 get_filename_component(ATTND_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
@@ -31,6 +32,10 @@ if(ATTND_SANITIZE)
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${ATTND_SANITIZE};-fno-sanitize-recover=all>"
     "$<$<COMPILE_LANGUAGE:CXX>:-fno-omit-frame-pointer>")
   add_link_options("-fsanitize=${ATTND_SANITIZE}")
+endif()
+if(ATTND_SANITIZE STREQUAL "thread")
+  include_directories(BEFORE "${ATTND_ROOT}/tests/support/tsan")
+  add_compile_definitions(HWY_COMPILE_ONLY_STATIC) # One set of vector instructions will do.
 endif()
 
 # Most of a file's time in the compiler, and in clang-tidy, goes on the headers that it shares with

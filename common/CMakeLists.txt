@@ -2,6 +2,5 @@
 add_library(attnd_common error_info.cc file.cc path.cc text.cc version.cc)
 add_library(attnd::common ALIAS attnd_common)
 target_link_libraries(attnd_common PUBLIC attnd::types absl::cord absl::function_ref absl::time)
-target_compile_features(attnd_common PUBLIC cxx_std_20)
 target_compile_definitions(attnd_common PRIVATE ATTND_VERSION="${attnd_VERSION}")
 attnd_unity(attnd_common)

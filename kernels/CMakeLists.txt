@@ -11,7 +11,8 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(attnd_types calls.cc check.cc check_scan.cc check_softmax.cc check_tensor.cc convert.cc
                         operator.cc tensor.cc)
 add_library(attnd::types ALIAS attnd_types)
-target_include_directories(attnd_types PUBLIC "${ATTND_ROOT}")
+target_include_directories(attnd_types PUBLIC "$<BUILD_INTERFACE:${ATTND_ROOT}>")
+target_compile_features(attnd_types PUBLIC cxx_std_20)
 target_link_libraries(attnd_types PUBLIC absl::cord absl::inlined_vector absl::span absl::status
                                          absl::statusor absl::str_format absl::strings)
 

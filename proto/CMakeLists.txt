@@ -19,7 +19,7 @@ add_custom_command(
 
 add_library(attnd_proto ${generated})
 add_library(attnd::proto ALIAS attnd_proto)
-target_include_directories(attnd_proto SYSTEM PUBLIC "${generated_dir}")
+target_include_directories(attnd_proto SYSTEM PUBLIC "$<BUILD_INTERFACE:${generated_dir}>")
 target_link_libraries(attnd_proto PUBLIC protobuf::libprotobuf)
 attnd_sanitize_lightly(attnd_proto)
 

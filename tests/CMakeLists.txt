@@ -19,12 +19,14 @@ add_subdirectory(kernels)
 # Optimising these tests' own code would take longer than running it.
 add_compile_options(-O0)
 add_subdirectory(support)
+add_subdirectory(fuzz)
 
 # Everything that needs no socket.
 attnd_add_test(engine_test
-  SOURCES common/text_test.cc server/engine/engine_test.cc server/engine/options_test.cc
-          server/engine/scheduler_test.cc server/state/buffer_store_test.cc
-          server/state/page_pool_test.cc server/state/session_store_test.cc
+  SOURCES common/text_test.cc server/engine/contention_test.cc server/engine/engine_test.cc
+          server/engine/options_test.cc server/engine/scheduler_test.cc
+          server/state/buffer_store_test.cc server/state/page_pool_test.cc
+          server/state/session_store_test.cc
   LIBRARIES attnd_test_support)
 
 # Real servers on real sockets. DaemonTest and AttnctlTest run the programs beside this one.
@@ -41,3 +43,8 @@ target_compile_definitions(service_test PRIVATE ATTND_FIXTURES="${CMAKE_CURRENT_
 add_dependencies(service_test attnd attnctl)
 
 attnd_unity(engine_test service_test)
+
+# test_install.py builds these as a user would. They are listed here for clang-tidy.
+add_library(attnd_examples OBJECT EXCLUDE_FROM_ALL ../examples/cpp/in_process.cc
+                                                   ../examples/cpp/session.cc)
+target_link_libraries(attnd_examples PRIVATE attnd::client attnd::kernels)
