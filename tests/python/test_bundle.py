@@ -2,6 +2,8 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from servers import BIN, ROOT, serve
 pytestmark = pytest.mark.skipif(not shutil.which("patchelf"), reason="there is no patchelf")
 FROM_HOST = {"libc", "libm", "libmvec", "libdl", "libpthread", "libresolv", "librt"}
 FROM_HOST |= {"libgcc_s", "libstdc++"}
+PACKAGE = ROOT / "client/python/attnd"
 
 
 def bundle(*arguments, source=BIN):
@@ -30,6 +33,33 @@ def moved(tmp_path_factory):
     done = bundle(folder / "made", "extra", source=folder / "built")
     assert done.returncode == 0, done.stderr
     return (folder / "made").rename(folder / "moved here")
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """A new virtual environment, with the wheel that pip makes from a git URL, and no extra."""
+    if not shutil.which("git"):
+        pytest.skip("there is no git")
+    source, folder = tmp_path_factory.mktemp("repository"), tmp_path_factory.mktemp("venv")
+    # The working tree, which may be ahead of its last commit. .gitignore keeps the stubs out.
+    for name in ("client/python", "proto"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for command in ("init -q", "add .", "commit -qm test"):
+        subprocess.run([*git, *command.split()], cwd=source, check=True)
+
+    venv.create(folder, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
+    command = [*pip, "install", "--no-compile", f"git+{source.as_uri()}"]
+    environment = os.environ | {"PYTHONPATH": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if "No matching distribution found for hatchling" in done.stderr:
+        pytest.skip("pip can't download packages")
+    assert done.returncode == 0, done.stderr
+    shutil.rmtree(source)
+    return folder
 
 
 @pytest.mark.parametrize("name", ["attnd", "attnctl", "extra"])
@@ -56,3 +86,23 @@ def test_a_missing_binary_is_named_and_nothing_is_written(tmp_path):
     assert done.returncode == 1
     assert "has no absent" in done.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_the_wheel_has_every_module_and_its_types(installed):
+    def files(package):
+        found = (x for x in package.rglob("*") if x.is_file() and x.suffix != ".pyc")
+        return {str(x.relative_to(package)) for x in found}
+
+    (package,) = installed.glob("lib/*/site-packages/attnd")
+    assert files(package) == files(PACKAGE)
+    assert files(package) >= {"py.typed", "v1/tensor_pb2.py", "v1/tensor_pb2.pyi"}
+
+
+def test_the_bundle_and_the_wheel_stream_tokens_with_numpy_alone(moved, installed, device):
+    names = {x.name.partition("-")[0] for x in installed.glob("lib/*/site-packages/*.dist-info")}
+    assert names - {"typing_extensions"} == {"attnd", "grpcio", "numpy", "protobuf"}
+    script = shutil.copy(ROOT / "tests/python/numpy_stream.py", installed)
+    with serve(binary=moved / "bin/attnd", device=device) as address:
+        command, variables = [installed / "bin/python", "-I", script], {"ATTND_ADDRESS": address}
+        tokens = subprocess.check_output(command, cwd=installed, env=variables, text=True)
+    assert len(set(tokens.split())) > 10
