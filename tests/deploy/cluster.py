@@ -22,6 +22,8 @@ from servers import BIN, run
 TOKEN = "a-token-for-these-tests"
 REPLICAS = ["attnd-0", "attnd-1", "attnd-2"]
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Of all clusters, since two may draw the same port.
+_unused_hosts = (f"127.0.1.{n}" for n in itertools.count(1))
 
 
 def fetch(url):
@@ -78,12 +80,12 @@ class Cluster(contextlib.ExitStack):
         self._objects = render("replicas=3", "device=cpu", "flags.pool-bytes=256MiB", *settings)
         self._grpc_port, self._metrics_port, front, metrics = free_ports(4)
         self.address, self.proxy_metrics = f"127.0.0.1:{front}", f"127.0.0.1:{metrics}"
-        self._unused_hosts = (f"127.0.1.{n}" for n in itertools.count(1))
         self._hosts, self._servers = {}, {}
 
     def start(self):
         (self.folder / "tokens").write_text(TOKEN)
         for replica in REPLICAS:
+            (self.folder / replica / "lost+found").mkdir(parents=True)  # As on a new volume.
             self.start_server(replica)
         config = self._objects["ConfigMap", "attnd-proxy"]["data"]["haproxy.cfg"]
         changes = {
@@ -99,7 +101,7 @@ class Cluster(contextlib.ExitStack):
         return self
 
     def start_server(self, replica):
-        host = self._hosts[self._name(replica)] = next(self._unused_hosts)
+        host = self._hosts[self._name(replica)] = next(_unused_hosts)
         changes = {
             "0.0.0.0:8471": f"{host}:{self._grpc_port}",
             "0.0.0.0:8472": f"{host}:{self._metrics_port}",

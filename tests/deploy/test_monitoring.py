@@ -1,8 +1,12 @@
-"""A real Prometheus, with the shipped config and alerts, scrapes the servers and the proxy."""
+"""A real Prometheus, with the shipped config and alerts, scrapes the servers and the proxy.
+
+On a busy machine a scrape may time out, which hides its series until the next. So each check waits.
+"""
 
 import json
 import re
 import urllib.parse
+from functools import partial
 
 import pytest
 import yaml
@@ -23,7 +27,7 @@ QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["
 def query(cluster):
     """Gives the series that an expression has now."""
     config = yaml.safe_load((ROOT / "deploy/compose/prometheus.yaml").read_text())
-    config["global"]["scrape_interval"] = "250ms"
+    config["global"]["scrape_interval"] = "1s"
     config["rule_files"] = [str(CHART / "files" / name) for name in config["rule_files"]]
     (servers,) = config["scrape_configs"]
     servers["static_configs"] = [{"targets": [cluster.metrics_address(x) for x in REPLICAS]}]
@@ -43,7 +47,7 @@ def query(cluster):
         client.create_session([WIDE]).step(0, *qkv(1))
         for _ in REPLICAS:
             client.forward(DENSE, *qkv(1))
-        served = 'rate(attnd_stage_seconds_count{stage="total"}[1m]) > 0'
+        served = 'rate(attnd_stage_seconds_count{stage="total"}[5m]) > 0'
         wait_for(lambda: len(query(served)) == len(REPLICAS), "a scrape of the calls")
         wait_for(lambda: query("attnd_sessions > 0"), "a scrape of the session")
         yield query
@@ -52,17 +56,15 @@ def query(cluster):
 def test_every_query_of_the_dashboard_returns_numbers(query):
     (variable,) = [x for x in DASHBOARD["templating"]["list"] if x["type"] == "query"]
     metric, label = re.fullmatch(r"label_values\((.*), (.*)\)", variable["query"]).groups()
-    servers = [series["metric"][label] for series in query(metric)]
-    assert len(servers) == len(REPLICAS)
-    for choice in (variable["allValue"], servers[0]):
-        for expression in QUERIES:
-            found = query(expression.replace("$instance", choice).replace("$__rate_interval", "1m"))
-            assert found, expression
+    servers = wait_for(lambda: len(found := query(metric)) == len(REPLICAS) and found, metric)
+    for choice in (variable["allValue"], servers[0]["metric"][label]):
+        for template in QUERIES:
+            expression = template.replace("$instance", choice).replace("$__rate_interval", "5m")
+            found = wait_for(partial(query, expression), f"a result for {expression}")
             assert all(float(series["value"][1]) >= 0 for series in found), expression  # Not NaN.
 
 
 @pytest.mark.parametrize("alert", ALERTS, ids=lambda alert: alert["alert"])
 def test_each_alert_measures_something_and_is_quiet(query, alert):
     measure = re.fullmatch(r"(.*) (==|>) [\d.]+", alert["expr"])[1]
-    assert query(measure)
-    assert not query(alert["expr"])
+    wait_for(partial(query, f"count({measure}) unless count({alert['expr']})"), "a quiet measure")
