@@ -1,0 +1,177 @@
+"""What stands in for a pipeline's list of caches: a session for each video of the batch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from attnd.client import Client
+from attnd.layer import Layer
+from attnd.paths import Path
+from attnd.session import Batch, Session
+from attnd.wan._frames import Grid, rotate
+from attnd.wan._pattern import Pattern
+
+_END_INDICES = ("global_end_index", "local_end_index")
+
+
+class _Format(NamedTuple):
+    """What every chunk of a video shares."""
+
+    batch: int
+    rows: int
+    columns: int
+    dtype: torch.dtype
+
+
+@dataclass
+class _Layer:
+    pattern: Pattern
+    chunk_start: int = 0
+    # In long mode, the sinks' keys before rotation, and the frame at which the server has them.
+    sink_keys: torch.Tensor | None = None
+    sink_frame: int | None = 0
+
+
+class KVCache(list["LayerCache"]):
+    """A `kv_cache`, with an entry for each block of the model. One thread at a time may use it."""
+
+    def __init__(
+        self, client: Client, modules: Sequence[Any], ttl: float | None, paths: Counter[Path]
+    ) -> None:
+        super().__init__(LayerCache(self, index) for index in range(len(modules)))
+        self._client, self._modules, self._ttl, self._paths = client, modules, ttl, paths
+        self.sessions: list[Session] = []
+        """One for each video of the batch, from its first chunk on."""
+        self._layers: list[_Layer] = []
+        self._format: _Format | None = None
+        self._phases: dict[tuple[Grid, int, torch.device], torch.Tensor] = {}
+
+    def reset(self, cause: BaseException | None = None) -> None:
+        """Forgets the video. With a `cause`, a server that is away isn't waited for."""
+        self._layers, self._format, self._phases = [], None, {}
+        while self.sessions:
+            self.sessions.pop().__exit__(None, cause, None)
+
+    def _length(self, index: int) -> int:
+        return self.sessions[0].length(index) if self._format else 0
+
+    def _end_index(self, index: int, local: bool) -> int:
+        length = self._length(index)
+        return min(length, self._layers[index].pattern.capacity) if local and length else length
+
+    def _attend(
+        self,
+        index: int,
+        qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
+        grid: Grid,
+        freqs: torch.Tensor,
+        start: int,
+    ) -> torch.Tensor:
+        q, k, v = qkv
+        layer = self._layer_for(index, v, grid, start)
+        first_frame = start // grid.frame_tokens
+        op = layer.pattern.op_for(first_frame, grid.frames)
+
+        sink_keys = layer.sink_keys
+        if (missing := layer.pattern.moving_sink_tokens - start) > 0:
+            earlier = [] if sink_keys is None else [sink_keys[:, :start]]
+            sink_keys = torch.cat([*earlier, k[:, :missing]], dim=1)
+        sink_frame, sink_k = layer.pattern.sink_frame(first_frame + grid.frames), None
+        if sink_keys is not None and sink_frame != layer.sink_frame:
+            sinks = grid._replace(frames=sink_keys.shape[1] // grid.frame_tokens)
+            sink_k = self._rotate(sink_keys, sinks, freqs, sink_frame, v.dtype)
+            layer.sink_frame = None  # Unknown, should the step fail.
+
+        q, k = (self._rotate(x, grid, freqs, first_frame, v.dtype) for x in (q, k))
+        q, k, packed_v = (x.flatten(0, 1)[None] for x in (q, k, v))
+        result = Batch(dict.fromkeys(self.sessions, v.shape[1])).step(
+            index, q, k, packed_v, op=op, sink_k=sink_k, replace=start < self._length(index)
+        )
+        layer.chunk_start, layer.sink_keys, layer.sink_frame = start, sink_keys, sink_frame
+        self._paths[result.path] += 1
+        return result.out.view(v.shape)
+
+    def _layer_for(self, index: int, v: torch.Tensor, grid: Grid, start: int) -> _Layer:
+        """Starts a new video if this chunk does."""
+        given = _Format(v.shape[0], grid.rows, grid.columns, v.dtype)
+        if start == 0 and (given != self._format or self._layers[index].chunk_start > 0):
+            self._open(given, grid.frame_tokens, v.device)
+        if self._format is None:
+            raise ValueError(f"current_start is {start}, but the cache is empty. Start at 0.")
+        if given != self._format:
+            raise ValueError(
+                f"This chunk's batch, rows, columns and type are {tuple(given)}, but the video's "
+                f"are {tuple(self._format)}. A new video starts at current_start 0."
+            )
+        layer, length = self._layers[index], self._length(index)
+        if start not in (length, layer.chunk_start):
+            raise ValueError(
+                f"current_start is {start}, but must be {length} for the next chunk, "
+                f"{layer.chunk_start} for the last one again, or 0 for a new video. Is the "
+                f"pipeline's frame_seq_length this video's, {grid.frame_tokens}?"
+            )
+        return layer
+
+    def _open(self, given: _Format, frame_tokens: int, device: torch.device) -> None:
+        patterns = [Pattern(module, frame_tokens, device) for module in self._modules]
+        specs = [
+            Layer(x.op, dtype=given.dtype, query_heads=module.num_heads, key_dim=module.head_dim)
+            for x, module in zip(patterns, self._modules, strict=True)
+        ]
+        self.reset()
+        try:
+            for _ in range(given.batch):
+                self.sessions.append(self._client.create_session(specs, ttl=self._ttl))
+        except BaseException as problem:
+            self.reset(problem)
+            raise
+        self._layers, self._format = [_Layer(pattern) for pattern in patterns], given
+
+    def _rotate(
+        self, x: torch.Tensor, grid: Grid, freqs: torch.Tensor, first_frame: int, dtype: torch.dtype
+    ) -> torch.Tensor:
+        key = (grid, first_frame, x.device)
+        if key not in self._phases:
+            if len(self._phases) == 2:  # A chunk's and its sinks' serve every layer and pass.
+                del self._phases[next(iter(self._phases))]
+            self._phases[key] = grid.phases(freqs, first_frame).to(x.device)
+        return rotate(x, self._phases[key], dtype)
+
+
+class LayerCache:
+    """One block's entry. Pipelines read its end indices, and set them to 0 between videos."""
+
+    def __init__(self, cache: KVCache, index: int) -> None:
+        self._cache, self._index = cache, index
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        grid: Grid,
+        freqs: torch.Tensor,
+        start: int,
+    ) -> torch.Tensor:
+        """Stores a chunk at token `start`, and attends it. q and k come unrotated."""
+        return self._cache._attend(self._index, (q, k, v), grid, freqs, start)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in _END_INDICES:
+            raise KeyError(
+                f"The cache is in the server, and has only {_END_INDICES}, not {name!r}."
+            )
+        return torch.tensor([self._cache._end_index(self._index, name == "local_end_index")])
+
+    def __setitem__(self, name: str, value: torch.Tensor | int) -> None:
+        if name not in _END_INDICES or int(value) != 0:
+            raise NotImplementedError(
+                f"The cache is in the server, so {name!r} can't be set so. Setting an end index "
+                "to 0 starts a new video."
+            )
+        self._cache.reset()

@@ -1,0 +1,105 @@
+"""Reads from an attention module's settings which keys its queries see."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from attnd.operators import Dense, Hierarchical
+
+# Light Forcing's default block is 128 tokens on these GPUs, and 64 on others.
+_LARGE_BLOCK_GPUS = ((9, 0), (10, 0))
+
+
+class Pattern:
+    def __init__(self, module: Any, frame_tokens: int, device: torch.device) -> None:
+        self._frame_tokens = frame_tokens
+        self._long = bool(getattr(module, "long_video_gen", False))
+        self._frames = _cached_frames(module, frame_tokens)
+        rolls = module.local_attn_size != -1
+        self._sink_frames: int = module.sink_size if rolls or self._long else 0
+        if not 0 <= self._sink_frames < self._frames:
+            raise ValueError(
+                f"sink_size is {self._sink_frames}, but must be less than the window's "
+                f"{self._frames} frames, which include the sinks."
+            )
+        self.moving_sink_tokens = self._sink_frames * frame_tokens if self._long else 0
+
+        config = getattr(module, "sparse_config", None) or {}
+        self._sparsities: Sequence[float] = config.get("sparsity_list") or ()
+        dense = Dense(
+            scale=config.get("softmax_scale"),
+            window=(self._frames - self._sink_frames) * frame_tokens,
+            sink_tokens=self._sink_frames * frame_tokens,
+        )
+        self.op = _sparse(dense, config, frame_tokens, device) if self._sparsities else dense
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that a query sees."""
+        return self._frames * self._frame_tokens
+
+    def sink_frame(self, end_frame: int) -> int:
+        """The rotary position of the first sink, when the video has this many frames.
+
+        Long mode counts the cached frames from 0. Only differences of positions matter, so it is
+        the same to leave every other frame where it is, and put the sinks just before the window.
+        """
+        return max(0, end_frame - self._frames) if self.moving_sink_tokens else 0
+
+    def op_for(self, first_frame: int, frames: int) -> Dense | Hierarchical:
+        room = self._frames - self._sink_frames
+        if frames > room and first_frame + frames > self._frames:
+            raise ValueError(
+                f"A chunk has {frames} frames, but the window has room for {room} beside its "
+                "sinks. Raise local_attn_size."
+            )
+        if isinstance(self.op, Dense):
+            return self.op
+        if (chunk := first_frame // frames) >= len(self._sparsities):
+            raise ValueError(
+                f"sparsity_list has {len(self._sparsities)} chunks, and this is chunk {chunk + 1}. "
+                "Calculate it for as many frames as the video has."
+            )
+        # A schedule may run past 1, which means every block.
+        return dataclasses.replace(self.op, keep_ratio=min(1 - float(self._sparsities[chunk]), 1))
+
+
+def _cached_frames(module: Any, frame_tokens: int) -> int:
+    most: int = module.max_attention_size // frame_tokens
+    if module.local_attn_size > most:
+        raise ValueError(
+            f"max_attention_size is {module.max_attention_size}, which is less than "
+            f"local_attn_size, {module.local_attn_size} frames, of {frame_tokens} tokens each. "
+            "Set it for this size of video."
+        )
+    return most if module.local_attn_size == -1 else int(module.local_attn_size)
+
+
+def _sparse(dense: Dense, config: Any, frame_tokens: int, device: torch.device) -> Hierarchical:
+    large = device.type == "cuda" and torch.cuda.get_device_capability(device) in _LARGE_BLOCK_GPUS
+    query_block, key_block = (config.get(x, 128 if large else 64) for x in ("BLKQ", "BLKK"))
+    if query_block != key_block:
+        raise NotImplementedError(
+            f"BLKQ is {query_block} and BLKK is {key_block}, but attnd's blocks are square. Set "
+            "both to one size in sparse_config."
+        )
+    if (expected := config.get("frame_seq", 1536)) != frame_tokens:
+        raise ValueError(
+            f"A frame has {frame_tokens} tokens, but sparse_config's frame_seq is {expected}. "
+            "Set it for this size of video."
+        )
+    return Hierarchical(
+        scale=dense.scale,
+        window=dense.window,
+        sink_tokens=dense.sink_tokens,
+        keep_ratio=1.0,
+        block_size=key_block,
+        frame_tokens=frame_tokens,
+        keep_frames=config.get("keep_frames", 6),
+        sink_frames=config.get("keep_sink", 0),
+        near_frames=config.get("keep_near", 0),
+    )
