@@ -1,0 +1,228 @@
+"""The ordinary sessions that a split one is made of, and the ways to get them: all, or none.
+
+Each one's `client_state` starts with a line that says which part it is, and of what. So forks and
+snapshots carry that, and parts in the wrong order, or of unrelated sessions, are refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import os
+import secrets
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from attnd import _branches, _calls, _snapshots
+from attnd._calls import Bytes
+from attnd._channel import replica_of
+from attnd._snapshots import File
+from attnd._steps import Tracked
+from attnd._transport import Transport
+from attnd.layer import Layer
+from attnd.split import _heads
+from attnd.split._place import Place
+from attnd.split._together import together
+from attnd.v1 import session_pb2
+
+_MARK = b"attnd-split-1 "
+ID_SEPARATOR = ","
+
+_Make: TypeAlias = Callable[[int], Coroutine[Any, Any, session_pb2.Session]]
+
+
+class Plan(NamedTuple):
+    family: str
+    """Random, and shared by a session's forks and snapshots."""
+    table: list[list[int]]
+    """For each layer, each server's number of its groups of heads."""
+
+    def label(self, server: int, client_state: Bytes) -> bytes:
+        """A part's `client_state`. The first holds the user's, so that one call changes it."""
+        line = json.dumps([server, *self], separators=(",", ":")).encode()
+        return _MARK + line + b"\n" + (_calls._state(client_state) if server == 0 else b"")
+
+
+def users_state(client_state: bytes) -> bytes:
+    return client_state.partition(b"\n")[2]
+
+
+class Part:
+    """One server's session, which has only the layers of which that server has heads."""
+
+    def __init__(
+        self, transport: Transport, message: session_pb2.Session, plan: Plan, server: int
+    ) -> None:
+        self.id, self.transport, self.server = message.id, transport, server
+        self.as_opened = message
+        held = [layer for layer, counts in enumerate(plan.table) if counts[server]]
+        self.layers = {layer: index for index, layer in enumerate(held)}
+        """Its own index of each layer that it has."""
+
+
+class View(Tracked):
+    """A part for one call. It copies the positions, since a call that is abandoned runs on."""
+
+    def __init__(self, part: Part, places: Iterable[Place] = ()) -> None:
+        self.id, self._replica = part.id, replica_of(part.id)
+        self.places = {part.layers[x.index]: copy.copy(x) for x in places if x.index in part.layers}
+        """Those that it has, by its own index."""
+        self._cursors = list(self.places.values())
+
+    def _cursor(self, layer: int) -> Place:
+        return self.places[layer]
+
+
+class Parts(NamedTuple):
+    plan: Plan
+    parts: list[Part]
+
+
+async def create(
+    transports: Sequence[Transport],
+    layers: Iterable[Layer],
+    weights: Sequence[float] | None,
+    ttl: float | None,
+    client_state: Bytes,
+) -> Parts:
+    if not (whole := list(layers)):
+        raise ValueError("layers is empty, but a session needs at least one.")
+    for index, layer in enumerate(whole):
+        _heads.check_layer(index, layer)
+    weights = [1] * len(transports) if weights is None else weights
+    check_count("weights", weights, len(transports))
+    plan = Plan(secrets.token_hex(8), _heads.deal(whole, weights))
+    calls = [
+        _calls.create_session(
+            [_heads.resize(x, n) for x, n in zip(whole, counts, strict=True) if n],
+            ttl,
+            plan.label(server, client_state),
+        )
+        for server, counts in enumerate(zip(*plan.table, strict=True))
+    ]
+    return await _make_all(transports, lambda i: transports[i].call(calls[i]), plan)
+
+
+async def fork(plan: Plan, parts: Sequence[Part], ttl: float | None) -> Parts:
+    async def make(server: int) -> session_pb2.Session:
+        (message,) = await _branches.fork(parts[server].transport, [View(parts[server])], ttl)
+        return message
+
+    return await _make_all([part.transport for part in parts], make, plan)
+
+
+async def export(parts: Sequence[Part], targets: Sequence[File]) -> int:
+    """No path is replaced until every part is written, so a failure spares an earlier export."""
+    check_count("targets", targets, len(parts))
+    named = [Path(x).resolve() if isinstance(x, str | os.PathLike) else x for x in targets]
+    if any(named.count(target) > 1 for target in named):
+        raise ValueError("targets names a file twice, but each part needs its own.")
+    async with contextlib.AsyncExitStack() as stack:
+        files = [
+            await stack.enter_async_context(
+                _snapshots._whole_or_absent(part.transport.link, Path(target))
+            )
+            if isinstance(target, str | os.PathLike)
+            else target
+            for part, target in zip(parts, targets, strict=True)
+        ]
+        pairs = zip(parts, files, strict=True)
+        jobs = [(x.transport, _snapshots.export(x.transport, x.id, file)) for x, file in pairs]
+        return sum(await together(jobs))
+
+
+async def import_(transports: Sequence[Transport], sources: Sequence[File]) -> Parts:
+    check_count("sources", sources, len(transports))
+    return await _make_all(transports, lambda i: _snapshots.import_(transports[i], sources[i]))
+
+
+async def resume(transports: Sequence[Transport], session_id: str) -> Parts:
+    ids = session_id.split(ID_SEPARATOR)
+    if len(ids) != len(transports):
+        raise ValueError(
+            f"The id is of {len(ids)} parts, but there are {len(transports)} clients. Pass a "
+            "client for each of the session's servers, in their order."
+        )
+    messages = await describe(transports, ids)
+    return _assemble(transports, messages, _read_plan(messages))
+
+
+async def describe(
+    transports: Sequence[Transport], ids: Sequence[str]
+) -> list[session_pb2.Session]:
+    return await together(
+        (transport, transport.call(_calls.get_session(session_id)))
+        for transport, session_id in zip(transports, ids, strict=True)
+    )
+
+
+async def delete(sessions: Iterable[tuple[Transport, str]], cause: BaseException | None) -> None:
+    """A server that is away doesn't keep the others from freeing their parts."""
+    await together((x, _calls.delete_session(x, session_id, cause)) for x, session_id in sessions)
+
+
+def check_count(name: str, given: object, servers: int) -> None:
+    if isinstance(given, str | bytes) or not isinstance(given, Sequence):
+        raise TypeError(f"{name} is a {type(given).__name__}, not a list with one for each server.")
+    if len(given) != servers:
+        raise ValueError(
+            f"{name} has {len(given)}, but must have one for each of {servers} servers."
+        )
+
+
+async def _make_all(
+    transports: Sequence[Transport], make: _Make, plan: Plan | None = None
+) -> Parts:
+    """Without a `plan`, the new parts are asked for theirs."""
+    made: list[tuple[Transport, str]] = []
+    failure: BaseException | None = None
+
+    async def make_one(server: int) -> session_pb2.Session:
+        message = await make(server)
+        made.append((transports[server], message.id))
+        if failure:  # The caller was interrupted, and has cleared up without this one.
+            await _calls.delete_session(transports[server], message.id, failure)
+        return message
+
+    try:
+        messages = await together((x, make_one(server)) for server, x in enumerate(transports))
+        plan = plan or _read_plan(await describe(transports, [x.id for x in messages]))
+        return _assemble(transports, messages, plan)
+    except BaseException as problem:
+        failure = problem
+        await delete(made.copy(), problem)
+        raise
+
+
+def _assemble(
+    transports: Sequence[Transport], messages: Sequence[session_pb2.Session], plan: Plan
+) -> Parts:
+    pairs = enumerate(zip(transports, messages, strict=True))
+    return Parts(plan, [Part(x, message, plan, server) for server, (x, message) in pairs])
+
+
+def _read_plan(messages: Sequence[session_pb2.Session]) -> Plan:
+    plans = []
+    for server, message in enumerate(messages):
+        if not message.client_state.startswith(_MARK):
+            raise ValueError(f"Part {server} is a whole session, and not a part of a split one.")
+        place, *fields = json.loads(message.client_state[len(_MARK) :].partition(b"\n")[0])
+        plans.append(plan := Plan(*fields))
+        if (place, len(plan.table[0])) != (server, len(messages)):
+            raise ValueError(
+                f"What came as part {server} of {len(messages)} is part {place} of "
+                f"{len(plan.table[0])}. Pass all the parts, in their order."
+            )
+        if plan != plans[0]:
+            raise ValueError(f"Parts 0 and {server} belong to different sessions.")
+    return plans[0]
+
+
+def transports_of(clients: Sequence[Any], kind: type) -> list[Transport]:
+    if not isinstance(clients, Sequence) or not all(isinstance(x, kind) for x in clients):
+        raise TypeError(f"clients must be a list of {kind.__module__}.Client, one for each server.")
+    if not clients:
+        raise ValueError("clients is empty, but a session needs at least one server.")
+    return [client._transport for client in clients]

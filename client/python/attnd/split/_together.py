@@ -1,0 +1,64 @@
+"""Makes a call of each server at once, in threads or through asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias, TypeVar
+
+from attnd._link import BlockingLink, finish
+from attnd._transport import Transport
+
+_T = TypeVar("_T")
+Job: TypeAlias = tuple[Transport, Coroutine[Any, Any, _T]]
+
+# A thread starts only when all are busy.
+_MOST_THREADS = 1024
+
+
+async def outcomes(jobs: Iterable[Job[_T]]) -> list[_T | Exception]:
+    """Each one's result or failure, once all have ended."""
+    listed = list(jobs)
+    guarded = [_guard(*job) for job in listed]
+    if not all(isinstance(transport.link, BlockingLink) for transport, _ in listed):
+        return await asyncio.gather(*guarded)
+    waits = [_start(job) for job in guarded[1:]]
+    return [finish(job) for job in guarded[:1]] + [wait() for wait in waits]
+
+
+def results(ended: Sequence[_T | Exception]) -> list[_T]:
+    """Or raises the first failure."""
+    values = []
+    for outcome in ended:
+        if isinstance(outcome, Exception):
+            raise outcome
+        values.append(outcome)
+    return values
+
+
+async def together(jobs: Iterable[Job[_T]]) -> list[_T]:
+    return results(await outcomes(jobs))
+
+
+async def _guard(transport: Transport, job: Coroutine[Any, Any, _T]) -> _T | Exception:
+    try:
+        return await job
+    except Exception as problem:
+        problem.add_note(f"This came from the split session's part at {transport.address}.")
+        return problem
+
+
+def _start(job: Coroutine[Any, Any, _T]) -> Callable[[], _T]:
+    try:
+        return _threads(os.getpid()).submit(finish, job).result
+    except RuntimeError:  # Once the main thread has ended, a pool takes no more.
+        return functools.partial(finish, job)
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """A child of `fork` has none of its parent's."""
+    return ThreadPoolExecutor(_MOST_THREADS, "attnd-split")
