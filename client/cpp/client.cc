@@ -242,8 +242,8 @@ absl::Status Client::DeleteSessions(absl::Span<const std::string> ids) const {
   v1::DeleteSessionRequest request;
   for (const std::string& id : ids) request.add_session_ids(id);
   v1::DeleteSessionResponse response;
-  return connection().Call(wire::kDeleteSession, request, response,
-                           {.replica = ReplicaOf(ids.front())});
+  return shipper_->link()->Call(wire::kDeleteSession, request, response,
+                                {.replica = ReplicaOf(ids.front())});
 }
 
 }  // namespace attnd

@@ -148,8 +148,12 @@ std::optional<wire::LocalAddress> Link::FindLocalSocket(const v1::LocalSocket& s
   if (absl::string_view path = main_.address(); absl::ConsumePrefix(&path, "unix:")) {
     beside = wire::LocalAddress::Beside(std::string(path));
   }
-  for (const auto& address : {beside, wire::LocalAddress::Abstract(socket.name())}) {
-    if (address && wire::LocalChannel::Connect(*address, kLocalGreetingTime).ok()) return address;
+  for (auto address : {beside, wire::LocalAddress::Abstract(socket.name())}) {
+    if (!address) continue;
+    const auto channel = wire::LocalChannel::Connect(*address, kLocalGreetingTime);
+    if (!channel.ok()) continue;
+    address->user = channel->PeerUser();
+    return address;
   }
   return std::nullopt;
 }

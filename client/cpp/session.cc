@@ -8,8 +8,10 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "attnd/v1/attention_service.pb.h"
 #include "client/cpp/shipper.h"
+#include "common/error_info.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/status.h"
@@ -25,7 +27,22 @@ int64_t TokensOf(const StepInputs& inputs) {
   return tensor && tensor->shape.size() > 1 ? tensor->shape[1] : 0;
 }
 
+// Whether the server may have taken a call that ended so.
+bool IsUnanswered(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+}
+
 }  // namespace
+
+absl::Status Session::Progress::CheckKnown(std::optional<int64_t> kept) const {
+  if (!doubt || (kept && *kept <= *doubt)) return absl::OkStatus();
+  return WithErrorInfo(
+      absl::FailedPreconditionError(absl::StrCat(
+          "A step or truncation at position ", *doubt,
+          " got no answer, so the server may or may not have taken it. Send it again, truncate to "
+          "there, or call ResumeSession to go on from whatever the server has.")),
+      {.reason = "IN_DOUBT"});
+}
 
 StepStream::StepStream(std::shared_ptr<Shipper> shipper) : shipper_(std::move(shipper)) {}
 
@@ -45,6 +62,7 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
     v1::StepEntry& entry = *step.add_entries();
     entry.set_session_id(session->id_);
     entry.set_position(placement == Placement::kAppend ? progress.length : progress.previous_start);
+    ATTND_RETURN_IF_ERROR(inputs.k ? progress.CheckKnown(entry.position()) : progress.CheckKnown());
     entry.set_tokens(tokens);
     entry.set_serial(++session->serial_);
   }
@@ -58,15 +76,17 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
   const bool attends = inputs.q.has_value();
   manifest.ExpectOutputs(first.layers_[layer].spec, TokensOf(inputs), std::ssize(parts),
                          {attends, attends && inputs.return_lse, inputs.return_state});
-  ATTND_ASSIGN_OR_RETURN(
-      AttentionResult result,
+  absl::StatusOr<AttentionResult> result =
       shipper_->Ship(manifest, [&](const std::string& replica, const wire::Payloads& payloads) {
         return Send(replica, request, payloads);
-      }));
+      });
 
   for (int i = 0; inputs.k && i < step.entries_size(); ++i) {
     const v1::StepEntry& entry = step.entries(i);
     Session::Progress& progress = parts[i].session->layers_[layer];
+    if (IsUnanswered(result.status())) progress.doubt = entry.position();
+    if (!result.ok()) continue;
+    progress.doubt.reset();
     if (entry.tokens() == 0 && entry.position() == progress.length) continue;
     progress.previous_start = entry.position();
     progress.length = entry.position() + entry.tokens();
@@ -141,7 +161,7 @@ Session::Session(Session&& other) noexcept
 
 Session& Session::operator=(Session&& other) noexcept {
   if (this == &other) return *this;
-  Close().IgnoreError();
+  Abandon();
   id_ = std::exchange(other.id_, {});
   layers_ = std::move(other.layers_);
   serial_ = other.serial_;
@@ -149,7 +169,7 @@ Session& Session::operator=(Session&& other) noexcept {
   return *this;
 }
 
-Session::~Session() { Close().IgnoreError(); }
+Session::~Session() { Abandon(); }
 
 absl::StatusOr<AttentionResult> Session::Append(int32_t layer, const StepInputs& inputs) {
   return stream_.Step(layer, {{this, TokensOf(inputs), Placement::kAppend}}, inputs);
@@ -174,6 +194,7 @@ absl::StatusOr<std::vector<Session>> Session::Fork(absl::Span<const Session* con
   v1::ForkSessionRequest request;
   for (const Session* session : sessions) {
     ATTND_RETURN_IF_ERROR(CheckOpen(session));
+    for (const Progress& layer : session->layers_) ATTND_RETURN_IF_ERROR(layer.CheckKnown());
     request.add_session_ids(session->id_);
   }
   v1::ForkSessionResponse response;
@@ -190,6 +211,9 @@ absl::Status Session::Truncate(absl::Span<const SessionTruncation> truncations) 
   v1::TruncateSessionRequest request;
   for (const auto& [session, length, layers] : truncations) {
     ATTND_RETURN_IF_ERROR(CheckOpen(session));
+    for (const Progress* layer : session->Named(layers)) {
+      ATTND_RETURN_IF_ERROR(layer->CheckKnown(length));
+    }
     v1::Truncation& one = *request.add_truncations();
     one.set_session_id(session->id_);
     one.mutable_layers()->Add(layers.begin(), layers.end());
@@ -197,17 +221,26 @@ absl::Status Session::Truncate(absl::Span<const SessionTruncation> truncations) 
     one.set_serial(++session->serial_);
   }
   v1::TruncateSessionResponse response;
-  ATTND_RETURN_IF_ERROR(
-      truncations.front().session->Call(wire::kTruncateSession, request, response));
+  absl::Status status =
+      truncations.front().session->Call(wire::kTruncateSession, request, response);
   for (const auto& [session, length, layers] : truncations) {
-    for (int32_t index = 0; index < std::ssize(session->layers_); ++index) {
-      if (!layers.empty() && std::ranges::find(layers, index) == layers.end()) continue;
-      Progress& progress = session->layers_[index];
-      progress.length = length;
-      progress.previous_start = std::min(progress.previous_start, length);
+    for (Progress* layer : session->Named(layers)) {
+      if (IsUnanswered(status)) layer->doubt = length;
+      if (!status.ok()) continue;
+      layer->doubt.reset();
+      layer->length = length;
+      layer->previous_start = std::min(layer->previous_start, length);
     }
   }
-  return absl::OkStatus();
+  return status;
+}
+
+std::vector<Session::Progress*> Session::Named(absl::Span<const int32_t> layers) {
+  std::vector<Progress*> named;
+  for (int32_t index = 0; index < std::ssize(layers_); ++index) {
+    if (layers.empty() || std::ranges::count(layers, index) > 0) named.push_back(&layers_[index]);
+  }
+  return named;
 }
 
 absl::Status Session::SetClientState(std::string bytes) const {
@@ -231,11 +264,22 @@ absl::Status Session::Call(const char* method, const google::protobuf::Message& 
 
 absl::Status Session::Close() {
   if (id_.empty()) return absl::OkStatus();
+  v1::DeleteSessionRequest request;
+  request.add_session_ids(id_);
+  v1::DeleteSessionResponse response;
+  absl::Status deleted = Call(wire::kDeleteSession, request, response);
+  Release();
+  return deleted;
+}
+
+void Session::Abandon() {
+  if (id_.empty()) return;
   const CallOptions options{.replica = ReplicaOf(id_), .timeout = kCloseTimeout};
   v1::DeleteSessionRequest request;
   request.add_session_ids(Release());
   v1::DeleteSessionResponse response;
-  return stream_.shipper_->link()->main().Call(wire::kDeleteSession, request, response, options);
+  const Connection& connection = stream_.shipper_->link()->main();
+  connection.Call(wire::kDeleteSession, request, response, options).IgnoreError();
 }
 
 std::string Session::Release() {

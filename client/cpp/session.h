@@ -2,7 +2,8 @@
 //
 // A Session follows each layer's length, and so picks the positions and serials itself. A call that
 // failed leaves them as they were. Even if the server did take that step, as it may have when the
-// connection broke, making the same call again is harmless: it replaces the step.
+// connection broke, making the same call again is harmless: it replaces the step. Until
+// then, or a truncation to its start, a call that would build on its tokens fails with IN_DOUBT.
 //
 // Thread safety: one thread at a time for a Session or a StepStream, and the sessions that it
 // steps.
@@ -132,11 +133,19 @@ class Session {
     v1::LayerSpec spec;
     int64_t length = 0;
     int64_t previous_start = 0;
+    std::optional<int64_t> doubt;  // Where a change that got no answer began.
+
+    // Fails if a call that keeps so many tokens, or all, would keep some that are in doubt.
+    absl::Status CheckKnown(std::optional<int64_t> kept = std::nullopt) const;
   };
 
   Session(std::shared_ptr<Shipper> shipper, const v1::Session& session);
 
   static absl::Status CheckOpen(const Session* session);
+  // As Close, but it doesn't wait for a server that is away.
+  void Abandon();
+  // Those that a truncation names. The server refuses any that don't exist.
+  std::vector<Progress*> Named(absl::Span<const int32_t> layers);
   // A call to this session's replica.
   absl::Status Call(const char* method, const google::protobuf::Message& request,
                     google::protobuf::Message& response) const;

@@ -64,7 +64,15 @@ absl::StatusOr<LocalChannel> LocalChannel::Connect(const LocalAddress& address,
   LocalChannel channel(FileDescriptor(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)));
   channel.SetTimeout(timeout);
   if (connect(channel.socket_.get(), address.get(), address.size) != 0) return SocketError(errno);
+  if (address.user && channel.PeerUser() != address.user) return SocketError(EPERM);
   return channel;
+}
+
+std::optional<uid_t> LocalChannel::PeerUser() const {
+  ucred peer{};
+  socklen_t size = sizeof(peer);
+  if (getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  return peer.uid;
 }
 
 void LocalChannel::SetTimeout(absl::Duration timeout) {

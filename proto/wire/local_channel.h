@@ -34,6 +34,8 @@ struct LocalAddress {
 
   sockaddr_un name;
   socklen_t size;
+  // Who must be listening, if that is known. Once a server has gone, anyone can take its name.
+  std::optional<uid_t> user;
 };
 
 // Its errors are Unavailable unless they say otherwise. After any, it is of no further use.
@@ -54,6 +56,8 @@ class LocalChannel {
   // takes as long as a decode step. It returns at once if several threads are at it already.
   void Linger() const;
 
+  // Who listens, or has connected.
+  std::optional<uid_t> PeerUser() const;
   // Whether the other end has closed, and so can't be sent anything.
   bool HasHungUp() const;
   // Makes Send and Receive fail, now and from now on.

@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+import time
 
 import grpc
 import pytest
@@ -99,7 +100,7 @@ def test_steps_share_one_stream_and_a_sessions_calls_name_its_replica(address):
                 check(session.step(0, q, k, v, replace=True), q, k, v)
             session.info()
     assert proxy.calls[-4:] == [
-        ("CreateSession", None),
+        ("CreateSession", "local"),
         ("StreamSteps", replica),
         ("GetSession", replica),
         ("DeleteSession", replica),
@@ -125,3 +126,16 @@ print(result.out.min(), result.path)
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, b"24.0\n3.0 shared_memory\n"), done.stderr
     assert client.info().buffers == before
+
+
+def test_the_server_lets_an_idle_connection_ping(address):
+    """By default a gRPC server hangs up at the third such ping."""
+    pinging = {"keepalive_time_ms": 700, "keepalive_permit_without_calls": 1}
+    pinging["http2.max_pings_without_data"] = 0
+    options = [(f"grpc.{name}", value) for name, value in pinging.items()]
+    with grpc.insecure_channel(address, [*options, ("grpc.enable_http_proxy", 0)]) as channel:
+        stubs.AttentionServiceStub(channel).GetServerInfo(pb.GetServerInfoRequest())
+        states = []
+        channel.subscribe(states.append)
+        time.sleep(5)
+        assert states == [grpc.ChannelConnectivity.READY]

@@ -1,6 +1,8 @@
 """Buffers that vanish, servers that restart, calls that are cut short, and forks."""
 
 import asyncio
+import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from unittest import mock
 import pytest
 
 import attnd
-from attnd import _arenas, _copies, _link, _local
+from attnd import _arenas, _copies, _link, _local, _router, _transport
 from loads import (
     DENSE,
     LAYER,
@@ -127,6 +129,66 @@ def test_a_local_socket_that_closes_in_a_step_is_unavailable(address):
             session.step(0, *qkv(3))
         assert session.step(0, *qkv(3)).path == "local_socket"
         assert session.info().tokens == 3
+
+
+@contextlib.contextmanager
+def unanswered(owner, name):
+    """The call reaches the server, and the caller is then interrupted."""
+    function = getattr(owner, name)
+
+    async def interrupted(*arguments):
+        await function(*arguments)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(owner, name, interrupted), pytest.raises(KeyboardInterrupt):
+        yield
+
+
+@pytest.mark.parametrize("cure", ["repeat", "truncate"])
+@pytest.mark.parametrize("lost", ["append", "replace", "truncate"])
+def test_nothing_builds_on_a_change_that_got_no_answer(client, lost, cure):
+    tensors = qkv(3)
+    with client.create_session([LAYER]) as session:
+        session.step(0, *tensors)
+        session.step(0, *tensors)
+        change = {
+            "append": lambda: session.step(0, *tensors),
+            "replace": lambda: session.step(0, *tensors, replace=True),
+            "truncate": lambda: session.truncate(3),
+        }[lost]
+        path = (_transport.Transport, "call") if lost == "truncate" else (_router, "compute")
+        with unanswered(*path):
+            change()
+
+        calls = [lambda: session.attend(0, tensors[0]), session.fork]
+        if lost != "append":
+            calls += [lambda: session.step(0, *tensors), lambda: session.truncate(5)]
+        for call in calls:
+            with pytest.raises(attnd.FailedPreconditionError, match="got no answer"):
+                call()
+
+        change() if cure == "repeat" else session.truncate(2)
+        with session.fork() as fork:
+            assert fork.length(0) == session.length(0)
+
+
+def test_a_refused_step_leaves_no_doubt(client):
+    q, k, v = qkv(3)
+    with client.create_session([LAYER]) as session:
+        want = session.step(0, q, k, v)
+        with pytest.raises(attnd.InvalidArgumentError):
+            session.step(0, q, k[:, :2], v)
+        assert_same(session.attend(0, q), want)
+
+
+def test_another_users_socket_hears_nothing(tmp_path):
+    with socket.socket(socket.AF_UNIX) as squatter:
+        squatter.bind(name := str(tmp_path / "s"))
+        squatter.listen()
+        with pytest.raises(_local.GoneError):
+            _local.Endpoint(name, "the key", 1024, user=os.getuid() + 1).connect()
+        with squatter.accept()[0] as caller:
+            assert caller.recv(1024) == b""
 
 
 def test_the_arena_of_an_interrupted_call_is_never_used_again(client):

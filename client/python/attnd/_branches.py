@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from attnd import errors
 from attnd._steps import Tracked, common_replica
 from attnd._transport import Call, Transport, encode_ttl
 from attnd.v1 import attention_service_pb2 as pb
@@ -18,6 +19,9 @@ async def fork(
     if not (originals := list(sessions)):
         return []
     replica = common_replica(originals)
+    for session in originals:
+        for cursor in session._cursors:
+            cursor.check_known()
     request = pb.ForkSessionRequest(session_ids=[x.id for x in originals], ttl=encode_ttl(ttl))
     return await transport.call(
         Call("ForkSession", request, pb.ForkSessionResponse, lambda r: list(r.sessions), replica)
@@ -43,10 +47,17 @@ async def truncate(
         serial = max(cursor.serial for cursor in cursors) + 1
         request.truncations.add(session_id=session.id, layers=named, length=length, serial=serial)
         for cursor in cursors:
+            cursor.check_known(length)
             cursor.serial = serial
             cuts.append((cursor, length))
-    await transport.call(
-        Call("TruncateSession", request, pb.TruncateSessionResponse, lambda _: None, replica)
-    )
+    try:
+        await transport.call(
+            Call("TruncateSession", request, pb.TruncateSessionResponse, lambda _: None, replica)
+        )
+    except BaseException as problem:
+        if not errors.changed_nothing(problem):
+            for cursor, length in cuts:
+                cursor.doubt = length
+        raise
     for cursor, length in cuts:
         cursor.truncate(length)

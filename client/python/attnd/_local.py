@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import struct
 import sys
 import weakref
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from attnd.v1 import local_pb2
 
 _LENGTH_BYTES = 4
 _GREETING_SECONDS = 10.0
+_CREDENTIALS = struct.Struct("iII")  # A process, its user and its group.
 _READ_BYTES = 64 << 10
 _LONGEST_READ_BYTES = 1 << 20
 
@@ -36,6 +38,8 @@ class Endpoint:
     name: str
     key: str
     max_message_bytes: int
+    # Who listens there. Once the server has gone, any other user could take its name.
+    user: int
 
     @staticmethod
     def find(address: str, offer: local_pb2.LocalSocket) -> Endpoint | None:
@@ -50,10 +54,11 @@ class Endpoint:
         if offer.name.startswith("attnd-"):
             names.append(f"\0{offer.name}")
         for name in names:
-            endpoint = Endpoint(name, offer.key, offer.max_message_bytes)
             try:
+                with _dial(name) as sock:
+                    endpoint = Endpoint(name, offer.key, offer.max_message_bytes, _user_of(sock))
                 endpoint.connect().close()
-            except GoneError:
+            except (GoneError, OSError):
                 continue
             except errors.ResourceExhaustedError:
                 pass  # It is there, and busy.
@@ -76,9 +81,9 @@ class Endpoint:
         descriptors: list[int] = []
         with contextlib.ExitStack() as undo:
             try:
-                sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-                sock.settimeout(_GREETING_SECONDS)
-                sock.connect(self.name)
+                sock = undo.enter_context(_dial(self.name))
+                if _user_of(sock) != self.user:
+                    raise GoneError
                 sock.sendall(_frame([request]), socket.MSG_NOSIGNAL)
                 data = b""
                 while len(data) < _end(data):
@@ -147,6 +152,20 @@ def leave_parent() -> None:
     """In a forked child, closes its copies of the sockets. That leaves the parent's alone."""
     for connection in _connections:
         connection.close()
+
+
+def _dial(name: str) -> socket.socket:
+    with contextlib.ExitStack() as undo:
+        sock = undo.enter_context(socket.socket(socket.AF_UNIX))
+        sock.settimeout(_GREETING_SECONDS)
+        sock.connect(name)
+        undo.pop_all()
+    return sock
+
+
+def _user_of(sock: socket.socket) -> int:
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def _frame(message: _wire.Parts) -> bytes:

@@ -1,7 +1,8 @@
 """The positions and serials of sessions, and the calls that step them, for either client.
 
 A position moves once the caller has its results. So a step that failed in any way can be sent
-again: if the server did take it, the second one replaces it.
+again: if the server did take it, the second one replaces it. Until then its tokens are in doubt,
+and nothing may build on them.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from attnd import _calls, _router, _work, operators
+from attnd import _calls, _router, _work, errors, operators
 from attnd._channel import replica_of
 from attnd._transport import Transport
 from attnd.inputs import Into, StepInputs, Tensor, check_names
@@ -25,20 +26,28 @@ from attnd.v1 import session_pb2
 class _Cursor:
     """The client's copy of how far one layer has come, and of what shapes its results."""
 
-    __slots__ = ("length", "previous_start", "recurrent", "serial", "value_dim")
+    __slots__ = ("doubt", "length", "previous_start", "recurrent", "serial", "value_dim")
 
     def __init__(self, layer: session_pb2.Layer) -> None:
         self.length, self.previous_start = layer.length, layer.previous_start
         self.serial = layer.serial
+        self.doubt: int | None = None  # Where a change that got no answer began.
         self.recurrent = operators.recurrent_kind(layer.spec.op)
         self.value_dim = layer.spec.value_dim or layer.spec.key_dim
 
     def advance(self, position: int, tokens: int) -> None:
         if tokens or position != self.length:  # An empty append changes nothing.
             self.previous_start, self.length = position, position + tokens
+        self.doubt = None
 
     def truncate(self, length: int) -> None:
         self.previous_start, self.length = min(self.previous_start, length), length
+        self.doubt = None
+
+    def check_known(self, kept: int | None = None) -> None:
+        """Raises if a call that keeps so many tokens, or all, would keep some that are in doubt."""
+        if self.doubt is not None and (kept is None or kept > self.doubt):
+            raise errors.in_doubt(self.doubt)
 
 
 class Tracked:
@@ -120,18 +129,25 @@ class Target:
         head = pb.StepRequest(layer=self.layer, return_lse=lse, return_state=state)
         if op is not None:
             head.op.CopyFrom(operators.encode(op))
-        moves = []
+        moves, stores = [], "k" in given
         for (session, tokens), cursor in zip(shares.items(), cursors, strict=True):
-            cursor.serial += 1
             position = cursor.previous_start if session in replaced else cursor.length
+            cursor.check_known(position if stores else None)
+            cursor.serial += 1
             head.entries.add(
                 session_id=session.id, position=position, tokens=tokens, serial=cursor.serial
             )
             moves.append((cursor, position, tokens))
 
         work = _work.Work("Step", head.SerializeToString(), given, wanted, session._replica)
-        answer = await _router.compute(self.transport, work)
-        if "k" in given:
+        try:
+            answer = await _router.compute(self.transport, work)
+        except BaseException as problem:
+            if stores and not errors.changed_nothing(problem):
+                for cursor, position, _ in moves:
+                    cursor.doubt = position
+            raise
+        if stores:
             for cursor, position, tokens in moves:
                 cursor.advance(position, given["k"].shape[1] if tokens is None else tokens)
         return answer

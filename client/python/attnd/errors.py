@@ -80,6 +80,22 @@ def unanswered() -> UnavailableError:
     return UnavailableError(message, grpc.StatusCode.UNAVAILABLE)
 
 
+def in_doubt(position: int) -> FailedPreconditionError:
+    message = (
+        f"A step or truncation at position {position} got no answer, so the server may or may not "
+        "have taken it. Send it again, truncate to there, or call resume_session to go on from "
+        "whatever the server has."
+    )
+    return FailedPreconditionError(message, grpc.StatusCode.FAILED_PRECONDITION, "IN_DOUBT")
+
+
+def changed_nothing(problem: BaseException) -> bool:
+    """Whether a call that raised this was refused, by the server or before it was sent."""
+    if isinstance(problem, AttndError):
+        return problem.code in _CLASSES and not isinstance(problem, UnavailableError)
+    return isinstance(problem, TypeError | ValueError | NotImplementedError)
+
+
 def from_refusal(refusal: attention_service_pb2.Refusal) -> AttndError:
     code = _CODES.get(refusal.code, grpc.StatusCode.UNKNOWN)
     return _CLASSES.get(code, AttndError)(refusal.message, code, refusal.reason, refusal.metadata)

@@ -92,6 +92,15 @@ TEST_F(LocalListenerTest, AStreamGoesOnAfterARefusalButNotAfterTooLongAMessage) 
   EXPECT_EQ(client_->GetSession(session.id()).value().tokens(), 2);
 }
 
+TEST_F(LocalListenerTest, AClientRefusesASocketThatAnotherUserHolds) {
+  wire::LocalAddress address = *wire::LocalAddress::Abstract(socket_.name());
+  address.user = geteuid();
+  EXPECT_OK(wire::LocalChannel::Connect(address, absl::InfiniteDuration()));
+  address.user = geteuid() + 1;
+  EXPECT_ERROR(wire::LocalChannel::Connect(address, absl::InfiniteDuration()), kUnavailable,
+               "not permitted");
+}
+
 TEST_F(LocalListenerTest, ItIsAlsoBesideAUnixSocketUntilTheServerStops) {
   ASSERT_OK_AND_ASSIGN(
       wire::LocalChannel channel,
