@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "common/bytes.h"
 #include "common/text.h"
 #include "kernels/status_macros.h"
@@ -19,6 +20,8 @@ namespace {
 
 using OpenFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 using Writer = absl::FunctionRef<absl::Status(ByteSink)>;
+
+constexpr absl::string_view kDraftSuffix = ".partial-";
 
 absl::Status CannotWrite(const std::string& name) {
   const int error = errno;
@@ -42,7 +45,7 @@ absl::Status WriteTo(const std::string& path, const std::string& name, Writer wr
 }
 
 absl::Status ReplaceFile(const std::string& path, const std::string& name, Writer write) {
-  const std::string draft = absl::StrCat(path, kDraftSuffix, getpid());
+  const std::string draft = DraftOf(path);
   absl::Status status = WriteTo(draft, name, write, /*syncs=*/true);
   if (status.ok() && std::rename(draft.c_str(), path.c_str()) != 0) status = CannotWrite(name);
   if (!status.ok()) std::remove(draft.c_str());
@@ -50,6 +53,15 @@ absl::Status ReplaceFile(const std::string& path, const std::string& name, Write
 }
 
 }  // namespace
+
+std::string DraftOf(const std::string& path) { return absl::StrCat(path, kDraftSuffix, getpid()); }
+
+std::optional<std::string> FileOfDraft(const std::string& draft) {
+  absl::string_view file = draft;
+  file = file.substr(0, file.find_last_not_of("0123456789") + 1);
+  if (file.size() == draft.size() || !absl::ConsumeSuffix(&file, kDraftSuffix)) return std::nullopt;
+  return std::string(file);
+}
 
 absl::Status ReadFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSource)> read) {
   const std::string failure = absl::StrCat("Cannot read ", path);

@@ -3,6 +3,7 @@
 #ifndef ATTND_COMMON_FILE_H_
 #define ATTND_COMMON_FILE_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -19,8 +20,10 @@ using ByteSink = absl::FunctionRef<absl::Status(const absl::Cord&)>;
 // Gives the next of some bytes, and nothing at their end.
 using ByteSource = absl::FunctionRef<absl::StatusOr<absl::Cord>()>;
 
-// What WriteFile puts after the name of a file that it has yet to finish.
-inline constexpr char kDraftSuffix[] = ".partial-";
+// What WriteFile calls a file until it has finished it.
+std::string DraftOf(const std::string& path);
+// The file of which this is a draft, by any process.
+std::optional<std::string> FileOfDraft(const std::string& draft);
 
 absl::Status ReadFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSource)> read);
 absl::StatusOr<std::string> ReadFile(const std::string& path);

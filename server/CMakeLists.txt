@@ -1,18 +1,17 @@
 # Each layer links only the one below it: rpc -> engine -> state -> kernels.
 
 add_library(attnd_state state/buffer_store.cc state/ids.cc state/layer.cc state/page_marks.cc
-                        state/page_pool.cc state/session_store.cc state/step.cc)
+                        state/page_pool.cc state/save_order.cc state/session_store.cc state/step.cc)
 add_library(attnd::state ALIAS attnd_state)
-target_link_libraries(attnd_state PUBLIC attnd::common absl::flat_hash_map absl::function_ref
-                                         absl::synchronization)
+target_link_libraries(attnd_state PUBLIC attnd::common absl::flat_hash_map absl::flat_hash_set
+                                         absl::function_ref absl::synchronization)
 
 add_library(attnd_engine engine/admission.cc engine/check_step.cc engine/dispatcher.cc
                          engine/engine.cc engine/job_builder.cc engine/launch.cc engine/layout.cc
                          engine/mover.cc engine/options.cc engine/prepare.cc
                          engine/scheduler.cc engine/session_tensors.cc engine/slot.cc)
 add_library(attnd::engine ALIAS attnd_engine)
-target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels absl::flat_hash_set
-                                          Threads::Threads
+target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
                                    PRIVATE absl::cleanup absl::memory)
 
 add_library(attnd_server address.cc daemon.cc server.cc state_dir.cc metrics/metrics.cc

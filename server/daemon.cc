@@ -71,9 +71,14 @@ void Announce(Server& server, spdlog::logger& log) {
   std::cout << "attnd: ready\n" << std::flush;
 }
 
-void WaitForSignal(const sigset_t& signals, absl::Duration timeout) {
-  const timespec limit = absl::ToTimespec(timeout);
-  sigtimedwait(&signals, nullptr, &limit);
+// A SIGINT cuts the wait short. So does another SIGTERM, unless that would cost sessions:
+// supervisors send several.
+void WaitOutGrace(const sigset_t& signals, absl::Duration grace, bool saves) {
+  for (const absl::Time end = SteadyNow() + grace; SteadyNow() < end;) {
+    const timespec limit = absl::ToTimespec(std::max(end - SteadyNow(), absl::ZeroDuration()));
+    const int signal = sigtimedwait(&signals, nullptr, &limit);
+    if (signal == SIGINT || (signal == SIGTERM && !saves)) return;
+  }
 }
 
 }  // namespace
@@ -116,7 +121,7 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
     }
     std::_Exit(exit_status);
   });
-  WaitForSignal(signals, grace);
+  WaitOutGrace(signals, grace, saves);
   log.warn("Exiting with calls unfinished{}", saves ? ", or sessions unsaved" : "");
   std::_Exit(saves ? EXIT_FAILURE : exit_status.load());
 }

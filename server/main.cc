@@ -108,6 +108,9 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   duration("--session-ttl", engine.sessions.default_ttl,
            "How long a session or buffer may stay idle");
   count("--max-sessions", engine.sessions.max_sessions, "Sessions open at once");
+  size("--session-host-bytes", engine.sessions.max_host_bytes,
+       absl::StrCat("What sessions may keep outside the pool, such as client_state [",
+                    FormatBytes(engine.sessions.max_host_bytes), "]"));
   size("--device-buffer-bytes", engine.device_buffer_bytes,
        "The most that buffers may take of the GPU [a quarter of its free memory]");
   size("--host-buffer-bytes", engine.host_buffer_bytes,

@@ -64,25 +64,25 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
     if (next) next(fault);
   };
   ATTND_ASSIGN_OR_RETURN(server->engine_, Engine::Create(std::move(backend), engine));
-  if (state_dir) {
-    ATTND_RETURN_IF_ERROR(state_dir->Restore(*server->engine_));
-    // If the start fails from here on, the server's destructor saves the sessions again.
-    server->state_dir_ = std::move(state_dir);
-  }
-
   if (options.metrics) {
     ATTND_ASSIGN_OR_RETURN(
         server->endpoint_,
         MetricsEndpoint::Start(options.metrics->ToString(), server->metrics_, *server->engine_));
     server->metrics_address_ = {.host = options.metrics->host, .port = server->endpoint_->port()};
   }
-  const int max_local = options.local_socket ? ShareOfFiles(options.max_calls, 4) : 0;
-  const absl::MutexLock lock(&server->starting_);
-  ATTND_ASSIGN_OR_RETURN(
-      server->listener_,
-      rpc::Listener::Start(options.listen, options.max_calls, max_local, options.security,
-                           *server->engine_, server->metrics_));
+  const auto listen = [&] { return server->Listen(options); };
+  ATTND_RETURN_IF_ERROR(state_dir ? state_dir->Restore(*server->engine_, listen) : listen());
+  server->state_dir_ = std::move(state_dir);
   return server;
+}
+
+absl::Status Server::Listen(const ServerOptions& options) {
+  const int max_local = options.local_socket ? ShareOfFiles(options.max_calls, 4) : 0;
+  const absl::MutexLock lock(&starting_);
+  ATTND_ASSIGN_OR_RETURN(listener_,
+                         rpc::Listener::Start(options.listen, options.max_calls, max_local,
+                                              options.security, *engine_, metrics_));
+  return absl::OkStatus();
 }
 
 absl::Status Server::Stop(absl::Duration patience) {
@@ -93,6 +93,7 @@ absl::Status Server::Stop(absl::Duration patience) {
 }
 
 void Server::Drain(absl::Duration patience) {
+  engine_->sessions().StopExpiry();
   listener_->ReportNotServing();
   // gRPC can cancel a call, but only the engine can release a handler that waits in its queue.
   absl::Notification drained;

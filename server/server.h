@@ -55,6 +55,7 @@ class Server {
  private:
   Server() = default;
 
+  absl::Status Listen(const ServerOptions& options);
   void Drain(absl::Duration patience);
   void OnFault();
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <fstream>
 #include <map>
 #include <system_error>
 #include <utility>
@@ -17,6 +18,7 @@
 #include "kernels/status_macros.h"
 #include "server/rpc/snapshot.h"
 #include "server/state/ids.h"
+#include "server/state/save_order.h"
 
 namespace attnd {
 namespace {
@@ -39,6 +41,25 @@ absl::Status CannotRestore(const fs::path& file, absl::string_view why) {
                    " Start with the flags of the last run, or move the file away."));
 }
 
+bool IsSnapshotName(const fs::path& file) {
+  return file.extension() == kSavedSuffix && IsId(file.stem().string());
+}
+
+absl::StatusOr<DetachedSession> ReadSession(const fs::path& file, Engine& engine,
+                                            LoadedPages& pages) {
+  // To open a pipe would wait for ever.
+  if (std::error_code unknown; !fs::is_regular_file(file, unknown)) {
+    return absl::InvalidArgumentError(absl::StrCat(file.string(), " is not a regular file."));
+  }
+  ATTND_RETURN_IF_ERROR(ReadFile(file, rpc::VerifySnapshot));
+  DetachedSession session;
+  ATTND_RETURN_IF_ERROR(ReadFile(file, [&](ByteSource source) {
+    ATTND_ASSIGN_OR_RETURN(session, rpc::RestoreSnapshot(engine, source, pages));
+    return absl::OkStatus();
+  }));
+  return session;
+}
+
 }  // namespace
 
 StateDir::StateDir(fs::path path, FileDescriptor folder, ReportLoss report)
@@ -57,63 +78,36 @@ absl::StatusOr<StateDir> StateDir::Open(const std::string& path, ReportLoss repo
   return StateDir(path, std::move(folder), std::move(report));
 }
 
-absl::Status StateDir::Restore(Engine& engine) const {
-  std::vector<fs::path> files;
-  std::error_code error;
-  for (fs::directory_iterator file(path_, error), end; !error && file != end;
-       file.increment(error)) {
-    files.push_back(file->path());
-  }
-  if (error) return CannotUse(path_, error.value());
-
-  // No session joins the store until all are loaded, so that none expires while others are read.
-  std::map<fs::path, DetachedSession> sessions;
-  LoadedPages pages;
-  std::vector<fs::path> spent;
-  const std::string& replica = engine.sessions().options().replica;
-  for (const fs::path& file : files) {
-    if (absl::StrContains(file.filename().string(), absl::StrCat(kSavedSuffix, kDraftSuffix))) {
-      report_(
-          absl::DataLossError(absl::StrCat(file.string(), " was never finished, and is removed.")));
-      spent.push_back(file);
+absl::Status StateDir::Restore(Engine& engine, absl::FunctionRef<absl::Status()> serve) const {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> loaded, Load(engine));
+  const absl::Status started = [&] {
+    for (const fs::path& file : loaded) {
+      if (rename(file.c_str(), DraftOf(file).c_str()) != 0) return CannotUse(path_, errno);
     }
-    const std::string id = file.stem().string();
-    if (file.extension() != kSavedSuffix || !IsId(id)) continue;
-    if (!absl::StartsWith(id, replica + ".")) {
-      return CannotRestore(file, absl::StrCat("it is not of --replica ", replica, "."));
-    }
-    const absl::Status loaded = ReadFile(file, [&](ByteSource source) {
-      ATTND_ASSIGN_OR_RETURN(DetachedSession session, rpc::RestoreSnapshot(engine, source, pages));
-      sessions.emplace(file, std::move(session));
-      return absl::OkStatus();
-    });
-    if (loaded.ok()) continue;
-    if (absl::IsResourceExhausted(loaded) || absl::IsInternal(loaded) ||
-        absl::IsPermissionDenied(loaded)) {
-      return CannotRestore(file, loaded.message());
-    }
-    const std::string aside = file.string() + kDamagedSuffix;
-    if (rename(file.c_str(), aside.c_str()) != 0) return CannotUse(path_, errno);
-    report_(absl::DataLossError(absl::StrCat(loaded.message(), " The file is now ", aside, ".")));
+    ATTND_RETURN_IF_ERROR(Sync());
+    return serve();
+  }();
+  for (const fs::path& file : loaded) {
+    const std::string draft = DraftOf(file);
+    started.ok() ? unlink(draft.c_str()) : rename(draft.c_str(), file.c_str());
   }
-  for (const auto& [file, session] : sessions) {
-    const absl::Status adopted = engine.sessions().Adopt(*session, file.stem()).status();
-    if (!adopted.ok()) return CannotRestore(file, adopted.message());
-    spent.push_back(file);
-  }
-  for (const fs::path& file : spent) {
-    if (unlink(file.c_str()) != 0) return CannotUse(path_, errno);
-  }
-  return Sync();
+  Sync().IgnoreError();
+  return started;
 }
 
 absl::Status StateDir::Save(Engine& engine) const {
-  // They are frozen together, so that none expires while others are written.
-  ATTND_ASSIGN_OR_RETURN(const std::vector<DetachedSession> sessions, engine.FreezeAll());
+  ATTND_ASSIGN_OR_RETURN(std::vector<DetachedSession> sessions, engine.FreezeAll());
   ATTND_ASSIGN_OR_RETURN(const std::string save, RandomToken());
+  SortForSaving(sessions);
+  const auto file_of = [this](const DetachedSession& session) {
+    return path_ / (session->id + kSavedSuffix);
+  };
+  for (const DetachedSession& session : sessions) {
+    const std::ofstream draft(DraftOf(file_of(session)));
+  }
   int64_t lost = 0;
   for (const DetachedSession& session : sessions) {
-    const absl::Status saved = WriteFile(path_ / (session->id + kSavedSuffix), [&](ByteSink sink) {
+    const absl::Status saved = WriteFile(file_of(session), [&](ByteSink sink) {
       return rpc::WriteSnapshot(engine, *session, sink, save);
     });
     if (saved.ok()) continue;
@@ -124,6 +118,56 @@ absl::Status StateDir::Save(Engine& engine) const {
   ATTND_RETURN_IF_ERROR(Sync());
   if (lost == 0) return absl::OkStatus();
   return absl::DataLossError(absl::StrCat(lost, " of the sessions could not be saved."));
+}
+
+absl::StatusOr<std::vector<fs::path>> StateDir::List() const {
+  std::vector<fs::path> files;
+  std::error_code error;
+  for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const fs::path& file = entry->path();
+    if (IsSnapshotName(file)) files.push_back(file);
+    const fs::path unfinished = FileOfDraft(file).value_or("");
+    if (!IsSnapshotName(unfinished)) continue;
+    if (unlink(file.c_str()) != 0) return CannotUse(path_, errno);
+    report_(absl::DataLossError(
+        absl::StrCat("Session ", unfinished.stem().string(),
+                     " is lost. The last server ended before it had saved it.")));
+  }
+  if (error) return CannotUse(path_, error.value());
+  return files;
+}
+
+absl::StatusOr<std::vector<fs::path>> StateDir::Load(Engine& engine) const {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> files, List());
+  // No session joins the store until all are read, so that none expires meanwhile.
+  std::map<fs::path, DetachedSession> sessions;
+  LoadedPages pages;
+  const std::string& replica = engine.sessions().options().replica;
+  for (const fs::path& file : files) {
+    if (!absl::StartsWith(file.stem().string(), replica + ".")) {
+      return CannotRestore(file, absl::StrCat("it is not of --replica ", replica, "."));
+    }
+    const absl::StatusOr<DetachedSession> session = ReadSession(file, engine, pages);
+    if (session.ok()) {
+      sessions.emplace(file, *session);
+      continue;
+    }
+    const absl::Status& why = session.status();
+    if (absl::IsResourceExhausted(why) || absl::IsInternal(why) || absl::IsPermissionDenied(why)) {
+      return CannotRestore(file, why.message());
+    }
+    const std::string aside = file.string() + kDamagedSuffix;
+    if (rename(file.c_str(), aside.c_str()) != 0) return CannotUse(path_, errno);
+    report_(absl::DataLossError(absl::StrCat(why.message(), " The file is now ", aside, ".")));
+  }
+  std::vector<fs::path> loaded;
+  for (const auto& [file, session] : sessions) {
+    const absl::Status adopted = engine.sessions().Adopt(*session, file.stem()).status();
+    if (!adopted.ok()) return CannotRestore(file, adopted.message());
+    loaded.push_back(file);
+  }
+  return loaded;
 }
 
 absl::Status StateDir::Sync() const {

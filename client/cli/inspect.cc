@@ -58,6 +58,7 @@ absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) 
       {"pool",
        StrCat(FormatBytes(info.pool_free_bytes()), " free of ", FormatBytes(info.pool_bytes()))},
       {"sessions", StrCat(info.sessions(), " of at most ", limits.max_sessions())},
+      {"outside the pool", StrCat("at most ", FormatBytes(limits.max_session_host_bytes()))},
       {"buffers", StrCat(info.buffers(), " of at most ", limits.max_buffers())},
       {"device buffers", StrCat(FormatBytes(info.device_buffer_bytes()), " of at most ",
                                 FormatBytes(limits.max_device_buffer_bytes()))},

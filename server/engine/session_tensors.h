@@ -9,7 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -17,6 +16,7 @@
 #include "common/file.h"
 #include "kernels/check.h"
 #include "server/engine/mover.h"
+#include "server/state/page_marks.h"
 #include "server/state/session.h"
 
 namespace attnd {
@@ -46,9 +46,6 @@ absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session
 
 // Gives exactly as many bytes as it is asked for.
 using TakeBytes = absl::FunctionRef<absl::StatusOr<absl::Cord>(int64_t)>;
-
-// By their offsets in the pool.
-using PageSet = absl::flat_hash_set<int64_t>;
 
 // No kernel may be using the pages. The bytes for those that are already `filled` are dropped.
 absl::Status WriteTensor(const SessionTensor& tensor, const SessionState& session,

@@ -216,6 +216,7 @@ absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest&
   limits.set_max_recurrent_dim(kMaxScanDim);
   limits.set_max_layers(kMaxLayers);
   limits.set_max_sessions(sessions.options().max_sessions);
+  limits.set_max_session_host_bytes(sessions.options().max_host_bytes);
   limits.set_max_client_state_bytes(kMaxClientStateBytes);
   limits.set_max_forks(kMaxForks);
   limits.set_max_call_work(engine.max_call_work());

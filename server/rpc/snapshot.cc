@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -102,13 +101,9 @@ absl::StatusOr<SnapshotHeader> ReadHeader(SnapshotReader& reader) {
   return ParseSnapshotHeader(std::string(json));
 }
 
-// Reads what follows the marks into the session's pages, less those that it shares.
+// Reads what follows the marks into the session's pages, less those that are `filled`.
 absl::Status Fill(Engine& engine, SnapshotReader& reader, const SnapshotHeader& header,
-                  SharedPages shared, SessionState& session) {
-  PageSet filled;
-  for (const std::optional<int64_t> page : shared) {
-    if (page) filled.insert(*page);
-  }
+                  const PageSet& filled, SessionState& session) {
   const auto take = [&reader](int64_t size) { return reader.Take(size); };
   for (const SessionTensor& tensor : TensorsOf(header.layers)) {
     ATTND_RETURN_IF_ERROR(engine.Write(tensor, session, filled, take));
@@ -116,15 +111,6 @@ absl::Status Fill(Engine& engine, SnapshotReader& reader, const SnapshotHeader& 
   ATTND_ASSIGN_OR_RETURN(const absl::Cord client_state, take(header.client_state_bytes));
   session.client_state = std::string(client_state);
   session.ttl = header.ttl;
-  return reader.Finish();
-}
-
-// The same, but only to see whether it is whole.
-absl::Status Verify(SnapshotReader& reader, const SnapshotHeader& header) {
-  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-    ATTND_RETURN_IF_ERROR(reader.Skip(BytesOf(tensor.type)));
-  }
-  ATTND_RETURN_IF_ERROR(reader.Skip(header.client_state_bytes));
   return reader.Finish();
 }
 
@@ -166,21 +152,27 @@ absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source
   return session;
 }
 
+absl::Status VerifySnapshot(ByteSource source) {
+  SnapshotReader reader(source);
+  ATTND_ASSIGN_OR_RETURN(const SnapshotHeader header, ReadHeader(reader));
+  ATTND_RETURN_IF_ERROR(reader.Skip(header.PageMarkCount() * sizeof(int64_t)));
+  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+    ATTND_RETURN_IF_ERROR(reader.Skip(BytesOf(tensor.type)));
+  }
+  ATTND_RETURN_IF_ERROR(reader.Skip(header.client_state_bytes));
+  return reader.Finish();
+}
+
 absl::StatusOr<DetachedSession> RestoreSnapshot(Engine& engine, ByteSource source,
                                                 LoadedPages& loaded) {
   SnapshotReader reader(source);
   ATTND_ASSIGN_OR_RETURN(const SnapshotHeader header, ReadHeader(reader));
   ATTND_ASSIGN_OR_RETURN(const std::vector<int64_t> marks,
                          reader.TakeNumbers<int64_t>(header.PageMarkCount()));
-  const std::vector<std::optional<int64_t>> shared = loaded.Find(header.save, marks, header.layers);
-  absl::StatusOr<DetachedSession> session = engine.Reserve(header.layers, shared);
-  if (!session.ok()) {
-    // Damaged marks ask for more pages, and must not be mistaken for too small a pool.
-    ATTND_RETURN_IF_ERROR(Verify(reader, header));
-    return session;
-  }
-  ATTND_RETURN_IF_ERROR(Fill(engine, reader, header, shared, **session));
-  loaded.Add(header.save, marks, **session);
+  const auto [shared, filled] = loaded.Find(header.save, marks, header.layers);
+  ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers, shared));
+  ATTND_RETURN_IF_ERROR(Fill(engine, reader, header, filled, *session));
+  loaded.Add(header.save, marks, *session);
   return session;
 }
 

@@ -21,11 +21,14 @@ namespace attnd::rpc {
 absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink,
                            const std::string& save = "");
 
-// For both of these, bytes that are not a whole snapshot are InvalidArgument.
+// For all of these, bytes that are not a whole snapshot are InvalidArgument.
 
 // For bytes from a client. The session's pages are all its own.
 absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source);
-// For the server's own files. It adds the session's pages to `loaded`.
+// Only reads them.
+absl::Status VerifySnapshot(ByteSource source);
+// For the server's own files, which must have been verified: this may complete a page that another
+// session has, and adds the session's pages to `loaded`.
 absl::StatusOr<DetachedSession> RestoreSnapshot(Engine& engine, ByteSource source,
                                                 LoadedPages& loaded);
 

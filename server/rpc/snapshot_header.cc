@@ -32,8 +32,32 @@ absl::StatusOr<std::string> JsonOf(const google::protobuf::Message& message) {
   return absl::UnknownError("A session cannot be written as JSON.");
 }
 
+// Protobuf takes quadratic time over nested lists, and far more memory than the text of an item.
+// Both limits are several times what a session with every layer that it may have needs.
+bool IsModest(const std::string& json) {
+  constexpr int kDeepest = 32;
+  constexpr int kMostItems = 200'000;
+  int depth = 0;
+  int items = 0;
+  char quote = 0;  // Protobuf takes either kind.
+  for (size_t i = 0; i < json.size(); ++i) {
+    const char c = json[i];
+    if (quote != 0) {
+      if (c == quote) quote = 0;
+      if (c == '\\') ++i;
+      continue;
+    }
+    if (c == '"' || c == '\'') quote = c;
+    if (c == ']' || c == '}') --depth;
+    const bool opens = c == '[' || c == '{';
+    if ((opens && ++depth > kDeepest) || ((opens || c == ',') && ++items > kMostItems))
+      return false;
+  }
+  return true;
+}
+
 bool ParseJson(const std::string& json, google::protobuf::Message& message) {
-  return google::protobuf::util::JsonStringToMessage(json, &message).ok();
+  return IsModest(json) && google::protobuf::util::JsonStringToMessage(json, &message).ok();
 }
 
 // The members of the header's object, but for its metadata.

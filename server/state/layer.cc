@@ -74,6 +74,10 @@ Shedding SheddingOf(const LayerSpec& spec, const LayerProgress& now, const Layer
 
 }  // namespace
 
+int64_t CountShared(SharedPages shared) {
+  return std::ssize(shared) - std::count(shared.begin(), shared.end(), std::nullopt);
+}
+
 int64_t HeldPages(const LayerSpec& spec, const LayerProgress& progress) {
   if (IsRecurrent(spec.op)) return progress.length > 0 ? 2 : 0;
   return CeilDiv(progress.length, kPageTokens) - progress.dropped_pages;
@@ -257,6 +261,9 @@ void Layer::Shed(const LayerChange& change, PagePool& pool) {
   const Shedding shed = SheddingOf(spec_, progress_, change.next);
   release(shed.sinks, shed.sinks + shed.leaving);
   release(shed.kept, std::ssize(pages_));
+  if (static_cast<size_t>(HeldPages(spec_, change.next)) < pages_.capacity() / 4) {
+    pages_.shrink_to_fit();
+  }
 }
 
 std::vector<PageCopy> Layer::Advance(const LayerChange& change, PagePool& pool) {
@@ -284,16 +291,17 @@ Layer Layer::Fork(PagePool& pool) const {
 void Layer::Resume(const LayerProgress& progress, SharedPages shared, PagePool& pool) {
   progress_ = progress;
   pages_.resize(HeldPages(spec_, progress));
+  int64_t to_take = std::ssize(pages_) - CountShared(shared);
   for (size_t i = 0; i < pages_.size(); ++i) {
     const std::optional<int64_t> page = i < shared.size() ? shared[i] : std::nullopt;
     if (page) pool.AddReference(*page);
-    pages_[i] = page ? *page : pool.Take(spec_.page_bytes());
+    pages_[i] = page ? *page : pool.Take(spec_.page_bytes(), to_take--);
   }
 }
 
 void Layer::Clear(PagePool& pool) {
   for (const int64_t page : pages_) pool.Release(page);
-  pages_.clear();
+  pages_ = std::vector<int64_t>();
   progress_ = {};
 }
 

@@ -95,6 +95,7 @@ struct PageCopy {
 
 // For each page that is wanted, one to share if there is one. Those left out have none.
 using SharedPages = absl::Span<const std::optional<int64_t>>;
+int64_t CountShared(SharedPages shared);
 
 int64_t HeldPages(const LayerSpec& spec, const LayerProgress& progress);
 

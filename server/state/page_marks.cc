@@ -1,11 +1,11 @@
 #include "server/state/page_marks.h"
 
+#include <algorithm>
 #include <iterator>
 
 namespace attnd {
 namespace {
 
-// Forks can share a page and yet save different amounts of it, if one has been truncated.
 int64_t SavedPart(const Layer& layer, int64_t index) {
   const LayerProgress& progress = layer.progress();
   if (IsRecurrent(layer.spec().op)) {
@@ -27,15 +27,17 @@ std::vector<int64_t> PageMarks(const SessionState& session) {
   return marks;
 }
 
-std::vector<std::optional<int64_t>> LoadedPages::Find(const std::string& save,
-                                                      absl::Span<const int64_t> marks,
-                                                      absl::Span<const LayerInfo> layers) {
-  std::vector<std::optional<int64_t>> found;
+LoadedPages::Found LoadedPages::Find(const std::string& save, absl::Span<const int64_t> marks,
+                                     absl::Span<const LayerInfo> layers) {
+  Found found;
   for (const auto& [spec, progress] : layers) {
-    const auto& by_mark = pages_[{save, spec.page_bytes()}];
-    for (const int64_t mark : marks.subspan(found.size(), HeldPages(spec, progress))) {
-      const auto page = by_mark.find(mark);
-      found.push_back(page != by_mark.end() ? std::optional(page->second) : std::nullopt);
+    const auto& known = pages_[{save, spec.page_bytes()}];
+    for (const int64_t mark : marks.subspan(found.shared.size(), HeldPages(spec, progress))) {
+      std::optional<int64_t>& shared = found.shared.emplace_back();
+      const auto page = known.find(mark / kPageAlignment);
+      if (page == known.end()) continue;
+      shared = page->second.offset;
+      if (page->second.part >= mark % kPageAlignment) found.filled.insert(*shared);
     }
   }
   return found;
@@ -46,8 +48,11 @@ void LoadedPages::Add(const std::string& save, absl::Span<const int64_t> marks,
   if (marks.empty()) return;
   const int64_t* mark = marks.data();
   for (const Layer& layer : session.layers) {
-    auto& by_mark = pages_[{save, layer.spec().page_bytes()}];
-    for (const int64_t page : layer.pages()) by_mark.emplace(*mark++, page);
+    auto& known = pages_[{save, layer.spec().page_bytes()}];
+    for (const int64_t offset : layer.pages()) {
+      Page& page = known[*mark / kPageAlignment];
+      page = {offset, std::max(page.part, *mark++ % kPageAlignment)};
+    }
   }
 }
 

@@ -1,7 +1,8 @@
 // How forks that are saved one by one come to share their pages again.
 //
 // Each is saved whole, so that a damaged file costs one session, and with a mark for each page.
-// Among the sessions of one save, pages with the same mark have the same saved contents.
+// A mark says which page it was, and how much of it was saved: a fork that has been truncated
+// saves less of a page than the others that share it.
 
 #ifndef ATTND_SERVER_STATE_PAGE_MARKS_H_
 #define ATTND_SERVER_STATE_PAGE_MARKS_H_
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/types/span.h"
 #include "server/state/session.h"
 
@@ -22,19 +24,32 @@ namespace attnd {
 // For each page of each layer, in order.
 std::vector<int64_t> PageMarks(const SessionState& session);
 
+// By their offsets in the pool.
+using PageSet = absl::flat_hash_set<int64_t>;
+
 // The pages of the sessions that have been loaded so far, which must keep them meanwhile.
 //
 // Thread safety: none.
 class LoadedPages {
  public:
-  // Which of them have these marks.
-  std::vector<std::optional<int64_t>> Find(const std::string& save, absl::Span<const int64_t> marks,
-                                           absl::Span<const LayerInfo> layers);
+  struct Found {
+    std::vector<std::optional<int64_t>> shared;  // For each mark.
+    PageSet filled;                              // Those of them that lack nothing.
+  };
+
+  Found Find(const std::string& save, absl::Span<const int64_t> marks,
+             absl::Span<const LayerInfo> layers);
   void Add(const std::string& save, absl::Span<const int64_t> marks, const SessionState& session);
 
  private:
-  // By save and size of page, and then by mark. The size keeps a damaged mark within bounds.
-  std::map<std::pair<std::string, int64_t>, absl::flat_hash_map<int64_t, int64_t>> pages_;
+  struct Page {
+    int64_t offset = 0;
+    int64_t part = 0;
+  };
+
+  // By save and size of page, and then by the page that it was. The size keeps a made-up mark
+  // within bounds.
+  std::map<std::pair<std::string, int64_t>, absl::flat_hash_map<int64_t, Page>> pages_;
 };
 
 }  // namespace attnd

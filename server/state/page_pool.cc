@@ -32,8 +32,8 @@ int64_t PagePool::FreePages(int64_t page_bytes, int64_t at_most) const {
   return std::min(pages, at_most);
 }
 
-int64_t PagePool::Take(int64_t page_bytes) {
-  if (!open_.contains(page_bytes)) CutSlab(page_bytes);
+int64_t PagePool::Take(int64_t page_bytes, int64_t expected) {
+  if (!open_.contains(page_bytes)) CutSlab(page_bytes, expected);
   OpenSlabs& open = open_[page_bytes];
   const int64_t offset = *open.offsets.begin();
   Slab& slab = slabs_[offset];
@@ -50,6 +50,7 @@ int64_t PagePool::Take(int64_t page_bytes) {
 void PagePool::AddReference(int64_t page) {
   auto& [offset, slab] = *std::prev(slabs_.upper_bound(page));
   ++slab.references[(page - offset) / slab.page_bytes];
+  ++shared_references_;
 }
 
 bool PagePool::IsShared(int64_t page) const {
@@ -61,7 +62,10 @@ void PagePool::Release(int64_t page) {
   const auto found = std::prev(slabs_.upper_bound(page));
   auto& [offset, slab] = *found;
   const auto index = static_cast<int32_t>((page - offset) / slab.page_bytes);
-  if (--slab.references[index] > 0) return;
+  if (--slab.references[index] > 0) {
+    --shared_references_;
+    return;
+  }
 
   used_bytes_ -= slab.page_bytes;
   slab.free.push_back(index);
@@ -78,8 +82,8 @@ void PagePool::Release(int64_t page) {
 }
 
 // Uses the smallest gap that holds a whole slab, or else as much as it can of the largest.
-void PagePool::CutSlab(int64_t page_bytes) {
-  int64_t pages = std::max<int64_t>(1, slab_bytes_ / page_bytes);
+void PagePool::CutSlab(int64_t page_bytes, int64_t most_pages) {
+  int64_t pages = std::clamp<int64_t>(slab_bytes_ / page_bytes, 1, most_pages);
   auto gap = gaps_by_size_.lower_bound({pages * page_bytes, 0});
   if (gap == gaps_by_size_.end()) --gap;
   const auto [gap_bytes, offset] = *gap;

@@ -11,6 +11,7 @@
 #define ATTND_SERVER_STATE_PAGE_POOL_H_
 
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <set>
 #include <utility>
@@ -29,8 +30,12 @@ class PagePool {
   // How many pages of this size could be taken, or `at_most` if that is fewer.
   int64_t FreePages(int64_t page_bytes, int64_t at_most) const;
 
-  // A page with one reference. FreePages must have said that there is one.
-  int64_t Take(int64_t page_bytes);
+  // The references beyond each page's first.
+  int64_t shared_references() const { return shared_references_; }
+
+  // A page with one reference. FreePages must have said that there is one. A caller that knows how
+  // many it will take, this one included, strands no room in a slab by saying so.
+  int64_t Take(int64_t page_bytes, int64_t expected = std::numeric_limits<int64_t>::max());
   void AddReference(int64_t page);
   // Drops a reference. The last one frees the page.
   void Release(int64_t page);
@@ -49,13 +54,14 @@ class PagePool {
     int64_t free_pages = 0;
   };
 
-  void CutSlab(int64_t page_bytes);
+  void CutSlab(int64_t page_bytes, int64_t most_pages);
   void AddGap(int64_t offset, int64_t bytes);
   void RemoveGap(int64_t offset, int64_t bytes);
 
   const int64_t bytes_;
   const int64_t slab_bytes_;
   int64_t used_bytes_ = 0;
+  int64_t shared_references_ = 0;
   std::map<int64_t, Slab> slabs_;      // By offset.
   std::map<int64_t, OpenSlabs> open_;  // By size of page.
 

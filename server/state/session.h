@@ -19,6 +19,7 @@ struct SessionState : Expiring {
   // Guarded by the store's mutex.
   std::vector<Layer> layers;
   absl::Cord client_state;
+  int64_t counted_bytes = 0;
   bool deleted = false;
 };
 

@@ -44,6 +44,18 @@ absl::Status CheckLayers(absl::Span<const LayerSpec> layers) {
   return absl::OkStatus();
 }
 
+int64_t OwnBytes(const SessionState& session) {
+  return static_cast<int64_t>(session.layers.size() * sizeof(Layer) + session.client_state.size());
+}
+
+constexpr int64_t kReferenceBytes = sizeof(int64_t);
+
+int64_t BytesOfCopy(const SessionState& session) {
+  int64_t bytes = OwnBytes(session);
+  for (const Layer& layer : session.layers) bytes += std::ssize(layer.pages()) * kReferenceBytes;
+  return bytes;
+}
+
 SessionInfo Summarize(const SessionState& session, absl::Time now) {
   SessionInfo info{.id = session.id,
                    .layer_count = static_cast<int32_t>(session.layers.size()),
@@ -85,6 +97,8 @@ absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> lay
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
+  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(OwnBytes(*session)));
+  Recount(*session);
   sessions_.Add(session, now);
   return Describe(*session, now);
 }
@@ -133,12 +147,20 @@ StoreUsage SessionStore::Usage() {
           .expired_sessions = sessions_.expired()};
 }
 
+void SessionStore::StopExpiry() {
+  const absl::MutexLock lock(&mutex_);
+  Expire();
+  expires_ = false;
+}
+
 absl::Status SessionStore::SetClientState(const std::string& id, const absl::Cord& client_state) {
   ATTND_ASSIGN_OR_RETURN(absl::Cord own, OwnClientState(client_state));
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
+  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(std::ssize(own) - std::ssize(session->client_state)));
   session->client_state = std::move(own);
+  Recount(*session);
   session->set_last_used(now);
   return absl::OkStatus();
 }
@@ -151,13 +173,16 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::Fork(absl::Span<const std
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   std::vector<std::pair<SessionPtr, SessionPtr>> pairs;
+  int64_t bytes = 0;
   for (const std::string& id : ids) {
     ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Find(id));
     const auto fork = std::make_shared<SessionState>();
     ATTND_RETURN_IF_ERROR(fork->Name(options_.replica, OwnerOf(id), ttl.value_or(original->ttl)));
     pairs.emplace_back(original, fork);
+    bytes += BytesOfCopy(*original);
   }
   ATTND_RETURN_IF_ERROR(CheckRoomFor(std::ssize(ids)));
+  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(bytes));
 
   std::vector<SessionInfo> forks;
   for (const auto& [original, fork] : pairs) {
@@ -206,6 +231,8 @@ absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id) {
   const absl::Time now = Expire();
   ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
   session->set_last_used(now);
+  // A server that is at its limit must still let its sessions leave, one at a time.
+  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(0));
   return FrozenCopy(*session);
 }
 
@@ -227,8 +254,7 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo
     const int64_t held = HeldPages(spec, progress);
     const SharedPages own = shared.subspan(0, held);
     shared.remove_prefix(own.size());
-    const int64_t found = std::ssize(own) - std::count(own.begin(), own.end(), std::nullopt);
-    ATTND_RETURN_IF_ERROR(CheckFreePages(spec, held - found, pool_));
+    ATTND_RETURN_IF_ERROR(CheckFreePages(spec, held - CountShared(own), pool_));
     reserved->layers.emplace_back(spec).Resume(progress, own, pool_);
   }
   return reserved;
@@ -242,8 +268,10 @@ absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const st
   const absl::Time now = Expire();
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
   if (sessions_.by_id().contains(id)) return absl::AlreadyExistsError("Session " + id + " exists.");
+  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(OwnBytes(detached)));
   session->layers = std::exchange(detached.layers, {});
   session->client_state = detached.client_state;
+  Recount(*session);
   sessions_.Add(session, now);
   return Describe(*session, now);
 }
@@ -280,6 +308,7 @@ std::vector<absl::StatusOr<PlacedStep>> SessionStore::Place(
 
 absl::Time SessionStore::Expire() {
   const absl::Time now = clock_();
+  if (!expires_) return now;
   for (const SessionPtr& session : sessions_.TakeExpired(now)) ReleasePages(*session);
   return now;
 }
@@ -298,9 +327,29 @@ absl::Status SessionStore::CheckRoomFor(int64_t sessions) const {
                        {.reason = "TOO_MANY_SESSIONS"});
 }
 
+absl::Status SessionStore::CheckHostRoomFor(int64_t bytes) const {
+  const int64_t used = counted_bytes_ + pool_.shared_references() * kReferenceBytes;
+  const int64_t free = options_.max_host_bytes - used;
+  if (bytes < 0 || bytes <= free) return absl::OkStatus();
+  return WithErrorInfo(
+      absl::ResourceExhaustedError(absl::StrFormat(
+          "Sessions keep %s in host memory, and the call needs %s more, over the limit of %s. "
+          "Delete some, or raise --session-host-bytes.",
+          FormatBytes(used), FormatBytes(bytes), FormatBytes(options_.max_host_bytes))),
+      {"HOST_MEMORY_FULL",
+       {{"needed_bytes", absl::StrCat(bytes)},
+        {"free_bytes", absl::StrCat(std::max<int64_t>(free, 0))}}});
+}
+
+void SessionStore::Recount(SessionState& session) {
+  const int64_t bytes = session.deleted ? 0 : OwnBytes(session);
+  counted_bytes_ += bytes - std::exchange(session.counted_bytes, bytes);
+}
+
 void SessionStore::CopyInto(SessionState& copy, const SessionState& original) {
   copy.client_state = original.client_state;
   for (const Layer& layer : original.layers) copy.layers.push_back(layer.Fork(pool_));
+  Recount(copy);
 }
 
 DetachedSession SessionStore::FrozenCopy(const SessionState& session) {
@@ -323,6 +372,7 @@ void SessionStore::ReleasePages(SessionState& session) {
   for (Layer& layer : session.layers) layer.Clear(pool_);
   session.client_state.Clear();
   session.deleted = true;
+  Recount(session);
 }
 
 }  // namespace attnd

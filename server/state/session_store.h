@@ -24,6 +24,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "common/text.h"
 #include "server/state/clock.h"
 #include "server/state/layer.h"
 #include "server/state/page_pool.h"
@@ -48,6 +49,9 @@ struct SessionOptions {
   std::string replica = "local";  // Passes CheckReplicaName.
   absl::Duration default_ttl = absl::Minutes(10);
   int64_t max_sessions = 10'000;
+  // For what sessions keep outside the pool: their layers' descriptions, their client_state, and
+  // their lists of shared pages. A step never adds to it, and a restart leaves it the same.
+  int64_t max_host_bytes = 4 * kGiB;
 };
 
 struct StoreUsage {
@@ -74,6 +78,8 @@ class SessionStore {
   // All or none. Their pages are free at once, and their waiting steps will be NotFound.
   absl::Status Delete(absl::Span<const std::string> ids);
   StoreUsage Usage();
+  // For when clients can no longer reach their sessions to keep them alive.
+  void StopExpiry();
 
   absl::Status SetClientState(const std::string& id, const absl::Cord& client_state);
   // These two are all or none.
@@ -105,6 +111,9 @@ class SessionStore {
   absl::Time Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<SessionPtr> Find(const std::string& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoomFor(int64_t sessions) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckHostRoomFor(int64_t bytes) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Counts what the session now keeps towards `max_host_bytes`.
+  void Recount(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CopyInto(SessionState& copy, const SessionState& original)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   DetachedSession FrozenCopy(const SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -117,6 +126,8 @@ class SessionStore {
   absl::Mutex mutex_;
   PagePool pool_ ABSL_GUARDED_BY(mutex_);
   ExpiringTable<SessionState> sessions_ ABSL_GUARDED_BY(mutex_);
+  int64_t counted_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool expires_ ABSL_GUARDED_BY(mutex_) = true;
 };
 
 }  // namespace attnd

@@ -52,6 +52,7 @@ void Load(const std::string& file) {
 
 // The second shares the first one's pages, if the file has marks.
 void RestoreTwice(const std::string& file) {
+  if (!rpc::VerifySnapshot(SourceOf(file)).ok()) return;
   LoadedPages pages;
   const auto first = rpc::RestoreSnapshot(SmallEngine(), SourceOf(file), pages);
   const std::string before = first.ok() ? Exported(**first) : "";

@@ -1,6 +1,7 @@
 // Sessions that wait out a restart go on with the same bits, and no fault costs more than it must.
 
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <csignal>
 #include <filesystem>
@@ -11,6 +12,7 @@
 
 #include "common/file.h"
 #include "common/text.h"
+#include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/server/hybrid.h"
 #include "tests/support/lazy_gpu.h"
@@ -69,6 +71,38 @@ TEST_P(RestartTest, AClientRidesOutARestartWithTheSameBits) {
   EXPECT_TRUE(losses_.empty());
 }
 
+TEST_F(StateDirTest, ADeleteWaitsOutARestart) {
+  Start("cpu");
+  const Client client = Client::Connect(address()).value();
+  Session session = CreateHybrid(client);
+  const std::string other = CreateHybrid(client).Release();
+  server_ = nullptr;
+  auto closed = std::async(std::launch::async, [&] { return session.Close(); });
+  auto deleted = std::async(std::launch::async, [&] { return client.DeleteSessions({other}); });
+  EXPECT_EQ(closed.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+  Start("cpu");
+  EXPECT_OK(closed.get());
+  EXPECT_OK(deleted.get());
+  EXPECT_EQ(client.GetServerInfo().value().sessions(), 0);
+}
+
+TEST_F(StateDirTest, NothingBuildsOnAStepThatGotNoAnswer) {
+  Start("cpu");
+  Session session = CreateHybrid(*client_);
+  const Tokens tokens = Random(5, kTuned);
+  ASSERT_OK(session.Append(0, InputsOf(tokens)));
+  server_ = nullptr;
+  EXPECT_ERROR(session.Replace(0, InputsOf(tokens)), kUnavailable, "");
+  Start("cpu");
+  for (const absl::Status& refused :
+       {session.Append(0, InputsOf(tokens)).status(), session.Truncate(1, {0}),
+        session.Append(0, {.q = tokens.q.view()}).status(), session.Fork().status()}) {
+    EXPECT_ERROR(refused, kFailedPrecondition, "at position 0 got no answer");
+  }
+  WaitUntil([&] { return session.Replace(0, InputsOf(tokens)).ok(); });
+  EXPECT_OK(session.Fork());
+}
+
 TEST_P(RestartTest, ForksShareTheirPagesAgainAndStayApart) {
   const std::string want = Uninterrupted();
   Session session = CreateHybrid(*client_);
@@ -102,8 +136,57 @@ TEST_P(RestartTest, AForkThatSavedLessOfASharedPageTakesNothingFromTheOthers) {
       snapshots[id] = Export(*client_, id);
     }
   }
+  // What fitted a pool fits it again, even with not a byte to spare.
+  options_.engine.pool_bytes = UsedBytes();
   ASSERT_NO_FATAL_FAILURE(Start(GetParam()));
   for (const auto& [id, snapshot] : snapshots) EXPECT_TRUE(Export(*client_, id) == snapshot);
+}
+
+TEST_F(StateDirTest, PagesOfSeveralSizesFitThePoolThatTheyFilled) {
+  Start("cpu");
+  for (const int32_t dim : {2, 4, 6, 8, 10}) {
+    const Geometry narrow{.dtype = DType::kFloat16,
+                          .query_heads = 1,
+                          .kv_heads = 1,
+                          .key_dim = dim,
+                          .value_dim = dim};
+    Session session = client_->CreateSession({LayerOf(Op(R"({"dense": {}})"), narrow)}).value();
+    const Tokens tokens = Random(int64_t{211} * kPageTokens, narrow);
+    ASSERT_OK(session.Append(0, {.k = tokens.k.view(), .v = tokens.v.view()}));
+    session.Release();
+  }
+  options_.engine.pool_bytes = UsedBytes();
+  ASSERT_NO_FATAL_FAILURE(Start("cpu"));
+  EXPECT_EQ(client_->GetServerInfo().value().sessions(), 5);
+}
+
+TEST_F(StateDirTest, NoSessionExpiresWhileTheServerStops) {
+  Start("cpu");
+  Session session = CreateHybrid(*client_);
+  Generate(session, 0, 1);  // Its stream keeps the server waiting.
+  MessageStream watch(*raw_, "/grpc.health.v1.Health/Watch");
+  ASSERT_OK(watch.Exchange({}));
+  auto stopped = std::async(std::launch::async, [&] { return server_->Stop(absl::Seconds(1)); });
+  watch.Read().IgnoreError();
+  clock_.Advance(absl::Hours(1));
+  const std::string id = session.Release();
+  ASSERT_OK(stopped.get());
+  EXPECT_EQ(Files(), std::vector{id + ".session"});
+}
+
+TEST_F(StateDirTest, OnlyItsOwnDraftsAreRemovedAndEachIsALoss) {
+  const std::string id = "test." + std::string(32, 'a');
+  const std::string pipe = "test." + std::string(32, 'b');
+  std::filesystem::create_directory(folder_ / "state");
+  const std::vector<std::string> kept = {"my.session.partial-1", id + ".session.partial-1.bak"};
+  for (const std::string& name : {kept[0], kept[1], id + ".session.partial-12"}) {
+    ASSERT_OK(WriteFile(folder_ / ("state/" + name), {"bytes"}));
+  }
+  ASSERT_EQ(mkfifo(FileOf(pipe).c_str(), S_IRWXU), 0);
+  Start("cpu");
+  EXPECT_THAT(Files(), testing::UnorderedElementsAre(kept[0], kept[1], pipe + ".session.damaged"));
+  EXPECT_THAT(losses_, testing::ElementsAre(testing::HasSubstr(id + " is lost"),
+                                            testing::HasSubstr("not a regular file")));
 }
 
 TEST_F(StateDirTest, DamagedMarksCostOneForkEvenInAFullPool) {
@@ -193,6 +276,7 @@ TEST_F(StateDirTest, AStartThatFailsLosesNoSession) {
   };
   EXPECT_ERROR(start([](ServerOptions&) {}), kFailedPrecondition, "another server has it");
   server_ = nullptr;
+  const std::string saved = ReadFile(FileOf(id)).value();
   EXPECT_ERROR(start([](ServerOptions& o) { o.engine.pool_bytes = 64 * kKiB; }),
                kFailedPrecondition, "The pool is full");
   EXPECT_ERROR(start([](ServerOptions& o) { o.engine.sessions.replica = "new"; }),
@@ -200,6 +284,7 @@ TEST_F(StateDirTest, AStartThatFailsLosesNoSession) {
   // This one fails only once the sessions have been restored.
   EXPECT_ERROR(start([&](ServerOptions& o) { o.listen = {{.path = folder_ / "none/a"}}; }),
                kFailedPrecondition, "Cannot");
+  EXPECT_TRUE(ReadFile(FileOf(id)).value() == saved);  // It didn't depend on another save.
   Start("cpu");
   EXPECT_EQ(client_->GetSession(id).value().tokens(), 128);
 }
@@ -227,7 +312,13 @@ TEST_F(StateDirTest, TheProgramsKeepASessionThroughSigtermAndAFileButNotThroughA
   EXPECT_PRED2(Contains, attnctl({"sessions", "export", "local.0", folder_ / "kept"}).err,
                "no session");
 
+  // The session's idle stream keeps the server waiting, and no more signals cut that short.
   attnd->Signal(SIGTERM);
+  WaitUntil([&] { return Health(Connection(address)) != "SERVING"; });
+  for (const int signal : {SIGSTOP, SIGCONT, SIGTERM}) {
+    attnd->Signal(signal);
+    absl::SleepFor(absl::Milliseconds(20));
+  }
   EXPECT_EQ(attnd->Finish().status, 0);
   attnd = start();
   EXPECT_TRUE(Generate(session, 5, 8) == want);

@@ -29,6 +29,7 @@ class Limits:
     max_client_state_bytes: int
     max_forks: int
     max_call_work: float
+    max_session_host_bytes: int
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 // Many threads in one engine at once, with nothing to line them up. It is mostly for
 // ThreadSanitizer.
 
+#include <atomic>
 #include <future>
 #include <memory>
 #include <random>
@@ -34,11 +35,12 @@ class ContentionTest : public testing::TestWithParam<std::string> {
   }
 
   absl::StatusOr<AttentionResult> Step(const std::string& id, int64_t position,
-                                       const Tokens& tokens) {
+                                       const Tokens& tokens, IsAbandoned is_abandoned = nullptr) {
     return engine_->Step({.entries = {{id, position}},
                           .q = tokens.q.view(),
                           .k = tokens.k.view(),
-                          .v = tokens.v.view()});
+                          .v = tokens.v.view(),
+                          .is_abandoned = std::move(is_abandoned)});
   }
 
   // An export and an import.
@@ -74,14 +76,17 @@ class ContentionTest : public testing::TestWithParam<std::string> {
       EXPECT_OK(sessions.Truncate({{.session_id = id, .length = length}}));
       const std::string next = random() % 2 == 0 ? Copy(id) : sessions.Fork({id})->front().id;
 
-      // Another fork ends under a step, by a delete or by expiry, whichever is first.
+      // Another fork ends under a step, by a delete or by expiry, and the step may be cancelled.
       const std::string doomed = sessions.Fork({id}, absl::Nanoseconds(1))->front().id;
+      std::atomic<bool> cancelled = false;
       auto ending = std::async(std::launch::async, [&] {
+        cancelled = random() % 2 == 0;
         clock_.Advance(absl::Nanoseconds(random() % 2));
         sessions.Delete({doomed}).IgnoreError();
       });
-      const absl::Status raced = Step(doomed, length, tokens).status();
-      EXPECT_TRUE(raced.ok() || absl::IsNotFound(raced)) << raced;
+      const absl::Status raced =
+          Step(doomed, length, tokens, [&] { return cancelled.load(); }).status();
+      EXPECT_TRUE(raced.ok() || absl::IsNotFound(raced) || absl::IsCancelled(raced)) << raced;
       ending.wait();
       EXPECT_OK(sessions.Delete({std::exchange(id, next)}));
     }

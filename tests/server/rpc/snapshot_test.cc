@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/safetensors.h"
 #include "common/error_info.h"
@@ -95,6 +96,11 @@ TEST_F(SnapshotFileTest, ADamagedSnapshotIsRefusedAndLeavesNothing) {
   const auto with = [&good](const char* from, const char* to) {
     return absl::StrReplaceAll(good, {{from, to}});
   };
+  const auto with_header = [](const std::string& json) {
+    const uint64_t size = json.size();
+    return std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + json;
+  };
+  const std::string nested = std::string(50, '[') + std::string(50, ']');
   std::string flipped = good;
   flipped[good.size() / 2] ^= 1;
   for (const auto& [bytes, cause] : std::vector<std::pair<std::string, std::string>>{
@@ -104,6 +110,10 @@ TEST_F(SnapshotFileTest, ADamagedSnapshotIsRefusedAndLeavesNothing) {
            {good + "x", "after its end"},
            {flipped, "checksum"},
            {"not a snapshot at all", "doesn't begin as"},
+           {with_header(R"({"a":)" + nested + "}"), "doesn't begin as"},
+           {with_header(R"({'"':"]]\"]",a:)" + nested + "}"), "doesn't begin as"},
+           {with_header(R"({"a":[)" + absl::StrJoin(std::vector(300'000, 0), ",") + "]}"),
+            "doesn't begin as"},
            {cli::SafetensorsHeader({}), "not one that ExportSession wrote"},
            {with(R"("version":"1")", R"("version":"2")"), "newer server"},
            {with("sink_tokens", "sunk_tokens"), "doesn't know"},
@@ -120,6 +130,20 @@ TEST_F(SnapshotFileTest, ADamagedSnapshotIsRefusedAndLeavesNothing) {
   Start("cpu");
   EXPECT_ERROR(Import(*client_, good), kResourceExhausted, "The pool is full");
   EXPECT_EQ(UsedBytes(), 0);
+}
+
+TEST_F(SnapshotFileTest, TheLongestHeaderLoads) {
+  Start("cpu");
+  const Geometry tiny{
+      .dtype = DType::kFloat16, .query_heads = 1, .kv_heads = 1, .key_dim = 1, .value_dim = 1};
+  const v1::LayerSpec layer =
+      LayerOf(Op(R"({"hierarchical": {"keep_ratio": 0.5, "frame_tokens": 64}})"), tiny);
+  Session session = client_->CreateSession(std::vector(kMaxLayers, layer)).value();
+  const Tokens frame = Random(64, tiny);
+  for (int32_t i = 0; i < kMaxLayers; ++i) {
+    ASSERT_OK(session.Append(i, {.k = frame.k.view(), .v = frame.v.view()}));
+  }
+  EXPECT_EQ(Import(*client_, Export(*client_, session.id())).value().length(kMaxLayers - 1), 64);
 }
 
 TEST_F(SnapshotFileTest, SnapshotsWaitForKernelsThatUseTheirPages) {

@@ -8,6 +8,8 @@
 
 #include "common/error_info.h"
 #include "gtest/gtest.h"
+#include "server/state/ids.h"
+#include "server/state/save_order.h"
 #include "tests/support/status.h"
 #include "tests/support/time.h"
 #include "tests/support/tokens.h"
@@ -205,6 +207,59 @@ TEST_F(SessionStoreTest, TheLimitOnSessionsCountsOnlyLiveOnes) {
   EXPECT_ERROR(store_.Create({{{}, kSmall}}), kResourceExhausted, "--max-sessions");
   clock_.Advance(absl::Minutes(1));
   EXPECT_OK(store_.Create({{{}, kSmall}}));
+}
+
+TEST(SessionHostBytesTest, WhatSessionsKeepOutsideThePoolIsLimitedAndComesBack) {
+  constexpr int64_t kPages = 1000;
+  SessionStore store(2 * kPages * PageBytes({}, kSmall), {.max_host_bytes = 20'000}, SteadyNow);
+  const auto import = [&store] {
+    const DetachedSession detached =
+        store.Reserve({{{{}, kSmall}, {.length = kPages * kPageTokens}}}, {}).value();
+    detached->ttl = absl::Hours(1);
+    return store.Adopt(*detached, NewId("local", "").value());
+  };
+  const auto full = [](const absl::Status& status) {
+    return GetErrorInfo(status).reason == "HOST_MEMORY_FULL";
+  };
+  const auto bytes = [](size_t size) { return absl::Cord(std::string(size, 'x')); };
+  for (int round = 0; round < 3; ++round) {
+    const std::string id = import().value().id;
+    EXPECT_PRED1(full, store.Fork({id, id, id}).status());
+    const std::vector<SessionInfo> forks = store.Fork({id, id}).value();
+    EXPECT_PRED1(full, store.SetClientState(id, bytes(5000)));
+    EXPECT_PRED1(full, store.Create({{{}, kSmall}}, std::nullopt, bytes(5000)).status());
+    {
+      const DetachedSession leaving = store.Freeze(id).value();
+      EXPECT_PRED1(full, store.Freeze(id).status());
+      EXPECT_PRED1(full, import().status());
+    }
+    ASSERT_OK(store.Truncate({{.session_id = forks[0].id, .length = 0}}));
+    ASSERT_OK(store.SetClientState(id, bytes(9000)));
+    EXPECT_EQ(store.Usage().sessions, 3);
+    ASSERT_OK(store.Delete({id, forks[0].id, forks[1].id}));
+  }
+}
+
+TEST(SaveOrderTest, OwnersTakeTurnsAndSoDoTheirFamiliesOfForks) {
+  SessionStore store(kMiB, {}, SteadyNow);
+  // A session's client_state names its family.
+  const auto family = [&store](char owner, const char* name, int forks) {
+    const DetachedSession detached = store.Reserve({{{{}, kSmall}, {.length = 1}}}, {}).value();
+    detached->ttl = absl::Hours(1);
+    detached->client_state = name;
+    const std::string id = NewId("local", std::string(kOwnerDigits, owner)).value();
+    ASSERT_OK(store.Adopt(*detached, id));
+    ASSERT_OK(store.Fork(std::vector(forks, id)));
+  };
+  family('1', "a", 30);
+  family('1', "b", 0);
+  family('2', "c", 1);
+  std::vector<DetachedSession> sessions = store.FreezeAll();
+  SortForSaving(sessions);
+  std::string order;
+  for (const DetachedSession& session : sessions) order += std::string(session->client_state);
+  EXPECT_EQ(order.substr(4), std::string(30, 'a'));
+  EXPECT_LT(order.find('c'), 2);
 }
 
 TEST_F(SessionStoreTest, AnIdNamesItsReplica) {
