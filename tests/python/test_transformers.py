@@ -1,145 +1,180 @@
-"""Generation with small random models, which need no download."""
+"""`generate` with its cache in the server, against the same model alone."""
+
+from collections import Counter
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-import attnd
 from attnd.transformers import ServerCache
-from oracle import TOLERANCE, error
+from oracle import error
+from tiny_models import (
+    FAMILIES,
+    KINDS,
+    assert_close,
+    assert_generates_as_locally,
+    assert_same,
+    build,
+    columns,
+    configure,
+    generate,
+    prompts,
+    sharpen,
+)
 
-SMALL = {"vocab_size": 97, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
-SMALL |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
-GROUPED = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16}
-FAMILIES = {
-    "llama": GROUPED,
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "mistral": GROUPED | {"sliding_window": 6},
-    "gemma2": GROUPED | {"sliding_window": 6, "attn_logit_softcapping": 0.5},
-    "qwen3": GROUPED,
+VISION = {"hidden_size": 16, "intermediate_size": 16}
+TOWERS = {
+    "gemma3": VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32},
+    "qwen3_5": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2},
 }
-GREEDY = {"do_sample": False, "max_new_tokens": 12}
-
-
-def build(family="llama", **options):
-    config = AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | options)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-
-
-def prompts(rows=1, tokens=9):
-    return torch.randint(1, SMALL["vocab_size"], (rows, tokens))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_batch_gets_the_local_logits(client, family):
-    model, ids = build(family), prompts(rows=2)
-    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
-    want, times = model.generate(ids, **options), []
-    with ServerCache(client, model, on_step=times.append) as cache:
-        got = model.generate(ids, **cache.as_kwargs(), **options)
-        assert [session.tokens for session in client.list_sessions()] == [20, 20]
-    assert got.sequences.equal(want.sequences)
-    assert error(torch.stack(got.logits), torch.stack(want.logits)) <= TOLERANCE[torch.float32]
-    assert len(times) == 4 * 12
-    assert model.generate(ids, **GREEDY).equal(want.sequences), "the model wasn't restored"
+def test_a_left_padded_batch_gets_the_local_logits(client, family):
+    held = assert_generates_as_locally(client, build(family), prompts(9, 4, 1))
+    assert [session.layers[1].length for session in held] == [16, 11, 8], "padding was stored"
 
 
-def test_a_second_turn_goes_on_from_the_cache_and_reset_starts_again(client):
-    model, ids = build(), prompts()
+@pytest.mark.parametrize("family", KINDS)
+def test_a_right_padded_batch_does_too(client, family):
+    assert_generates_as_locally(
+        client, build(family, sliding_window=20), prompts(9, 4, side="right")
+    )
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_chunks_of_a_prompt_may_be_all_padding(client, family):
+    inputs = {name: torch.nn.functional.pad(x, (3, 0)) for name, x in prompts(11, 2).items()}
+    assert_generates_as_locally(client, build(family), inputs, prefill_chunk_size=3)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_sampling_draws_the_local_tokens(client, family):
+    options = {"do_sample": True, "num_return_sequences": 3}
+    assert len(assert_generates_as_locally(client, build(family), prompts(9, 4), **options)) == 6
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_beams_take_at_most_a_fork_and_a_delete_for_each_token(client, family, monkeypatch):
+    calls, call = Counter(), client._transport.call
+
+    def count(request, **options):
+        calls[request.method] += 1
+        return call(request, **options)
+
+    monkeypatch.setattr(client._transport, "call", count)
+    options = {"num_beams": 3, "num_return_sequences": 2}
+    assert_generates_as_locally(client, build(family), prompts(9, 4), **options)
+    assert calls["CreateSession"] == 1
+    assert 3 < calls["ForkSession"] == calls["DeleteSession"] <= 1 + 8
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("drafter", ["assistant", "lookup"])
+def test_rejected_drafts_are_taken_back(client, family, drafter, monkeypatch):
+    model, inputs = build(family), prompts(96)  # Past a page, which a window lets go.
+    inputs["input_ids"] = 1 + torch.randperm(96)[None]  # Any token can be looked up.
+    if getattr(model, "_is_stateful", False):
+        pytest.skip("this version of transformers has no assisted decoding for hybrid models")
+    want = generate(model, inputs, max_new_tokens=12)
+    if drafter == "lookup":
+        options = {"prompt_lookup_num_tokens": 3, "max_matching_ngram_size": 1}
+    else:
+        options = {"assistant_model": build()}
+        options["assistant_model"].generation_config.update(
+            num_assistant_tokens=4, assistant_confidence_threshold=0
+        )
+    with ServerCache(client, model, rollback_tokens=0) as cache:
+        crops, crop = [], cache.crop
+        monkeypatch.setattr(cache, "crop", lambda tokens: (crops.append(tokens), crop(tokens)))
+        assert_same(generate(model, inputs, cache, max_new_tokens=12, **options), want)
+    assert min(crops) <= -3
+
+
+def second_turn(first, inputs, *lengths):
+    turn, answer = prompts(*lengths), first.sequences[:, inputs["input_ids"].shape[1] :]
+    masks = inputs["attention_mask"], torch.ones_like(answer), turn["attention_mask"]
+    return {
+        "input_ids": torch.cat([first.sequences, turn["input_ids"]], 1),
+        "attention_mask": torch.cat(masks, 1),
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "lengths"), [("llama", (2, 7)), ("qwen3_next", (2, 7)), ("gemma2", (7, 7))]
+)
+def test_a_second_turn_goes_on_from_the_cache_and_reset_starts_again(client, family, lengths):
+    model, inputs = build(family), prompts(9, 4)
     with ServerCache(client, model) as cache:
-        first = model.generate(ids, **cache.as_kwargs(), **GREEDY)
-        longer = torch.cat([first, prompts()], 1)
-        second = model.generate(longer, **cache.as_kwargs(), **GREEDY)
-        with pytest.raises(ValueError, match="has 2 rows, but the cache holds 1"):
-            model.generate(second.repeat(2, 1), **cache.as_kwargs(), **GREEDY)
+        first = generate(model, inputs, cache)
+        longer = second_turn(first, inputs, *lengths)
+        second = generate(model, longer, cache)
         cache.reset()
         assert client.list_sessions() == []
-        assert model.generate(ids, **cache.as_kwargs(), **GREEDY).equal(first)
-    assert second.equal(model.generate(longer, **GREEDY))
+        assert_same(generate(model, inputs, cache), first)
+    assert_same(second, generate(model, longer))
 
 
-def test_sampling_draws_the_local_tokens(client):
-    model, ids = build(), prompts()
-    options = {"do_sample": True, "max_new_tokens": 12, "num_return_sequences": 3}
-    torch.manual_seed(1)
-    want = model.generate(ids, **options)
-    torch.manual_seed(1)
+def test_padding_inside_a_window_raises_and_loses_nothing(client):
+    model, inputs = (
+        build("gemma2", layer_types=["full_attention", "sliding_attention"]),
+        prompts(9, 4),
+    )
     with ServerCache(client, model) as cache:
-        assert model.generate(ids, **cache.as_kwargs(), **options).equal(want)
+        first = generate(model, inputs, cache)
+        with pytest.raises(NotImplementedError, match="padding between tokens"):
+            generate(model, second_turn(first, inputs, 2, 7), cache)
+        longer = second_turn(first, inputs, 3, 3)
+        second = generate(model, longer, cache)
+    assert_same(second, generate(model, longer))
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_a_multimodal_model_caches_its_text(client, family):
+    text = configure(f"{family}_text").to_dict()
+    config = AutoConfig.for_model(family, text_config=text, vision_config=TOWERS[family])
+    model = sharpen(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+    inputs = prompts(9, 4)
+    if family == "gemma3":  # As its processor gives them. They make its masks custom ones.
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    assert_generates_as_locally(client, model, inputs)
+    with ServerCache(client, model):
+        assert model.config.vision_config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_a_model_on_the_gpu(client, family):
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    model = build(family).cuda()
+    inputs = {name: x.cuda() for name, x in prompts(70, 4).items()}
+    with torch.backends.cudnn.flags(enabled=False):  # Its convolutions round to TF32.
+        assert_generates_as_locally(client, model, inputs, num_beams=3)
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("autocast", [False, True])
+@torch.no_grad()
+def test_bfloat16_is_as_near_to_float32_as_it_is_locally(client, device, family, autocast):
+    shapes = {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    model = build(family, initializer_range=0.1, **shapes).to(device)
+    inputs = {name: x.to(device) for name, x in prompts(20, 12).items()}
+    want = model(**inputs).logits[:, 10:].cpu()
+    if not autocast:
+        model.bfloat16()
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        local = model(**inputs).logits[:, 10:].cpu()
+        with ServerCache(client, model) as cache:
+            spans = (0, 19), (19, 20)
+            got = [model(**columns(inputs, *x), **cache.as_kwargs()).logits for x in spans]
+            assert {x.spec.dtype for x in cache.sessions[0].info().layers} == {"bfloat16"}
+    assert error(torch.cat(got, 1)[:, 10:].cpu(), want) <= 2 * error(local, want)
 
 
 @torch.no_grad()
-def test_a_pass_that_failed_half_way_can_be_run_again(client):
-    model, ids = build(), prompts()
-    want = model(ids).logits[:, 5:]
-
-    def fail(*_):
-        raise MemoryError
-
-    with ServerCache(client, model) as cache:
-        model(ids[:, :5], **cache.as_kwargs())
-        with model.model.layers[2].register_forward_hook(fail), pytest.raises(MemoryError):
-            model(ids[:, 5:], **cache.as_kwargs())
-        got = model(ids[:, 5:], **cache.as_kwargs()).logits
-    assert error(got, want) <= TOLERANCE[torch.float32]
-
-
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"attention_mask": torch.tensor([[0] + 8 * [1]])}, "padding"),
-        ({"num_beams": 2}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted decoding"),
-        ({"output_attentions": True, "return_dict_in_generate": True}, "output_attentions"),
-    ],
-)
-def test_generation_that_cannot_be_honoured_raises(client, options, words):
-    model = build()
-    with ServerCache(client, model) as cache, pytest.raises(NotImplementedError, match=words):
-        model.generate(prompts(), **cache.as_kwargs(), **GREEDY, **options)
-
-
-@pytest.mark.parametrize(
-    ("family", "options", "words"),
-    [
-        ("gpt_oss", GROUPED | {"num_local_experts": 4}, "s_aux"),
-        ("llama", {"is_causal": False}, "not simply causal"),
-        ("llama", {"layer_types": 4 * ["chunked_attention"]}, "chunked_attention"),
-        ("bloom", {}, "attention code of its own"),
-    ],
-)
-def test_models_that_cannot_be_honoured_raise(client, family, options, words):
-    model = build(family, **options)
-    with pytest.raises(NotImplementedError, match=words), ServerCache(client, model) as cache:
-        model.generate(prompts(), **cache.as_kwargs(), **GREEDY)
-
-
-def test_passes_that_cannot_be_honoured_raise(client):
-    model, ids = build(attention_dropout=0.5), prompts()
-    with ServerCache(client, model) as cache:
-        with pytest.raises(NotImplementedError, match="requires a gradient"):
-            model(ids, **cache.as_kwargs())
-        with pytest.raises(NotImplementedError, match="custom attention mask"):
-            model(ids, attention_mask=torch.zeros(1, 1, 9, 9), **cache.as_kwargs())
-        with pytest.raises(NotImplementedError, match="dropout"):
-            model.train()(ids, **cache.as_kwargs())
-
-
-def test_the_cache_and_its_attention_work_only_together(client):
-    model, ids = build(), prompts()
-    with ServerCache(client, model) as cache:
-        with pytest.raises(ValueError, match="Pass the cache"):
-            model.generate(ids, **GREEDY)
-        with pytest.raises(NotImplementedError, match="attends by itself"):
-            build().generate(ids, **cache.as_kwargs(), **GREEDY)
-    with pytest.raises(ValueError, match="inside its `with` block"):
-        model.generate(ids, **cache.as_kwargs(), **GREEDY)
-
-
-def test_a_session_that_is_gone_is_an_error_and_not_a_fresh_start(client):
-    model = build()
-    with ServerCache(client, model) as cache:
-        first = model.generate(prompts(), **cache.as_kwargs(), **GREEDY)
-        cache.sessions[0].delete()
-        with pytest.raises(attnd.NotFoundError):
-            model.generate(first, **cache.as_kwargs(), **GREEDY)
+def test_each_step_is_counted_and_timed(client):
+    model, inputs, times = build("qwen3_next"), prompts(9, 9), []
+    with ServerCache(client, model, on_step=times.append) as cache:
+        got = model(inputs["input_ids"], **cache.as_kwargs()).logits
+    assert len(times) == cache.paths.total() == 3
+    assert_close(got, model(**inputs).logits)

@@ -1,0 +1,122 @@
+"""Masks as the server takes them: with padding left out, each query sees one span of keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from attnd.transformers._refusal import refuse
+
+_QUERIES_AT_ONCE = 256  # Bounds the memory for spelling out a mask.
+
+REPEATS = (
+    "To start on another prompt, call the cache's reset(). `generate` also needs use_cache=True."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """What a model passes to its layers in place of a mask tensor. Its tensors are on the CPU."""
+
+    real: Tensor
+    """bool [rows, keys]: which keys are not padding."""
+    spans: Tensor
+    """[rows, queries, 2]: the start and end of what a query sees, counting real keys only."""
+    past: int
+    """The number of keys before the first query's own."""
+    window: int
+    """The size of the model's sliding window or chunk, or 0."""
+    implied: bool
+    """Whether the pass came without an attention_mask."""
+    _causal: dict[int, bool] = field(default_factory=dict)
+
+    @property
+    def new(self) -> Tensor:
+        """bool [rows, queries]: which queries are not padding."""
+        return self.real[:, self.past : self.past + self.spans.shape[1]]
+
+    def is_causal(self, window: int) -> bool:
+        """Whether a causal operator over the real tokens shows each of them just its span."""
+        if window not in self._causal:
+            ends = self.real[:, : self.past].sum(1, keepdim=True) + self.new.cumsum(1)
+            self._causal[window] = self.spans[self.new].equal(_causal(ends, window)[self.new])
+        return self._causal[window]
+
+    def __getitem__(self, index: object) -> NoReturn:
+        refuse("a model that reads its mask's elements")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _NotATensorError(
+            f"attnd.transformers doesn't support a model that reads its mask's `{name}`."
+        )
+
+
+class _NotATensorError(NotImplementedError, AttributeError):
+    """A refusal, to which `hasattr` still answers no."""
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | None = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    **options: Any,
+) -> Mask:
+    """Takes what transformers gives to any mask function."""
+    q_offset, window = int(q_offset), local_size or 0
+    real = _real_keys(attention_mask, batch_size, kv_offset + kv_length)[:, kv_offset:]
+    real_before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
+    positions = torch.arange(q_offset, q_offset + q_length)
+    columns = _causal(positions + 1, window)
+
+    # The flag promises a causal mask, a window or chunks. Only chunks hide a window's start.
+    zero = torch.tensor(0)
+    if allow_is_causal_skip and mask_function(zero, zero, positions, columns[:, 0]).all():
+        spans = real_before[:, (columns - kv_offset).clamp(min=0)]
+    else:
+        options |= {"mask_function": mask_function, "attention_mask": attention_mask}
+        options |= {"batch_size": batch_size, "kv_length": kv_length, "kv_offset": kv_offset}
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        pieces: Any = (
+            sdpa_mask(q_length=len(some), q_offset=int(some[0]), **options)
+            for some in positions.split(_QUERIES_AT_ONCE)
+        )
+        spans = torch.cat([_spans(piece[:, 0], real_before) for piece in pieces], 1)
+    return Mask(real, spans, q_offset - kv_offset, window, attention_mask is None)
+
+
+def _real_keys(attention_mask: Tensor | None, rows: int, keys: int) -> Tensor:
+    if attention_mask is None:
+        return torch.ones(rows, keys, dtype=torch.bool)
+    if attention_mask[:, :keys].shape != (rows, keys):
+        raise ValueError(
+            f"attention_mask is {list(attention_mask.shape)}, but must be [{rows}, {keys}]: "
+            f"a column for each cached token, and then for each new one. {REPEATS}"
+        )
+    return attention_mask[:, :keys].to("cpu", torch.bool, copy=True)
+
+
+def _causal(ends: Tensor, window: int) -> Tensor:
+    starts = (ends - window).clamp(min=0) if window else torch.zeros_like(ends)
+    return torch.stack([starts, ends], -1)
+
+
+def _spans(seen: Tensor, real_before: Tensor) -> Tensor:
+    """Those of a bool [rows, queries, keys] mask, which must hide the padding."""
+    seen, counts = seen.byte(), seen.sum(2).cpu()
+    starts = real_before.gather(1, seen.argmax(2).cpu())
+    ends = real_before.gather(1, seen.shape[2] - seen.flip(2).argmax(2).cpu())
+    if ((ends - starts != counts) & (counts > 0)).any():
+        refuse("a mask under which a token sees several separate spans of tokens")
+    return torch.stack([starts, starts + counts], 2)

@@ -1,0 +1,64 @@
+"""Makes and deletes the sessions of a cache and its copies, so that none outlasts their block."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Sequence
+
+from attnd._link import finish
+from attnd._transport import Call
+from attnd.client import Client
+from attnd.errors import AttndError, NotFoundError
+from attnd.layer import Layer
+from attnd.session import Session
+from attnd.v1 import attention_service_pb2 as pb
+
+
+class Owner:
+    """Each session has a user. Once that is collected, the session goes with the next deletion."""
+
+    def __init__(self, client: Client, ttl: float | None) -> None:
+        self._client, self._ttl = client, ttl
+        self._users: dict[Session, weakref.ref[object]] = {}
+
+    def create(self, user: object, layers: Iterable[Layer], count: int) -> list[Session]:
+        first = self._client.create_session(layers, ttl=self._ttl)
+        self._users[first] = weakref.ref(user)
+        return [first, *self.fork(user, [first] * (count - 1))]
+
+    def fork(self, user: object, sessions: Iterable[Session]) -> list[Session]:
+        forks = self._client.fork_sessions(sessions, ttl=self._ttl)
+        self._users.update(dict.fromkeys(forks, weakref.ref(user)))
+        return forks
+
+    def release(self, sessions: Iterable[Session]) -> None:
+        """Leaves them to the caller."""
+        for session in sessions:
+            self._users.pop(session, None)
+
+    def delete_unused(self, user: object, used: Sequence[Session]) -> None:
+        """Deletes the user's other sessions, and those of collected users."""
+        users = self._users.copy()  # Copies of a cache may be in other threads.
+        self._delete([x for x, ref in users.items() if ref() in (user, None) and x not in used])
+
+    def close(self, cause: BaseException | None) -> None:
+        sessions, self._users = list(self._users), {}
+        if cause is None:
+            self._delete(sessions)
+        else:  # Don't hide or delay a first failure. What is left expires.
+            with contextlib.suppress(AttndError):
+                self._delete(sessions, retry=False)
+
+    def _delete(self, sessions: Sequence[Session], retry: bool = True) -> None:
+        if not sessions:
+            return
+        request = pb.DeleteSessionRequest(session_ids=[session.id for session in sessions])
+        replica = sessions[0]._replica
+        call = Call("DeleteSession", request, pb.DeleteSessionResponse, lambda _: None, replica)
+        try:
+            finish(self._client._transport.call(call, retry=retry))
+        except NotFoundError:  # One had expired, and the call deletes all or none.
+            for session in sessions:
+                session.delete()
+        self.release(sessions)

@@ -1,0 +1,84 @@
+"""The attention and mask functions that transformers finds in its registries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from attnd.operators import Dense
+from attnd.transformers._binding import binding_of
+from attnd.transformers._masks import REPEATS, Mask, make_mask
+from attnd.transformers._refusal import refuse
+from attnd.transformers._store import same_type, take_note
+
+# What models pass to an attention function, though the mask says it or it changes no result.
+_IRRELEVANT = frozenset(
+    {"cache_position", "is_causal", "position_ids", "sliding_window"}
+    | {"labels", "logits_to_keep", "num_items_in_batch", "return_dict", "shift_labels", "use_cache"}
+    | {"output_hidden_states", "output_router_logits", "token_type_ids", "mm_token_type_ids"}
+)
+_WAYS_OUT = {
+    "dropout": "Set the config's attention dropout to 0, or call the model's eval().",
+    "cu_seq_lens_q": "Pack sequences by their position_ids alone, with use_cache=False.",
+}
+
+
+def mask(**arguments: Any) -> Mask:
+    take_note()  # A pass begins, so any note is from one that failed.
+    return make_mask(**arguments)
+
+
+def attention(
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **options: object,
+) -> tuple[Tensor, None]:
+    """Takes [rows, heads, tokens, dim], and returns [rows, tokens, heads, dim]."""
+    note = take_note()
+    if not isinstance(attention_mask, Mask):
+        refuse("a custom attention mask", "Pass one of [batch, tokens], or none.")
+    check_options(options)
+    keys = key.shape[2] + (attention_mask.past if note else 0)
+    if (query.shape[2], keys) != (attention_mask.spans.shape[1], attention_mask.real.shape[1]):
+        refuse(f"{type(module).__name__}, which attends over other tokens than its mask's")
+    op = Dense(softcap=softcap or 0.0, scale=scaling)
+    q, k, v = same_type(*(x.transpose(1, 2) for x in (query, key, value)))
+    has_sinks = s_aux is not None
+
+    if note is None:
+        out, lse = binding_of(module).remotes[-1].attend(op, q, k, v, attention_mask, has_sinks)
+    else:
+        note.store.check_user(module)
+        _check_positions(attention_mask, options.get("position_ids"))
+        # Latent attention expands each cached token by itself, so the server can keep the result.
+        if (key is not note.keys or value is not note.values) and not hasattr(module, "kv_b_proj"):
+            refuse(f"{type(module).__name__}, which changes its keys or values after caching them")
+        out, lse = note.store.attend(note.layer, op, q, k, v, attention_mask, has_sinks)
+
+    if s_aux is not None and lse is not None:
+        # A learned sink adds exp(s) to the softmax's denominator, exp(lse), and has no value.
+        out = (out * (lse - s_aux.float()).sigmoid()[..., None]).to(out.dtype)
+    return out, None
+
+
+def _check_positions(mask: Mask, positions: object) -> None:
+    """`generate` drops a mask that hides nothing, and then only these show a repeated token."""
+    if mask.implied and isinstance(positions, Tensor) and int(positions.min()) < mask.past:
+        raise ValueError(
+            f"position_ids go back to {int(positions.min())}, but the cache holds {mask.past} "
+            f"tokens. {REPEATS} If those positions are meant, pass an attention_mask too."
+        )
+
+
+def check_options(options: dict[str, object]) -> None:
+    for name, option in options.items():
+        if name not in _IRRELEVANT and (isinstance(option, Tensor) or option):
+            refuse(f"the attention option `{name}`", _WAYS_OUT.get(name, ""))

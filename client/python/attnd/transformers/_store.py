@@ -1,0 +1,147 @@
+"""What a model's layers find behind our caches, and how they find it.
+
+A model gives a layer's new keys and values to its cache, and then passes what came back to its
+attention function. Our cache stores nothing at that point: it returns them, and leaves a note
+that names the layer. Our attention function takes the note, and sends q, k and v in one step.
+"""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from attnd.operators import Dense
+from attnd.transformers._binding import binding_of
+from attnd.transformers._masks import Mask
+from attnd.transformers._refusal import refuse
+from attnd.transformers._remote import Attended
+
+
+class Scan(NamedTuple):
+    """One pass's inputs to a Gated DeltaNet layer. Each is [rows, tokens, ...]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    conv: Tensor
+    """What the convolution read: its state, and then these tokens."""
+
+
+class Store(ABC):
+    """Tensors are [rows, tokens, heads, dim], and `index` is the model's number for a layer."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+
+    @property
+    def length(self) -> int:
+        """The tokens of each row, with its padding, that every layer holds."""
+        return 0
+
+    @abstractmethod
+    def attend(
+        self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
+    ) -> Attended: ...
+
+    @abstractmethod
+    def conv_state(self, index: int, rows: int) -> Tensor | None:
+        """The latest inputs of the layer's convolution, [rows, tokens, channels]."""
+
+    @abstractmethod
+    def scan(self, index: int, inputs: Scan) -> Tensor: ...
+
+    @abstractmethod
+    def check_open(self) -> None: ...
+
+    def check_user(self, module: Module) -> None:
+        self.check_open()
+        if binding_of(module).model is not self.model:
+            raise ValueError("This ServerCache was made for another model.")
+
+
+class Note(NamedTuple):
+    store: Store
+    layer: int
+    keys: Tensor
+    values: Tensor
+
+
+_NOTE: ContextVar[Note | None] = ContextVar("attnd.transformers", default=None)
+
+
+def take_note() -> Note | None:
+    note = _NOTE.get()
+    _NOTE.set(None)
+    return note
+
+
+class StoreCache(Cache):
+    """A store, as transformers wants a cache."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        layers = store.model.config.get_text_config(decoder=True).num_hidden_layers
+        super().__init__(layers=[_Layer(store) for _ in range(layers)])
+
+    def as_kwargs(self) -> dict[str, Any]:
+        """The cache as an argument of the model or its `generate`, whose name varies by version."""
+        parameters = inspect.signature(self.store.model.forward).parameters
+        return {"cache" if "cache" in parameters else "past_key_values": self}
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        self.store.check_open()
+        if take_note():  # Only the new keys came back, so any attention but ours was wrong.
+            refuse("a layer that uses the cache but attends by itself", "Is it the cache's model?")
+        _NOTE.set(Note(self.store, layer_idx, key_states, value_states))
+        return key_states, value_states
+
+    def has_previous_state(self, *args: Any, **kwargs: Any) -> Any:
+        """Only a recurrent layer whose `forward` we haven't replaced asks for its state."""
+        self.store.check_open()
+        refuse("this kind of recurrent layer", "Is it the cache's model?")
+
+    get_conv_state = get_recurrent_state = update_conv_state = has_previous_state
+
+
+class _Layer(CacheLayerMixin):
+    """Answers questions about lengths."""
+
+    supports_early_init = False
+    is_croppable = True
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._store = store
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        refuse("writing to a layer of the cache directly")
+
+    lazy_initialization = update
+
+    def get_seq_length(self) -> int:
+        return self._store.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._store.length + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+def same_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under autocast, rotary embeddings and norms leave some of them in float32."""
+    device = v.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else v.dtype
+    return q.to(dtype), k.to(dtype), v.to(dtype)

@@ -1,0 +1,138 @@
+"""The cache that `generate` takes, and what beams, drafts and reused prompts do to it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from attnd.client import Client
+from attnd.session import Session
+from attnd.times import StageTimes
+from attnd.transformers import _saving
+from attnd.transformers._binding import bind, unwrap
+from attnd.transformers._delta_net import FORWARDS
+from attnd.transformers._layout import find_layout
+from attnd.transformers._owner import Owner
+from attnd.transformers._remote import Remote
+from attnd.transformers._rows import Block, Past, Rows
+from attnd.transformers._store import StoreCache
+
+
+class ServerCache(StoreCache):
+    """The cache of a decoder-only model: one session for each row of the batch.
+
+    Inside its `with` block the model attends through the server. Leaving the block restores the
+    model, and deletes the sessions of the cache and of its copies. A forward pass that failed
+    before its last layer had attended can be run again. After that its tokens are cached, as
+    `get_seq_length` shows.
+
+    `paths` counts the steps that took each path.
+
+    Args:
+        ttl: How many idle seconds the sessions last. Defaults to the server's setting.
+        rollback_tokens: How far `crop` can take a sliding window back, beyond the last pass.
+        on_step: Is called with the times of every step.
+    """
+
+    store: Rows
+
+    def __init__(
+        self,
+        client: Client,
+        model: Module,
+        *,
+        ttl: float | None = None,
+        rollback_tokens: int = 64,
+        on_step: Callable[[StageTimes], object] | None = None,
+    ) -> None:
+        self._block = Block(Remote(client, on_step, has_cache=True), Owner(client, ttl))
+        self._rollback_tokens = rollback_tokens
+        self._exit = contextlib.ExitStack()
+        self.paths = self._block.remote.paths
+        super().__init__(Rows(unwrap(model), self._block))
+
+    def __enter__(self) -> Self:
+        if self._block.layout:
+            raise ValueError("This ServerCache is in its `with` block already, as are its copies.")
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(bind(self.store.model, self._block.remote, FORWARDS))
+            self._block.layout = find_layout(self.store.model, self._rollback_tokens)
+            undo.callback(self.reset)
+            self._exit = undo.pop_all()
+        return self
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        with self._exit:
+            self._block.layout = {}
+            self._block.owner.close(exception)
+
+    @property
+    def sessions(self) -> list[Session]:
+        """One for each row. They change as beams are reordered."""
+        return list(self.store.sessions)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.store.sessions) or -1
+
+    def reset(self) -> None:
+        """Deletes the sessions, so that the cache can start on another prompt."""
+        self.store.become([], Past())
+
+    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
+        """Keeps these rows in this order, with at most one call to fork and one to delete."""
+        if self.store.length:
+            rows = torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")]
+            self.store.select(rows.tolist())
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.sessions)).repeat_interleave(repeats))
+
+    def activate_past_recording(self, **options: object) -> None:
+        """Keeps each pass's inputs to recurrent layers until the next, so that `crop` can work."""
+        self.store.keeps_scans = True
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Takes back the last tokens. As in transformers, their number is given as a negative."""
+        tokens = -operator.index(tokens_to_remove)
+        if tokens < 0:
+            raise ValueError(f"crop takes minus the number of tokens to remove, not {-tokens}.")
+        if tokens >= self.store.length:
+            self.reset()
+        elif tokens:
+            self.store.take_back(tokens)
+
+    def save(self) -> list[Session]:
+        """A fork of each row's session, with all that `load` needs. They are yours to delete."""
+        if not self.store.length:
+            raise ValueError("The cache is empty. Save it after a pass, inside its `with` block.")
+        forks = self._block.owner.fork(self.store, self.sessions)
+        for row, fork in enumerate(forks):
+            fork.set_client_state(_saving.encode(self.store.past, row))
+        self._block.owner.release(forks)
+        return forks
+
+    def load(self, sessions: Iterable[Session]) -> None:
+        """Goes on from forks of these sessions, which `save` gave for the same model."""
+        self.store.check_open()
+        sessions = list(sessions)
+        past = _saving.decode([session.info() for session in sessions], self._block.layout)
+        self.store.become(self._block.owner.fork(self.store, sessions), past)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Forks the sessions. The copy lasts until it is collected, or this cache's block ends."""
+        rows, twin = Rows(self.store.model, self._block), copy.copy(self)
+        StoreCache.__init__(twin, rows)
+        rows.keeps_scans = self.store.keeps_scans
+        rows.become(self._block.owner.fork(rows, self.sessions), self.store.past)
+        return twin

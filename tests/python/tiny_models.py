@@ -1,0 +1,104 @@
+"""Small random models, which need no download, and comparisons with their local results.
+
+Their weights are large, and their windows and caps small, so that a wrong one moves the logits.
+"""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from attnd.transformers import ServerCache
+from oracle import TOLERANCE, error
+
+SMALL = {"vocab_size": 97, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL |= {"initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+SMALL |= {"tie_word_embeddings": False}  # Else a random model only repeats its last token.
+GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
+MIXED = GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = GROUPED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS |= {"shared_expert_intermediate_size": 16}
+LATENT = {"intermediate_size": 48, "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16}
+FAMILIES = {
+    "llama": GROUPED,
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "mistral": GROUPED | {"sliding_window": 6},
+    "gemma2": MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 9},
+    "gemma3_text": MIXED | {"query_pre_attn_scalar": 9},
+    "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "deepseek_v3": LATENT | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12},
+    "mimo_v2_flash": MIXED | {"head_dim": 24, "v_head_dim": 8, "mlp_layer_types": 2 * ["dense"]},
+    "qwen3_next": HYBRID | EXPERTS,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | EXPERTS,
+}
+# One with every option of a softmax layer but sinks, one with sinks, and a hybrid.
+KINDS = ["gemma2", "gpt_oss", "qwen3_next"]
+GREEDY = {"do_sample": False, "max_new_tokens": 8}
+LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+def configure(family, **options):
+    return AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | options)
+
+
+def build(family="llama", **options):
+    config = configure(family, **options)
+    return sharpen(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+@torch.no_grad()
+def sharpen(model):
+    """Makes sinks matter, and recurrent states last."""
+    for name, weight in model.named_parameters():
+        if name.endswith("sinks"):
+            weight.normal_(1, 2)
+        elif name.endswith("A_log"):
+            weight.uniform_(-4, -1)
+    return model.eval()
+
+
+def prompts(*lengths, side="left"):
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    mask = (mask.flip(1) if side == "left" else mask).long()
+    ids = torch.randint(1, SMALL["vocab_size"], mask.shape)
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def columns(inputs, start, end=None):
+    """The arguments of a pass over those columns, after a cache of the earlier ones."""
+    return {
+        "input_ids": inputs["input_ids"][:, start:end],
+        "attention_mask": inputs["attention_mask"][:, :end],
+    }
+
+
+def assert_close(got, want):
+    assert got.shape == want.shape
+    assert error(got.detach().cpu(), want.detach().cpu()) <= TOLERANCE[torch.float32]
+
+
+def assert_same(got, want):
+    assert got.sequences.equal(want.sequences)
+    assert_close(torch.stack(got.logits), torch.stack(want.logits))
+
+
+def generate(model, inputs, cache=None, **options):
+    torch.manual_seed(1)
+    given = {} if cache is None else cache.as_kwargs()
+    return model.generate(**inputs, **given, **GREEDY | LOGITS | options)
+
+
+def assert_generates_as_locally(client, model, inputs, **options):
+    """Gives what the server then held."""
+    want = generate(model, inputs, **options)
+    with ServerCache(client, model) as cache:
+        assert_same(generate(model, inputs, cache, **options), want)
+        assert len(client.list_sessions()) == len(cache.sessions)
+        return [session.info() for session in cache.sessions]
