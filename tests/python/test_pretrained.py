@@ -12,6 +12,7 @@ import generate
 from attnd.transformers import ServerCache
 from oracle import LSE_SHARE, TOLERANCE, attention, error
 from recording import record
+from test_docs import run_snippets
 
 PREFILL = 100
 
@@ -25,6 +26,37 @@ def test_greedy_tokens_equal_the_local_ones(client, pretrained):
         got = model.generate(**inputs, **cache.as_kwargs(), **options)
         assert cache.sessions[0].info().tokens == inputs["input_ids"].shape[1] + 63
     assert got.tolist() == want.tolist()
+
+
+def test_the_beams_of_a_padded_batch_equal_the_local_ones(client, pretrained):
+    model, tokenizer = pretrained
+    rows = [generate.tokenize(tokenizer, x)["input_ids"][0] for x in (generate.PROMPT, "Why?")]
+    mask = pad_left([torch.ones_like(row) for row in rows])
+    inputs = {"input_ids": pad_left(rows), "attention_mask": mask}
+    options = {"num_beams": 3, "num_return_sequences": 3, "do_sample": False, "max_new_tokens": 12}
+    options |= {"min_new_tokens": 12, "return_dict_in_generate": True, "output_scores": True}
+    want = model.generate(**inputs, **options)
+    with ServerCache(client, model) as cache:
+        got = model.generate(**inputs, **cache.as_kwargs(), **options)
+        held = [session.info().tokens for session in cache.sessions]
+    assert got.sequences.tolist() == want.sequences.tolist()
+    assert error(got.sequences_scores, want.sequences_scores) <= TOLERANCE[torch.float32]
+    assert held == [len(row) + 11 for row in rows for _ in range(3)]
+    assert got.beam_indices[:, 1:].diff().any(), "no beam ever took another's past"
+
+
+def pad_left(rows):
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+
+
+def test_the_snippets_of_the_manual_run(client, pretrained, monkeypatch, capsys):
+    if pretrained[0].name_or_path != generate.MODELS[0]:
+        pytest.skip(f"{generate.MODELS[0]} could not be downloaded")
+    monkeypatch.setenv("ATTND_ADDRESS", client.address)
+    names = run_snippets("docs/transformers.md")
+    names["client"].close()
+    assert "The capital of France is Paris" in capsys.readouterr().out
+    assert names["model"].model.layers[0].self_attn.k_proj.weight.grad.any()
 
 
 @pytest.fixture(scope="session")
