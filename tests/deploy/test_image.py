@@ -1,6 +1,8 @@
-"""The image's health check."""
+"""The image's sources, and its health check."""
 
 import os
+import re
+import shutil
 import subprocess
 
 import pytest
@@ -15,8 +17,14 @@ def check(variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+def test_the_build_configures_with_only_what_dockerignore_lets_in(tmp_path):
+    for name in re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
+    subprocess.run(["cmake", "--preset", "dist", "-DATTND_CUDA=OFF"], cwd=tmp_path, check=True)
+
+
 @pytest.mark.parametrize("guarded", [False, True])
-def test_it_passes_only_while_the_server_runs(tmp_path, guarded):
+def test_the_check_passes_only_while_the_server_runs(tmp_path, guarded):
     variables = {"ATTND_LISTEN": f"127.0.0.1:0,unix:{tmp_path}/socket", "ATTND_METRICS": "off"}
     variables |= {"ATTND_DEVICE": "cpu", "ATTND_POOL_BYTES": "64MiB"}
     if guarded:
@@ -31,7 +39,7 @@ def test_it_passes_only_while_the_server_runs(tmp_path, guarded):
     assert "No attnd server answers" in check(variables).stderr
 
 
-def test_it_says_what_it_needs():
+def test_the_check_says_what_it_needs():
     done = check({"ATTND_LISTEN": "127.0.0.1:0"})
     assert done.returncode == 1
     assert "Add unix:" in done.stderr

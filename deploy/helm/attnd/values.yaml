@@ -27,7 +27,9 @@ tls:
 state:
   # With false, a restart loses every session.
   enabled: true
-  # Each server's. It must hold the pool, which by default is half of the GPU's memory.
+  # Each server's. It must hold the pool, which by default is half of the GPU's memory, and more
+  # if sessions are forked, since each is saved whole.
+  # Kubernetes refuses an upgrade that changes this or the class.
   size: 100Gi
   # Defaults to the cluster's.
   storageClassName: ""
@@ -35,6 +37,7 @@ state:
 # The longest that a server may take to save its sessions, and to load them.
 restartSeconds: 600
 # The pause between two servers' restarts. Keep it above the time for which the cluster's DNS caches.
+# Kubernetes 1.34 honours it, but older ones may not, since these pods start in parallel.
 minReadySeconds: 35
 
 # What a server asks for, once, to get its GPU.
