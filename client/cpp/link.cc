@@ -20,6 +20,8 @@ constexpr int kStripes = 8;
 constexpr absl::Duration kLocalGreetingTime = absl::Seconds(10);
 constexpr absl::Duration kFirstPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
+// On the error of a call whose earlier try got no answer.
+constexpr absl::string_view kRetriedKey = "attnd/retried";
 
 bool IsWrongReplica(const absl::Status& status) {
   return GetErrorInfo(status).reason == "WRONG_REPLICA";
@@ -48,6 +50,11 @@ absl::StatusOr<wire::LocalChannel> Greet(const Peer& peer, const std::string& bu
 
 }  // namespace
 
+bool MayHaveBeenTaken(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
+         status.GetPayload(kRetriedKey).has_value();
+}
+
 const std::vector<Connection>& Link::stripes() {
   absl::call_once(striping_, [this] {
     for (int i = 0; fastest_ >= Path::kStriped && i < kStripes; ++i) {
@@ -62,7 +69,10 @@ absl::Status Link::Retry(absl::FunctionRef<absl::Status()> call) const {
   for (absl::Duration pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     absl::Status status = call();
     // Waiting won't turn another replica into the right one.
-    if (!absl::IsUnavailable(status) || IsWrongReplica(status)) return status;
+    if (!absl::IsUnavailable(status) || IsWrongReplica(status)) {
+      if (end) status.SetPayload(kRetriedKey, absl::Cord());
+      return status;
+    }
     if (!end) end = absl::Now() + retry_;
     if (absl::Now() + pause > *end) return status;
     absl::SleepFor(pause);

@@ -32,6 +32,9 @@ struct Peer {
   std::optional<wire::LocalAddress> local;  // If it is there, and the client may use it.
 };
 
+// Whether the server may have taken a call that failed so: some try of it got no answer.
+bool MayHaveBeenTaken(const absl::Status& status);
+
 class Link {
  public:
   Link(std::string address, Credentials credentials, std::string replica, Path fastest,

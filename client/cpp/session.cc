@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "attnd/v1/attention_service.pb.h"
+#include "client/cpp/link.h"
 #include "client/cpp/shipper.h"
 #include "common/error_info.h"
 #include "kernels/refuse.h"
@@ -25,11 +26,6 @@ namespace {
 int64_t TokensOf(const StepInputs& inputs) {
   const std::optional<TensorView>& tensor = inputs.q ? inputs.q : inputs.k;
   return tensor && tensor->shape.size() > 1 ? tensor->shape[1] : 0;
-}
-
-// Whether the server may have taken a call that ended so.
-bool IsUnanswered(const absl::Status& status) {
-  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
 }
 
 }  // namespace
@@ -84,7 +80,7 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
   for (int i = 0; inputs.k && i < step.entries_size(); ++i) {
     const v1::StepEntry& entry = step.entries(i);
     Session::Progress& progress = parts[i].session->layers_[layer];
-    if (IsUnanswered(result.status())) progress.doubt = entry.position();
+    if (MayHaveBeenTaken(result.status())) progress.doubt = entry.position();
     if (!result.ok()) continue;
     progress.doubt.reset();
     if (entry.tokens() == 0 && entry.position() == progress.length) continue;
@@ -225,7 +221,7 @@ absl::Status Session::Truncate(absl::Span<const SessionTruncation> truncations) 
       truncations.front().session->Call(wire::kTruncateSession, request, response);
   for (const auto& [session, length, layers] : truncations) {
     for (Progress* layer : session->Named(layers)) {
-      if (IsUnanswered(status)) layer->doubt = length;
+      if (MayHaveBeenTaken(status)) layer->doubt = length;
       if (!status.ok()) continue;
       layer->doubt.reset();
       layer->length = length;

@@ -9,10 +9,11 @@ import sys
 import time
 from unittest import mock
 
+import grpc
 import pytest
 
 import attnd
-from attnd import _arenas, _copies, _link, _local, _router, _transport
+from attnd import _arenas, _copies, _link, _local, _router, _transport, errors
 from loads import (
     DENSE,
     LAYER,
@@ -179,6 +180,30 @@ def test_a_refused_step_leaves_no_doubt(client):
         with pytest.raises(attnd.InvalidArgumentError):
             session.step(0, q, k[:, :2], v)
         assert_same(session.attend(0, q), want)
+
+
+def test_a_refused_retry_says_nothing_of_the_first_try(client):
+    tensors, compute = qkv(3), _router._compute
+    failures = [
+        errors.unanswered(),
+        attnd.ResourceExhaustedError("Busy.", grpc.StatusCode.RESOURCE_EXHAUSTED),
+    ]
+
+    async def taken_then_refused(*arguments):
+        if len(failures) == 2:
+            await compute(*arguments)
+        raise failures.pop(0)
+
+    with client.create_session([LAYER]) as session:
+        session.step(0, *tensors)
+        with (
+            mock.patch.object(_router, "_compute", taken_then_refused),
+            pytest.raises(attnd.ResourceExhaustedError) as refusal,
+        ):
+            session.step(0, *tensors, replace=True)
+        assert refusal.value.retried
+        with pytest.raises(attnd.FailedPreconditionError, match="got no answer"):
+            session.step(0, *tensors)
 
 
 def test_another_users_socket_hears_nothing(tmp_path):

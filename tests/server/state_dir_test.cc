@@ -103,6 +103,26 @@ TEST_F(StateDirTest, NothingBuildsOnAStepThatGotNoAnswer) {
   EXPECT_OK(session.Fork());
 }
 
+TEST_F(StateDirTest, ARefusedRetrySaysNothingOfTheFirstTry) {
+  Start("cpu");
+  const Client client = Client::Connect(address()).value();
+  Session session = CreateHybrid(client);
+  const Tokens tokens = Random(5, kTuned);
+  const Tokens fewer = Random(4, kTuned);
+  ASSERT_OK(session.Append(0, InputsOf(tokens)));
+  StepInputs wrong = InputsOf(tokens);
+  wrong.v = fewer.v.view();
+  EXPECT_ERROR(session.Replace(0, wrong), kInvalidArgument, "");
+  EXPECT_OK(session.Fork());
+
+  server_ = nullptr;
+  auto retried = std::async(std::launch::async, [&] { return session.Replace(0, wrong); });
+  EXPECT_EQ(retried.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+  Start("cpu");
+  EXPECT_ERROR(retried.get(), kInvalidArgument, "");
+  EXPECT_ERROR(session.Fork(), kFailedPrecondition, "at position 0 got no answer");
+}
+
 TEST_P(RestartTest, ForksShareTheirPagesAgainAndStayApart) {
   const std::string want = Uninterrupted();
   Session session = CreateHybrid(*client_);

@@ -121,6 +121,9 @@ class Transport:
                 hopeless = left <= 0 or self.closed or problem.reason == "WRONG_REPLICA"
                 if hopeless or (repeatable and not repeatable()):
                     raise
+            except errors.AttndError as problem:
+                problem.retried |= deadline is not None
+                raise
             await self.link.sleep(min(pause, left))
             # At random, so that a server's clients don't all come back at once.
             pause = min(pause * _jitter.uniform(1.5, 2.5), _LONGEST_PAUSE_SECONDS)

@@ -15,8 +15,11 @@ class AttndError(Exception):
     """A failed call, with the server's message.
 
     `reason` and `metadata` are those of the status's `google.rpc.ErrorInfo`. They are empty if the
-    failure didn't come from the server, as when it can't be reached.
+    failure didn't come from the server, as when it can't be reached. `retried` says that an earlier
+    try of the call got no answer, so that the server may have taken that one.
     """
+
+    retried = False
 
     def __init__(
         self,
@@ -92,7 +95,8 @@ def in_doubt(position: int) -> FailedPreconditionError:
 def changed_nothing(problem: BaseException) -> bool:
     """Whether a call that raised this was refused, by the server or before it was sent."""
     if isinstance(problem, AttndError):
-        return problem.code in _CLASSES and not isinstance(problem, UnavailableError)
+        unanswered = problem.retried or isinstance(problem, UnavailableError)
+        return problem.code in _CLASSES and not unanswered
     return isinstance(problem, TypeError | ValueError | NotImplementedError)
 
 

@@ -30,14 +30,6 @@ from attnd.split._place import Place
 from attnd.split._together import Job, outcomes, results, together
 from attnd.v1 import session_pb2
 
-# After one of these, a part is as it was.
-_REFUSALS = (
-    ValueError,
-    errors.NotFoundError,
-    errors.FailedPreconditionError,
-    errors.ResourceExhaustedError,
-)
-
 
 class Whole:
     """A split session. Its private coroutines are the calls of both public classes."""
@@ -240,7 +232,7 @@ async def _store(
     if not failures:
         place.advance(position, tokens)
         place.replacing = place.sinks_differ = False
-    elif not all(isinstance(x, _REFUSALS) for x in ended):
+    elif len(failures) < len(ended) or not all(map(errors.changed_nothing, failures)):
         place.tear(position, moves_sinks)
     return results(ended)
 
