@@ -34,7 +34,7 @@ if(ATTND_SANITIZE)
   add_link_options("-fsanitize=${ATTND_SANITIZE}")
 endif()
 if(ATTND_SANITIZE STREQUAL "thread")
-  include_directories(BEFORE "${ATTND_ROOT}/tests/support/tsan")
+  add_compile_options("-include${ATTND_ROOT}/tests/support/tsan_locks.h")
   add_compile_definitions(HWY_COMPILE_ONLY_STATIC) # One set of vector instructions will do.
 endif()
 

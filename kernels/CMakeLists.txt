@@ -51,7 +51,9 @@ attnd_unity(attnd_types attnd_kernels)
 # Highway compiles each of these once for every instruction set, by including it in itself.
 set(vector_math cpu/block_math.cc cpu/scan_math.cc)
 set_source_files_properties(${vector_math} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-if(ATTND_SANITIZE) # Loads and stores are still checked. Any more would spill every vector.
+if(ATTND_SANITIZE MATCHES address) # Loads and stores are still checked. Any more would spill every vector.
   set_source_files_properties(${vector_math} PROPERTIES COMPILE_OPTIONS
     "-O2;-fno-sanitize=undefined;-fno-sanitize-address-use-after-scope")
+elseif(ATTND_SANITIZE) # They work on one thread's own copies, and would take most of the time.
+  set_source_files_properties(${vector_math} PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=thread")
 endif()

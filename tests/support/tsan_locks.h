@@ -1,18 +1,32 @@
-// Stands in for Abseil's header under ThreadSanitizer. A packaged Abseil is not built for it, and
-// so its locks would be invisible, and all that they guard would seem to race.
+// Stands in for Abseil's locks under ThreadSanitizer, and comes before every source file. A
+// packaged Abseil is not built for it, and so its locks would be invisible, and all that they guard
+// would seem to race.
 
-#ifndef ATTND_TESTS_SUPPORT_TSAN_ABSL_SYNCHRONIZATION_MUTEX_H_
-#define ATTND_TESTS_SUPPORT_TSAN_ABSL_SYNCHRONIZATION_MUTEX_H_
+#ifndef ATTND_TESTS_SUPPORT_TSAN_LOCKS_H_
+#define ATTND_TESTS_SUPPORT_TSAN_LOCKS_H_
 
 #include <condition_variable>
 #include <functional>
 #include <mutex>
 
-#include "absl/base/thread_annotations.h"
+// Abseil's own types keep the real locks, and so their layouts, under other names.
+#define CondVar PackagedCondVar
+#define Condition PackagedCondition
+#define Mutex PackagedMutex
+#define MutexLock PackagedMutexLock
+#define Notification PackagedNotification
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/cord.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
+#undef CondVar
+#undef Condition
+#undef Mutex
+#undef MutexLock
+#undef Notification
 
 namespace absl {
-inline namespace tsan {
 
 class Condition : public std::function<bool()> {
  public:
@@ -73,7 +87,24 @@ class CondVar {
   std::condition_variable signalled_;
 };
 
-}  // namespace tsan
+class Notification {
+ public:
+  void Notify() {
+    const MutexLock lock(&mutex_);
+    notified_ = true;
+  }
+
+  bool HasBeenNotified() const { return WaitForNotificationWithTimeout(ZeroDuration()); }
+  bool WaitForNotificationWithTimeout(Duration timeout) const {
+    const MutexLock lock(&mutex_);
+    return mutex_.AwaitWithTimeout(Condition(&notified_), timeout);
+  }
+
+ private:
+  mutable Mutex mutex_;
+  bool notified_ = false;
+};
+
 }  // namespace absl
 
-#endif  // ATTND_TESTS_SUPPORT_TSAN_ABSL_SYNCHRONIZATION_MUTEX_H_
+#endif  // ATTND_TESTS_SUPPORT_TSAN_LOCKS_H_
