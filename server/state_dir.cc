@@ -80,7 +80,7 @@ absl::StatusOr<StateDir> StateDir::Open(const std::string& path, ReportLoss repo
 
 absl::Status StateDir::Restore(Engine& engine, absl::FunctionRef<absl::Status()> serve) const {
   ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> loaded, Load(engine));
-  const absl::Status started = [&] {
+  absl::Status started = [&] {
     for (const fs::path& file : loaded) {
       if (rename(file.c_str(), DraftOf(file).c_str()) != 0) return CannotUse(path_, errno);
     }

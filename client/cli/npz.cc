@@ -119,7 +119,7 @@ absl::StatusOr<FileTensors> ParseNpz(absl::string_view file, uint64_t most_bytes
 }
 
 absl::Status WriteNpz(const NamedTensors& tensors, ByteSink sink) {
-  const absl::Status failure = absl::ResourceExhaustedError("There is no memory to make the .npz.");
+  absl::Status failure = absl::ResourceExhaustedError("There is no memory to make the .npz.");
   const ZipSource whole = SourceOver({});
   std::deque<std::string> headers;
   ZipArchive archive = OpenZip(whole, ZIP_TRUNCATE);

@@ -97,6 +97,7 @@ absl::StatusOr<SavedArray> ReadEntry(const std::string& name, const Json& entry,
 // The format has the tensors fill the data, with no gap or overlap.
 absl::Status CheckFilled(const std::map<std::string, SavedArray>& arrays, absl::string_view data) {
   std::vector<std::pair<const char*, const char*>> ranges;
+  ranges.reserve(arrays.size());
   for (const auto& [name, array] : arrays)
     ranges.emplace_back(array.bytes.begin(), array.bytes.end());
   std::ranges::sort(ranges);

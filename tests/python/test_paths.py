@@ -224,6 +224,7 @@ def test_a_remote_server_gets_stripes_that_name_its_replica_and_indices_inline(a
     assert result.path == "striped"
     check(result, q, k, v, EVERY_KEY)
     methods = ["CreateBuffer", "WriteBuffer", "Forward", "ReadBuffer", "DeleteBuffer"]
+    methods.append("GetServerInfo")  # After the greeting, info() asks the home.
     assert set(proxy.calls) == {("GetServerInfo", None), *((x, replica) for x in methods)}
     assert len({peer for method, _, peer in proxy.requests if method == "WriteBuffer"}) > 1
     request = pb.ForwardRequest.FromString(*proxy.sent("Forward"))

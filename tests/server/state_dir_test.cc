@@ -127,8 +127,8 @@ TEST_P(RestartTest, ForksShareTheirPagesAgainAndStayApart) {
   const std::string want = Uninterrupted();
   Session session = CreateHybrid(*client_);
   Generate(session, 0, 5);
-  std::vector<std::string> ids;
-  for (int i = 0; i < 6; ++i) ids.push_back(session.Fork().value().Release());
+  std::vector<std::string> ids(6);
+  for (std::string& id : ids) id = session.Fork().value().Release();
   Session ahead = session.Fork().value();
   Generate(ahead, 5, 7);
   const int64_t used = UsedBytes();
