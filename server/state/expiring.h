@@ -13,6 +13,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
@@ -91,21 +93,23 @@ class ExpiringTable {
   void Add(const Pointer& entry, absl::Time now) {
     entry->set_last_used(now);
     by_id_.emplace(entry->id, entry);
+    hashed_.emplace(entry->id, entry);
     ScheduleCheck(entry, now + entry->ttl);
   }
 
   void Remove(const Pointer& entry) {
     checks_.erase({entry->next_expiry_check, entry});
+    hashed_.erase(entry->id);
     by_id_.erase(entry->id);
   }
 
   // All or none, each named once.
   absl::StatusOr<std::vector<Pointer>> Find(absl::Span<const std::string> ids) const {
     std::vector<Pointer> found;
-    std::set<const T*> seen;
+    absl::flat_hash_set<const T*> seen;
     for (const std::string& id : ids) {
-      const auto entry = by_id_.find(id);
-      if (entry == by_id_.end()) return NoSuch(kind_, id, replica_);
+      const auto entry = hashed_.find(id);
+      if (entry == hashed_.end()) return NoSuch(kind_, id, replica_);
       if (!seen.insert(entry->second.get()).second) {
         return Refuse(id, " is named twice. A request names each ", kind_.noun, " once.");
       }
@@ -140,6 +144,8 @@ class ExpiringTable {
   const IdKind kind_;
   const std::string replica_;
   std::map<std::string, Pointer> by_id_;
+  // The same, so that a step takes no longer for there being more. The keys are the entries' own.
+  absl::flat_hash_map<absl::string_view, Pointer> hashed_;
   // Each entry, at a time no later than its expiry. Use doesn't move it: a check that comes too
   // early schedules another.
   std::set<std::pair<absl::Time, Pointer>> checks_;
