@@ -188,7 +188,8 @@ absl::Status Client::ExportSession(const std::string& id, ByteSink sink) const {
 }
 
 absl::StatusOr<Session> Client::ImportSession(ByteSource source) const {
-  MessageStream stream(connection(), wire::kImportSession);
+  ATTND_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse home, GetServerInfo());
+  MessageStream stream(connection(), wire::kImportSession, home.replica());
   for (absl::Cord unsent;;
        unsent.RemovePrefix(std::min<size_t>(unsent.size(), wire::kSnapshotChunkBytes))) {
     if (unsent.empty()) {

@@ -27,6 +27,7 @@
 #include "client/cpp/buffer.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/session.h"
+#include "common/error_info.h"
 #include "common/file.h"
 #include "common/host_tensor.h"
 #include "kernels/inputs.h"
@@ -87,7 +88,8 @@ class Client {
   // Without a `ttl`, the session may stay idle for the server's default.
   absl::StatusOr<Session> CreateSession(absl::Span<const v1::LayerSpec> layers,
                                         std::optional<absl::Duration> ttl = std::nullopt) const;
-  // Takes over a session that was released, here or in another process.
+  // Takes over a session that was released, here or in another process. If a Session still has it,
+  // assign the result to that one, or the first of the two to be destroyed deletes it.
   absl::StatusOr<Session> ResumeSession(const std::string& id) const;
   // Streams a snapshot of a session out, or into a new session. common/file.h has a sink and a
   // source for files. These two are not retried.

@@ -36,7 +36,7 @@ absl::Status Session::Progress::CheckKnown(std::optional<int64_t> kept) const {
       absl::FailedPreconditionError(absl::StrCat(
           "A step or truncation at position ", *doubt,
           " got no answer, so the server may or may not have taken it. Send it again, truncate to "
-          "there, or call ResumeSession to go on from whatever the server has.")),
+          "there, or assign ResumeSession's result to it, to go on from what the server has.")),
       {.reason = "IN_DOUBT"});
 }
 
@@ -157,10 +157,15 @@ Session::Session(Session&& other) noexcept
 
 Session& Session::operator=(Session&& other) noexcept {
   if (this == &other) return *this;
-  Abandon();
+  if (id_ == other.id_) {
+    // It was resumed in place. A step of ours that is still on its way must stay stale.
+    serial_ = std::max(serial_, other.serial_);
+  } else {
+    Abandon();
+    serial_ = other.serial_;
+  }
   id_ = std::exchange(other.id_, {});
   layers_ = std::move(other.layers_);
-  serial_ = other.serial_;
   stream_ = std::move(other.stream_);
   return *this;
 }

@@ -91,7 +91,7 @@ class StepStream {
   std::unique_ptr<MessageStream> stream_;
 };
 
-// Deletes its session when it is destroyed.
+// Deletes its session when it is destroyed, or assigned another.
 class Session {
  public:
   Session(Session&& other) noexcept;

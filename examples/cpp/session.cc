@@ -31,6 +31,8 @@ absl::Status Generate() {
 
 int main() {
   const absl::Status status = Generate();
-  if (!status.ok()) std::cerr << status << "\n";
+  if (!status.ok()) {
+    std::cerr << attnd::GetErrorInfo(status).reason << ": " << status.message() << "\n";
+  }
   return status.ok() ? 0 : 1;
 }

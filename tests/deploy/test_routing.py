@@ -95,12 +95,18 @@ def test_a_listing_is_of_one_replica(cluster, clients):
             assert session.id in cluster.attnctl("sessions", "show", session.id).stdout
 
 
-def test_a_session_moves_to_the_replica_named(cluster, clients, tmp_path, monkeypatch):
+def test_a_session_moves_home_or_where_told(cluster, clients, tmp_path, monkeypatch):
     with clients["attnd-0"].create_session([WIDE]) as session:
         session.step(0, *qkv(4 * LARGE))
         assert cluster.attnctl("sessions", "export", session.id, tmp_path / "s").returncode == 0
         session.export(snapshot := io.BytesIO())
         expected = session.step(0, *qkv(1, seed=1)).out
+
+    before = cluster.requests("GetServerInfo")
+    at_home = cluster.attnctl("sessions", "import", tmp_path / "s").stdout.strip()
+    greetings = since(before, cluster.requests("GetServerInfo"))
+    assert [x for x in REPLICAS if greetings[x]] == [at_home.partition(".")[0]]
+    assert cluster.attnctl("sessions", "delete", at_home).returncode == 0
 
     imported = cluster.attnctl("sessions", "import", tmp_path / "s", replica="attnd-1")
     monkeypatch.setenv("ATTND_REPLICA", "attnd-2")

@@ -55,6 +55,16 @@ TEST_F(ClientTest, AResumedSessionGoesOnWithItsPositionsAndSerials) {
   EXPECT_EQ(client_->GetSession(second.id()).value().layers(0).serial(), 3);
 }
 
+TEST_F(ClientTest, ASessionThatIsResumedInPlaceLivesOnAndReusesNoSerial) {
+  Session session = Create();
+  ASSERT_OK(session.Append(0, InputsOf(Random(10))));
+  EXPECT_ERROR(session.Append(0, {.k = Random(1).k.view()}), kInvalidArgument, "");
+  session = client_->ResumeSession(session.id()).value();
+  ASSERT_OK(session.Append(0, InputsOf(Random(5))));
+  EXPECT_EQ(session.length(0), 15);
+  EXPECT_EQ(client_->GetSession(session.id()).value().layers(0).serial(), 3);
+}
+
 TEST_F(ClientTest, ALayerComesBackWithItsDefaultsFilledIn) {
   v1::LayerSpec layer = LayerOf(Op(R"({"hierarchical": {"keep_ratio": 0.5}, "scale": 2})"), kSmall);
   layer.clear_kv_heads();
