@@ -68,6 +68,8 @@ absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) 
       {"largest call", FormatBytes(limits.max_call_bytes())},
       {"most work", absl::StrFormat("%g multiply-adds a call", limits.max_call_work())},
       {"most in flight", FormatBytes(limits.max_bytes_in_flight())},
+      {"most forks", StrCat(limits.max_forks(), " a call")},
+      {"client_state", StrCat("at most ", FormatBytes(limits.max_client_state_bytes()))},
       {"largest shape",
        absl::StrFormat("%d layers, %d tokens, %d heads, dim %d (recurrent: %d)",
                        limits.max_layers(), limits.max_tokens(), limits.max_heads(),

@@ -14,6 +14,9 @@
 namespace attnd::cli {
 namespace {
 
+// Few models have more.
+constexpr int64_t kUsualHeads = 64;
+
 enum class Role : uint8_t { kPerToken, kState, kIndices, kBlockMap };
 
 Role RoleOf(const std::string& name) {
@@ -96,6 +99,16 @@ absl::Status Layout::Arrange(const std::string& name, FileTensor& tensor) {
   return absl::OkStatus();
 }
 
+std::optional<std::string> Layout::Suspect(const FileTensors& inputs) const {
+  const auto k = inputs.find("k");
+  if (k == inputs.end() || k->second.shape.size() != 4) return std::nullopt;
+  const int64_t tokens = k->second.shape[kTokenAxis];
+  const int64_t heads = k->second.shape[kHeadAxis];
+  if (heads <= std::max(tokens, kUsualHeads)) return std::nullopt;
+  return absl::StrCat("k is read as ", tokens, " tokens of ", heads, " heads.", kLayoutHint,
+                      FlagAdvice());
+}
+
 FileTensor Layout::Restore(const std::string& name, const TensorView& result) const {
   FileTensor tensor{result};
   const bool is_state = RoleOf(name) == Role::kState;
@@ -108,11 +121,15 @@ absl::Status Layout::Explain(const absl::Status& error) const {
   if (!absl::IsInvalidArgument(error)) return error;
   std::string message(error.message());
   if (absl::EndsWith(message, kLayoutHint)) {
-    message += head_major_ ? " If your files aren't, drop --head-major." : " Pass --head-major.";
+    message += FlagAdvice();
   } else if ((head_major_ || unbatched_) && absl::StrContains(message, '[')) {
     message += " (These shapes are after attnctl has made yours [batch, tokens, heads, ...].)";
   }
   return Refuse(message);
+}
+
+const char* Layout::FlagAdvice() const {
+  return head_major_ ? " If your files aren't, drop --head-major." : " Pass --head-major.";
 }
 
 }  // namespace attnd::cli

@@ -3,6 +3,7 @@
 #ifndef ATTND_CLIENT_CLI_LAYOUT_H_
 #define ATTND_CLIENT_CLI_LAYOUT_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -17,6 +18,10 @@ class Layout {
   // were. What else is wrong with them is for the server to say.
   static absl::StatusOr<Layout> Adopt(FileTensors& inputs, bool head_major);
 
+  // A warning, if adopted inputs look as if their heads and tokens had changed places. Most such
+  // calls are valid, so nothing else would tell.
+  std::optional<std::string> Suspect(const FileTensors& inputs) const;
+
   // A result, laid out as the inputs were.
   FileTensor Restore(const std::string& name, const TensorView& result) const;
 
@@ -25,6 +30,7 @@ class Layout {
 
  private:
   absl::Status Arrange(const std::string& name, FileTensor& tensor);
+  const char* FlagAdvice() const;
 
   bool head_major_ = false;
   bool unbatched_ = false;

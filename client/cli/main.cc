@@ -90,6 +90,9 @@ class CommandLine {
     if (run_->parsed()) {
       if (options_.chunks) CatchInterrupts();
       options_.interrupted = [] { return interrupted.load(); };
+      options_.warn = [](const std::string& text) {
+        std::cerr << "attnctl: warning: " << text << "\n";
+      };
       ATTND_RETURN_IF_ERROR(Run(options_));
       return "";
     }

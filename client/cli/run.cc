@@ -160,6 +160,7 @@ absl::Status Run(const RunOptions& options) {
   ATTND_ASSIGN_OR_RETURN(FileTensors tensors,
                          ReadInputFiles(options.inputs, options.chunks.has_value()));
   ATTND_ASSIGN_OR_RETURN(const Layout layout, Layout::Adopt(tensors, options.head_major));
+  if (const auto warning = layout.Suspect(tensors)) options.warn(*warning);
   const CallInputs inputs = InputsFrom(tensors);
   ATTND_RETURN_IF_ERROR(CheckOutputName(options.output, inputs.backward.has_value()));
 

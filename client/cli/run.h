@@ -23,6 +23,7 @@ struct RunOptions {
   std::optional<std::string> chunks;  // "N,N,...".
   // Asked before each step, so that an interrupted run can delete its session.
   std::function<bool()> interrupted = [] { return false; };
+  std::function<void(const std::string&)> warn = [](const std::string& /*warning*/) {};
 };
 
 // Reads the text of --op.

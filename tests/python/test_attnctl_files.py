@@ -43,7 +43,7 @@ def attnctl(client, tmp_path, monkeypatch):
     """Runs it in an empty folder. Returns the output, or else checks for an error."""
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, op=CAUSAL, output="out.npz", error=None):
+    def run(*arguments, op=CAUSAL, output="out.npz", error=None, warning=""):
         command = [BIN / "attnctl", "run", "--address", client.address, "--output", output]
         command += ["--op", json.dumps(JSON[op]), "--input", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
@@ -52,7 +52,8 @@ def attnctl(client, tmp_path, monkeypatch):
             assert re.search(error, done.stderr), done.stderr
             assert not Path(output).exists()
             return None
-        assert (done.returncode, done.stderr) == (0, "")
+        assert done.returncode == 0, done.stderr
+        assert re.fullmatch(warning, done.stderr.strip()), done.stderr
         data = Path(output).read_bytes()
         Path(output).unlink()
         if output.endswith(".safetensors"):
@@ -215,6 +216,15 @@ def test_results_are_laid_out_as_the_inputs(attnctl, client, case, head_major, b
     if case == "states":
         streamed = attnctl(savez(laid_out(inputs)), *flags, "--chunks", "3,4", op=op)
         torch.testing.assert_close(streamed["out"], want["out"])
+
+
+def test_a_valid_call_with_unlikely_heads_gets_a_warning(attnctl):
+    x, warning = randn(1, 4, 65, 2), "attnctl: warning: k is read as 4 tokens of 65 heads.*"
+    attnctl(savez(dict.fromkeys("qkv", x)), warning=warning + "Pass --head-major.")
+    attnctl("in.npz", "--head-major")
+    attnctl(savez(dict.fromkeys("qkv", x.swapaxes(1, 2))))
+    attnctl("in.npz", "--head-major", warning=warning + "drop --head-major.")
+    attnctl(savez(dict.fromkeys("qkv", x[:, :, :64])))
 
 
 @pytest.mark.parametrize(

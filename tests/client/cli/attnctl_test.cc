@@ -190,7 +190,9 @@ TEST_F(AttnctlTest, AKilledClientHarmsNoOtherAndItsMemoryReturnsOnExpiry) {
 }
 
 TEST_F(AttnctlTest, InfoAndSessionsShowAndDelete) {
-  EXPECT_PRED2(Contains, Attnctl({"info"}).out, "32.0 MiB free of 32.0 MiB");
+  const std::string info = Attnctl({"info"}).out;
+  EXPECT_PRED2(Contains, info, "32.0 MiB free of 32.0 MiB");
+  EXPECT_PRED2(Contains, info, "1024 a call");
   EXPECT_PRED2(Contains, Attnctl({"info", "--json"}).out, R"("replica":"test")");
 
   ASSERT_OK_AND_ASSIGN(Session session, client_->CreateSession({LayerOf(Op(kCausal), kSmall)}));
