@@ -13,7 +13,9 @@ services:
     environment:
       ATTND_TOKEN_FILE: /run/secrets/token
       ATTND_STATE_DIR: /var/lib/attnd
-    secrets: [token]
+    secrets:
+      - source: token
+        mode: 0444 # The file is root's, and some releases of Compose would let no one else read it.
     volumes: ["state:/var/lib/attnd"]
     ports: ["127.0.0.1:8471:8471"]
     # Longer than the ten minutes that the server allows itself to save its sessions.

@@ -1,5 +1,6 @@
-"""The image's sources, and its health check."""
+"""The image's sources, its health check, and its token under Compose."""
 
+import json
 import os
 import re
 import shutil
@@ -37,6 +38,14 @@ def test_the_check_passes_only_while_the_server_runs(tmp_path, guarded):
         done = check(variables)
         assert done.returncode == 0, done.stderr
     assert "No attnd server answers" in check(variables).stderr
+
+
+def test_compose_lets_the_images_user_read_the_token():
+    command = ["docker-compose", "-f", "deploy/compose/compose.yaml", "config", "--format", "json"]
+    service = json.loads(subprocess.check_output(command, cwd=ROOT))["services"]["attnd"]
+    (secret,) = service["secrets"]
+    assert secret["mode"] in ("0444", 0o444)
+    assert service["environment"]["ATTND_TOKEN_FILE"] == f"/run/secrets/{secret['source']}"
 
 
 def test_the_check_says_what_it_needs():

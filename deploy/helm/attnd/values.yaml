@@ -60,7 +60,7 @@ podAnnotations: {}
 
 proxy:
   replicas: 2
-  image: haproxy:2.6-bookworm
+  image: haproxy:2.6
   # Each proxy's. A client that stripes has up to ten.
   maxConnections: 4000
   clusterDomain: cluster.local
