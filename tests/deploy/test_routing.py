@@ -107,6 +107,9 @@ def test_a_session_moves_home_or_where_told(cluster, clients, tmp_path, monkeypa
     greetings = since(before, cluster.requests("GetServerInfo"))
     assert [x for x in REPLICAS if greetings[x]] == [at_home.partition(".")[0]]
     assert cluster.attnctl("sessions", "delete", at_home).returncode == 0
+    for _ in REPLICAS:
+        with clients["attnd-1"].import_session(io.BytesIO(snapshot.getvalue())) as session:
+            assert owner(session) == "attnd-1"
 
     imported = cluster.attnctl("sessions", "import", tmp_path / "s", replica="attnd-1")
     monkeypatch.setenv("ATTND_REPLICA", "attnd-2")

@@ -48,11 +48,11 @@ async def import_(transport: Transport, source: File) -> session_pb2.Session:
             return await import_(transport, file)
     reader = _Reader(_binary("source", source, "read"))
 
-    async def attempt() -> session_pb2.Session:
+    async def attempt(home: str) -> session_pb2.Session:
         with transport.spare_channel() as channel:
-            return await transport.link.block(reader.send, channel)
+            return await transport.link.block(reader.send, channel, home)
 
-    return await transport.retrying(attempt, lambda: not reader.started)
+    return await transport.at_home(attempt, lambda: not reader.started)
 
 
 class _Writer:
@@ -81,9 +81,9 @@ class _Reader:
         self._ended = False
         self._failure: Exception | None = None
 
-    def send(self, channel: Channel) -> session_pb2.Session:
+    def send(self, channel: Channel, replica: str) -> session_pb2.Session:
         # gRPC would start to read the file before it knew whether a server is there.
-        info = pb.GetServerInfoResponse.FromString(channel.call("GetServerInfo", b"", ""))
+        info = pb.GetServerInfoResponse.FromString(channel.call("GetServerInfo", b"", replica))
         size = min(CHUNK_BYTES, info.limits.max_message_bytes // 2)
         self.started = True
         try:

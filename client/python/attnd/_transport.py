@@ -134,22 +134,26 @@ class Transport:
         if not retry or call.timeout is not None:
             return await self._call_once(call, self._home_replica if homely else "")
         if homely:
-            return await self._at_home(lambda home: self._call_once(call, home))
+            return await self.at_home(lambda home: self._call_once(call, home))
         return await self.retrying(lambda: self._call_once(call))
 
-    async def _at_home(self, attempt: Callable[[str], Awaitable[_T]]) -> _T:
+    async def at_home(
+        self, attempt: Callable[[str], Awaitable[_T]], repeatable: Callable[[], bool] | None = None
+    ) -> _T:
         """Waits out a restart of the home, and moves to another replica if it doesn't return."""
         home = self._home_replica
         try:
-            return await self.retrying(lambda: attempt(home))
+            return await self.retrying(lambda: attempt(home), repeatable)
         except errors.UnavailableError:
+            if repeatable and not repeatable():
+                raise
             with contextlib.suppress(errors.UnavailableError):
                 other = await self.greet()
                 if self._home_replica == home:
                     self._home, self._home_replica = other, other.replica
             if self._home_replica == home:
                 raise
-        return await self.retrying(lambda: attempt(self._home_replica))
+        return await self.retrying(lambda: attempt(self._home_replica), repeatable)
 
     async def _call_once(self, call: Call[_T], replica: str = "") -> _T:
         request = call.request.SerializeToString()
@@ -188,7 +192,7 @@ class Transport:
         With no `replica` the peer is the home, unless the call may go `anywhere`.
         """
         if not replica and not anywhere:
-            return await self._at_home(lambda home: self._with_peer(home, use, more))
+            return await self.at_home(lambda home: self._with_peer(home, use, more))
         return await self.retrying(lambda: self._with_peer(replica, use, more), repeatable)
 
     async def _with_peer(self, replica: str, use: Callable[..., Awaitable[_T]], more: Any) -> _T:
