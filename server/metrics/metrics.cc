@@ -10,6 +10,7 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "common/version.h"
 #include "prometheus/counter.h"
 #include "prometheus/exposer.h"
@@ -43,6 +44,7 @@ class EngineState : public prometheus::Collectable {
     const StoreUsage usage = engine_.sessions().Usage();
     gauge("attnd_build_info", "Always 1; the labels describe the server.", 1,
           {{"version", Version()}, {"device", device.device}, {"code_path", device.code_path}});
+    gauge("process_start_time_seconds", "When the server started, since the Unix epoch.", started_);
     gauge("attnd_pool_bytes", "The size of the pool.", usage.pool_bytes);
     gauge("attnd_pool_used_bytes", "What sessions' pages and states take of the pool.",
           usage.pool_bytes - usage.pool_free_bytes);
@@ -69,6 +71,7 @@ class EngineState : public prometheus::Collectable {
 
  private:
   Engine& engine_;
+  const int64_t started_ = absl::ToUnixSeconds(absl::Now());
 };
 
 }  // namespace

@@ -37,6 +37,15 @@ groups:
           summary: "{{ $labels.instance }} has answered INTERNAL."
           description: Its device may have failed, which loses every session. Read its log.
 
+      # A planned restart makes a new pod, whose new address makes a new series.
+      - alert: AttndRestarted
+        expr: changes(process_start_time_seconds{job="attnd"}[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has restarted in place."
+          description: If it crashed, its sessions are lost. Read the log of its last run.
+
       - alert: AttndPoolNearlyFull
         expr: attnd_pool_used_bytes / attnd_pool_bytes > 0.9
         for: 10m
