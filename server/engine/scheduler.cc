@@ -90,7 +90,7 @@ std::vector<Job*> Scheduler::TakeBatch(bool of_long_jobs) {
     const bool take = could_go(job) && suits && !conflicts.Forbid(*job);
     (take ? batch : left).push_back(job);
     if (take) bytes += job->bytes;
-    conflicts.Add(*job, take);
+    if (job != queue_.back()) conflicts.Add(*job, take);
   }
   queue_ = std::move(left);
   return batch;

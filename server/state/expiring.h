@@ -3,6 +3,7 @@
 #ifndef ATTND_SERVER_STATE_EXPIRING_H_
 #define ATTND_SERVER_STATE_EXPIRING_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <map>
@@ -107,6 +108,7 @@ class ExpiringTable {
   absl::StatusOr<std::vector<Pointer>> Find(absl::Span<const std::string> ids) const {
     std::vector<Pointer> found;
     absl::flat_hash_set<const T*> seen;
+    seen.reserve(std::min(ids.size(), hashed_.size()));
     for (const std::string& id : ids) {
       const auto entry = hashed_.find(id);
       if (entry == hashed_.end()) return NoSuch(kind_, id, replica_);

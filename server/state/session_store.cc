@@ -281,6 +281,7 @@ absl::StatusOr<LeasedLayers> SessionStore::Lease(absl::Span<const std::string> i
   Expire();
   ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
   LeasedLayers leased{.index = layer};
+  leased.leases.reserve(found.size());
   for (const SessionPtr& session : found) {
     ATTND_RETURN_IF_ERROR(CheckLayerIndex(*session, layer));
     const Layer& state = session->layers[layer];

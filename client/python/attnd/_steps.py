@@ -129,7 +129,7 @@ class Target:
         head = pb.StepRequest(layer=self.layer, return_lse=lse, return_state=state)
         if op is not None:
             head.op.CopyFrom(operators.encode(op))
-        moves, stores = [], "k" in given
+        positions, stores = [], "k" in given
         for (session, tokens), cursor in zip(shares.items(), cursors, strict=True):
             position = cursor.previous_start if session in replaced else cursor.length
             cursor.check_known(position if stores else None)
@@ -137,18 +137,18 @@ class Target:
             head.entries.add(
                 session_id=session.id, position=position, tokens=tokens, serial=cursor.serial
             )
-            moves.append((cursor, position, tokens))
+            positions.append(position)
 
         work = _work.Work("Step", head.SerializeToString(), given, wanted, session._replica)
         try:
             answer = await _router.compute(self.transport, work)
         except BaseException as problem:
             if stores and not errors.changed_nothing(problem):
-                for cursor, position, _ in moves:
+                for cursor, position in zip(cursors, positions, strict=True):
                     cursor.doubt = position
             raise
         if stores:
-            for cursor, position, tokens in moves:
+            for cursor, position, tokens in zip(cursors, positions, shares.values(), strict=True):
                 cursor.advance(position, given["k"].shape[1] if tokens is None else tokens)
         return answer
 
