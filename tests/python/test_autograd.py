@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import attnd
@@ -133,6 +134,25 @@ def test_a_penalty_on_the_gradients_is_refused(client):
     (d_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="no double backward"):
         (q.sum() + d_q.square().sum()).backward()
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap"])
+def test_a_learned_field_of_an_operator_is_refused(name):
+    learned = {name: torch.tensor(0.5, requires_grad=True)}
+    with pytest.raises(NotImplementedError, match=f"{name} requires a gradient"):
+        attnd.Dense(**learned)
+    with torch.no_grad():
+        assert attnd.Dense(**learned).to_proto() == attnd.Dense(**{name: 0.5}).to_proto()
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
+def test_a_tracer_that_would_miss_the_call_is_refused(client, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this version of PyTorch has no torch.jit.trace")
+    trace = torch.jit.trace if tracer == "jit" else lambda f, inputs: make_fx(f)(*inputs)
+    with pytest.raises(NotImplementedError, match="can't be recorded"):
+        trace(lambda q, k, v: client.forward(CAUSAL, q, k, v).out, tuple(qkv(8)))
 
 
 def test_a_forward_mode_tangent_is_refused(client):

@@ -24,16 +24,34 @@ def untraced(function: Callable[_P, _T]) -> Callable[_P, _T]:
     disabled: Callable[_P, _T] | None = None
 
     @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        _check_not_recorded()
+        return function(*args, **kwargs)
+
+    @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         nonlocal disabled
         if disabled is None:
             # The compiler takes a second to import, and until then nothing is being compiled.
             if "torch._dynamo" not in sys.modules:
-                return function(*args, **kwargs)
-            disabled = sys.modules["torch"].compiler.disable(function)
+                return checked(*args, **kwargs)
+            disabled = sys.modules["torch"].compiler.disable(checked)
         return disabled(*args, **kwargs)
 
     return call
+
+
+def _check_not_recorded() -> None:
+    """These tracers have no graph breaks. Their graph would return unwritten memory."""
+    jit, fx = sys.modules.get("torch.jit"), sys.modules.get("torch.fx.experimental.proxy_tensor")
+    # Another thread may be half way through importing either.
+    is_tracing = getattr(jit, "is_tracing", None)
+    proxy_mode = getattr(fx, "get_innermost_proxy_mode", None)
+    if (is_tracing and is_tracing()) or (proxy_mode and proxy_mode()):
+        raise NotImplementedError(
+            "A call to attnd can't be recorded by torch.jit.trace, make_fx or torch.export. Trace "
+            "the parts around it, or use torch.compile."
+        )
 
 
 def needs_autograd(inputs: Iterable[object]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from attnd._pytorch import needs_autograd
 from attnd.v1 import operator_pb2
 
 
@@ -15,6 +16,14 @@ class Operator:
 
     kind: ClassVar[str]
     scale: float | None = None
+
+    def __post_init__(self) -> None:
+        if needs_autograd(vars(self).values()):
+            name = next(name for name, x in vars(self).items() if needs_autograd([x]))
+            raise NotImplementedError(
+                f"{name} requires a gradient, but an operator's fields are constants. Pass a "
+                "number. To learn a scale, multiply q by it."
+            )
 
     def _parameters(self) -> dict[str, Any]:
         return dict(vars(self))
