@@ -103,6 +103,9 @@ def test_a_causal_bias(variant):
     from torch.nn.attention import bias
 
     compare(tensors(), attn_mask=getattr(bias, variant)(12, 20))
+    compare(tensors(), attn_mask=getattr(bias, variant)(5, 5))
+    with pytest.raises(ValueError, match="for 11 queries and 20 keys, but there are 12 and 20"):
+        sdpa(**tensors(), attn_mask=bias.causal_lower_right(11, 20))
 
 
 @pytest.mark.parametrize("mask", [None, torch.bool, torch.float32], ids=str)

@@ -109,6 +109,15 @@ def test_types_and_older_keywords():
     assert error(state, plain("delta", **inputs, state_v_first=True)[1]) < TOLERANCE[out.dtype]
 
 
+@pytest.mark.parametrize("mode", ["chunk", "fused_recurrent"])
+@pytest.mark.parametrize(("kind", "shapes"), [("gated_delta_rule", GATED), ("kda", KDA)])
+def test_either_twin_takes_what_only_tunes_the_kernels(mode, kind, shapes):
+    tuning = {"chunk_size": 32, "chunk_indices": OFFSETS, "cu_seqlens_cpu": OFFSETS}
+    tuning |= {"disable_recompute": True, "safe_gate": True, "max_num_seqs": 2}
+    function = partial(getattr(compat, f"{mode}_{kind}"), **tensors(**shapes), cu_seqlens=OFFSETS)
+    assert function(**tuning)[0].equal(function()[0])
+
+
 def test_out_takes_the_result():
     inputs, out = tensors(gk=CHANNELS), torch.empty(1, 11, 4, 6)
     assert compat.fused_recurrent_gla(**inputs, out=out)[0] is out

@@ -17,9 +17,10 @@ from attnd.operators import Operator
 Scanned: TypeAlias = tuple[Tensor, Tensor | None]
 """`out`, and the final state if it was asked for."""
 
-# No value of these can change a scan. All but the first are what transformers hands every layer.
+# No value of these can change a scan. They tune FLA's kernels, or transformers hands them on.
 _BYSTANDERS = frozenset(
-    {"chunk_size", "use_cache", "return_dict", "num_items_in_batch"}
+    {"chunk_size", "chunk_indices", "cu_seqlens_cpu", "disable_recompute", "safe_gate"}
+    | {"max_num_seqs", "use_cache", "return_dict", "num_items_in_batch"}
     | {"output_attentions", "output_hidden_states", "output_router_logits"}
     | {"cu_seq_lens_k", "max_length_q", "max_length_k"}
 )

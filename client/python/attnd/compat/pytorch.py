@@ -44,7 +44,7 @@ def scaled_dot_product_attention(
     leading = (*batch, heads) if has_heads else batch
 
     op: Operator
-    if (offset := _causal_offset(attn_mask, is_causal)) is not None:
+    if (offset := _causal_offset(attn_mask, is_causal, queries, keys)) is not None:
         op, inputs = _causal(offset, len(q), queries, keys, scale)
     elif attn_mask is None:
         op, inputs = Dense(scale=scale), {}
@@ -95,7 +95,7 @@ def _fold(x: Tensor, batch: torch.Size, heads: int) -> Tensor:
     return x.expand(*batch, heads, -1, -1).reshape(math.prod(batch), heads, *x.shape[-2:])
 
 
-def _causal_offset(mask: Any, is_causal: bool) -> int | None:
+def _causal_offset(mask: Any, is_causal: bool, queries: int, keys: int) -> int | None:
     """The last key that the first query sees, if the mask is causal and no more."""
     if mask is None:
         return 0 if is_causal else None
@@ -104,7 +104,15 @@ def _causal_offset(mask: Any, is_causal: bool) -> int | None:
         return None
     if is_causal:
         raise ValueError("attn_mask is a CausalBias, so is_causal must be False.")
-    return mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
+    # As in PyTorch, one that starts at the top left fits any size.
+    if mask.variant.name == "UPPER_LEFT" or mask.seq_len_q == mask.seq_len_kv:
+        return 0
+    if (mask.seq_len_q, mask.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is for {mask.seq_len_q} queries and {mask.seq_len_kv} keys, but there are "
+            f"{queries} and {keys}."
+        )
+    return keys - queries
 
 
 def _causal(
