@@ -50,6 +50,10 @@ def test_the_other_steps_and_their_options(client, clients):
         pair.step(0, 3, sink_k=given["k"][:, 10:14], op=dataclasses.replace(windowed.op, scale=0.5))
         pair.step(1, 7, initial_state=torch.randn(1, 12, 64, 64))
         pair.step(1, 0)
+        recurrent = tensors(DELTA, 2)
+        for session in (pair.whole, pair.split):  # The server says that it has no such step.
+            with pytest.raises(attnd.InvalidArgumentError):
+                session.attend(1, recurrent["q"], into=recurrent["v"])
         pair.assert_same_info()
 
 

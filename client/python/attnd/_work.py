@@ -103,6 +103,8 @@ def outputs(
     """`v` is its shape. `recurrent` is the operator's kind if it is so, and else empty."""
     if q is None or len(q.shape) != 4 or len(v) != 4 or sequences < 0:
         return {}
+    if recurrent and not v[2]:  # As when a step only attends.
+        return {}
     batch, tokens, heads, dim = q.shape
     forms: Forms = {"out": (q.dtype, (batch, tokens, v[2] if recurrent else heads, v[3]))}
     if lse:

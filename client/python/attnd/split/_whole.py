@@ -245,10 +245,10 @@ def _destinations(
     state: bool,
 ) -> dict[str, Any]:
     """Where each whole result goes."""
-    q, heads = given.get("q"), _heads.heads_of(place.spec, "v")
+    q = given.get("q")
     forms = _work.outputs(
         q,
-        given["v"].shape if "v" in given else (0, 0, heads, place.value_dim),
+        given["v"].shape if "v" in given else (0, 0, 0, place.value_dim),
         recurrent=place.recurrent,
         sequences=1,
         lse=lse or "lse" in into,
