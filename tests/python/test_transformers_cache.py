@@ -215,12 +215,25 @@ def test_tokens_that_are_cached_already_raise_and_are_not_stored(client, family,
     assert_same(second, generate(model, longer))
 
 
-def test_guidance_keeps_its_second_cache_locally(client):
+@pytest.mark.parametrize("options", [{"guidance_scale": 2.0}, {"assistant_early_exit": 1}], ids=str)
+def test_a_second_cache_is_kept_locally(client, options):
     model, inputs = build(), prompts(9)
-    want = generate(model, inputs, guidance_scale=2.0)
+    want = generate(model, inputs, **options)
     with ServerCache(client, model) as cache, ServerAttention(client, model):
-        assert_same(generate(model, inputs, cache, guidance_scale=2.0), want)
+        assert_same(generate(model, inputs, cache, **options), want)
         assert cache.sessions[0].info().tokens == 16
+
+
+def test_the_default_device_is_not_used(client):
+    """As after torch.set_default_device("cuda"), it is not the CPU, where masks are kept."""
+    model, inputs = build("gemma2"), prompts(9, 4)
+    positions = torch.arange(9)[None]
+    want = model(**inputs).logits
+    with torch.device("meta"), ServerCache(client, model) as cache:
+        model(**columns(inputs, 0, 8), position_ids=positions[:, :8], **cache.as_kwargs())
+        cache.batch_repeat_interleave(1)
+        got = model(**columns(inputs, 8), position_ids=positions[:, 8:], **cache.as_kwargs())
+    assert_close(got.logits, want[:, 8:])
 
 
 def test_passes_that_cannot_be_honoured_raise(client):
@@ -258,6 +271,9 @@ def test_the_cache_and_its_model_work_only_together(client, family):
         generate(model, inputs, cache)
     with pytest.raises(TypeError, match="not a model of transformers"):
         ServerCache(client, "gpt2")
+    for kind in (ServerCache, ServerAttention):
+        with pytest.raises(TypeError, match=r"not what attnd\.connect returns"):
+            kind(client.address, model)
 
 
 def test_only_the_model_is_switched_and_only_until_its_last_block_ends(client):

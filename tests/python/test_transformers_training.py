@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, Gemma3Config
+from transformers import AutoModelForImageTextToText, Gemma3Config, StaticCache
 from transformers.masking_utils import create_causal_mask
 
 from attnd.transformers import ServerAttention, ServerCache
@@ -15,6 +15,7 @@ from tiny_models import (
     assert_close,
     assert_same,
     build,
+    columns,
     configure,
     generate,
     prompts,
@@ -84,6 +85,12 @@ def test_packed_sequences_do_not_see_each_other(client):
             model(ids, cu_seq_lens_q=torch.tensor([0, 9, 270]))
 
 
+def test_a_hybrid_model_is_not_told_to_pack_by_positions_which_its_scans_pass_over(client):
+    model = build("qwen3_next")
+    with ServerAttention(client, model), pytest.raises(NotImplementedError, match="Pad the batch"):
+        model(prompts(9)["input_ids"], cu_seq_lens_q=torch.tensor([0, 4, 9]))
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -140,6 +147,18 @@ def test_a_mask_of_separate_spans_raises(client):
         create_causal_mask(
             model.config, torch.ones(1, 9, 32), None, None, and_mask_function=lambda *at: at[3] != 4
         )
+
+
+@torch.no_grad()
+def test_a_static_cache_serves_passes_but_generate_says_to_leave_it_out(client):
+    model, inputs = build("gemma2"), prompts(9, 6)
+    cache = {next(iter(ServerCache(client, model).as_kwargs())): StaticCache(model.config, 16)}
+    with ServerAttention(client, model):
+        got = [model(**columns(inputs, *span), **cache).logits for span in [(0, 5), (5, 9)]]
+    assert_close(got[1], model(**inputs).logits[:, 5:])
+    model = build()
+    with ServerAttention(client, model), pytest.raises(NotImplementedError, match="static cache"):
+        generate(model, inputs, cache_implementation="static")
 
 
 @pytest.mark.parametrize("family", KINDS)

@@ -158,6 +158,33 @@ def test_a_loop_of_ones_own_keeps_two_caches_and_starts_again_at_0(client):
             assert len(client.list_sessions()) == 2
 
 
+def test_a_cache_that_is_dropped_goes_when_the_next_video_starts(client):
+    pipeline, steps = Pipeline(SMALL), passes(SMALL, [3, 3])
+    want = denoise(pipeline, steps)
+    with WanCache(client, pipeline.blocks) as cache:
+        entries = list(cache.new_kv_cache())  # They keep it alive.
+        denoise(pipeline, steps[:2], entries)
+        for _ in range(3):
+            denoise(pipeline, steps, cache.new_kv_cache())
+            assert len(client.list_sessions()) == 2
+        assert worst(denoise(pipeline, steps[2:], entries), want[2:]) <= TOLERANCE[torch.float32]
+    with WanCache(client, pipeline.blocks), pytest.raises(ValueError, match="closed"):
+        denoise(pipeline, steps, entries)
+
+
+@pytest.mark.parametrize("since", ["the settings changed", "the session expired"])
+def test_a_video_after_one_of_a_single_chunk_is_new(client, since):
+    pipeline, steps = Pipeline(dataclasses.replace(LONG, layers=2)), passes(LONG, [3] * 4)
+    with WanCache(client, pipeline.blocks) as cache:
+        denoise(pipeline, steps[:1], kv_cache := cache.new_kv_cache())
+        if since == "the session expired":
+            kv_cache.sessions[0].delete()
+        else:
+            pipeline.blocks[1].sink_size = 0
+        got = denoise(pipeline, steps, kv_cache)
+    assert worst(got, denoise(pipeline, steps)) <= TOLERANCE[torch.float32]
+
+
 def test_a_call_with_no_cache_stays_local_and_has_gradients(client):
     pipeline = Pipeline(SMALL)
     with WanCache(client, pipeline) as cache:

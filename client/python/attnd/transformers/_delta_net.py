@@ -43,6 +43,8 @@ def _forward(
     **options: Any,
 ) -> Any:
     cache = options.pop("cache_params", cache)  # Its earlier name.
+    if options.get("cu_seq_lens_q") is not None:
+        refuse("packing in a hybrid model (`cu_seq_lens_q`)", "Pad the batch instead.")
     check_options(options)
     if attention_mask is not None:
         hidden_states = hidden_states * attention_mask[..., None].to(hidden_states)

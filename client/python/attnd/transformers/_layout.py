@@ -30,7 +30,7 @@ def find_layout(model: PreTrainedModel, rollback_tokens: int) -> Layout:
         refuse(f"caching layers of the types {sorted(others)}")
     probe = _Probe(model, rollback_tokens)
     training = [module for module in model.modules() if module.training]
-    token = torch.zeros(1, 1, dtype=torch.long)
+    token = torch.zeros(1, 1, dtype=torch.long, device="cpu")
     if model.device.type != "meta":  # Else its weights are offloaded, and hooks move its inputs.
         token = token.to(model.device)
     try:

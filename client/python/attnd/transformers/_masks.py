@@ -51,8 +51,10 @@ class Mask:
         refuse("a model that reads its mask's elements")
 
     def __getattr__(self, name: str) -> NoReturn:
+        way_out = " If that is for a static cache, pass cache_implementation=None."
         raise _NotATensorError(
             f"attnd.transformers doesn't support a model that reads its mask's `{name}`."
+            + (way_out if name == "ndim" else "")
         )
 
 
@@ -75,14 +77,15 @@ def make_mask(
 ) -> Mask:
     """Takes what transformers gives to any mask function."""
     q_offset, window = int(q_offset), local_size or 0
-    real = _real_keys(attention_mask, batch_size, kv_offset + kv_length)[:, kv_offset:]
+    keys = kv_offset + kv_length
+    real = _real_keys(attention_mask, batch_size, keys, q_offset + q_length)[:, kv_offset:]
     real_before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
-    positions = torch.arange(q_offset, q_offset + q_length)
+    positions = torch.arange(q_offset, q_offset + q_length, device="cpu")
     columns = _causal(positions + 1, window)
 
     # The flag promises a causal mask, a window or chunks. Only chunks hide a window's start.
-    zero = torch.tensor(0)
-    if allow_is_causal_skip and mask_function(zero, zero, positions, columns[:, 0]).all():
+    device = options.get("device", "cpu")
+    if allow_is_causal_skip and _sees(mask_function, positions, columns[:, 0], device):
         spans = real_before[:, (columns - kv_offset).clamp(min=0)]
     else:
         options |= {"mask_function": mask_function, "attention_mask": attention_mask}
@@ -96,15 +99,27 @@ def make_mask(
     return Mask(real, spans, q_offset - kv_offset, window, attention_mask is None)
 
 
-def _real_keys(attention_mask: Tensor | None, rows: int, keys: int) -> Tensor:
+def _sees(mask_function: Callable[..., Any], queries: Tensor, keys: Tensor, device: Any) -> bool:
+    """Whether each query sees its key. The function may hold tensors on the model's device."""
+    if mask_function is causal_mask_function:
+        return True
+    zero = torch.zeros((), dtype=torch.long, device=device)
+    return bool(mask_function(zero, zero, queries.to(device), keys.to(device)).all())
+
+
+def _real_keys(attention_mask: Tensor | None, rows: int, keys: int, tokens: int) -> Tensor:
+    """A static cache has more `keys` than there are `tokens` so far."""
     if attention_mask is None:
-        return torch.ones(rows, keys, dtype=torch.bool)
-    if attention_mask[:, :keys].shape != (rows, keys):
+        return torch.ones(rows, keys, dtype=torch.bool, device="cpu")
+    needed = min(keys, tokens)
+    if attention_mask[:, :needed].shape != (rows, needed):
         raise ValueError(
-            f"attention_mask is {list(attention_mask.shape)}, but must be [{rows}, {keys}]: "
+            f"attention_mask is {list(attention_mask.shape)}, but must be [{rows}, {needed}]: "
             f"a column for each cached token, and then for each new one. {REPEATS}"
         )
-    return attention_mask[:, :keys].to("cpu", torch.bool, copy=True)
+    real = torch.zeros(rows, keys, dtype=torch.bool, device="cpu")
+    real[:, : attention_mask.shape[1]] = attention_mask[:, :keys]
+    return real
 
 
 def _causal(ends: Tensor, window: int) -> Tensor:

@@ -30,6 +30,10 @@ class Remote:
     has_cache: bool
     paths: Counter[Path] = field(default_factory=Counter)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.client, Client):
+            raise TypeError(f"client is {self.client!r}, not what attnd.connect returns.")
+
     def attend(self, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool) -> Attended:
         self._check_past(mask.past > 0)
         padded, ranges = not mask.real.all(), None

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from attnd._owner import Owner
 from attnd.operators import Dense
 from attnd.session import Batch, Session
 from attnd.transformers._layout import Layout
 from attnd.transformers._masks import Mask
-from attnd.transformers._owner import Owner
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Attended, Remote
 from attnd.transformers._store import Scan, Store
@@ -38,7 +38,7 @@ class Block:
 class Past:
     """Each tensor is [rows, tokens, ...], and is never written to, so copies can share it."""
 
-    real: Tensor = field(default_factory=lambda: torch.ones(0, 0, dtype=torch.bool))
+    real: Tensor = field(default_factory=lambda: _no_tokens(0))
     """Which tokens are not padding."""
     conv: dict[int, Tensor] = field(default_factory=dict)
     """Each recurrent layer's convolution state."""
@@ -155,7 +155,7 @@ class Rows(Store):
         if layer == 0:
             if self.length == 0:
                 layers = [replace(x, dtype=q.dtype) for x in self.block.layout.values()]
-                empty = Past(torch.ones(rows, 0, dtype=torch.bool))
+                empty = Past(_no_tokens(rows))
                 self.become(self.block.owner.create(self, layers, rows), empty)
             self.past = replace(self.past, scans={})  # They are no longer the last steps.
             self._next = Past(torch.nn.functional.pad(self.past.real, (0, tokens), value=True))
@@ -196,6 +196,10 @@ class Rows(Store):
                 "Call the cache's reset(), and pad the whole conversations on the left.",
             )
         refuse("caching under a mask that is not simply causal")
+
+
+def _no_tokens(rows: int) -> Tensor:
+    return torch.ones(rows, 0, dtype=torch.bool, device="cpu")
 
 
 def _unpack(x: Tensor, real: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from attnd._owner import Owner
 from attnd.client import Client
 from attnd.session import Session
 from attnd.times import StageTimes
@@ -19,7 +20,6 @@ from attnd.transformers import _saving
 from attnd.transformers._binding import bind, unwrap
 from attnd.transformers._delta_net import FORWARDS
 from attnd.transformers._layout import find_layout
-from attnd.transformers._owner import Owner
 from attnd.transformers._remote import Remote
 from attnd.transformers._rows import Block, Past, Rows
 from attnd.transformers._store import StoreCache
@@ -89,14 +89,14 @@ class ServerCache(StoreCache):
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         """Keeps these rows in this order, with at most one call to fork and one to delete."""
         if self.store.length:
-            rows = torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")]
-            self.store.select(rows.tolist())
+            rows = torch.arange(self.batch_size, device="cpu")
+            self.store.select(rows[torch.as_tensor(indices, device="cpu")].tolist())
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.sessions)).repeat_interleave(repeats))
+        self.batch_select_indices([x for x in range(len(self.sessions)) for _ in range(repeats)])
 
     def activate_past_recording(self, **options: object) -> None:
         """Keeps each pass's inputs to recurrent layers until the next, so that `crop` can work."""

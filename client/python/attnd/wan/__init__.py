@@ -11,6 +11,7 @@ import atexit
 import contextlib
 import functools
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, Self
@@ -18,10 +19,11 @@ from typing import Any, Self
 import torch
 
 from attnd import _pytorch
+from attnd._owner import Owner
 from attnd.client import Client
 from attnd.paths import Path
 from attnd.wan._frames import Grid
-from attnd.wan._kv_cache import KVCache, LayerCache
+from attnd.wan._kv_cache import KVCache, LayerCache, Shared, Videos
 
 __all__ = ["KVCache", "WanCache"]
 
@@ -44,14 +46,14 @@ class WanCache:
     ) -> None:
         if not isinstance(client, Client):
             raise TypeError(f"client is {client!r}, not what attnd.connect returns.")
-        self._modules = _find_self_attention(pipeline)
-        self._client, self._pipeline, self._ttl = client, pipeline, ttl
-        self._caches: list[KVCache] = []
         self.paths: Counter[Path] = Counter()
         """How many steps took each path."""
+        self._pipeline = pipeline
+        self._shared = Shared(Owner(client, ttl), _find_self_attention(pipeline), self.paths)
+        self._videos: weakref.WeakSet[Videos] = weakref.WeakSet()
 
         self._patches = contextlib.ExitStack()
-        for module in self._modules:
+        for module in self._shared.modules:
             self._patch(module, "forward", functools.partial(_forward, module, module.forward))
         self._named = {
             name: self.new_kv_cache() for name in _CACHE_NAMES if hasattr(pipeline, name)
@@ -66,16 +68,13 @@ class WanCache:
 
     def new_kv_cache(self) -> KVCache:
         """An empty cache, to pass to the model as `kv_cache`."""
-        if not self._modules:
-            raise ValueError("This WanCache is closed. Make another.")
-        cache = KVCache(self._client, self._modules, self._ttl, self.paths)
-        self._caches.append(cache)
-        return cache
+        self._shared.check_open()
+        self._videos.add(videos := Videos(self._shared))
+        return KVCache(videos, len(self._shared.modules))
 
     def reset(self) -> None:
         """Frees the server's memory now, rather than when the next video starts."""
-        for cache in self._caches:
-            cache.reset()
+        self._free(None)
 
     def close(self) -> None:
         """Frees the server's memory, and gives the pipeline its own attention back."""
@@ -89,9 +88,15 @@ class WanCache:
         self._patches.close()
         for name in self._named:
             setattr(self._pipeline, name, None)
-        self._modules, self._named = [], {}
-        for cache in self._caches:
-            cache.reset(exception)
+        self._shared.modules, self._named = [], {}
+        self._free(exception)
+
+    def _free(self, cause: BaseException | None) -> None:
+        try:
+            self._shared.owner.close(cause)
+        finally:
+            for videos in list(self._videos):
+                videos.reset()
 
     def _close_at_exit(self) -> None:
         """A video's cache is gigabytes, which shouldn't wait to expire."""

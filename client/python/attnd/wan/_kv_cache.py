@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnd.client import Client
+from attnd._owner import Owner
 from attnd.layer import Layer
 from attnd.paths import Path
 from attnd.session import Batch, Session
@@ -37,34 +37,62 @@ class _Layer:
     sink_frame: int | None = 0
 
 
-class KVCache(list["LayerCache"]):
-    """A `kv_cache`, with an entry for each block of the model. One thread at a time may use it."""
+@dataclass
+class Shared:
+    """What the caches of a `WanCache` share. Once that is closed, there are no modules."""
 
-    def __init__(
-        self, client: Client, modules: Sequence[Any], ttl: float | None, paths: Counter[Path]
-    ) -> None:
-        super().__init__(LayerCache(self, index) for index in range(len(modules)))
-        self._client, self._modules, self._ttl, self._paths = client, modules, ttl, paths
-        self.sessions: list[Session] = []
+    owner: Owner
+    modules: Sequence[Any]
+    paths: Counter[Path]
+
+    def check_open(self) -> None:
+        if not self.modules:
+            raise ValueError("This WanCache is closed. Make another, and get a kv_cache from that.")
+
+
+class KVCache(list["LayerCache"]):
+    """A `kv_cache`, with an entry for each block of the model. One thread at a time may use it.
+
+    Once it and its entries are collected, its sessions go when the next video starts.
+    """
+
+    def __init__(self, videos: Videos, blocks: int) -> None:
+        super().__init__(LayerCache(videos, index) for index in range(blocks))
+        self._videos = videos
+
+    @property
+    def sessions(self) -> list[Session]:
         """One for each video of the batch, from its first chunk on."""
+        return list(self._videos.sessions)
+
+    def reset(self) -> None:
+        """Forgets the videos."""
+        self._videos.reset()
+
+
+class Videos:
+    """A `KVCache`'s contents. They don't refer back to it, so they are collected as it is."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self.sessions: list[Session] = []
         self._layers: list[_Layer] = []
         self._format: _Format | None = None
         self._phases: dict[tuple[Grid, int, torch.device], torch.Tensor] = {}
 
     def reset(self, cause: BaseException | None = None) -> None:
-        """Forgets the video. With a `cause`, a server that is away isn't waited for."""
-        self._layers, self._format, self._phases = [], None, {}
-        while self.sessions:
-            self.sessions.pop().__exit__(None, cause, None)
+        """With a `cause`, a server that is away isn't waited for."""
+        self.sessions, self._layers, self._format, self._phases = [], [], None, {}
+        self._shared.owner.delete_unused(self, [], cause)
 
     def _length(self, index: int) -> int:
         return self.sessions[0].length(index) if self._format else 0
 
-    def _end_index(self, index: int, local: bool) -> int:
+    def end_index(self, index: int, local: bool) -> int:
         length = self._length(index)
         return min(length, self._layers[index].pattern.capacity) if local and length else length
 
-    def _attend(
+    def attend(
         self,
         index: int,
         qkv: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
@@ -93,13 +121,14 @@ class KVCache(list["LayerCache"]):
             index, q, k, packed_v, op=op, sink_k=sink_k, replace=start < self._length(index)
         )
         layer.chunk_start, layer.sink_keys, layer.sink_frame = start, sink_keys, sink_frame
-        self._paths[result.path] += 1
+        self._shared.paths[result.path] += 1
         return result.out.view(v.shape)
 
     def _layer_for(self, index: int, v: torch.Tensor, grid: Grid, start: int) -> _Layer:
-        """Starts a new video if this chunk does."""
+        """Starts a new video at 0. Another pass over a first chunk looks the same, and is one."""
+        self._shared.check_open()
         given = _Format(v.shape[0], grid.rows, grid.columns, v.dtype)
-        if start == 0 and (given != self._format or self._layers[index].chunk_start > 0):
+        if start == 0 and (given != self._format or self._length(index)):
             self._open(given, grid.frame_tokens, v.device)
         if self._format is None:
             raise ValueError(f"current_start is {start}, but the cache is empty. Start at 0.")
@@ -118,15 +147,15 @@ class KVCache(list["LayerCache"]):
         return layer
 
     def _open(self, given: _Format, frame_tokens: int, device: torch.device) -> None:
-        patterns = [Pattern(module, frame_tokens, device) for module in self._modules]
+        modules = self._shared.modules
+        patterns = [Pattern(module, frame_tokens, device) for module in modules]
         specs = [
             Layer(x.op, dtype=given.dtype, query_heads=module.num_heads, key_dim=module.head_dim)
-            for x, module in zip(patterns, self._modules, strict=True)
+            for x, module in zip(patterns, modules, strict=True)
         ]
         self.reset()
         try:
-            for _ in range(given.batch):
-                self.sessions.append(self._client.create_session(specs, ttl=self._ttl))
+            self.sessions = self._shared.owner.create(self, specs, given.batch)
         except BaseException as problem:
             self.reset(problem)
             raise
@@ -146,8 +175,8 @@ class KVCache(list["LayerCache"]):
 class LayerCache:
     """One block's entry. Pipelines read its end indices, and set them to 0 between videos."""
 
-    def __init__(self, cache: KVCache, index: int) -> None:
-        self._cache, self._index = cache, index
+    def __init__(self, videos: Videos, index: int) -> None:
+        self._videos, self._index = videos, index
 
     def attend(
         self,
@@ -159,14 +188,14 @@ class LayerCache:
         start: int,
     ) -> torch.Tensor:
         """Stores a chunk at token `start`, and attends it. q and k come unrotated."""
-        return self._cache._attend(self._index, (q, k, v), grid, freqs, start)
+        return self._videos.attend(self._index, (q, k, v), grid, freqs, start)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in _END_INDICES:
             raise KeyError(
                 f"The cache is in the server, and has only {_END_INDICES}, not {name!r}."
             )
-        return torch.tensor([self._cache._end_index(self._index, name == "local_end_index")])
+        return torch.tensor([self._videos.end_index(self._index, name == "local_end_index")])
 
     def __setitem__(self, name: str, value: torch.Tensor | int) -> None:
         if name not in _END_INDICES or int(value) != 0:
@@ -174,4 +203,4 @@ class LayerCache:
                 f"The cache is in the server, so {name!r} can't be set so. Setting an end index "
                 "to 0 starts a new video."
             )
-        self._cache.reset()
+        self._videos.reset()

@@ -1,4 +1,4 @@
-"""Makes and deletes the sessions of a cache and its copies, so that none outlasts their block."""
+"""Makes and deletes the sessions of a model's caches, so that none outlasts their `with` block."""
 
 from __future__ import annotations
 
@@ -37,22 +37,26 @@ class Owner:
         for session in sessions:
             self._users.pop(session, None)
 
-    def delete_unused(self, user: object, used: Sequence[Session]) -> None:
+    def delete_unused(
+        self, user: object, used: Sequence[Session], cause: BaseException | None = None
+    ) -> None:
         """Deletes the user's other sessions, and those of collected users."""
         users = self._users.copy()  # Copies of a cache may be in other threads.
-        self._delete([x for x, ref in users.items() if ref() in (user, None) and x not in used])
+        unused = [x for x, ref in users.items() if ref() in (user, None) and x not in used]
+        self._delete(unused, cause)
 
     def close(self, cause: BaseException | None) -> None:
         sessions, self._users = list(self._users), {}
-        if cause is None:
-            self._delete(sessions)
-        else:  # Don't hide or delay a first failure. What is left expires.
-            with contextlib.suppress(AttndError):
-                self._delete(sessions, retry=False)
+        self._delete(sessions, cause)
 
-    def _delete(self, sessions: Sequence[Session], retry: bool = True) -> None:
-        if not sessions:
-            return
+    def _delete(self, sessions: Sequence[Session], cause: BaseException | None) -> None:
+        if sessions and cause is None:
+            self._send_deletion(sessions, retry=True)
+        elif sessions:  # Don't hide or delay a first failure. What is left expires.
+            with contextlib.suppress(AttndError):
+                self._send_deletion(sessions, retry=False)
+
+    def _send_deletion(self, sessions: Sequence[Session], retry: bool) -> None:
         request = pb.DeleteSessionRequest(session_ids=[session.id for session in sessions])
         replica = sessions[0]._replica
         call = Call("DeleteSession", request, pb.DeleteSessionResponse, lambda _: None, replica)
