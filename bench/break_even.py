@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="of each timing")
     options = parser.parse_args()
     with (
-        steps.serve(options.bin) as address,
+        steps.launch(options.bin) as (_, address),
         attnd.connect(address) as near,
         attnd.connect(address, path="striped") as far,
     ):

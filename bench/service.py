@@ -219,7 +219,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=1.0, help="of each timing")
     parser.add_argument("--rounds", type=int, default=3, help="of which each side keeps its median")
     options = parser.parse_args()
-    with steps.serve(options.bin) as address, fork(baseline.serve) as peer:
+    with steps.launch(options.bin) as (_, address), fork(baseline.serve) as peer:
         bench = Bench(options.bin, options.seconds, address, peer.recv())
         passed = report_speed(bench, options.rounds)
         passed &= report_fairness(bench, options.seconds)

@@ -111,14 +111,14 @@ def round_trips(step: Step, seconds: float) -> list[float]:
 
 
 @contextlib.contextmanager
-def serve(binaries: Path) -> Iterator[str]:
-    """Yields the loopback address of a new attnd."""
+def launch(binaries: Path, *flags: str) -> Iterator[tuple[int, str]]:
+    """Yields the process id and the loopback address of a new attnd."""
     command: list[str | Path] = [binaries / "attnd", "--listen", "127.0.0.1:0", "--metrics", "off"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as server:
         try:
             words = server.stdout.readline().split() if server.stdout else []
             if not words:
                 raise SystemExit("attnd did not start.")
-            yield words[-1]
+            yield server.pid, words[-1]
         finally:
             server.terminate()
