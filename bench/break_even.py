@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import statistics
 from pathlib import Path
 
 import steps
@@ -32,7 +31,7 @@ def median_ms(step: Step, seconds: float) -> float:
         step()
         torch.cuda.synchronize()
 
-    return 1e3 * statistics.median(steps.round_trips(finished, seconds))
+    return steps.median_ms(finished, seconds)
 
 
 def in_process_ms(load: Load, device: str, seconds: float, *, offloaded: bool) -> float | None:

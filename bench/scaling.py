@@ -9,26 +9,22 @@ import argparse
 import dataclasses
 import itertools
 import re
-import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import steps
-from steps import DECODE, Load
+from steps import DECODE, median_ms
 
 import attnd
 
 FORKS = 100
 FORK_ALLOWANCE = 0.05
+SECONDS = 1
 MIB = 1 << 20
 
 Costs = dict[str, float]
-
-
-def median_ms(step: steps.Step) -> float:
-    return 1e3 * statistics.median(steps.round_trips(step, seconds=1))
 
 
 def pool_mib(client: attnd.Client) -> float:
@@ -42,9 +38,9 @@ def heap_mib(pid: int) -> float:
     return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) / 1024
 
 
-def by_tokens(client: attnd.Client, load: Load, tokens: int) -> Costs:
-    session = steps.filled_session(client, dataclasses.replace(load, cached=tokens))
-    step_ms = median_ms(steps.attnd_step(session, load.random("cpu")))
+def by_tokens(client: attnd.Client, tokens: int) -> Costs:
+    session = steps.filled_session(client, dataclasses.replace(DECODE, cached=tokens))
+    step_ms = median_ms(steps.attnd_step(session, DECODE.random("cpu")), SECONDS)
     alone = pool_mib(client)
     start = time.perf_counter()
     client.fork_sessions([session] * FORKS)
@@ -54,17 +50,19 @@ def by_tokens(client: attnd.Client, load: Load, tokens: int) -> Costs:
     return {"Step, ms": step_ms, "Each fork, ms": fork_ms, "Pool, MiB": alone, "with forks": forked}
 
 
-def by_sessions(client: attnd.Client, load: Load, count: int) -> Costs:
+def by_sessions(client: attnd.Client, count: int) -> Costs:
     """Each session has one page, which becomes its own at its first step."""
-    first = steps.filled_session(client, dataclasses.replace(load, cached=50))
+    first = steps.filled_session(client, dataclasses.replace(DECODE, cached=50))
     sessions = [x for _ in range(count // FORKS) for x in client.fork_sessions([first] * FORKS)]
     first.delete()
     everyone = attnd.Batch(dict.fromkeys(sessions, 1))
-    q, k, v = dataclasses.replace(load, tokens=count).random("cpu")
+    q, k, v = dataclasses.replace(DECODE, tokens=count).random("cpu")
     *mapped, out = (client.empty_like(x).copy_(x) for x in (q, k, v, q))
     return {
-        "Step of all, ms": median_ms(lambda: everyone.step(0, *mapped, replace=True, into=out)),
-        "Step of one, ms": median_ms(steps.attnd_step(sessions[0], load.random("cpu"))),
+        "Step of all, ms": median_ms(
+            lambda: everyone.step(0, *mapped, replace=True, into=out), SECONDS
+        ),
+        "Step of one, ms": median_ms(steps.attnd_step(sessions[0], DECODE.random("cpu")), SECONDS),
         "Pool, MiB": pool_mib(client),
     }
 
@@ -89,10 +87,10 @@ def main() -> int:
     )
     binaries = parser.parse_args().bin
 
-    def in_new_server(sweep: Callable[[attnd.Client, Load, int], Costs], size: int) -> Costs:
+    def in_new_server(sweep: Callable[[attnd.Client, int], Costs], size: int) -> Costs:
         server = steps.launch(binaries, "--max-sessions", "20000")
         with server as (pid, address), attnd.connect(address) as client:
-            return sweep(client, DECODE, size) | {"Server's host memory, MiB": heap_mib(pid)}
+            return sweep(client, size) | {"Server's host memory, MiB": heap_mib(pid)}
 
     passed = report("Tokens", [3200, 32_000, 320_000], lambda n: in_new_server(by_tokens, n))
     passed &= report("Sessions", [100, 1000, 10_000], lambda n: in_new_server(by_sessions, n))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -108,6 +109,10 @@ def round_trips(step: Step, seconds: float) -> list[float]:
         if end - start > WARMUP_SECONDS:
             times.append(end - sent)
     return times
+
+
+def median_ms(step: Step, seconds: float) -> float:
+    return 1e3 * statistics.median(round_trips(step, seconds))
 
 
 @contextlib.contextmanager
