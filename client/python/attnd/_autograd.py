@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -93,6 +94,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, needed: tuple[bool, ...], *given: Any) -> Any:
+        _obey_deterministic_mode()
         d_out, d_lse, d_state, out, lse, *tensors = given
         inputs = call.inputs(tensors)
         if d_out is None:
@@ -111,3 +113,16 @@ class _Backward(torch.autograd.Function):
             "attnd has no double backward: its gradients can't be differentiated. Compute this "
             "attention locally, as with PyTorch's math backend."
         )
+
+
+def _obey_deterministic_mode() -> None:
+    """As with PyTorch's own functions, the mode at the time of the backward pass decides."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return
+    message = (
+        "attnd's backward pass does not have a deterministic implementation: a gradient's last "
+        "bits may vary, but torch.use_deterministic_algorithms(True) is set."
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise NotImplementedError(f"{message} Pass it warn_only=True, or attend locally.")
+    warnings.warn(message, stacklevel=2)
