@@ -39,3 +39,21 @@ def assert_agree(ours, theirs, inputs, *, tolerance=2 * TOLERANCE[torch.float32]
     print(f"The worst error is {max(errors.values()):.1e}.")
     assert all(value <= tolerance for value in errors.values()), errors
     return got, want
+
+
+def assert_padding_is_idle(function, inputs, spare, axis):
+    """Appends so many tokens of NaN to some inputs. Results and gradients may only gain zeros."""
+
+    def grown(x, tokens, value):
+        return torch.nn.functional.pad(x, (0, 0) * (x.ndim - axis - 1) + (0, tokens), value=value)
+
+    def trimmed(**given):
+        out, *rest = result if isinstance(result := function(**given), tuple) else [result]
+        real, padding = out.split([out.shape[axis] - spare["q"], spare["q"]], axis)
+        assert not padding.any()
+        return real, *rest
+
+    want = evaluate(function, inputs)
+    got = evaluate(trimmed, inputs | {n: grown(inputs[n], x, torch.nan) for n, x in spare.items()})
+    for name, x in want.items():
+        torch.testing.assert_close(got[name], grown(x, spare[name], 0) if name in spare else x)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from agreement import assert_agree, served  # noqa: F401
+from agreement import assert_agree, assert_padding_is_idle, served  # noqa: F401
 from attnd.compat import flash_attn_func, flash_attn_varlen_func
 from oracle import attention, qkv
 
@@ -66,6 +66,49 @@ def test_results_gradients_and_lse(lengths, options):
     assert probabilities.shape == (0,)
 
 
+@pytest.mark.parametrize("options", OPTIONS[:5], ids=str)
+def test_tokens_after_the_last_offset_are_padding(options):
+    function = partial(flash_attn_varlen_func, **PACKING, **options)
+    assert_padding_is_idle(function, packed(), {"q": 5, "k": 2, "v": 2}, axis=0)
+    inputs = packed() | {"q": torch.randn(19, 4, 8)}
+    lse = function(**inputs, return_attn_probs=True)[1]
+    assert lse[:, 16:].equal(torch.full((4, 3), math.inf))
+
+
+def test_nothing_but_padding():
+    none, inputs = OF_Q[:2] * 0, {name: x.requires_grad_() for name, x in packed().items()}
+    out = flash_attn_varlen_func(*inputs.values(), none, none, 0, 0)
+    assert out.equal(torch.zeros(16, 4, 8))
+    assert not any(x.any() for x in torch.autograd.grad(out.sum(), [*inputs.values()]))
+
+
+@pytest.mark.parametrize(
+    ("varlen", "rest"),
+    [
+        (False, (None, True)),  # Version 3: softmax_scale and causal.
+        (False, (0.3, False)),
+        (False, (0.0, True)),
+        (False, (None, None, 0.3, True)),  # Version 4: qv and gather_kv_indices come first.
+        (False, (None, True, (3, 0))),
+        (True, (OF_Q, OF_K, 9, 9, None, None, 0.3, True)),  # Version 3: seqused_q and seqused_k.
+        (True, (OF_Q, OF_K, 9, 9, torch.tensor([0]))),
+        (True, (None, OF_Q, OF_K, 9, 9)),  # Version 4: qv comes before the offsets.
+    ],
+)
+def test_the_arguments_of_later_versions_are_not_misread(varlen, rest):
+    function, inputs = (
+        (flash_attn_varlen_func, packed()) if varlen else (flash_attn_func, batched())
+    )
+    with pytest.raises(TypeError, match="FlashAttention 2's order"):
+        function(*inputs.values(), *rest)
+
+
+def test_version_2_by_position_and_version_4s_open_window():
+    inputs = batched()
+    want = flash_attn_func(**inputs, softmax_scale=0.3, window_size=(-1, 2))
+    assert flash_attn_func(*inputs.values(), 0, 0.3, False, (None, 2)).equal(want)
+
+
 def test_paged_keys():
     inputs, table = packed(), torch.randperm(12).view(4, 3).int()
     want = flash_attn_varlen_func(**inputs, **PACKING, causal=True)
@@ -94,7 +137,8 @@ def test_autocast_changes_nothing():
         ({"alibi_slopes": torch.ones(4)}, NotImplementedError, "alibi_slopes"),
         ({"deterministic": True}, NotImplementedError, "deterministic"),
         ({"max_seqlen_k": 8}, ValueError, "cu_seqlens_k has a sequence of 9"),
-        ({"cu_seqlens_q": OF_Q[:-1]}, ValueError, "ends at 13, but there are 16"),
+        ({"cu_seqlens_q": OF_Q + OF_Q // 16}, ValueError, "ends at 17, but there are 16"),
+        ({"v": torch.zeros(23, 2, 8)}, ValueError, "k has 22 tokens, but v has 23"),
         ({"cu_seqlens_q": OF_Q.flip(0)}, ValueError, "rise from 0"),
         ({"cu_seqlens_q": OF_Q.unique()}, ValueError, "has 4 offsets"),
         ({"q": torch.zeros(1, 16, 4, 8)}, ValueError, r"must be \[tokens, heads, dim\]"),

@@ -127,6 +127,16 @@ def test_the_result_has_pytorchs_strides_and_under_autocast_its_type(token_major
     assert error(got, want) < TOLERANCE[torch.bfloat16]
 
 
+@pytest.mark.parametrize("hiding", [torch.finfo().min, -1e9, -1e30])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_narrows_the_mask_too(dtype, hiding):
+    """Where that makes it -inf, a row that is all hidden gives zeros, and else the values' mean."""
+    inputs = tensors() | {"attn_mask": torch.where(RANGES["causal and padding"], 0, hiding)}
+    with torch.autocast("cpu", dtype):
+        got, want = sdpa(**inputs), functional.scaled_dot_product_attention(**inputs)
+    assert error(got, want) < TOLERANCE[dtype]
+
+
 def test_a_compiled_caller():
     compiled = torch.compile(lambda **x: sdpa(**x, attn_mask=LEFT_PADDED) * 2, backend="eager")
     local = partial(functional.scaled_dot_product_attention, attn_mask=LEFT_PADDED)

@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-import attnd
-from agreement import assert_agree, served  # noqa: F401
+from agreement import assert_agree, assert_padding_is_idle, served  # noqa: F401
 from attnd import compat
 from oracle import TOLERANCE, error, scan
 
@@ -100,6 +99,14 @@ def test_fla(name, shapes, options, stateful):
     assert not stateful or got[1].is_contiguous()
 
 
+@pytest.mark.parametrize(("name", "shapes", "options"), CASES, ids=[case[0] for case in CASES])
+def test_tokens_after_the_last_offset_are_padding(name, shapes, options):
+    inputs = tensors(**shapes)
+    spare = dict.fromkeys(inputs.keys() & {"q", "k", "v", "g", "gk", "beta"}, 3)
+    inputs |= options | {"cu_seqlens": OFFSETS, "output_final_state": True}
+    assert_padding_is_idle(getattr(compat, name), inputs, spare, axis=1)
+
+
 def test_types_and_older_keywords():
     inputs = {n: x.bfloat16() for n, x in tensors(**GATED, initial_state=(1, 4, 6, 8)).items()}
     inputs |= {"k": inputs["k"].float(), "output_final_state": True}
@@ -136,7 +143,8 @@ def test_out_takes_the_result():
         ("chunk_kda", {"allow_neg_eigval": True}, ValueError, "needs use_beta_sigmoid"),
         ("chunk_kda", IN_KERNEL | {"safe_gate": True}, ValueError, "lower_bound must be"),
         ("chunk_kda", IN_KERNEL | {"dt_bias": torch.ones(4)}, ValueError, "needs 32 values"),
-        ("chunk_kda", {"cu_seqlens": OFFSETS[:2]}, attnd.InvalidArgumentError, "cu_seqlens"),
+        ("chunk_kda", {"cu_seqlens": OFFSETS * 2}, ValueError, "ends at 22, but there are 11"),
+        ("chunk_kda", {"beta": torch.ones(1, 12, 4)}, ValueError, "but q has 11 tokens"),
         ("chunk_gated_delta_rule", IN_KERNEL, ValueError, "A_log must be"),
         ("chunk_gated_delta_rule", {"cp_context": object()}, NotImplementedError, "cp_context"),
         ("fused_recurrent_gated_delta_rule", {"gv": torch.ones(1)}, NotImplementedError, "gv"),

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from agreement import assert_agree, served  # noqa: F401
+from agreement import assert_agree, assert_padding_is_idle, served  # noqa: F401
 from attnd import compat
 from oracle import attention
 
@@ -93,7 +93,7 @@ def test_sliding_tile(has_text):
 
 @pytest.mark.parametrize(
     "options",
-    [{"select_mode": "topk", "moba_topk": k} for k in (0, 2, 50)]
+    [{"select_mode": "topk", "moba_topk": k} for k in (0, 1, 2, 50)]
     + [{"moba_topk": 1}, {"moba_topk": 1, "simsum_threshold": 0.7}],
     ids=str,
 )
@@ -101,7 +101,7 @@ def test_moba(options):
     def picks(scores, own):
         ranked = [c for c in scores.argsort(descending=True).tolist() if c != own]
         if "select_mode" in options:
-            return [own, *ranked[: max(options["moba_topk"] - 1, 0)]]
+            return [own, *(ranked[: max(options["moba_topk"] - 1, 0)] or ranked)]
         shares, picked = scores - scores.min(), [own, ranked.pop(0)]
         while shares[picked].sum() < options.get("simsum_threshold", 0.25) * shares.sum():
             picked.append(ranked.pop(0))
@@ -121,7 +121,9 @@ def test_moba(options):
         return torch.cat([sequence(q[a:b], k[a:b], v[a:b]) for a, b in [(0, 18), (18, 40)]])
 
     packing = {"cu_seqlens": torch.tensor([0, 18, 40]), "max_seqlen": 22, "moba_chunk_size": 4}
-    assert_agree(partial(compat.moba_attn_varlen, **packing, **options), plain, tensors(40, 2, 8))
+    function = partial(compat.moba_attn_varlen, **packing, **options)
+    assert_agree(function, plain, tensors(40, 2, 8))
+    assert_padding_is_idle(function, tensors(40, 2, 8), dict.fromkeys("qkv", 5), axis=0)
 
 
 def test_refusals():

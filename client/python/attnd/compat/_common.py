@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, NoReturn
 
 import numpy as np
@@ -46,16 +47,42 @@ def broadcast(name: str, x: Tensor, *shape: int) -> Tensor:
         ) from None
 
 
-def offsets(name: str, given: Tensor, tokens: int | None, longest: int) -> npt.NDArray[np.int64]:
-    """Those of sequences that hold `tokens` in all, if that is known, and none over `longest`."""
+def offsets(
+    name: str, given: Tensor, tokens: int | None, longest: int | None = None
+) -> npt.NDArray[np.int64]:
+    """Checks that the sequences fit in `tokens` and none is over `longest`, if those are known.
+
+    Any tokens after the last offset are padding.
+    """
     cuts = as_int32(name, given).astype(np.int64)
     if cuts.ndim != 1 or not cuts.size or cuts[0] or (np.diff(cuts) < 0).any():
         raise ValueError(f"{name} is {cuts}, but must be a list of offsets that rise from 0.")
-    if tokens not in (None, cuts[-1]):
+    if tokens is not None and cuts[-1] > tokens:
         raise ValueError(f"{name} ends at {cuts[-1]}, but there are {tokens} tokens.")
-    if (length := np.diff(cuts).max(initial=0)) > int(longest):
+    if longest is not None and (length := np.diff(cuts).max(initial=0)) > int(longest):
         raise ValueError(f"{name} has a sequence of {length}, but its max_seqlen is {longest}.")
     return cuts
+
+
+def padded(x: Tensor, tokens: int, value: float = 0.0) -> Tensor:
+    """[batch, tokens, ...] filled up to so many tokens."""
+    if x.shape[1] == tokens:
+        return x
+    return torch.cat([x, x.new_full((len(x), tokens - x.shape[1], *x.shape[2:]), value)], 1)
+
+
+def attend_packed(
+    op: Operator, q: Tensor, k: Tensor, v: Tensor, queries: int, keys: int, **more: Any
+) -> tuple[Tensor, Tensor | None]:
+    """`out` and `lse` for [tokens, heads, dim], of which the first `queries` and `keys` count.
+
+    The rest is padding. It sees nothing, and is never sent, so its gradients are zeros.
+    """
+    if len(k) != len(v):
+        raise ValueError(f"k has {len(k)} tokens, but v has {len(v)}.")
+    result = attend(op, q[None, :queries], k[None, :keys], v[None, :keys], **more)
+    lse = None if result.lse is None else padded(result.lse, len(q), -math.inf).squeeze(0)
+    return padded(result.out, len(q)).squeeze(0), lse
 
 
 def attend(op: Operator, q: Tensor, k: Tensor, v: Tensor, **more: Any) -> Result[Tensor]:

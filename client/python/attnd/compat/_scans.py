@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnd._arrays import as_int32
-from attnd.compat._common import TOKEN_MAJOR, attend, check_layout, refuse
+from attnd.compat._common import TOKEN_MAJOR, attend, check_layout, offsets, padded, refuse
 from attnd.operators import Operator
 
 Scanned: TypeAlias = tuple[Tensor, Tensor | None]
@@ -44,15 +43,21 @@ def scan(
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in qkv))
     tensors = {name: x.to(dtype) for name, x in tensors.items()}
     tensors |= {name: x for name, x in gates.items() if x is not None}
+    tokens = qkv[0].shape[1]
+    for name, x in tensors.items():
+        if x.shape[1:2] != (tokens,):
+            raise ValueError(f"{name} is {list(x.shape)}, but q has {tokens} tokens.")
+    cuts = None if cu_seqlens is None else offsets("cu_seqlens", cu_seqlens, tokens)
+    if cuts is not None:  # What follows the last offset is padding.
+        tensors = {name: x[:, : cuts[-1]] for name, x in tensors.items()}
     if reverse:
-        order = _reversal(qkv[0].shape[1], cu_seqlens)
-        # One of another length is left for the server to refuse.
-        tensors |= {n: x[:, order] for n, x in tensors.items() if x.shape[1:2] == order.shape}
+        order = _reversal([0, tokens] if cuts is None else cuts.tolist())
+        tensors = {name: x[:, order] for name, x in tensors.items()}
     if initial_state is not None:
         tensors["initial_state"] = (initial_state.mT if state_v_first else initial_state).float()
 
-    result = attend(op, **tensors, cu_seqlens=cu_seqlens, return_state=bool(output_final_state))
-    scanned = (result.out[:, order] if reverse else result.out).to(qkv[0].dtype)
+    result = attend(op, **tensors, cu_seqlens=cuts, return_state=bool(output_final_state))
+    scanned = padded(result.out[:, order] if reverse else result.out, tokens).to(qkv[0].dtype)
     if out is not None:
         if out.shape != scanned.shape:
             raise ValueError(f"out is {list(out.shape)}, but must be {list(scanned.shape)}.")
@@ -61,13 +66,19 @@ def scan(
     return scanned, state.mT.contiguous() if state_v_first and state is not None else state
 
 
-def _reversal(tokens: int, cu_seqlens: Tensor | None) -> Tensor:
-    """The indices that reverse each sequence in its place. The server checks the offsets."""
-    order = torch.arange(tokens, device="cpu")
-    offsets = [0, tokens] if cu_seqlens is None else as_int32("cu_seqlens", cu_seqlens).flat
-    for start, end in itertools.pairwise(offsets):
+def _reversal(cuts: list[int]) -> Tensor:
+    """The indices that reverse each sequence in its place."""
+    order = torch.arange(cuts[-1], device="cpu")
+    for start, end in itertools.pairwise(cuts):
         order[start:end] = order[start:end].flip(0)
     return order
+
+
+def zero_padding(gate: Tensor | None, cu_seqlens: Tensor | None) -> Tensor | None:
+    """Padding may hold NaN, which the computing of a raw gate would carry into the gradients."""
+    if gate is None or cu_seqlens is None or not torch.is_grad_enabled():
+        return gate
+    return padded(gate[:, : offsets("cu_seqlens", cu_seqlens, gate.shape[1])[-1]], gate.shape[1])
 
 
 def joint_decay(first: Tensor | None, second: Tensor | None) -> Tensor | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from attnd._pytorch import untraced
 from attnd.compat import _common
 from attnd.compat._common import HEAD_MAJOR, PACKED, attend_head_major, check_layout
-from attnd.operators import BlockSparse, Moba, SlidingTile, VideoSparse
+from attnd.operators import BlockSparse, Dense, Moba, Operator, SlidingTile, VideoSparse
 
 _BLOCK_TOKENS = 64
 _TILE = (6, 8, 8)
@@ -109,15 +109,16 @@ def moba_attn_varlen(
         _common.refuse(
             f"threshold_type={threshold_type!r}", "Each query ranks its own: pass 'query_head'."
         )
+    op: Operator
     if select_mode == "threshold":
         op = Moba(chunk_tokens=moba_chunk_size, threshold=simsum_threshold)
     elif select_mode == "topk":
-        # A query sees its own chunk even at 0, which to the server would mean a threshold.
-        op = Moba(chunk_tokens=moba_chunk_size, top_k=moba_topk or 1)
+        # When no query picks a chunk but its own, upstream attends the whole sequence.
+        op = Dense() if moba_topk in (0, 1) else Moba(chunk_tokens=moba_chunk_size, top_k=moba_topk)
     else:
         raise ValueError(f"select_mode is {select_mode!r}, but must be 'threshold' or 'topk'.")
     offsets = _common.offsets("cu_seqlens", cu_seqlens, len(q), max_seqlen)
-    return _common.attend(op, q[None], k[None], v[None], cu_seqlens=offsets).out.squeeze(0)
+    return _common.attend_packed(op, q, k, v, offsets[-1], offsets[-1], cu_seqlens=offsets)[0]
 
 
 def _grid(seq_shape: str) -> list[int]:

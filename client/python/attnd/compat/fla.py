@@ -25,6 +25,7 @@ from attnd.compat._scans import (
     read_keywords,
     scan,
     write_strength,
+    zero_padding,
 )
 from attnd.operators import DeltaRule, GatedLinear
 
@@ -218,10 +219,11 @@ def fused_recurrent_gated_delta_rule(
     if use_gate_in_kernel:
         if A_log is None:
             raise ValueError("use_gate_in_kernel is True, so A_log must be given.")
-        g = computed_decay(g, A_log, dt_bias)
+        g = computed_decay(zero_padding(g, cu_seqlens), A_log, dt_bias)
     if gk is not None:
         g = joint_decay(None if g is None else g[..., None], gk)
-    beta = write_strength(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    raw = zero_padding(beta, cu_seqlens) if use_beta_sigmoid_in_kernel else beta
+    beta = write_strength(raw, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     op = DeltaRule(scale=scale, normalize_qk=use_qk_l2norm_in_kernel)
     state = initial_state, output_final_state, read_keywords(kwargs, state_v_first), cu_seqlens
     return scan(op, (q, k, v), *state, g=g, beta=beta)
@@ -299,8 +301,9 @@ def fused_recurrent_kda(
 ) -> Scanned:
     """As `chunk_kda`."""
     if use_gate_in_kernel:
-        g = computed_decay(g, A_log, dt_bias, lower_bound)
-    beta = write_strength(beta, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+        g = computed_decay(zero_padding(g, cu_seqlens), A_log, dt_bias, lower_bound)
+    raw = zero_padding(beta, cu_seqlens) if use_beta_sigmoid_in_kernel else beta
+    beta = write_strength(raw, v, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     op = DeltaRule(scale=scale, normalize_qk=use_qk_l2norm_in_kernel)
     state = initial_state, output_final_state, read_keywords(kwargs, state_v_first), cu_seqlens
     return scan(op, (q, k, v), *state, g=g, beta=beta)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int | None] = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -37,6 +38,7 @@ def flash_attn_func(
     tensor, which is all that FlashAttention gives of the probabilities without dropout.
     """
     check_layout(TOKEN_MAJOR, q=q, k=k, v=v)
+    _check_version_2(dropout_p, softmax_scale, causal)
     _check_options((q, k, v), dropout_p, alibi_slopes, deterministic)
     offsets = np.array([0, q.shape[1]]), np.array([0, k.shape[1]])
     op, ranges = _window(window_size, causal, softmax_scale, softcap, offsets, len(q))
@@ -56,7 +58,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int | None] = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -65,8 +67,10 @@ def flash_attn_varlen_func(
 ) -> Any:
     """As `flash_attn_func`, for packed [tokens, heads, dim]. `lse` is [heads, tokens].
 
+    Tokens after the last offset are padding, with zeros for `out` and for their gradients.
     With `block_table`, [sequences, pages], `k` and `v` are [pages, page tokens, heads, dim].
     """
+    _check_version_2(dropout_p, softmax_scale, causal)
     check_layout(PACKED, q=q)
     check_layout(PACKED if block_table is None else ("pages", *PACKED), k=k, v=v)
     _check_options((q, k, v), dropout_p, alibi_slopes, deterministic)
@@ -81,10 +85,35 @@ def flash_attn_varlen_func(
     op, ranges = _window(window_size, causal, softmax_scale, softcap, (of_q, of_k), 1)
     # The server takes no ranges with offsets, but they keep the sequences apart by themselves.
     cuts = {"cu_seqlens": of_q, "cu_seqlens_k": of_k} if ranges is None else {"key_ranges": ranges}
-    result = _common.attend(
-        op, q[None], k[None], v[None], return_lse=bool(return_attn_probs), **cuts
+    return _returned(
+        *_common.attend_packed(
+            op, q, k, v, of_q[-1], of_k[-1], return_lse=bool(return_attn_probs), **cuts
+        )
     )
-    return _returned(result.out.squeeze(0), None if result.lse is None else result.lse.squeeze(0))
+
+
+def _check_version_2(dropout_p: Any, softmax_scale: object, causal: object) -> None:
+    """Versions 3 and 4 have other arguments in these places, which their types give away."""
+    if not (_is_number(dropout_p) and 0 <= dropout_p <= 1):
+        problem = f"dropout_p is {dropout_p!r}, but must be a number from 0 to 1"
+    elif isinstance(softmax_scale, bool) or not (
+        softmax_scale is None or _is_number(softmax_scale)
+    ):
+        problem = f"softmax_scale is {softmax_scale!r}, but must be a number or None"
+    elif isinstance(causal, float | Sequence):
+        problem = f"causal is {causal!r}, but must be a bool"
+    else:
+        return
+    raise TypeError(
+        f"{problem}. This function has FlashAttention 2's order of arguments. If the call is "
+        "written for version 3 or 4, pass all but q, k and v by name."
+    )
+
+
+def _is_number(x: object) -> bool:
+    if isinstance(x, Tensor):
+        return x.ndim == 0 and x.is_floating_point()
+    return isinstance(x, numbers.Real)
 
 
 def _check_options(
@@ -101,7 +130,7 @@ def _check_options(
 
 
 def _window(
-    window_size: Sequence[int],
+    window_size: Sequence[int | None],
     causal: bool,
     scale: float | None,
     softcap: float,
@@ -111,7 +140,10 @@ def _window(
     """The operator, and `key_ranges` if it can't describe the window by itself."""
     of_q, of_k = offsets
     everything = int(max(of_q[-1], of_k[-1]))
-    left, right = (int(side) if 0 <= side < everything else everything for side in window_size)
+    left, right = (
+        int(side) if side is not None and 0 <= side < everything else everything
+        for side in window_size
+    )
     if causal or right == 0:
         window = left + 1 if left < everything else 0
         return Dense(causal=True, window=window, scale=scale, softcap=softcap), None

@@ -50,7 +50,7 @@ def scaled_dot_product_attention(
         op, inputs = Dense(scale=scale), {}
     else:
         mask = broadcast("attn_mask", attn_mask, *leading, queries, keys)
-        visible, even = _read_mask(mask if has_heads else mask.unsqueeze(-3), is_causal)
+        visible, even = _read_mask(mask if has_heads else mask.unsqueeze(-3), is_causal, q.device)
         if even is not None and even.any():
             q = q.masked_fill(_fold(even, batch, even.shape[-3]).to(q.device), 0)
         op, inputs = _masked(visible, batch, (heads, queries, keys), scale)
@@ -125,12 +125,15 @@ def _causal(
     return Dense(scale=scale), {"key_ranges": ranges[:, None].expand(batch, -1, -1, -1)}
 
 
-def _read_mask(mask: Tensor, is_causal: bool) -> tuple[Tensor, Tensor | None]:
+def _read_mask(mask: Tensor, is_causal: bool, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """Which keys are visible, and any queries that weigh them equally. Both still broadcast."""
     if not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError(f"attn_mask has the type {mask.dtype}, but must be bool or a float type.")
     queries, keys = mask.shape[-2:]
     mask = _masks.unexpanded(mask)
+    # Autocast narrows the mask too, which turns float32's least value into -inf.
+    if torch.is_autocast_enabled(device.type) and mask.dtype not in (torch.bool, torch.float64):
+        mask = mask.to(torch.get_autocast_dtype(device.type))
     if is_causal:
         earlier = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
         mask = mask.where(earlier, False if mask.dtype == torch.bool else -math.inf)
