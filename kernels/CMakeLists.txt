@@ -21,6 +21,7 @@ add_library(attnd_kernels
   cpu/attend.cc
   cpu/backward.cc
   cpu/block_math.cc
+  cpu/cgroup.cc
   cpu/cpu_backend.cc
   cpu/host.cc
   cpu/means.cc

@@ -15,6 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/cpu/cgroup.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cpu {
@@ -58,10 +59,7 @@ int64_t AvailableBytes() {
   if (int64_t kib = 0; absl::SimpleAtoi(absl::StripSuffix(field, " kB"), &kib)) {
     available = kib * 1024;
   }
-  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-    available = std::min(available, limit);
-  }
-  return available;
+  return std::min(available, CgroupMemoryLimit());
 }
 
 absl::StatusOr<Memory> AllocateHost(int64_t bytes) {
