@@ -1,5 +1,7 @@
 #include "common/file.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -29,8 +31,7 @@ absl::Status CannotWrite(const std::string& name) {
 }
 
 // `name` is what errors call the file.
-absl::Status WriteTo(const std::string& path, const std::string& name, Writer write, bool syncs) {
-  const OpenFile file(std::fopen(path.c_str(), "wbe"), std::fclose);
+absl::Status WriteTo(const OpenFile file, const std::string& name, Writer write, bool syncs) {
   if (file == nullptr) return CannotWrite(name);
   ATTND_RETURN_IF_ERROR(write([&](const absl::Cord& bytes) {
     for (const absl::string_view piece : bytes.Chunks()) {
@@ -44,9 +45,21 @@ absl::Status WriteTo(const std::string& path, const std::string& name, Writer wr
   return absl::OkStatus();
 }
 
-absl::Status ReplaceFile(const std::string& path, const std::string& name, Writer write) {
+// The file is always a new one: whoever had made or opened an old one could still read it.
+OpenFile CreateAnew(const std::string& path, mode_t mode) {
+  unlink(path.c_str());
+  const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  return {file < 0 ? nullptr : fdopen(file, "wb"), std::fclose};
+}
+
+absl::Status ReplaceFile(const std::string& path, const std::string& name, Writer write,
+                         Readers readers) {
+  struct stat old {};
+  const mode_t usual = stat(path.c_str(), &old) == 0 ? old.st_mode & DEFFILEMODE : DEFFILEMODE;
   const std::string draft = DraftOf(path);
-  absl::Status status = WriteTo(draft, name, write, /*syncs=*/true);
+  absl::Status status = WriteTo(
+      CreateAnew(draft, readers == Readers::kOwner ? S_IRUSR | S_IWUSR : usual), name, write,
+      /*syncs=*/true);
   if (status.ok() && std::rename(draft.c_str(), path.c_str()) != 0) status = CannotWrite(name);
   if (!status.ok()) std::remove(draft.c_str());
   return status;
@@ -89,15 +102,16 @@ absl::StatusOr<std::string> ReadFile(const std::string& path) {
   return bytes;
 }
 
-absl::Status WriteFile(const std::string& path, Writer write) {
+absl::Status WriteFile(const std::string& path, Writer write, Readers readers) {
   namespace fs = std::filesystem;
   std::error_code missing;
-  if (!fs::exists(path, missing)) return ReplaceFile(path, path, write);
+  if (!fs::exists(path, missing)) return ReplaceFile(path, path, write, readers);
   // A link to a file stays a link.
   if (const fs::path real = fs::canonical(path, missing); fs::is_regular_file(real, missing)) {
-    return ReplaceFile(real, path, write);
+    return ReplaceFile(real, path, write, readers);
   }
-  return WriteTo(path, path, write, /*syncs=*/false);  // A pipe or a device.
+  // A pipe or a device.
+  return WriteTo({std::fopen(path.c_str(), "wbe"), std::fclose}, path, write, /*syncs=*/false);
 }
 
 absl::Status WriteFile(const std::string& path, absl::Span<const absl::string_view> pieces) {

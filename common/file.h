@@ -3,6 +3,7 @@
 #ifndef ATTND_COMMON_FILE_H_
 #define ATTND_COMMON_FILE_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -28,8 +29,15 @@ std::optional<std::string> FileOfDraft(const std::string& draft);
 absl::Status ReadFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSource)> read);
 absl::StatusOr<std::string> ReadFile(const std::string& path);
 
+// Who may read a file that is written.
+enum class Readers : uint8_t {
+  kUsual,  // Those who could read the file that it replaces, or else whom the umask allows.
+  kOwner,
+};
+
 // A regular file appears whole and on the disk, or stays as it was.
-absl::Status WriteFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSink)> write);
+absl::Status WriteFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSink)> write,
+                       Readers readers = Readers::kUsual);
 absl::Status WriteFile(const std::string& path, absl::Span<const absl::string_view> pieces);
 
 }  // namespace attnd

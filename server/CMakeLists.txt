@@ -14,7 +14,8 @@ add_library(attnd::engine ALIAS attnd_engine)
 target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
                                    PRIVATE absl::cleanup absl::memory)
 
-add_library(attnd_server address.cc daemon.cc server.cc state_dir.cc metrics/metrics.cc
+add_library(attnd_server address.cc daemon.cc default_state_dir.cc log.cc server.cc state_dir.cc
+                         metrics/metrics.cc
                          rpc/check_request.cc rpc/convert.cc rpc/handlers.cc rpc/keyring.cc
                          rpc/listener.cc rpc/local_listener.cc rpc/operators.cc rpc/service.cc
                          rpc/snapshot.cc rpc/snapshot_header.cc)

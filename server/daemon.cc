@@ -1,5 +1,6 @@
 #include "server/daemon.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
+#include <cstring>
 #include <ctime>
 #include <iostream>
 #include <memory>
@@ -15,36 +17,65 @@
 #include <thread>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "kernels/status_macros.h"
-#include "spdlog/sinks/stdout_sinks.h"
-#include "spdlog/spdlog.h"
+#include "server/log.h"
 
 namespace attnd {
 namespace {
 
 // The share of the grace period that open calls get. The rest is for cancelling them.
 constexpr double kPatienceShare = 0.8;
-// An idle stream is open too. Where sessions are saved, its client need only try again.
-constexpr absl::Duration kPatienceBeforeSaving = absl::Seconds(1);
+// Once the sessions are saved, the client of a call that is still open need only try again.
+constexpr absl::Duration kGraceAfterSaving = absl::Milliseconds(1250);
 
-// From now on these stay pending until they are waited for, in every thread.
+// Otherwise the next files to be opened would take their numbers, and get the log.
+void OpenClosedStandardFiles() {
+  for (const int file : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(file, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+}
+
+// Every signal that would end the process. From now on they stay pending until they are waited for,
+// in every thread. A real fault, such as a bad address, still ends the process at once.
 sigset_t BlockStopSignals() {
+  // The write that raises one of these fails, which is enough.
+  for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
   sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
+  sigfillset(&signals);
+  for (const int harmless : {SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH}) {
+    sigdelset(&signals, harmless);
+  }
+  // One that nohup has had ignored, or that a profiler handles, is left so.
+  for (int signal = 1; signal < NSIG; ++signal) {
+    struct sigaction action {};
+    if (signal != SIGTERM && signal != SIGINT && sigaction(signal, nullptr, &action) == 0 &&
+        action.sa_handler != SIG_DFL) {
+      sigdelset(&signals, signal);
+    }
+  }
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return signals;
 }
 
-// Each buffer and each connection holds a file open, and the usual soft limit is 1,024.
-void AllowManyFiles() {
-  rlimit files{};
-  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
+void RaiseToHardLimit(int resource) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(resource, &limit);
+}
+
+// At the hard limit on processor time comes SIGKILL, and `ulimit -t` puts the soft one, which
+// raises SIGXCPU, at the same point. This keeps the last quarter, or an hour, for saving.
+void KeepProcessorTimeForSaving() {
+  rlimit seconds{};
+  if (getrlimit(RLIMIT_CPU, &seconds) != 0 || seconds.rlim_max == RLIM_INFINITY) return;
+  const rlim_t kept = std::clamp<rlim_t>(seconds.rlim_max / 4, 1, 3600);
+  if (seconds.rlim_max <= kept) return;
+  seconds.rlim_cur = std::min(seconds.rlim_cur, seconds.rlim_max - kept);
+  setrlimit(RLIMIT_CPU, &seconds);
 }
 
 absl::StatusOr<std::unique_ptr<Server>> Start(const BackendOpener& open_backend,
@@ -54,14 +85,19 @@ absl::StatusOr<std::unique_ptr<Server>> Start(const BackendOpener& open_backend,
 }
 
 // Scripts read the lines on standard output.
-void Announce(Server& server, spdlog::logger& log) {
-  const Engine& engine = server.engine();
-  log.info("attnd {} on {} ({}, {} kernels): a pool of {}, calls of up to {}", Version(),
-           engine.device().device, engine.device().name, engine.device().code_path,
-           FormatBytes(engine.memory().pool_bytes), FormatBytes(engine.memory().max_call_bytes));
-  if (const int64_t restored = server.engine().sessions().Usage().sessions; restored > 0) {
-    log.info("Restored {} sessions", restored);
+void Announce(Server& server, const ServerOptions& options, const Log& log) {
+  Engine& engine = server.engine();
+  log.Info(absl::StrFormat("attnd %s on %s (%s, %s kernels): a pool of %s, calls of up to %s",
+                           Version(), engine.device().device, engine.device().name,
+                           engine.device().code_path, FormatBytes(engine.memory().pool_bytes),
+                           FormatBytes(engine.memory().max_call_bytes)));
+  if (options.state_dir.empty()) {
+    log.Info("There is no --state-dir, so sessions end when the server does");
+  } else {
+    log.Info(absl::StrFormat("Restored %d sessions from %s, where a stop saves them",
+                             engine.sessions().Usage().sessions, options.state_dir));
   }
+  log.Flush();
   for (const Address& address : server.addresses()) {
     std::cout << "attnd: listening on " << address.ToString() << "\n";
   }
@@ -71,59 +107,82 @@ void Announce(Server& server, spdlog::logger& log) {
   std::cout << "attnd: ready\n" << std::flush;
 }
 
-// A SIGINT cuts the wait short. So does another SIGTERM, unless that would cost sessions:
-// supervisors send several.
-void WaitOutGrace(const sigset_t& signals, absl::Duration grace, bool saves) {
-  for (const absl::Time end = SteadyNow() + grace; SteadyNow() < end;) {
-    const timespec limit = absl::ToTimespec(std::max(end - SteadyNow(), absl::ZeroDuration()));
-    const int signal = sigtimedwait(&signals, nullptr, &limit);
-    if (signal == SIGINT || (signal == SIGTERM && !saves)) return;
+// Whether a stop signal came within a moment.
+bool PollSignals(const sigset_t& signals) {
+  const timespec moment = absl::ToTimespec(absl::Milliseconds(5));
+  return sigtimedwait(&signals, nullptr, &moment) > 0;
+}
+
+// Stops the server on another thread, and ends the process when that is done or `grace` is over. No
+// destructor runs: the system frees everything sooner, and a kernel may never end.
+[[noreturn]] void StopAndExit(Server& server, bool saves, absl::Duration grace,
+                              const sigset_t& signals, const Log& log,
+                              std::atomic<int>& exit_status) {
+  const absl::Time end = SteadyNow() + grace;
+  const absl::Duration calls_grace = saves ? std::min(grace, kGraceAfterSaving) : grace;
+  std::atomic<bool> saved = false;
+  std::atomic<bool> drained = false;
+  const std::thread stopper([&] {
+    if (const absl::Status status = server.Save(); !status.ok()) {
+      log.Error(status.message());
+      exit_status = EXIT_FAILURE;
+    }
+    saved = true;
+    server.Drain(calls_grace * kPatienceShare);
+    drained = true;
+  });
+
+  // Supervisors and terminals send several signals, so a further one must not cost sessions.
+  while (saves && !saved && SteadyNow() < end) {
+    if (PollSignals(signals) && !saved) log.Warn("Still saving. Only SIGKILL cuts that short");
   }
+  if (saves && !saved) {
+    exit_status = EXIT_FAILURE;
+    server.ReportUnsaved("--shutdown-grace ran out before it was saved.");
+  }
+  const absl::Time calls_end = std::min(end, SteadyNow() + calls_grace);
+  while (!drained && SteadyNow() < calls_end && !PollSignals(signals)) {
+  }
+  if (!drained) log.Warn("Exiting with calls unfinished");
+  if (!saves || exit_status != EXIT_SUCCESS) {
+    server.ReportUnsaved(saves ? "The device failed." : "The server has no --state-dir.");
+  }
+  log.Flush();
+  std::_Exit(exit_status);
 }
 
 }  // namespace
 
 void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace) {
+  OpenClosedStandardFiles();
   const sigset_t signals = BlockStopSignals();
-  std::signal(SIGPIPE, SIG_IGN);  // Whoever read the announcement may have gone.
-  AllowManyFiles();
-  spdlog::logger log("attnd", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-  log.set_pattern("%Y-%m-%dT%H:%M:%S.%e%z %l: %v");
+  // Each buffer and each connection holds a file open, and the usual soft limit is 1,024.
+  RaiseToHardLimit(RLIMIT_NOFILE);
+  const bool saves = !options.state_dir.empty();
+  if (saves) KeepProcessorTimeForSaving();
+  const Log log;
 
   std::atomic<int> exit_status = EXIT_SUCCESS;
   options.engine.hooks.on_fault = [&](const absl::Status& fault) {
-    log.critical("{}", std::string(fault.message()));
+    log.Error(fault.message());
     if (exit_status.exchange(EXIT_FAILURE) == EXIT_SUCCESS) kill(getpid(), SIGTERM);
   };
-  options.report_loss = [&log](const absl::Status& loss) {
-    log.error("{}", std::string(loss.message()));
-  };
-  const bool saves = !options.state_dir.empty();
+  options.report_loss = [&log](const absl::Status& loss) { log.Error(loss.message()); };
   const absl::StatusOr<std::unique_ptr<Server>> server = Start(open_backend, options);
   if (!server.ok()) {
-    log.error("{}", std::string(server.status().message()));
+    log.Error(server.status().message());
+    log.Flush();
     std::_Exit(EXIT_FAILURE);
   }
-  Announce(**server, log);
+  Announce(**server, options, log);
 
   int stop_signal = 0;
   sigwait(&signals, &stop_signal);
-  log.info("Stopping, with {} sessions open", (*server)->engine().sessions().Usage().sessions);
-  // Whichever of the two threads is done first ends the process. Neither runs destructors: the
-  // system frees everything sooner, and the metrics endpoint alone takes two seconds to close.
-  const std::thread stopper([&] {
-    const absl::Duration patience = grace * kPatienceShare;
-    if (const absl::Status saved =
-            (*server)->Stop(saves ? std::min(patience, kPatienceBeforeSaving) : patience);
-        !saved.ok()) {
-      log.error("{}", std::string(saved.message()));
-      exit_status = EXIT_FAILURE;
-    }
-    std::_Exit(exit_status);
-  });
-  WaitOutGrace(signals, grace, saves);
-  log.warn("Exiting with calls unfinished{}", saves ? ", or sessions unsaved" : "");
-  std::_Exit(saves ? EXIT_FAILURE : exit_status.load());
+  log.Info(absl::StrFormat("Stopping on signal %d (%s), with %d sessions open", stop_signal,
+                           strsignal(stop_signal),
+                           (*server)->engine().sessions().Usage().sessions));
+  RaiseToHardLimit(RLIMIT_FSIZE);  // A session is saved as one file.
+  StopAndExit(**server, saves, grace, signals, log, exit_status);
 }
 
 }  // namespace attnd

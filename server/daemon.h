@@ -15,9 +15,9 @@ namespace attnd {
 
 using BackendOpener = std::function<absl::StatusOr<std::unique_ptr<Backend>>()>;
 
-// Serves until SIGTERM or SIGINT, or until the device fails, and ends the process within `grace` of
-// that. The exit status is 0 unless the start or the device failed, or a session could not be
-// saved.
+// Serves until a signal that would end the process, or until the device fails, and ends the process
+// within `grace` of that. The exit status is 0 unless the start or the device failed, or a session
+// could not be saved.
 //
 // It must be called before any other thread starts, since threads inherit the mask of signals.
 [[noreturn]] void RunDaemon(const BackendOpener& open_backend, ServerOptions options,

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,6 +21,7 @@
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 #include "server/daemon.h"
+#include "server/default_state_dir.h"
 
 namespace attnd {
 namespace {
@@ -29,7 +31,9 @@ struct Flags {
   std::string metrics = "127.0.0.1:8472";
   std::string local_socket = "on";
   std::string device = "auto";
+  std::optional<std::string> state_dir;
   std::optional<absl::Duration> grace;
+  std::optional<int64_t> scratch_bytes;
   BackendOptions backend;
   ServerOptions server;
   absl::Status error;  // The first that a flag's value had.
@@ -54,6 +58,12 @@ absl::StatusOr<int> ParseCount(const std::string& text) {
 absl::StatusOr<double> ParseWork(const std::string& text) {
   if (double work = 0; absl::SimpleAtod(text, &work) && work >= 1 && work <= 1e30) return work;
   return Refuse(Quoted(text), " is not a number from 1 to 1e30.");
+}
+
+// An unset shell variable gives an empty one, which must not pass for leaving the flag out.
+absl::StatusOr<std::string> ParseFileName(const std::string& text) {
+  if (!text.empty()) return text;
+  return Refuse("it is empty. Is a shell variable unset?");
 }
 
 // Adds a flag whose text `parse` turns into `target`. It isn't a CLI11 validator, since newer
@@ -108,26 +118,26 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   duration("--session-ttl", engine.sessions.default_ttl,
            "How long a session or buffer may stay idle");
   count("--max-sessions", engine.sessions.max_sessions, "Sessions open at once");
-  size("--session-host-bytes", engine.sessions.max_host_bytes,
-       absl::StrCat("What sessions may keep outside the pool, such as client_state [",
-                    FormatBytes(engine.sessions.max_host_bytes), "]"));
+  size("--session-host-bytes", engine.session_host_bytes,
+       "What sessions may keep outside the pool, such as client_state [4GiB, or less on a small "
+       "host]");
   size("--device-buffer-bytes", engine.device_buffer_bytes,
        "The most that buffers may take of the GPU [a quarter of its free memory]");
   size("--host-buffer-bytes", engine.host_buffer_bytes,
-       "The most that buffers may take of the host [a quarter of its free memory]");
+       "The most that buffers may take of the host [a quarter of its free memory; on a CPU, an "
+       "eighth]");
   count("--max-buffers", engine.max_buffers, "Buffers at once");
   count("--max-calls", flags.server.max_calls, "Calls and streams open at once");
   size("--max-call-bytes", engine.max_call_bytes,
-       "One call's inputs and outputs [8GiB, or less on a small device]");
+       "One call's inputs and outputs [8GiB, or less on a small device or host]");
   size("--max-bytes-in-flight", engine.max_bytes_in_flight,
-       "The same for all calls together [twice --max-call-bytes]");
+       "The same for all calls together [up to twice --max-call-bytes]");
   AddParsed(app, "--max-call-work", engine.max_call_work, ParseWork,
             "One call's multiply-adds [1e17 on a GPU, 1e14 on a CPU]", flags.error)
       ->type_name("NUMBER");
   size("--batch-bytes", engine.batch_bytes, "Staging for each of three long calls [64MiB]");
-  size(
-      "--scratch-bytes", flags.backend.scratch_bytes,
-      absl::StrCat("The kernels' working memory [", FormatBytes(flags.backend.scratch_bytes), "]"));
+  size("--scratch-bytes", flags.scratch_bytes,
+       "The kernels' working memory [1GiB, or less on a CPU with little]");
   const std::map<std::string, CodePath> code_paths = {
       {"auto", CodePath::kBest}, {"portable", CodePath::kPortable}, {"plain", CodePath::kPlain}};
   app.add_option_function<std::string>(
@@ -137,10 +147,13 @@ void DefineFlags(CLI::App& app, Flags& flags) {
          },
          "A GPU's kernels: the fastest, those for any GPU, or the fp32 ones [auto]")
       ->check(CLI::IsMember(code_paths));
-  app.add_option("--state-dir", flags.server.state_dir,
-                 "A folder in which sessions wait out a restart");
+  AddParsed(app, "--state-dir", flags.state_dir, ParseFileName,
+            "A folder in which sessions wait out a restart, or off [one in ~/.local/state/attnd]",
+            flags.error)
+      ->type_name("FOLDER");
   AddParsed(app, "--shutdown-grace", flags.grace, ParseDuration,
-            "The longest time from SIGTERM to exit [5s, or 10m with --state-dir]", flags.error)
+            "The longest time from SIGTERM to exit [as long as saving takes, or else 5s]",
+            flags.error)
       ->type_name("DURATION");
 
   for (CLI::Option* option : app.get_options()) {
@@ -153,8 +166,17 @@ void DefineFlags(CLI::App& app, Flags& flags) {
 
 absl::Status Finish(Flags& flags) {
   ATTND_RETURN_IF_ERROR(flags.error);
+  if (flags.listen.empty()) return Refuse("--listen names no address.");
   for (const std::string& text : flags.listen) {
     ATTND_ASSIGN_OR_RETURN(flags.server.listen.emplace_back(), Address::Parse(text));
+  }
+  if (!flags.state_dir) {
+    ATTND_ASSIGN_OR_RETURN(
+        flags.server.state_dir,
+        DefaultStateDir(flags.server.engine.sessions.replica, flags.server.listen.front()));
+    flags.server.state_dir_is_default = true;
+  } else if (*flags.state_dir != "off") {
+    flags.server.state_dir = *flags.state_dir;
   }
   if (flags.local_socket != "on" && flags.local_socket != "off") {
     return Refuse("--local-socket is ", Quoted(flags.local_socket), ", but must be on or off.");
@@ -167,6 +189,17 @@ absl::Status Finish(Flags& flags) {
   }
   flags.server.metrics = *metrics;
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> OpenDevice(const Flags& flags) {
+  BackendOptions options = flags.backend;
+  options.scratch_bytes = flags.scratch_bytes.value_or(options.scratch_bytes);
+  ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, OpenBackend(flags.device, options));
+  if (flags.scratch_bytes || backend->info().is_gpu) return backend;
+  // Only now is it known that `auto` means the CPU.
+  ATTND_ASSIGN_OR_RETURN(const int64_t free_bytes, backend->FreeBytes());
+  options.scratch_bytes = CpuScratchBytes(options.scratch_bytes, free_bytes);
+  return OpenBackend("cpu", options);
 }
 
 }  // namespace
@@ -182,7 +215,7 @@ int main(int argc, char** argv) {
   }
   // Debian builds Abseil with this debugging aid on, and it puts every lock through a global one.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  attnd::RunDaemon(
-      [&flags] { return attnd::OpenBackend(flags.device, flags.backend); }, flags.server,
-      flags.grace.value_or(flags.server.state_dir.empty() ? absl::Seconds(5) : absl::Minutes(10)));
+  attnd::RunDaemon([&flags] { return attnd::OpenDevice(flags); }, flags.server,
+                   flags.grace.value_or(flags.server.state_dir.empty() ? absl::Seconds(5)
+                                                                       : absl::InfiniteDuration()));
 }

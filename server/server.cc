@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <limits>
 #include <memory>
 #include <set>
 #include <string>
@@ -11,12 +12,15 @@
 
 #include "absl/memory/memory.h"
 #include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 
 namespace attnd {
 namespace {
+
+constexpr absl::Duration kLongestWaitForFolder = absl::Minutes(1);
 
 absl::Status CheckAddresses(const ServerOptions& options) {
   std::vector<Address> addresses = options.listen;
@@ -29,6 +33,20 @@ absl::Status CheckAddresses(const ServerOptions& options) {
     ATTND_RETURN_IF_ERROR(CheckAddressIsFree(address));
   }
   return absl::OkStatus();
+}
+
+// The default folder is named for an address that is free, so a server that has the folder is
+// saving its sessions, or is about to take that address.
+absl::StatusOr<StateDir> OpenStateDir(const ServerOptions& options) {
+  for (const absl::Time end = SteadyNow() + kLongestWaitForFolder;;) {
+    absl::StatusOr<StateDir> opened =
+        StateDir::Open(options.state_dir, options.state_dir_is_default, options.report_loss);
+    if (!absl::IsAborted(opened.status()) || !options.state_dir_is_default || SteadyNow() > end) {
+      return opened;
+    }
+    absl::SleepFor(absl::Milliseconds(50));
+    ATTND_RETURN_IF_ERROR(CheckAddressIsFree(options.listen.front()));
+  }
 }
 
 // Each buffer and each connection holds a file open. If they ran out, gRPC would never accept
@@ -47,9 +65,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
   ATTND_RETURN_IF_ERROR(CheckExposure(options.listen, options.security));
   std::optional<StateDir> state_dir;
   if (!options.state_dir.empty()) {
-    ATTND_ASSIGN_OR_RETURN(state_dir, StateDir::Open(options.state_dir, options.report_loss));
+    ATTND_ASSIGN_OR_RETURN(state_dir, OpenStateDir(options));
   }
-  auto server = absl::WrapUnique(new Server());
+  auto server = absl::WrapUnique(new Server(options.report_loss));
 
   EngineOptions engine = options.engine;
   engine.max_result_bytes = std::min(engine.max_result_bytes, wire::kMaxPayloadBytes);
@@ -85,16 +103,36 @@ absl::Status Server::Listen(const ServerOptions& options) {
   return absl::OkStatus();
 }
 
+absl::Status Server::Save() {
+  absl::Status saved;
+  absl::call_once(saving_, [&] {
+    engine_->sessions().StopExpiry();
+    listener_->ReportNotServing();
+    if (!state_dir_) return;
+    saved = state_dir_->Save(*engine_, [this](const std::string& id) {
+      const absl::MutexLock lock(&mutex_);
+      settled_.insert(id);
+    });
+  });
+  return saved;
+}
+
 absl::Status Server::Stop(absl::Duration patience) {
-  if (listener_ != nullptr) Drain(patience);
-  const absl::MutexLock lock(&saving_);
-  const std::optional<StateDir> state_dir = std::exchange(state_dir_, std::nullopt);
-  return state_dir ? state_dir->Save(*engine_) : absl::OkStatus();
+  if (listener_ == nullptr) return absl::OkStatus();
+  absl::Status saved = Save();
+  Drain(patience);
+  return saved;
+}
+
+void Server::ReportUnsaved(absl::string_view why) {
+  const absl::MutexLock lock(&mutex_);
+  for (const SessionInfo& session :
+       engine_->sessions().List("", std::numeric_limits<int64_t>::max())) {
+    if (settled_.insert(session.id).second) report_loss_(SessionLost(session.id, why));
+  }
 }
 
 void Server::Drain(absl::Duration patience) {
-  engine_->sessions().StopExpiry();
-  listener_->ReportNotServing();
   // gRPC can cancel a call, but only the engine can release a handler that waits in its queue.
   absl::Notification drained;
   std::thread closer([&] {

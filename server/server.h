@@ -7,9 +7,13 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/base/call_once.h"
+#include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -32,6 +36,7 @@ struct ServerOptions {
   ServerSecurity security;
   EngineOptions engine;
   std::string state_dir;  // Empty for none.
+  bool state_dir_is_default = false;
   StateDir::ReportLoss report_loss = [](const absl::Status&) {};
 };
 
@@ -47,22 +52,30 @@ class Server {
   const std::optional<Address>& metrics_address() const { return metrics_address_; }
   Engine& engine() { return *engine_; }
 
-  // Turns NOT_SERVING and takes no new call. Open calls and streams have `patience` to end, and are
-  // then cancelled. Work that is on the device is always waited for. Then it saves the sessions, if
-  // it has a folder for them, and fails if any is lost.
+  // Turns NOT_SERVING. With a folder for its sessions, it then refuses all further work and saves
+  // them, and fails if any is lost. It waits for nothing but the launched steps of those sessions.
+  absl::Status Save();
+  // Open calls and streams have `patience` to end, and are then cancelled. Work that is on the
+  // device is always waited for.
+  void Drain(absl::Duration patience);
+  // Save, and then Drain.
   absl::Status Stop(absl::Duration patience);
+  // For a process that is about to end: reports each session that Save has not dealt with.
+  void ReportUnsaved(absl::string_view why);
 
  private:
-  Server() = default;
+  explicit Server(StateDir::ReportLoss report_loss) : report_loss_(std::move(report_loss)) {}
 
   absl::Status Listen(const ServerOptions& options);
-  void Drain(absl::Duration patience);
   void OnFault();
 
+  const StateDir::ReportLoss report_loss_;
+  std::optional<StateDir> state_dir_;  // From when its sessions are restored.
+  absl::once_flag saving_;
+  absl::Mutex mutex_;
+  std::set<std::string> settled_ ABSL_GUARDED_BY(mutex_);  // Saved, or reported as lost.
   Metrics metrics_;
   std::unique_ptr<Engine> engine_;
-  absl::Mutex saving_;
-  std::optional<StateDir> state_dir_;  // From when its sessions are restored until they are saved.
   std::optional<Address> metrics_address_;
   std::unique_ptr<MetricsEndpoint> endpoint_;
   absl::Mutex starting_;  // Held until `listener_` is set, which is after it has begun to serve.

@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
-#include <fstream>
-#include <map>
+#include <limits>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -30,15 +30,32 @@ constexpr char kDamagedSuffix[] = ".damaged";
 
 absl::Status CannotUse(const fs::path& path, int error) {
   return absl::FailedPreconditionError(absl::StrCat(
-      "Cannot use --state-dir ", path.string(), ": ",
-      error == EWOULDBLOCK ? "another server has it" : std::generic_category().message(error),
-      "."));
+      "Cannot keep sessions in ", path.string(), ": ", std::generic_category().message(error),
+      ". Give --state-dir another folder, or off to lose them at each stop."));
 }
 
-absl::Status CannotRestore(const fs::path& file, absl::string_view why) {
-  return absl::FailedPreconditionError(
-      absl::StrCat("Cannot restore ", file.string(), ": ", why,
-                   " Start with the flags of the last run, or move the file away."));
+// The folders that it has to make are private. False, with errno, if it can't.
+bool MakeFolders(const fs::path& path) {
+  fs::path folder;
+  for (const fs::path& name : path) {
+    folder /= name;
+    if (access(folder.c_str(), F_OK) == 0) continue;
+    if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) return false;
+  }
+  return true;
+}
+
+// An empty, private file. False, with errno, if it can't be made.
+bool MakeEmptyFile(const std::string& path) {
+  const int flags = O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC;
+  return FileDescriptor(open(path.c_str(), flags, S_IRUSR | S_IWUSR)).is_open();
+}
+
+void MakePrivate(const fs::path& file) {
+  std::error_code ignored;  // It may be another user's, or on a disk that has no permissions.
+  if (fs::is_symlink(file, ignored)) return;
+  fs::permissions(file, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove,
+                  ignored);
 }
 
 bool IsSnapshotName(const fs::path& file) {
@@ -62,20 +79,34 @@ absl::StatusOr<DetachedSession> ReadSession(const fs::path& file, Engine& engine
 
 }  // namespace
 
-StateDir::StateDir(fs::path path, FileDescriptor folder, ReportLoss report)
-    : path_(std::move(path)), folder_(std::move(folder)), report_(std::move(report)) {}
+absl::Status SessionLost(const std::string& id, absl::string_view why) {
+  return absl::DataLossError(absl::StrCat("Session ", id, " is lost. ", why));
+}
 
-absl::StatusOr<StateDir> StateDir::Open(const std::string& path, ReportLoss report) {
-  std::error_code error;
-  // A file's name is its session's id, which is all that it takes to use the session.
-  if (fs::create_directories(path, error)) fs::permissions(path, fs::perms::owner_all, error);
-  if (error) return CannotUse(path, error.value());
+StateDir::StateDir(fs::path path, FileDescriptor folder, bool is_default, ReportLoss report)
+    : path_(std::move(path)),
+      folder_(std::move(folder)),
+      is_default_(is_default),
+      report_(std::move(report)) {}
+
+absl::StatusOr<StateDir> StateDir::Open(const std::string& path, bool is_default,
+                                        ReportLoss report) {
+  if (!MakeFolders(path)) return CannotUse(path, errno);
   FileDescriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!folder.is_open() || access(path.c_str(), W_OK) != 0 ||
-      flock(folder.get(), LOCK_EX | LOCK_NB) != 0) {
+  if (!folder.is_open()) return CannotUse(path, errno);
+  if (flock(folder.get(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno != EWOULDBLOCK) return CannotUse(path, errno);
+    return absl::AbortedError(absl::StrCat(
+        "Cannot keep sessions in ", path,
+        ": another server has it. Wait for that to end, or give --state-dir another folder."));
+  }
+  // Only a try shows that the folder takes files: root passes any check of its permissions.
+  const std::string trial = fs::path(path) / ".attnd-trial";
+  if (!MakeEmptyFile(trial) || unlink(trial.c_str()) != 0 ||
+      (is_default && fchmod(folder.get(), S_IRWXU) != 0)) {
     return CannotUse(path, errno);
   }
-  return StateDir(path, std::move(folder), std::move(report));
+  return StateDir(path, std::move(folder), is_default, std::move(report));
 }
 
 absl::Status StateDir::Restore(Engine& engine, absl::FunctionRef<absl::Status()> serve) const {
@@ -95,26 +126,35 @@ absl::Status StateDir::Restore(Engine& engine, absl::FunctionRef<absl::Status()>
   return started;
 }
 
-absl::Status StateDir::Save(Engine& engine) const {
-  ATTND_ASSIGN_OR_RETURN(std::vector<DetachedSession> sessions, engine.FreezeAll());
+absl::Status StateDir::Save(Engine& engine,
+                            absl::FunctionRef<void(const std::string&)> settled) const {
+  engine.Close();
   ATTND_ASSIGN_OR_RETURN(const std::string save, RandomToken());
-  SortForSaving(sessions);
-  const auto file_of = [this](const DetachedSession& session) {
-    return path_ / (session->id + kSavedSuffix);
-  };
-  for (const DetachedSession& session : sessions) {
-    const std::ofstream draft(DraftOf(file_of(session)));
-  }
+  const auto file_of = [this](const std::string& id) { return path_ / (id + kSavedSuffix); };
+  MakeFolders(path_);  // A cleaner may have removed it, since it was empty.
+  const std::vector<SessionInfo> listed =
+      engine.sessions().List("", std::numeric_limits<int64_t>::max());
+  for (const SessionInfo& session : listed) MakeEmptyFile(DraftOf(file_of(session.id)));
+
+  // The files name pages by their place in the pool, so none may be reused until all are written.
+  std::vector<DetachedSession> written;
   int64_t lost = 0;
-  for (const DetachedSession& session : sessions) {
-    const absl::Status saved = WriteFile(file_of(session), [&](ByteSink sink) {
-      return rpc::WriteSnapshot(engine, *session, sink, save);
-    });
-    if (saved.ok()) continue;
-    report_(
-        absl::DataLossError(absl::StrCat("Session ", session->id, " is lost. ", saved.message())));
-    ++lost;
-  }
+  ATTND_RETURN_IF_ERROR(engine.FreezeAll([&](std::vector<DetachedSession> sessions) {
+    SortForSaving(sessions);
+    for (const DetachedSession& session : sessions) {
+      const absl::Status saved = WriteFile(
+          file_of(session->id),
+          [&](ByteSink sink) { return rpc::WriteSnapshot(engine, *session, sink, save); },
+          Readers::kOwner);
+      if (!saved.ok()) {
+        report_(SessionLost(session->id, saved.message()));
+        ++lost;
+      }
+      settled(written.emplace_back(session)->id);
+    }
+  }));
+  // A draft that is left is of a session that was deleted meanwhile.
+  for (const SessionInfo& session : listed) unlink(DraftOf(file_of(session.id)).c_str());
   ATTND_RETURN_IF_ERROR(Sync());
   if (lost == 0) return absl::OkStatus();
   return absl::DataLossError(absl::StrCat(lost, " of the sessions could not be saved."));
@@ -126,36 +166,41 @@ absl::StatusOr<std::vector<fs::path>> StateDir::List() const {
   for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
        entry.increment(error)) {
     const fs::path& file = entry->path();
+    if (IsSnapshotName(file.extension() == kDamagedSuffix ? file.stem() : file)) MakePrivate(file);
     if (IsSnapshotName(file)) files.push_back(file);
     const fs::path unfinished = FileOfDraft(file).value_or("");
     if (!IsSnapshotName(unfinished)) continue;
     if (unlink(file.c_str()) != 0) return CannotUse(path_, errno);
-    report_(absl::DataLossError(
-        absl::StrCat("Session ", unfinished.stem().string(),
-                     " is lost. The last server ended before it had saved it.")));
+    report_(SessionLost(unfinished.stem(), "The last server ended before it had saved it."));
   }
   if (error) return CannotUse(path_, error.value());
+  std::ranges::sort(files, std::greater(),
+                    [&error](const fs::path& file) { return fs::last_write_time(file, error); });
   return files;
 }
 
 absl::StatusOr<std::vector<fs::path>> StateDir::Load(Engine& engine) const {
   ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> files, List());
   // No session joins the store until all are read, so that none expires meanwhile.
-  std::map<fs::path, DetachedSession> sessions;
+  std::vector<std::pair<fs::path, DetachedSession>> sessions;
   LoadedPages pages;
   const std::string& replica = engine.sessions().options().replica;
   for (const fs::path& file : files) {
     if (!absl::StartsWith(file.stem().string(), replica + ".")) {
-      return CannotRestore(file, absl::StrCat("it is not of --replica ", replica, "."));
+      ATTND_RETURN_IF_ERROR(
+          KeepOrRefuse(file, absl::StrCat("It is not of --replica ", replica, ".")));
+      continue;
     }
     const absl::StatusOr<DetachedSession> session = ReadSession(file, engine, pages);
     if (session.ok()) {
-      sessions.emplace(file, *session);
+      sessions.emplace_back(file, *session);
       continue;
     }
     const absl::Status& why = session.status();
-    if (absl::IsResourceExhausted(why) || absl::IsInternal(why) || absl::IsPermissionDenied(why)) {
-      return CannotRestore(file, why.message());
+    if (absl::IsInternal(why)) return why;
+    if (!absl::IsInvalidArgument(why)) {
+      ATTND_RETURN_IF_ERROR(KeepOrRefuse(file, why.message()));
+      continue;
     }
     const std::string aside = file.string() + kDamagedSuffix;
     if (rename(file.c_str(), aside.c_str()) != 0) return CannotUse(path_, errno);
@@ -164,10 +209,24 @@ absl::StatusOr<std::vector<fs::path>> StateDir::Load(Engine& engine) const {
   std::vector<fs::path> loaded;
   for (const auto& [file, session] : sessions) {
     const absl::Status adopted = engine.sessions().Adopt(*session, file.stem()).status();
-    if (!adopted.ok()) return CannotRestore(file, adopted.message());
-    loaded.push_back(file);
+    if (adopted.ok()) {
+      loaded.push_back(file);
+    } else {
+      ATTND_RETURN_IF_ERROR(KeepOrRefuse(file, adopted.message()));
+    }
   }
   return loaded;
+}
+
+absl::Status StateDir::KeepOrRefuse(const fs::path& file, absl::string_view why) const {
+  const std::string cause = absl::StrCat("Cannot restore ", file.string(), ": ", why);
+  if (!is_default_) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(cause, " Start with the flags of the last run, or move the file away."));
+  }
+  report_(absl::FailedPreconditionError(
+      absl::StrCat(cause, " The file is kept, for a start that has room for it.")));
+  return absl::OkStatus();
 }
 
 absl::Status StateDir::Sync() const {

@@ -23,33 +23,42 @@
 
 namespace attnd {
 
+// The report of a loss.
+absl::Status SessionLost(const std::string& id, absl::string_view why);
+
 class StateDir {
  public:
-  // Hears of each session that is lost, with the reason.
+  // Hears of each session that is lost, or is left in the folder, with the reason.
   using ReportLoss = std::function<void(const absl::Status&)>;
 
-  // Makes the folder if need be, and keeps other servers out of it.
-  static absl::StatusOr<StateDir> Open(const std::string& path, ReportLoss report);
+  // Makes the folder if need be, and keeps other servers out of it. Aborted if one has it now. The
+  // default folder is the server's alone, so it is made private even if it exists.
+  static absl::StatusOr<StateDir> Open(const std::string& path, bool is_default, ReportLoss report);
 
-  // Loads the sessions, and sets damaged files aside. It is an error if this engine can't hold them
-  // all, which is mended by starting again with other flags. Then it calls `serve`, which must have
-  // served nothing if it fails. After any error, the snapshots are still there.
+  // Loads the sessions, newest first, and sets damaged files aside. One that this engine can't hold
+  // stays in the default folder for a later start, and in any other is an error. Then it calls
+  // `serve`, which must have served nothing if it fails. After any error, the snapshots are still
+  // there.
   absl::Status Restore(Engine& engine, absl::FunctionRef<absl::Status()> serve) const;
-  // Saves as many sessions as it can. The engine must take no more steps.
-  absl::Status Save(Engine& engine) const;
+  // Closes the engine, and saves as many sessions as it can, each as soon as no step is writing to
+  // it. `settled` hears the id of each that has been saved, or reported as lost.
+  absl::Status Save(Engine& engine, absl::FunctionRef<void(const std::string&)> settled) const;
 
  private:
-  StateDir(std::filesystem::path path, FileDescriptor folder, ReportLoss report);
+  StateDir(std::filesystem::path path, FileDescriptor folder, bool is_default, ReportLoss report);
 
-  // The snapshots. It removes the drafts that an earlier server left.
+  // The snapshots, newest first. It removes the drafts that an earlier server left.
   absl::StatusOr<std::vector<std::filesystem::path>> List() const;
   // Gives those of them that are now sessions.
   absl::StatusOr<std::vector<std::filesystem::path>> Load(Engine& engine) const;
+  // For a snapshot that is whole, but that this server can't take.
+  absl::Status KeepOrRefuse(const std::filesystem::path& file, absl::string_view why) const;
   // Makes the folder's changes last.
   absl::Status Sync() const;
 
   std::filesystem::path path_;
   FileDescriptor folder_;
+  bool is_default_;
   ReportLoss report_;
 };
 

@@ -23,21 +23,22 @@ add_subdirectory(fuzz)
 
 # Everything that needs no socket.
 attnd_add_test(engine_test
-  SOURCES common/text_test.cc server/engine/contention_test.cc server/engine/engine_test.cc
-          server/engine/options_test.cc server/engine/scheduler_test.cc
+  SOURCES common/text_test.cc server/engine/admission_test.cc server/engine/contention_test.cc
+          server/engine/engine_test.cc server/engine/options_test.cc server/engine/scheduler_test.cc
           server/state/buffer_store_test.cc server/state/page_pool_test.cc
           server/state/session_store_test.cc
   LIBRARIES attnd_test_support)
 
 # Real servers on real sockets. DaemonTest and AttnctlTest run the programs beside this one.
 attnd_add_test(service_test
-  SOURCES client/cli/attnctl_test.cc client/cli/safetensors_test.cc client/cpp/client_test.cc
-          client/cpp/paths_test.cc proto/wire/codec_test.cc server/daemon_test.cc
+  SOURCES client/cli/attnctl_test.cc client/cli/safetensors_test.cc
+          client/cli/tensor_file_test.cc client/cpp/client_test.cc client/cpp/paths_test.cc
+          proto/wire/codec_test.cc server/cgroup_test.cc server/daemon_test.cc
           server/rpc/backward_test.cc server/rpc/buffers_test.cc
           server/rpc/local_listener_test.cc server/rpc/malformed_test.cc
           server/rpc/model_test.cc server/rpc/security_test.cc server/rpc/snapshot_test.cc
           server/rpc/recurrent_test.cc server/rpc/sessions_test.cc server/server_test.cc
-          server/state_dir_test.cc
+          server/state_dir_test.cc server/stop_test.cc
   LIBRARIES attnd_service_support attnd::cli nlohmann_json::nlohmann_json)
 target_compile_definitions(service_test PRIVATE ATTND_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(service_test attnd attnctl)

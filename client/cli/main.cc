@@ -105,8 +105,9 @@ class CommandLine {
       return "";
     }
     if (export_->parsed()) {
-      ATTND_RETURN_IF_ERROR(
-          WriteFile(file_, [&](ByteSink sink) { return client.ExportSession(export_id_, sink); }));
+      ATTND_RETURN_IF_ERROR(WriteFile(
+          file_, [&](ByteSink sink) { return client.ExportSession(export_id_, sink); },
+          Readers::kOwner));
       return "";
     }
     if (import_->parsed()) return Import(client);

@@ -140,6 +140,14 @@ absl::Status Dispatcher::AwaitLaunches() {
   return fault_;
 }
 
+absl::StatusOr<std::set<int64_t>> Dispatcher::LaunchesUnderWay(size_t most) {
+  const absl::MutexLock lock(&mutex_);
+  const auto are_few = [this, most] { return aloft_.size() <= most; };
+  mutex_.Await(absl::Condition(&are_few));
+  ATTND_RETURN_IF_ERROR(fault_);
+  return aloft_;
+}
+
 void Dispatcher::Close(const absl::Status& why) {
   const absl::MutexLock lock(&mutex_);
   closed_.Update(why);
@@ -202,6 +210,12 @@ std::optional<Dispatcher::Flight> Dispatcher::NextFlight() {
   launching_ = true;
   flight.started = clock_();
   flight.number = *aloft_.insert(flights_++).first;
+  for (const Job* job : flight.jobs) {
+    if (job->step() == nullptr) continue;
+    for (const SessionLease& lease : job->step()->layers.leases) {
+      lease.get().last_launch = flight.number;
+    }
+  }
   flight.is_long = flight.jobs.front()->is_long;
   if (flight.is_long) {
     flight.slot = Ticket::Of(flight.jobs.front()).solo_slot;

@@ -80,6 +80,8 @@ class Dispatcher {
   absl::StatusOr<StageTimes> Run(Job job, const IsAbandoned& is_abandoned);
   // Blocks until the launches that have begun are done. An error if the device has failed.
   absl::Status AwaitLaunches();
+  // The numbers of the launches that are under way, once there are at most `most`. The same error.
+  absl::StatusOr<std::set<int64_t>> LaunchesUnderWay(size_t most);
 
   // Refuses the jobs that wait and all later ones with `why`. Those on the device finish.
   void Close(const absl::Status& why);

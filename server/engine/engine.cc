@@ -6,6 +6,7 @@
 #include <limits>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -81,6 +82,11 @@ absl::StatusOr<Reservation> ReserveMemory(Backend& backend, const MemoryPlan& pl
   return reserved;
 }
 
+SessionOptions WithHostLimit(SessionOptions options, const MemoryPlan& plan) {
+  options.max_host_bytes = plan.session_host_bytes;
+  return options;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> backend,
@@ -101,7 +107,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
       max_result_bytes_(options.max_result_bytes),
       clock_(options.clock),
       admission_(plan.max_bytes_in_flight),
-      store_(plan.pool_bytes, options.sessions, options.clock),
+      store_(plan.pool_bytes, WithHostLimit(options.sessions, plan), options.clock),
       buffers_(*backend_,
                {.replica = options.sessions.replica,
                 .default_ttl = options.sessions.default_ttl,
@@ -185,15 +191,19 @@ absl::Status Engine::WriteBuffer(const BufferRange& to, const absl::Cord& bytes)
   return absl::OkStatus();
 }
 
-absl::StatusOr<absl::Cord> Engine::ReadBuffer(const BufferRange& from, int64_t bytes) {
-  // A chunk of a result is never refused, since its step has already been taken. The number of
-  // calls bounds those.
-  const int64_t counted = bytes > kShortJobBytes ? bytes : 0;
-  if (const int64_t limit = std::min(max_result_bytes_, plan_.max_call_bytes); counted > limit) {
+absl::StatusOr<absl::Cord> Engine::ReadBuffer(const BufferRange& from, int64_t bytes,
+                                              const IsAbandoned& is_abandoned) {
+  // A chunk of a result is never refused, since its step has already been taken.
+  if (bytes <= kShortJobBytes) {
+    ATTND_ASSIGN_OR_RETURN(const Admission::Transfer chunk,
+                           admission_.AwaitTransfer(std::max<int64_t>(bytes, 0), is_abandoned));
+    return ReadRange("The range", from, bytes);
+  }
+  if (const int64_t limit = std::min(max_result_bytes_, plan_.max_call_bytes); bytes > limit) {
     return TooLarge("bytes to read", bytes, limit, "Read fewer at once.");
   }
-  ATTND_RETURN_IF_ERROR(admission_.Enter(counted, counted > 0));
-  const absl::Cleanup leave = [this, counted] { admission_.Leave(counted); };
+  ATTND_RETURN_IF_ERROR(admission_.Enter(bytes, /*is_long=*/true));
+  const absl::Cleanup leave = [this, bytes] { admission_.Leave(bytes); };
   return ReadRange("The range", from, bytes);
 }
 
@@ -216,12 +226,6 @@ absl::StatusOr<DetachedSession> Engine::Freeze(const std::string& id) {
   return frozen;
 }
 
-absl::StatusOr<std::vector<DetachedSession>> Engine::FreezeAll() {
-  std::vector<DetachedSession> frozen = store_.FreezeAll();
-  ATTND_RETURN_IF_ERROR(dispatcher_.AwaitLaunches());
-  return frozen;
-}
-
 absl::StatusOr<DetachedSession> Engine::Reserve(absl::Span<const LayerInfo> layers,
                                                 SharedPages shared) {
   ATTND_ASSIGN_OR_RETURN(DetachedSession reserved, store_.Reserve(layers, shared));
@@ -239,8 +243,30 @@ absl::Status Engine::Write(const SessionTensor& tensor, const SessionState& sess
 }
 
 void Engine::Close() {
-  dispatcher_.Close(WithErrorInfo(absl::UnavailableError("The server is shutting down."),
-                                  {.reason = "SHUTTING_DOWN"}));
+  closed_ = true;
+  dispatcher_.Close(CheckOpen());
+}
+
+absl::Status Engine::CheckOpen() const {
+  if (!closed_) return absl::OkStatus();
+  return WithErrorInfo(absl::UnavailableError("The server is shutting down."),
+                       {.reason = "SHUTTING_DOWN"});
+}
+
+absl::Status Engine::FreezeAll(absl::FunctionRef<void(std::vector<DetachedSession>)> take) {
+  Close();
+  std::set<std::string> frozen;
+  for (size_t most = std::numeric_limits<size_t>::max();;) {
+    ATTND_ASSIGN_OR_RETURN(const std::set<int64_t> launches, dispatcher_.LaunchesUnderWay(most));
+    bool any_busy = false;
+    take(store_.FreezeEach([&](const SessionState& session) {
+      const bool is_busy = launches.contains(session.last_launch);
+      any_busy |= is_busy;
+      return !is_busy && frozen.insert(session.id).second;
+    }));
+    if (!any_busy) return absl::OkStatus();
+    most = launches.size() - 1;
+  }
 }
 
 absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared,

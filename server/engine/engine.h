@@ -11,11 +11,14 @@
 #ifndef ATTND_SERVER_ENGINE_ENGINE_H_
 #define ATTND_SERVER_ENGINE_ENGINE_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <thread>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
@@ -48,7 +51,6 @@ class Engine {
 
   // The store's methods of these names, which here return once no kernel is using the pages.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id);
-  absl::StatusOr<std::vector<DetachedSession>> FreezeAll();
   absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers,
                                           SharedPages shared = {});
   // The tensors of such a session. An Internal error of the callback's is taken for the device's.
@@ -61,15 +63,22 @@ class Engine {
                                            const std::string& owner = "");
   // These two don't queue behind the calls that compute.
   absl::Status WriteBuffer(const BufferRange& to, const absl::Cord& bytes);
-  absl::StatusOr<absl::Cord> ReadBuffer(const BufferRange& from, int64_t bytes);
+  absl::StatusOr<absl::Cord> ReadBuffer(const BufferRange& from, int64_t bytes,
+                                        const IsAbandoned& is_abandoned = {});
   BufferStore& buffers() { return buffers_; }
 
   // Makes the calls that wait, and all later ones, Unavailable. Those on the device finish.
   void Close();
+  // Unavailable once Close has been called.
+  absl::Status CheckOpen() const;
+  // Closes, and hands `take` a frozen copy of every session: the idle ones at once, and each other
+  // when its launched step has ended. An error if the device fails before that.
+  absl::Status FreezeAll(absl::FunctionRef<void(std::vector<DetachedSession>)> take);
 
   const DeviceInfo& device() const { return backend_->info(); }
   const MemoryPlan& memory() const { return plan_; }
   double max_call_work() const { return context_.most_multiply_adds; }
+  Admission& admission() { return admission_; }
   int64_t bytes_in_flight() const { return admission_.bytes_in_flight(); }
   // Calls that are yet to go to the device.
   int64_t waiting_calls() const { return dispatcher_.waiting(); }
@@ -98,6 +107,7 @@ class Engine {
   BufferStore buffers_;
   const JobContext context_;
   Dispatcher dispatcher_;
+  std::atomic<bool> closed_ = false;
   // Unlike a session's pages, a buffer's memory is wanted by others even when no call comes.
   absl::Notification destroyed_;
   std::thread reaper_;

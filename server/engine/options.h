@@ -23,13 +23,15 @@ struct EngineOptions {
   SessionOptions sessions;  // Buffers have the same replica and default ttl.
   int64_t max_buffers = 4096;
 
-  // Unset sizes follow the device's free memory. MemoryPlan says what each is for.
+  // Unset sizes follow the free memory of the device and the host. MemoryPlan says what each is
+  // for.
   std::optional<int64_t> pool_bytes;
   std::optional<int64_t> batch_bytes;
   std::optional<int64_t> max_call_bytes;
   std::optional<int64_t> max_bytes_in_flight;
   std::optional<int64_t> device_buffer_bytes;
   std::optional<int64_t> host_buffer_bytes;
+  std::optional<int64_t> session_host_bytes;  // Unset, it is at most `sessions.max_host_bytes`.
   // In multiply-adds. The default depends on the device.
   std::optional<double> max_call_work;
   // The most that a call's outputs may take, where the way back to the client has a limit.
@@ -47,8 +49,14 @@ struct MemoryPlan {
   // Limits on buffers, which take their memory only when they are made.
   int64_t device_buffer_bytes = 0;
   int64_t host_buffer_bytes = 0;
+  int64_t session_host_bytes = 0;  // What sessions keep outside the pool.
+  int64_t request_bytes = 0;       // gRPC's buffers: the requests in flight, and those that arrive.
 };
 
+// A CPU's kernels work in the host's memory, and so get a share of it, up to `most`.
+int64_t CpuScratchBytes(int64_t most, int64_t free_host_bytes);
+
+// The defaults fit the host's free memory even when every limit is reached at once.
 absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free_bytes, bool is_gpu,
                                       int64_t free_host_bytes);
 

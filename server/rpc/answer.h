@@ -5,6 +5,8 @@
 #ifndef ATTND_SERVER_RPC_ANSWER_H_
 #define ATTND_SERVER_RPC_ANSWER_H_
 
+#include <type_traits>
+
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "kernels/status_macros.h"
@@ -16,6 +18,15 @@
 
 namespace attnd::rpc {
 
+// A server that stops saves its sessions while calls are still open. It waits for the steps that
+// have been launched, and these other calls change no session.
+template <typename Request>
+inline constexpr bool kMayEndDuringSave =
+    std::is_same_v<Request, v1::StepRequest> || std::is_same_v<Request, v1::StreamStepsRequest> ||
+    std::is_same_v<Request, v1::ForwardRequest> || std::is_same_v<Request, v1::BackwardRequest> ||
+    std::is_same_v<Request, v1::ReadBufferRequest> ||
+    std::is_same_v<Request, v1::DeleteBufferRequest>;
+
 template <typename Request>
 absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host, const Caller& caller,
                                   const IsAbandoned& is_abandoned) {
@@ -23,7 +34,10 @@ absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host, con
   Request request;
   ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request, &call.request_payloads));
   ATTND_RETURN_IF_ERROR(CheckRequest(request, caller, host.replica()));
+  if (!kMayEndDuringSave<Request>) ATTND_RETURN_IF_ERROR(host.engine.CheckOpen());
   ATTND_ASSIGN_OR_RETURN(const auto response, Handle(request, call));
+  // The save may have missed what the call changed, so its client must ask the next server.
+  if (!kMayEndDuringSave<Request>) ATTND_RETURN_IF_ERROR(host.engine.CheckOpen());
   return wire::Encode(response, &call.reply_payloads);
 }
 

@@ -49,7 +49,7 @@ void SetTransport(grpc::ServerBuilder& builder) {
 void SetQuota(grpc::ServerBuilder& builder, int max_calls, const MemoryPlan& memory) {
   grpc::ResourceQuota quota("attnd");
   quota.SetMaxThreads(max_calls + 1);  // One more waits for the next call.
-  quota.Resize(memory.max_bytes_in_flight + wire::kMaxMessageBytes);
+  quota.Resize(memory.request_bytes);
   builder.SetResourceQuota(quota);
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMostIdleThreads);
 }

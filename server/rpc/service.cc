@@ -157,6 +157,7 @@ class Service : public grpc::Service {
     ATTND_ASSIGN_OR_RETURN(const std::string id, NewId(host_.replica(), stream.caller.owner));
     ATTND_ASSIGN_OR_RETURN(const DetachedSession read, ImportSnapshot(host_.engine, next));
     ATTND_ASSIGN_OR_RETURN(const SessionInfo session, host_.engine.sessions().Adopt(*read, id));
+    ATTND_RETURN_IF_ERROR(host_.engine.CheckOpen());  // Or else a save may have missed it.
     v1::ImportSessionResponse response;
     *response.mutable_session() = ToProto(session);
     absl::Status sent = stream.Send(response, {});

@@ -3,6 +3,7 @@
 #ifndef ATTND_SERVER_STATE_SESSION_H_
 #define ATTND_SERVER_STATE_SESSION_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -21,6 +22,9 @@ struct SessionState : Expiring {
   absl::Cord client_state;
   int64_t counted_bytes = 0;
   bool deleted = false;
+
+  // The dispatcher's number for the last launch that may write to its pages. A fork inherits it.
+  std::atomic<int64_t> last_launch = -1;
 };
 
 using SessionLease = LeaseOf<SessionState>;

@@ -236,11 +236,14 @@ absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id) {
   return FrozenCopy(*session);
 }
 
-std::vector<DetachedSession> SessionStore::FreezeAll() {
+std::vector<DetachedSession> SessionStore::FreezeEach(
+    absl::FunctionRef<bool(const SessionState&)> wanted) {
   const absl::MutexLock lock(&mutex_);
   Expire();
   std::vector<DetachedSession> frozen;
-  for (const auto& [id, session] : sessions_.by_id()) frozen.push_back(FrozenCopy(*session));
+  for (const auto& [id, session] : sessions_.by_id()) {
+    if (wanted(*session)) frozen.push_back(FrozenCopy(*session));
+  }
   return frozen;
 }
 
@@ -349,6 +352,7 @@ void SessionStore::Recount(SessionState& session) {
 
 void SessionStore::CopyInto(SessionState& copy, const SessionState& original) {
   copy.client_state = original.client_state;
+  copy.last_launch = original.last_launch.load();
   for (const Layer& layer : original.layers) copy.layers.push_back(layer.Fork(pool_));
   Recount(copy);
 }

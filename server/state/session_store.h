@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -89,7 +90,7 @@ class SessionStore {
 
   // A fork, whose pages may still be being written by launches that are under way.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id);
-  std::vector<DetachedSession> FreezeAll();
+  std::vector<DetachedSession> FreezeEach(absl::FunctionRef<bool(const SessionState&)> wanted);
   // A session of these checked layers. The pages that it doesn't share hold anything, and may still
   // be in use by such launches.
   absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers, SharedPages shared);

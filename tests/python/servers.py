@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -40,7 +41,15 @@ def launch(*flags, device="cpu", pool="256MiB", listen="127.0.0.1:0", binary=BIN
 @contextlib.contextmanager
 def run(command, env=None):
     """Yields the server's process and address, and then sends it SIGTERM if it still runs."""
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        tempfile.TemporaryDirectory() as state,  # Or the server would use the home folder.
+        subprocess.Popen(
+            command,
+            env=(os.environ if env is None else env) | {"XDG_STATE_HOME": state},
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process,
+    ):
         try:
             yield process, _await_address(process)
         finally:

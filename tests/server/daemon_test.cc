@@ -13,9 +13,9 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/strip.h"
 #include "common/version.h"
 #include "gtest/gtest.h"
+#include "tests/support/daemon.h"
 #include "tests/support/lazy_gpu.h"
 #include "tests/support/process.h"
 #include "tests/support/service.h"
@@ -23,21 +23,6 @@
 
 namespace attnd::test {
 namespace {
-
-// A test's own flags and variables come first, and so override these.
-std::vector<std::string> Small(std::vector<std::string> variables = {}) {
-  variables.insert(
-      variables.end(),
-      {"ATTND_LISTEN=127.0.0.1:0", "ATTND_METRICS=off", "ATTND_DEVICE=cpu", "ATTND_POOL_BYTES=8MiB",
-       "ATTND_MAX_CALL_BYTES=8MiB", "ATTND_SCRATCH_BYTES=8MiB", "ATTND_SHUTDOWN_GRACE=1s"});
-  return variables;
-}
-
-std::string ReadAfter(Process& process, const std::string& prefix) {
-  const std::string line = process.ReadLine();
-  EXPECT_TRUE(line.starts_with(prefix)) << line;
-  return std::string(absl::StripPrefix(line, prefix));
-}
 
 v1::LayerSpec DenseLayer() { return LayerOf(Op(R"({"dense": {}})"), kSmall); }
 
@@ -52,7 +37,7 @@ TEST(DaemonTest, AnnouncesItsRealAddressesAndObeysFlagsOverVariables) {
   Process attnd("attnd",
                 {"--listen", "127.0.0.1:0", "--listen", local, "--metrics", "127.0.0.1:0",
                  "--pool-bytes", "3MiB"},
-                Small({"ATTND_REPLICA=gpu-3", "ATTND_SESSION_TTL=90s"}));
+                Small({"ATTND_REPLICA=gpu-3", "ATTND_SESSION_TTL=90s", "ATTND_SHUTDOWN_GRACE=1s"}));
   const std::string address = ReadAfter(attnd, "attnd: listening on ");
   EXPECT_EQ(ReadAfter(attnd, "attnd: listening on "), local);
   int metrics_port = 0;
@@ -79,7 +64,7 @@ TEST(DaemonTest, AnnouncesItsRealAddressesAndObeysFlagsOverVariables) {
 }
 
 TEST(DaemonTest, SigtermEndsItWithAnIdleStreamOpen) {
-  Process attnd("attnd", {}, Small());
+  Process attnd("attnd", {"--shutdown-grace=1s"}, Small());
   const std::string address = ReadAfter(attnd, "attnd: listening on ");
   ASSERT_EQ(attnd.ReadLine(), "attnd: ready");
   std::vector<Session> sessions;
@@ -109,6 +94,7 @@ TEST(DaemonTest, BadFlagsAreNamedAndNothingStarts) {
       {"--local-socket=no", "on or off"},
       {"--device=tpu", "tpu"},
       {"--max-sessions=0", "--max-sessions"},
+      {"--state-dir=/proc/self", "or off to lose them"},
       {"--nonsense", "--nonsense"}};
   for (const auto& [flag, cause] : cases) {
     const Outcome outcome = Process("attnd", {flag}, Small()).Finish();
@@ -123,8 +109,9 @@ TEST(DaemonTest, BadFlagsAreNamedAndNothingStarts) {
 }
 
 // Runs the daemon on a LazyGpu, beside a client that takes one step in it.
-void ServeOneStep(void (*sabotage)(LazyGpu&)) {
+void ServeOneStep(void (*sabotage)(LazyGpu&), const std::string& state_dir = "") {
   ServerOptions options = SmallServer();
+  options.state_dir = state_dir;
   options.listen = {{.path = testing::TempDir() + "attnd-test-" + std::to_string(getpid())}};
   const auto open = [&]() -> std::unique_ptr<Backend> {
     auto gpu = std::make_unique<LazyGpu>();
@@ -158,6 +145,12 @@ TEST(DaemonDeathTest, SigtermEndsItEvenIfAKernelNeverDoes) {
     }).detach();
   };
   EXPECT_EXIT(ServeOneStep(hang), testing::ExitedWithCode(0), "calls unfinished");
+
+  // The server runs in a child process, and both name the folder for this one.
+  const std::string folder = testing::TempDir() + "attnd-test-unfinished-";
+  EXPECT_EXIT(ServeOneStep(hang, folder + std::to_string(getppid())), testing::ExitedWithCode(1),
+              "Session test.* is lost. --shutdown-grace ran out");
+  EXPECT_EQ(std::filesystem::remove_all(folder + std::to_string(getpid())), 2) << "And its draft.";
 }
 
 }  // namespace

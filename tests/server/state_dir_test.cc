@@ -180,18 +180,70 @@ TEST_F(StateDirTest, PagesOfSeveralSizesFitThePoolThatTheyFilled) {
   EXPECT_EQ(client_->GetServerInfo().value().sessions(), 5);
 }
 
-TEST_F(StateDirTest, NoSessionExpiresWhileTheServerStops) {
-  Start("cpu");
-  Session session = CreateHybrid(*client_);
-  Generate(session, 0, 1);  // Its stream keeps the server waiting.
-  MessageStream watch(*raw_, "/grpc.health.v1.Health/Watch");
-  ASSERT_OK(watch.Exchange({}));
-  auto stopped = std::async(std::launch::async, [&] { return server_->Stop(absl::Seconds(1)); });
-  watch.Read().IgnoreError();
+TEST_F(StateDirTest, TheSaveWaitsOnlyForASessionsOwnStepAndNothingChangesMeanwhile) {
+  auto lazy = std::make_unique<LazyGpu>();
+  LazyGpu& gpu = *lazy;
+  Start(std::move(lazy));
+  Session idle = CreateHybrid(*client_);
+  Generate(idle, 0, 1);  // Its stream stays open.
+  const std::string want = Export(*client_, idle.id());
+  Session busy = CreateHybrid(*client_);
+  const Tokens tokens = Random(75, kTuned);
+  const size_t launches = gpu.counts().launches.size();
+  gpu.Hold();
+  auto step = std::async(std::launch::async, [&] { return busy.Append(0, InputsOf(tokens)); });
+  WaitUntil([&] { return gpu.counts().launches.size() > launches; });
+
+  auto saved = std::async(std::launch::async, [&] { return server_->Save(); });
+  WaitUntil([&] { return std::filesystem::exists(FileOf(idle.id())); });
+  EXPECT_FALSE(std::filesystem::exists(FileOf(busy.id())));
+  // None of these would be in the files, so none may seem to succeed.
+  for (const absl::Status& refused :
+       {idle.Fork().status(), idle.Truncate(1, {0}), client_->DeleteSessions({idle.id()}),
+        Import(*client_, want).status(), idle.Append(0, InputsOf(tokens)).status()}) {
+    EXPECT_FALSE(refused.ok());
+  }
   clock_.Advance(absl::Hours(1));
-  const std::string id = session.Release();
-  ASSERT_OK(stopped.get());
-  EXPECT_EQ(Files(), std::vector{id + ".session"});
+  gpu.Resume();
+  EXPECT_OK(step.get());
+  EXPECT_OK(saved.get());
+  const std::string stepped = Export(*client_, busy.id());
+
+  Start("cpu");
+  EXPECT_EQ(client_->GetServerInfo().value().sessions(), 2);
+  EXPECT_TRUE(Export(*client_, idle.id()) == want);
+  EXPECT_TRUE(Export(*client_, busy.id()) == stepped);
+  EXPECT_TRUE(losses_.empty());
+}
+
+TEST_F(StateDirTest, TheDefaultFolderKeepsWhatDoesNotFitForALaterStart) {
+  options_.state_dir_is_default = true;
+  Start("cpu");
+  std::map<std::string, std::string> snapshots;
+  for (int turn = 0; turn < 3; ++turn) {
+    Session session = CreateHybrid(*client_);
+    Generate(session, turn * 3, turn * 3 + 1);
+    const std::string id = session.Release();
+    snapshots[id] = Export(*client_, id);
+  }
+  const ServerOptions roomy = options_;
+  for (const bool lacks_pages : {true, false}) {
+    options_ = roomy;
+    if (lacks_pages) {
+      options_.engine.pool_bytes = 64 * kKiB;
+    } else {
+      options_.engine.sessions.max_sessions = 1;
+    }
+    ASSERT_NO_FATAL_FAILURE(Start("cpu"));
+    const size_t kept = lacks_pages ? 3 : 2;
+    EXPECT_EQ(Files().size(), kept);
+    EXPECT_THAT(
+        std::exchange(losses_, {}),
+        testing::AllOf(testing::SizeIs(kept), testing::Each(testing::HasSubstr("is kept"))));
+  }
+  options_ = roomy;
+  ASSERT_NO_FATAL_FAILURE(Start("cpu"));
+  for (const auto& [id, snapshot] : snapshots) EXPECT_TRUE(Export(*client_, id) == snapshot);
 }
 
 TEST_F(StateDirTest, OnlyItsOwnDraftsAreRemovedAndEachIsALoss) {
@@ -294,7 +346,7 @@ TEST_F(StateDirTest, AStartThatFailsLosesNoSession) {
     change(options);
     return Server::Start(std::make_unique<LazyGpu>(), options).status();
   };
-  EXPECT_ERROR(start([](ServerOptions&) {}), kFailedPrecondition, "another server has it");
+  EXPECT_ERROR(start([](ServerOptions&) {}), kAborted, "another server has it");
   server_ = nullptr;
   const std::string saved = ReadFile(FileOf(id)).value();
   EXPECT_ERROR(start([](ServerOptions& o) { o.engine.pool_bytes = 64 * kKiB; }),

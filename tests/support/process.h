@@ -32,10 +32,14 @@ struct Outcome {
   std::string err;
 };
 
+// Where a program that was built beside the test is. An absolute path stays as it is.
+std::string ProgramPath(const std::string& program);
+
 // Killed on destruction, if it still runs.
 class Process {
  public:
-  // The environment is `variables`, as NAME=VALUE, and the test's own less ATTND_*.
+  // The environment is `variables`, as NAME=VALUE, and the test's own less ATTND_*. Unless they say
+  // otherwise, the default state folder is a temporary one.
   Process(const std::string& program, std::vector<std::string> arguments,
           std::vector<std::string> variables = {});
   Process(const Process&) = delete;
@@ -43,6 +47,9 @@ class Process {
 
   // The next line of standard output, without its end. Empty if there is none.
   std::string ReadLine();
+  // What it has written to standard error so far.
+  std::string Errors() const;
+  pid_t pid() const { return pid_; }
   void Signal(int signal) const;
   // Waits for the end. `out` has what ReadLine didn't take.
   Outcome Finish();

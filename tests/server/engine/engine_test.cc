@@ -6,6 +6,7 @@
 #include <atomic>
 #include <functional>
 #include <future>
+#include <map>
 #include <memory>
 #include <random>
 #include <string>
@@ -410,6 +411,41 @@ TEST(EngineStartTest, APoolThatCannotBeHadNamesItsFlag) {
   EXPECT_ERROR(Engine::Create(std::make_unique<LazyGpu>(),
                               {.pool_bytes = int64_t{1} << 52, .max_call_bytes = kMiB}),
                kResourceExhausted, "--pool-bytes");
+}
+
+TEST_F(EngineTest, AStopFreezesIdleSessionsAtOnceAndOthersWhenTheirStepEnds) {
+  const std::string idle = Create();
+  const std::string busy = Create();
+  const std::string queued = Create();
+  ASSERT_OK(Step(idle, Random(3)));
+  gpu_->Hold();
+  Pending launched = Launch(busy, Random(kLongTokens));
+  Pending waiting = Queue(queued, Random(kLongTokens));
+  // This fork has no step of its own, but shares the pages that are being written.
+  const std::string fork = engine_->sessions().Fork({busy}).value().front().id;
+
+  using Lengths = std::map<std::string, int64_t>;
+  std::vector<Lengths> rounds;
+  EXPECT_OK(engine_->FreezeAll([&](const std::vector<DetachedSession>& sessions) {
+    Lengths& round = rounds.emplace_back();
+    for (const DetachedSession& one : sessions) round[one->id] = one->layers[0].progress().length;
+    gpu_->Resume();
+  }));
+  EXPECT_EQ(rounds, (std::vector<Lengths>{{{idle, 3}, {queued, 0}},
+                                          {{busy, kLongTokens}, {fork, kLongTokens}}}));
+  EXPECT_OK(launched.get());
+  EXPECT_ERROR(waiting.get(), kUnavailable, "shutting down");
+}
+
+TEST_F(EngineTest, AStopFreezesNoSessionWhoseStepFailed) {
+  gpu_->Hold();
+  Pending launched = Launch(Create(), Random(1));
+  EXPECT_ERROR(engine_->FreezeAll([&](const std::vector<DetachedSession>& sessions) {
+    EXPECT_TRUE(sessions.empty());
+    gpu_->Break(/*launches_too=*/false);
+    gpu_->Resume();
+  }),
+               kInternal, "The device failed");
 }
 
 }  // namespace

@@ -17,13 +17,26 @@ TEST(MemoryPlanTest, DefaultsOnALargeGpuHoldAVideoModel) {
   EXPECT_LE(kSoloSlots * plan.batch_bytes, 256 * kMiB);
 }
 
-TEST(MemoryPlanTest, DefaultsFitASmallDevice) {
+TEST(MemoryPlanTest, DefaultsFitASmallGpu) {
+  for (const int64_t free : {64 * kMiB, kGiB, 7 * kGiB}) {
+    ASSERT_OK_AND_ASSIGN(const MemoryPlan plan, PlanMemory({}, free, /*is_gpu=*/true, 100 * kGiB));
+    EXPECT_LE(plan.pool_bytes + plan.max_call_bytes + kSoloSlots * plan.batch_bytes, free / 10 * 8);
+  }
+}
+
+TEST(MemoryPlanTest, AllTheDefaultsTogetherFitTheHost) {
   for (const bool is_gpu : {false, true}) {
-    for (const int64_t free : {64 * kMiB, kGiB, 7 * kGiB}) {
-      ASSERT_OK_AND_ASSIGN(const MemoryPlan plan, PlanMemory({}, free, is_gpu, free));
-      const int64_t requests = is_gpu ? 0 : plan.max_bytes_in_flight;
-      EXPECT_LE(plan.pool_bytes + plan.max_call_bytes + kSoloSlots * plan.batch_bytes + requests,
-                free / 10 * 8);
+    for (const int64_t host : {2 * kGiB, 7 * kGiB, 16 * kGiB, 128 * kGiB, 2048 * kGiB}) {
+      ASSERT_OK_AND_ASSIGN(const MemoryPlan plan,
+                           PlanMemory({}, is_gpu ? 139 * kGiB : host, is_gpu, host));
+      const int64_t of_device = plan.pool_bytes + plan.max_call_bytes +
+                                (kSoloSlots + kBatchSlots) * plan.batch_bytes +
+                                CpuScratchBytes(kGiB, host);
+      EXPECT_LE((is_gpu ? 0 : of_device) + plan.request_bytes + plan.max_bytes_in_flight +
+                    plan.host_buffer_bytes + plan.session_host_bytes,
+                host / 100 * 92)
+          << FormatBytes(host) << (is_gpu ? " beside a GPU" : "");
+      EXPECT_GT(plan.request_bytes, plan.max_bytes_in_flight);
     }
   }
 }

@@ -254,7 +254,7 @@ TEST(SaveOrderTest, OwnersTakeTurnsAndSoDoTheirFamiliesOfForks) {
   family('1', "a", 30);
   family('1', "b", 0);
   family('2', "c", 1);
-  std::vector<DetachedSession> sessions = store.FreezeAll();
+  std::vector<DetachedSession> sessions = store.FreezeEach([](const auto&) { return true; });
   SortForSaving(sessions);
   std::string order;
   for (const DetachedSession& session : sessions) order += std::string(session->client_state);
