@@ -21,6 +21,8 @@ class FileDescriptor {
   }
 
   int get() const { return number_; }
+  // The caller must now close it.
+  int release() { return std::exchange(number_, -1); }
   bool is_open() const { return number_ >= 0; }
 
  private:
