@@ -110,7 +110,9 @@ absl::Status LocalChannel::Send(const absl::Cord& message, const FileDescriptor*
   return absl::OkStatus();
 }
 
-absl::StatusOr<absl::Cord> LocalChannel::Receive(int64_t most_bytes, FileDescriptor* file) {
+absl::StatusOr<absl::Cord> LocalChannel::Receive(
+    int64_t most_bytes, FileDescriptor* file,
+    const std::function<absl::Status(int64_t)>& make_room) {
   uint32_t length = 0;
   ATTND_RETURN_IF_ERROR(ReceiveAll(&length, sizeof(length), file));
   if (length > most_bytes) {
@@ -120,6 +122,7 @@ absl::StatusOr<absl::Cord> LocalChannel::Receive(int64_t most_bytes, FileDescrip
             ". Put its tensors in buffers, or send it through gRPC.")),
         {.reason = "CALL_TOO_LARGE"});
   }
+  if (make_room) ATTND_RETURN_IF_ERROR(make_room(length));
   const auto [message, bytes] = UninitializedCord(length);
   ATTND_RETURN_IF_ERROR(ReceiveAll(bytes, length, nullptr));
   return message;

@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -49,8 +50,10 @@ class LocalChannel {
 
   // The other end gets a copy of `file`, if there is one.
   absl::Status Send(const absl::Cord& message, const FileDescriptor* file = nullptr);
-  // ResourceExhausted if the message is longer than `most_bytes`.
-  absl::StatusOr<absl::Cord> Receive(int64_t most_bytes, FileDescriptor* file = nullptr);
+  // ResourceExhausted if the message is longer than `most_bytes`. `make_room`, if there is one,
+  // hears its length before any memory is taken for it.
+  absl::StatusOr<absl::Cord> Receive(int64_t most_bytes, FileDescriptor* file = nullptr,
+                                     const std::function<absl::Status(int64_t)>& make_room = {});
 
   // Stays on its core for a moment, or until there is something to receive. To sleep and wake again
   // takes as long as a decode step. It returns at once if several threads are at it already.
