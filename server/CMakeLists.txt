@@ -14,15 +14,16 @@ add_library(attnd::engine ALIAS attnd_engine)
 target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
                                    PRIVATE absl::cleanup absl::memory)
 
-add_library(attnd_server address.cc daemon.cc default_state_dir.cc log.cc server.cc state_dir.cc
-                         metrics/metrics.cc
-                         rpc/check_request.cc rpc/convert.cc rpc/handlers.cc rpc/keyring.cc
-                         rpc/listener.cc rpc/local_listener.cc rpc/operators.cc rpc/service.cc
-                         rpc/snapshot.cc rpc/snapshot_header.cc)
+add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc log.cc peer_user.cc
+                         security.cc server.cc state_dir.cc metrics/http_page.cc metrics/metrics.cc
+                         rpc/call_stream.cc rpc/check_request.cc rpc/convert.cc rpc/grpc_server.cc
+                         rpc/handlers.cc rpc/keyring.cc rpc/listener.cc rpc/local_listener.cc
+                         rpc/operators.cc rpc/reflection.cc rpc/service.cc rpc/snapshot.cc
+                         rpc/snapshot_header.cc)
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine
-                                   PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::pull
-                                           OpenSSL::Crypto PkgConfig::xxHash spdlog::spdlog)
+                                   PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::core
+                                           OpenSSL::Crypto PkgConfig::xxHash spdlog::spdlog ZLIB::ZLIB)
 
 add_executable(attnd main.cc)
 target_link_libraries(attnd PRIVATE attnd::server CLI11::CLI11)

@@ -4,10 +4,12 @@
 #define ATTND_SERVER_ADDRESS_H_
 
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/file_descriptor.h"
 
 namespace attnd {
 
@@ -25,9 +27,12 @@ struct Address {
 // Whether it is a Unix socket, or a name with none but loopback addresses.
 bool IsOnThisHostOnly(const Address& address);
 
-// FailedPrecondition, with the cause, if the address is taken or is not this machine's. gRPC alone
-// would replace another server's Unix socket, and would settle for one of a name's two addresses.
+// FailedPrecondition, with the cause, if the address is taken or is not this machine's.
 absl::Status CheckAddressIsFree(const Address& address);
+
+// Adds a listening socket for each address that the name has, or gives the same error. It fills in
+// a port of 0, and replaces a Unix socket that a crash left.
+absl::Status ListenOn(Address& address, std::vector<FileDescriptor>& sockets);
 
 }  // namespace attnd
 

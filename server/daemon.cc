@@ -97,6 +97,9 @@ void Announce(Server& server, const ServerOptions& options, const Log& log) {
     log.Info(absl::StrFormat("Restored %d sessions from %s, where a stop saves them",
                              engine.sessions().Usage().sessions, options.state_dir));
   }
+  for (const Address& address : server.addresses()) {
+    log.Info(DescribeAccess(address, options.security));
+  }
   log.Flush();
   for (const Address& address : server.addresses()) {
     std::cout << "attnd: listening on " << address.ToString() << "\n";

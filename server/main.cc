@@ -1,6 +1,7 @@
 // attnd: reads the flags, and runs the server.
 
 #include <cstdint>
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <optional>
@@ -8,12 +9,14 @@
 #include <vector>
 
 #include "CLI/CLI.hpp"
+#include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "kernels/backend.h"
@@ -109,7 +112,7 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.add_option("--tls-client-ca", security.tls_client_ca,
                  "Requires client certificates that this signed");
   app.add_flag("--allow-unauthenticated", security.allow_unauthenticated,
-               "Listen beyond loopback with neither tokens nor client certificates");
+               "Let in anyone who can connect, and not only the server's own user and root");
   app.add_option("--device", flags.device, "auto, cuda, cuda:N or cpu");
   app.add_option("--replica", engine.sessions.replica,
                  "The name that begins session and buffer ids");
@@ -164,6 +167,23 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.set_version_flag("--version", absl::StrCat("attnd ", Version()));
 }
 
+// An unset shell variable gives an empty value, which must never turn security off. CLI11 would
+// skip an empty variable, and would read `--flag=` as the flag alone.
+absl::Status CheckSecurityIsNotEmpty(const CLI::App& app, absl::Span<char* const> arguments) {
+  for (const std::string name :
+       {"--token-file", "--tls-cert", "--tls-key", "--tls-client-ca", "--allow-unauthenticated"}) {
+    const CLI::Option& option = *app.get_option(name);
+    const char* variable = std::getenv(option.get_envname().c_str());
+    const bool in_variable = option.empty() && variable != nullptr && *variable == '\0';
+    if (in_variable || absl::c_linear_search(option.results(), "") ||
+        absl::c_linear_search(arguments, name + "=")) {
+      return Refuse(in_variable ? option.get_envname() : name,
+                    " is empty. Is a shell variable unset? Give it a value, or leave it out.");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Finish(Flags& flags) {
   ATTND_RETURN_IF_ERROR(flags.error);
   if (flags.listen.empty()) return Refuse("--listen names no address.");
@@ -210,9 +230,9 @@ int main(int argc, char** argv) {
   CLI::App app("Computes attention over gRPC, and keeps its clients' keys and values.", "attnd");
   attnd::DefineFlags(app, flags);
   CLI11_PARSE(app, argc, argv);
-  if (const absl::Status status = attnd::Finish(flags); !status.ok()) {
-    return app.exit(CLI::ValidationError(std::string(status.message())));
-  }
+  absl::Status status = attnd::CheckSecurityIsNotEmpty(app, {argv, static_cast<size_t>(argc)});
+  status.Update(attnd::Finish(flags));
+  if (!status.ok()) return app.exit(CLI::ValidationError(std::string(status.message())));
   // Debian builds Abseil with this debugging aid on, and it puts every lock through a global one.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   attnd::RunDaemon([&flags] { return attnd::OpenDevice(flags); }, flags.server,

@@ -1,4 +1,4 @@
-// The settings that decide who may connect. docs/security.md has the model.
+// Who may connect, by the server's settings. docs/security.md has the model.
 
 #ifndef ATTND_SERVER_SECURITY_H_
 #define ATTND_SERVER_SECURITY_H_
@@ -7,13 +7,17 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/refuse.h"
 #include "server/address.h"
 
 namespace attnd {
 
 // The first four are paths, and are not used if they are empty.
 struct ServerSecurity {
+  // Whether nothing but its user decides who gets in by TCP.
+  bool admits_by_user() const {
+    return token_file.empty() && tls_client_ca.empty() && !allow_unauthenticated;
+  }
+
   std::string token_file;
   std::string tls_cert;
   std::string tls_key;
@@ -21,21 +25,14 @@ struct ServerSecurity {
   bool allow_unauthenticated = false;
 };
 
-inline absl::Status CheckExposure(const std::vector<Address>& listen,
-                                  const ServerSecurity& security) {
-  if (security.allow_unauthenticated || !security.token_file.empty() ||
-      !security.tls_client_ca.empty()) {
-    return absl::OkStatus();
-  }
-  for (const Address& address : listen) {
-    if (IsOnThisHostOnly(address)) continue;
-    return Refuse(
-        "--listen ", address.ToString(),
-        " is not a loopback address, and anyone who reached it could read and delete every "
-        "session. Give --token-file or --tls-client-ca, or else --allow-unauthenticated.");
-  }
-  return absl::OkStatus();
-}
+// A server that admits by user can only do so on this host, and must listen nowhere else.
+absl::Status CheckExposure(const std::vector<Address>& listen, const ServerSecurity& security);
+
+// What such a server tells those whom it keeps out: why, and the way in.
+absl::Status RefusalOfOtherUsers();
+
+// A sentence for the log, on who gets in at this address.
+std::string DescribeAccess(const Address& address, const ServerSecurity& security);
 
 }  // namespace attnd
 

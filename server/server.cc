@@ -22,9 +22,7 @@ namespace {
 
 constexpr absl::Duration kLongestWaitForFolder = absl::Minutes(1);
 
-absl::Status CheckAddresses(const ServerOptions& options) {
-  std::vector<Address> addresses = options.listen;
-  if (options.metrics) addresses.push_back(*options.metrics);
+absl::Status CheckAddresses(const std::vector<Address>& addresses) {
   std::set<std::string> seen;
   for (const Address& address : addresses) {
     if ((address.is_unix() || address.port != 0) && !seen.insert(address.ToString()).second) {
@@ -49,8 +47,7 @@ absl::StatusOr<StateDir> OpenStateDir(const ServerOptions& options) {
   }
 }
 
-// Each buffer and each connection holds a file open. If they ran out, gRPC would never accept
-// again.
+// Each buffer and each connection holds a file open, and none of their kinds may take all.
 int64_t ShareOfFiles(int64_t wanted, int divisor) {
   rlimit files{};
   if (getrlimit(RLIMIT_NOFILE, &files) != 0) return wanted;
@@ -61,11 +58,16 @@ int64_t ShareOfFiles(int64_t wanted, int divisor) {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> backend,
                                                       const ServerOptions& options) {
-  ATTND_RETURN_IF_ERROR(CheckAddresses(options));
+  ATTND_RETURN_IF_ERROR(CheckAddresses(options.listen));
   ATTND_RETURN_IF_ERROR(CheckExposure(options.listen, options.security));
   std::optional<StateDir> state_dir;
   if (!options.state_dir.empty()) {
     ATTND_ASSIGN_OR_RETURN(state_dir, OpenStateDir(options));
+  }
+  if (options.metrics) {  // The last server keeps this address for as long as it keeps the folder.
+    std::vector<Address> all = options.listen;
+    all.push_back(*options.metrics);
+    ATTND_RETURN_IF_ERROR(CheckAddresses(all));
   }
   auto server = absl::WrapUnique(new Server(options.report_loss));
 
@@ -84,9 +86,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
   ATTND_ASSIGN_OR_RETURN(server->engine_, Engine::Create(std::move(backend), engine));
   if (options.metrics) {
     ATTND_ASSIGN_OR_RETURN(
-        server->endpoint_,
-        MetricsEndpoint::Start(options.metrics->ToString(), server->metrics_, *server->engine_));
-    server->metrics_address_ = {.host = options.metrics->host, .port = server->endpoint_->port()};
+        server->metrics_page_,
+        HttpPage::Start(server->metrics_address_.emplace(*options.metrics), "/metrics",
+                        [&self = *server] { return self.metrics_.Render(*self.engine_); }));
   }
   const auto listen = [&] { return server->Listen(options); };
   ATTND_RETURN_IF_ERROR(state_dir ? state_dir->Restore(*server->engine_, listen) : listen());
@@ -109,6 +111,7 @@ absl::Status Server::Save() {
     engine_->sessions().StopExpiry();
     listener_->ReportNotServing();
     if (!state_dir_) return;
+    listener_->StopAccepting();
     saved = state_dir_->Save(*engine_, [this](const std::string& id) {
       const absl::MutexLock lock(&mutex_);
       settled_.insert(id);

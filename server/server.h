@@ -21,6 +21,7 @@
 #include "kernels/backend.h"
 #include "server/address.h"
 #include "server/engine/engine.h"
+#include "server/metrics/http_page.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/listener.h"
 #include "server/security.h"
@@ -77,7 +78,7 @@ class Server {
   Metrics metrics_;
   std::unique_ptr<Engine> engine_;
   std::optional<Address> metrics_address_;
-  std::unique_ptr<MetricsEndpoint> endpoint_;
+  std::unique_ptr<HttpPage> metrics_page_;
   absl::Mutex starting_;  // Held until `listener_` is set, which is after it has begun to serve.
   std::unique_ptr<rpc::Listener> listener_;
 };

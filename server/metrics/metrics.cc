@@ -1,22 +1,19 @@
 #include "server/metrics/metrics.h"
 
 #include <array>
-#include <exception>
 #include <memory>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
 
-#include "absl/memory/memory.h"
-#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/version.h"
 #include "prometheus/counter.h"
-#include "prometheus/exposer.h"
 #include "prometheus/gauge.h"
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
+#include "prometheus/text_serializer.h"
 
 namespace attnd {
 namespace {
@@ -25,59 +22,51 @@ using Buckets = prometheus::Histogram::BucketBoundaries;
 
 constexpr int kLastCode = static_cast<int>(absl::StatusCode::kUnauthenticated);
 
-class EngineState : public prometheus::Collectable {
- public:
-  explicit EngineState(Engine& engine) : engine_(engine) {}
+std::vector<prometheus::MetricFamily> StateOf(Engine& engine, int64_t started) {
+  prometheus::Registry now;
+  const auto gauge = [&now](const char* name, const char* help, int64_t value,
+                            const prometheus::Labels& labels = {}) {
+    prometheus::BuildGauge().Name(name).Help(help).Register(now).Add(labels).Set(
+        static_cast<double>(value));
+  };
+  const auto counter = [&now](const char* name, const char* help, int64_t value) {
+    prometheus::BuildCounter().Name(name).Help(help).Register(now).Add({}).Increment(
+        static_cast<double>(value));
+  };
+  const DeviceInfo& device = engine.device();
+  const StoreUsage usage = engine.sessions().Usage();
+  gauge("attnd_build_info", "Always 1; the labels describe the server.", 1,
+        {{"version", Version()}, {"device", device.device}, {"code_path", device.code_path}});
+  gauge("process_start_time_seconds", "When the server started, since the Unix epoch.", started);
+  gauge("attnd_pool_bytes", "The size of the pool.", usage.pool_bytes);
+  gauge("attnd_pool_used_bytes", "What sessions' pages and states take of the pool.",
+        usage.pool_bytes - usage.pool_free_bytes);
+  gauge("attnd_sessions", "Open sessions.", usage.sessions);
+  gauge("attnd_in_flight_bytes", "The tensors of the calls that wait or run, and unread replies.",
+        engine.bytes_in_flight());
+  gauge("attnd_waiting_requests", "Requests that wait for the device.", engine.waiting_calls());
+  counter("attnd_sessions_expired_total", "Sessions deleted for being idle.",
+          usage.expired_sessions);
 
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    prometheus::Registry now;
-    const auto gauge = [&now](const char* name, const char* help, int64_t value,
-                              const prometheus::Labels& labels = {}) {
-      prometheus::BuildGauge().Name(name).Help(help).Register(now).Add(labels).Set(
-          static_cast<double>(value));
-    };
-    const auto counter = [&now](const char* name, const char* help, int64_t value) {
-      prometheus::BuildCounter().Name(name).Help(help).Register(now).Add({}).Increment(
-          static_cast<double>(value));
-    };
-    const DeviceInfo& device = engine_.device();
-    const StoreUsage usage = engine_.sessions().Usage();
-    gauge("attnd_build_info", "Always 1; the labels describe the server.", 1,
-          {{"version", Version()}, {"device", device.device}, {"code_path", device.code_path}});
-    gauge("process_start_time_seconds", "When the server started, since the Unix epoch.", started_);
-    gauge("attnd_pool_bytes", "The size of the pool.", usage.pool_bytes);
-    gauge("attnd_pool_used_bytes", "What sessions' pages and states take of the pool.",
-          usage.pool_bytes - usage.pool_free_bytes);
-    gauge("attnd_sessions", "Open sessions.", usage.sessions);
-    gauge("attnd_in_flight_bytes", "The tensors of the calls that wait or run.",
-          engine_.bytes_in_flight());
-    gauge("attnd_waiting_requests", "Requests that wait for the device.", engine_.waiting_calls());
-    counter("attnd_sessions_expired_total", "Sessions deleted for being idle.",
-            usage.expired_sessions);
-
-    const BufferUsage buffers = engine_.buffers().Usage();
-    gauge("attnd_buffers", "Buffers.", buffers.buffers);
-    for (const auto& [location, limit, used] :
-         {std::tuple("device", engine_.memory().device_buffer_bytes, buffers.device_bytes),
-          std::tuple("host", engine_.memory().host_buffer_bytes, buffers.host_bytes)}) {
-      gauge("attnd_buffer_limit_bytes", "The most that buffers may take.", limit,
-            {{"location", location}});
-      gauge("attnd_buffer_used_bytes", "What buffers take.", used, {{"location", location}});
-    }
-    counter("attnd_buffers_expired_total", "Buffers deleted for being idle.",
-            buffers.expired_buffers);
-    return now.Collect();
+  const BufferUsage buffers = engine.buffers().Usage();
+  gauge("attnd_buffers", "Buffers.", buffers.buffers);
+  for (const auto& [location, limit, used] :
+       {std::tuple("device", engine.memory().device_buffer_bytes, buffers.device_bytes),
+        std::tuple("host", engine.memory().host_buffer_bytes, buffers.host_bytes)}) {
+    gauge("attnd_buffer_limit_bytes", "The most that buffers may take.", limit,
+          {{"location", location}});
+    gauge("attnd_buffer_used_bytes", "What buffers take.", used, {{"location", location}});
   }
-
- private:
-  Engine& engine_;
-  const int64_t started_ = absl::ToUnixSeconds(absl::Now());
-};
+  counter("attnd_buffers_expired_total", "Buffers deleted for being idle.",
+          buffers.expired_buffers);
+  return now.Collect();
+}
 
 }  // namespace
 
 struct Metrics::Families {
-  std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
+  const int64_t started = absl::ToUnixSeconds(absl::Now());
+  prometheus::Registry registry;
   std::array<prometheus::Histogram*, kStages.size()> stages{};
   prometheus::Histogram* batch_size = nullptr;
   std::array<prometheus::Counter*, kLastCode + 1> errors{};  // By code.
@@ -85,7 +74,7 @@ struct Metrics::Families {
 };
 
 Metrics::Metrics() : families_(std::make_unique<Families>()) {
-  prometheus::Registry& registry = *families_->registry;
+  prometheus::Registry& registry = families_->registry;
 
   auto& stages = prometheus::BuildHistogram()
                      .Name("attnd_stage_seconds")
@@ -139,25 +128,10 @@ std::function<void()> Metrics::RequestCounter(const std::string& method) {
   return [&counter = families_->requests->Add({{"method", method}})] { counter.Increment(); };
 }
 
-MetricsEndpoint::MetricsEndpoint() = default;
-MetricsEndpoint::~MetricsEndpoint() = default;
-
-absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(const std::string& address,
-                                                                        Metrics& metrics,
-                                                                        Engine& engine) {
-  auto endpoint = absl::WrapUnique(new MetricsEndpoint());
-  try {
-    endpoint->exposer_ = std::make_unique<prometheus::Exposer>(address);
-  } catch (const std::exception&) {  // What it says names no cause.
-    return absl::FailedPreconditionError(absl::StrCat(
-        "Cannot serve metrics on ", address, ". Choose another --metrics address, or off."));
-  }
-  endpoint->engine_state_ = std::make_shared<EngineState>(engine);
-  endpoint->exposer_->RegisterCollectable(metrics.families_->registry);
-  endpoint->exposer_->RegisterCollectable(endpoint->engine_state_);
-  return endpoint;
+std::string Metrics::Render(Engine& engine) const {
+  const prometheus::TextSerializer text;
+  return text.Serialize(families_->registry.Collect()) +
+         text.Serialize(StateOf(engine, families_->started));
 }
-
-int MetricsEndpoint::port() const { return exposer_->GetListeningPorts().front(); }
 
 }  // namespace attnd

@@ -1,73 +1,25 @@
 #include "server/rpc/listener.h"
 
-#include <chrono>
+#include <unistd.h>
+
+#include <algorithm>
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "absl/base/call_once.h"
 #include "absl/memory/memory.h"
-#include "grpcpp/ext/proto_server_reflection_plugin.h"
-#include "grpcpp/health_check_service_interface.h"
-#include "grpcpp/resource_quota.h"
-#include "grpcpp/security/server_credentials.h"
-#include "grpcpp/server.h"
-#include "grpcpp/server_builder.h"
-#include "kernels/refuse.h"
+#include "common/text.h"
 #include "kernels/status_macros.h"
-#include "proto/wire/transport.h"
+#include "server/peer_user.h"
+#include "server/rpc/grpc_server.h"
 #include "server/rpc/local_listener.h"
 #include "server/rpc/service.h"
 
 namespace attnd::rpc {
 namespace {
 
-// The threads that wait for new calls. With gRPC's default of two, calls that come and go together
-// would each start a thread.
-constexpr int kMostIdleThreads = 16;
-
-void EnableHealthAndReflection() {
-  static absl::once_flag once;
-  absl::call_once(once, [] {
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  });
-}
-
-void SetTransport(grpc::ServerBuilder& builder) {
-  builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-  builder.SetMaxSendMessageSize(wire::kMaxMessageBytes);
-  // Two servers on one port would each get some of a client's connections, and lack its sessions.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  for (const auto& [name, value] : wire::ChannelSettings()) builder.AddChannelArgument(name, value);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-                             wire::kMinPingIntervalMs);
-}
-
-// The engine counts a request only once it has arrived whole. The quota bounds those on their way.
-void SetQuota(grpc::ServerBuilder& builder, int max_calls, const MemoryPlan& memory) {
-  grpc::ResourceQuota quota("attnd");
-  quota.SetMaxThreads(max_calls + 1);  // One more waits for the next call.
-  quota.Resize(memory.request_bytes);
-  builder.SetResourceQuota(quota);
-  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMostIdleThreads);
-}
-
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> TcpCredentials(
-    const ServerSecurity& security) {
-  const auto& [token_file, cert, key, client_ca, allow_unauthenticated] = security;
-  if (cert.empty() && key.empty() && client_ca.empty()) return grpc::InsecureServerCredentials();
-  if (cert.empty() || key.empty()) return Refuse("TLS needs both --tls-cert and --tls-key.");
-  grpc::SslServerCredentialsOptions tls(
-      client_ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                        : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  auto& own = tls.pem_key_cert_pairs.emplace_back();
-  ATTND_ASSIGN_OR_RETURN(own.cert_chain, wire::ReadPem(cert));
-  ATTND_ASSIGN_OR_RETURN(own.private_key, wire::ReadPem(key));
-  ATTND_ASSIGN_OR_RETURN(tls.pem_root_certs, wire::ReadPem(client_ca));
-  return grpc::SslServerCredentials(tls);
-}
+// A refusal holds its thread for a moment, and its request only as far as gRPC reads ahead.
+constexpr GrpcServer::Limits kLimitsForOtherUsers = {.calls = 64, .request_bytes = 64 * kMiB};
 
 }  // namespace
 
@@ -78,43 +30,66 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> a
                                                           int max_calls, int max_local,
                                                           const ServerSecurity& security,
                                                           Engine& engine, Metrics& metrics) {
-  wire::KeepGrpcRunning();
-  EnableHealthAndReflection();
   auto listener = absl::WrapUnique(new Listener());
-  listener->addresses_ = std::move(addresses);
-  ATTND_ASSIGN_OR_RETURN(const auto tcp_credentials, TcpCredentials(security));
+  Listener& self = *listener;
+  self.addresses_ = std::move(addresses);
   ATTND_ASSIGN_OR_RETURN(Keyring keyring, Keyring::Load(security.token_file));
-  listener->host_ = std::make_unique<Host>(Host{engine, metrics, std::move(keyring)});
+  self.host_ = std::make_unique<Host>(Host{engine, metrics, std::move(keyring)});
+  ATTND_ASSIGN_OR_RETURN(self.server_,
+                         GrpcServer::Start(MakeService(*self.host_), security,
+                                           {max_calls, engine.memory().request_bytes}));
+  if (security.admits_by_user() && !std::ranges::all_of(self.addresses_, &Address::is_unix)) {
+    ATTND_ASSIGN_OR_RETURN(self.for_other_users_,
+                           GrpcServer::Start(MakeService(*self.host_, RefusalOfOtherUsers()),
+                                             security, kLimitsForOtherUsers));
+  }
+  for (Address& address : self.addresses_) ATTND_RETURN_IF_ERROR(self.Bind(address));
   if (max_local > 0) {
-    ATTND_ASSIGN_OR_RETURN(listener->local_,
-                           LocalListener::Start(listener->addresses_, max_local, *listener->host_));
+    ATTND_ASSIGN_OR_RETURN(self.local_,
+                           LocalListener::Start(self.addresses_, max_local, *self.host_));
   }
-  listener->service_ = MakeService(*listener->host_);
-
-  grpc::ServerBuilder builder;
-  SetTransport(builder);
-  SetQuota(builder, max_calls, engine.memory());
-  builder.RegisterService(listener->service_.get());
-  for (Address& address : listener->addresses_) {
-    builder.AddListeningPort(
-        address.ToString(), address.is_unix() ? grpc::InsecureServerCredentials() : tcp_credentials,
-        &address.port);
-  }
-  listener->server_ = builder.BuildAndStart();
-  if (listener->server_ == nullptr) {
-    return absl::FailedPreconditionError(
-        "Cannot listen on every --listen address. gRPC's message above says why.");
-  }
-  listener->server_->GetHealthCheckService()->SetServingStatus(wire::kServiceName, true);
+  ATTND_RETURN_IF_ERROR(self.tcp_.Start(
+      Acceptor::kFilesLeftByClients,
+      [&self](FileDescriptor connection) { self.ServeTcp(std::move(connection)); }));
+  ATTND_RETURN_IF_ERROR(self.unix_.Start(
+      Acceptor::kFilesLeftByClients,
+      [&self](FileDescriptor connection) { self.server_->ServeUnix(std::move(connection)); }));
   return listener;
 }
 
-void Listener::ReportNotServing() { server_->GetHealthCheckService()->Shutdown(); }
+absl::Status Listener::Bind(Address& address) {
+  // As in any gRPC server, this stands for IPv6's addresses too, where the machine has those.
+  if (Address both{"[::]", address.port}; address.host == "0.0.0.0" && tcp_.Listen(both).ok()) {
+    address.port = both.port;
+    return absl::OkStatus();
+  }
+  return (address.is_unix() ? unix_ : tcp_).Listen(address);
+}
+
+void Listener::ServeTcp(FileDescriptor connection) {
+  if (for_other_users_ == nullptr) return server_->ServeTcp(std::move(connection));
+  const absl::StatusOr<uid_t> user = PeerUserOf(connection.get());
+  if (absl::IsResourceExhausted(user.status())) return;  // Its client will connect again.
+  const bool is_admitted = user.ok() && (*user == geteuid() || *user == 0);
+  (is_admitted ? server_ : for_other_users_)->ServeTcp(std::move(connection));
+}
+
+void Listener::ReportNotServing() {
+  server_->ReportNotServing();
+  if (for_other_users_ != nullptr) for_other_users_->ReportNotServing();
+}
+
+void Listener::StopAccepting() {
+  if (local_ != nullptr) local_->StopAccepting();
+  tcp_.Stop();
+  unix_.Stop();
+}
 
 void Listener::Shutdown(absl::Duration patience) {
   const absl::Time deadline = SteadyNow() + patience;
-  if (local_ != nullptr) local_->StopAccepting();
-  server_->Shutdown(std::chrono::system_clock::now() + absl::ToChronoMicroseconds(patience));
+  StopAccepting();
+  server_->Shutdown(patience);
+  if (for_other_users_ != nullptr) for_other_users_->Shutdown(absl::ZeroDuration());
   if (local_ != nullptr) local_->Drain(deadline - SteadyNow());
 }
 

@@ -1,4 +1,8 @@
-// The gRPC server: AttentionService, health and reflection on some addresses. And the local socket.
+// Where clients connect: gRPC on some addresses, and the local socket.
+//
+// A server that admits by user runs a second, small gRPC server for the connections of all other
+// users. It has health and reflection, and refuses every other call. So those users can reach no
+// method, and take none of the first one's threads or memory.
 //
 // Thread safety: any method may be called from any thread.
 
@@ -11,19 +15,16 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "server/acceptor.h"
 #include "server/address.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/security.h"
 
-namespace grpc {
-class Server;
-class Service;
-}  // namespace grpc
-
 namespace attnd::rpc {
 
 struct Host;
+class GrpcServer;
 class LocalListener;
 
 class Listener {
@@ -41,6 +42,8 @@ class Listener {
   const std::vector<Address>& addresses() const { return addresses_; }
 
   void ReportNotServing();
+  // Closes the listening sockets. Connections that are open stay so.
+  void StopAccepting();
   // Takes no new call, cancels those that are still open after `patience`, and returns once their
   // handlers have.
   void Shutdown(absl::Duration patience);
@@ -48,11 +51,16 @@ class Listener {
  private:
   Listener();
 
+  absl::Status Bind(Address& address);
+  void ServeTcp(FileDescriptor connection);
+
   std::vector<Address> addresses_;
   std::unique_ptr<Host> host_;
   std::unique_ptr<LocalListener> local_;  // Or null.
-  std::unique_ptr<grpc::Service> service_;
-  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<GrpcServer> server_;
+  std::unique_ptr<GrpcServer> for_other_users_;  // Or null.
+  Acceptor tcp_;
+  Acceptor unix_;
 };
 
 }  // namespace attnd::rpc

@@ -1,16 +1,15 @@
 #include "server/rpc/local_listener.h"
 
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <optional>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "common/text.h"
 #include "kernels/status_macros.h"
 #include "server/rpc/answer.h"
@@ -19,7 +18,7 @@
 namespace attnd::rpc {
 namespace {
 
-// Larger tensors are quicker through a buffer. This also bounds what the connections hold.
+// Larger tensors are quicker through a buffer.
 constexpr int64_t kLocalMessageBytes = 8 * kMiB;
 // Until it has shown the key, a connection gets little of either.
 constexpr int64_t kGreetingBytes = kKiB;
@@ -35,16 +34,16 @@ absl::StatusOr<std::unique_ptr<LocalListener>> LocalListener::Start(
   described.set_max_message_bytes(kLocalMessageBytes);
 
   auto listener = absl::WrapUnique(new LocalListener(max_connections, host));
-  ATTND_RETURN_IF_ERROR(listener->Listen(*wire::LocalAddress::Abstract(described.name())));
+  ATTND_RETURN_IF_ERROR(listener->ListenByName(described.name()));
   for (const Address& address : grpc_addresses) {
     const std::optional<wire::LocalAddress> beside = wire::LocalAddress::Beside(address.path);
     if (!address.is_unix() || !beside) continue;
-    const std::string path = beside->name.sun_path;
-    ATTND_RETURN_IF_ERROR(CheckAddressIsFree({.path = path}));
-    unlink(path.c_str());
-    ATTND_RETURN_IF_ERROR(listener->Listen(*beside));
-    listener->files_.push_back(path);
+    Address file{.path = beside->name.sun_path};
+    ATTND_RETURN_IF_ERROR(listener->acceptor_.Listen(file));
   }
+  ATTND_RETURN_IF_ERROR(listener->acceptor_.Start(
+      Acceptor::kFilesLeftByClients,
+      [&self = *listener](FileDescriptor accepted) { self.Take(std::move(accepted)); }));
   return listener;
 }
 
@@ -59,14 +58,6 @@ LocalListener::~LocalListener() {
   Drain(absl::ZeroDuration());
 }
 
-void LocalListener::StopAccepting() {
-  const absl::MutexLock lock(&stopping_);
-  for (const FileDescriptor& socket : sockets_) shutdown(socket.get(), SHUT_RDWR);
-  for (std::thread& acceptor : std::exchange(acceptors_, {})) acceptor.join();
-  sockets_.clear();
-  for (const std::string& path : std::exchange(files_, {})) unlink(path.c_str());
-}
-
 void LocalListener::Drain(absl::Duration patience) {
   const absl::MutexLock lock(&mutex_);
   const auto has_none = [this] { return connections_.empty(); };
@@ -75,36 +66,28 @@ void LocalListener::Drain(absl::Duration patience) {
   mutex_.Await(absl::Condition(&has_none));
 }
 
-absl::Status LocalListener::Listen(const wire::LocalAddress& address) {
-  const int listening = sockets_.emplace_back(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)).get();
-  if (bind(listening, address.get(), address.size) != 0 || listen(listening, SOMAXCONN) != 0) {
+absl::Status LocalListener::ListenByName(const std::string& name) {
+  const wire::LocalAddress address = *wire::LocalAddress::Abstract(name);
+  FileDescriptor listening(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (bind(listening.get(), address.get(), address.size) != 0 ||
+      listen(listening.get(), SOMAXCONN) != 0) {
     const std::string cause = std::generic_category().message(errno);
     return absl::FailedPreconditionError(
-        absl::StrCat("Cannot open the local socket ", address.name.sun_path, ": ", cause,
+        absl::StrCat("Cannot open the local socket: ", cause,
                      ". With --local-socket off, clients use gRPC alone."));
   }
-  acceptors_.emplace_back(&LocalListener::Accept, this, listening);
+  acceptor_.Add(std::move(listening));
   return absl::OkStatus();
 }
 
-void LocalListener::Accept(int socket) {
-  for (;;) {
-    FileDescriptor accepted(accept4(socket, nullptr, nullptr, SOCK_CLOEXEC));
-    if (!accepted.is_open()) {
-      if (errno == EINVAL) return;             // The socket was shut down.
-      absl::SleepFor(absl::Milliseconds(10));  // Out of files, perhaps.
-      continue;
-    }
-    const absl::MutexLock lock(&mutex_);
-    const auto connection = connections_.emplace(connections_.end(), std::move(accepted));
-    if (std::ssize(connections_) > max_connections_ || !StartThread(connection)) {
-      const absl::Status full = absl::ResourceExhaustedError(
-          "The local socket takes no more connections. Close some, use gRPC, or raise "
-          "--max-calls.");
-      connection->Send(RefusalOf(full, host_)).IgnoreError();
-      connections_.erase(connection);
-    }
-  }
+void LocalListener::Take(FileDescriptor accepted) {
+  const absl::MutexLock lock(&mutex_);
+  const auto connection = connections_.emplace(connections_.end(), std::move(accepted));
+  if (std::ssize(connections_) <= max_connections_ && StartThread(connection)) return;
+  const absl::Status full = absl::ResourceExhaustedError(
+      "The local socket takes no more connections. Close some, use gRPC, or raise --max-calls.");
+  connection->Send(RefusalOf(full, host_)).IgnoreError();
+  connections_.erase(connection);
 }
 
 bool LocalListener::StartThread(std::list<wire::LocalChannel>::iterator connection) {
@@ -145,15 +128,29 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
     return unless_gone(channel.Send(absl::Cord(), &buffer.get().shared.file));
   }
   channel.SetTimeout(absl::InfiniteDuration());
-  for (absl::Cord reply; channel.Send(reply).ok();) {
-    reply.Clear();
+  const IsAbandoned is_abandoned = [&channel] { return channel.HasHungUp(); };
+  for (absl::Cord reply;;) {
+    if (const Admission::Transfer unread = CountUnread(reply, host_.engine);
+        !channel.Send(std::exchange(reply, {})).ok()) {
+      return absl::OkStatus();
+    }
     if (host_.engine.device().is_gpu) channel.Linger();
-    const absl::StatusOr<absl::Cord> step = channel.Receive(kLocalMessageBytes);
+    const absl::StatusOr<absl::Cord> step = ReceiveStep(channel, is_abandoned);
     if (!step.ok()) return unless_gone(step.status());
     count_step_();
-    reply = AnswerStreamedStep(*step, host_, *caller, [&channel] { return channel.HasHungUp(); });
+    reply = AnswerStreamedStep(*step, host_, *caller, is_abandoned);
   }
-  return absl::OkStatus();
+}
+
+// A large step counts as in flight while it arrives, since its client may stall half way.
+absl::StatusOr<absl::Cord> LocalListener::ReceiveStep(wire::LocalChannel& channel,
+                                                      const IsAbandoned& is_abandoned) const {
+  Admission::Transfer arriving;
+  return channel.Receive(kLocalMessageBytes, nullptr, [&](int64_t bytes) {
+    if (bytes < kLeastCountedBytes) return absl::OkStatus();
+    ATTND_ASSIGN_OR_RETURN(arriving, host_.engine.admission().AwaitTransfer(bytes, is_abandoned));
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace attnd::rpc

@@ -9,7 +9,6 @@
 #include <list>
 #include <memory>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -19,6 +18,7 @@
 #include "absl/time/time.h"
 #include "kernels/file_descriptor.h"
 #include "proto/wire/local_channel.h"
+#include "server/acceptor.h"
 #include "server/address.h"
 #include "server/rpc/handlers.h"
 
@@ -32,32 +32,31 @@ class LocalListener {
       const std::vector<Address>& grpc_addresses, int max_connections, Host& host);
   ~LocalListener();
 
-  void StopAccepting();
+  void StopAccepting() { acceptor_.Stop(); }
   // Closes the connections that are still open after `patience`, and returns once they have ended.
   void Drain(absl::Duration patience);
 
  private:
   LocalListener(int max_connections, const Host& host);
 
-  absl::Status Listen(const wire::LocalAddress& address);
-  void Accept(int socket);
+  absl::Status ListenByName(const std::string& name);
+  // Starts the connection's thread, or else refuses it at once, with nothing read.
+  void Take(FileDescriptor accepted);
   // False if the system has none to give.
   bool StartThread(std::list<wire::LocalChannel>::iterator connection);
   // An error is one that the client is yet to be told of.
   absl::Status Serve(wire::LocalChannel& channel) const;
+  absl::StatusOr<absl::Cord> ReceiveStep(wire::LocalChannel& channel,
+                                         const IsAbandoned& is_abandoned) const;
 
   const int max_connections_;
   const Host& host_;
   const std::function<void()> count_step_;
   const std::function<void()> count_mapping_;
 
-  absl::Mutex stopping_;  // Guards these three once the listener has started.
-  std::vector<FileDescriptor> sockets_;
-  std::vector<std::thread> acceptors_;
-  std::vector<std::string> files_;
-
   absl::Mutex mutex_;
   std::list<wire::LocalChannel> connections_ ABSL_GUARDED_BY(mutex_);
+  Acceptor acceptor_;
 };
 
 }  // namespace attnd::rpc

@@ -5,16 +5,17 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/method_handler.h"
 #include "grpcpp/support/sync_stream.h"
 #include "kernels/status_macros.h"
-#include "proto/wire/slices.h"
 #include "proto/wire/status.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/answer.h"
+#include "server/rpc/call_stream.h"
 #include "server/rpc/convert.h"
 #include "server/rpc/snapshot.h"
 #include "server/rpc/stall_guard.h"
@@ -23,9 +24,7 @@
 namespace attnd::rpc {
 namespace {
 
-using grpc::ByteBuffer;
 using grpc::ServerContext;
-using ByteStream = grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>;
 
 // A deadline that has passed cancels a call too.
 IsAbandoned AbandonmentOf(const ServerContext& context) {
@@ -42,20 +41,19 @@ struct Stream {
   absl::Status Send(const google::protobuf::Message& message,
                     const wire::Payloads& payloads) const {
     ATTND_ASSIGN_OR_RETURN(const absl::Cord encoded, wire::Encode(message, &payloads));
-    if (bytes.Write(wire::ToSlices(encoded))) return absl::OkStatus();
-    return absl::CancelledError("The client has gone.");
+    return messages.Write(encoded);
   }
 
   const ServerContext& context;
   const Caller& caller;
-  ByteStream& bytes;
+  const CallStream messages;
   const std::function<void()>& count;  // Counts a request.
 };
 
 // It registers its methods just as a generated service does, but for bytes.
 class Service : public grpc::Service {
  public:
-  explicit Service(const Host& host) : host_(host) {
+  Service(const Host& host, absl::Status refusal) : host_(host), refusal_(std::move(refusal)) {
     AddUnary<v1::ForwardRequest>(wire::kForward);
     AddUnary<v1::BackwardRequest>(wire::kBackward);
     AddUnary<v1::CreateSessionRequest>(wire::kCreateSession);
@@ -79,52 +77,57 @@ class Service : public grpc::Service {
  private:
   template <typename Request>
   void AddUnary(const char* path) {
-    auto serve = [count = CounterFor(path)](Service* self, ServerContext* context,
-                                            const ByteBuffer* request, ByteBuffer* reply) {
-      count();
-      // The request is emptied, so that its memory is free before the reply is sent.
-      const absl::Status status =
-          self->Serve<Request>(*context, *const_cast<ByteBuffer*>(request), *reply);
-      self->host_.metrics.CountError(status.code());
-      return wire::ToGrpc(status);
-    };
-    AddMethod(new grpc::internal::RpcServiceMethod(
-        path, grpc::internal::RpcMethod::NORMAL_RPC,
-        new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
+    AddStream(path, &Service::Unary<Request>);
   }
 
-  // On the wire, a stream in one direction is one in both that has a single message in the other.
+  // On the wire, every kind of method is a stream in both directions. As one, a call is admitted
+  // before its request is received: gRPC would first take in all of a unary one.
   void AddStream(const char* path, absl::Status (Service::*method)(const Stream&) const) {
     auto serve = [count = CounterFor(path), method](Service* self, ServerContext* context,
-                                                    ByteStream* bytes) {
+                                                    CallStream::Raw* raw) {
       const absl::StatusOr<Caller> caller = self->Admit(*context);
+      if (!caller.ok()) count();
       const absl::Status status =
-          caller.ok() ? (self->*method)({*context, *caller, *bytes, count}) : caller.status();
+          caller.ok() ? (self->*method)({*context, *caller, {*raw, self->host_.engine}, count})
+                      : caller.status();
       self->host_.metrics.CountError(status.code());
       return wire::ToGrpc(status);
     };
     AddMethod(new grpc::internal::RpcServiceMethod(
         path, grpc::internal::RpcMethod::BIDI_STREAMING,
-        new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
+        new grpc::internal::BidiStreamingHandler<Service, RawRequest, grpc::ByteBuffer>(serve,
+                                                                                        this)));
+  }
+
+  template <typename Request>
+  absl::Status Unary(const Stream& stream) const {
+    stream.count();
+    ATTND_ASSIGN_OR_RETURN(absl::Cord request, stream.messages.ReadOne());
+    // The request's memory is free before the reply is sent.
+    ATTND_ASSIGN_OR_RETURN(const absl::Cord reply,
+                           Answer<Request>(std::exchange(request, {}), host_, stream.caller,
+                                           AbandonmentOf(stream.context)));
+    return stream.messages.Write(reply, /*is_last=*/true);
   }
 
   absl::Status StreamSteps(const Stream& stream) const {
     const IsAbandoned is_abandoned = AbandonmentOf(stream.context);
-    for (ByteBuffer request; stream.bytes.Read(&request);) {
+    while (std::optional<absl::StatusOr<absl::Cord>> request = stream.messages.Read()) {
       stream.count();
-      const ByteBuffer reply = wire::ToSlices(
-          AnswerStreamedStep(wire::TakeSlices(request), host_, stream.caller, is_abandoned));
-      if (!stream.bytes.Write(reply)) break;
+      const absl::Cord reply =
+          request->ok() ? AnswerStreamedStep(**request, host_, stream.caller, is_abandoned)
+                        : RefusalOf(request->status(), host_);
+      request.reset();
+      if (!stream.messages.Write(reply).ok()) break;
     }
     return absl::OkStatus();
   }
 
   absl::Status ExportSession(const Stream& stream) const {
     stream.count();
-    ByteBuffer bytes;
-    stream.bytes.Read(&bytes);
+    ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes, stream.messages.ReadOne());
     v1::ExportSessionRequest request;
-    ATTND_RETURN_IF_ERROR(wire::Decode(wire::TakeSlices(bytes), request));
+    ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request));
     ATTND_RETURN_IF_ERROR(CheckRequest(request, stream.caller, host_.replica()));
     ATTND_ASSIGN_OR_RETURN(const DetachedSession frozen, host_.engine.Freeze(request.session_id()));
     StallGuard guard = GuardOf(stream);
@@ -136,7 +139,8 @@ class Service : public grpc::Service {
         response.set_data(payloads.Add(some.Subcord(sent, wire::kSnapshotChunkBytes)));
         ATTND_RETURN_IF_ERROR(stream.Send(response, payloads));
       }
-      return absl::OkStatus();
+      // The next bytes are read only if unread replies leave room.
+      return host_.engine.admission().AwaitTransfer(0, AbandonmentOf(stream.context)).status();
     });
   }
 
@@ -145,10 +149,11 @@ class Service : public grpc::Service {
     StallGuard guard = GuardOf(stream);
     const auto next = [&]() -> absl::StatusOr<absl::Cord> {
       guard.NoteProgress();
-      for (ByteBuffer bytes; stream.bytes.Read(&bytes);) {
+      while (const std::optional<absl::StatusOr<absl::Cord>> bytes = stream.messages.Read()) {
+        ATTND_RETURN_IF_ERROR(bytes->status());
         wire::Payloads payloads;
         v1::ImportSessionRequest request;
-        ATTND_RETURN_IF_ERROR(wire::Decode(wire::TakeSlices(bytes), request, &payloads));
+        ATTND_RETURN_IF_ERROR(wire::Decode(**bytes, request, &payloads));
         ATTND_RETURN_IF_ERROR(CheckRequest(request, stream.caller, host_.replica()));
         if (absl::Cord some = payloads.Of(request.data()); !some.empty()) return some;
       }
@@ -171,17 +176,9 @@ class Service : public grpc::Service {
     return {stream.context, host_.engine.sessions().options().default_ttl};
   }
 
-  template <typename Request>
-  absl::Status Serve(const ServerContext& context, ByteBuffer& request, ByteBuffer& reply) {
-    ATTND_ASSIGN_OR_RETURN(const Caller caller, Admit(context));
-    ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes, Answer<Request>(wire::TakeSlices(request), host_,
-                                                                   caller, AbandonmentOf(context)));
-    reply = wire::ToSlices(bytes);
-    return absl::OkStatus();
-  }
-
   // Lets a call in, if it has a token where one is needed, and is for this replica.
   absl::StatusOr<Caller> Admit(const ServerContext& context) const {
+    ATTND_RETURN_IF_ERROR(refusal_);
     ATTND_ASSIGN_OR_RETURN(Caller caller, host_.keyring.Authenticate(
                                               MetadataOf(context, wire::kAuthorizationMetadata)));
     if (const std::optional<absl::string_view> wanted =
@@ -196,12 +193,13 @@ class Service : public grpc::Service {
   }
 
   const Host& host_;
+  const absl::Status refusal_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(const Host& host) {
-  return std::make_unique<Service>(host);
+std::unique_ptr<grpc::Service> MakeService(const Host& host, absl::Status refusal) {
+  return std::make_unique<Service>(host, std::move(refusal));
 }
 
 }  // namespace attnd::rpc

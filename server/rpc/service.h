@@ -9,13 +9,15 @@
 
 #include <memory>
 
+#include "absl/status/status.h"
 #include "grpcpp/impl/service_type.h"
 #include "server/rpc/handlers.h"
 
 namespace attnd::rpc {
 
-// The host must outlive the service.
-std::unique_ptr<grpc::Service> MakeService(const Host& host);
+// The host must outlive the service. With a `refusal`, that is the answer to every call.
+std::unique_ptr<grpc::Service> MakeService(const Host& host,
+                                           absl::Status refusal = absl::OkStatus());
 
 }  // namespace attnd::rpc
 

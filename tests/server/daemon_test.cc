@@ -108,6 +108,41 @@ TEST(DaemonTest, BadFlagsAreNamedAndNothingStarts) {
   EXPECT_EQ(Process("attnd", {"--version"}, Small()).Finish().out, "attnd " + Version() + "\n");
 }
 
+TEST(DaemonTest, AnEmptySecurityFlagOrVariableIsAnError) {
+  const auto expect_refused = [](const std::vector<std::string>& flags,
+                                 const std::string& variable) {
+    Process attnd("attnd", flags, Small({variable}));
+    ASSERT_EQ(attnd.ReadLine(), "") << testing::PrintToString(flags) << variable;
+    EXPECT_PRED2(Contains, attnd.Finish().err, "is empty. Is a shell variable unset?");
+  };
+  for (const std::string flag : {"--token-file", "--tls-cert", "--tls-key", "--tls-client-ca"}) {
+    expect_refused({flag, ""}, "A=");
+    expect_refused({flag + "=", "--local-socket=on"}, "A=");
+  }
+  expect_refused({"--allow-unauthenticated="}, "A=");
+  expect_refused({"--state-dir", ""}, "A=");
+  for (const std::string name :
+       {"TOKEN_FILE", "TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA", "ALLOW_UNAUTHENTICATED"}) {
+    expect_refused({}, "ATTND_" + name + "=");
+  }
+}
+
+TEST(DaemonTest, ItsLogSaysWhoGetsInBeforeItIsReady) {
+  const TempFolder folder;
+  ASSERT_OK(WriteFile(folder / "tokens", {"a-token-0123456789"}));
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"--allow-unauthenticated=false",
+       CheckKernelNamesPeers().ok() ? "only its own user" : "no one by TCP"},
+      {"--allow-unauthenticated", "anyone"},
+      {"--token-file=" + folder / "tokens", "those who have a token"},
+      {"--listen=unix:" + folder / "s", "those who may write to that file"}};
+  for (const auto& [flag, who] : cases) {
+    Process attnd("attnd", {flag}, Small());
+    const std::string address = ReadAfter(attnd, "attnd: listening on ");
+    EXPECT_PRED2(Contains, attnd.Errors(), address + " the server lets in " + who);
+  }
+}
+
 // Runs the daemon on a LazyGpu, beside a client that takes one step in it.
 void ServeOneStep(void (*sabotage)(LazyGpu&), const std::string& state_dir = "") {
   ServerOptions options = SmallServer();

@@ -106,18 +106,26 @@ TEST_F(ServerTest, HealthAndReflectionKnowTheService) {
   EXPECT_EQ(Health(*raw_), "SERVING");
   EXPECT_EQ(Health(*raw_, wire::kServiceName), "SERVING");
 
-  MessageStream reflection(*raw_, "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo");
-  const auto ask = [&](int field, const std::string& value) {
-    google::protobuf::Empty request;
-    google::protobuf::Empty response;
-    request.GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(field, value);
-    EXPECT_OK(Exchange(reflection, request, response));
-    return response.SerializeAsString();
-  };
-  constexpr int kFileContainingSymbol = 4;
-  constexpr int kListServices = 7;
-  EXPECT_PRED2(Contains, ask(kListServices, "*"), wire::kServiceName);
-  EXPECT_PRED2(Contains, ask(kFileContainingSymbol, wire::kServiceName), "StreamSteps");
+  for (const std::string service :
+       {"grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"}) {
+    const std::string method = "/" + service + "/ServerReflectionInfo";
+    MessageStream reflection(*raw_, method.c_str());
+    const auto ask = [&](int field, const std::string& value) {
+      google::protobuf::Empty request;
+      google::protobuf::Empty response;
+      request.GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(field, value);
+      EXPECT_OK(Exchange(reflection, request, response));
+      return response.SerializeAsString();
+    };
+    constexpr int kFileContainingSymbol = 4;
+    constexpr int kListServices = 7;
+    EXPECT_PRED2(Contains, ask(kListServices, "*"), wire::kServiceName);
+    EXPECT_PRED2(Contains, ask(kListServices, "*"), service);
+    EXPECT_PRED2(Contains, ask(kFileContainingSymbol, wire::kServiceName), "StreamSteps");
+    EXPECT_PRED2(Contains, ask(kFileContainingSymbol, service), "ServerReflectionInfo");
+    reflection.EndWriting();
+    EXPECT_EQ(reflection.Read().value(), std::nullopt);
+  }
 }
 
 TEST_F(ServerTest, MetricsCountStagesBatchesPagesAndErrors) {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/strip.h"
 #include "gtest/gtest.h"
+#include "server/peer_user.h"
 #include "tests/support/process.h"
 
 namespace attnd::test {
@@ -17,6 +18,7 @@ inline std::vector<std::string> Small(std::vector<std::string> variables = {}) {
   variables.insert(variables.end(), {"ATTND_LISTEN=127.0.0.1:0", "ATTND_METRICS=off",
                                      "ATTND_DEVICE=cpu", "ATTND_POOL_BYTES=8MiB",
                                      "ATTND_MAX_CALL_BYTES=8MiB", "ATTND_SCRATCH_BYTES=8MiB"});
+  if (!CheckKernelNamesPeers().ok()) variables.emplace_back("ATTND_ALLOW_UNAUTHENTICATED=1");
   return variables;
 }
 

@@ -1,7 +1,8 @@
 #include "tests/support/service.h"
 
-#include <arpa/inet.h>
+#include <netdb.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
@@ -9,10 +10,12 @@
 #include <string>
 #include <utility>
 
+#include "absl/strings/strip.h"
 #include "common/text.h"
 #include "google/protobuf/util/json_util.h"
 #include "google/protobuf/wrappers.pb.h"
 #include "proto/wire/tensor.h"
+#include "server/peer_user.h"
 #include "tests/support/lazy_gpu.h"
 #include "tests/support/status.h"
 
@@ -131,25 +134,40 @@ std::string Health(const Connection& connection, const std::string& service) {
   return std::array{"UNKNOWN", "SERVING", "NOT_SERVING"}.at(reply.value());
 }
 
+FileDescriptor Dial(const Address& address) {
+  if (address.is_unix()) {
+    sockaddr_un name{.sun_family = AF_UNIX};
+    address.path.copy(name.sun_path, sizeof(name.sun_path) - 1);
+    FileDescriptor connection(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    EXPECT_EQ(connect(connection.get(), reinterpret_cast<sockaddr*>(&name), sizeof(name)), 0);
+    return connection;
+  }
+  const std::string host(absl::StripSuffix(absl::StripPrefix(address.host, "["), "]"));
+  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  EXPECT_EQ(getaddrinfo(host.c_str(), std::to_string(address.port).c_str(), &hints, &found), 0);
+  FileDescriptor connection(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  EXPECT_EQ(connect(connection.get(), found->ai_addr, found->ai_addrlen), 0);
+  freeaddrinfo(found);
+  return connection;
+}
+
 std::string Scrape(int port) {
-  const int connection = socket(AF_INET, SOCK_STREAM, 0);
-  const sockaddr_in where{
-      .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  const FileDescriptor connection = Dial({"127.0.0.1", port});
   const std::string request = "GET /metrics HTTP/1.0\r\n\r\n";
   std::string reply;
-  if (connect(connection, reinterpret_cast<const sockaddr*>(&where), sizeof(where)) == 0 &&
-      write(connection, request.data(), request.size()) > 0) {
+  if (send(connection.get(), request.data(), request.size(), MSG_NOSIGNAL) > 0) {
     std::array<char, 4096> block{};
-    for (ssize_t got = 0; (got = read(connection, block.data(), block.size())) > 0;) {
+    for (ssize_t got = 0; (got = read(connection.get(), block.data(), block.size())) > 0;) {
       reply.append(block.data(), got);
     }
   }
-  close(connection);
   return reply;
 }
 
 ServerOptions SmallServer() {
   return {.listen = {{.host = "127.0.0.1"}},
+          .security = {.allow_unauthenticated = !CheckKernelNamesPeers().ok()},
           .engine = {.sessions = {.replica = "test"},
                      .pool_bytes = 32 * kMiB,
                      .batch_bytes = 2 * kMiB,

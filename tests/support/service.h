@@ -35,10 +35,13 @@ absl::StatusOr<Session> Import(const Client& client, const std::string& snapshot
 
 // "SERVING" or "NOT_SERVING", or else what went wrong.
 std::string Health(const Connection& connection, const std::string& service = "");
+// A plain TCP connection to a loopback port, or one to a Unix socket.
+FileDescriptor Dial(const Address& address);
 // The body of the reply to GET /metrics on a loopback port.
 std::string Scrape(int port);
 
-// Small enough to start at once, on a free loopback port.
+// Small enough to start at once, on a free loopback port. Where the kernel can't tell who connects,
+// it lets anyone in.
 ServerOptions SmallServer();
 
 // A test or a subclass calls Start. Sessions age by `clock_`.

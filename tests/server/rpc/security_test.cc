@@ -128,7 +128,8 @@ TEST_F(SecurityTest, SessionsAndBuffersBelongToTheirTokenEvenAfterARestart) {
 TEST_F(SecurityTest, TlsChecksTheServerAndMutualTlsTheClient) {
   for (const char* name : {"server", "client", "stranger"}) MakeCertificate(name);
   const std::string ca = folder_ / "server.pem";
-  options_.security = {.tls_cert = ca, .tls_key = folder_ / "server.key"};
+  options_.security.tls_cert = ca;
+  options_.security.tls_key = folder_ / "server.key";
   client_options_.security = {.tls_ca = ca};
   Start("cpu");
   EXPECT_ERROR(Connect({}), kUnavailable, "No attnd server answers");
@@ -150,16 +151,19 @@ TEST_F(SecurityTest, TlsChecksTheServerAndMutualTlsTheClient) {
   EXPECT_EQ(striped.path, Path::kStriped);
   EXPECT_TRUE(striped.out == client_->Forward(op_, many.Views()).value().out);
 
+  options_.security.tls_key = folder_ / "stranger.key";
+  EXPECT_ERROR(TryToStart(), kInvalidArgument, "Is the key the certificate's?");
   options_.security.tls_key.clear();
   EXPECT_ERROR(TryToStart(), kInvalidArgument, "--tls-key");
 }
 
 // Only the check is run: no test listens beyond loopback.
 TEST(ListeningTest, BeyondLoopbackNeedsAuthenticationOrConsent) {
-  for (const char* text : {"127.0.0.9:1", "localhost:1", "[::1]:1", "unix:a"}) {
+  for (const char* text :
+       {"127.0.0.9:1", "localhost:1", "[::1]:1", "[::ffff:127.0.0.1]:1", "unix:a"}) {
     EXPECT_OK(CheckExposure({Address::Parse(text).value()}, {})) << text;
   }
-  for (const char* text : {"0.0.0.0:1", "[::]:1", "192.0.2.1:1"}) {
+  for (const char* text : {"0.0.0.0:1", "[::]:1", "192.0.2.1:1", "[::ffff:192.0.2.1]:1"}) {
     const std::vector<Address> listen = {{.host = "127.0.0.1"}, Address::Parse(text).value()};
     EXPECT_ERROR(CheckExposure(listen, {}), kInvalidArgument, "--allow-unauthenticated");
     EXPECT_ERROR(CheckExposure(listen, {.tls_cert = "a", .tls_key = "b"}), kInvalidArgument, text);

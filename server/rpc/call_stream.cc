@@ -1,0 +1,99 @@
+#include "server/rpc/call_stream.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "common/bytes.h"
+#include "common/error_info.h"
+#include "common/text.h"
+#include "kernels/refuse.h"
+#include "kernels/status_macros.h"
+#include "proto/wire/transport.h"
+#include "server/rpc/answer.h"
+
+namespace attnd::rpc {
+namespace {
+
+constexpr int64_t kUnpackedBlockBytes = 64 * kKiB;
+// Room for all of a request but its tensors, such as a session's client_state.
+constexpr int64_t kBytesBesideTensors = 8 * kMiB;
+// For zlib: the largest window, and whichever header the bytes have of gRPC's gzip and deflate.
+constexpr int kGzipOrDeflate = MAX_WBITS + 32;
+
+absl::Status UnpacksTooLarge(int64_t bytes, int64_t limit) {
+  return WithErrorInfo(
+      absl::ResourceExhaustedError(
+          absl::StrCat("The compressed request unpacks to over ", FormatBytes(limit),
+                       ". Split the call, or put its tensors in buffers.")),
+      {"CALL_TOO_LARGE", {{"bytes", absl::StrCat(bytes)}, {"limit", absl::StrCat(limit)}}});
+}
+
+// The bytes count as in flight while they grow. After that, the call that they make is admitted.
+absl::StatusOr<absl::Cord> Unpack(const absl::Cord& packed, Engine& engine) {
+  const int64_t limit = std::min<int64_t>(engine.memory().max_call_bytes + kBytesBesideTensors,
+                                          wire::kMaxMessageBytes);
+  z_stream zlib{};
+  if (inflateInit2(&zlib, kGzipOrDeflate) != Z_OK) {
+    return absl::ResourceExhaustedError("There is no memory with which to unpack the request.");
+  }
+  int64_t counted = 0;
+  const absl::Cleanup end = [&] {
+    inflateEnd(&zlib);
+    engine.admission().Leave(counted);
+  };
+  absl::Cord unpacked;
+  absl::Cord::ChunkIterator next = packed.chunk_begin();
+  for (int state = Z_OK; state != Z_STREAM_END;) {
+    const auto [block, bytes] = UninitializedCord(kUnpackedBlockBytes);
+    zlib.next_out = reinterpret_cast<Bytef*>(bytes);
+    zlib.avail_out = kUnpackedBlockBytes;
+    while (state == Z_OK && zlib.avail_out > 0) {
+      if (zlib.avail_in == 0 && next != packed.chunk_end()) {
+        zlib.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(next->data()));
+        zlib.avail_in = (next++)->size();
+      }
+      state = inflate(&zlib, Z_NO_FLUSH);
+    }
+    if ((state != Z_OK && state != Z_STREAM_END) ||
+        (state == Z_STREAM_END && zlib.total_in != packed.size())) {
+      return Refuse(
+          "The request is marked as compressed, but is not one whole gzip or deflate stream.");
+    }
+    const int64_t size = kUnpackedBlockBytes - zlib.avail_out;
+    unpacked.Append(block.Subcord(0, size));
+    if (std::ssize(unpacked) > limit) return UnpacksTooLarge(std::ssize(unpacked), limit);
+    // One request alone may fill the room in flight, and outgrow it by what isn't tensors.
+    const int64_t more = std::min(size, engine.memory().max_call_bytes - counted);
+    ATTND_RETURN_IF_ERROR(engine.admission().Enter(more, /*is_long=*/false));
+    counted += more;
+  }
+  return unpacked;
+}
+
+}  // namespace
+
+std::optional<absl::StatusOr<absl::Cord>> CallStream::Read() const {
+  RawRequest request;
+  if (!raw_.Read(&request)) return std::nullopt;
+  return request.is_compressed ? Unpack(request.bytes, engine_) : std::move(request.bytes);
+}
+
+absl::StatusOr<absl::Cord> CallStream::ReadOne() const {
+  std::optional<absl::StatusOr<absl::Cord>> request = Read();
+  return request ? *std::move(request) : absl::CancelledError("The call ended with no request.");
+}
+
+absl::Status CallStream::Write(const absl::Cord& reply, bool is_last) const {
+  const Admission::Transfer unread = CountUnread(reply, engine_);
+  grpc::WriteOptions options;
+  if (is_last && unread == nullptr) options.set_last_message();  // Write then returns at once.
+  if (raw_.Write(wire::ToSlices(reply), options)) return absl::OkStatus();
+  return absl::CancelledError("The client has gone.");
+}
+
+}  // namespace attnd::rpc
