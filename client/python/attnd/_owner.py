@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import queue
+import threading
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -16,20 +18,23 @@ from attnd.v1 import attention_service_pb2 as pb
 
 
 class Owner:
-    """Each session has a user. Once that is collected, the session goes with the next deletion."""
+    """Each session has a user. Once that is collected, a thread deletes the session."""
 
     def __init__(self, client: Client, ttl: float | None) -> None:
         self._client, self._ttl = client, ttl
         self._users: dict[Session, weakref.ref[object]] = {}
+        # A collected user's reference puts itself here, since a finalizer mustn't call a server.
+        self._collected: queue.SimpleQueue[object] | None = None
+        self._starting = threading.Lock()
 
     def create(self, user: object, layers: Iterable[Layer], count: int) -> list[Session]:
         first = self._client.create_session(layers, ttl=self._ttl)
-        self._users[first] = weakref.ref(user)
+        self._users[first] = self._watch(user)
         return [first, *self.fork(user, [first] * (count - 1))]
 
     def fork(self, user: object, sessions: Iterable[Session]) -> list[Session]:
         forks = self._client.fork_sessions(sessions, ttl=self._ttl)
-        self._users.update(dict.fromkeys(forks, weakref.ref(user)))
+        self._users.update(dict.fromkeys(forks, self._watch(user)))
         return forks
 
     def release(self, sessions: Iterable[Session]) -> None:
@@ -46,8 +51,27 @@ class Owner:
         self._delete(unused, cause)
 
     def close(self, cause: BaseException | None) -> None:
+        with self._starting:
+            collected, self._collected = self._collected, None
+        if collected:
+            collected.put(None)
         sessions, self._users = list(self._users), {}
         self._delete(sessions, cause)
+
+    def _watch(self, user: object) -> weakref.ref[object]:
+        with self._starting:
+            if self._collected is None:
+                self._collected = queue.SimpleQueue()
+                threading.Thread(
+                    target=self._sweep, args=[self._collected], name="attnd-owner", daemon=True
+                ).start()
+            return weakref.ref(user, self._collected.put)
+
+    def _sweep(self, collected: queue.SimpleQueue[object]) -> None:
+        while collected.get() is not None:
+            # If the server is away or the client is closed, the next deletion tries again.
+            with contextlib.suppress(AttndError, ValueError):
+                self.delete_unused(None, [])
 
     def _delete(self, sessions: Sequence[Session], cause: BaseException | None) -> None:
         if sessions and cause is None:
