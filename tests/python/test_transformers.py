@@ -4,7 +4,6 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
 
 from attnd.transformers import ServerCache
 from oracle import error
@@ -16,17 +15,10 @@ from tiny_models import (
     assert_same,
     build,
     columns,
-    configure,
     generate,
     prompts,
-    sharpen,
+    seeing,
 )
-
-VISION = {"hidden_size": 16, "intermediate_size": 16}
-TOWERS = {
-    "gemma3": VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32},
-    "qwen3_5": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2},
-}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -129,12 +121,9 @@ def test_padding_inside_a_window_raises_and_loses_nothing(client):
     assert_same(second, generate(model, longer))
 
 
-@pytest.mark.parametrize("family", TOWERS)
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_a_multimodal_model_caches_its_text(client, family):
-    text = configure(f"{family}_text").to_dict()
-    config = AutoConfig.for_model(family, text_config=text, vision_config=TOWERS[family])
-    model = sharpen(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
-    inputs = prompts(9, 4)
+    model, inputs = seeing(family), prompts(9, 4)
     if family == "gemma3":  # As its processor gives them. They make its masks custom ones.
         inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     assert_generates_as_locally(client, model, inputs)

@@ -1,7 +1,9 @@
 """A ServerCache's own calls, what it refuses, and what it leaves behind."""
 
 import copy
+import gc
 import io
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -52,6 +54,21 @@ def test_copies_reuse_a_prompt_and_go_once_they_are_collected(client, family):
     assert_same(got, generate(model, inputs))
     with pytest.raises(ValueError, match="inside its `with` block"):
         generate(model, inputs, kept)
+
+
+def test_a_dropped_copy_frees_its_sessions_with_no_further_call(client):
+    model, inputs = build(), prompts(9, 4)
+    with ServerCache(client, model) as cache:
+        run(model, inputs, cache, 0, 8)
+        twin = copy.deepcopy(cache)
+        generate(model, inputs, twin)
+        assert len(client.list_sessions()) == 4
+        del twin
+        gc.collect()
+        deadline = time.monotonic() + 30
+        while len(client.list_sessions()) > 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert {x.id for x in client.list_sessions()} == {x.id for x in cache.sessions}
 
 
 def test_threads_generate_from_copies_at_once(client):
@@ -208,7 +225,7 @@ def test_tokens_that_are_cached_already_raise_and_are_not_stored(client, family,
         cache.reset()
         first = generate(model, inputs, cache)
         with pytest.raises(ValueError, match="reset"):
-            generate(model, inputs, cache)
+            model(**inputs, position_ids=torch.arange(9)[None], **cache.as_kwargs())
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 8), value=1)
         longer = {"input_ids": first.sequences, "attention_mask": mask}
         second = generate(model, longer, cache)
@@ -289,7 +306,16 @@ def test_only_the_model_is_switched_and_only_until_its_last_block_ends(client):
     second.__exit__(None, None, None)
     assert model.config is config
     assert (config.use_cache, config._attn_implementation) == (False, "eager")
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert not any({"forward", "_prefill"} & vars(module).keys() for module in model.modules())
+
+
+def test_a_forward_that_the_block_wraps_outlasts_it(client):
+    model, inputs = build(), prompts(9)
+    want = model(**inputs).logits
+    with ServerAttention(client, model):
+        inner = model.forward
+        model.forward = lambda **x: 2 * inner(**x).logits
+    assert model(**inputs).equal(2 * want)
 
 
 def test_a_session_that_is_gone_is_an_error_and_the_others_are_deleted(client):

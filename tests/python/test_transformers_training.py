@@ -74,23 +74,6 @@ def test_training_follows_the_local_loss_curve(client, family, checkpoints):
     assert want[-1] < 0.6 * want[0]
 
 
-@torch.no_grad()
-def test_packed_sequences_do_not_see_each_other(client):
-    model, ids, lengths = build("gemma2"), prompts(270)["input_ids"], [9, 1, 250, 10]
-    want = torch.cat([model(part).logits for part in ids.split(lengths, 1)], 1)
-    positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    with ServerAttention(client, model):
-        assert_close(model(ids, position_ids=positions, use_cache=False).logits, want)
-        with pytest.raises(NotImplementedError, match="by their position_ids"):
-            model(ids, cu_seq_lens_q=torch.tensor([0, 9, 270]))
-
-
-def test_a_hybrid_model_is_not_told_to_pack_by_positions_which_its_scans_pass_over(client):
-    model = build("qwen3_next")
-    with ServerAttention(client, model), pytest.raises(NotImplementedError, match="Pad the batch"):
-        model(prompts(9)["input_ids"], cu_seq_lens_q=torch.tensor([0, 4, 9]))
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [

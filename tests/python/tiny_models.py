@@ -4,7 +4,7 @@ Their weights are large, and their windows and caps small, so that a wrong one m
 """
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from attnd.transformers import ServerCache
 from oracle import TOLERANCE, error
@@ -40,6 +40,14 @@ FAMILIES = {
 }
 # One with every option of a softmax layer but sinks, one with sinks, and a hybrid.
 KINDS = ["gemma2", "gpt_oss", "qwen3_next"]
+IMAGE = 96
+VISION = {"hidden_size": 16, "intermediate_size": 16}
+ENCODER = VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
+TOWERS = {
+    "gemma3": ENCODER | {"image_size": 32},
+    "llava": ENCODER | {"image_size": 8, "patch_size": 4},
+    "qwen3_5": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2},
+}
 GREEDY = {"do_sample": False, "max_new_tokens": 8}
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -51,6 +59,21 @@ def configure(family, **options):
 def build(family="llama", **options):
     config = configure(family, **options)
     return sharpen(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def seeing(family, layer_types=None):
+    """A model with a vision tower. With `layer_types`, an image is four tokens of IMAGE."""
+    text, options = {}, {}
+    if layer_types:
+        text = {"layer_types": layer_types, "num_hidden_layers": len(layer_types)}
+        options = {"image_token_id": IMAGE}
+    if layer_types and family == "qwen3_5":
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+        text["rope_parameters"] = rope | {"partial_rotary_factor": 1.0}
+    text = configure("llama" if family == "llava" else f"{family}_text", **text).to_dict()
+    config = AutoConfig.for_model(family, text_config=text, vision_config=dict(TOWERS[family]))
+    config.update(options)
+    return sharpen(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
 
 
 @torch.no_grad()

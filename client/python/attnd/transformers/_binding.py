@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -17,14 +18,22 @@ from attnd.transformers._remote import Remote
 
 IMPLEMENTATION = "attnd"
 
-Forwards = Mapping[str, Callable[..., Any]]
-"""What replaces `forward` in layers that bypass the attention registry, by their class's name."""
+
+class Patch(NamedTuple):
+    """A method to replace. `function` takes the module, the method as it was, and its arguments."""
+
+    module: Module
+    name: str
+    function: Callable[..., Any]
+
+
+Patches = Callable[[PreTrainedModel], Iterable[Patch]]
 
 
 class Binding:
     """A switched model. Blocks may nest or overlap, and the last to end restores it."""
 
-    def __init__(self, model: PreTrainedModel, forwards: Forwards) -> None:
+    def __init__(self, model: PreTrainedModel, patches: Patches) -> None:
         self.model = model
         self.remotes: list[Remote] = []
         with contextlib.ExitStack() as undo:
@@ -32,8 +41,8 @@ class Binding:
             for module in model.modules():
                 _BINDINGS[module] = self
                 undo.callback(_BINDINGS.pop, module, None)
-                if forward := forwards.get(type(module).__name__):
-                    undo.enter_context(_replaced_forward(module, forward))
+            for patch in patches(model):
+                undo.enter_context(_patched(*patch))
             self.restore = undo.pop_all().close
 
 
@@ -42,9 +51,9 @@ _LOCK = threading.Lock()
 
 
 @contextlib.contextmanager
-def bind(model: PreTrainedModel, remote: Remote, forwards: Forwards) -> Iterator[None]:
+def bind(model: PreTrainedModel, remote: Remote, patches: Patches) -> Iterator[None]:
     with _LOCK:
-        binding = _BINDINGS.get(model) or Binding(model, forwards)
+        binding = _BINDINGS.get(model) or Binding(model, patches)
         binding.remotes.append(remote)
     try:
         yield
@@ -57,11 +66,15 @@ def bind(model: PreTrainedModel, remote: Remote, forwards: Forwards) -> Iterator
 
 def binding_of(module: Module) -> Binding:
     if module not in _BINDINGS:
-        raise ValueError(
-            f"This {type(module).__name__} is set to attend through attnd, but its model is in no "
-            "ServerCache's or ServerAttention's `with` block. Copy models outside such a block."
-        )
+        raise _unbound(module)
     return _BINDINGS[module]
+
+
+def _unbound(module: Module) -> ValueError:
+    return ValueError(
+        f"This {type(module).__name__} is set to attend through attnd, but its model is in no "
+        "ServerCache's or ServerAttention's `with` block. Copy models outside such a block."
+    )
 
 
 def unwrap(model: Module) -> PreTrainedModel:
@@ -113,14 +126,23 @@ def _switched_configs(model: PreTrainedModel) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced_forward(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
-    # Where accelerate has wrapped `forward` to fetch the weights, replace what its wrapper calls.
-    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-    before = vars(module).get(name)
-    setattr(module, name, MethodType(forward, module))
+def _patched(module: Module, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    original, before, is_active = getattr(module, name), vars(module).get(name), True
+
+    @functools.wraps(getattr(type(module), name.removeprefix("_old_")))  # `generate` reads this.
+    def method(owner: Module, *args: Any, **kwargs: Any) -> Any:
+        if owner is not module:  # A deep copy, which must not run the original's weights.
+            raise _unbound(owner)
+        return (
+            function(module, original, *args, **kwargs) if is_active else original(*args, **kwargs)
+        )
+
+    setattr(module, name, ours := MethodType(method, module))
     try:
         yield
     finally:
-        delattr(module, name)
-        if before is not None:
-            setattr(module, name, before)
+        is_active = False
+        if vars(module).get(name) is ours:  # Else the block has wrapped it, as Trainer does.
+            delattr(module, name)
+            if before is not None:
+                setattr(module, name, before)

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from attnd.transformers._pass import current_documents
 from attnd.transformers._refusal import refuse
 
 _QUERIES_AT_ONCE = 256  # Bounds the memory for spelling out a mask.
 
 REPEATS = (
-    "To start on another prompt, call the cache's reset(). `generate` also needs use_cache=True."
+    "A pass only appends to the cache: call its crop() or reset() first, or use `generate`, with "
+    "use_cache=True."
 )
 
 
@@ -31,21 +33,38 @@ class Mask:
     """The number of keys before the first query's own."""
     window: int
     """The size of the model's sliding window or chunk, or 0."""
-    implied: bool
-    """Whether the pass came without an attention_mask."""
-    _causal: dict[int, bool] = field(default_factory=dict)
+    has_blind: bool
+    """Whether some query sees no key, as padding on the left doesn't."""
+    _irregular: dict[int, Tensor] = field(default_factory=dict)
 
     @property
     def new(self) -> Tensor:
         """bool [rows, queries]: which queries are not padding."""
         return self.real[:, self.past : self.past + self.spans.shape[1]]
 
-    def is_causal(self, window: int) -> bool:
-        """Whether a causal operator over the real tokens shows each of them just its span."""
-        if window not in self._causal:
+    @property
+    def blind(self) -> Tensor:
+        """bool [rows, queries]: which queries see no key."""
+        return self.spans[..., 0] == self.spans[..., 1]
+
+    def irregular(self, window: int) -> Tensor:
+        """bool [rows, queries]: which see other keys than a causal step would show them."""
+        if window not in self._irregular:
             ends = self.real[:, : self.past].sum(1, keepdim=True) + self.new.cumsum(1)
-            self._causal[window] = self.spans[self.new].equal(_causal(ends, window)[self.new])
-        return self._causal[window]
+            differ = (self.spans != _causal(ends, window)).any(2)
+            self._irregular[window] = torch.where(self.new, differ, ~self.blind)
+        return self._irregular[window]
+
+    def is_causal(self) -> bool:
+        return not self.irregular(self.window).any()
+
+    def fill_blind(self, out: Tensor, mean: Tensor) -> Tensor:
+        """In eager attention, a query that sees no key weighs them all equally, masked ones too.
+
+        `mean` is that of the values, [rows, kv heads, dim].
+        """
+        mean = mean.repeat_interleave(out.shape[2] // mean.shape[1], 1)[:, None].to(out.dtype)
+        return torch.where(self.blind.to(out.device)[..., None, None], mean, out)
 
     def __getitem__(self, index: object) -> NoReturn:
         refuse("a model that reads its mask's elements")
@@ -96,7 +115,18 @@ def make_mask(
             for some in positions.split(_QUERIES_AT_ONCE)
         )
         spans = torch.cat([_spans(piece[:, 0], real_before) for piece in pieces], 1)
-    return Mask(real, spans, q_offset - kv_offset, window, attention_mask is None)
+    if (documents := current_documents()) is not None:
+        spans = _within(documents, spans, real_before)
+    return Mask(real, spans, q_offset - kv_offset, window, bool((spans.diff() == 0).any()))
+
+
+def _within(documents: Tensor, spans: Tensor, real_before: Tensor) -> Tensor:
+    """Cuts each query's span down to its own document."""
+    if documents.shape != spans.shape[:2] or documents.shape != real_before[:, 1:].shape:
+        refuse("packed documents in a model that attends over other tokens than it is given")
+    bounds = (torch.searchsorted(documents, documents, right=x) for x in (False, True))
+    first, end = (real_before.gather(1, x)[..., None] for x in bounds)
+    return spans.clamp(first, end)
 
 
 def _sees(mask_function: Callable[..., Any], queries: Tensor, keys: Tensor, device: Any) -> bool:

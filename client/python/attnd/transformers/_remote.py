@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -36,25 +37,28 @@ class Remote:
 
     def attend(self, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool) -> Attended:
         self._check_past(mask.past > 0)
-        padded, ranges = not mask.real.all(), None
-        if padded:  # Spans count real keys only, so those go first.
-            order = (~mask.real).argsort(dim=1, stable=True).to(k.device)[..., None, None]
-            k, v = k.take_along_dim(order, 1), v.take_along_dim(order, 1)
-        if not padded and mask.past + q.shape[1] == k.shape[1] and mask.is_causal(mask.window):
+        if mask.real.all() and mask.past + q.shape[1] == k.shape[1] and mask.is_causal():
             op = replace(op, causal=True, window=mask.window)
-        else:
-            ranges = mask.spans[:, :, None]
-        result = self.count(self.client.forward(op, q, k, v, key_ranges=ranges, return_lse=lse))
-        return result.out, result.lse
+            result = self.count(self.client.forward(op, q, k, v, return_lse=lse))
+            return result.out, result.lse
+        result = self.attend_ranges(op, q, k, v, mask.real, mask.spans, lse)
+        if not mask.has_blind:
+            return result.out, result.lse
+        return mask.fill_blind(result.out, v.mean(1)), result.lse
 
-    def scan(
-        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, state: Tensor | None
+    def attend_ranges(
+        self, op: Dense, q: Tensor, k: Tensor, v: Tensor, real: Tensor, spans: Tensor, lse: bool
     ) -> Result[Tensor]:
-        self._check_past(state is not None)
-        result = self.client.forward(
-            DELTA_RULE, q, k, v, g=g, beta=beta, initial_state=state, return_state=True
-        )
-        return self.count(result)
+        """Each query sees its span, which counts only the keys that are `real`."""
+        if not real.all():
+            order = (~real).argsort(dim=1, stable=True).to(k.device)[..., None, None]
+            k, v = k.take_along_dim(order, 1), v.take_along_dim(order, 1)
+        ranges = spans[:, :, None]
+        return self.count(self.client.forward(op, q, k, v, key_ranges=ranges, return_lse=lse))
+
+    def scan(self, q: Tensor, k: Tensor, v: Tensor, **inputs: Any) -> Result[Tensor]:
+        self._check_past(inputs.get("initial_state") is not None)
+        return self.count(self.client.forward(DELTA_RULE, q, k, v, **inputs))
 
     def count(self, result: Result[Tensor]) -> Result[Tensor]:
         self.paths[result.path] += 1

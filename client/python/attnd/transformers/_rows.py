@@ -6,6 +6,7 @@ its last layer has run. Until then, running it again replaces the steps that it 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
@@ -15,11 +16,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from attnd._owner import Owner
+from attnd._pytorch import untraced
 from attnd.operators import Dense
 from attnd.session import Batch, Session
+from attnd.transformers import _marks
+from attnd.transformers._identity import ModelState, autocast_type
 from attnd.transformers._layout import Layout
-from attnd.transformers._masks import Mask
-from attnd.transformers._refusal import refuse
+from attnd.transformers._masks import REPEATS, Mask
+from attnd.transformers._padding import attend_irregular
+from attnd.transformers._pass import PASS, Arguments
+from attnd.transformers._past import Past
 from attnd.transformers._remote import Attended, Remote
 from attnd.transformers._store import Scan, Store
 
@@ -34,71 +40,81 @@ class Block:
     """Empty outside the `with` block."""
 
 
-@dataclass
-class Past:
-    """Each tensor is [rows, tokens, ...], and is never written to, so copies can share it."""
-
-    real: Tensor = field(default_factory=lambda: _no_tokens(0))
-    """Which tokens are not padding."""
-    conv: dict[int, Tensor] = field(default_factory=dict)
-    """Each recurrent layer's convolution state."""
-    scans: dict[int, Scan] = field(default_factory=dict)
-    """Each recurrent layer's last pass, if tokens of it may be taken back."""
-
-    def select(self, rows: Sequence[int]) -> Past:
-        picks = list(rows)
-        conv = {index: x[picks] for index, x in self.conv.items()}
-        scans = {index: Scan(*(x[picks] for x in scan)) for index, scan in self.scans.items()}
-        return Past(self.real[picks], conv, scans)
-
-
 class Rows(Store):
     def __init__(self, model: PreTrainedModel, block: Block) -> None:
         super().__init__(model)
         self.block = block
         self.sessions: list[Session] = []
-        self.past = Past()
+        self.past = Past.empty()
         self.keeps_scans = False
-        self._next = Past()  # What the pass under way will leave.
+        self._next = self.past  # What the pass under way will leave.
 
     @property
     def length(self) -> int:
         return self.past.real.shape[1]
 
+    @property
+    def reach(self) -> int:
+        """How many tokens the recurrent layers can take back, which without any is all."""
+        if not self.past.conv:
+            return self.length
+        return min((scan.q.shape[1] for scan in self.past.scans.values()), default=0)
+
     def check_open(self) -> None:
         if not self.block.layout:
             raise ValueError("A ServerCache works only inside its `with` block.")
 
+    @untraced
     def attend(
         self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
     ) -> Attended:
-        layer = self._begin(index, q)
+        layer, remote = self._begin(index, q), self.block.remote
         op = replace(op, causal=True, window=cast(Dense, self.block.layout[index].op).window)
-        self._check(mask, op.window)
+        if not mask.real[:, : mask.past].equal(self.past.real):
+            raise ValueError(
+                f"attention_mask must begin with the one that the {self.length} cached tokens "
+                "had. Pass that with the new columns appended, or call the cache's reset()."
+            )
         self._next.real, new = mask.real, mask.new
+        lengths = self.past.real.sum(1).tolist()
+        ahead, irregular, apart = self._ahead(layer, lengths), mask.irregular(op.window), None
+        if irregular.any():
+            if ahead:
+                remote.client.truncate_sessions(
+                    dict(zip(self.sessions, lengths, strict=True)), [layer]
+                )
+            ahead, apart = [], attend_irregular(remote, self.sessions, layer, op, (q, k, v), mask)
+
         counts, padded = new.sum(1).tolist(), not new.all()
         packed = ((x[new] if padded else x.flatten(0, 1))[None] for x in (q, k, v))
         batch = Batch(dict(zip(self.sessions, counts, strict=True)))
-        ahead = self._ahead(layer, self.past.real.sum(1).tolist())
-        result = batch.step(layer, *packed, op=op, replace=ahead, return_lse=lse)
-        self.block.remote.count(result)
-        out = _unpack(result.out, new)
-        sums = None if result.lse is None else _unpack(result.lse, new)
-
-        # A row that ends in padding still predicts its next token from there.
-        if ending := (~new[:, -1] & mask.real.any(1)).nonzero()[:, 0].tolist():
-            batch = Batch({self.sessions[row]: 1 for row in ending})
-            result = batch.attend(layer, q[ending, -1][None], op=op, return_lse=lse)
-            out[ending, -1] = self.block.remote.count(result).out[0]
-            if sums is not None and result.lse is not None:
-                sums[ending, -1] = result.lse[0]
+        result = remote.count(batch.step(layer, *packed, op=op, replace=ahead, return_lse=lse))
+        out = _unpack(result.out, new, 0)
+        sums = None if result.lse is None else _unpack(result.lse, new, -math.inf)
+        if apart:
+            out[irregular] = apart[0]
+            if sums is not None:
+                sums[irregular] = apart[1]
+        if mask.has_blind:
+            out = mask.fill_blind(out, self._mean_value(index, v, mask))
         self._end(layer)
         return out, sums
+
+    def _mean_value(self, index: int, v: Tensor, mask: Mask) -> Tensor:
+        """That of the pass's values, and of the cached ones if their sum was kept."""
+        total, tokens = v.sum(1, dtype=torch.float32), v.shape[1]
+        if (earlier := self.past.value_sums.get(index)) is not None:
+            total, tokens = total + earlier, tokens + self.length
+        is_whole = tokens == mask.real.shape[1] and tokens < (mask.window or math.inf)
+        if is_whole and not mask.real.any(1).all():
+            self._next.value_sums[index] = total
+        return total / tokens
 
     def conv_state(self, index: int, rows: int) -> Tensor | None:
         self._check_rows(rows)
         return self.past.conv.get(index)
 
+    @untraced
     def scan(self, index: int, inputs: Scan) -> Tensor:
         layer, (rows, tokens) = self._begin(index, inputs.q), inputs.q.shape[:2]
         q, k, v, g, beta = (x.flatten(0, 1)[None] for x in inputs[:5])
@@ -117,6 +133,9 @@ class Rows(Store):
         self.sessions, self.past = sessions, past
         self.block.owner.delete_unused(self, sessions)
 
+    def reset(self) -> None:
+        self.become([], Past.empty())
+
     def select(self, rows: Sequence[int]) -> None:
         """A row's session goes on where it is first named, and is forked wherever it is again."""
         past, sessions = self.past.select(rows), [self.sessions[row] for row in rows]
@@ -130,13 +149,12 @@ class Rows(Store):
         """A recurrent state can't forget, so its last step is replaced by the part that stays."""
         slots = {index: layer for layer, index in enumerate(self.block.layout)}
         scans = self.past.scans
-        reach = min((scan.q.shape[1] for scan in scans.values()), default=0)
-        if self.past.conv and tokens > reach:
+        if tokens > self.reach:
             raise ValueError(
-                f"Can't take back {tokens} tokens, only {reach}. A hybrid model can take back "
+                f"Can't take back {tokens} tokens, only {self.reach}. A hybrid model can take back "
                 "those of its last pass, if the cache's activate_past_recording() came before it."
             )
-        past = Past(self.past.real[:, :-tokens])
+        past = self.past.resized(self.past.real[:, :-tokens], self.past.marks[:, :-tokens])
         lengths = dict(zip(self.sessions, past.real.sum(1).tolist(), strict=True))
         if softmax := [layer for index, layer in slots.items() if index not in scans]:
             self.block.remote.client.truncate_sessions(lengths, softmax)
@@ -153,17 +171,29 @@ class Rows(Store):
         layer, (rows, tokens) = list(self.block.layout).index(index), q.shape[:2]
         self._check_rows(rows)
         if layer == 0:
+            current, autocast = PASS.get(), autocast_type(self.model)
             if self.length == 0:
                 layers = [replace(x, dtype=q.dtype) for x in self.block.layout.values()]
-                empty = Past(_no_tokens(rows))
+                empty = replace(Past.empty(rows), state=ModelState(self.model), autocast=autocast)
                 self.become(self.block.owner.create(self, layers, rows), empty)
+            elif self.past.is_outdated(autocast):
+                raise ValueError(
+                    "The model's weights, its adapter or autocast have changed since the cache "
+                    "was filled. Call the cache's reset()."
+                )
+            elif current:
+                self._check_positions(current.outer)
             self.past = replace(self.past, scans={})  # They are no longer the last steps.
-            self._next = Past(torch.nn.functional.pad(self.past.real, (0, tokens), value=True))
+            marks = _marks.of_pass(current, self.length, rows, tokens)
+            self._next = self.past.resized(
+                torch.nn.functional.pad(self.past.real, (0, tokens), value=True),
+                torch.cat([self.past.marks.to(marks.device), marks], 1),
+            )
         return layer
 
     def _end(self, layer: int) -> None:
         if layer == len(self.block.layout) - 1:
-            self.past, self._next = self._next, Past()
+            self.past = self._next
 
     def _ahead(self, layer: int, lengths: Sequence[int]) -> list[Session]:
         """The sessions in which this layer holds a step of a pass that failed."""
@@ -182,30 +212,24 @@ class Rows(Store):
                 "batch_repeat_interleave() for more of the same, or reset() for other prompts."
             )
 
-    def _check(self, mask: Mask, window: int) -> None:
-        if not mask.real[:, : mask.past].equal(self.past.real):
-            raise ValueError(
-                f"attention_mask must begin with the one that the {self.length} cached tokens "
-                "had. Pass that with the new columns appended, or call the cache's reset()."
-            )
-        if mask.is_causal(window):
+    def _check_positions(self, arguments: Arguments) -> None:
+        """`generate` drops a mask that hides nothing, and then only these show a repeated token."""
+        positions = arguments.get("position_ids")
+        if positions is None or arguments.get("attention_mask") is not None:
             return
-        if window and (mask.real[:, :-1] & ~mask.real[:, 1:]).any():
-            refuse(
-                "padding between tokens within a sliding window",
-                "Call the cache's reset(), and pad the whole conversations on the left.",
+        if positions.ndim == 3 and len(positions) != 4:  # Only a fourth axis counts the tokens.
+            return
+        if (least := int((positions[0] if positions.ndim == 3 else positions).min())) < self.length:
+            raise ValueError(
+                f"position_ids go back to {least}, but the cache holds {self.length} tokens. "
+                f"{REPEATS} If those positions are meant, pass an attention_mask too."
             )
-        refuse("caching under a mask that is not simply causal")
 
 
-def _no_tokens(rows: int) -> Tensor:
-    return torch.ones(rows, 0, dtype=torch.bool, device="cpu")
-
-
-def _unpack(x: Tensor, real: Tensor) -> Tensor:
-    """[1, real tokens, ...] as [rows, tokens, ...], with zeros for the padding."""
+def _unpack(x: Tensor, real: Tensor, padding: float) -> Tensor:
+    """[1, real tokens, ...] as [rows, tokens, ...]."""
     if x.shape[1] == real.numel():
         return x.reshape(*real.shape, *x.shape[2:])
-    padded = x.new_zeros(*real.shape, *x.shape[2:])
+    padded = x.new_full((*real.shape, *x.shape[2:]), padding)
     padded[real] = x[0]
     return padded

@@ -1,34 +1,92 @@
-"""Puts the local part of a row's past in its session's `client_state`, and reads it back."""
+"""Puts the local part of a row's past in its session's `client_state`, and reads it back.
+
+The state is a safetensors file. It has `real`, a `conv.N` for each recurrent layer, and two zlib
+streams: `marks`, the differences from token to token of each kind of mark in turn, and `model`, the
+JSON of the model's fingerprint. A file from attnd 0.1.0 lacks those two.
+"""
 
 from __future__ import annotations
 
+import json
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from attnd.info import SessionInfo
 from attnd.operators import Dense
+from attnd.transformers import _marks
+from attnd.transformers._identity import ModelState, autocast_type, fingerprint
 from attnd.transformers._layout import Layout
-from attnd.transformers._rows import Past
+from attnd.transformers._past import Past
 
 
-def encode(past: Past, row: int) -> bytes:
+def encode(past: Past, model: PreTrainedModel) -> list[bytes]:
+    """Each row's state."""
+    if past.is_outdated(past.autocast, thorough=True):
+        raise ValueError(
+            "The model's weights, adapter or config have changed since the cache was filled, so "
+            "there is no model to load it into. Save it before such a change."
+        )
+    record = _compress(json.dumps(fingerprint(model) | {"autocast": past.autocast}).encode())
     tensors = {"real": past.real} | {f"conv.{index}": x for index, x in past.conv.items()}
-    return safetensors.torch.save({name: x[row].contiguous() for name, x in tensors.items()})
+    steps = np.diff(past.marks.mT.cpu().numpy(), prepend=0).astype("<i8")
+    return [
+        safetensors.torch.save(
+            {name: x[row].contiguous() for name, x in tensors.items()}
+            | {"marks": _compress(steps[row].tobytes()), "model": record}
+        )
+        for row in range(len(steps))
+    ]
 
 
-def decode(infos: Sequence[SessionInfo], layout: Layout) -> Past:
+def decode(
+    infos: Sequence[SessionInfo], layout: Layout, model: PreTrainedModel, trust: bool
+) -> Past:
     rows = [_read(info, layout) for info in infos]
     if len(lengths := {len(row["real"]) for row in rows}) != 1:
         raise ValueError(
             f"A cache needs sessions of one padded length, but these have {sorted(lengths)}."
         )
+    autocast = autocast_type(model)
+    ours = fingerprint(model) | {"autocast": autocast}
+    for info, row in zip(infos, rows, strict=True):
+        if "model" in row:
+            _check_model(info, json.loads(_decompress(row.pop("model"))), ours)
+            steps = np.frombuffer(_decompress(row["marks"]), "<i8").reshape(4, -1)
+            row["marks"] = torch.from_numpy(steps.cumsum(1)).T
+        else:
+            row["marks"] = _marks.filled(1, len(row["real"]), _marks.TRUSTED)[0]
+        if not trust and (row["marks"][:, _marks.TOKEN] == _marks.TRUSTED).any():
+            raise ValueError(
+                f"Session {info.id} has no record of the model and the tokens that filled it. If "
+                "it was this model, with the beginning of your next prompt, pass trust=True."
+            )
     tensors = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
-    real = tensors.pop("real")
-    return Past(real, {int(name.removeprefix("conv.")): x for name, x in tensors.items()})
+    real, marks = tensors.pop("real"), tensors.pop("marks")
+    conv = {int(name.removeprefix("conv.")): x for name, x in tensors.items()}
+    return Past(real, marks, ModelState(model), autocast, conv)
+
+
+def _check_model(info: SessionInfo, theirs: dict[str, str], ours: dict[str, str]) -> None:
+    if differ := sorted(x for x in theirs.keys() | ours.keys() if theirs.get(x) != ours.get(x)):
+        raise ValueError(
+            f"Session {info.id} was saved from another model, which differs in: "
+            f"{', '.join(differ)}. Load it into that one, or run its prompt through this one."
+        )
+
+
+def _compress(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(zlib.compress(data)), dtype=torch.uint8)
+
+
+def _decompress(x: Tensor) -> bytes:
+    return zlib.decompress(x.numpy().tobytes())
 
 
 def _read(info: SessionInfo, layout: Layout) -> dict[str, Tensor]:

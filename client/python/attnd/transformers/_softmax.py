@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from attnd._pytorch import untraced
 from attnd.operators import Dense
 from attnd.transformers._binding import binding_of
-from attnd.transformers._masks import REPEATS, Mask, make_mask
+from attnd.transformers._masks import Mask, make_mask
+from attnd.transformers._pass import DOCUMENTS
 from attnd.transformers._refusal import refuse
 from attnd.transformers._store import same_type, take_note
 
@@ -18,13 +20,15 @@ _IRRELEVANT = frozenset(
     {"cache_position", "is_causal", "position_ids", "sliding_window"}
     | {"labels", "logits_to_keep", "num_items_in_batch", "return_dict", "shift_labels", "use_cache"}
     | {"output_hidden_states", "output_router_logits", "token_type_ids", "mm_token_type_ids"}
+    | {DOCUMENTS}
 )
 _WAYS_OUT = {
     "dropout": "Set the config's attention dropout to 0, or call the model's eval().",
-    "cu_seq_lens_q": "Pack sequences by their position_ids alone, with use_cache=False.",
+    "cu_seq_lens_q": "Pass it to the model, and not to one of its layers.",
 }
 
 
+@untraced
 def mask(**arguments: Any) -> Mask:
     take_note()  # A pass begins, so any note is from one that failed.
     return make_mask(**arguments)
@@ -57,7 +61,6 @@ def attention(
         out, lse = binding_of(module).remotes[-1].attend(op, q, k, v, attention_mask, has_sinks)
     else:
         note.store.check_user(module)
-        _check_positions(attention_mask, options.get("position_ids"))
         # Latent attention expands each cached token by itself, so the server can keep the result.
         if (key is not note.keys or value is not note.values) and not hasattr(module, "kv_b_proj"):
             refuse(f"{type(module).__name__}, which changes its keys or values after caching them")
@@ -67,15 +70,6 @@ def attention(
         # A learned sink adds exp(s) to the softmax's denominator, exp(lse), and has no value.
         out = (out * (lse - s_aux.float()).sigmoid()[..., None]).to(out.dtype)
     return out, None
-
-
-def _check_positions(mask: Mask, positions: object) -> None:
-    """`generate` drops a mask that hides nothing, and then only these show a repeated token."""
-    if mask.implied and isinstance(positions, Tensor) and int(positions.min()) < mask.past:
-        raise ValueError(
-            f"position_ids go back to {int(positions.min())}, but the cache holds {mask.past} "
-            f"tokens. {REPEATS} If those positions are meant, pass an attention_mask too."
-        )
 
 
 def check_options(options: dict[str, object]) -> None:

@@ -11,7 +11,7 @@ from torch.nn import Module
 from attnd.client import Client
 from attnd.times import StageTimes
 from attnd.transformers._binding import bind, unwrap
-from attnd.transformers._delta_net import FORWARDS
+from attnd.transformers._patches import patches
 from attnd.transformers._remote import Remote
 
 
@@ -36,7 +36,7 @@ class ServerAttention:
         self.paths = self._remote.paths
 
     def __enter__(self) -> Self:
-        block = bind(self._model, self._remote, FORWARDS)
+        block = bind(self._model, self._remote, patches)
         block.__enter__()
         self._blocks.append(block)
         return self

@@ -18,15 +18,18 @@ from attnd.session import Session
 from attnd.times import StageTimes
 from attnd.transformers import _saving
 from attnd.transformers._binding import bind, unwrap
-from attnd.transformers._delta_net import FORWARDS
 from attnd.transformers._layout import find_layout
+from attnd.transformers._patches import patches
 from attnd.transformers._remote import Remote
-from attnd.transformers._rows import Block, Past, Rows
+from attnd.transformers._rows import Block, Rows
 from attnd.transformers._store import StoreCache
 
 
 class ServerCache(StoreCache):
     """The cache of a decoder-only model: one session for each row of the batch.
+
+    It knows what its tokens were made from, so `generate` goes on from the part of a prompt that
+    it holds, and drops the rest.
 
     Inside its `with` block the model attends through the server. Leaving the block restores the
     model, and deletes the sessions of the cache and of its copies. A forward pass that failed
@@ -62,7 +65,7 @@ class ServerCache(StoreCache):
         if self._block.layout:
             raise ValueError("This ServerCache is in its `with` block already, as are its copies.")
         with contextlib.ExitStack() as undo:
-            undo.enter_context(bind(self.store.model, self._block.remote, FORWARDS))
+            undo.enter_context(bind(self.store.model, self._block.remote, patches))
             self._block.layout = find_layout(self.store.model, self._rollback_tokens)
             undo.callback(self.reset)
             self._exit = undo.pop_all()
@@ -84,7 +87,7 @@ class ServerCache(StoreCache):
 
     def reset(self) -> None:
         """Deletes the sessions, so that the cache can start on another prompt."""
-        self.store.become([], Past())
+        self.store.reset()
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         """Keeps these rows in this order, with at most one call to fork and one to delete."""
@@ -116,18 +119,28 @@ class ServerCache(StoreCache):
         """A fork of each row's session, with all that `load` needs. They are yours to delete."""
         if not self.store.length:
             raise ValueError("The cache is empty. Save it after a pass, inside its `with` block.")
+        states = _saving.encode(self.store.past, self.store.model)
         forks = self._block.owner.fork(self.store, self.sessions)
-        for row, fork in enumerate(forks):
-            fork.set_client_state(_saving.encode(self.store.past, row))
+        for fork, state in zip(forks, states, strict=True):
+            fork.set_client_state(state)
         self._block.owner.release(forks)
         return forks
 
-    def load(self, sessions: Iterable[Session]) -> None:
-        """Goes on from forks of these sessions, which `save` gave for the same model."""
+    def load(self, sessions: Iterable[Session], *, trust: bool = False) -> None:
+        """Goes on from forks of these sessions, which `save` gave for the same model.
+
+        Args:
+            trust: Also take sessions with no record of their model and tokens, from attnd 0.1.0.
+                You vouch that this model filled them, with the beginning of the next prompt.
+        """
         self.store.check_open()
         sessions = list(sessions)
-        past = _saving.decode([session.info() for session in sessions], self._block.layout)
-        self.store.become(self._block.owner.fork(self.store, sessions), past)
+        infos = [session.info() for session in sessions]
+        past = _saving.decode(infos, self._block.layout, self.store.model, trust)
+        forks = self._block.owner.fork(self.store, sessions)
+        for fork in forks:  # They will come to hold other tokens than their record names.
+            fork.set_client_state(b"")
+        self.store.become(forks, past)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks the sessions. The copy lasts until it is collected, or this cache's block ends."""

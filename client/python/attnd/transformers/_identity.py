@@ -1,0 +1,151 @@
+"""Tells whether a model is still the one that filled a cache: its weights, adapters and config."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from attnd.transformers._checksums import checksums
+
+# A config's entries that say where a model came from, or change only what is done with its layers.
+_IRRELEVANT = frozenset(
+    {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "return_dict"}
+    | {"output_attentions", "output_hidden_states", "output_router_logits", "problem_type"}
+    | {"bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"}
+)
+_PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_BOOKKEEPING = ("training", "_is_hf_initialized")
+_SAMPLES = 16
+
+
+class ModelState:
+    """A model as it is now, noted without reading all of its weights."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, offloaded = model, _offloaded(model)
+        self._parameters = {n: x for n, x in model.named_parameters() if n not in offloaded}
+        self._counted = [x for x in self._parameters.values() if not x.is_inference()]
+        self._children = [(x._modules, dict(x._modules)) for x in model.modules() if x._modules]
+        self._adapters = [vars(x) for x in model.modules() if _PEFT_SWITCHES[0] in vars(x)]
+        self._counts, self._details = copy.deepcopy(self._quick()), self._thorough()
+
+    def has_changed(self, thorough: bool = False) -> bool:
+        """Unless `thorough`, this only compares counters and flags, so every pass can ask."""
+        if self._quick() != self._counts or any(now != then for now, then in self._children):
+            return True
+        return thorough and self._thorough() != self._details
+
+    def _quick(self) -> object:
+        switches = [x.get(name) for x in self._adapters for name in _PEFT_SWITCHES]
+        return [x._version for x in self._counted], switches
+
+    def _thorough(self) -> object:
+        """A write through `.data` leaves a tensor's version as it was, so sample its values too."""
+        now = dict(self._model.named_parameters())
+        parts = [part for name in self._parameters if name in now for part in _plain(now[name])]
+        samples = [x.reshape(-1)[:: max(1, x.numel() // _SAMPLES)] for x in parts if not x.is_meta]
+        # A copy, since a view of one element keeps its stride and can't be read as bytes.
+        copies = (x.clone(memory_format=torch.contiguous_format) for x in samples)
+        return list(now), _settings(self._model), _digest(x.view(torch.uint8) for x in copies)
+
+
+def fingerprint(model: PreTrainedModel) -> dict[str, str]:
+    """What another process needs to recognise the model, by the name of each part."""
+    tensors = model.state_dict()
+    offloaded, shapes, sums = _offloaded(model), [], []
+    for name in sorted(tensors):
+        x = offloaded[name][0][offloaded[name][1]] if name in offloaded else tensors[name]
+        for part in _plain(x) if isinstance(x, Tensor) else ():
+            if part.is_meta:
+                raise ValueError(f"{name} is on the meta device, so its values can't be checked.")
+            shapes.append(f"{name} {part.dtype} {list(part.shape)}")
+            sums.append(checksums(part.reshape(1, -1)))
+    weights = hashlib.sha256(f"{shapes} {_digest(sums)}".encode()).hexdigest()
+    return {"weights": weights} | _settings(model)
+
+
+def autocast_type(model: PreTrainedModel) -> str:
+    """The type to which autocast would now narrow the model's keys and values, if any."""
+    device = model.device.type
+    if device == "meta":  # Its weights are offloaded.
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
+
+
+def _settings(model: PreTrainedModel) -> dict[str, str]:
+    entries = _entries("config", model.config.to_dict())
+    adapters = [(name, _switches(x)) for name, x in model.named_modules() if _is_added(x)]
+    return {"adapter": hashlib.sha256(repr(adapters).encode()).hexdigest(), **dict(entries)}
+
+
+def _entries(path: str, config: dict[Any, Any]) -> Iterator[tuple[str, str]]:
+    for name, x in config.items():
+        if x is None or name in _IRRELEVANT or str(name).startswith("_"):
+            continue
+        if isinstance(x, dict):
+            yield from _entries(f"{path}.{name}", x)
+        else:
+            yield f"{path}.{name}", json.dumps(x, default=str)
+
+
+def _is_added(module: Module) -> bool:
+    """Whether it is from neither PyTorch nor transformers, whose settings follow the config."""
+    is_stock = type(module).__module__.startswith(("torch.", "transformers"))
+    return not (is_stock or isinstance(module, PreTrainedModel))
+
+
+def _switches(module: Module) -> list[object]:
+    """What may switch or scale an adapter without changing a weight."""
+    found = [(n, x) for n, x in vars(module).items() if n not in _BOOKKEEPING and _is_setting(x)]
+    # PEFT picks an adapter for each row through a hook.
+    hooks = (getattr(x, "keywords", {}) for x in module._forward_pre_hooks.values())
+    scales = vars(module).get("scaling")
+    return [
+        sorted(found),
+        isinstance(scales, int) and scales,
+        [x.get("adapter_names") for x in hooks if x],
+    ]
+
+
+def _is_setting(x: object) -> bool:
+    if isinstance(x, dict | list | tuple):
+        return bool(x) and all(map(_is_setting, x.values() if isinstance(x, dict) else x))
+    return isinstance(x, bool | float | str)
+
+
+def _offloaded(model: Module) -> dict[str, tuple[Any, str]]:
+    """The tensors that accelerate keeps elsewhere, each with the mapping and key that give it."""
+    found = {}
+    for prefix, module in model.named_modules():
+        hook = vars(module).get("_hf_hook")
+        if getattr(hook, "offload", False):
+            own: Any = hook
+            names = [name for name, _ in module.named_parameters(recurse=own.place_submodules)]
+            if own.offload_buffers:
+                names += [name for name, _ in module.named_buffers(recurse=own.place_submodules)]
+            found |= {f"{prefix}.{x}".lstrip("."): (own.weights_map, x) for x in names}
+    return found
+
+
+def _plain(x: Tensor) -> list[Tensor]:
+    """The tensor, or those inside a quantised or sharded one."""
+    if not hasattr(x, "__tensor_flatten__"):
+        return [x.data]
+    parts = (getattr(x, name) for name in x.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, Tensor) for inner in _plain(part)]
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
+    """Of flat tensors of one type. It waits for their device once, unless they are on several."""
+    parts = list(tensors)
+    if len({x.device for x in parts}) > 1:
+        parts = [x.cpu() for x in parts]
+    return hashlib.sha256(torch.cat(parts).cpu().numpy().tobytes() if parts else b"").hexdigest()

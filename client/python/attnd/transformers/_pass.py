@@ -1,0 +1,50 @@
+"""The arguments of the forward pass under way, which its layers don't get."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+Arguments = Mapping[str, Any]
+
+DOCUMENTS = "attnd_documents"
+"""The keyword that carries `Pass.documents` to recurrent layers."""
+
+
+class Pass(NamedTuple):
+    """Models nest: one with a head or a vision tower calls the one that has the text's layers."""
+
+    model: Module
+    """The bound model."""
+    outer: Arguments
+    """What the caller passed, by name."""
+    inner: Arguments
+    """What reached the innermost model so far, where images have become embeddings."""
+    documents: Tensor | None
+    """If rows are packed: [rows, tokens] on the CPU, each token's document, from 0 in each row."""
+
+
+PASS: ContextVar[Pass | None] = ContextVar("attnd.transformers.pass", default=None)
+
+
+def current_documents() -> Tensor | None:
+    current = PASS.get()
+    return None if current is None else current.documents
+
+
+def tokens_of(arguments: Arguments) -> Tensor | None:
+    """The embeddings or the ids, whose shapes both begin [rows, tokens]."""
+    for name in ("inputs_embeds", "input_ids"):
+        if isinstance(x := arguments.get(name), Tensor) and x.ndim > 1:
+            return x
+    return None
+
+
+def cache_of(arguments: Arguments) -> Any:
+    """Its name varies with the model, and with the version of transformers."""
+    caches = (arguments.get(name) for name in ("cache", "past_key_values", "cache_params"))
+    return next((x for x in caches if x is not None), None)

@@ -1,0 +1,79 @@
+"""The methods of a model that are replaced while it attends through the server."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.nn import Module
+from transformers import GenerationMixin, PreTrainedModel
+
+from attnd.transformers import _delta_net, _prompts
+from attnd.transformers._binding import Patch, binding_of
+from attnd.transformers._documents import OFFSETS, find_documents
+from attnd.transformers._one_by_one import needs_own_passes, run_each
+from attnd.transformers._pass import DOCUMENTS, PASS, Pass, cache_of
+from attnd.transformers._refusal import refuse
+
+
+def patches(model: PreTrainedModel) -> Iterator[Patch]:
+    text = type(model.config.get_text_config(decoder=True))
+    for module in model.modules():
+        if forward := _delta_net.FORWARDS.get(type(module).__name__):
+            # Where accelerate has wrapped `forward` to fetch the weights, replace what it calls.
+            name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
+            yield Patch(module, name, forward)
+        if not isinstance(module, PreTrainedModel):
+            continue
+        models = [x for x in module.modules() if isinstance(x, PreTrainedModel)]
+        if of_text := [x for x in models if isinstance(x.config, text)]:
+            names = list(inspect.signature(module.forward).parameters)
+            yield Patch(module, "forward", functools.partial(_pass, names, of_text == [module]))
+        if isinstance(module, GenerationMixin):
+            for name, hook in _prompts.HOOKS.items():
+                if not hasattr(module, name):
+                    refuse(f"this version of transformers, whose `generate` has no `{name}`")
+                yield Patch(module, name, hook)
+
+
+def _pass(
+    names: list[str],
+    is_innermost: bool,
+    module: Module,
+    forward: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Notes the arguments of a model's `forward`, and keeps its packed documents apart."""
+    model, outer = binding_of(module).model, PASS.get()
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    if outer is None or outer.model is not model:
+        outer = Pass(model, arguments, {}, None)
+    documents = outer.documents
+    if documents is None and outer.inner.get("position_ids") is None:
+        documents = find_documents(arguments)
+    kwargs = {name: x for name, x in kwargs.items() if name not in OFFSETS}
+
+    if documents is not None:
+        if cache_of(arguments) is not None:
+            refuse("a cache of packed documents", "Give each document a row, or pass no cache.")
+        if arguments.get("encoder_hidden_states") is not None:
+            refuse("cross-attention from packed documents", "Give each document a row.")
+        args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
+        if "use_cache" in names:  # A cache of the model's own would go on from all the documents.
+            kwargs["use_cache"] = False
+        if is_innermost:
+            scans = [x for x in module.modules() if type(x).__name__ in _delta_net.FORWARDS]
+            if needs_own_passes(module, kwargs, scans):
+                forward, args, kwargs = run_each, (forward, kwargs, documents), {}
+                documents = None
+            elif scans:  # An argument, since a checkpointed layer runs again after this returns.
+                kwargs[DOCUMENTS] = documents
+
+    token = PASS.set(Pass(model, outer.outer, arguments, documents))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        PASS.reset(token)

@@ -1,0 +1,75 @@
+"""The outputs of masked tokens, against eager attention's."""
+
+import itertools
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from attnd.transformers import ServerAttention, ServerCache
+from tiny_models import KINDS, assert_close, build, columns, generate, prompts
+
+ROWS = ["111111110000", "111100011111", "000000011111", "101010010110", "100000000001"]
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # It rounds to TF32.
+        yield
+
+
+def masked(rows=ROWS, device="cpu"):
+    mask = torch.tensor([[int(x) for x in row] for row in rows], device=device)
+    return {"input_ids": torch.randint_like(mask, 1, 97), "attention_mask": mask}
+
+
+def in_passes(model, inputs, cuts, cache):
+    spans = itertools.pairwise(cuts)
+    return torch.cat([model(**columns(inputs, *x), **cache).logits for x in spans], 1)
+
+
+def assert_as_in_eager(client, model, inputs, cuts):
+    (name,) = ServerCache(client, model).as_kwargs()
+    want = in_passes(model, inputs, cuts, {name: DynamicCache(config=model.config)})
+    with ServerCache(client, model) as cache:
+        assert_close(in_passes(model, inputs, cuts, cache.as_kwargs()), want)
+    with ServerAttention(client, model):
+        local = {name: DynamicCache(config=model.config)}
+        assert_close(in_passes(model, inputs, cuts, local), want)
+
+
+@pytest.mark.parametrize("family", [*KINDS, "mistral", "deepseek_v3"])
+def test_in_one_pass_whatever_the_window(client, device, family):
+    assert_as_in_eager(client, build(family).to(device), masked(device=device), [0, 12])
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("cuts", [[0, 3, 6, 12], range(13)], ids=["chunks", "tokens"])
+def test_after_cached_tokens(client, device, family, cuts):
+    model = build(family, sliding_window=16).to(device)
+    assert_as_in_eager(client, model, masked(device=device), cuts)
+
+
+def test_a_pass_with_masked_tokens_that_failed_can_be_run_again(client):
+    model, inputs = build(), masked(ROWS[:2])
+
+    def fail(*_):
+        raise MemoryError
+
+    with ServerCache(client, model) as cache:
+        in_passes(model, inputs, [0, 3], cache.as_kwargs())
+        with model.model.layers[0].register_forward_hook(fail), pytest.raises(MemoryError):
+            in_passes(model, inputs, [3, 12], cache.as_kwargs())
+        got = in_passes(model, inputs, [3, 12], cache.as_kwargs())
+    assert_close(got, model(**inputs).logits[:, 3:])
+
+
+def test_a_window_that_begins_among_the_cached_tokens_is_not_guessed_at(client):
+    model, inputs = build("mistral"), masked(ROWS[:1])
+    with ServerCache(client, model) as cache:
+        in_passes(model, inputs, [0, 8], cache.as_kwargs())
+        with pytest.raises(NotImplementedError, match="sliding window begins in the cache"):
+            in_passes(model, inputs, [8, 12], cache.as_kwargs())
+        longer = {"input_ids": torch.cat([inputs["input_ids"][:, :8], prompts(3)["input_ids"]], 1)}
+        got = generate(model, longer, cache)
+    assert got.sequences.equal(generate(model, longer).sequences)
