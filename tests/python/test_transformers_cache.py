@@ -3,7 +3,6 @@
 import copy
 import gc
 import io
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +12,7 @@ from transformers import AutoModel
 import attnd
 from attnd.transformers import ServerAttention, ServerCache
 from servers import serve
+from sessions import wait_for_sessions
 from tiny_models import (
     GROUPED,
     assert_close,
@@ -65,10 +65,7 @@ def test_a_dropped_copy_frees_its_sessions_with_no_further_call(client):
         assert len(client.list_sessions()) == 4
         del twin
         gc.collect()
-        deadline = time.monotonic() + 30
-        while len(client.list_sessions()) > 2 and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert {x.id for x in client.list_sessions()} == {x.id for x in cache.sessions}
+        assert wait_for_sessions(client, 2) == {x.id for x in cache.sessions}
 
 
 def test_threads_generate_from_copies_at_once(client):

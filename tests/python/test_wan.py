@@ -13,6 +13,7 @@ import wan_cache
 from attnd.wan import WanCache
 from oracle import TOLERANCE, error
 from servers import ROOT, serve
+from sessions import wait_for_sessions
 from test_docs import run_snippets
 from wan_model import Config, Pipeline, rotary_table
 
@@ -106,8 +107,11 @@ def test_long_mode_sends_the_sinks_once_a_chunk_and_needs_them(client, monkeypat
         sent.append(sink_k is not None)
         return step(*arguments, **options)
 
-    monkeypatch.setattr(attnd.Batch, "step", without_sinks)
-    assert disagreement(client, Pipeline(LONG), passes(LONG, [3] * 4)) > 0.02
+    pipeline, steps = Pipeline(LONG), passes(LONG, [3] * 4)
+    want = denoise(pipeline, steps)
+    with WanCache(client, pipeline):
+        monkeypatch.setattr(attnd.Batch, "step", without_sinks)
+        assert worst(denoise(pipeline, steps), want) > 0.02
     assert sent == [False] * 4 + [True, False] * 2
 
 
@@ -158,15 +162,17 @@ def test_a_loop_of_ones_own_keeps_two_caches_and_starts_again_at_0(client):
             assert len(client.list_sessions()) == 2
 
 
-def test_a_cache_that_is_dropped_goes_when_the_next_video_starts(client):
+def test_a_cache_that_is_dropped_frees_its_sessions(client):
     pipeline, steps = Pipeline(SMALL), passes(SMALL, [3, 3])
     want = denoise(pipeline, steps)
     with WanCache(client, pipeline.blocks) as cache:
         entries = list(cache.new_kv_cache())  # They keep it alive.
         denoise(pipeline, steps[:2], entries)
         for _ in range(3):
-            denoise(pipeline, steps, cache.new_kv_cache())
+            denoise(pipeline, steps, dropped := cache.new_kv_cache())
             assert len(client.list_sessions()) == 2
+        del dropped
+        wait_for_sessions(client, 1)
         assert worst(denoise(pipeline, steps[2:], entries), want[2:]) <= TOLERANCE[torch.float32]
     with WanCache(client, pipeline.blocks), pytest.raises(ValueError, match="closed"):
         denoise(pipeline, steps, entries)
@@ -250,7 +256,7 @@ def test_a_pass_that_fails_as_the_sinks_move_can_be_made_again(client, monkeypat
 )
 def test_settings_that_cannot_be_honoured_raise(client, config, words):
     pipeline = Pipeline(config)
-    with WanCache(client, pipeline), pytest.raises((ValueError, NotImplementedError), match=words):
+    with pytest.raises((ValueError, NotImplementedError), match=words), WanCache(client, pipeline):
         pipeline.inference(noise(config, 6))
 
 

@@ -18,12 +18,12 @@ from typing import Any, Self
 
 import torch
 
-from attnd import _pytorch
 from attnd._owner import Owner
 from attnd.client import Client
 from attnd.paths import Path
-from attnd.wan._frames import Grid
-from attnd.wan._kv_cache import KVCache, LayerCache, Shared, Videos
+from attnd.wan._attention import forward
+from attnd.wan._check import Rules, check_pipeline
+from attnd.wan._kv_cache import KVCache, Shared, Videos
 
 __all__ = ["KVCache", "WanCache"]
 
@@ -34,6 +34,9 @@ _CACHE_NAMES = ("kv_cache1", "kv_cache_pos", "kv_cache_neg")
 
 class WanCache:
     """Takes over a pipeline's self-attention, until `close`, the end of a `with` block, or exit.
+
+    It first compares the server's attention with the modules' own on a made-up video, and raises
+    NotImplementedError if it can't reproduce them.
 
     Args:
         pipeline: A `CausalInferencePipeline` or `CausalDiffusionInferencePipeline`. For a loop of
@@ -49,15 +52,17 @@ class WanCache:
         self.paths: Counter[Path] = Counter()
         """How many steps took each path."""
         self._pipeline = pipeline
-        self._shared = Shared(Owner(client, ttl), _find_self_attention(pipeline), self.paths)
+        owner, modules = Owner(client, ttl), _find_self_attention(pipeline)
+        names = [name for name in _CACHE_NAMES if hasattr(pipeline, name)]
+        rules = Rules(client, modules)
+        check_pipeline(pipeline, names, modules[0])
+        self._shared = Shared(owner, modules, self.paths, rules.find)
         self._videos: weakref.WeakSet[Videos] = weakref.WeakSet()
 
         self._patches = contextlib.ExitStack()
         for module in self._shared.modules:
-            self._patch(module, "forward", functools.partial(_forward, module, module.forward))
-        self._named = {
-            name: self.new_kv_cache() for name in _CACHE_NAMES if hasattr(pipeline, name)
-        }
+            self._patch(module, "forward", functools.partial(forward, module, module.forward))
+        self._named = {name: self.new_kv_cache() for name in names}
         if self._named:
             self._patch(pipeline, "_initialize_kv_cache", self._initialize)
             # None must stay, as it tells the pipeline to make its cross-attention cache too.
@@ -126,50 +131,6 @@ def _find_self_attention(pipeline: torch.nn.Module) -> list[Any]:
             f"The {type(pipeline).__name__} has no CausalWanSelfAttention. Pass the pipeline or "
             "the model of Self-Forcing or Light Forcing."
         )
-    if any(getattr(x.forward, "func", None) is _forward for x in modules):
+    if any(getattr(x.forward, "func", None) is forward for x in modules):
         raise ValueError("The pipeline already has a WanCache. Close that one first.")
     return modules
-
-
-def _forward(
-    module: Any,
-    local_forward: Callable[..., torch.Tensor],
-    x: torch.Tensor,
-    seq_lens: torch.Tensor,
-    grid_sizes: torch.Tensor,
-    freqs: torch.Tensor,
-    block_mask: object,
-    kv_cache: object = None,
-    current_start: int = 0,
-    cache_start: int | None = None,  # The modules take this, and have no use for it either.
-) -> torch.Tensor:
-    if kv_cache is None:  # A whole video at once, as in training.
-        return local_forward(x, seq_lens, grid_sizes, freqs, block_mask)
-    q, k, v = module.norm_q(module.q(x)), module.norm_k(module.k(x)), module.v(x)
-    q, k, v = (y.unflatten(2, (module.num_heads, module.head_dim)) for y in (q, k, v))
-    out = _attend(kv_cache, q, k, v, grid_sizes, freqs, current_start)
-    projected: torch.Tensor = module.o(out.flatten(2))
-    return projected
-
-
-@_pytorch.untraced
-def _attend(
-    kv_cache: object,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    grid_sizes: torch.Tensor,
-    freqs: torch.Tensor,
-    current_start: int,
-) -> torch.Tensor:
-    if not isinstance(kv_cache, LayerCache):
-        raise TypeError(
-            f"The model's kv_cache holds a {type(kv_cache).__name__}, but its attention is in the "
-            "server. Get one from WanCache.new_kv_cache, or give WanCache the whole pipeline."
-        )
-    if _pytorch.needs_autograd((q, k, v)):
-        raise NotImplementedError(
-            "Gradients don't pass through the server's cache. Generate under torch.no_grad(), and "
-            "close the WanCache to train."
-        )
-    return kv_cache.attend(q, k, v, Grid.of(grid_sizes, q.shape[1]), freqs, int(current_start))

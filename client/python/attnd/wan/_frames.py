@@ -42,6 +42,16 @@ class Grid(NamedTuple):
         return torch.polar(torch.ones_like(turns), turns).to(torch.complex64).unsqueeze(1)
 
 
+def check_table(freqs: torch.Tensor) -> None:
+    """`Grid.phases` reads one row of the table, which must therefore give all the others."""
+    turns = torch.arange(len(freqs), device=freqs.device)[:, None] * freqs[1].angle().double()
+    if (torch.polar(torch.ones_like(turns), turns) - freqs).abs().max() > 1e-2:
+        raise NotImplementedError(
+            "WanCache needs a rotary table whose angles grow evenly with the position, as Wan's "
+            "do, but this model's `freqs` is another."
+        )
+
+
 def rotate(x: torch.Tensor, phases: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     pairs = torch.view_as_complex(x.float().contiguous().unflatten(3, (-1, 2)))
     return torch.view_as_real(pairs * phases).flatten(3).to(dtype)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from attnd._owner import Owner
 from attnd.layer import Layer
 from attnd.paths import Path
 from attnd.session import Batch, Session
-from attnd.wan._frames import Grid, rotate
-from attnd.wan._pattern import Pattern
+from attnd.wan._frames import Grid, check_table, rotate
+from attnd.wan._pattern import Pattern, Rule
 
 _END_INDICES = ("global_end_index", "local_end_index")
 
@@ -44,6 +45,8 @@ class Shared:
     owner: Owner
     modules: Sequence[Any]
     paths: Counter[Path]
+    find_rule: Callable[[Any, int, torch.Tensor], Rule]
+    """Takes a module, a frame's tokens, and a tensor of the video's type and device."""
 
     def check_open(self) -> None:
         if not self.modules:
@@ -53,7 +56,7 @@ class Shared:
 class KVCache(list["LayerCache"]):
     """A `kv_cache`, with an entry for each block of the model. One thread at a time may use it.
 
-    Once it and its entries are collected, its sessions go when the next video starts.
+    Once it and its entries are collected, its sessions are deleted.
     """
 
     def __init__(self, videos: Videos, blocks: int) -> None:
@@ -101,9 +104,12 @@ class Videos:
         start: int,
     ) -> torch.Tensor:
         q, k, v = qkv
+        if start == index == 0:
+            check_table(freqs)
         layer = self._layer_for(index, v, grid, start)
         first_frame = start // grid.frame_tokens
         op = layer.pattern.op_for(first_frame, grid.frames)
+        empty = layer.pattern.empty_sink_tokens(op, first_frame + grid.frames)
 
         sink_keys = layer.sink_keys
         if (missing := layer.pattern.moving_sink_tokens - start) > 0:
@@ -117,19 +123,23 @@ class Videos:
 
         q, k = (self._rotate(x, grid, freqs, first_frame, v.dtype) for x in (q, k))
         q, k, packed_v = (x.flatten(0, 1)[None] for x in (q, k, v))
+        again = start < self._length(index)
         result = Batch(dict.fromkeys(self.sessions, v.shape[1])).step(
-            index, q, k, packed_v, op=op, sink_k=sink_k, replace=start < self._length(index)
+            index, q, k, packed_v, op=op, sink_k=sink_k, replace=again, return_lse=empty > 0
         )
         layer.chunk_start, layer.sink_keys, layer.sink_frame = start, sink_keys, sink_frame
         self._shared.paths[result.path] += 1
-        return result.out.view(v.shape)
+        out = result.out
+        if result.lse is not None:  # A key of zeros adds 1 to the softmax's denominator.
+            out = (out * (result.lse - math.log(empty)).sigmoid()[..., None]).to(out.dtype)
+        return out.view(v.shape)
 
     def _layer_for(self, index: int, v: torch.Tensor, grid: Grid, start: int) -> _Layer:
         """Starts a new video at 0. Another pass over a first chunk looks the same, and is one."""
         self._shared.check_open()
         given = _Format(v.shape[0], grid.rows, grid.columns, v.dtype)
         if start == 0 and (given != self._format or self._length(index)):
-            self._open(given, grid.frame_tokens, v.device)
+            self._open(given, grid.frame_tokens, v)
         if self._format is None:
             raise ValueError(f"current_start is {start}, but the cache is empty. Start at 0.")
         if given != self._format:
@@ -146,9 +156,12 @@ class Videos:
             )
         return layer
 
-    def _open(self, given: _Format, frame_tokens: int, device: torch.device) -> None:
+    def _open(self, given: _Format, frame_tokens: int, v: torch.Tensor) -> None:
         modules = self._shared.modules
-        patterns = [Pattern(module, frame_tokens, device) for module in modules]
+        patterns = [
+            Pattern(x, frame_tokens, v.device, self._shared.find_rule(x, frame_tokens, v))
+            for x in modules
+        ]
         specs = [
             Layer(x.op, dtype=given.dtype, query_heads=module.num_heads, key_dim=module.head_dim)
             for x, module in zip(patterns, modules, strict=True)

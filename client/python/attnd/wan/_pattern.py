@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -14,22 +14,32 @@ from attnd.operators import Dense, Hierarchical
 _LARGE_BLOCK_GPUS = ((9, 0), (10, 0))
 
 
+class Rule(NamedTuple):
+    """What a module's settings don't say, and only running it shows."""
+
+    moves_sinks: bool
+    """Whether the sinks' positions follow the window, as in Light Forcing's long mode."""
+    empty_sinks: Literal["hidden", "zeros", "unknown"] = "hidden"
+    """What queries see of the sinks that the video has yet to fill."""
+    selects: bool = True
+    """Whether it heeds a `sparsity_list`."""
+
+
 class Pattern:
-    def __init__(self, module: Any, frame_tokens: int, device: torch.device) -> None:
-        self._frame_tokens = frame_tokens
-        self._long = bool(getattr(module, "long_video_gen", False))
+    def __init__(self, module: Any, frame_tokens: int, device: torch.device, rule: Rule) -> None:
+        self._frame_tokens, self._rule = frame_tokens, rule
         self._frames = _cached_frames(module, frame_tokens)
         rolls = module.local_attn_size != -1
-        self._sink_frames: int = module.sink_size if rolls or self._long else 0
+        self._sink_frames: int = module.sink_size if rolls or rule.moves_sinks else 0
         if not 0 <= self._sink_frames < self._frames:
             raise ValueError(
                 f"sink_size is {self._sink_frames}, but must be less than the window's "
                 f"{self._frames} frames, which include the sinks."
             )
-        self.moving_sink_tokens = self._sink_frames * frame_tokens if self._long else 0
+        self.moving_sink_tokens = self._sink_frames * frame_tokens if rule.moves_sinks else 0
 
         config = getattr(module, "sparse_config", None) or {}
-        self._sparsities: Sequence[float] = config.get("sparsity_list") or ()
+        self._sparsities: Sequence[float] = (rule.selects and config.get("sparsity_list")) or ()
         dense = Dense(
             scale=config.get("softmax_scale"),
             window=(self._frames - self._sink_frames) * frame_tokens,
@@ -49,6 +59,20 @@ class Pattern:
         the same to leave every other frame where it is, and put the sinks just before the window.
         """
         return max(0, end_frame - self._frames) if self.moving_sink_tokens else 0
+
+    def empty_sink_tokens(self, op: Dense | Hierarchical, end_frame: int) -> int:
+        """How many keys and values of zeros the module also attends, in a video of this length."""
+        if end_frame >= self._sink_frames or self._rule.empty_sinks == "hidden":
+            return 0
+        sees_all = isinstance(op, Dense) or (
+            op.keep_ratio == 1 and op.keep_frames >= self._sink_frames
+        )
+        if self._rule.empty_sinks == "unknown" or not sees_all:
+            raise NotImplementedError(
+                f"WanCache can't reproduce this model while its {self._sink_frames} sink frames "
+                "are partly empty. Make the first chunk at least that long."
+            )
+        return (self._sink_frames - end_frame) * self._frame_tokens
 
     def op_for(self, first_frame: int, frames: int) -> Dense | Hierarchical:
         room = self._frames - self._sink_frames
@@ -79,7 +103,7 @@ def _cached_frames(module: Any, frame_tokens: int) -> int:
     return most if module.local_attn_size == -1 else int(module.local_attn_size)
 
 
-def _sparse(dense: Dense, config: Any, frame_tokens: int, device: torch.device) -> Hierarchical:
+def block_size(config: Any, device: torch.device) -> int:
     large = device.type == "cuda" and torch.cuda.get_device_capability(device) in _LARGE_BLOCK_GPUS
     query_block, key_block = (config.get(x, 128 if large else 64) for x in ("BLKQ", "BLKK"))
     if query_block != key_block:
@@ -87,6 +111,10 @@ def _sparse(dense: Dense, config: Any, frame_tokens: int, device: torch.device) 
             f"BLKQ is {query_block} and BLKK is {key_block}, but attnd's blocks are square. Set "
             "both to one size in sparse_config."
         )
+    return int(key_block)
+
+
+def _sparse(dense: Dense, config: Any, frame_tokens: int, device: torch.device) -> Hierarchical:
     if (expected := config.get("frame_seq", 1536)) != frame_tokens:
         raise ValueError(
             f"A frame has {frame_tokens} tokens, but sparse_config's frame_seq is {expected}. "
@@ -97,7 +125,7 @@ def _sparse(dense: Dense, config: Any, frame_tokens: int, device: torch.device) 
         window=dense.window,
         sink_tokens=dense.sink_tokens,
         keep_ratio=1.0,
-        block_size=key_block,
+        block_size=block_size(config, device),
         frame_tokens=frame_tokens,
         keep_frames=config.get("keep_frames", 6),
         sink_frames=config.get("keep_sink", 0),
