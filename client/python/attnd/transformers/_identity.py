@@ -123,7 +123,7 @@ def _is_setting(x: object) -> bool:
 
 def _offloaded(model: Module) -> dict[str, tuple[Any, str]]:
     """The tensors that accelerate keeps elsewhere, each with the mapping and key that give it."""
-    found = {}
+    found: dict[str, tuple[Any, str]] = {}
     for prefix, module in model.named_modules():
         hook = vars(module).get("_hf_hook")
         if getattr(hook, "offload", False):

@@ -102,7 +102,8 @@ def position_marks(positions: Tensor) -> Tensor:
     if positions.ndim < 3:
         return positions
     first, *others = positions[-3:].long()  # A fourth axis before these only shapes the mask.
-    return first + sum((x - first) << 21 * n for n, x in enumerate(others, 1))
+    marks: Tensor = first + sum((x - first) << 21 * n for n, x in enumerate(others, 1))
+    return marks
 
 
 def is_given(kind: str, arguments: Arguments) -> bool:

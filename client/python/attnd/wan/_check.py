@@ -159,8 +159,8 @@ class _Check:
         with _sessions(self._client) as owner:
             got = torch.cat(list(trial.run_in_server(owner, rule))[full], 1)
         shape = -1, block_size(self._config, self._like.device), self._module.num_heads
-        blocks = (x.view(*shape, self._module.head_dim) for x in (got, want))
-        share = 1 - float((_errors(*blocks, over=(1, 3)) <= tolerance).float().mean())
+        got, want = (x.view(*shape, self._module.head_dim) for x in (got, want))
+        share = 1 - float((_errors(got, want, over=(1, 3)) <= tolerance).float().mean())
         if share > _MOST_NEAR_TIES:
             _refuse(self._module, f"{share:.0%} of its blocks of queries pick other keys")
         return True
