@@ -5,10 +5,12 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "common/bytes.h"
@@ -71,6 +73,7 @@ struct AttentionResult {
   std::optional<HostTensor> d_beta;
   std::optional<HostTensor> d_initial_state;
 
+  std::vector<uint64_t> versions;  // From a step: that of each session's layer after it.
   StageTimes times;
   Path path = Path::kInline;  // How a client's tensors travelled.
 };

@@ -36,7 +36,7 @@ void AppendVarint(uint64_t value, absl::Cord& out) {
 }
 
 // Copies a message's encoding, but for the contents of its `bytes` fields, which it swaps. It
-// counts the fields at every depth, and each byte of a packed list as one.
+// counts the fields at every depth, and as many more as a packed list could hold.
 class Rewriter {
  public:
   using Swap = absl::FunctionRef<absl::Cord(absl::Cord)>;
@@ -97,7 +97,8 @@ class Rewriter {
     }
     Read(size, out);
     if (field == nullptr) return true;
-    if (field->is_packable()) fields_ += static_cast<int64_t>(size);
+    const uint64_t item_bytes = field->type() == FieldDescriptor::TYPE_FIXED64 ? 8 : 1;
+    if (field->is_packable()) fields_ += static_cast<int64_t>(size / item_bytes);
     if (field->type() == FieldDescriptor::TYPE_BYTES) out = swap_(std::move(out));
     return true;
   }

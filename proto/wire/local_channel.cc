@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
@@ -37,6 +38,7 @@ struct alignas(cmsghdr) FileSlip {
 };
 
 absl::Status SocketError(int error) {
+  if (error == EAGAIN) return absl::DeadlineExceededError("The local socket ran out of time.");
   return absl::UnavailableError(absl::StrCat(
       "The local socket failed: ",
       error == 0 ? "the other end closed it" : std::generic_category().message(error), "."));
@@ -76,7 +78,11 @@ std::optional<uid_t> LocalChannel::PeerUser() const {
 }
 
 void LocalChannel::SetTimeout(absl::Duration timeout) {
-  const timeval limit = timeout == absl::InfiniteDuration() ? timeval{} : absl::ToTimeval(timeout);
+  if (timeout == std::exchange(timeout_, timeout)) return;
+  // To the kernel, zero is no limit.
+  const timeval limit = timeout == absl::InfiniteDuration()
+                            ? timeval{}
+                            : absl::ToTimeval(std::max(timeout, absl::Microseconds(1)));
   for (const int direction : {SO_RCVTIMEO, SO_SNDTIMEO}) {
     setsockopt(socket_.get(), SOL_SOCKET, direction, &limit, sizeof(limit));
   }

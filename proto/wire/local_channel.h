@@ -45,7 +45,7 @@ class LocalChannel {
   explicit LocalChannel(FileDescriptor socket) : socket_(std::move(socket)) {}
   static absl::StatusOr<LocalChannel> Connect(const LocalAddress& address, absl::Duration timeout);
 
-  // For each later wait.
+  // For each later wait, which is then DeadlineExceeded.
   void SetTimeout(absl::Duration timeout);
 
   // The other end gets a copy of `file`, if there is one.
@@ -70,6 +70,7 @@ class LocalChannel {
   absl::Status ReceiveAll(void* to, size_t size, FileDescriptor* file);
 
   FileDescriptor socket_;
+  absl::Duration timeout_ = absl::InfiniteDuration();
 };
 
 }  // namespace attnd::wire

@@ -34,6 +34,8 @@ inline constexpr char kCreateBuffer[] = "/attnd.v1.AttentionService/CreateBuffer
 inline constexpr char kWriteBuffer[] = "/attnd.v1.AttentionService/WriteBuffer";
 inline constexpr char kReadBuffer[] = "/attnd.v1.AttentionService/ReadBuffer";
 inline constexpr char kDeleteBuffer[] = "/attnd.v1.AttentionService/DeleteBuffer";
+inline constexpr char kWithdrawCall[] = "/attnd.v1.AttentionService/WithdrawCall";
+inline constexpr char kRenew[] = "/attnd.v1.AttentionService/Renew";
 inline constexpr char kGetServerInfo[] = "/attnd.v1.AttentionService/GetServerInfo";
 
 // The metadata by which a proxy routes a call to the server that holds its sessions and buffers.

@@ -114,7 +114,7 @@ absl::StatusOr<std::vector<LayerStep>> SplitTokens(const std::vector<StepEntry>&
                     " that the tensors hold.");
     }
     sum += tokens;
-    parts.push_back({entries[i].position, static_cast<int32_t>(tokens), entries[i].serial});
+    parts.push_back({entries[i].position, static_cast<int32_t>(tokens), entries[i].author});
   }
   if (sum != packed) {
     return Refuse("The entries' tokens add up to ", sum, ", but the tensors hold ", packed, ".");

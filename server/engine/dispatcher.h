@@ -65,6 +65,8 @@ struct EngineHooks {
   std::function<void(int64_t)> on_batch;
   // Once, if the device fails.
   std::function<void(const absl::Status&)> on_fault;
+  // For each session or buffer that expires, within a second.
+  std::function<void(const Expiry&)> on_expiry;
 };
 
 class Dispatcher {

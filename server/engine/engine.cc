@@ -119,8 +119,13 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
           *backend_, store_, buffers_, std::min(plan.batch_bytes, kShortJobBytes),
           options.max_call_work.value_or(backend_->info().is_gpu ? kGpuCallWork : kCpuCallWork)},
       dispatcher_(*backend_, store_, std::move(reservation), options.clock, options.hooks),
-      reaper_([this] {
-        while (!destroyed_.WaitForNotificationWithTimeout(absl::Seconds(1))) buffers_.Expire();
+      reaper_([this, report = options.hooks.on_expiry] {
+        while (!destroyed_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
+          buffers_.Expire();
+          for (const auto& expiries : {store_.TakeExpiries(), buffers_.TakeExpiries()}) {
+            if (report) std::ranges::for_each(expiries, report);
+          }
+        }
       }) {}
 
 Engine::~Engine() {
@@ -161,17 +166,23 @@ absl::StatusOr<PreparedJob> Engine::PrepareStateless(Request& request) {
 
 absl::StatusOr<AttentionResult> Engine::Forward(ForwardRequest request) {
   const absl::Time received = clock_();
-  return Run(PrepareStateless(request), received, request.is_abandoned);
+  return Run(PrepareStateless(request), received, request.is_abandoned, request.call_id);
 }
 
 absl::StatusOr<AttentionResult> Engine::Backward(BackwardRequest request) {
   const absl::Time received = clock_();
-  return Run(PrepareStateless(request), received, request.is_abandoned);
+  return Run(PrepareStateless(request), received, request.is_abandoned, request.call_id);
 }
 
 absl::StatusOr<AttentionResult> Engine::Step(const StepRequest& request) {
   const absl::Time received = clock_();
-  return Run(Prepare(request, context_), received, request.is_abandoned);
+  ATTND_ASSIGN_OR_RETURN(PreparedJob prepared, Prepare(request, context_));
+  std::vector<uint64_t> versions;
+  std::get<CheckedStep>(prepared.job.work).versions = &versions;
+  absl::StatusOr<AttentionResult> result =
+      Run(std::move(prepared), received, request.is_abandoned, request.call_id);
+  if (result.ok()) result->versions = std::move(versions);
+  return result;
 }
 
 absl::StatusOr<BufferLease> Engine::CreateBuffer(int64_t size, MemoryKind kind,
@@ -182,12 +193,22 @@ absl::StatusOr<BufferLease> Engine::CreateBuffer(int64_t size, MemoryKind kind,
   return buffer;
 }
 
-absl::Status Engine::WriteBuffer(const BufferRange& to, const absl::Cord& bytes) {
+absl::Status Engine::WriteBuffer(const BufferRange& to, const absl::Cord& bytes, uint64_t call_id) {
+  ATTND_RETURN_IF_ERROR(buffers_.BeginCall(call_id, {to.buffer_id}));
+  const absl::Cleanup end_call = [this, call_id] { buffers_.EndCall(call_id); };
   ATTND_ASSIGN_OR_RETURN(const BufferLease buffer, buffers_.Lease(to.buffer_id));
   ATTND_ASSIGN_OR_RETURN(std::byte * start, buffer.get().At("data", to.offset, std::ssize(bytes)));
   if (buffer.get().kind == MemoryKind::kDevice)
     return Watch(dispatcher_.mover().Upload({Extent(start, bytes.size())}, bytes));
   CopyBytes(bytes, start);
+  return absl::OkStatus();
+}
+
+absl::Status Engine::WithdrawCall(uint64_t call_id, const std::string& buffer_id,
+                                  const IsAbandoned& is_abandoned) {
+  while (!buffers_.WithdrawCall(call_id, buffer_id, absl::Milliseconds(100))) {
+    if (is_abandoned && is_abandoned()) return absl::CancelledError("The call still runs.");
+  }
   return absl::OkStatus();
 }
 
@@ -220,8 +241,8 @@ absl::StatusOr<absl::Cord> Engine::ReadRange(const char* name, const BufferRange
   return read;
 }
 
-absl::StatusOr<DetachedSession> Engine::Freeze(const std::string& id) {
-  ATTND_ASSIGN_OR_RETURN(DetachedSession frozen, store_.Freeze(id));
+absl::StatusOr<DetachedSession> Engine::Freeze(const std::string& id, const Versions& versions) {
+  ATTND_ASSIGN_OR_RETURN(DetachedSession frozen, store_.Freeze(id, versions));
   ATTND_RETURN_IF_ERROR(dispatcher_.AwaitLaunches());
   return frozen;
 }
@@ -270,8 +291,15 @@ absl::Status Engine::FreezeAll(absl::FunctionRef<void(std::vector<DetachedSessio
 }
 
 absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared,
-                                            absl::Time received, const IsAbandoned& is_abandoned) {
+                                            absl::Time received, const IsAbandoned& is_abandoned,
+                                            uint64_t call_id) {
   if (!prepared.ok()) return prepared.status();
+  std::vector<absl::string_view> written;
+  for (const WantedResult& result : prepared->results) {
+    if (result.tensor.buffer) written.emplace_back(result.tensor.buffer->buffer_id);
+  }
+  ATTND_RETURN_IF_ERROR(buffers_.BeginCall(call_id, written));
+  const absl::Cleanup end_call = [this, call_id] { buffers_.EndCall(call_id); };
   Job& job = prepared->job;
   ATTND_RETURN_IF_ERROR(CheckSize(job));
   ATTND_RETURN_IF_ERROR(admission_.Enter(job.bytes, job.is_long));

@@ -50,7 +50,7 @@ class Engine {
   SessionStore& sessions() { return store_; }
 
   // The store's methods of these names, which here return once no kernel is using the pages.
-  absl::StatusOr<DetachedSession> Freeze(const std::string& id);
+  absl::StatusOr<DetachedSession> Freeze(const std::string& id, const Versions& versions = {});
   absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers,
                                           SharedPages shared = {});
   // The tensors of such a session. An Internal error of the callback's is taken for the device's.
@@ -62,9 +62,12 @@ class Engine {
                                            std::optional<absl::Duration> ttl = std::nullopt,
                                            const std::string& owner = "");
   // These two don't queue behind the calls that compute.
-  absl::Status WriteBuffer(const BufferRange& to, const absl::Cord& bytes);
+  absl::Status WriteBuffer(const BufferRange& to, const absl::Cord& bytes, uint64_t call_id = 0);
   absl::StatusOr<absl::Cord> ReadBuffer(const BufferRange& from, int64_t bytes,
                                         const IsAbandoned& is_abandoned = {});
+  // Returns once that call, which writes to this buffer, has ended or can no longer begin.
+  absl::Status WithdrawCall(uint64_t call_id, const std::string& buffer_id,
+                            const IsAbandoned& is_abandoned);
   BufferStore& buffers() { return buffers_; }
 
   // Makes the calls that wait, and all later ones, Unavailable. Those on the device finish.
@@ -93,7 +96,7 @@ class Engine {
   absl::StatusOr<PreparedJob> PrepareStateless(Request& request);
   // Admits a job, makes its results, and runs it.
   absl::StatusOr<AttentionResult> Run(absl::StatusOr<PreparedJob> prepared, absl::Time received,
-                                      const IsAbandoned& is_abandoned);
+                                      const IsAbandoned& is_abandoned, uint64_t call_id);
   absl::Status CheckSize(const Job& job) const;
   // Passes on a status. If it is the device's failure, it first closes the engine.
   absl::Status Watch(const absl::Status& status);
@@ -108,7 +111,7 @@ class Engine {
   const JobContext context_;
   Dispatcher dispatcher_;
   std::atomic<bool> closed_ = false;
-  // Unlike a session's pages, a buffer's memory is wanted by others even when no call comes.
+  // The reaper frees and reports what expires while no call comes.
   absl::Notification destroyed_;
   std::thread reaper_;
 };

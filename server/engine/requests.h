@@ -14,6 +14,7 @@
 #include "kernels/inputs.h"
 #include "kernels/operator.h"
 #include "kernels/tensor.h"
+#include "server/state/versions.h"
 
 namespace attnd {
 
@@ -28,6 +29,7 @@ struct ForwardRequest {
   bool return_state = false;
   Destinations into;
   IsAbandoned is_abandoned;
+  uint64_t call_id = 0;
 };
 
 struct BackwardRequest {
@@ -37,13 +39,14 @@ struct BackwardRequest {
   bool return_outputs = false;
   Destinations into;
   IsAbandoned is_abandoned;
+  uint64_t call_id = 0;
 };
 
 struct StepEntry {
   std::string session_id;
   int64_t position = 0;
   std::optional<int64_t> tokens;
-  uint64_t serial = 0;
+  Authorship author;
 };
 
 struct StepRequest {
@@ -61,6 +64,7 @@ struct StepRequest {
   bool return_state = false;
   Destinations into;
   IsAbandoned is_abandoned;
+  uint64_t call_id = 0;
 };
 
 }  // namespace attnd

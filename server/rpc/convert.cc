@@ -32,12 +32,13 @@ absl::Status ReadTensors(const std::array<TensorField<Tensors>, N>& fields,
   return absl::OkStatus();
 }
 
-template <typename Proto>
-void ReadDestinations(const Proto& proto, Destinations& into) {
+template <typename Proto, typename Request>
+void ReadDestinations(const Proto& proto, Request& request) {
   if (!proto.has_into()) return;
+  request.call_id = proto.into().call_id();
   for (const ResultField& field : kResultFields) {
     const auto* range = wire::FieldNamed<v1::BufferRange>(proto.into(), field.name);
-    if (range != nullptr) into.*field.destination = wire::FromProto(*range);
+    if (range != nullptr) request.into.*field.destination = wire::FromProto(*range);
   }
 }
 
@@ -45,7 +46,7 @@ void ReadDestinations(const Proto& proto, Destinations& into) {
 template <typename Proto, typename Request>
 absl::Status ReadCall(const Proto& proto, const wire::Payloads& payloads, Request& request) {
   ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
-  ReadDestinations(proto, request.into);
+  ReadDestinations(proto, request);
   return ReadTensors(kForwardFields, proto.inputs(), payloads, request.inputs);
 }
 
@@ -72,7 +73,7 @@ absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto,
                       .return_lse = proto.return_lse(),
                       .return_state = proto.return_state()};
   ATTND_RETURN_IF_ERROR(ReadTensors(kStepFields<StepRequest>, proto, payloads, request));
-  ReadDestinations(proto, request.into);
+  ReadDestinations(proto, request);
   if (proto.has_op()) {
     ATTND_ASSIGN_OR_RETURN(request.op, OperatorOf(proto.op()));
   }
@@ -81,7 +82,7 @@ absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto,
         {.session_id = entry.session_id(),
          .position = entry.position(),
          .tokens = entry.has_tokens() ? std::optional(entry.tokens()) : std::nullopt,
-         .serial = entry.serial()});
+         .author = {entry.serial(), entry.version(), entry.writer()}});
   }
   return request;
 }
@@ -106,6 +107,10 @@ absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto) {
                    proto.rollback_tokens()};
 }
 
+Versions FromProto(const v1::Versions& proto) {
+  return {proto.layers().begin(), proto.layers().end()};
+}
+
 absl::StatusOr<MemoryKind> FromProto(v1::Location location) {
   if (!v1::Location_IsValid(location)) {
     return Refuse("location is ", static_cast<int>(location),
@@ -128,15 +133,19 @@ absl::StatusOr<std::optional<absl::Duration>> TtlOf(bool present,
 v1::Session ToProto(const SessionInfo& session) {
   v1::Session proto;
   proto.set_id(session.id);
-  for (const auto& [spec, progress] : session.layers) {
+  for (const auto& [spec, progress, last_change] : session.layers) {
     v1::Layer& layer = *proto.add_layers();
     PutSpec(spec, *layer.mutable_spec());
     layer.set_length(progress.length);
     layer.set_previous_start(progress.previous_start);
     layer.set_earliest(progress.earliest);
     layer.set_serial(progress.serial);
+    layer.set_version(last_change.version);
+    layer.set_writer(last_change.writer);
+    layer.set_sink_stamp(last_change.sink_stamp);
   }
   proto.set_layer_count(session.layer_count);
+  proto.set_renewable(session.renewable);
   proto.set_tokens(session.tokens);
   proto.set_pool_bytes(session.pool_bytes);
   wire::PutDuration(session.ttl, *proto.mutable_ttl());

@@ -13,7 +13,7 @@
 #include "proto/wire/codec.h"
 #include "server/engine/requests.h"
 #include "server/state/buffer_store.h"
-#include "server/state/session.h"
+#include "server/state/session_store.h"
 
 namespace attnd::rpc {
 
@@ -23,6 +23,7 @@ absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto,
                                           const wire::Payloads& payloads);
 absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto, const wire::Payloads& payloads);
 absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto);
+Versions FromProto(const v1::Versions& proto);
 absl::StatusOr<MemoryKind> FromProto(v1::Location location);
 absl::StatusOr<std::optional<absl::Duration>> TtlOf(bool present,
                                                     const google::protobuf::Duration& ttl);

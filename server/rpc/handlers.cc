@@ -38,8 +38,19 @@ absl::StatusOr<Response> Attend(const Proto& proto, Method method, Call& call) {
   if constexpr (std::is_same_v<Response, v1::BackwardResponse>) {
     wire::PutTensors(kGradientFields, result, *response.mutable_gradients(), call.reply_payloads);
   }
+  if constexpr (std::is_same_v<Response, v1::StepResponse>) {
+    response.mutable_versions()->Add(result.versions.begin(), result.versions.end());
+  }
   *response.mutable_times() = wire::ToProto(result.times);
   return response;
+}
+
+// Deletes what a call has made if its client has gone, since no one will ever learn the ids.
+template <typename Store>
+absl::Status UndoIfAbandoned(const Call& call, Store& store, absl::Span<const std::string> ids) {
+  if (!call.is_abandoned || !call.is_abandoned()) return absl::OkStatus();
+  store.Delete(ids).IgnoreError();
+  return absl::CancelledError("The call was cancelled, or ran out of time.");
 }
 
 }  // namespace
@@ -76,6 +87,7 @@ absl::StatusOr<v1::CreateSessionResponse> Handle(const v1::CreateSessionRequest&
       const SessionInfo session,
       call.host.engine.sessions().Create(
           layers, ttl, call.request_payloads.Of(request.client_state()), call.caller.owner));
+  ATTND_RETURN_IF_ERROR(UndoIfAbandoned(call, call.host.engine.sessions(), {session.id}));
   v1::CreateSessionResponse response;
   *response.mutable_session() = ToProto(session);
   return response;
@@ -121,7 +133,8 @@ absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest&
 absl::StatusOr<v1::UpdateSessionResponse> Handle(const v1::UpdateSessionRequest& request,
                                                  Call& call) {
   ATTND_RETURN_IF_ERROR(call.host.engine.sessions().SetClientState(
-      request.session_id(), call.request_payloads.Of(request.client_state())));
+      request.session_id(), call.request_payloads.Of(request.client_state()),
+      FromProto(request.versions())));
   return v1::UpdateSessionResponse();
 }
 
@@ -129,10 +142,17 @@ absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& req
   ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
                          TtlOf(request.has_ttl(), request.ttl()));
   const std::vector<std::string> ids(request.session_ids().begin(), request.session_ids().end());
-  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionInfo> forks,
-                         call.host.engine.sessions().Fork(ids, ttl));
+  std::vector<Versions> versions;
+  for (const v1::Versions& one : request.versions()) versions.push_back(FromProto(one));
+  SessionStore& store = call.host.engine.sessions();
+  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionInfo> forks, store.Fork(ids, ttl, versions));
   v1::ForkSessionResponse response;
-  for (const SessionInfo& fork : forks) *response.add_sessions() = ToProto(fork);
+  std::vector<std::string> made;
+  for (const SessionInfo& fork : forks) {
+    *response.add_sessions() = ToProto(fork);
+    made.push_back(fork.id);
+  }
+  ATTND_RETURN_IF_ERROR(UndoIfAbandoned(call, store, made));
   return response;
 }
 
@@ -140,11 +160,17 @@ absl::StatusOr<v1::TruncateSessionResponse> Handle(const v1::TruncateSessionRequ
                                                    Call& call) {
   std::vector<Truncation> truncations;
   for (const v1::Truncation& one : request.truncations()) {
-    truncations.push_back(
-        {one.session_id(), {one.layers().begin(), one.layers().end()}, one.length(), one.serial()});
+    truncations.push_back({one.session_id(),
+                           {one.layers().begin(), one.layers().end()},
+                           one.length(),
+                           one.serial(),
+                           FromProto(one.versions()),
+                           one.writer()});
   }
-  ATTND_RETURN_IF_ERROR(call.host.engine.sessions().Truncate(truncations));
-  return v1::TruncateSessionResponse();
+  ATTND_ASSIGN_OR_RETURN(const uint64_t version, call.host.engine.sessions().Truncate(truncations));
+  v1::TruncateSessionResponse response;
+  response.set_version(version);
+  return response;
 }
 
 absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& request,
@@ -155,6 +181,7 @@ absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& r
   ATTND_ASSIGN_OR_RETURN(
       const BufferLease buffer,
       call.host.engine.CreateBuffer(request.size(), kind, ttl, call.caller.owner));
+  ATTND_RETURN_IF_ERROR(UndoIfAbandoned(call, call.host.engine.buffers(), {buffer.get().id}));
   v1::CreateBufferResponse response;
   *response.mutable_buffer() = ToProto(buffer.get());
   return response;
@@ -162,7 +189,8 @@ absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& r
 
 absl::StatusOr<v1::WriteBufferResponse> Handle(const v1::WriteBufferRequest& request, Call& call) {
   ATTND_RETURN_IF_ERROR(call.host.engine.WriteBuffer({request.buffer_id(), request.offset()},
-                                                     call.request_payloads.Of(request.data())));
+                                                     call.request_payloads.Of(request.data()),
+                                                     request.call_id()));
   return v1::WriteBufferResponse();
 }
 
@@ -180,6 +208,21 @@ absl::StatusOr<v1::DeleteBufferResponse> Handle(const v1::DeleteBufferRequest& r
   const std::vector<std::string> ids(request.buffer_ids().begin(), request.buffer_ids().end());
   ATTND_RETURN_IF_ERROR(call.host.engine.buffers().Delete(ids));
   return v1::DeleteBufferResponse();
+}
+
+absl::StatusOr<v1::WithdrawCallResponse> Handle(const v1::WithdrawCallRequest& request,
+                                                Call& call) {
+  ATTND_RETURN_IF_ERROR(
+      call.host.engine.WithdrawCall(request.call_id(), request.buffer_id(), call.is_abandoned));
+  return v1::WithdrawCallResponse();
+}
+
+absl::StatusOr<v1::RenewResponse> Handle(const v1::RenewRequest& request, Call& call) {
+  call.host.engine.sessions().Renew(
+      std::vector<std::string>(request.session_ids().begin(), request.session_ids().end()));
+  call.host.engine.buffers().Renew(
+      std::vector<std::string>(request.buffer_ids().begin(), request.buffer_ids().end()));
+  return v1::RenewResponse();
 }
 
 absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest& /*request*/,

@@ -56,6 +56,8 @@ absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& r
 absl::StatusOr<v1::WriteBufferResponse> Handle(const v1::WriteBufferRequest& request, Call& call);
 absl::StatusOr<v1::ReadBufferResponse> Handle(const v1::ReadBufferRequest& request, Call& call);
 absl::StatusOr<v1::DeleteBufferResponse> Handle(const v1::DeleteBufferRequest& request, Call& call);
+absl::StatusOr<v1::WithdrawCallResponse> Handle(const v1::WithdrawCallRequest& request, Call& call);
+absl::StatusOr<v1::RenewResponse> Handle(const v1::RenewRequest& request, Call& call);
 absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest& request,
                                                  Call& call);
 

@@ -108,7 +108,8 @@ bool LocalListener::StartThread(std::list<wire::LocalChannel>::iterator connecti
 absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
   // A client that has left can't be told anything.
   const auto unless_gone = [](const absl::Status& status) {
-    return absl::IsUnavailable(status) ? absl::OkStatus() : status;
+    return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ? absl::OkStatus()
+                                                                           : status;
   };
   channel.SetTimeout(kGreetingTime);
   const absl::StatusOr<absl::Cord> greeting = channel.Receive(kGreetingBytes);

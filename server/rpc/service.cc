@@ -68,6 +68,8 @@ class Service : public grpc::Service {
     AddUnary<v1::WriteBufferRequest>(wire::kWriteBuffer);
     AddUnary<v1::ReadBufferRequest>(wire::kReadBuffer);
     AddUnary<v1::DeleteBufferRequest>(wire::kDeleteBuffer);
+    AddUnary<v1::WithdrawCallRequest>(wire::kWithdrawCall);
+    AddUnary<v1::RenewRequest>(wire::kRenew);
     AddUnary<v1::GetServerInfoRequest>(wire::kGetServerInfo);
     AddStream(wire::kStreamSteps, &Service::StreamSteps);
     AddStream(wire::kExportSession, &Service::ExportSession);
@@ -129,7 +131,11 @@ class Service : public grpc::Service {
     v1::ExportSessionRequest request;
     ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request));
     ATTND_RETURN_IF_ERROR(CheckRequest(request, stream.caller, host_.replica()));
-    ATTND_ASSIGN_OR_RETURN(const DetachedSession frozen, host_.engine.Freeze(request.session_id()));
+    ATTND_RETURN_IF_ERROR(CheckClientStateSize(request.client_state().size()));
+    ATTND_ASSIGN_OR_RETURN(
+        const DetachedSession frozen,
+        host_.engine.Freeze(request.session_id(), FromProto(request.versions())));
+    if (request.has_client_state()) frozen->client_state = request.client_state();
     StallGuard guard = GuardOf(stream);
     return WriteSnapshot(host_.engine, *frozen, [&](const absl::Cord& some) {
       for (size_t sent = 0; sent < some.size(); sent += wire::kSnapshotChunkBytes) {

@@ -111,6 +111,7 @@ absl::Status Fill(Engine& engine, SnapshotReader& reader, const SnapshotHeader& 
   ATTND_ASSIGN_OR_RETURN(const absl::Cord client_state, take(header.client_state_bytes));
   session.client_state = std::string(client_state);
   session.ttl = header.ttl;
+  session.renewable = header.renewable;
   return reader.Finish();
 }
 
@@ -118,10 +119,12 @@ absl::Status Fill(Engine& engine, SnapshotReader& reader, const SnapshotHeader& 
 
 absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink,
                            const std::string& save) {
-  SnapshotHeader header{
-      .ttl = frozen.ttl, .client_state_bytes = std::ssize(frozen.client_state), .save = save};
+  SnapshotHeader header{.ttl = frozen.ttl,
+                        .client_state_bytes = std::ssize(frozen.client_state),
+                        .save = save,
+                        .renewable = frozen.renewable};
   for (const Layer& layer : frozen.layers) {
-    header.layers.push_back({layer.spec(), layer.progress()});
+    header.layers.push_back({layer.spec(), layer.progress(), layer.last_change()});
   }
   ATTND_ASSIGN_OR_RETURN(std::string json, ToJson(header));
   json.resize(RoundUp(json.size(), sizeof(uint64_t)), ' ');
@@ -144,7 +147,9 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
 
 absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source) {
   SnapshotReader reader(source);
-  ATTND_ASSIGN_OR_RETURN(const SnapshotHeader header, ReadHeader(reader));
+  ATTND_ASSIGN_OR_RETURN(SnapshotHeader header, ReadHeader(reader));
+  // The session is a new one, which no writer has changed.
+  for (LayerInfo& layer : header.layers) layer.last_change = {};
   ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers));
   // A client's marks could name anyone's pages.
   ATTND_RETURN_IF_ERROR(reader.Skip(header.PageMarkCount() * sizeof(int64_t)));

@@ -1,9 +1,12 @@
 #include "server/rpc/snapshot_header.h"
 
+#include <array>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "common/safetensors_types.h"
 #include "common/text.h"
 #include "google/protobuf/struct.pb.h"
@@ -23,6 +26,35 @@ using google::protobuf::Struct;
 constexpr char kSnapshotFormat[] = "attnd-session";
 constexpr char kSnapshotVersion[] = "1";
 constexpr char kMetadata[] = "__metadata__";
+
+// The numbers that the metadata's `versions` has for each layer. They are kept out of `session`, in
+// which a server that is rolled back to would refuse them.
+constexpr std::array kVersionFields = {&LastChange::version, &LastChange::writer,
+                                       &LastChange::base_version, &LastChange::kept_tokens,
+                                       &LastChange::sink_stamp};
+
+std::string VersionsText(const std::vector<LayerInfo>& layers) {
+  std::vector<uint64_t> numbers;
+  for (const LayerInfo& layer : layers) {
+    for (const auto field : kVersionFields) numbers.push_back(layer.last_change.*field);
+  }
+  return absl::StrJoin(numbers, " ");
+}
+
+// An empty text leaves the layers with no versions.
+bool ParseVersions(const std::string& text, std::vector<LayerInfo>& layers) {
+  if (text.empty()) return true;
+  const auto words = absl::StrSplit(text, ' ');
+  auto word = words.begin();
+  for (LayerInfo& layer : layers) {
+    for (const auto field : kVersionFields) {
+      if (word == words.end() || !absl::SimpleAtoi(*word, &(layer.last_change.*field)))
+        return false;
+      ++word;
+    }
+  }
+  return word == words.end();
+}
 
 absl::StatusOr<std::string> JsonOf(const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;
@@ -120,20 +152,25 @@ int64_t ClientStateBytesIn(const Struct& table) {
 int64_t SnapshotHeader::PageMarkCount() const {
   if (save.empty()) return 0;
   int64_t pages = 0;
-  for (const auto& [spec, progress] : layers) pages += HeldPages(spec, progress);
+  for (const LayerInfo& layer : layers) pages += HeldPages(layer.spec, layer.progress);
   return pages;
 }
 
 absl::StatusOr<std::string> ToJson(const SnapshotHeader& header) {
-  v1::Session proto = ToProto(SessionInfo{.layers = header.layers, .ttl = header.ttl});
+  SessionInfo described{.layers = header.layers, .ttl = header.ttl};
+  for (LayerInfo& layer : described.layers) layer.last_change = {};
+  v1::Session proto = ToProto(described);
   proto.clear_idle();
   google::protobuf::StringValue text;
   ATTND_ASSIGN_OR_RETURN(*text.mutable_value(), JsonOf(proto));
   ATTND_ASSIGN_OR_RETURN(const std::string session, JsonOf(text));
-  const std::string save =
-      header.save.empty() ? "" : absl::StrFormat(R"(,"save":"%s")", header.save);
+  std::string more = header.renewable ? "" : R"(,"fixed_ttl":"true")";
+  if (!header.save.empty()) {
+    absl::StrAppendFormat(&more, R"(,"save":"%s","versions":"%s")", header.save,
+                          VersionsText(header.layers));
+  }
   return absl::StrFormat(R"({"%s":{"format":"%s","version":"%s","session":%s%s},%s})", kMetadata,
-                         kSnapshotFormat, kSnapshotVersion, session, save, TensorTable(header));
+                         kSnapshotFormat, kSnapshotVersion, session, more, TensorTable(header));
 }
 
 absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
@@ -142,7 +179,11 @@ absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
   const Struct& metadata = MemberOf(stated, kMetadata).struct_value();
   ATTND_ASSIGN_OR_RETURN(SessionInfo session, SessionIn(metadata));
   SnapshotHeader header{std::move(session.layers), session.ttl, ClientStateBytesIn(stated),
-                        MemberOf(metadata, "save").string_value()};
+                        MemberOf(metadata, "save").string_value(),
+                        MemberOf(metadata, "fixed_ttl").string_value() != "true"};
+  if (!ParseVersions(MemberOf(metadata, "versions").string_value(), header.layers)) {
+    return BadSnapshot("its versions are not those of its layers.");
+  }
   stated.mutable_fields()->erase(kMetadata);
   if (Struct table; !ParseJson(absl::StrCat("{", TensorTable(header), "}"), table) ||
                     !google::protobuf::util::MessageDifferencer::Equals(stated, table)) {

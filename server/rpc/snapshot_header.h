@@ -23,10 +23,11 @@ struct SnapshotHeader {
   // One for each page that the layers hold, if there is a `save`.
   int64_t PageMarkCount() const;
 
-  std::vector<LayerInfo> layers;
+  std::vector<LayerInfo> layers;  // They have versions only with a `save`.
   absl::Duration ttl;
   int64_t client_state_bytes = 0;
   std::string save;  // The same in all the snapshots that one shutdown writes. Empty in an export.
+  bool renewable = true;
 };
 
 absl::StatusOr<std::string> ToJson(const SnapshotHeader& header);

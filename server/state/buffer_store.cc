@@ -19,6 +19,8 @@ namespace {
 constexpr int64_t kHostPageBytes = 4 * kKiB;
 // Beyond any memory, and far from overflow.
 constexpr int64_t kLargestBuffer = int64_t{1} << 60;
+// A withdrawn call would have to be overtaken by this many more of them to get through.
+constexpr size_t kRememberedWithdrawals = 1024;
 
 using BufferPointers = std::vector<std::shared_ptr<BufferState>>;
 
@@ -47,8 +49,7 @@ absl::StatusOr<BufferLease> BufferStore::Create(int64_t size, MemoryKind kind,
   const int64_t bytes =
       RoundUp(size, kind == MemoryKind::kDevice ? backend_.info().page_bytes : kHostPageBytes);
   auto uncharged = std::make_unique<BufferState>();
-  ATTND_RETURN_IF_ERROR(
-      uncharged->Name(options_.replica, owner, ttl.value_or(options_.default_ttl)));
+  ATTND_RETURN_IF_ERROR(uncharged->Name(options_.replica, owner, ttl, options_.default_ttl));
   Expire();
   ATTND_RETURN_IF_ERROR(Charge(kind, bytes));
 
@@ -99,6 +100,50 @@ void BufferStore::Expire() {
   BufferPointers freed_after_unlocking;
   const absl::MutexLock lock(&mutex_);
   freed_after_unlocking = table_.TakeExpired(clock_());
+}
+
+std::vector<Expiry> BufferStore::TakeExpiries() {
+  const absl::MutexLock lock(&mutex_);
+  return table_.TakeExpiries();
+}
+
+void BufferStore::Renew(absl::Span<const std::string> ids) {
+  Expire();
+  const absl::MutexLock lock(&mutex_);
+  table_.Renew(ids, clock_());
+}
+
+absl::Status BufferStore::BeginCall(uint64_t call_id,
+                                    absl::Span<const absl::string_view> buffer_ids) {
+  if (call_id == 0) return absl::OkStatus();
+  const absl::MutexLock lock(&mutex_);
+  for (const absl::string_view id : buffer_ids) {
+    const auto found = table_.by_id().find(std::string(id));
+    if (found != table_.by_id().end() &&
+        std::ranges::count(found->second->withdrawn_calls, call_id) > 0) {
+      return absl::CancelledError("The call was withdrawn before it arrived.");
+    }
+  }
+  ++running_calls_[call_id];
+  return absl::OkStatus();
+}
+
+void BufferStore::EndCall(uint64_t call_id) {
+  if (call_id == 0) return;
+  const absl::MutexLock lock(&mutex_);
+  if (--running_calls_[call_id] == 0) running_calls_.erase(call_id);
+}
+
+bool BufferStore::WithdrawCall(uint64_t call_id, const std::string& buffer_id,
+                               absl::Duration patience) {
+  const absl::MutexLock lock(&mutex_);
+  if (const auto found = table_.by_id().find(buffer_id); found != table_.by_id().end()) {
+    std::deque<uint64_t>& withdrawn = found->second->withdrawn_calls;
+    if (std::ranges::count(withdrawn, call_id) == 0) withdrawn.push_back(call_id);
+    if (withdrawn.size() > kRememberedWithdrawals) withdrawn.pop_front();
+  }
+  const auto has_ended = [this, call_id] { return !running_calls_.contains(call_id); };
+  return mutex_.AwaitWithTimeout(absl::Condition(&has_ended), patience);
 }
 
 absl::Status BufferStore::Charge(MemoryKind kind, int64_t bytes) {

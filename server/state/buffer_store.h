@@ -12,11 +12,14 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -33,6 +36,7 @@ struct BufferState : Expiring {
   int64_t reserved_bytes = 0;
   MemoryKind kind = MemoryKind::kDevice;  // Without a GPU, always kPinnedHost.
   SharedMemory shared;
+  std::deque<uint64_t> withdrawn_calls;  // The latest. Guarded by the store's mutex.
 
   // The start of these bytes, or InvalidArgument if they aren't all there. `name` is what they are.
   absl::StatusOr<std::byte*> At(std::string_view name, int64_t offset, int64_t bytes) const;
@@ -70,6 +74,15 @@ class BufferStore {
   BufferUsage Usage();
   // Frees the buffers whose time is up. The other methods do this first.
   void Expire();
+  std::vector<Expiry> TakeExpiries();
+  void Renew(absl::Span<const std::string> ids);
+
+  // These bracket a call that writes to these buffers. BeginCall refuses one that was withdrawn,
+  // and EndCall must follow unless it does. A `call_id` of zero can't be withdrawn.
+  absl::Status BeginCall(uint64_t call_id, absl::Span<const absl::string_view> buffer_ids);
+  void EndCall(uint64_t call_id);
+  // Keeps the call from beginning, and says whether it has ended, after waiting up to `patience`.
+  bool WithdrawCall(uint64_t call_id, const std::string& buffer_id, absl::Duration patience);
 
  private:
   // Counts a buffer that is yet to be allocated, or refuses it.
@@ -88,6 +101,8 @@ class BufferStore {
   // Freeing is slow, and is never done under it.
   absl::Mutex mutex_;
   ExpiringTable<BufferState> table_ ABSL_GUARDED_BY(mutex_);
+  // By id, how many have begun and not ended.
+  absl::flat_hash_map<uint64_t, int> running_calls_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace attnd

@@ -1,4 +1,5 @@
-// What sessions and buffers have in common: an id, and an end once they have been idle too long.
+// What sessions and buffers have in common: an id, and an end once they have been idle too long
+// with no client renewing them.
 
 #ifndef ATTND_SERVER_STATE_EXPIRING_H_
 #define ATTND_SERVER_STATE_EXPIRING_H_
@@ -30,8 +31,11 @@ struct Expiring {
   // Fixed at creation.
   std::string id;
   absl::Duration ttl;
+  bool renewable = false;  // Its client asked for no ttl, and so can keep it by renewing it.
 
-  absl::Time next_expiry_check;  // Its table's.
+  // Its table's.
+  absl::Time next_expiry_check;
+  absl::Time last_renewed = absl::InfinitePast();
 
   // Leases change these with no lock.
   std::atomic<int> leases = 0;
@@ -40,16 +44,25 @@ struct Expiring {
   absl::Time last_used() const { return absl::FromUnixNanos(last_used_nanos); }
   void set_last_used(absl::Time time) { last_used_nanos = absl::ToUnixNanos(time); }
 
-  // Takes a new id, and the ttl that a client asked for.
-  absl::Status Name(absl::string_view replica, absl::string_view owner, absl::Duration wanted_ttl) {
-    if (wanted_ttl <= absl::ZeroDuration()) {
-      return Refuse("ttl is ", absl::FormatDuration(wanted_ttl),
+  // Takes a new id, and the ttl that a client asked for, if it did.
+  absl::Status Name(absl::string_view replica, absl::string_view owner,
+                    std::optional<absl::Duration> wanted_ttl, absl::Duration default_ttl) {
+    ttl = wanted_ttl.value_or(default_ttl);
+    renewable = !wanted_ttl.has_value();
+    if (ttl <= absl::ZeroDuration()) {
+      return Refuse("ttl is ", absl::FormatDuration(ttl),
                     ", and must be positive. Leave it out for the server's default.");
     }
-    ttl = wanted_ttl;
     ATTND_ASSIGN_OR_RETURN(id, NewId(replica, owner));
     return absl::OkStatus();
   }
+};
+
+// A session or buffer that has expired, for the log.
+struct Expiry {
+  const char* noun;
+  std::string id;
+  absl::Duration ttl;
 };
 
 // Keeps something from expiring while a call waits or runs, and restarts its idle time at the end.
@@ -120,16 +133,30 @@ class ExpiringTable {
     return found;
   }
 
+  // Skips ids that it doesn't have, and entries that aren't renewable.
+  void Renew(absl::Span<const std::string> ids, absl::Time now) {
+    for (const std::string& id : ids) {
+      const auto entry = hashed_.find(id);
+      if (entry != hashed_.end() && entry->second->renewable) entry->second->last_renewed = now;
+    }
+  }
+
+  // Those that have expired since the last call.
+  std::vector<Expiry> TakeExpiries() { return std::exchange(expiries_, {}); }
+
   // Removes those whose time is up.
   std::vector<Pointer> TakeExpired(absl::Time now) {
     std::vector<Pointer> taken;
     while (!checks_.empty() && checks_.begin()->first <= now) {
       const Pointer entry = checks_.begin()->second;
-      const absl::Time expiry = (entry->leases > 0 ? now : entry->last_used()) + entry->ttl;
+      const absl::Time expiry =
+          (entry->leases > 0 ? now : std::max(entry->last_used(), entry->last_renewed)) +
+          entry->ttl;
       if (expiry > now) {
         ScheduleCheck(entry, expiry);
       } else {
         Remove(taken.emplace_back(entry));
+        expiries_.push_back({kind_.noun, entry->id, entry->ttl});
       }
     }
     expired_ += std::ssize(taken);
@@ -146,12 +173,13 @@ class ExpiringTable {
   const IdKind kind_;
   const std::string replica_;
   std::map<std::string, Pointer> by_id_;
-  // The same, so that a step takes no longer for there being more. The keys are the entries' own.
+  // `by_id_` again, to find an id in constant time. Its keys are views of the entries' ids.
   absl::flat_hash_map<absl::string_view, Pointer> hashed_;
   // Each entry, at a time no later than its expiry. Use doesn't move it: a check that comes too
   // early schedules another.
   std::set<std::pair<absl::Time, Pointer>> checks_;
   int64_t expired_ = 0;
+  std::vector<Expiry> expiries_;
 };
 
 }  // namespace attnd

@@ -134,6 +134,7 @@ std::optional<int64_t> Layer::StateAtLength() const {
 absl::StatusOr<LayerChange> Layer::Plan(const Operator& op, StepMode mode,
                                         const LayerStep& step) const {
   if (!mode.stores) {
+    ATTND_RETURN_IF_ERROR(CheckVersion(step.author.base_version));
     ATTND_RETURN_IF_ERROR(CheckWholeFrames(op, progress_.length));
     // Only a step that attends alone can have more queries than keys.
     ATTND_RETURN_IF_ERROR(CheckSequence(op, std::get<Geometry>(spec_.geometry).query_heads,
@@ -150,13 +151,52 @@ absl::StatusOr<LayerChange> Layer::Plan(const Operator& op, StepMode mode,
                                sinks, next.length)),
                            {.reason = "SINKS_INCOMPLETE"});
     }
-    next.serial = std::max(next.serial, step.serial);
+    next.serial = std::max(next.serial, step.author.serial);
   }
-  return LayerChange{next, /*writes_tokens=*/step.tokens > 0, mode.moves_sinks};
+  LayerChange change{next, /*writes_tokens=*/step.tokens > 0, mode.moves_sinks};
+  if (step.tokens == 0 && step.position == progress_.length && !mode.moves_sinks) return change;
+  change.record = RecordOf(step.author, step.position);
+  if (mode.moves_sinks) change.record->sink_stamp = step.author.writer + step.author.serial;
+  return change;
+}
+
+absl::Status Layer::CheckVersion(uint64_t expected) const {
+  if (expected == 0 || expected == last_change_.version) return absl::OkStatus();
+  return WithErrorInfo(
+      absl::FailedPreconditionError(absl::StrFormat(
+          "another writer has changed it, and it now has %d tokens. Resume the session to go on "
+          "from there, or give each writer a fork of its own.",
+          progress_.length)),
+      {"WRONG_VERSION", {{"length", absl::StrCat(progress_.length)}}});
+}
+
+absl::Status Layer::CheckAuthor(const Authorship& author, int64_t kept) const {
+  // Serials order one writer's changes, and say nothing of another's.
+  if (author.writer == last_change_.writer) {
+    ATTND_RETURN_IF_ERROR(CheckSerial(progress_, author.serial));
+  }
+  if (!last_change_.IsRedoneBy(author, kept)) {
+    ATTND_RETURN_IF_ERROR(CheckVersion(author.base_version));
+  }
+  return CheckSerial(progress_, author.serial);
+}
+
+LastChange Layer::RecordOf(const Authorship& author, int64_t kept) const {
+  return {.writer = author.writer,
+          .base_version = author.base_version,
+          .kept_tokens = static_cast<uint64_t>(kept),
+          .sink_stamp = kept == 0 ? 0 : last_change_.sink_stamp};
+}
+
+void Layer::Record(const LayerChange& change, uint64_t version) {
+  progress_ = change.next;
+  if (!change.record) return;
+  last_change_ = *change.record;
+  last_change_.version = version;
 }
 
 absl::StatusOr<LayerProgress> Layer::PlanStore(const Operator& op, const LayerStep& step) const {
-  ATTND_RETURN_IF_ERROR(CheckSerial(progress_, step.serial));
+  ATTND_RETURN_IF_ERROR(CheckAuthor(step.author, step.position));
   ATTND_RETURN_IF_ERROR(CheckPosition(progress_, step.position));
   const int64_t length = step.position + step.tokens;
   ATTND_RETURN_IF_ERROR(CheckWholeFrames(spec_.op, step.tokens));
@@ -173,7 +213,7 @@ absl::StatusOr<LayerProgress> Layer::PlanStore(const Operator& op, const LayerSt
 
   LayerProgress next{.length = static_cast<int32_t>(length),
                      .previous_start = static_cast<int32_t>(step.position),
-                     .serial = std::max(progress_.serial, step.serial)};
+                     .serial = std::max(progress_.serial, step.author.serial)};
   if (IsRecurrent(spec_.op)) {
     next.earliest = next.previous_start;
     return next;
@@ -185,9 +225,9 @@ absl::StatusOr<LayerProgress> Layer::PlanStore(const Operator& op, const LayerSt
   return next;
 }
 
-absl::StatusOr<LayerChange> Layer::PlanTruncation(int64_t length, uint64_t serial) const {
-  ATTND_RETURN_IF_ERROR(CheckSerial(progress_, serial));
+absl::StatusOr<LayerChange> Layer::PlanTruncation(int64_t length, const Authorship& author) const {
   if (length < 0) return Refuse("length is ", length, ", but must not be negative.");
+  ATTND_RETURN_IF_ERROR(CheckAuthor(author, length));
   const int32_t earliest = progress_.earliest;
   const bool recurrent = IsRecurrent(spec_.op);
   if (length < earliest || length > progress_.length ||
@@ -208,8 +248,8 @@ absl::StatusOr<LayerChange> Layer::PlanTruncation(int64_t length, uint64_t seria
   LayerProgress next = progress_;
   next.length = static_cast<int32_t>(length);
   next.previous_start = std::min(next.previous_start, next.length);
-  next.serial = std::max(next.serial, serial);
-  return LayerChange{next};
+  next.serial = std::max(next.serial, author.serial);
+  return LayerChange{.next = next, .record = RecordOf(author, length)};
 }
 
 absl::Status Layer::CheckStillHeld(const Operator& op, int32_t queries) const {
@@ -255,8 +295,9 @@ int64_t Layer::PagesNeeded(const LayerChange& change, const PagePool& pool) cons
 
 void Layer::Shed(const LayerChange& change, PagePool& pool) {
   const auto release = [&](int64_t first, int64_t last) {
-    for (int64_t i = first; i < last; ++i) pool.Release(pages_[i]);
-    if (first < last) pages_.erase(pages_.begin() + first, pages_.begin() + last);
+    if (first >= last) return;
+    pool.Release(absl::MakeConstSpan(pages_).subspan(first, last - first));
+    pages_.erase(pages_.begin() + first, pages_.begin() + last);
   };
   const Shedding shed = SheddingOf(spec_, progress_, change.next);
   release(shed.sinks, shed.sinks + shed.leaving);
@@ -266,26 +307,35 @@ void Layer::Shed(const LayerChange& change, PagePool& pool) {
   }
 }
 
-std::vector<PageCopy> Layer::Advance(const LayerChange& change, PagePool& pool) {
+std::vector<PageCopy> Layer::Advance(const LayerChange& change, uint64_t version, PagePool& pool) {
   const int64_t page_bytes = spec_.page_bytes();
   std::vector<PageCopy> copies;
   ForEachWritten(change, std::ssize(pages_), [&](int64_t index, bool must_be_copied) {
     if (!pool.IsShared(pages_[index])) return;
     const int64_t shared = std::exchange(pages_[index], pool.Take(page_bytes));
-    pool.Release(shared);
+    pool.Release({shared});
     if (must_be_copied) copies.push_back({shared, pages_[index]});
   });
   while (std::ssize(pages_) < HeldPages(spec_, change.next))
     pages_.push_back(pool.Take(page_bytes));
   if (IsRecurrent(spec_.op) && Swaps(progress_, change.next))
     std::swap(pages_.front(), pages_.back());
-  progress_ = change.next;
+  Record(change, version);
   return copies;
 }
 
+int64_t Layer::ReleaseSurplus(PagePool& pool) {
+  const int64_t before = std::ssize(pages_);
+  Shed({progress_}, pool);
+  return before - std::ssize(pages_);
+}
+
 Layer Layer::Fork(PagePool& pool) const {
-  for (const int64_t page : pages_) pool.AddReference(page);
-  return *this;
+  Layer fork(spec_, last_change_);
+  fork.progress_ = progress_;
+  fork.pages_.assign(pages().begin(), pages().end());
+  pool.AddReferences(fork.pages_);
+  return fork;
 }
 
 void Layer::Resume(const LayerProgress& progress, SharedPages shared, PagePool& pool) {
@@ -294,15 +344,16 @@ void Layer::Resume(const LayerProgress& progress, SharedPages shared, PagePool& 
   int64_t to_take = std::ssize(pages_) - CountShared(shared);
   for (size_t i = 0; i < pages_.size(); ++i) {
     const std::optional<int64_t> page = i < shared.size() ? shared[i] : std::nullopt;
-    if (page) pool.AddReference(*page);
+    if (page) pool.AddReferences({*page});
     pages_[i] = page ? *page : pool.Take(spec_.page_bytes(), to_take--);
   }
 }
 
-void Layer::Clear(PagePool& pool) {
-  for (const int64_t page : pages_) pool.Release(page);
-  pages_ = std::vector<int64_t>();
+int64_t Layer::Clear(PagePool& pool) {
   progress_ = {};
+  const std::vector<int64_t> pages = std::exchange(pages_, {});
+  pool.Release(pages);
+  return std::ssize(pages);
 }
 
 }  // namespace attnd

@@ -29,6 +29,7 @@
 #include "kernels/operator.h"
 #include "kernels/scan_geometry.h"
 #include "server/state/page_pool.h"
+#include "server/state/versions.h"
 
 namespace attnd {
 
@@ -59,7 +60,7 @@ struct StepMode {
 struct LayerStep {
   int64_t position = 0;
   int32_t tokens = 0;
-  uint64_t serial = 0;  // Zero opts out.
+  Authorship author;
 };
 
 // How far a layer has come.
@@ -85,6 +86,7 @@ struct LayerChange {
   LayerProgress next;
   bool writes_tokens = false;  // Those from `next.previous_start` on.
   bool writes_sinks = false;
+  std::optional<LastChange> record;  // Less its version. Nothing if the layer stays as it is.
 };
 
 // Offsets in the pool.
@@ -105,20 +107,25 @@ absl::Status CheckProgress(const LayerSpec& spec, LayerProgress& progress);
 
 class Layer {
  public:
-  explicit Layer(const LayerSpec& spec) : spec_(spec) {}
+  Layer(const LayerSpec& spec, const LastChange& last_change)
+      : spec_(spec), last_change_(last_change) {}
 
   const LayerSpec& spec() const { return spec_; }
   const LayerProgress& progress() const { return progress_; }
+  const LastChange& last_change() const { return last_change_; }
   // As PagedSequence lists them.
-  absl::Span<const int64_t> pages() const { return pages_; }
+  absl::Span<const int64_t> pages() const {
+    return absl::MakeConstSpan(pages_).first(HeldPages(spec_, progress_));
+  }
   // The slots that hold a recurrent layer's state at these two positions, unless that is 0.
   std::optional<int64_t> StateAtPreviousStart() const;
   std::optional<int64_t> StateAtLength() const;
 
   // `op` is the layer's operator, or one that may stand in for it.
   absl::StatusOr<LayerChange> Plan(const Operator& op, StepMode mode, const LayerStep& step) const;
-  // This change takes no page.
-  absl::StatusOr<LayerChange> PlanTruncation(int64_t length, uint64_t serial) const;
+  absl::StatusOr<LayerChange> PlanTruncation(int64_t length, const Authorship& author) const;
+  // For a call that reads the layer. Zero passes.
+  absl::Status CheckVersion(uint64_t expected) const;
 
   // The pages that Advance would take, less those that Shed would free.
   int64_t PagesNeeded(const LayerChange& change, const PagePool& pool) const;
@@ -127,15 +134,23 @@ class Layer {
   void Shed(const LayerChange& change, PagePool& pool);
   // Takes the pages that it adds or unshares, which the pool must have. The copies must be made
   // before anything is written.
-  std::vector<PageCopy> Advance(const LayerChange& change, PagePool& pool);
+  std::vector<PageCopy> Advance(const LayerChange& change, uint64_t version, PagePool& pool);
+
+  // Takes on a change's progress and version, which is all that a truncation needs. The pages that
+  // it drops stay taken until the next step, or ReleaseSurplus, which says how many there were.
+  void Record(const LayerChange& change, uint64_t version);
+  int64_t ReleaseSurplus(PagePool& pool);
 
   Layer Fork(PagePool& pool) const;
   // Puts a new layer at this point. The pool must have the pages that it doesn't share.
   void Resume(const LayerProgress& progress, SharedPages shared, PagePool& pool);
-  // Makes the layer as new.
-  void Clear(PagePool& pool);
+  // Empties the layer, and says how many pages it had.
+  int64_t Clear(PagePool& pool);
 
  private:
+  // For a change that keeps the first `kept` tokens.
+  absl::Status CheckAuthor(const Authorship& author, int64_t kept) const;
+  LastChange RecordOf(const Authorship& author, int64_t kept) const;
   absl::StatusOr<LayerProgress> PlanStore(const Operator& op, const LayerStep& step) const;
   absl::Status CheckStillHeld(const Operator& op, int32_t queries) const;
 
@@ -146,6 +161,7 @@ class Layer {
 
   LayerSpec spec_;
   LayerProgress progress_;
+  LastChange last_change_;
   std::vector<int64_t> pages_;
 };
 

@@ -30,7 +30,7 @@ std::vector<int64_t> PageMarks(const SessionState& session) {
 LoadedPages::Found LoadedPages::Find(const std::string& save, absl::Span<const int64_t> marks,
                                      absl::Span<const LayerInfo> layers) {
   Found found;
-  for (const auto& [spec, progress] : layers) {
+  for (const auto& [spec, progress, last_change] : layers) {
     const auto& known = pages_[{save, spec.page_bytes()}];
     for (const int64_t mark : marks.subspan(found.shared.size(), HeldPages(spec, progress))) {
       std::optional<int64_t>& shared = found.shared.emplace_back();

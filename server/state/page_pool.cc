@@ -47,10 +47,23 @@ int64_t PagePool::Take(int64_t page_bytes, int64_t expected) {
   return offset + index * page_bytes;
 }
 
-void PagePool::AddReference(int64_t page) {
-  auto& [offset, slab] = *std::prev(slabs_.upper_bound(page));
-  ++slab.references[(page - offset) / slab.page_bytes];
-  ++shared_references_;
+PagePool::SlabIterator PagePool::SlabOf(int64_t page, SlabIterator hint) {
+  if (hint != slabs_.end()) {
+    const auto& [offset, slab] = *hint;
+    if (page >= offset && page < offset + std::ssize(slab.references) * slab.page_bytes)
+      return hint;
+  }
+  return std::prev(slabs_.upper_bound(page));
+}
+
+void PagePool::AddReferences(absl::Span<const int64_t> pages) {
+  auto found = slabs_.end();
+  for (const int64_t page : pages) {
+    found = SlabOf(page, found);
+    auto& [offset, slab] = *found;
+    ++slab.references[(page - offset) / slab.page_bytes];
+  }
+  shared_references_ += std::ssize(pages);
 }
 
 bool PagePool::IsShared(int64_t page) const {
@@ -58,27 +71,35 @@ bool PagePool::IsShared(int64_t page) const {
   return slab.references[(page - offset) / slab.page_bytes] > 1;
 }
 
-void PagePool::Release(int64_t page) {
-  const auto found = std::prev(slabs_.upper_bound(page));
-  auto& [offset, slab] = *found;
-  const auto index = static_cast<int32_t>((page - offset) / slab.page_bytes);
-  if (--slab.references[index] > 0) {
-    --shared_references_;
-    return;
+void PagePool::Release(absl::Span<const int64_t> pages) {
+  auto found = slabs_.end();
+  for (const int64_t page : pages) {
+    found = SlabOf(page, found);
+    auto& [offset, slab] = *found;
+    const auto index = static_cast<int32_t>((page - offset) / slab.page_bytes);
+    if (--slab.references[index] > 0) {
+      --shared_references_;
+    } else if (Free(found, index)) {
+      found = slabs_.end();
+    }
   }
+}
 
+bool PagePool::Free(SlabIterator found, int32_t index) {
+  auto& [offset, slab] = *found;
   used_bytes_ -= slab.page_bytes;
   slab.free.push_back(index);
   OpenSlabs& open = open_[slab.page_bytes];
   open.offsets.insert(offset);
   ++open.free_pages;
-  if (slab.free.size() < slab.references.size()) return;
+  if (slab.free.size() < slab.references.size()) return false;
 
   open.offsets.erase(offset);
   open.free_pages -= std::ssize(slab.free);
   if (open.free_pages == 0) open_.erase(slab.page_bytes);
   AddGap(offset, std::ssize(slab.free) * slab.page_bytes);
   slabs_.erase(found);
+  return true;
 }
 
 // Uses the smallest gap that holds a whole slab, or else as much as it can of the largest.

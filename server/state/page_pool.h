@@ -17,6 +17,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/types/span.h"
+
 namespace attnd {
 
 class PagePool {
@@ -36,9 +38,9 @@ class PagePool {
   // A page with one reference. FreePages must have said that there is one. A caller that knows how
   // many it will take, this one included, strands no room in a slab by saying so.
   int64_t Take(int64_t page_bytes, int64_t expected = std::numeric_limits<int64_t>::max());
-  void AddReference(int64_t page);
-  // Drops a reference. The last one frees the page.
-  void Release(int64_t page);
+  void AddReferences(absl::Span<const int64_t> pages);
+  // Drops a reference to each. A page's last one frees it.
+  void Release(absl::Span<const int64_t> pages);
   bool IsShared(int64_t page) const;
 
  private:
@@ -54,6 +56,12 @@ class PagePool {
     int64_t free_pages = 0;
   };
 
+  using SlabIterator = std::map<int64_t, Slab>::iterator;
+
+  // The slab of a page that is taken. A layer's next page is often in the same one, the `hint`.
+  SlabIterator SlabOf(int64_t page, SlabIterator hint);
+  // Frees a page that has no reference left. True if its slab has gone with it.
+  bool Free(SlabIterator found, int32_t index);
   void CutSlab(int64_t page_bytes, int64_t most_pages);
   void AddGap(int64_t offset, int64_t bytes);
   void RemoveGap(int64_t offset, int64_t bytes);

@@ -44,6 +44,7 @@ struct LeasedLayers {
 struct LayerInfo {
   LayerSpec spec;
   LayerProgress progress;
+  LastChange last_change;
 };
 
 // A session at one moment, as `Session` in session.proto describes it.
@@ -56,6 +57,7 @@ struct SessionInfo {
   int64_t pool_bytes = 0;
   absl::Duration ttl;
   absl::Duration idle;
+  bool renewable = false;
 };
 
 }  // namespace attnd

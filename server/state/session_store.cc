@@ -4,13 +4,15 @@
 #include <cstddef>
 #include <iterator>
 #include <memory>
-#include <numeric>
+#include <random>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "common/error_info.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
@@ -18,6 +20,25 @@
 
 namespace attnd {
 namespace {
+
+// The pages that are copied or released between two pauses, which takes a few milliseconds. A layer
+// counts as some pages too.
+constexpr int64_t kSlicePages = 1 << 17;
+constexpr int64_t kPagesPerLayer = 16;
+// Long enough for a thread that waits for the lock to wake.
+constexpr absl::Duration kPauseBetweenSlices = absl::Microseconds(300);
+
+// Far enough from the top that counting never reaches zero.
+uint64_t FirstVersion() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>(1, uint64_t{1} << 63)(source);
+}
+
+absl::Status CheckVersionCount(const Versions& versions, size_t layers) {
+  if (versions.empty() || versions.size() == layers) return absl::OkStatus();
+  return Refuse("versions has ", versions.size(),
+                " numbers, but must have none, or one for each of ", layers, " layers.");
+}
 
 absl::Status CheckLayerIndex(const SessionState& session, int32_t layer) {
   if (layer >= 0 && layer < std::ssize(session.layers)) return absl::OkStatus();
@@ -27,9 +48,8 @@ absl::Status CheckLayerIndex(const SessionState& session, int32_t layer) {
 
 // The bytes may be part of a larger message, which they must not keep alive.
 absl::StatusOr<absl::Cord> OwnClientState(const absl::Cord& bytes) {
-  if (bytes.size() <= kMaxClientStateBytes) return absl::Cord(std::string(bytes));
-  return Refuse("client_state has ", bytes.size(), " bytes, over the limit of ",
-                kMaxClientStateBytes, ".");
+  ATTND_RETURN_IF_ERROR(CheckClientStateSize(bytes.size()));
+  return absl::Cord(std::string(bytes));
 }
 
 absl::Status CheckLayers(absl::Span<const LayerSpec> layers) {
@@ -50,16 +70,26 @@ int64_t OwnBytes(const SessionState& session) {
 
 constexpr int64_t kReferenceBytes = sizeof(int64_t);
 
+int64_t PagesOf(const SessionState& session) {
+  int64_t pages = 0;
+  for (const Layer& layer : session.layers) pages += std::ssize(layer.pages());
+  return pages;
+}
+
 int64_t BytesOfCopy(const SessionState& session) {
-  int64_t bytes = OwnBytes(session);
-  for (const Layer& layer : session.layers) bytes += std::ssize(layer.pages()) * kReferenceBytes;
-  return bytes;
+  return OwnBytes(session) + PagesOf(session) * kReferenceBytes;
+}
+
+// Of copying or releasing it, in pages.
+int64_t WorkOf(const SessionState& session) {
+  return PagesOf(session) + std::ssize(session.layers) * kPagesPerLayer;
 }
 
 SessionInfo Summarize(const SessionState& session, absl::Time now) {
   SessionInfo info{.id = session.id,
                    .layer_count = static_cast<int32_t>(session.layers.size()),
-                   .ttl = session.ttl};
+                   .ttl = session.ttl,
+                   .renewable = session.renewable};
   if (session.leases == 0) {
     info.idle = std::max(now - session.last_used(), absl::ZeroDuration());
   }
@@ -72,17 +102,26 @@ SessionInfo Summarize(const SessionState& session, absl::Time now) {
 
 SessionInfo Describe(const SessionState& session, absl::Time now) {
   SessionInfo info = Summarize(session, now);
-  for (const Layer& layer : session.layers) info.layers.push_back({layer.spec(), layer.progress()});
+  for (const Layer& layer : session.layers) {
+    info.layers.push_back({layer.spec(), layer.progress(), layer.last_change()});
+  }
   return info;
 }
 
 }  // namespace
 
+absl::Status CheckClientStateSize(size_t bytes) {
+  if (bytes <= kMaxClientStateBytes) return absl::OkStatus();
+  return Refuse("client_state has ", bytes, " bytes, over the limit of ", kMaxClientStateBytes,
+                ".");
+}
+
 SessionStore::SessionStore(int64_t pool_bytes, SessionOptions options, Clock clock)
     : options_(std::move(options)),
       clock_(std::move(clock)),
       pool_(pool_bytes),
-      sessions_(kSessionIds, options_.replica) {}
+      sessions_(kSessionIds, options_.replica),
+      last_version_(FirstVersion()) {}
 
 absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> layers,
                                                  std::optional<absl::Duration> ttl,
@@ -90,13 +129,14 @@ absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> lay
                                                  const std::string& owner) {
   ATTND_RETURN_IF_ERROR(CheckLayers(layers));
   const auto session = std::make_shared<SessionState>();
-  ATTND_RETURN_IF_ERROR(session->Name(options_.replica, owner, ttl.value_or(options_.default_ttl)));
-  session->layers = std::vector<Layer>(layers.begin(), layers.end());
+  ATTND_RETURN_IF_ERROR(session->Name(options_.replica, owner, ttl, options_.default_ttl));
   ATTND_ASSIGN_OR_RETURN(session->client_state, OwnClientState(client_state));
 
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
+  const LastChange creation{.version = ++last_version_};
+  for (const LayerSpec& spec : layers) session->layers.emplace_back(spec, creation);
   ATTND_RETURN_IF_ERROR(CheckHostRoomFor(OwnBytes(*session)));
   Recount(*session);
   sessions_.Add(session, now);
@@ -133,8 +173,9 @@ absl::Status SessionStore::Delete(absl::Span<const std::string> ids) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
   for (const SessionPtr& session : found) {
     sessions_.Remove(session);
-    ReleasePages(*session);
+    Discard(*session);
   }
+  for (const SessionPtr& session : found) ReleasePages(*session);
   return absl::OkStatus();
 }
 
@@ -153,11 +194,24 @@ void SessionStore::StopExpiry() {
   expires_ = false;
 }
 
-absl::Status SessionStore::SetClientState(const std::string& id, const absl::Cord& client_state) {
+void SessionStore::Renew(absl::Span<const std::string> ids) {
+  const absl::MutexLock lock(&mutex_);
+  sessions_.Renew(ids, Expire());
+}
+
+std::vector<Expiry> SessionStore::TakeExpiries() {
+  const absl::MutexLock lock(&mutex_);
+  Expire();
+  for (const SessionPtr& session : std::exchange(unreleased_, {})) ReleasePages(*session);
+  return sessions_.TakeExpiries();
+}
+
+absl::Status SessionStore::SetClientState(const std::string& id, const absl::Cord& client_state,
+                                          const Versions& versions) {
   ATTND_ASSIGN_OR_RETURN(absl::Cord own, OwnClientState(client_state));
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
+  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id, versions));
   ATTND_RETURN_IF_ERROR(CheckHostRoomFor(std::ssize(own) - std::ssize(session->client_state)));
   session->client_state = std::move(own);
   Recount(*session);
@@ -166,35 +220,72 @@ absl::Status SessionStore::SetClientState(const std::string& id, const absl::Cor
 }
 
 absl::StatusOr<std::vector<SessionInfo>> SessionStore::Fork(absl::Span<const std::string> ids,
-                                                            std::optional<absl::Duration> ttl) {
+                                                            std::optional<absl::Duration> ttl,
+                                                            absl::Span<const Versions> versions) {
   if (ids.size() > kMaxForks) {
     return Refuse("The call makes ", ids.size(), " forks, over the limit of ", kMaxForks, ".");
   }
+  if (!versions.empty() && versions.size() != ids.size()) {
+    return Refuse("versions has ", versions.size(),
+                  " lists, but must have none, or one for each of ", ids.size(), " session_ids.");
+  }
+  std::vector<SessionPtr> forks;
+  for (const std::string& id : ids) {
+    forks.push_back(std::make_shared<SessionState>());
+    ATTND_RETURN_IF_ERROR(
+        forks.back()->Name(options_.replica, OwnerOf(id), ttl, options_.default_ttl));
+  }
   const absl::MutexLock lock(&mutex_);
-  const absl::Time now = Expire();
-  std::vector<std::pair<SessionPtr, SessionPtr>> pairs;
+  Expire();
+  absl::StatusOr<std::vector<SessionInfo>> described = FillForks(ids, versions, forks);
+  if (!described.ok()) {
+    for (const SessionPtr& fork : forks) {
+      Discard(*fork);
+      ReleasePages(*fork);
+    }
+    return described;
+  }
+  const absl::Time now = clock_();
+  for (const SessionPtr& fork : forks) sessions_.Add(fork, now);
+  return described;
+}
+
+// The limits are checked first, to refuse quickly, and again after the pauses.
+absl::StatusOr<std::vector<SessionInfo>> SessionStore::FillForks(
+    absl::Span<const std::string> ids, absl::Span<const Versions> versions,
+    absl::Span<const SessionPtr> forks) {
   int64_t bytes = 0;
   for (const std::string& id : ids) {
     ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Find(id));
-    const auto fork = std::make_shared<SessionState>();
-    ATTND_RETURN_IF_ERROR(fork->Name(options_.replica, OwnerOf(id), ttl.value_or(original->ttl)));
-    pairs.emplace_back(original, fork);
+    original->set_last_used(clock_());
     bytes += BytesOfCopy(*original);
   }
   ATTND_RETURN_IF_ERROR(CheckRoomFor(std::ssize(ids)));
   ATTND_RETURN_IF_ERROR(CheckHostRoomFor(bytes));
 
-  std::vector<SessionInfo> forks;
-  for (const auto& [original, fork] : pairs) {
-    original->set_last_used(now);
-    CopyInto(*fork, *original);
-    sessions_.Add(fork, now);
-    forks.push_back(Describe(*fork, now));
+  std::vector<SessionInfo> described;
+  // An original may take a step in a pause, so its later forks are copies of its first.
+  absl::flat_hash_map<absl::string_view, SessionPtr> first_forks;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    SessionPtr source = std::exchange(first_forks[ids[i]], forks[i]);
+    if (source == nullptr) {
+      ATTND_ASSIGN_OR_RETURN(source, Find(ids[i], versions.empty() ? Versions() : versions[i]));
+    }
+    ATTND_RETURN_IF_ERROR(CheckHostRoomFor(BytesOfCopy(*source)));
+    SessionState& fork = *forks[i];
+    if (fork.renewable) {  // The call gave no ttl.
+      fork.ttl = source->ttl;
+      fork.renewable = source->renewable;
+    }
+    CopyInto(fork, *source);
+    described.push_back(Describe(fork, fork.last_used()));
+    CountWork(WorkOf(fork));
   }
-  return forks;
+  ATTND_RETURN_IF_ERROR(CheckRoomFor(std::ssize(ids)));
+  return described;
 }
 
-absl::Status SessionStore::Truncate(absl::Span<const Truncation> truncations) {
+absl::StatusOr<uint64_t> SessionStore::Truncate(absl::Span<const Truncation> truncations) {
   std::vector<std::string> ids;
   for (const Truncation& truncation : truncations) ids.push_back(truncation.session_id);
   const absl::MutexLock lock(&mutex_);
@@ -203,33 +294,34 @@ absl::Status SessionStore::Truncate(absl::Span<const Truncation> truncations) {
 
   std::vector<std::pair<Layer*, LayerChange>> changes;
   for (size_t i = 0; i < found.size(); ++i) {
+    const auto& [id, named, length, serial, versions, writer] = truncations[i];
     SessionState& session = *found[i];
     session.set_last_used(now);
-    std::vector<int32_t> layers = truncations[i].layers;
-    if (layers.empty()) {
-      layers.resize(session.layers.size());
-      std::iota(layers.begin(), layers.end(), 0);
-    }
-    for (const int32_t index : layers) {
+    const size_t count = named.empty() ? session.layers.size() : named.size();
+    ATTND_RETURN_IF_ERROR(CheckVersionCount(versions, count));
+    for (size_t n = 0; n < count; ++n) {
+      const int32_t index = named.empty() ? static_cast<int32_t>(n) : named[n];
       ATTND_RETURN_IF_ERROR(CheckLayerIndex(session, index));
       Layer& layer = session.layers[index];
       const absl::StatusOr<LayerChange> change =
-          layer.PlanTruncation(truncations[i].length, truncations[i].serial);
+          layer.PlanTruncation(length, {serial, versions.empty() ? 0 : versions[n], writer});
       if (!change.ok()) return InSession(change.status(), session, index);
       changes.emplace_back(&layer, *change);
     }
   }
+  const uint64_t version = ++last_version_;
+  for (const auto& [layer, change] : changes) layer->Record(change, version);
   for (const auto& [layer, change] : changes) {
-    layer->Shed(change, pool_);
-    layer->Advance(change, pool_);
+    CountWork(layer->ReleaseSurplus(pool_) + kPagesPerLayer);
   }
-  return absl::OkStatus();
+  return version;
 }
 
-absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id) {
+absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id,
+                                                     const Versions& versions) {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
+  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id, versions));
   session->set_last_used(now);
   // A server that is at its limit must still let its sessions leave, one at a time.
   ATTND_RETURN_IF_ERROR(CheckHostRoomFor(0));
@@ -253,12 +345,14 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo
   const absl::MutexLock lock(&mutex_);
   Expire();
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
-  for (const auto& [spec, progress] : layers) {
+  for (const auto& [spec, progress, last_change] : layers) {
     const int64_t held = HeldPages(spec, progress);
     const SharedPages own = shared.subspan(0, held);
     shared.remove_prefix(own.size());
     ATTND_RETURN_IF_ERROR(CheckFreePages(spec, held - CountShared(own), pool_));
-    reserved->layers.emplace_back(spec).Resume(progress, own, pool_);
+    const LastChange start =
+        last_change.version != 0 ? last_change : LastChange{.version = ++last_version_};
+    reserved->layers.emplace_back(spec, start).Resume(progress, own, pool_);
   }
   return reserved;
 }
@@ -267,6 +361,7 @@ absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const st
   const auto session = std::make_shared<SessionState>();
   session->id = id;
   session->ttl = detached.ttl;
+  session->renewable = detached.renewable;
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
@@ -306,19 +401,37 @@ std::vector<absl::StatusOr<PlacedStep>> SessionStore::Place(
   placed.reserve(batch.size());
   const absl::MutexLock lock(&mutex_);
   Expire();
-  for (const CheckedStep* step : batch) placed.push_back(PlaceStep(*step, admit, pool_));
+  for (const CheckedStep* step : batch) {
+    placed.push_back(PlaceStep(*step, admit, ++last_version_, pool_));
+  }
   return placed;
 }
 
 absl::Time SessionStore::Expire() {
   const absl::Time now = clock_();
   if (!expires_) return now;
-  for (const SessionPtr& session : sessions_.TakeExpired(now)) ReleasePages(*session);
+  // The callers count on keeping the lock, so this frees a slice at most.
+  int64_t work = 0;
+  for (const SessionPtr& session : sessions_.TakeExpired(now)) {
+    Discard(*session);
+    if (work >= kSlicePages) {
+      unreleased_.push_back(session);
+      continue;
+    }
+    for (Layer& layer : session->layers) work += layer.Clear(pool_) + kPagesPerLayer;
+  }
   return now;
 }
 
-absl::StatusOr<SessionStore::SessionPtr> SessionStore::Find(const std::string& id) {
+absl::StatusOr<SessionStore::SessionPtr> SessionStore::Find(const std::string& id,
+                                                            const Versions& versions) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find({&id, 1}));
+  const SessionState& session = *found.front();
+  ATTND_RETURN_IF_ERROR(CheckVersionCount(versions, session.layers.size()));
+  for (int32_t i = 0; i < std::ssize(versions); ++i) {
+    const absl::Status same = session.layers[i].CheckVersion(versions[i]);
+    if (!same.ok()) return InSession(same, session, i);
+  }
   return found.front();
 }
 
@@ -361,6 +474,7 @@ DetachedSession SessionStore::FrozenCopy(const SessionState& session) {
   DetachedSession frozen = NewDetached();
   frozen->id = session.id;
   frozen->ttl = session.ttl;
+  frozen->renewable = session.renewable;
   CopyInto(*frozen, session);
   return frozen;
 }
@@ -369,15 +483,27 @@ DetachedSession SessionStore::NewDetached() {
   return {new SessionState(), [this](SessionState* session) {
             const std::unique_ptr<SessionState> ended(session);
             const absl::MutexLock lock(&mutex_);
+            Discard(*ended);
             ReleasePages(*ended);
           }};
 }
 
-void SessionStore::ReleasePages(SessionState& session) {
-  for (Layer& layer : session.layers) layer.Clear(pool_);
+void SessionStore::Discard(SessionState& session) {
   session.client_state.Clear();
   session.deleted = true;
   Recount(session);
+}
+
+void SessionStore::ReleasePages(SessionState& session) {
+  for (Layer& layer : session.layers) CountWork(layer.Clear(pool_) + kPagesPerLayer);
+}
+
+void SessionStore::CountWork(int64_t pages) {
+  if ((slice_work_ += pages) < kSlicePages) return;
+  slice_work_ = 0;
+  mutex_.Unlock();
+  absl::SleepFor(kPauseBetweenSlices);
+  mutex_.Lock();
 }
 
 }  // namespace attnd

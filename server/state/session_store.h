@@ -4,8 +4,10 @@
 // launch that is under way. That is safe because Place's caller runs the batches in the order in
 // which they were placed, on one lane, and Reserve's waits for those that have begun.
 //
-// Expiry needs no thread: every method first deletes the sessions whose time is up, so none can be
-// seen, or hold pages that are wanted, after that time.
+// Every method first deletes the sessions whose time is up, so none can be seen after that time.
+//
+// Every step needs the store's lock. So a call that copies or frees the page lists of many sessions
+// does that in slices of a few milliseconds, and lets go of the lock between them.
 //
 // Thread safety: any method may be called from any thread.
 
@@ -38,12 +40,19 @@ inline constexpr int32_t kMaxLayers = 1024;
 inline constexpr int32_t kMaxForks = 1024;  // In a call.
 inline constexpr int64_t kMaxClientStateBytes = 4 << 20;
 
+absl::Status CheckClientStateSize(size_t bytes);
+
+// What a call expects of a session's layers, as `Versions` in attention_service.proto describes it.
+using Versions = std::vector<uint64_t>;
+
 // One session's part in a truncation, as attention_service.proto describes it.
 struct Truncation {
   std::string session_id;
   std::vector<int32_t> layers;
   int64_t length = 0;
   uint64_t serial = 0;
+  Versions versions;
+  uint64_t writer = 0;
 };
 
 struct SessionOptions {
@@ -81,18 +90,23 @@ class SessionStore {
   StoreUsage Usage();
   // For when clients can no longer reach their sessions to keep them alive.
   void StopExpiry();
+  void Renew(absl::Span<const std::string> ids);
+  // The sessions that have expired since the last call. It also frees what pages they still hold.
+  std::vector<Expiry> TakeExpiries();
 
-  absl::Status SetClientState(const std::string& id, const absl::Cord& client_state);
-  // These two are all or none.
+  absl::Status SetClientState(const std::string& id, const absl::Cord& client_state,
+                              const Versions& versions = {});
+  // These two are all or none. A truncation gives its layers' new version.
   absl::StatusOr<std::vector<SessionInfo>> Fork(absl::Span<const std::string> ids,
-                                                std::optional<absl::Duration> ttl = std::nullopt);
-  absl::Status Truncate(absl::Span<const Truncation> truncations);
+                                                std::optional<absl::Duration> ttl = std::nullopt,
+                                                absl::Span<const Versions> versions = {});
+  absl::StatusOr<uint64_t> Truncate(absl::Span<const Truncation> truncations);
 
   // A fork, whose pages may still be being written by launches that are under way.
-  absl::StatusOr<DetachedSession> Freeze(const std::string& id);
+  absl::StatusOr<DetachedSession> Freeze(const std::string& id, const Versions& versions = {});
   std::vector<DetachedSession> FreezeEach(absl::FunctionRef<bool(const SessionState&)> wanted);
   // A session of these checked layers. The pages that it doesn't share hold anything, and may still
-  // be in use by such launches.
+  // be in use by such launches. A layer with no version gets a new one.
   absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers, SharedPages shared);
   // Moves a detached session's layers into a new session with this id.
   absl::StatusOr<SessionInfo> Adopt(SessionState& detached, const std::string& id);
@@ -110,7 +124,13 @@ class SessionStore {
 
   // Deletes the sessions whose time is up, and returns the time.
   absl::Time Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<SessionPtr> Find(const std::string& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<SessionPtr> Find(const std::string& id, const Versions& versions = {})
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Copies the session of each id into its fork, which is in no table yet. It may pause.
+  absl::StatusOr<std::vector<SessionInfo>> FillForks(absl::Span<const std::string> ids,
+                                                     absl::Span<const Versions> versions,
+                                                     absl::Span<const SessionPtr> forks)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoomFor(int64_t sessions) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckHostRoomFor(int64_t bytes) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Counts what the session now keeps towards `max_host_bytes`.
@@ -119,7 +139,11 @@ class SessionStore {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   DetachedSession FrozenCopy(const SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   DetachedSession NewDetached();
+  // Marks a session that is in no table as deleted. Its pages stay taken until they are released.
+  void Discard(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These two let go of the lock for a moment whenever a slice of work is over.
   void ReleasePages(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CountWork(int64_t pages) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const SessionOptions options_;
   const Clock clock_;
@@ -129,6 +153,12 @@ class SessionStore {
   ExpiringTable<SessionState> sessions_ ABSL_GUARDED_BY(mutex_);
   int64_t counted_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool expires_ ABSL_GUARDED_BY(mutex_) = true;
+  // Those that have expired, and were too large to release in passing.
+  std::vector<SessionPtr> unreleased_ ABSL_GUARDED_BY(mutex_);
+  // The work that has been done on page lists since the last pause, in pages.
+  int64_t slice_work_ ABSL_GUARDED_BY(mutex_) = 0;
+  // It starts at random, so that a server doesn't repeat the versions of those before it.
+  uint64_t last_version_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace attnd

@@ -115,7 +115,8 @@ absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, const PagePoo
         {"free_bytes", absl::StrCat(free * page_bytes)}}});
 }
 
-absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, PagePool& pool) {
+absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, uint64_t version,
+                                     PagePool& pool) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<Change> changes, PlanChanges(step));
   PlacedStep placed;
   if (!IsRecurrent(step.op)) {
@@ -126,7 +127,9 @@ absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, P
   // Nothing fails from here on.
   for (const Change& change : changes) change.layer->Shed(change, pool);
   for (const Change& change : changes) {
-    for (const PageCopy& copy : change.layer->Advance(change, pool)) placed.copies.push_back(copy);
+    const std::vector<PageCopy> copies = change.layer->Advance(change, version, pool);
+    placed.copies.insert(placed.copies.end(), copies.begin(), copies.end());
+    if (step.versions != nullptr) step.versions->push_back(change.layer->last_change().version);
   }
   if (IsRecurrent(step.op)) {
     ListSlots(changes, placed);

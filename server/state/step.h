@@ -25,6 +25,8 @@ struct CheckedStep {
   LayerGeometry geometry;  // Theirs, with this step's g and beta.
   StepMode mode;
   std::vector<LayerStep> parts;  // One for each lease.
+  // If it isn't null, it gets each layer's version when the step is placed.
+  std::vector<uint64_t>* versions = nullptr;
 };
 
 // A recurrent layer's part in a step. Its states are offsets in the pool, and none at position 0.
@@ -60,8 +62,10 @@ absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, const PagePoo
 // Has the last word on a softmax step, before anything changes. The call has lengths, but no pages.
 using AdmitStep = absl::FunctionRef<absl::Status(const StepCall&)>;
 
-// The caller must hold the lock that guards the sessions and the pool.
-absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, PagePool& pool);
+// The caller must hold the lock that guards the sessions and the pool. The layers that change get
+// this version.
+absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, uint64_t version,
+                                     PagePool& pool);
 
 }  // namespace attnd
 

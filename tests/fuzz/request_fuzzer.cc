@@ -98,6 +98,8 @@ const std::map<std::string, std::string (*)(const std::string&)> kMethods = {
     {"CreateBuffer", Call<v1::CreateBufferRequest>},
     {"WriteBuffer", Call<v1::WriteBufferRequest>},
     {"ReadBuffer", Call<v1::ReadBufferRequest>},
+    {"WithdrawCall", Call<v1::WithdrawCallRequest>},
+    {"Renew", Call<v1::RenewRequest>},
     {"DeleteBuffer", Call<v1::DeleteBufferRequest>}};
 
 using Names = std::vector<std::pair<std::string, std::string>>;

@@ -25,7 +25,7 @@ TEST(PagePoolTest, AnySizeOfPageCanFillThePoolAfterAnyOther) {
     while (pool.FreePages(page_bytes, 1) == 1) pages.push_back(pool.Take(page_bytes));
     EXPECT_EQ(std::ssize(pages), kGiB / page_bytes);
     EXPECT_EQ(pool.free_bytes(), kGiB % page_bytes);
-    for (const int64_t page : pages) pool.Release(page);
+    for (const int64_t page : pages) pool.Release({page});
   }
   EXPECT_EQ(pool.FreePages(kGiB, kAll), 1);
 }
@@ -33,12 +33,12 @@ TEST(PagePoolTest, AnySizeOfPageCanFillThePoolAfterAnyOther) {
 TEST(PagePoolTest, APageLastsUntilItsLastReference) {
   PagePool pool(512);
   const int64_t page = pool.Take(512);
-  pool.AddReference(page);
+  pool.AddReferences({page});
   EXPECT_TRUE(pool.IsShared(page));
-  pool.Release(page);
+  pool.Release({page});
   EXPECT_FALSE(pool.IsShared(page));
   EXPECT_EQ(pool.FreePages(512, kAll), 0);
-  pool.Release(page);
+  pool.Release({page});
   EXPECT_EQ(pool.FreePages(512, kAll), 1);
 }
 
@@ -62,7 +62,7 @@ TEST(PagePoolTest, RandomPagesNeverOverlapAndAllComeBack) {
     const int64_t size = sizes[random() % sizes.size()];
     if (!held.empty() && random() % 100 < (i / 2000 % 2 == 0 ? 35U : 65U)) {
       const auto page = std::next(held.begin(), static_cast<int64_t>(random() % held.size()));
-      pool.Release(page->first);
+      pool.Release({page->first});
       used -= page->second;
       held.erase(page);
     } else if (const int64_t free = pool.FreePages(size, kAll); free > 0) {
@@ -81,7 +81,7 @@ TEST(PagePoolTest, RandomPagesNeverOverlapAndAllComeBack) {
     ASSERT_EQ(pool.free_bytes(), kBytes - used);
   }
   EXPECT_GT(refusals, 0) << "The pool never filled.";
-  for (const auto& [page, size] : held) pool.Release(page);
+  for (const auto& [page, size] : held) pool.Release({page});
   EXPECT_EQ(pool.FreePages(kBytes, kAll), 1);
 }
 

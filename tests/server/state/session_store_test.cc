@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -84,24 +86,101 @@ TEST_F(SessionStoreTest, AnyOtherPositionIsRefusedWithBothValidOnes) {
 
 TEST_F(SessionStoreTest, AnEmptyAppendChangesNothingAndAnEmptyReplaceUndoes) {
   const std::string id = Create();
-  ASSERT_OK(Step(id, {0, 64, 1}));
-  ASSERT_OK(Step(id, {64, 5, 2}));
-  ASSERT_OK_AND_ASSIGN(const PlacedStep empty, Step(id, {69, 0, 3}));
+  ASSERT_OK(Step(id, {0, 64, {1}}));
+  ASSERT_OK(Step(id, {64, 5, {2}}));
+  ASSERT_OK_AND_ASSIGN(const PlacedStep empty, Step(id, {69, 0, {3}}));
   EXPECT_TRUE(empty.sequences.empty());
   EXPECT_EQ(Progress(id), (LayerProgress{69, 64, 2}));
-  ASSERT_OK(Step(id, {64, 0, 4}));
+  ASSERT_OK(Step(id, {64, 0, {4}}));
   EXPECT_EQ(Progress(id), (LayerProgress{64, 64, 4}));
   EXPECT_EQ(UsedPages(), 1);
 }
 
 TEST_F(SessionStoreTest, ALowerSerialIsALateDuplicate) {
   const std::string id = Create();
-  ASSERT_OK(Step(id, {0, 10, 5}));
-  EXPECT_ERROR(Step(id, {0, 20, 4}), kFailedPrecondition, "serial 4 is below the layer's 5");
-  EXPECT_OK(Step(id, {0, 10, 5}));
-  EXPECT_OK(Step(id, {0, 30, 0}));
-  EXPECT_OK(Step(id, {999, 1, 1}, kAttend));
+  ASSERT_OK(Step(id, {0, 10, {5}}));
+  EXPECT_ERROR(Step(id, {0, 20, {4}}), kFailedPrecondition, "serial 4 is below the layer's 5");
+  EXPECT_OK(Step(id, {0, 10, {5}}));
+  EXPECT_OK(Step(id, {0, 30, {0}}));
+  EXPECT_OK(Step(id, {999, 1, {1}}, kAttend));
   EXPECT_EQ(Progress(id), (LayerProgress{30, 0, 5}));
+}
+
+TEST_F(SessionStoreTest, OnlyTheLastWriterMayBuildOnTheVersionBeforeItsChange) {
+  const std::string id = Create();
+  const auto version = [&] { return store_.Get(id)->layers[0].last_change.version; };
+  const auto reason = [](const auto& result) { return GetErrorInfo(result.status()).reason; };
+  constexpr uint64_t kMine = 7;
+  constexpr uint64_t kTheirs = 8;
+  const uint64_t base = version();
+  ASSERT_OK(Step(id, {0, 10, {1, base, kMine}}));
+  std::set<uint64_t> seen = {base, version()};
+
+  EXPECT_EQ(reason(Step(id, {0, 10, {1, base, kTheirs}})), "WRONG_VERSION");
+  EXPECT_EQ(reason(Step(id, {0, 10, {1, base, 0}})), "WRONG_VERSION");
+  EXPECT_EQ(reason(Step(id, {10, 1, {2, base, kMine}})), "WRONG_VERSION");
+  EXPECT_EQ(reason(Step(id, {0, 1, {0, base, kMine}}, kAttend)), "WRONG_VERSION");
+  EXPECT_EQ(reason(store_.Fork({id}, std::nullopt, {{base}})), "WRONG_VERSION");
+  EXPECT_EQ(reason(store_.Freeze(id, {base})), "WRONG_VERSION");
+  EXPECT_EQ(reason(store_.Truncate({{id, {}, 5, 2, {base}, kMine}})), "WRONG_VERSION");
+  EXPECT_ERROR(store_.Freeze(id, {base, base}), kInvalidArgument, "versions has 2");
+
+  EXPECT_OK(Step(id, {0, 20, {2, base, kMine}}));
+  seen.insert(version());
+  EXPECT_EQ(reason(Step(id, {0, 10, {1, base, kMine}})), "STALE_SERIAL");
+  for (int i = 0; i < 2; ++i) seen.insert(store_.Truncate({{id, {}, 0, 3, {base}, kMine}}).value());
+  ASSERT_OK(Step(id, {0, 1}));  // A plain stub's.
+  seen.insert(version());
+  EXPECT_EQ(reason(Step(id, {0, 1, {4, base, kMine}})), "WRONG_VERSION");
+  EXPECT_EQ(seen.size(), 6);
+}
+
+TEST_F(SessionStoreTest, ARenewalKeepsOnlyWhatWasGivenNoTtl) {
+  const std::vector<std::string> ids = {Create(), Create({}, absl::Minutes(1)), "a.0"};
+  for (int i = 0; i < 3; ++i) {
+    store_.Renew(ids);
+    clock_.Advance(absl::Seconds(59));
+  }
+  EXPECT_EQ(store_.Get(ids[0])->idle, absl::Seconds(3 * 59));
+  EXPECT_EQ(store_.TakeExpiries().at(0).id, ids[1]);
+  clock_.Advance(absl::Seconds(1));
+  EXPECT_EQ(store_.TakeExpiries().at(0).id, ids[0]);
+}
+
+TEST(LargeForkTest, OthersGetTheLockMeanwhileAndEveryPageComesBack) {
+  constexpr int64_t kPages = 1 << 14;
+  constexpr int kForks = 128;
+  const int64_t pool_bytes = kPages * PageBytes({}, kSmall);
+  // A fork reads the clock, under the lock, when it begins and when it ends. So does Usage.
+  std::string readers;
+  FakeClock clock;
+  SessionStore store(pool_bytes, {}, [&, self = std::this_thread::get_id(), now = clock.AsClock()] {
+    const char reader = std::this_thread::get_id() == self ? 'f' : 'u';
+    if (!readers.ends_with(reader)) readers += reader;
+    return now();
+  });
+  const DetachedSession detached =
+      store.Reserve({{{{}, kSmall}, {.length = kPages * kPageTokens}}}, {}).value();
+  detached->ttl = absl::Hours(1);
+  const std::string id = store.Adopt(*detached, NewId("local", "").value())->id;
+
+  std::vector<std::string> forks;
+  for (int tries = 0; readers.find("fuf") == std::string::npos; ++tries) {
+    ASSERT_LT(tries, 20);
+    ASSERT_OK(store.Delete(std::exchange(forks, {})));
+    readers.clear();
+    const std::jthread other([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) store.Usage();
+    });
+    const auto made = store.Fork(std::vector(kForks, id), absl::Seconds(1));
+    for (const SessionInfo& fork : made.value()) forks.push_back(fork.id);
+  }
+  ASSERT_OK(store.Truncate({{.session_id = forks[0], .length = 1}, {.session_id = id}}));
+  ASSERT_OK(store.Delete(absl::MakeSpan(forks).subspan(1, kForks / 2)));
+  EXPECT_EQ(store.Usage().pool_free_bytes, 0);
+  clock.Advance(absl::Seconds(1));
+  EXPECT_EQ(store.TakeExpiries().size(), kForks / 2);
+  EXPECT_EQ(store.Usage().pool_free_bytes, pool_bytes);
 }
 
 TEST_F(SessionStoreTest, ARequestChangesAllItsSessionsOrNone) {
