@@ -11,6 +11,7 @@
 
 #include "client/cpp/gpu.h"
 #include "client/cpp/link.h"
+#include "client/cpp/timeout.h"
 #include "common/text.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
@@ -30,7 +31,8 @@ absl::Status InParallel(size_t workers, size_t tasks,
                         absl::FunctionRef<absl::Status(size_t, size_t)> work) {
   std::vector<absl::Status> ends(std::max<size_t>(std::min(workers, tasks), 1));
   std::atomic<size_t> next = 0;
-  const auto run = [&](size_t worker) {
+  const auto run = [&, time_left = ScopedTimeout::TimeLeft()](size_t worker) {
+    const ScopedTimeout timeout(time_left);
     for (size_t task = next++; task < tasks; task = next++) {
       ends[worker].Update(work(worker, task));
       if (!ends[worker].ok()) next = tasks;
@@ -46,12 +48,13 @@ absl::Status InParallel(size_t workers, size_t tasks,
 }
 
 absl::Status WriteChunk(const Connection& connection, const BufferRange& to,
-                        absl::Span<const std::byte> from) {
+                        absl::Span<const std::byte> from, uint64_t call_id) {
   const BorrowingScope borrowing;
   wire::Payloads payloads;
   v1::WriteBufferRequest request;
   request.set_buffer_id(to.buffer_id);
   request.set_offset(to.offset);
+  request.set_call_id(call_id);
   request.set_data(payloads.Add(Borrow(from, borrowing.owner())));
   v1::WriteBufferResponse response;
   return connection.Call(wire::kWriteBuffer, request, response,
@@ -97,7 +100,9 @@ absl::StatusOr<Buffer> Buffer::Create(std::shared_ptr<Link> link, int64_t size,
           ? link->CallHome(wire::kCreateBuffer, request, response, /*retry=*/false)
           : link->main().Call(wire::kCreateBuffer, request, response,
                               {.replica = options.replica}));
-  return Buffer(std::move(link), response.buffer());
+  Buffer buffer(std::move(link), response.buffer());
+  if (!options.ttl) buffer.hold_ = buffer.link_->upkeep().Hold(response.buffer());
+  return buffer;
 }
 
 absl::StatusOr<Buffer> Buffer::CreateMapped(std::shared_ptr<Link> link, int64_t size,
@@ -127,6 +132,7 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
   about_ = std::move(other.about_);
   path_ = other.path_;
   mapping_ = std::move(other.mapping_);
+  hold_ = std::move(other.hold_);
   return *this;
 }
 
@@ -163,12 +169,18 @@ absl::Status Buffer::Close() {
   v1::DeleteBufferRequest request;
   request.add_buffer_ids(Release());
   v1::DeleteBufferResponse response;
-  return link->main().Call(wire::kDeleteBuffer, request, response,
-                           {.replica = ReplicaOf(id()), .timeout = kCloseTimeout});
+  absl::Status deleted = link->main().Call(wire::kDeleteBuffer, request, response,
+                                           {.replica = ReplicaOf(id()), .timeout = kCloseTimeout});
+  if (absl::IsDeadlineExceeded(deleted)) link->upkeep().DeleteLater(id());
+  return deleted;
 }
 
 std::string Buffer::Release() {
-  if (link_ != nullptr) std::exchange(link_, nullptr)->NoteMapping(id(), std::nullopt);
+  if (const std::shared_ptr<Link> link = std::exchange(link_, nullptr)) {
+    link->NoteMapping(id(), std::nullopt);
+    link->unanswered_writes().Forget(id());
+  }
+  hold_ = nullptr;
   mapping_ = nullptr;
   return id();
 }
@@ -192,6 +204,9 @@ absl::Status Buffer::MoveAll(absl::Span<const Move> moves,
     total += bytes;
   }
 
+  const ScopedTimeout timeout(link_->main().timeout());
+  ATTND_RETURN_IF_ERROR(link_->unanswered_writes().Withdraw(id()));
+  const uint64_t call_id = RandomId();
   const bool copies = path_ == Path::kSharedMemory;
   const bool stripes = !copies && total > kChunkBytes && !link_->stripes().empty();
   const size_t workers = stripes  ? link_->stripes().size()
@@ -209,8 +224,10 @@ absl::Status Buffer::MoveAll(absl::Span<const Move> moves,
       return absl::OkStatus();
     }
     const Connection& connection = stripes ? link_->stripes()[worker] : link_->main();
-    return from != nullptr ? WriteChunk(connection, At(offset), absl::MakeSpan(from, bytes))
-                           : ReadChunk(connection, At(offset), absl::MakeSpan(to, bytes));
+    if (from == nullptr) return ReadChunk(connection, At(offset), absl::MakeSpan(to, bytes));
+    absl::Status written = WriteChunk(connection, At(offset), absl::MakeSpan(from, bytes), call_id);
+    if (MayHaveBeenTaken(written)) link_->unanswered_writes().Add(id(), call_id);
+    return written;
   });
 }
 

@@ -35,7 +35,8 @@ class Gpu;
 class Link;
 
 struct BufferOptions {
-  // How long no call may name the buffer before it expires. Defaults to the server's.
+  // How long no call may name the buffer before it expires. Without one it lasts as long as the
+  // Buffer does.
   std::optional<absl::Duration> ttl;
   // Behind a proxy, the replica of the sessions that will use it: ReplicaOf(session.id()). Defaults
   // to the one where this client creates sessions.
@@ -100,6 +101,7 @@ class Buffer {
   v1::Buffer about_;
   Path path_;
   std::shared_ptr<std::byte> mapping_;
+  std::shared_ptr<const void> hold_;  // While it lives, the buffer is renewed.
 };
 
 }  // namespace attnd

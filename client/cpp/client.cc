@@ -72,8 +72,8 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
   ATTND_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(options.security));
   ATTND_ASSIGN_OR_RETURN(const std::string replica, DefaultReplica());
   const auto greet = [&]() -> absl::StatusOr<Client> {
-    const auto link =
-        std::make_shared<Link>(address, credentials, replica, *options.fastest, options.retry);
+    const auto link = std::make_shared<Link>(address, credentials, replica, *options.fastest,
+                                             options.retry, options.call_timeout);
     ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet("", options.timeout));
     const auto shipper = std::make_shared<Shipper>(link, options.large_bytes);
     return Client(shipper, shipper->BestPath(*peer));

@@ -27,6 +27,7 @@
 #include "client/cpp/buffer.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/session.h"
+#include "client/cpp/timeout.h"
 #include "common/error_info.h"
 #include "common/file.h"
 #include "common/host_tensor.h"
@@ -35,7 +36,7 @@
 namespace attnd {
 
 struct ClientOptions {
-  // For the server to answer.
+  // For the server to answer Connect.
   absl::Duration timeout = absl::Seconds(10);
   // For how long a call is made again while the server is unavailable, as it is during a restart.
   absl::Duration retry = absl::Minutes(1);
@@ -45,6 +46,8 @@ struct ClientOptions {
   std::optional<Path> fastest;
   // A call whose tensors take more goes through a buffer. The default depends on the path.
   std::optional<int64_t> large_bytes;
+  // For each later call, with its retries. ScopedTimeout limits some calls alone.
+  absl::Duration call_timeout = absl::InfiniteDuration();
 };
 
 struct ForwardOptions {
@@ -85,11 +88,13 @@ class Client {
   absl::StatusOr<Buffer> MapBuffer(int64_t size, std::optional<int> gpu = std::nullopt,
                                    const BufferOptions& options = {}) const;
 
-  // Without a `ttl`, the session may stay idle for the server's default.
+  // With a `ttl` the session expires once it has been idle that long. Without one it lasts as long
+  // as the Session does.
   absl::StatusOr<Session> CreateSession(absl::Span<const v1::LayerSpec> layers,
                                         std::optional<absl::Duration> ttl = std::nullopt) const;
   // Takes over a session that was released, here or in another process. If a Session still has it,
-  // assign the result to that one, or the first of the two to be destroyed deletes it.
+  // assign the result to that one. Otherwise the first of the two to step a layer shuts the other
+  // out of it, and the first to be destroyed deletes the session.
   absl::StatusOr<Session> ResumeSession(const std::string& id) const;
   // Streams a snapshot of a session out, or into a new session. common/file.h has a sink and a
   // source for files. These two are not retried.

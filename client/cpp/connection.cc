@@ -12,6 +12,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/cpp/timeout.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/client_context.h"
 #include "grpcpp/create_channel.h"
@@ -106,10 +107,12 @@ std::string ReplicaOf(const std::string& id) {
   return std::ranges::all_of(replica, absl::ascii_isgraph) ? replica : "";
 }
 
-Connection::Connection(std::string address, Credentials credentials, std::string replica)
+Connection::Connection(std::string address, Credentials credentials, std::string replica,
+                       absl::Duration timeout)
     : address_(std::move(address)),
       credentials_(std::move(credentials)),
       replica_(std::move(replica)),
+      timeout_(timeout),
       channel_(OpenChannel(address_, credentials_)) {}
 
 void Connection::Configure(grpc::ClientContext& context, const CallOptions& options) const {
@@ -117,9 +120,9 @@ void Connection::Configure(grpc::ClientContext& context, const CallOptions& opti
   const std::string& replica = options.replica.empty() ? replica_ : options.replica;
   if (!token.empty()) context.AddMetadata(wire::kAuthorizationMetadata, wire::kBearer + token);
   if (!replica.empty()) context.AddMetadata(wire::kReplicaMetadata, replica);
-  if (options.timeout != absl::InfiniteDuration()) {
-    context.set_deadline(std::chrono::system_clock::now() +
-                         absl::ToChronoMicroseconds(options.timeout));
+  const absl::Duration timeout = std::min({options.timeout, timeout_, ScopedTimeout::TimeLeft()});
+  if (timeout != absl::InfiniteDuration()) {
+    context.set_deadline(std::chrono::system_clock::now() + absl::ToChronoMicroseconds(timeout));
   }
 }
 

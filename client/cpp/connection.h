@@ -63,11 +63,13 @@ class BorrowingScope {
 class Connection {
  public:
   // It connects when first used, and again after a failure. A call that names no replica names
-  // this one.
-  explicit Connection(std::string address, Credentials credentials = {}, std::string replica = "");
+  // this one. No call or stream lasts beyond `timeout`, or its thread's ScopedTimeout.
+  explicit Connection(std::string address, Credentials credentials = {}, std::string replica = "",
+                      absl::Duration timeout = absl::InfiniteDuration());
 
   const std::string& address() const { return address_; }
   const Credentials& credentials() const { return credentials_; }
+  absl::Duration timeout() const { return timeout_; }
 
   // `method` is one of the paths in proto/wire/transport.h.
   absl::Status Call(const char* method, const google::protobuf::Message& request,
@@ -81,6 +83,7 @@ class Connection {
   const std::string address_;
   const Credentials credentials_;
   const std::string replica_;
+  const absl::Duration timeout_;
   const std::shared_ptr<grpc::Channel> channel_;
 };
 

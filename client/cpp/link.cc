@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "client/cpp/timeout.h"
 #include "common/error_info.h"
 #include "common/text.h"
 #include "kernels/status_macros.h"
@@ -27,6 +28,10 @@ bool IsWrongReplica(const absl::Status& status) {
   return GetErrorInfo(status).reason == "WRONG_REPLICA";
 }
 
+absl::Duration LocalGreetingTime() {
+  return std::min(kLocalGreetingTime, ScopedTimeout::TimeLeft());
+}
+
 absl::StatusOr<wire::LocalChannel> Greet(const Peer& peer, const std::string& buffer_id,
                                          FileDescriptor* file) {
   if (!peer.local) {
@@ -35,7 +40,7 @@ absl::StatusOr<wire::LocalChannel> Greet(const Peer& peer, const std::string& bu
         "client's fastest path rules it out.");
   }
   ATTND_ASSIGN_OR_RETURN(wire::LocalChannel channel,
-                         wire::LocalChannel::Connect(*peer.local, kLocalGreetingTime));
+                         wire::LocalChannel::Connect(*peer.local, LocalGreetingTime()));
   v1::LocalRequest request;
   request.set_key(peer.info.local_socket().key());
   request.set_buffer_id(buffer_id);
@@ -65,6 +70,7 @@ const std::vector<Connection>& Link::stripes() {
 }
 
 absl::Status Link::Retry(absl::FunctionRef<absl::Status()> call) const {
+  const ScopedTimeout timeout(main_.timeout());
   std::optional<absl::Time> end;
   for (absl::Duration pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     absl::Status status = call();
@@ -73,7 +79,7 @@ absl::Status Link::Retry(absl::FunctionRef<absl::Status()> call) const {
       if (end) status.SetPayload(kRetriedKey, absl::Cord());
       return status;
     }
-    if (!end) end = absl::Now() + retry_;
+    if (!end) end = absl::Now() + std::min(retry_, ScopedTimeout::TimeLeft());
     if (absl::Now() + pause > *end) return status;
     absl::SleepFor(pause);
   }
@@ -81,6 +87,7 @@ absl::Status Link::Retry(absl::FunctionRef<absl::Status()> call) const {
 
 absl::Status Link::CallHome(const char* method, const google::protobuf::Message& request,
                             google::protobuf::Message& response, bool retry) {
+  const ScopedTimeout timeout(main_.timeout());
   const auto call = [&](const CallOptions& options) {
     return retry ? Call(method, request, response, options)
                  : main_.Call(method, request, response, options);
@@ -125,6 +132,7 @@ void Link::ForgetPeers() {
 absl::StatusOr<wire::LocalChannel> Link::OpenLocal(const std::string& replica,
                                                    const std::string& buffer_id,
                                                    FileDescriptor* file) {
+  const ScopedTimeout timeout(main_.timeout());
   ATTND_ASSIGN_OR_RETURN(std::shared_ptr<const Peer> peer, Meet(replica));
   absl::StatusOr<wire::LocalChannel> channel = Greet(*peer, buffer_id, file);
   if (!absl::IsUnavailable(channel.status())) return channel;

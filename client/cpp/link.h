@@ -20,6 +20,8 @@
 #include "absl/time/time.h"
 #include "attnd/v1/attention_service.pb.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/unanswered_writes.h"
+#include "client/cpp/upkeep.h"
 #include "common/path.h"
 #include "kernels/file_descriptor.h"
 #include "proto/wire/local_channel.h"
@@ -38,8 +40,8 @@ bool MayHaveBeenTaken(const absl::Status& status);
 class Link {
  public:
   Link(std::string address, Credentials credentials, std::string replica, Path fastest,
-       absl::Duration retry)
-      : main_(std::move(address), std::move(credentials), std::move(replica)),
+       absl::Duration retry, absl::Duration call_timeout)
+      : main_(std::move(address), std::move(credentials), std::move(replica), call_timeout),
         fastest_(fastest),
         retry_(retry) {}
 
@@ -49,8 +51,11 @@ class Link {
   // Further connections, since one moves only about a gigabyte a second. None below kStriped.
   const std::vector<Connection>& stripes();
 
+  Upkeep& upkeep() { return upkeep_; }
+  UnansweredWrites& unanswered_writes() { return unanswered_writes_; }
+
   // Makes a call again for as long as the server is unavailable, but only for the client's retry
-  // time.
+  // time, and within its timeout.
   absl::Status Retry(absl::FunctionRef<absl::Status()> call) const;
   // The same for a call on the main connection.
   absl::Status Call(const char* method, const google::protobuf::Message& request,
@@ -89,6 +94,8 @@ class Link {
   const absl::Duration retry_;
   absl::once_flag striping_;
   std::vector<Connection> stripes_;
+  Upkeep upkeep_{main_};
+  UnansweredWrites unanswered_writes_{main_};
 
   absl::Mutex mutex_;
   std::string home_ ABSL_GUARDED_BY(mutex_);

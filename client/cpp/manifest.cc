@@ -27,6 +27,7 @@ Manifest::Manifest(std::string replica, const Destinations& into, v1::Destinatio
   for (const ResultField& field : kResultFields) {
     if (into.*field.destination) Use(*(into.*field.destination));
   }
+  written_buffers_ = buffer_ids_.size();
 }
 
 void Manifest::Send(const char* name, const TensorView& tensor, v1::Tensor& field) {
@@ -95,8 +96,9 @@ bool Manifest::MayOverwriteInputs() const {
   return false;
 }
 
-void Manifest::PutDestinations(const std::string& arena_id) const {
+void Manifest::PutDestinations(const std::string& arena_id, uint64_t call_id) const {
   into_field_.Clear();
+  into_field_.set_call_id(call_id);
   const auto put = [this](const ResultField& field, const BufferRange& range) {
     wire::MutableFieldNamed<v1::BufferRange>(into_field_, field.name) = wire::ToProto(range);
   };

@@ -64,13 +64,17 @@ class Manifest {
   const std::vector<Result>& results() const { return results_; }
   // The caller's own buffers.
   const std::vector<std::string>& buffer_ids() const { return buffer_ids_; }
+  // Those of them that get results.
+  absl::Span<const std::string> written_buffer_ids() const {
+    return absl::MakeConstSpan(buffer_ids_).first(written_buffers_);
+  }
   int64_t input_bytes() const { return input_bytes_; }
   int64_t arena_bytes() const { return arena_bytes_; }
   // If so, to make the call twice could give a wrong result.
   bool MayOverwriteInputs() const;
 
   // Fills in the request's `into`: the caller's, and the rest in this arena unless its id is empty.
-  void PutDestinations(const std::string& arena_id) const;
+  void PutDestinations(const std::string& arena_id, uint64_t call_id) const;
 
  private:
   void Send(const char* name, const TensorView& tensor, v1::Tensor& field);
@@ -85,6 +89,7 @@ class Manifest {
   std::vector<Input> inputs_;
   std::vector<Result> results_;
   std::vector<std::string> buffer_ids_;
+  size_t written_buffers_ = 0;
   int64_t input_bytes_ = 0;
   int64_t arena_bytes_ = 0;
 };

@@ -1,5 +1,7 @@
 #include "client/cpp/session.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <iterator>
@@ -8,10 +10,12 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "attnd/v1/attention_service.pb.h"
 #include "client/cpp/link.h"
 #include "client/cpp/shipper.h"
+#include "client/cpp/timeout.h"
 #include "common/error_info.h"
 #include "kernels/refuse.h"
 #include "kernels/status_macros.h"
@@ -28,9 +32,54 @@ int64_t TokensOf(const StepInputs& inputs) {
   return tensor && tensor->shape.size() > 1 ? tensor->shape[1] : 0;
 }
 
+absl::StatusOr<AttentionResult> ResultOf(const v1::StepResponse& response,
+                                         const wire::Payloads& received, Path path) {
+  AttentionResult result{.versions = {response.versions().begin(), response.versions().end()},
+                         .times = wire::FromProto(response.times()),
+                         .path = path};
+  ATTND_RETURN_IF_ERROR(wire::TakeTensors(kOutputFields, response.outputs(), received, result));
+  return result;
+}
+
 }  // namespace
 
-absl::Status Session::Progress::CheckKnown(std::optional<int64_t> kept) const {
+class Session::Claims {
+ public:
+  explicit Claims(bool changes) : changes_(changes) {}
+  Claims(const Claims&) = delete;
+  ~Claims() {
+    for (const Session* session : claimed_) session->users_ += changes_ ? 1 : -1;
+  }
+
+  absl::Status Add(const Session* session) {
+    ATTND_RETURN_IF_ERROR(CheckOpen(session));
+    if (claimed_.contains(session)) return absl::OkStatus();
+    for (int users = session->users_; changes_ ? users == 0 : users >= 0;) {
+      if (!session->users_.compare_exchange_weak(users, changes_ ? -1 : users + 1)) continue;
+      claimed_.insert(session);
+      return absl::OkStatus();
+    }
+    return WithErrorInfo(
+        absl::FailedPreconditionError(absl::StrCat("Another thread is using session ", session->id_,
+                                                   ". Wait for its call, or give each a fork.")),
+        {.reason = "LAYER_BUSY"});
+  }
+
+ private:
+  const bool changes_;
+  absl::flat_hash_set<const Session*> claimed_;
+};
+
+absl::Status Session::Progress::CheckSinks(std::optional<int64_t> kept) const {
+  if (!sinks_in_doubt || kept == 0) return absl::OkStatus();
+  return WithErrorInfo(
+      absl::FailedPreconditionError(
+          "A step with sink_k got no answer, so the server may have the old sinks or the new. Send "
+          "a step with sink_k."),
+      {.reason = "IN_DOUBT"});
+}
+
+absl::Status Session::Progress::CheckTokens(std::optional<int64_t> kept) const {
   if (!doubt || (kept && *kept <= *doubt)) return absl::OkStatus();
   return WithErrorInfo(
       absl::FailedPreconditionError(absl::StrCat(
@@ -48,17 +97,19 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
   v1::StreamStepsRequest request;
   v1::StepRequest& step = *request.mutable_step();
   step.set_layer(layer);
+  Session::Claims claims(/*changes=*/true);
   for (const auto& [session, tokens, placement] : parts) {
-    ATTND_RETURN_IF_ERROR(Session::CheckOpen(session));
-    if (layer < 0 || layer >= std::ssize(session->layers_)) {
-      return Refuse("layer is ", layer, ", but session ", session->id_, " has layers 0 to ",
-                    session->layers_.size() - 1, ".");
-    }
+    ATTND_RETURN_IF_ERROR(claims.Add(session));
+    ATTND_RETURN_IF_ERROR(session->CheckLayer(layer));
     const Session::Progress& progress = session->layers_[layer];
     v1::StepEntry& entry = *step.add_entries();
     entry.set_session_id(session->id_);
     entry.set_position(placement == Placement::kAppend ? progress.length : progress.previous_start);
-    ATTND_RETURN_IF_ERROR(inputs.k ? progress.CheckKnown(entry.position()) : progress.CheckKnown());
+    const auto kept = inputs.k ? std::optional(entry.position()) : std::nullopt;
+    ATTND_RETURN_IF_ERROR(progress.CheckTokens(kept));
+    if (!inputs.sink_k) ATTND_RETURN_IF_ERROR(progress.CheckSinks(kept));
+    entry.set_version(progress.version);
+    entry.set_writer(session->Writer());
     entry.set_tokens(tokens);
     entry.set_serial(++session->serial_);
   }
@@ -77,12 +128,20 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
         return Send(replica, request, payloads);
       });
 
+  if (result.ok() && result->versions.size() != parts.size()) {
+    result = absl::InternalError("The server's reply lacks a version.");
+  }
   for (int i = 0; inputs.k && i < step.entries_size(); ++i) {
     const v1::StepEntry& entry = step.entries(i);
     Session::Progress& progress = parts[i].session->layers_[layer];
-    if (MayHaveBeenTaken(result.status())) progress.doubt = entry.position();
+    if (MayHaveBeenTaken(result.status())) {
+      progress.doubt = entry.position();
+      progress.sinks_in_doubt |= inputs.sink_k.has_value();
+    }
     if (!result.ok()) continue;
+    progress.version = result->versions[i];
     progress.doubt.reset();
+    progress.sinks_in_doubt = false;
     if (entry.tokens() == 0 && entry.position() == progress.length) continue;
     progress.previous_start = entry.position();
     progress.length = entry.position() + entry.tokens();
@@ -104,8 +163,11 @@ absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
       local_ = *std::move(local);
     }
   }
-  AttentionResult result;
-  const absl::StatusOr<absl::Cord> reply = Exchange(sent, result.path);
+  if (!TakesLocalSocket(sent) && ScopedTimeout::TimeLeft() != absl::InfiniteDuration()) {
+    return SendAlone(request.step(), payloads);
+  }
+  Path path = Path::kInline;
+  const absl::StatusOr<absl::Cord> reply = Exchange(sent, path);
   if (!reply.ok()) {
     Disconnect();
     return reply.status();
@@ -114,15 +176,27 @@ absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
   wire::Payloads received;
   ATTND_RETURN_IF_ERROR(wire::Decode(*reply, response, &received));
   if (!response.has_step()) return wire::FromRefusal(response.refusal());
-  result.times = wire::FromProto(response.step().times());
-  ATTND_RETURN_IF_ERROR(
-      wire::TakeTensors(kOutputFields, response.step().outputs(), received, result));
-  return result;
+  return ResultOf(response.step(), received, path);
+}
+
+absl::StatusOr<AttentionResult> StepStream::SendAlone(const v1::StepRequest& request,
+                                                      const wire::Payloads& payloads) const {
+  v1::StepResponse response;
+  wire::Payloads received;
+  ATTND_RETURN_IF_ERROR(shipper_->link()->main().Call(
+      wire::kStep, request, response,
+      {.replica = *replica_, .request_payloads = &payloads, .reply_payloads = &received}));
+  return ResultOf(response, received, Path::kInline);
+}
+
+bool StepStream::TakesLocalSocket(const absl::Cord& request) const {
+  return local_ && std::ssize(request) <= peer_->info.local_socket().max_message_bytes();
 }
 
 absl::StatusOr<absl::Cord> StepStream::Exchange(const absl::Cord& request, Path& path) {
-  if (local_ && std::ssize(request) <= peer_->info.local_socket().max_message_bytes()) {
+  if (TakesLocalSocket(request)) {
     path = Path::kLocalSocket;
+    local_->SetTimeout(ScopedTimeout::TimeLeft());
     ATTND_RETURN_IF_ERROR(local_->Send(request));
     // A server with no GPU needs the cores.
     if (!peer_->info.gpu_uuid().empty()) local_->Linger();
@@ -142,9 +216,12 @@ void StepStream::Disconnect() {
 }
 
 Session::Session(std::shared_ptr<Shipper> shipper, const v1::Session& session)
-    : id_(session.id()), stream_(std::move(shipper)) {
+    : id_(session.id()),
+      writer_(RandomId()),
+      hold_(shipper->link()->upkeep().Hold(session)),
+      stream_(std::move(shipper)) {
   for (const v1::Layer& layer : session.layers()) {
-    layers_.push_back({layer.spec(), layer.length(), layer.previous_start()});
+    layers_.push_back({layer.spec(), layer.length(), layer.previous_start(), layer.version()});
     serial_ = std::max<uint64_t>(serial_, layer.serial());
   }
 }
@@ -153,17 +230,22 @@ Session::Session(Session&& other) noexcept
     : id_(std::exchange(other.id_, {})),
       layers_(std::move(other.layers_)),
       serial_(other.serial_),
+      writer_(other.writer_),
+      hold_(std::move(other.hold_)),
       stream_(std::move(other.stream_)) {}
 
 Session& Session::operator=(Session&& other) noexcept {
   if (this == &other) return *this;
   if (id_ == other.id_) {
-    // It was resumed in place. A step of ours that is still on its way must stay stale.
+    // It was resumed in place. A step of ours that is still on its way must stay this writer's, so
+    // that the next one replaces it or shuts it out.
     serial_ = std::max(serial_, other.serial_);
   } else {
     Abandon();
     serial_ = other.serial_;
+    writer_ = other.writer_;
   }
+  hold_ = std::move(other.hold_);
   id_ = std::exchange(other.id_, {});
   layers_ = std::move(other.layers_);
   stream_ = std::move(other.stream_);
@@ -193,9 +275,16 @@ absl::StatusOr<std::vector<Session>> Session::Fork(absl::Span<const Session* con
   std::vector<Session> forks;
   if (sessions.empty()) return forks;
   v1::ForkSessionRequest request;
+  Claims claims(/*changes=*/false);
   for (const Session* session : sessions) {
-    ATTND_RETURN_IF_ERROR(CheckOpen(session));
-    for (const Progress& layer : session->layers_) ATTND_RETURN_IF_ERROR(layer.CheckKnown());
+    ATTND_RETURN_IF_ERROR(claims.Add(session));
+    for (const Progress& layer : session->layers_) {
+      ATTND_RETURN_IF_ERROR(layer.CheckTokens());
+      ATTND_RETURN_IF_ERROR(layer.CheckSinks());
+    }
+    v1::Versions& versions = *request.add_versions();
+    if (std::ranges::count(request.session_ids(), session->id_) == 0)
+      session->PutVersions(versions);
     request.add_session_ids(session->id_);
   }
   v1::ForkSessionResponse response;
@@ -210,12 +299,16 @@ absl::StatusOr<std::vector<Session>> Session::Fork(absl::Span<const Session* con
 absl::Status Session::Truncate(absl::Span<const SessionTruncation> truncations) {
   if (truncations.empty()) return absl::OkStatus();
   v1::TruncateSessionRequest request;
+  Claims claims(/*changes=*/true);
   for (const auto& [session, length, layers] : truncations) {
-    ATTND_RETURN_IF_ERROR(CheckOpen(session));
-    for (const Progress* layer : session->Named(layers)) {
-      ATTND_RETURN_IF_ERROR(layer->CheckKnown(length));
-    }
+    ATTND_RETURN_IF_ERROR(claims.Add(session));
+    for (const int32_t layer : layers) ATTND_RETURN_IF_ERROR(session->CheckLayer(layer));
     v1::Truncation& one = *request.add_truncations();
+    for (const Progress* layer : session->Named(layers)) {
+      ATTND_RETURN_IF_ERROR(layer->CheckTokens(length));
+      one.mutable_versions()->add_layers(layer->version);
+    }
+    one.set_writer(session->Writer());
     one.set_session_id(session->id_);
     one.mutable_layers()->Add(layers.begin(), layers.end());
     one.set_length(length);
@@ -228,7 +321,9 @@ absl::Status Session::Truncate(absl::Span<const SessionTruncation> truncations) 
     for (Progress* layer : session->Named(layers)) {
       if (MayHaveBeenTaken(status)) layer->doubt = length;
       if (!status.ok()) continue;
+      layer->version = response.version();
       layer->doubt.reset();
+      layer->sinks_in_doubt &= length > 0;
       layer->length = length;
       layer->previous_start = std::min(layer->previous_start, length);
     }
@@ -238,15 +333,29 @@ absl::Status Session::Truncate(absl::Span<const SessionTruncation> truncations) 
 
 std::vector<Session::Progress*> Session::Named(absl::Span<const int32_t> layers) {
   std::vector<Progress*> named;
-  for (int32_t index = 0; index < std::ssize(layers_); ++index) {
-    if (layers.empty() || std::ranges::count(layers, index) > 0) named.push_back(&layers_[index]);
-  }
+  for (const int32_t index : layers) named.push_back(&layers_[index]);
+  if (!layers.empty()) return named;
+  for (Progress& layer : layers_) named.push_back(&layer);
   return named;
 }
 
+absl::Status Session::CheckLayer(int32_t layer) const {
+  if (layer >= 0 && layer < std::ssize(layers_)) return absl::OkStatus();
+  return Refuse("layer is ", layer, ", but session ", id_, " has layers 0 to ", layers_.size() - 1,
+                ".");
+}
+
+uint64_t Session::Writer() const { return writer_ ^ static_cast<uint64_t>(getpid()); }
+
+void Session::PutVersions(v1::Versions& versions) const {
+  for (const Progress& layer : layers_) versions.add_layers(layer.doubt ? 0 : layer.version);
+}
+
 absl::Status Session::SetClientState(std::string bytes) const {
-  ATTND_RETURN_IF_ERROR(CheckOpen(this));
+  Claims claims(/*changes=*/false);
+  ATTND_RETURN_IF_ERROR(claims.Add(this));
   v1::UpdateSessionRequest request;
+  PutVersions(*request.mutable_versions());
   request.set_session_id(id_);
   request.set_client_state(std::move(bytes));
   v1::UpdateSessionResponse response;
@@ -275,7 +384,8 @@ absl::Status Session::Close() {
 
 void Session::Abandon() {
   if (id_.empty()) return;
-  const CallOptions options{.replica = ReplicaOf(id_), .timeout = kCloseTimeout};
+  const CallOptions options{.replica = ReplicaOf(id_)};
+  const auto timeout = ScopedTimeout::Afresh(kCloseTimeout);
   v1::DeleteSessionRequest request;
   request.add_session_ids(Release());
   v1::DeleteSessionResponse response;
@@ -285,6 +395,7 @@ void Session::Abandon() {
 
 std::string Session::Release() {
   stream_.Disconnect();
+  hold_ = nullptr;
   return std::exchange(id_, {});
 }
 

@@ -1,16 +1,18 @@
 // A session on a server, and the steps that can be taken in it. Client::CreateSession makes one.
 //
-// A Session follows each layer's length, and so picks the positions and serials itself. A call that
-// failed leaves them as they were. Even if the server did take that step, as it may have when the
-// connection broke, making the same call again is harmless: it replaces the step. Until
-// then, or a truncation to its start, a call that would build on its tokens fails with IN_DOUBT.
+// A Session follows each layer's length and version, and so fills in its requests itself. A call
+// that failed leaves them as they were. Even if the server did take that step, as it may have when
+// the connection broke, making the same call again is harmless: it replaces the step. Until then, a
+// call that would build on its tokens or its sink_k fails with IN_DOUBT. Once another Session has
+// changed a layer, this one's calls on it fail with WRONG_VERSION.
 //
-// Thread safety: one thread at a time for a Session or a StepStream, and the sessions that it
-// steps.
+// Thread safety: threads may fork a Session at once. Any other call that overlaps one on the same
+// Session fails with LAYER_BUSY. A StepStream is for one thread at a time.
 
 #ifndef ATTND_CLIENT_CPP_SESSION_H_
 #define ATTND_CLIENT_CPP_SESSION_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -80,6 +82,10 @@ class StepStream {
   absl::StatusOr<AttentionResult> Send(const std::string& replica,
                                        const v1::StreamStepsRequest& request,
                                        const wire::Payloads& payloads);
+  // The stream can't time a step, so one that has a timeout is a call of its own.
+  absl::StatusOr<AttentionResult> SendAlone(const v1::StepRequest& request,
+                                            const wire::Payloads& payloads) const;
+  bool TakesLocalSocket(const absl::Cord& request) const;
   // Sets `path` to what carried the request.
   absl::StatusOr<absl::Cord> Exchange(const absl::Cord& request, Path& path);
   void Disconnect();
@@ -133,18 +139,30 @@ class Session {
     v1::LayerSpec spec;
     int64_t length = 0;
     int64_t previous_start = 0;
+    uint64_t version = 0;
     std::optional<int64_t> doubt;  // Where a change that got no answer began.
+    bool sinks_in_doubt = false;   // A step with sink_k got no answer.
 
-    // Fails if a call that keeps so many tokens, or all, would keep some that are in doubt.
-    absl::Status CheckKnown(std::optional<int64_t> kept = std::nullopt) const;
+    // These fail if a call that keeps so many tokens, or all, would keep some that are in doubt, or
+    // sinks that are.
+    absl::Status CheckTokens(std::optional<int64_t> kept = std::nullopt) const;
+    absl::Status CheckSinks(std::optional<int64_t> kept = std::nullopt) const;
   };
+
+  // A call's use of some sessions, for as long as it lives.
+  class Claims;
 
   Session(std::shared_ptr<Shipper> shipper, const v1::Session& session);
 
   static absl::Status CheckOpen(const Session* session);
+  // A forked process is another writer.
+  uint64_t Writer() const;
+  // Zero for a layer that is in doubt.
+  void PutVersions(v1::Versions& versions) const;
   // As Close, but it doesn't wait for a server that is away.
   void Abandon();
-  // Those that a truncation names. The server refuses any that don't exist.
+  absl::Status CheckLayer(int32_t layer) const;
+  // The layers that a truncation names, in its order.
   std::vector<Progress*> Named(absl::Span<const int32_t> layers);
   // A call to this session's replica.
   absl::Status Call(const char* method, const google::protobuf::Message& request,
@@ -153,6 +171,9 @@ class Session {
   std::string id_;
   std::vector<Progress> layers_;
   uint64_t serial_ = 0;  // The last that was sent, in any layer.
+  uint64_t writer_ = 0;
+  mutable std::atomic<int> users_ = 0;  // The calls that read it, or -1 for one that changes it.
+  std::shared_ptr<const void> hold_;    // While it lives, the session is renewed.
   StepStream stream_;
 };
 

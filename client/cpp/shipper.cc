@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "client/cpp/timeout.h"
 #include "common/error_info.h"
 #include "common/text.h"
 #include "kernels/host_device.h"
@@ -41,6 +42,7 @@ Path Shipper::BestPath(const Peer& peer) const {
 
 absl::StatusOr<AttentionResult> Shipper::Ship(const Manifest& manifest, Send send) {
   ATTND_RETURN_IF_ERROR(manifest.status());
+  const ScopedTimeout timeout(link_->main().timeout());
   // The server has let go of these, but a mapping keeps the memory.
   DropIdleArenas(kArenaTtl);
   absl::StatusOr<AttentionResult> result;
@@ -51,7 +53,13 @@ absl::StatusOr<AttentionResult> Shipper::Ship(const Manifest& manifest, Send sen
     if (absl::IsUnavailable(result.status())) link_->ForgetPeers();
     return result.status();
   };
-  ATTND_RETURN_IF_ERROR(manifest.MayOverwriteInputs() ? ship() : link_->Retry(ship));
+  if (absl::Status shipped = manifest.MayOverwriteInputs() ? ship() : link_->Retry(ship);
+      !shipped.ok()) {
+    for (const std::string& id : manifest.written_buffer_ids()) {
+      if (link_->MappingOf(id)) link_->unanswered_writes().WithdrawOrSpoil(id);
+    }
+    return shipped;
+  }
   for (const std::string& id : manifest.buffer_ids()) {
     result->path = std::max(result->path, link_->MappingOf(id).value_or(Path::kInline));
   }
@@ -60,8 +68,16 @@ absl::StatusOr<AttentionResult> Shipper::Ship(const Manifest& manifest, Send sen
 
 absl::StatusOr<AttentionResult> Shipper::ShipOnce(const Manifest& manifest, Send send,
                                                   Attempt& attempt) {
+  UnansweredWrites& unanswered = link_->unanswered_writes();
+  for (const std::string& id : manifest.buffer_ids())
+    ATTND_RETURN_IF_ERROR(unanswered.Withdraw(id));
   ATTND_ASSIGN_OR_RETURN(std::optional<Buffer> arena, TakeArena(manifest, attempt.may_share));
+  const uint64_t call_id = manifest.written_buffer_ids().empty() ? 0 : RandomId();
+  manifest.PutDestinations(arena ? arena->id() : "", call_id);
   absl::StatusOr<AttentionResult> result = ShipThrough(arena ? &*arena : nullptr, manifest, send);
+  if (MayHaveBeenTaken(result.status())) {
+    for (const std::string& id : manifest.written_buffer_ids()) unanswered.Add(id, call_id);
+  }
   if (!arena) return result;
 
   ErrorInfo error = GetErrorInfo(result.status());
@@ -157,7 +173,6 @@ absl::StatusOr<AttentionResult> Shipper::ShipThrough(const Buffer* arena, const 
       moves.push_back({*offset, std::ssize(tensor.bytes), tensor.bytes.data()});
     }
   }
-  manifest.PutDestinations(arena != nullptr ? arena->id() : "");
   if (arena == nullptr) return send(manifest.replica(), payloads);
 
   // Making the results' memory takes about as long as filling it does.

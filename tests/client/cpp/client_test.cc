@@ -1,8 +1,12 @@
 #include "client/cpp/client.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <csignal>
 #include <set>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -103,6 +107,133 @@ TEST_F(ClientTest, AfterARestartAStepReconnectsAndFindsItsSessionGone) {
   WaitUntil(
       [&] { return !absl::IsUnavailable(status = session.Append(0, InputsOf(token)).status()); });
   EXPECT_EQ(GetErrorInfo(status).reason, "SESSION_NOT_FOUND");
+}
+
+TEST_F(ClientTest, ASessionThatAnotherHasOvertakenIsRefused) {
+  Session first = Create();
+  const Tokens token = Random(1);
+  ASSERT_OK(first.Append(0, InputsOf(token)));
+  ASSERT_OK_AND_ASSIGN(Session second, client_->ResumeSession(first.id()));
+  ASSERT_OK(first.Append(0, InputsOf(token)));
+  for (const absl::Status& refused :
+       {second.Append(0, InputsOf(token)).status(), second.Replace(0, InputsOf(token)).status(),
+        second.Append(0, {.q = token.q.view()}).status(), second.Truncate(0),
+        second.Fork().status(), second.SetClientState("stale")}) {
+    EXPECT_EQ(GetErrorInfo(refused).reason, "WRONG_VERSION");
+    EXPECT_EQ(GetErrorInfo(refused).metadata["length"], "2");
+  }
+  EXPECT_OK(first.Append(0, InputsOf(token)));
+}
+
+TEST_F(ClientTest, ThreadsThatRaceOnASessionLoseNoToken) {
+  Session session = Create();
+  const Tokens token = Random(1);
+  std::atomic<int> taken = 0;
+  {
+    std::array<std::jthread, 3> threads;
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        for (int i = 0; i < 50; ++i) {
+          const absl::Status status = session.Append(0, InputsOf(token)).status();
+          EXPECT_TRUE(status.ok() || GetErrorInfo(status).reason == "LAYER_BUSY") << status;
+          taken += status.ok() ? 1 : 0;
+        }
+      });
+    }
+  }
+  EXPECT_EQ(client_->GetSession(session.id()).value().tokens(), taken);
+}
+
+TEST_F(ClientTest, WhatWasGivenNoTtlLastsWhileItIsHeld) {
+  constexpr absl::Duration kTtl = absl::Milliseconds(40);
+  options_.engine.sessions.default_ttl = kTtl;
+  options_.metrics = Address{.host = "127.0.0.1"};
+  Start("cpu");
+  const Session held = Create();
+  const Session timed = client_->CreateSession({layer_}, kTtl).value();
+  const std::string released = Create().Release();
+  const Buffer buffer = client_->CreateBuffer(8).value();
+  for (int i = 0; i < 3; ++i) {
+    clock_.Advance(0.75 * kTtl);
+    const auto renewals = [this] {
+      const std::string metrics = Scrape(server_->metrics_address()->port);
+      return std::stoi(metrics.substr(metrics.find(R"("Renew"} )") + 9));
+    };
+    // The first of them may have been on its way before the clock moved.
+    WaitUntil([&, before = renewals()] { return renewals() >= before + 2; });
+  }
+  EXPECT_EQ(client_->GetSession(held.id()).value().idle().nanos(), 90'000'000);
+  EXPECT_ERROR(client_->GetSession(timed.id()), kNotFound, "expired");
+  EXPECT_ERROR(client_->GetSession(released), kNotFound, "expired");
+  EXPECT_EQ(client_->GetServerInfo().value().buffers(), 1);
+}
+
+// A server in a process of its own, which a test can freeze.
+class TimeoutTest : public testing::TestWithParam<Path> {
+ protected:
+  void SetUp() override {
+    while (server_.ReadLine() != "attnd: ready") ASSERT_LT(++lines_, 5);
+  }
+
+  // Makes the call while the server is frozen.
+  absl::Status Unanswered(absl::FunctionRef<absl::Status()> call) const {
+    server_.Signal(SIGSTOP);
+    absl::SleepFor(absl::Milliseconds(100));  // For all its threads to stop.
+    const ScopedTimeout timeout(absl::Milliseconds(50));
+    absl::Status status = call();
+    server_.Signal(SIGCONT);
+    return status;
+  }
+
+  const TempFolder folder_;
+  const std::string address_ = "unix:" + folder_ / "s";
+  Process server_{"attnd",
+                  {"--listen", address_, "--device", "cpu", "--metrics", "off", "--state-dir",
+                   folder_ / "state"}};
+  int lines_ = 0;
+  std::mt19937 random_{42};
+};
+
+INSTANTIATE_TEST_SUITE_P(By, TimeoutTest, testing::Values(Path::kInline, Path::kSharedMemory));
+
+TEST_P(TimeoutTest, AStepThatRanOutOfTimeIsInDoubtUntilItIsSentAgain) {
+  const Client client = Client::Connect(address_, {.fastest = GetParam()}).value();
+  const v1::Operator op = Op(R"({"dense": {"causal": true, "window": 4, "sink_tokens": 1}})");
+  Session session = client.CreateSession({LayerOf(op, kSmall)}).value();
+  const Tokens token = Tokens::Random(kSmall, 1, random_);
+  const Tokens none = Tokens::Random(kSmall, 0, random_);
+  ASSERT_OK(session.Append(0, InputsOf(token)));
+  const StepInputs sinks{.k = none.k.view(), .v = none.v.view(), .sink_k = token.k.view()};
+  for (const StepInputs& step : {InputsOf(token), sinks}) {
+    EXPECT_ERROR(Unanswered([&] { return session.Append(0, step).status(); }), kDeadlineExceeded,
+                 "");
+    EXPECT_EQ(GetErrorInfo(session.Fork().status()).reason, "IN_DOUBT");
+    if (step.sink_k) {
+      EXPECT_ERROR(session.Append(0, InputsOf(token)), kFailedPrecondition, "with sink_k");
+    }
+    EXPECT_OK(session.Append(0, step));
+  }
+  EXPECT_EQ(client.GetSession(session.id()).value().tokens(), 2);
+}
+
+TEST_P(TimeoutTest, NoLateResultIsMistakenForWhatABufferWasGivenSince) {
+  const Client client = Client::Connect(address_, {.fastest = GetParam()}).value();
+  const Tokens tokens = Tokens::Random(kSmall, 9, random_);
+  const bool mapped = GetParam() == Path::kSharedMemory;
+  const Buffer buffer = (mapped ? client.MapBuffer(kMiB) : client.CreateBuffer(kMiB)).value();
+  const auto forward = [&] {
+    return client
+        .Forward(Op(R"({"dense": {}})"),
+                 {.q = tokens.q.view(), .k = tokens.k.view(), .v = tokens.v.view()},
+                 {.into = {.out = buffer.At(0)}})
+        .status();
+  };
+  EXPECT_ERROR(Unanswered(forward), kDeadlineExceeded, "");
+  if (mapped) {
+    EXPECT_ERROR(forward(), kFailedPrecondition, "Map another");
+  } else {
+    EXPECT_EQ(buffer.Get(buffer.Put(tokens.q.view()).value()).value(), tokens.q);
+  }
 }
 
 TEST(ConnectionTest, NoServerIsAClearError) {
