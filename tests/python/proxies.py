@@ -23,21 +23,29 @@ class Relay(grpc.GenericRpcHandler):
         self.calls = []
         self.requests = []  # The method, bytes and connection of each unary call.
         self.lose = []  # The next reply of each of these methods is lost.
+        self.before_reply = {}  # By method, a function to call.
         self.loss = grpc.StatusCode.UNAVAILABLE
 
     def service(self, details):
         method = details.method.rpartition("/")[2]
         self.calls.append((method, dict(details.invocation_metadata).get("attnd-replica")))
-        if method == "StreamSteps":
-            stream = self.channel.stream_stream(details.method)
-            return grpc.stream_stream_rpc_method_handler(lambda requests, _: stream(requests))
 
-        def forward(request, context):
-            self.requests.append((method, request, context.peer()))
-            reply = self.channel.unary_unary(details.method)(request)
+        def pass_on(reply, context):
+            self.before_reply.get(method, lambda: None)()
             if method in self.lose:
                 self.lose.remove(method)
                 context.abort(self.loss, "The relay lost the reply.")
+            return reply
+
+        if method == "StreamSteps":
+            stream = self.channel.stream_stream(details.method)
+            return grpc.stream_stream_rpc_method_handler(
+                lambda requests, context: (pass_on(x, context) for x in stream(requests))
+            )
+
+        def forward(request, context):
+            self.requests.append((method, request, context.peer()))
+            reply = pass_on(self.channel.unary_unary(details.method)(request), context)
             if method != "GetServerInfo":
                 return reply
             info = pb.GetServerInfoResponse.FromString(reply)

@@ -218,3 +218,27 @@ def test_numpy_callers_never_import_pytorch(address):
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("write", ["upload", "write", "into"])
+def test_a_buffer_tensor_that_is_overwritten_before_the_backward_pass(client, write):
+    q, k, v = qkv(9, heads=2)
+    op, leaf = attnd.Dense(), q.clone().requires_grad_()
+    (want,) = torch.autograd.grad(client.forward(op, leaf, k, v).out.sum(), leaf)
+    with client.create_buffer(2 * k.nbytes) as buffer:
+        keys, beside = (buffer.tensor(k.shape, k.dtype, offset) for offset in (0, k.nbytes))
+        overwrite = {
+            "upload": lambda x: client.upload(-k, into=x),
+            "write": lambda x: buffer.write(bytes(64), x.offset + 4),
+            "into": lambda x: client.forward(op, q, k, v, into=x),
+        }[write]
+        client.upload(k, into=keys)
+        early, late = (client.forward(op, leaf, keys, v).out.sum() for _ in range(2))
+        for _ in range(2):
+            (got,) = torch.autograd.grad(early, leaf, retain_graph=True)
+            torch.testing.assert_close(got, want)
+            overwrite(beside)
+        overwrite(keys)
+        torch.testing.assert_close(torch.autograd.grad(late, leaf)[0], want)
+        with pytest.raises(RuntimeError, match="k, a BufferTensor, has been overwritten"):
+            torch.autograd.grad(early, leaf)

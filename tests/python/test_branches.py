@@ -21,7 +21,7 @@ def first(tokens, tensors):
 def positions(session):
     """The server's, once it is checked that the client's are the same."""
     theirs = [(x.previous_start, x.length) for x in session.info().layers]
-    assert [(x.previous_start, x.length) for x in session._cursors] == theirs
+    assert [(x.progress.previous_start, x.progress.length) for x in session._cursors] == theirs
     return theirs
 
 

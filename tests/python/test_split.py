@@ -155,6 +155,10 @@ def test_parts_that_do_not_belong_together_are_refused(clients):
         early = export(session)
         session.step(0, **tensors(DENSE, 5))
         late = export(session)
+        with session.fork() as left, session.fork() as right:
+            for fork in (left, right):
+                fork.step(0, **tensors(DENSE, 3))
+            forks = [export(left)[0], export(right)[1]]
         with pytest.raises(ValueError, match="2 parts, but there are 3 clients"):
             attnd.split.resume_session(clients, session.id)
     with attnd.split.create_session(two, [DENSE]) as session:
@@ -164,6 +168,7 @@ def test_parts_that_do_not_belong_together_are_refused(clients):
     for files, words in [
         (late[::-1], "in their order"),
         ([early[0], late[1]], "not of one export"),
+        (forks, "not of one export"),
         ([early[0], other[1]], "different sessions"),
         ([early[0], ordinary.getvalue()], "a whole session"),
         ([late[0], late[1][:-9]], "snapshot"),

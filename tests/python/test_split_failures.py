@@ -10,6 +10,7 @@ import pytest
 import attnd
 import attnd.split
 from attnd import _link, _router, _transport, errors
+from interrupts import interrupted_everywhere
 from servers import serve
 from splitting import DELTA, DENSE, FLAGS, Pair, addresses, assert_same, clients, tensors
 
@@ -111,6 +112,44 @@ def test_sinks_that_moved_on_only_some_servers_must_be_sent_again(pair, clients)
             call()
     pair.step(2, 3, sink_k=sink_k)
     pair.step(2, 3)
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+@pytest.mark.parametrize("mended", [False, True])
+def test_a_session_with_mixed_sinks_is_resumed_as_such(pair, clients, tokens, mended):
+    sink_k = tensors(WINDOWED, 4)["k"]
+    with failing(clients[1:2], taken=False):
+        pair.split.step(2, **tensors(WINDOWED, tokens), sink_k=-sink_k)
+    if mended:  # The parts then agree on their lengths and serials.
+        pair.split.truncate(110)
+    pair.split = attnd.split.resume_session(clients, pair.split.id)
+    pair.whole.truncate(pair.split.length(2), [2])
+    with pytest.raises(attnd.FailedPreconditionError, match="Send a step with sink_k"):
+        pair.step(2, 3)
+    pair.step(2, 3, sink_k=sink_k)
+
+
+def test_two_writers_never_leave_a_mixed_layer(pair, clients):
+    other = attnd.split.resume_session(clients, pair.split.id)
+    with failing(clients[1:], taken=False):
+        pair.split.step(0, **tensors(DENSE, 2))
+    with pytest.raises(attnd.FailedPreconditionError, match="another writer"):
+        other.step(0, **tensors(DENSE, 2))
+    pair.split = attnd.split.resume_session(clients, pair.split.id)
+    assert pair.split.length(0) == 110
+    pair.step(0, 2)
+    for call in (lambda: other.attend(0, tensors(DENSE, 1)["q"]), lambda: other.truncate(5, [0])):
+        with pytest.raises(attnd.FailedPreconditionError, match="nother writer"):
+            call()
+    pair.step(0, 2)
+
+
+def test_a_step_that_is_interrupted_anywhere_and_sent_again_is_stored_once(pair):
+    given = tensors(DENSE, 1)
+    for _ in interrupted_everywhere(lambda: pair.split.step(0, **given), every=7):
+        pair.call("step", 0, **given)
+    pair.whole.step(0, **given)
+    pair.step(0, 1)
 
 
 @pytest.mark.parametrize("taken", [False, True])

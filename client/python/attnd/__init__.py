@@ -10,6 +10,7 @@ session over several servers.
 """
 
 from attnd import aio
+from attnd._deadline import timeout
 from attnd.buffer import Buffer, BufferTensor
 from attnd.client import Client, connect
 from attnd.errors import (
@@ -78,4 +79,5 @@ __all__ = [
     "aio",
     "connect",
     "format_times",
+    "timeout",
 ]

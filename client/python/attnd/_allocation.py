@@ -27,7 +27,10 @@ async def create_buffer(
     if location not in _LOCATIONS:
         raise ValueError(f"location is {location!r}, but must be 'device' or 'host'.")
     arguments = (operator.index(size), _LOCATIONS[location], ttl)
-    return cls(transport, await transport.with_peer("", Transport.create_buffer, *arguments))
+    buffer = cls(transport, await transport.with_peer("", Transport.create_buffer, *arguments))
+    if ttl is None:
+        transport.keeper.hold_buffer(buffer, buffer._message)
+    return buffer
 
 
 async def allocate(
@@ -116,10 +119,11 @@ async def _mapped_array(
 
 def _tie(transport: Transport, buffer: buffer_pb2.Buffer, owner: object | None) -> None:
     """Makes the buffer last for as long as `owner` does."""
-    transport.keeper.keep(buffer.id, buffer.ttl.ToNanoseconds() / 1e9)
+    transport.keeper.own(buffer.id)
     if owner is None:
         transport.keeper.drop(buffer.id)
     else:
+        transport.keeper.hold_buffer(owner, buffer)
         weakref.finalize(owner, transport.keeper.drop, buffer.id).atexit = False
 
 

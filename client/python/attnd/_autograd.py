@@ -13,6 +13,7 @@ import torch
 from attnd import _arrays, _calls, _pytorch, _work, operators
 from attnd._link import finish
 from attnd._transport import Transport
+from attnd.buffer import BufferTensor, SavedTensor
 from attnd.inputs import Into
 from attnd.operators import Operator, VideoSparse
 from attnd.result import Result
@@ -30,7 +31,8 @@ class _Call:
     has_lse: bool
 
     def inputs(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-        return self.constants | dict(zip(self.names, tensors, strict=True))
+        constants = {name: _as_saved(name, x) for name, x in self.constants.items()}
+        return constants | dict(zip(self.names, tensors, strict=True))
 
 
 def forward(
@@ -61,9 +63,22 @@ def forward(
 
 def _frozen(name: str, x: Any) -> Any:
     """A copy of what its owner could change before the backward pass, unseen by autograd."""
+    if type(x) is BufferTensor:
+        return SavedTensor(x)  # It is copied only if it is about to be overwritten.
     if name in _work.INDICES and (_arrays.is_array(x) or isinstance(x, Sequence)):
         return _arrays.as_int32(name, x)
     return x.copy() if isinstance(x, np.ndarray) else x
+
+
+def _as_saved(name: str, x: Any) -> Any:
+    if type(x) is not SavedTensor:
+        return x
+    if x.value is None:
+        raise RuntimeError(
+            f"{name}, a BufferTensor, has been overwritten since this graph's first backward pass, "
+            "so the graph can't have another. Run the forward pass again."
+        )
+    return x.value
 
 
 class _Forward(torch.autograd.Function):
@@ -102,6 +117,9 @@ class _Backward(torch.autograd.Function):
             d_out = q.new_zeros(*q.shape[:2], max(q.shape[2], v.shape[2]), v.shape[3])
         inputs |= {"d_out": d_out, "d_lse": d_lse, "d_state": d_state, "out": out, "lse": lse}
         gradients = finish(_calls.backward(call.transport, call.op, inputs, None))
+        for x in call.constants.values():
+            if type(x) is SavedTensor:
+                x.is_needed = False  # A graph often outlives its backward pass, unused.
         return tuple(
             getattr(gradients, f"d_{name}").to(x.device) if wanted else None
             for name, x, wanted in zip(call.names, tensors, needed, strict=True)

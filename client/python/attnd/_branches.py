@@ -6,9 +6,9 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from attnd import errors
+from attnd import _calls, errors
 from attnd._steps import Tracked, common_replica
-from attnd._transport import Call, Transport, encode_ttl
+from attnd._transport import Transport
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
@@ -18,14 +18,14 @@ async def fork(
 ) -> list[session_pb2.Session]:
     if not (originals := list(sessions)):
         return []
-    replica = common_replica(originals)
-    for session in originals:
-        for cursor in session._cursors:
-            cursor.check_known()
-    request = pb.ForkSessionRequest(session_ids=[x.id for x in originals], ttl=encode_ttl(ttl))
-    return await transport.call(
-        Call("ForkSession", request, pb.ForkSessionResponse, lambda r: list(r.sessions), replica)
-    )
+    common_replica(originals)
+    versions = {}
+    for session in set(originals):
+        layers = [cursor.read() for cursor in session._cursors]
+        for progress in layers:
+            progress.check_known()
+        versions[session] = [progress.version for progress in layers]
+    return await transport.call(_calls.fork_sessions([(x.id, versions[x]) for x in originals], ttl))
 
 
 async def truncate(
@@ -39,25 +39,33 @@ async def truncate(
         raise ValueError("layers is empty. Name some, or pass None for all of them.")
     if not lengths:
         return
-    replica = common_replica(lengths)
-    request, cuts = pb.TruncateSessionRequest(), []
+    common_replica(lengths)
+    truncations, cuts = [], []
     for session, given in lengths.items():
         length = operator.index(given)
-        cursors = [session._cursor(layer) for layer in named] or session._cursors
-        serial = max(cursor.serial for cursor in cursors) + 1
-        request.truncations.add(session_id=session.id, layers=named, length=length, serial=serial)
-        for cursor in cursors:
-            cursor.check_known(length)
-            cursor.serial = serial
-            cuts.append((cursor, length))
-    try:
-        await transport.call(
-            Call("TruncateSession", request, pb.TruncateSessionResponse, lambda _: None, replica)
+        claims = [x.claim() for x in [session._cursor(n) for n in named] or session._cursors]
+        serial = max(claim.progress.serial for claim in claims) + 1
+        for claim in claims:
+            claim.progress.check_known(length, needs_sinks=False)
+            cuts.append((claim, claim.progress, length, serial))
+        truncations.append(
+            pb.Truncation(
+                session_id=session.id,
+                layers=named,
+                length=length,
+                serial=serial,
+                versions=pb.Versions(layers=[claim.progress.version for claim in claims]),
+                writer=session._writer.id,
+            )
         )
+    for claim, before, length, serial in cuts:
+        claim.progress = before.sent(serial, length)
+    try:
+        version = await transport.call(_calls.truncate_sessions(truncations))
     except BaseException as problem:
-        if not errors.changed_nothing(problem):
-            for cursor, length in cuts:
-                cursor.doubt = length
+        if errors.changed_nothing(problem):
+            for claim, before, _, serial in cuts:
+                claim.progress = before.sent(serial, before.doubt)
         raise
-    for cursor, length in cuts:
-        cursor.truncate(length)
+    for claim, _, length, _ in cuts:
+        claim.if_returned = claim.progress.truncated(length, version)

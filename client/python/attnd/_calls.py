@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from attnd import _pytorch, _router, _work, operators
+from attnd import _deadline, _pytorch, _router, _work, operators
 from attnd._channel import replica_of
 from attnd._transport import Call, Transport, encode_ttl
 from attnd.errors import AttndError, NotFoundError
@@ -22,6 +22,8 @@ from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
+
+_CLEAN_UP_SECONDS = 5.0
 
 
 def forward_tensors(q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> dict[str, Any]:
@@ -97,7 +99,42 @@ def create_session(
     request = pb.CreateSessionRequest(
         layers=specs, ttl=encode_ttl(ttl), client_state=_state(client_state)
     )
-    return Call("CreateSession", request, pb.CreateSessionResponse, lambda r: r.session)
+    return Call(
+        "CreateSession",
+        request,
+        pb.CreateSessionResponse,
+        lambda r: r.session,
+        undo=lambda keeper, session: keeper.drop_sessions([session.id]),
+    )
+
+
+def fork_sessions(
+    originals: Sequence[tuple[str, Sequence[int]]], ttl: float | None
+) -> Call[list[session_pb2.Session]]:
+    """Each original is an id, and the versions of its layers."""
+    request, seen = pb.ForkSessionRequest(ttl=encode_ttl(ttl)), set()
+    for session_id, versions in originals:
+        request.session_ids.append(session_id)
+        request.versions.add(layers=() if session_id in seen else versions)
+        seen.add(session_id)
+    return Call(
+        "ForkSession",
+        request,
+        pb.ForkSessionResponse,
+        lambda r: list(r.sessions),
+        replica_of(originals[0][0]),
+        undo=lambda keeper, forks: keeper.drop_sessions([x.id for x in forks]),
+    )
+
+
+def truncate_sessions(truncations: Sequence[pb.Truncation]) -> Call[int]:
+    """Gives the version of the layers afterwards."""
+    request, response = (
+        pb.TruncateSessionRequest(truncations=truncations),
+        pb.TruncateSessionResponse,
+    )
+    replica = replica_of(truncations[0].session_id)
+    return Call("TruncateSession", request, response, lambda r: r.version, replica)
 
 
 def get_session(session_id: str) -> Call[session_pb2.Session]:
@@ -107,8 +144,12 @@ def get_session(session_id: str) -> Call[session_pb2.Session]:
     )
 
 
-def update_session(session_id: str, client_state: Bytes) -> Call[None]:
-    request = pb.UpdateSessionRequest(session_id=session_id, client_state=_state(client_state))
+def update_session(session_id: str, client_state: Bytes, versions: Sequence[int]) -> Call[None]:
+    request = pb.UpdateSessionRequest(
+        session_id=session_id,
+        client_state=_state(client_state),
+        versions=pb.Versions(layers=versions),
+    )
     return Call(
         "UpdateSession", request, pb.UpdateSessionResponse, lambda _: None, replica_of(session_id)
     )
@@ -119,9 +160,13 @@ async def delete_session(
 ) -> None:
     request, replica = pb.DeleteSessionRequest(session_ids=[session_id]), replica_of(session_id)
     call = Call("DeleteSession", request, pb.DeleteSessionResponse, lambda _: None, replica)
-    # Don't hide a first failure behind its consequence, or delay it. The session will expire.
-    with contextlib.suppress(NotFoundError if cause is None else AttndError):
-        await transport.call(call, retry=cause is None)
+    if cause is None:
+        with contextlib.suppress(NotFoundError):
+            await transport.call(call)
+        return
+    # Don't hide a first failure behind its consequence, or delay it much. The session will expire.
+    with contextlib.suppress(AttndError), _deadline.afresh(_CLEAN_UP_SECONDS):
+        await transport.call(call, retry=False)
 
 
 async def list_sessions(transport: Transport) -> list[SessionInfo]:

@@ -1,7 +1,7 @@
 """Copies arrays into a buffer and out of it, through a mapping or else in stripes.
 
 Callers first drain the CUDA streams that the arrays are used on, since the copies may be made by
-another thread. They are complete on return.
+another thread. They are complete on return, and none goes on after an exception.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from attnd import _arrays
+from attnd import _arrays, _threads
 from attnd._arrays import AnyArray
 from attnd._transport import Transport
 
@@ -17,13 +17,16 @@ Placed: TypeAlias = Sequence[tuple[int, AnyArray]]
 """Arrays, each with its offset in the buffer."""
 
 
-async def put(transport: Transport, buffer_id: str, mapping: Any, arrays: Placed) -> None:
-    """`mapping` is the buffer's bytes, or None."""
+async def put(
+    transport: Transport, buffer_id: str, mapping: Any, arrays: Placed, call_id: int = 0
+) -> None:
+    """`mapping` is the buffer's bytes, or None. By `call_id`, stripes can be withdrawn."""
     if mapping is not None:
         pairs = [(_view(mapping, offset, x), x) for offset, x in arrays]
-        await transport.link.block(_copy, pairs)
+        await _copy(transport, pairs)
     else:
-        await transport.stripes.write(buffer_id, await transport.link.block(_pieces, arrays))
+        pieces = await transport.link.block(_pieces, arrays)
+        await transport.stripes.write(buffer_id, pieces, call_id)
 
 
 async def get(transport: Transport, buffer_id: str, mapping: Any, arrays: Placed) -> None:
@@ -38,7 +41,7 @@ async def get(transport: Transport, buffer_id: str, mapping: Any, arrays: Placed
                 pairs.append((x, landing))
         await transport.stripes.read(buffer_id, pieces)
     if pairs:
-        await transport.link.block(_copy, pairs)
+        await _copy(transport, pairs)
 
 
 def _view(mapping: Any, offset: int, like: AnyArray) -> Any:
@@ -49,8 +52,17 @@ def _pieces(arrays: Placed) -> list[tuple[int, memoryview]]:
     return [(offset, memoryview(_arrays.to_bytes(x))) for offset, x in arrays]
 
 
-def _copy(pairs: Sequence[tuple[AnyArray, AnyArray]]) -> None:
-    for target, source in pairs:
-        _arrays.copy(target, source)
-    for stream in _arrays.streams(x for pair in pairs for x in pair):
-        stream.synchronize()
+async def _copy(transport: Transport, pairs: Sequence[tuple[AnyArray, AnyArray]]) -> None:
+    def copy() -> None:
+        try:
+            for target, source in pairs:
+                _arrays.copy(target, source)
+        finally:
+            for stream in _arrays.streams(x for pair in pairs for x in pair):
+                stream.synchronize()
+
+    gate = _threads.Gate()
+    try:
+        await transport.link.block(gate.run, copy)
+    finally:
+        gate.close()

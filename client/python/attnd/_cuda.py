@@ -13,6 +13,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 _HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1
+_ALLOCATION_TYPE_PINNED = 1
 _LOCATION_TYPE_DEVICE = 1
 _ACCESS_READ_WRITE = 3
 _UUID_BYTES = 16
@@ -20,6 +21,17 @@ _UUID_BYTES = 16
 
 class _AccessDescription(ctypes.Structure):
     _fields_ = (("location_type", c_int), ("location_id", c_int), ("flags", c_int))
+
+
+class _AllocationProperties(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("handle_types", c_int),
+        ("location_type", c_int),
+        ("location_id", c_int),
+        ("win32_metadata", c_void_p),
+        ("flags", c_uint64),
+    )
 
 
 def find_gpu(uuid: str) -> int:
@@ -33,10 +45,11 @@ def find_gpu(uuid: str) -> int:
 class DeviceMemory:
     """Mapped for as long as this object lives, which a tensor made of it sees to."""
 
+    shared = True
+
     def __init__(self, descriptor: int, size: int, gpu: int) -> None:
         """Raises OSError if the driver refuses."""
         handle, address, length = c_uint64(), c_uint64(), c_size_t(size)
-        access = _AccessDescription(_LOCATION_TYPE_DEVICE, gpu, _ACCESS_READ_WRITE)
         with _current(gpu), contextlib.ExitStack() as undo:
             _call(
                 "cuMemImportFromShareableHandle",
@@ -50,11 +63,31 @@ class DeviceMemory:
                 undo.callback(_call, "cuMemAddressFree", address, length)
                 _call("cuMemMap", address, length, c_size_t(0), handle, zero)
                 undo.callback(_call, "cuMemUnmap", address, length)
-                _call("cuMemSetAccess", address, length, byref(access), c_size_t(1))
+                _allow_access(address, length, gpu)
             finally:
                 _call("cuMemRelease", handle)  # The mapping holds the memory.
             weakref.finalize(self, _unmap, gpu, os.getpid(), undo.pop_all()).atexit = False
         self.address, self.size, self.gpu = address.value, size, gpu
+
+    def unshare(self) -> None:
+        """Puts private memory, with the same bytes, at the same address."""
+        self.shared = False
+        kept = self.as_bytes().cpu()
+        handle, address, length = c_uint64(), c_uint64(self.address), c_size_t(self.size)
+        properties = _AllocationProperties(
+            _ALLOCATION_TYPE_PINNED, 0, _LOCATION_TYPE_DEVICE, self.gpu
+        )
+        with _current(self.gpu):
+            _call("cuCtxSynchronize")  # Queued kernels may still use the memory.
+            _call("cuMemCreate", byref(handle), length, byref(properties), c_uint64(0))
+            try:
+                _call("cuMemUnmap", address, length)
+                _call("cuMemMap", address, length, c_size_t(0), handle, c_uint64(0))
+                _allow_access(address, length, self.gpu)
+            finally:
+                _call("cuMemRelease", handle)
+            _call("cuMemcpyHtoD_v2", address, c_void_p(kept.data_ptr()), length)
+            _call("cuCtxSynchronize")
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -67,6 +100,11 @@ class DeviceMemory:
         if tensor.data_ptr() != self.address:
             raise OSError("PyTorch copied the mapped buffer.")
         return tensor
+
+
+def _allow_access(address: c_uint64, length: c_size_t, gpu: int) -> None:
+    access = _AccessDescription(_LOCATION_TYPE_DEVICE, gpu, _ACCESS_READ_WRITE)
+    _call("cuMemSetAccess", address, length, byref(access), c_size_t(1))
 
 
 def _unmap(gpu: int, owner: int, steps: contextlib.ExitStack) -> None:

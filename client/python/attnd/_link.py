@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
+import contextvars
 import select
 import socket
 import threading
@@ -15,12 +17,12 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import grpc
 
-from attnd import _channel, errors
-from attnd._channel import Channel, Stream
+from attnd import _channel, _deadline, _threads, errors
+from attnd._channel import Channel, Stream, Undo
 from attnd._dialer import Dialer
 
 if TYPE_CHECKING:
@@ -28,25 +30,34 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 _LINGERING_SECONDS = 0.002
+_UNDOING_SECONDS = 1.0
+
+Submit: TypeAlias = Callable[[], Sequence[concurrent.futures.Future[None]]]
 
 
 def finish(coroutine: Coroutine[Any, Any, _T]) -> _T:
     try:
-        coroutine.send(None)
+        # In a context of its own, so that no interrupt can leave a call's timeout in force.
+        contextvars.copy_context().run(coroutine.send, None)
     except StopIteration as done:
         return done.value  # type: ignore[no-any-return]
     raise TypeError("A blocking call was given a part of an asyncio client.")
 
 
 class Link(ABC):
-    """Every failure of gRPC's is raised as an AttndError."""
+    """Every failure of gRPC's is raised as an AttndError. Waits for the server heed `_deadline`."""
 
     streams_steps: bool
     """Whether `step` takes and gives the messages of StreamSteps, rather than those of Step."""
 
     @abstractmethod
     async def call(
-        self, method: str, request: bytes, replica: str, timeout: float | None = None
+        self,
+        method: str,
+        request: bytes,
+        replica: str,
+        timeout: float | None = None,
+        undo: Undo = None,
     ) -> bytes: ...
 
     @abstractmethod
@@ -67,8 +78,8 @@ class Link(ABC):
         """Calls a function that takes a while, perhaps in another thread."""
 
     @abstractmethod
-    async def gather(self, futures: Sequence[concurrent.futures.Future[None]]) -> None:
-        """Waits for them all, or raises the first failure."""
+    async def gather(self, submit: Submit) -> None:
+        """Waits for all the work that it submits, or raises the first failure."""
 
     @abstractmethod
     async def drain(self, streams: Sequence[torch.cuda.Stream]) -> None: ...
@@ -92,9 +103,14 @@ class BlockingLink(Link):
         self._closed = False
 
     async def call(
-        self, method: str, request: bytes, replica: str, timeout: float | None = None
+        self,
+        method: str,
+        request: bytes,
+        replica: str,
+        timeout: float | None = None,
+        undo: Undo = None,
     ) -> bytes:
-        return self._channel.call(method, request, replica, timeout)
+        return self._channel.call(method, request, replica, timeout, undo)
 
     async def step(self, request: bytes, replica: str) -> bytes:
         """Each step has a stream to itself while it lasts, so threads don't wait for each other."""
@@ -113,6 +129,7 @@ class BlockingLink(Link):
         return reply
 
     async def send(self, sock: socket.socket, data: bytes) -> None:
+        _limit_waits(sock)
         sock.sendall(data)
 
     def linger(self, sock: socket.socket) -> None:
@@ -123,15 +140,19 @@ class BlockingLink(Link):
             pass
 
     async def receive(self, sock: socket.socket, most: int) -> bytes:
+        _limit_waits(sock)
         return sock.recv(most)
 
     async def block(self, function: Callable[..., _T], *arguments: Any) -> _T:
         return function(*arguments)
 
-    async def gather(self, futures: Sequence[concurrent.futures.Future[None]]) -> None:
-        done, _ = concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_EXCEPTION)
-        for future in done:
-            future.result()
+    async def gather(self, submit: Submit) -> None:
+        def wait() -> None:
+            until = concurrent.futures.FIRST_EXCEPTION
+            for future in concurrent.futures.wait(submit(), return_when=until).done:
+                future.result()
+
+        _threads.shielded(wait)
 
     async def drain(self, streams: Sequence[torch.cuda.Stream]) -> None:
         for stream in streams:
@@ -167,10 +188,34 @@ class AsyncLink(Link):
     def __init__(self, dialer: Dialer) -> None:
         self._dialer, self._address = dialer, dialer.address
         self._channel: grpc.aio.Channel | None = None
+        self._undoing: set[asyncio.Task[None]] = set()
         self._closed = False
 
     async def call(
-        self, method: str, request: bytes, replica: str, timeout: float | None = None
+        self,
+        method: str,
+        request: bytes,
+        replica: str,
+        timeout: float | None = None,
+        undo: Undo = None,
+    ) -> bytes:
+        if undo is None:
+            return await self._call(method, request, replica, timeout)
+        call = asyncio.create_task(self._call(method, request, replica, timeout))
+
+        async def undo_later() -> None:
+            with contextlib.suppress(errors.AttndError, ValueError):
+                undo(await call)
+
+        try:
+            return await asyncio.shield(call)
+        except asyncio.CancelledError:
+            self._undoing.add(task := asyncio.create_task(undo_later()))
+            task.add_done_callback(self._undoing.discard)
+            raise
+
+    async def _call(
+        self, method: str, request: bytes, replica: str, timeout: float | None
     ) -> bytes:
         if self._closed:
             raise errors.closed(self._address)
@@ -178,7 +223,7 @@ class AsyncLink(Link):
             self._channel = self._dialer.async_channel()
         rpc: Any = self._channel.unary_unary(_channel.SERVICE + method)
         try:
-            metadata = self._dialer.metadata(replica)
+            metadata, timeout = self._dialer.metadata(replica), _deadline.for_wait(timeout)
             reply: bytes = await rpc(request, timeout=timeout, metadata=metadata)
         except grpc.RpcError as failure:
             raise errors.from_rpc(failure, self._address) from None
@@ -190,19 +235,21 @@ class AsyncLink(Link):
     async def send(self, sock: socket.socket, data: bytes) -> None:
         if sock.getblocking():
             sock.setblocking(False)
-        await asyncio.get_running_loop().sock_sendall(sock, data)
+        async with asyncio.timeout(_deadline.for_wait()):
+            await asyncio.get_running_loop().sock_sendall(sock, data)
 
     def linger(self, sock: socket.socket) -> None:
         """The event loop has other work."""
 
     async def receive(self, sock: socket.socket, most: int) -> bytes:
-        return await asyncio.get_running_loop().sock_recv(sock, most)
+        async with asyncio.timeout(_deadline.for_wait()):
+            return await asyncio.get_running_loop().sock_recv(sock, most)
 
     async def block(self, function: Callable[..., _T], *arguments: Any) -> _T:
         return await asyncio.to_thread(function, *arguments)
 
-    async def gather(self, futures: Sequence[concurrent.futures.Future[None]]) -> None:
-        await asyncio.gather(*map(asyncio.wrap_future, futures))
+    async def gather(self, submit: Submit) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, submit()))
 
     async def drain(self, streams: Sequence[torch.cuda.Stream]) -> None:
         for stream in streams:
@@ -213,6 +260,13 @@ class AsyncLink(Link):
         await asyncio.sleep(seconds)
 
     async def close(self) -> None:
+        if self._undoing:
+            await asyncio.wait(self._undoing, timeout=_UNDOING_SECONDS)
         self._closed = True
         if self._channel is not None:
             await self._channel.close(None)
+
+
+def _limit_waits(sock: socket.socket) -> None:
+    if (seconds := _deadline.for_wait()) != sock.gettimeout():
+        sock.settimeout(seconds)

@@ -6,6 +6,7 @@ proto/attnd/v1/local.proto has the protocol.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import socket
 import struct
@@ -13,7 +14,7 @@ import sys
 import weakref
 from dataclasses import dataclass
 
-from attnd import _wire, errors
+from attnd import _deadline, _wire, errors
 from attnd._link import Link
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import local_pb2
@@ -24,11 +25,18 @@ _CREDENTIALS = struct.Struct("iII")  # A process, its user and its group.
 _READ_BYTES = 64 << 10
 _LONGEST_READ_BYTES = 1 << 20
 
+# The listener's queue is full, or this process may open no more files.
+_BUSY_ERRORS = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 class GoneError(Exception):
     """The socket is no longer that of the server that was greeted. Nothing reached a server."""
+
+
+class BusyError(Exception):
+    """The socket takes no more connections just now. Nothing reached the server."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +65,10 @@ class Endpoint:
             try:
                 with _dial(name) as sock:
                     endpoint = Endpoint(name, offer.key, offer.max_message_bytes, _user_of(sock))
-                endpoint.connect().close()
+                with contextlib.suppress(BusyError):
+                    endpoint.connect().close()
             except (GoneError, OSError):
                 continue
-            except errors.ResourceExhaustedError:
-                pass  # It is there, and busy.
             return endpoint
         return None
 
@@ -84,7 +91,9 @@ class Endpoint:
                 sock = undo.enter_context(_dial(self.name))
                 if _user_of(sock) != self.user:
                     raise GoneError
-                sock.sendall(_frame([request]), socket.MSG_NOSIGNAL)
+                # A server that is full has said so and hung up, perhaps already.
+                with contextlib.suppress(ConnectionError):
+                    sock.sendall(_frame([request]), socket.MSG_NOSIGNAL)
                 data = b""
                 while len(data) < _end(data):
                     more, received, _, _ = socket.recv_fds(sock, _READ_BYTES, 1)
@@ -96,10 +105,12 @@ class Endpoint:
                     data += more
                     descriptors += received
             except OSError as problem:
-                raise GoneError from problem
+                raise (BusyError if problem.errno in _BUSY_ERRORS else GoneError) from problem
             answer = pb.StreamStepsResponse.FromString(data[_LENGTH_BYTES:])
             if answer.HasField("refusal"):
                 refusal = errors.from_refusal(answer.refusal)
+                if isinstance(refusal, errors.ResourceExhaustedError):
+                    raise BusyError
                 raise GoneError if isinstance(refusal, errors.UnavailableError) else refusal
             undo.pop_all()
         sock.settimeout(None)
@@ -157,7 +168,7 @@ def leave_parent() -> None:
 def _dial(name: str) -> socket.socket:
     with contextlib.ExitStack() as undo:
         sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-        sock.settimeout(_GREETING_SECONDS)
+        sock.settimeout(_deadline.for_wait(_GREETING_SECONDS))
         sock.connect(name)
         undo.pop_all()
     return sock

@@ -19,6 +19,7 @@ from attnd._cuda import DeviceMemory
 from attnd.v1 import buffer_pb2
 
 _MAP_FAILED = c_void_p(-1).value
+_MREMAP_MAYMOVE_FIXED = 3
 
 
 class HostMemory:
@@ -28,15 +29,21 @@ class HostMemory:
     """
 
     gpu = -1
+    shared = True
 
     def __init__(self, descriptor: int, size: int, *, populate: bool) -> None:
-        protection = mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
-        address = _libc().mmap(None, size, protection, flags, descriptor, 0)
-        if address == _MAP_FAILED:
-            raise OSError(ctypes.get_errno(), "Can't map a buffer")
-        self.address, self.size = int(address), size
-        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+        self.address, self.size = _map(size, flags, descriptor), size
+        weakref.finalize(self, _libc().munmap, self.address, size).atexit = False
+
+    def unshare(self) -> None:
+        """Puts private memory, with the same bytes, at the same address."""
+        self.shared = False
+        private = _map(self.size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        ctypes.memmove(private, self.address, self.size)
+        moved = _libc().mremap(private, self.size, self.size, _MREMAP_MAYMOVE_FIXED, self.address)
+        if moved == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), "Can't take a mapped array back from the server")
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -81,6 +88,10 @@ class Region(NamedTuple):
     gpu: int
     memory: weakref.ref[Memory]
 
+    def is_shared(self) -> bool:
+        """Once it is unmapped, its addresses may be anybody's."""
+        return (memory := self.memory()) is not None and memory.shared
+
 
 class Regions:
     """The mapped buffers that the caller's arrays live in. Thread-safe.
@@ -110,8 +121,7 @@ class Regions:
         if (index := bisect.bisect_right(starts, address)) == 0:
             return None
         region = regions[index - 1]
-        # Once it is unmapped, its addresses may be anybody's.
-        return region if address + size <= region.end and region.memory() is not None else None
+        return region if address + size <= region.end and region.is_shared() else None
 
     def _change(self, added: list[Region], without: str = "") -> None:
         with self._lock:
@@ -120,10 +130,19 @@ class Regions:
             self._sorted = ([x.start for x in regions], regions)
 
 
+def _map(size: int, flags: int, descriptor: int) -> int:
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), "Can't map a buffer")
+    return int(address)
+
+
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64)
     libc.mmap.restype = c_void_p
+    libc.mremap.argtypes = (c_void_p, c_size_t, c_size_t, c_int, c_void_p)
+    libc.mremap.restype = c_void_p
     libc.munmap.argtypes = (c_void_p, c_size_t)
     return libc

@@ -34,7 +34,7 @@ _NUMBERS = {
 _QUICK_PARSE_BYTES = 256 << 10
 
 
-def encode(work: Work, places: Places) -> _wire.Parts:
+def encode(work: Work, places: Places, call_id: int = 0) -> _wire.Parts:
     """Each input goes in the request's field of its name, or else in that of its `inputs`."""
     numbers = _NUMBERS[work.method]
     request: _wire.Parts = [work.head]
@@ -51,7 +51,10 @@ def encode(work: Work, places: Places) -> _wire.Parts:
     if inside:
         request += _wire.nest(numbers["inputs"], inside)
     if places and (into := [x for x in work.results if x in places]):
-        request += _wire.nest(numbers["into"], [_destination(x.name, *places[x]) for x in into])
+        destinations: _wire.Parts = [_destination(x.name, *places[x]) for x in into]
+        if call_id:
+            destinations.append(Destinations(call_id=call_id).SerializeToString())
+        request += _wire.nest(numbers["into"], destinations)
     return request
 
 
@@ -102,5 +105,5 @@ def _reference(number: int, dtype: DataType, shape: Shape, buffer_id: str, offse
 
 @functools.lru_cache(maxsize=1024)
 def _destination(name: str, buffer_id: str, offset: int) -> bytes:
-    place = BufferRange(buffer_id=buffer_id, offset=offset)
-    return Destinations(**{name: place}).SerializeToString()
+    fields: dict[str, Any] = {name: BufferRange(buffer_id=buffer_id, offset=offset)}
+    return Destinations(**fields).SerializeToString()

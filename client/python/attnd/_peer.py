@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 
 from attnd import _cuda, _local, _wire
@@ -12,6 +13,10 @@ from attnd._link import Link
 from attnd._mapping import Regions
 from attnd.paths import Path
 from attnd.v1 import attention_service_pb2 as pb
+
+# An idle connection keeps a place on the local socket from other clients.
+_MOST_IDLE_CONNECTIONS = 64
+_BUSY_SECONDS = 1.0
 
 
 class Peer:
@@ -30,6 +35,7 @@ class Peer:
         self.endpoint: _local.Endpoint | None = None
         self.stale = False
         """Whether to greet it again before the next call."""
+        self._busy_until = 0.0
         self._lock = threading.Lock()
         self._idle: list[_local.Connection] = []
         self._connections: weakref.WeakSet[_local.Connection] = weakref.WeakSet()
@@ -46,12 +52,18 @@ class Peer:
 
     async def step(
         self, link: Link, endpoint: _local.Endpoint, request: _wire.Parts, *, linger: bool
-    ) -> bytes:
-        """On the local socket. Each step has a connection to itself while it lasts."""
+    ) -> bytes | None:
+        """On a connection to the local socket, which it has to itself. None if there is no room."""
         try:
             connection = self._idle.pop()
         except IndexError:
-            connection = await link.block(endpoint.connect)
+            if time.monotonic() < self._busy_until:
+                return None
+            try:
+                connection = await link.block(endpoint.connect)
+            except _local.BusyError:
+                self._busy_until = time.monotonic() + _BUSY_SECONDS
+                return None
             with self._lock:
                 self._connections.add(connection)
         try:
@@ -60,7 +72,10 @@ class Peer:
             # After an interrupt the reply is still to come, and the next step would take it.
             connection.close()
             raise
-        self._idle.append(connection)
+        if len(self._idle) < _MOST_IDLE_CONNECTIONS:
+            self._idle.append(connection)
+        else:
+            connection.close()
         return reply
 
     def close(self) -> None:

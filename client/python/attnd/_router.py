@@ -6,12 +6,12 @@ large they go through an arena, and else inside the messages.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import grpc
 
-from attnd import _arenas, _arrays, _copies, _messages, _wire, errors
+from attnd import _arenas, _arrays, _copies, _messages, _wire, _withdrawal, errors
 from attnd._arenas import Arena, Route
 from attnd._channel import MAX_MESSAGE_BYTES
 from attnd._mapping import Region
@@ -42,6 +42,8 @@ class Answer(NamedTuple):
     tensors: dict[str, Any]
     times: pb.StageTimes
     path: Path
+    versions: Sequence[int] = ()
+    """From a step: that of each session's layer after it."""
 
 
 async def compute(transport: Transport, work: Work) -> Answer:
@@ -84,6 +86,8 @@ class _Attempt:
 
     async def run(self) -> Answer:
         loose, oversize = self._sort()
+        if self.places:
+            await self._prepare_buffers()
         if loose and (oversize or sum([x.size for x in loose]) >= MIN_MAPPED_BYTES):
             offsets, size = _lay_out(loose)
             if arena := await self._find_arena(loose, size, oversize):
@@ -103,6 +107,13 @@ class _Attempt:
             if written and any(_arrays.may_overlap(x.value, given.value) for given in inputs):
                 return True
         return False
+
+    async def _prepare_buffers(self) -> None:
+        for x in self.places:
+            if type(tensor := x.value) is BufferTensor:
+                await tensor.buffer._withdraw_unanswered(self.transport)
+                if x in self.work.results:
+                    await tensor.buffer._before_write(tensor.offset, x.size)
 
     def _sort(self) -> tuple[list[Operand], bool]:
         """Places the tensors that lie in buffers, and gives the others that an arena could take.
@@ -167,7 +178,7 @@ class _Attempt:
     async def _make(self, route: Route, size: int) -> Arena | None:
         transport, peer, capacity = self.transport, self.peer, _arenas.capacity_for(size)
         buffer = await transport.create_buffer(peer, capacity, route.location, _arenas.TTL_SECONDS)
-        transport.keeper.keep(buffer.id)
+        transport.keeper.own(buffer.id)
         if route.path == "striped":
             return Arena(buffer.id, capacity, route, None)
         mapped, self.arena_id = None, buffer.id
@@ -220,15 +231,36 @@ class _Attempt:
             await self.transport.link.drain(_arrays.streams(on_gpu + staged))
 
     async def _send(self) -> tuple[Any, _wire.Payloads, Path]:
-        """Gives the response, and what carried it."""
+        """Gives the response, and what carried it. If there is none, the server writes no more."""
+        results = self.work.results
+        buffers = [x.value.buffer for x in results if type(x.value) is BufferTensor]
+        regions = [self.mapped[x] for x in results if x in self.mapped]
+        if not buffers and not regions:
+            return await self._exchange(0)
+        call_id = _withdrawal.new_call_id()
+        try:
+            reply = await self._exchange(call_id)
+        except BaseException as problem:
+            if not errors.changed_nothing(problem):
+                for buffer in buffers:
+                    buffer._unanswered[call_id] = None
+                if regions:
+                    await _withdrawal.take_back(self.transport.link, regions, call_id)
+            raise
+        if not all(region.is_shared() for region in regions):
+            raise errors.unanswered()  # Another call took the array back while this one ran.
+        return reply
+
+    async def _exchange(self, call_id: int) -> tuple[Any, _wire.Payloads, Path]:
         peer, work, link = self.peer, self.work, self.transport.link
-        request = _messages.encode(work, self.places)
+        request = _messages.encode(work, self.places, call_id)
         # Only now, so that the request is made while the caller's kernels run.
         on_gpu = any(region.gpu >= 0 for region in self.mapped.values())
         if on_gpu:
             await self._drain([])
         replica = peer.replica if self.places and not work.replica else work.replica
         path: Path = "inline"
+        reply: bytes | None = None
         streamed = work.method == "Step"
         if not streamed:
             reply = await link.call(work.method, _join(request), replica)
@@ -236,6 +268,7 @@ class _Attempt:
             message, endpoint = _messages.for_stream(request), peer.endpoint
             if endpoint and sum(map(len, message)) <= endpoint.max_message_bytes:
                 reply = await peer.step(link, endpoint, message, linger=on_gpu)
+            if reply is not None:
                 path = "local_socket"
             else:
                 streamed = link.streams_steps
@@ -253,7 +286,8 @@ class _Attempt:
                 _arrays.note_write(x.value)
             else:
                 tensors[x.name] = _messages.decode(self.work, x, response, payloads)
-        return Answer(tensors, response.times, path)
+        versions = response.versions if self.work.method == "Step" else ()
+        return Answer(tensors, response.times, path, versions)
 
     def _largest_message(self) -> int:
         sides = (self.work.inputs.values(), self.work.results)

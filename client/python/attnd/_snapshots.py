@@ -28,15 +28,15 @@ CHUNK_BYTES = 2 << 20
 File: TypeAlias = FilePath | IO[bytes] | io.RawIOBase | io.BufferedIOBase
 
 
-async def export(transport: Transport, session_id: str, target: File) -> int:
+async def export(transport: Transport, request: pb.ExportSessionRequest, target: File) -> int:
     if isinstance(target, str | os.PathLike):
         async with _whole_or_absent(transport.link, Path(target)) as file:
-            return await export(transport, session_id, file)
+            return await export(transport, request, file)
     writer = _Writer(_binary("target", target, "write"))
 
     async def attempt() -> None:
         with transport.spare_channel() as channel:
-            await transport.link.block(writer.receive, channel, session_id)
+            await transport.link.block(writer.receive, channel, request)
 
     await transport.retrying(attempt, lambda: not writer.size)
     return writer.size
@@ -60,9 +60,9 @@ class _Writer:
         self._file = file
         self.size = 0
 
-    def receive(self, channel: Channel, session_id: str) -> None:
-        request = pb.ExportSessionRequest(session_id=session_id).SerializeToString()
-        for reply in channel.download("ExportSession", request, replica_of(session_id)):
+    def receive(self, channel: Channel, request: pb.ExportSessionRequest) -> None:
+        replica = replica_of(request.session_id)
+        for reply in channel.download("ExportSession", request.SerializeToString(), replica):
             data = pb.ExportSessionResponse.FromString(reply).data
             self.size += len(data)
             while data:

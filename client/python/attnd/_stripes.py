@@ -5,14 +5,15 @@ One gRPC connection is served by one thread at each end, which is what bounds it
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias
 
 import numpy as np
 
-from attnd import _wire, errors
+from attnd import _threads, _wire, errors
 from attnd._channel import Channel, replica_of
 from attnd._dialer import Dialer
 from attnd._link import Link
@@ -35,9 +36,9 @@ class Stripes:
         self._channels: dict[int, Channel] = {}  # By thread.
         self._closed = False
 
-    async def write(self, buffer_id: str, pieces: Pieces) -> None:
+    async def write(self, buffer_id: str, pieces: Pieces, call_id: int) -> None:
         def request(offset: int, chunk: memoryview) -> bytes:
-            head = pb.WriteBufferRequest(buffer_id=buffer_id, offset=offset)
+            head = pb.WriteBufferRequest(buffer_id=buffer_id, offset=offset, call_id=call_id)
             data = _wire.nest(head.DATA_FIELD_NUMBER, [chunk])
             return b"".join([head.SerializeToString(), *data])
 
@@ -56,7 +57,7 @@ class Stripes:
 
     def close(self) -> None:
         self._closed = True
-        self._threads.shutdown(wait=False)
+        _threads.shielded(lambda: self._threads.shutdown(wait=False))
         for channel in list(self._channels.values()):
             channel.close()
 
@@ -79,18 +80,20 @@ class Stripes:
                 accept(chunk, await self._link.call(method, request(offset, chunk), replica))
             return
 
-        ended = False
+        gate = _threads.Gate()
 
         def move(offset: int, chunk: memoryview) -> None:
-            if not ended:
-                reply = self._call(method, request(offset, chunk), replica)
-                if not ended:
-                    accept(chunk, reply)
+            if not gate.closed:
+                gate.run(accept, chunk, self._call(method, request(offset, chunk), replica))
+
+        def submit() -> list[Future[None]]:
+            context = contextvars.copy_context()  # It has the call's timeout.
+            return [self._threads.submit(context.copy().run, move, at, x) for at, x in chunks]
 
         try:
-            await self._link.gather([self._threads.submit(move, *chunk) for chunk in chunks])
+            await self._link.gather(submit)
         finally:
-            ended = True
+            gate.close()
 
     def _call(self, method: str, request: bytes, replica: str) -> bytes:
         thread = threading.get_ident()

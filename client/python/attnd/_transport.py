@@ -17,7 +17,7 @@ import grpc
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
-from attnd import _arenas, _arrays, _cuda, _local, _mapping, errors, paths
+from attnd import _arenas, _arrays, _cuda, _deadline, _local, _mapping, errors, paths
 from attnd._arrays import AnyArray
 from attnd._channel import Channel
 from attnd._dialer import Dialer
@@ -51,6 +51,8 @@ class Call(Generic[_T]):
     finish: Callable[[Any], _T]
     replica: str = ""
     timeout: float | None = None
+    undo: Callable[[Keeper, _T], None] | None = None
+    """Drops what the call has made, if its caller gave up before the reply came."""
 
 
 def encode_ttl(ttl: float | None) -> Duration | None:
@@ -71,23 +73,29 @@ class Transport:
     """Thread-safe if its link is."""
 
     def __init__(
-        self, dialer: Dialer, path: Path | None, retry: float, link: type[BlockingLink | AsyncLink]
+        self,
+        dialer: Dialer,
+        path: Path | None,
+        retry: float,
+        call_timeout: float | None,
+        link: type[BlockingLink | AsyncLink],
     ) -> None:
+        _deadline.check("call_timeout", call_timeout)
         if not retry >= 0:
             raise ValueError(f"retry is {retry}, but must be a number of seconds, or 0 for none.")
         self.address = dialer.address
-        self._dialer, self._retry = dialer, retry
+        self._dialer, self._retry, self._call_timeout = dialer, retry, call_timeout
         self.closed = False
         self._allowed = paths.allowed(path)
         self._link_class = link
         self._home_replica = ""
-        self._start()
+        self._start(Keeper(dialer))
         _transports.add(self)
 
-    def _start(self) -> None:
+    def _start(self, keeper: Keeper) -> None:
         self.link: Link = self._link_class(self._dialer)
         self.stripes = Stripes(self._dialer, self.link, parallel="striped" in self._allowed)
-        self.keeper = Keeper(self._dialer)
+        self.keeper = keeper
         self._spares: set[Channel] = set()
         # By replica. The one under "" takes the large calls that any could.
         self._peers: dict[str, Peer] = {}
@@ -111,29 +119,33 @@ class Transport:
     ) -> _T:
         """Repeats `attempt` while the server is away, unless `repeatable` says that it mustn't."""
         deadline, pause = None, _FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                return await attempt()
-            except errors.UnavailableError as problem:
-                if deadline is None:
-                    deadline = time.monotonic() + self._retry
-                left = deadline - time.monotonic()
-                hopeless = left <= 0 or self.closed or problem.reason == "WRONG_REPLICA"
-                if hopeless or (repeatable and not repeatable()):
+        with _deadline.timeout(self._call_timeout):
+            while True:
+                try:
+                    return await attempt()
+                except errors.UnavailableError as problem:
+                    if _deadline.remaining() <= 0:
+                        raise errors.timed_out() from problem
+                    if deadline is None:
+                        deadline = time.monotonic() + self._retry
+                    left = deadline - time.monotonic()
+                    hopeless = left <= 0 or self.closed or problem.reason == "WRONG_REPLICA"
+                    if hopeless or (repeatable and not repeatable()):
+                        raise
+                except errors.AttndError as problem:
+                    problem.retried |= deadline is not None
                     raise
-            except errors.AttndError as problem:
-                problem.retried |= deadline is not None
-                raise
-            await self.link.sleep(min(pause, left))
-            # At random, so that a server's clients don't all come back at once.
-            pause = min(pause * _jitter.uniform(1.5, 2.5), _LONGEST_PAUSE_SECONDS)
+                await self.link.sleep(max(0, min(pause, left, _deadline.remaining())))
+                # At random, so that a server's clients don't all come back at once.
+                pause = min(pause * _jitter.uniform(1.5, 2.5), _LONGEST_PAUSE_SECONDS)
 
     async def call(self, call: Call[_T], *, retry: bool = True) -> _T:
         """One that has a timeout of its own is made only once."""
-        homely = not call.replica and call.method in _HOME_METHODS
+        is_for_home = not call.replica and call.method in _HOME_METHODS
         if not retry or call.timeout is not None:
-            return await self._call_once(call, self._home_replica if homely else "")
-        if homely:
+            with _deadline.timeout(self._call_timeout):
+                return await self._call_once(call, self._home_replica if is_for_home else "")
+        if is_for_home:
             return await self.at_home(lambda home: self._call_once(call, home))
         return await self.retrying(lambda: self._call_once(call))
 
@@ -142,26 +154,32 @@ class Transport:
     ) -> _T:
         """Waits out a restart of the home, and moves to another replica if it doesn't return."""
         home = self._home_replica
-        try:
-            return await self.retrying(lambda: attempt(home), repeatable)
-        except errors.UnavailableError:
-            if repeatable and not repeatable():
-                raise
-            with contextlib.suppress(errors.UnavailableError):
-                other = await self.greet()
+        with _deadline.timeout(self._call_timeout):
+            try:
+                return await self.retrying(lambda: attempt(home), repeatable)
+            except errors.UnavailableError:
+                if repeatable and not repeatable():
+                    raise
+                with contextlib.suppress(errors.UnavailableError):
+                    other = await self.greet()
+                    if self._home_replica == home:
+                        self._home, self._home_replica = other, other.replica
                 if self._home_replica == home:
-                    self._home, self._home_replica = other, other.replica
-            if self._home_replica == home:
-                raise
-        return await self.retrying(lambda: attempt(self._home_replica), repeatable)
+                    raise
+            return await self.retrying(lambda: attempt(self._home_replica), repeatable)
 
     async def _call_once(self, call: Call[_T], replica: str = "") -> _T:
-        request = call.request.SerializeToString()
-        reply = await self.link.call(call.method, request, call.replica or replica, call.timeout)
-        return call.finish(call.response.FromString(reply))
+        def read(reply: bytes) -> _T:
+            return call.finish(call.response.FromString(reply))
+
+        request, keeper, drop = call.request.SerializeToString(), self.keeper, call.undo
+        undo = None if drop is None else lambda reply: drop(keeper, read(reply))
+        replica = call.replica or replica
+        return read(await self.link.call(call.method, request, replica, call.timeout, undo))
 
     async def greet(self, replica: str = "", timeout: float | None = None) -> Peer:
         reply = await self.link.call("GetServerInfo", b"", replica, timeout)
+        self.keeper.resume()
         info = pb.GetServerInfoResponse.FromString(reply)
         endpoint = None
         if "local_socket" in self._allowed:
@@ -219,7 +237,12 @@ class Transport:
         """If the server is full, first gives it back what this client no longer needs."""
         request = pb.CreateBufferRequest(size=size, location=location, ttl=encode_ttl(ttl))
         call: Call[buffer_pb2.Buffer] = Call(
-            "CreateBuffer", request, pb.CreateBufferResponse, lambda r: r.buffer, peer.replica
+            "CreateBuffer",
+            request,
+            pb.CreateBufferResponse,
+            lambda r: r.buffer,
+            peer.replica,
+            undo=_drop_buffer,
         )
         try:
             return await self._call_once(call)
@@ -238,6 +261,8 @@ class Transport:
             return None
         try:
             return await self.link.block(_mapping.map_buffer, endpoint, buffer, gpu, populate)
+        except _local.BusyError:
+            return None
         except OSError:
             if gpu >= 0:
                 peer.paths.discard("cuda_ipc")
@@ -263,14 +288,21 @@ class Transport:
         for peer in list(self._peers.values()):
             peer.close()
         self.stripes.close()
-        self.keeper.stop()
-        await self.link.close()
+        try:
+            await self.link.close()
+        finally:
+            self.keeper.stop()
         await self.link.block(self.keeper.close)
 
     def _leave_parent(self) -> None:
         """Starts again with nothing of the parent's, which closing or collecting would disturb."""
         _inherited.append((self.link, self.stripes, self.keeper, self._spares))
-        self._start()
+        self._start(Keeper(self._dialer, self.keeper))
+
+
+def _drop_buffer(keeper: Keeper, buffer: buffer_pb2.Buffer) -> None:
+    keeper.own(buffer.id)
+    keeper.drop(buffer.id)
 
 
 def _sweep(peers: dict[str, Peer]) -> None:

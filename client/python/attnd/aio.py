@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
-from attnd import _allocation, _arrays, _branches, _calls, _snapshots
+from attnd import _allocation, _arrays, _branches, _calls, _snapshots, _writers
 from attnd._arrays import AnyArray, Array, Device, DType
 from attnd._calls import Bytes
 from attnd._dialer import Dialer, FilePath
@@ -29,7 +29,7 @@ from attnd.operators import Operator
 from attnd.paths import Path
 from attnd.result import Gradients, Result
 from attnd.times import StageTimes
-from attnd.v1 import session_pb2
+from attnd.v1 import attention_service_pb2 as pb
 
 
 async def connect(
@@ -38,13 +38,14 @@ async def connect(
     timeout: float = 10.0,
     path: Path | None = None,
     retry: float = 60.0,
+    call_timeout: float | None = None,
     token: str | None = None,
     tls_ca: FilePath | None = None,
     tls_cert: FilePath | None = None,
     tls_key: FilePath | None = None,
 ) -> Client:
     dialer = Dialer(address, token, tls_ca, tls_cert, tls_key)
-    client = Client(Transport(dialer, path, retry, AsyncLink))
+    client = Client(Transport(dialer, path, retry, call_timeout, AsyncLink))
     try:
         await client._transport.greet(timeout=timeout)
     except BaseException:
@@ -109,6 +110,7 @@ class Client:
         forks = await _branches.fork(self._transport, sessions, ttl)
         return [Session(self._transport, message) for message in forks]
 
+    @_writers.async_operation
     async def truncate_sessions(
         self, lengths: Mapping[Session, int], layers: Iterable[int] | None = None
     ) -> None:
@@ -186,6 +188,7 @@ class Buffer(BaseBuffer):
 class _Steps(ABC):
     _transport: Transport
 
+    @_writers.async_operation
     async def step(
         self,
         layer: int,
@@ -203,6 +206,7 @@ class _Steps(ABC):
         target = Target(self._transport, self._shares(), layer, replace)
         return await target.step((q, k, v), inputs, op, into, return_lse, return_state)
 
+    @_writers.async_operation
     async def store(
         self,
         layer: int,
@@ -230,27 +234,26 @@ class _Steps(ABC):
 
 
 class Session(Tracked, _Steps):
-    """Tasks may step different layers at once, but not the same one."""
-
-    def __init__(self, transport: Transport, message: session_pb2.Session) -> None:
-        super().__init__(message)
-        self._transport = transport
+    """Tasks may step different layers at once. A call on a layer that is changing is refused."""
 
     async def info(self) -> SessionInfo:
         return SessionInfo.from_proto(await self._transport.call(_calls.get_session(self.id)))
 
     async def set_client_state(self, client_state: Bytes) -> None:
-        await self._transport.call(_calls.update_session(self.id, client_state))
+        call = _calls.update_session(self.id, client_state, self._known_versions())
+        await self._transport.call(call)
 
     async def fork(self, *, ttl: float | None = None) -> Session:
         (message,) = await _branches.fork(self._transport, [self], ttl)
         return Session(self._transport, message)
 
+    @_writers.async_operation
     async def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
         await _branches.truncate(self._transport, {self: length}, layers)
 
     async def export(self, target: File) -> int:
-        return await _snapshots.export(self._transport, self.id, target)
+        request = pb.ExportSessionRequest(session_id=self.id)
+        return await _snapshots.export(self._transport, request, target)
 
     async def delete(self) -> None:
         await _calls.delete_session(self._transport, self.id)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, Self, TypeAlias, cast
 
 import numpy as np
 
-from attnd import _arrays, _copies
+from attnd import _arrays, _copies, _withdrawal
 from attnd._arrays import AnyArray, Array, DType, Kind, Shape
 from attnd._channel import replica_of
 from attnd._link import finish
@@ -57,6 +59,29 @@ class BufferTensor(Generic[Array]):
         return f"<attnd.BufferTensor {self.dtype} {list(self.shape)} at {place}>"
 
 
+class SavedTensor:
+    """A `BufferTensor` as it was in a forward call, for that call's backward pass."""
+
+    def __init__(self, tensor: BufferTensor[Any]) -> None:
+        self.value: BufferTensor[Any] | AnyArray | None = tensor
+        """The tensor. Once that is overwritten, a copy if it `is_needed`, and else None."""
+        self.is_needed = True
+        saved = tensor.buffer._saved
+        saved.add(weakref.ref(self, saved.discard))
+
+    async def before_write(self, offset: int, size: int) -> None:
+        x = self.value
+        if type(x) is not BufferTensor or max(offset, x.offset) >= min(
+            offset + size, x.offset + x.nbytes
+        ):
+            return
+        copy = None
+        if self.is_needed:
+            copy = _arrays.empty(x._data_type, x.shape, sys.modules["torch"].device("cpu"))
+            await x.buffer._read_into(copy, x.offset)
+        self.value = copy
+
+
 class BaseBuffer:
     """What the buffers of both clients share. `size` is in bytes, and `ttl` in seconds."""
 
@@ -66,6 +91,9 @@ class BaseBuffer:
         on_host = message.location == buffer_pb2.LOCATION_HOST
         self.location: Location = "host" if on_host else "device"
         self.ttl = message.ttl.ToNanoseconds() / 1e9
+        self._unanswered: dict[int, None] = {}
+        """The ids of calls that got no answer, and may yet write to it."""
+        self._saved: set[weakref.ref[SavedTensor]] = set()
 
     def tensor(
         self, shape: int | Sequence[int], dtype: DType, offset: int = 0
@@ -90,7 +118,29 @@ class BaseBuffer:
 
     async def _write(self, data: Data, offset: int) -> None:
         array = data if _arrays.is_array(data) else np.frombuffer(cast(bytes, data), np.uint8)
-        await self._copy(_copies.put, array, offset)
+        self._check_range(offset, array.nbytes)
+        await self._before_write(offset, array.nbytes)
+        await self._copy(self._put, array, offset)
+
+    async def _put(
+        self, transport: Transport, id_: str, mapping: Any, arrays: _copies.Placed
+    ) -> None:
+        call_id = _withdrawal.new_call_id()
+        try:
+            await _copies.put(transport, id_, mapping, arrays, call_id)
+        except BaseException:
+            self._unanswered[call_id] = None
+            raise
+
+    async def _before_write(self, offset: int, size: int) -> None:
+        for reference in self._saved.copy():
+            if (saved := reference()) is not None:
+                await saved.before_write(offset, size)
+
+    async def _withdraw_unanswered(self, transport: Transport) -> None:
+        for call_id in list(self._unanswered):
+            await _withdrawal.withdraw(transport.link, self.id, call_id)
+            self._unanswered.pop(call_id, None)
 
     async def _read(self, offset: int, size: int | None) -> bytearray:
         size = max(0, self.size - offset) if size is None else size
@@ -108,6 +158,7 @@ class BaseBuffer:
         self._check_range(offset, array.nbytes)
 
         async def attempt(transport: Transport, peer: Peer) -> None:
+            await self._withdraw_unanswered(transport)
             gpu = -1 if self.location == "host" else _arrays.gpu_of(array)
             reachable = self.location == "host" or peer.shares_gpu(gpu)
             worthwhile = array.nbytes >= _MIN_MAPPED_BYTES and offset % array.itemsize == 0
@@ -138,9 +189,10 @@ class BaseBuffer:
 
 
 class Buffer(BaseBuffer):
-    """It starts as zeros, and lasts until it is deleted or no call has named it for `ttl` seconds.
+    """It starts as zeros. Leaving its `with` block deletes it. Threads may share one.
 
-    Leaving its `with` block deletes it. Threads may share one.
+    It expires once no call has named it for `ttl` seconds. If it was given none, that time starts
+    only when this handle is collected or its client is closed.
     """
 
     def write(self, data: Data, offset: int = 0) -> None:

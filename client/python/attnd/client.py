@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
-from attnd import _allocation, _arrays, _branches, _calls, _pytorch, _snapshots
+from attnd import _allocation, _arrays, _branches, _calls, _pytorch, _snapshots, _writers
 from attnd._arrays import AnyArray, Array, Device, DType
 from attnd._calls import Bytes
 from attnd._dialer import Dialer, FilePath
@@ -28,6 +28,7 @@ def connect(
     timeout: float = 10.0,
     path: Path | None = None,
     retry: float = 60.0,
+    call_timeout: float | None = None,
     token: str | None = None,
     tls_ca: FilePath | None = None,
     tls_cert: FilePath | None = None,
@@ -40,6 +41,8 @@ def connect(
     Args:
         path: The fastest of `attnd.PATHS` that the client may take, by default $ATTND_PATH or any.
         retry: The seconds for which a later call is made again while the server is away.
+        call_timeout: The seconds that each later call may take, with its retries. `attnd.timeout`
+            limits some calls alone.
         token: A bearer token, by default $ATTND_TOKEN.
         tls_ca: Turns TLS on, except at a unix: address. It is a PEM file of the authorities to
             trust, or "system", and by default $ATTND_TLS_CA.
@@ -47,7 +50,7 @@ def connect(
         tls_key: That certificate's PEM key file, by default $ATTND_CLIENT_KEY.
     """
     dialer = Dialer(address, token, tls_ca, tls_cert, tls_key)
-    client = Client(Transport(dialer, path, retry, BlockingLink))
+    client = Client(Transport(dialer, path, retry, call_timeout, BlockingLink))
     try:
         finish(client._transport.greet(timeout=timeout))
     except BaseException:
@@ -125,7 +128,7 @@ class Client:
     def create_session(
         self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""
     ) -> Session:
-        """Opens an empty session. `ttl` is the idle seconds it lasts, by default the server's."""
+        """Opens an empty session. It lasts while its handle is held, or else `ttl` idle seconds."""
         return Session(
             self._transport,
             finish(self._transport.call(_calls.create_session(layers, ttl, client_state))),
@@ -144,6 +147,7 @@ class Client:
         forks = finish(_branches.fork(self._transport, sessions, ttl))
         return [Session(self._transport, message) for message in forks]
 
+    @_writers.operation
     def truncate_sessions(
         self, lengths: Mapping[Session, int], layers: Iterable[int] | None = None
     ) -> None:
@@ -161,7 +165,7 @@ class Client:
     def create_buffer(
         self, size: int, *, location: Location = "device", ttl: float | None = None
     ) -> Buffer:
-        """`size` bytes in the server, which last for `ttl` idle seconds, or as its sessions do."""
+        """`size` bytes in the server, which last as a session does."""
         return finish(_allocation.create_buffer(self._transport, Buffer, size, location, ttl))
 
     def upload(

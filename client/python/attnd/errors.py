@@ -44,7 +44,7 @@ class NotFoundError(AttndError):
 
 
 class FailedPreconditionError(AttndError):
-    """The call doesn't fit its session: a wrong position or length, or a late duplicate."""
+    """The call doesn't fit its session, as when another writer or thread has changed it."""
 
 
 class ResourceExhaustedError(AttndError):
@@ -83,13 +83,39 @@ def unanswered() -> UnavailableError:
     return UnavailableError(message, grpc.StatusCode.UNAVAILABLE)
 
 
+def timed_out() -> UnavailableError:
+    message = "The call got no answer within its timeout. It may have run, and can be sent again."
+    return UnavailableError(message, grpc.StatusCode.UNAVAILABLE, "TIMED_OUT")
+
+
+def unfit(reason: str, message: str, **metadata: str) -> FailedPreconditionError:
+    """A refusal that the client makes for itself."""
+    return FailedPreconditionError(message, grpc.StatusCode.FAILED_PRECONDITION, reason, metadata)
+
+
+def layer_busy(layer: int) -> FailedPreconditionError:
+    return unfit(
+        "LAYER_BUSY",
+        f"Another thread or task is changing layer {layer} of this session. Wait for its call, or "
+        "give each a fork of its own.",
+    )
+
+
+def sinks_in_doubt() -> FailedPreconditionError:
+    return unfit(
+        "IN_DOUBT",
+        "A step with sink_k got no answer, so the server may have the old sinks or the new. Send a "
+        "step with sink_k, or call resume_session to go on from whatever the server has.",
+    )
+
+
 def in_doubt(position: int) -> FailedPreconditionError:
-    message = (
+    return unfit(
+        "IN_DOUBT",
         f"A step or truncation at position {position} got no answer, so the server may or may not "
         "have taken it. Send it again, truncate to there, or call resume_session to go on from "
-        "whatever the server has."
+        "whatever the server has.",
     )
-    return FailedPreconditionError(message, grpc.StatusCode.FAILED_PRECONDITION, "IN_DOUBT")
 
 
 def changed_nothing(problem: BaseException) -> bool:
@@ -109,7 +135,11 @@ def from_rpc(failure: grpc.RpcError, address: str) -> AttndError:
     code, message = _CODES[failure.code().value[0]], failure.details() or ""
     trailers: Any = failure.trailing_metadata() or ()
     reason, metadata = _read_error_info(dict(trailers).get("grpc-status-details-bin", b""))
-    if not reason and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+    if not reason and code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
+        # The server's own errors all have a reason. gRPC makes these up when a proxy that has lost
+        # its server resets the call, or ends it with no status.
+        code, message = grpc.StatusCode.UNAVAILABLE, f"The call was cut off. gRPC says: {message}"
+    elif not reason and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
         code = grpc.StatusCode.UNAVAILABLE
         message = (
             f"No answer from {address}. Is attnd running there? Do both ends agree on TLS? "

@@ -63,7 +63,8 @@ class ServerInfo:
 class LayerInfo:
     """A step at `length` appends, and one at `previous_start` replaces the last.
 
-    `earliest` is the least length to which the layer can be truncated.
+    `earliest` is the least length to which the layer can be truncated. The last three tell one
+    change from another, as session.proto says, and are left out of comparisons.
     """
 
     spec: Layer
@@ -71,11 +72,17 @@ class LayerInfo:
     previous_start: int
     serial: int
     earliest: int
+    version: int = dataclasses.field(default=0, compare=False)
+    writer: int = dataclasses.field(default=0, compare=False)
+    sink_stamp: int = dataclasses.field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
 class SessionInfo:
-    """`layers` and `client_state` are empty in a listing. `ttl` and `idle` are in seconds."""
+    """`layers` and `client_state` are empty in a listing. `ttl` and `idle` are in seconds.
+
+    A `renewable` session was given no `ttl`, and so lasts while a client holds its handle.
+    """
 
     id: str
     layers: tuple[LayerInfo, ...]
@@ -85,11 +92,12 @@ class SessionInfo:
     ttl: float
     idle: float
     client_state: bytes = dataclasses.field(repr=False)
+    renewable: bool = False
 
     @staticmethod
     def from_proto(message: session_pb2.Session) -> SessionInfo:
         layers = tuple(
-            LayerInfo(Layer.from_proto(x.spec), x.length, x.previous_start, x.serial, x.earliest)
+            dataclasses.replace(LayerInfo(**_fields(LayerInfo, x)), spec=Layer.from_proto(x.spec))
             for x in message.layers
         )
         return SessionInfo(
@@ -101,8 +109,9 @@ class SessionInfo:
             ttl=message.ttl.ToNanoseconds() / 1e9,
             idle=message.idle.ToNanoseconds() / 1e9,
             client_state=message.client_state,
+            renewable=message.renewable,
         )
 
 
-def _fields(cls: type[Limits | ServerInfo], message: object) -> dict[str, Any]:
+def _fields(cls: type[Limits | ServerInfo | LayerInfo], message: object) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in dataclasses.fields(cls)}

@@ -1,6 +1,6 @@
 """Sessions, whose keys, values and recurrent states stay in the server, and their steps.
 
-A session tracks each layer's position and serial, so callers only say whether a step appends or
+A session tracks each layer's position and version, so callers only say whether a step appends or
 replaces. A step that failed in any way can be sent again.
 """
 
@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from typing import Self, Unpack
 
-from attnd import _branches, _calls, _pytorch, _snapshots
+from attnd import _branches, _calls, _pytorch, _snapshots, _writers
 from attnd._arrays import Array
 from attnd._calls import Bytes
 from attnd._link import finish
@@ -23,7 +23,7 @@ from attnd.inputs import Into, StepInputs, Tensor
 from attnd.operators import Operator
 from attnd.result import Result
 from attnd.times import StageTimes
-from attnd.v1 import session_pb2
+from attnd.v1 import attention_service_pb2 as pb
 
 
 class _Steps:
@@ -31,7 +31,7 @@ class _Steps:
 
     _transport: Transport
 
-    @_pytorch.untraced
+    @_writers.operation
     def step(
         self,
         layer: int,
@@ -59,7 +59,7 @@ class _Steps:
         target = Target(self._transport, self._shares(), layer, replace)
         return finish(target.step((q, k, v), inputs, op, into, return_lse, return_state))
 
-    @_pytorch.untraced
+    @_writers.operation
     def store(
         self,
         layer: int,
@@ -95,12 +95,9 @@ class _Steps:
 class Session(Tracked, _Steps):
     """One sequence's state in every layer of a model. Leaving its `with` block deletes it.
 
-    Threads may step different layers at once, but not the same one.
+    Threads may step different layers at once. A call on a layer that another thread is changing, or
+    that another handle has changed, raises FailedPreconditionError.
     """
-
-    def __init__(self, transport: Transport, message: session_pb2.Session) -> None:
-        super().__init__(message)
-        self._transport = transport
 
     def info(self) -> SessionInfo:
         """Asks the server. This doesn't put off the session's expiry."""
@@ -108,13 +105,15 @@ class Session(Tracked, _Steps):
 
     def set_client_state(self, client_state: Bytes) -> None:
         """Sets the bytes that `info` gives back, and that forks and snapshots carry."""
-        finish(self._transport.call(_calls.update_session(self.id, client_state)))
+        call = _calls.update_session(self.id, client_state, self._known_versions())
+        finish(self._transport.call(call))
 
     def fork(self, *, ttl: float | None = None) -> Session:
         """A copy, which shares this one's memory until either writes, and by default its `ttl`."""
         (message,) = finish(_branches.fork(self._transport, [self], ttl))
         return Session(self._transport, message)
 
+    @_writers.operation
     def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
         """Keeps the first `length` tokens of those layers, by default of all.
 
@@ -127,7 +126,8 @@ class Session(Tracked, _Steps):
 
         A path gets the whole snapshot, or stays as it was.
         """
-        return finish(_snapshots.export(self._transport, self.id, target))
+        request = pb.ExportSessionRequest(session_id=self.id)
+        return finish(_snapshots.export(self._transport, request, target))
 
     def delete(self) -> None:
         """Frees the session's memory. It is no error if the session is gone already."""

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Self, Unpack
 
-from attnd import _pytorch
+from attnd import _writers
 from attnd._arrays import AnyArray, Array
 from attnd._calls import Bytes
 from attnd._link import finish
@@ -60,7 +60,7 @@ class Session(Whole):
     A step that fails on only some servers is undone on all, and can be sent again.
     """
 
-    @_pytorch.untraced
+    @_writers.operation
     def step(
         self,
         layer: int,
@@ -79,7 +79,7 @@ class Session(Whole):
         tensors = step_tensors(inputs, q=q, k=k, v=v)
         return finish(self._step(layer, tensors, replace, op, into, return_lse, return_state))
 
-    @_pytorch.untraced
+    @_writers.operation
     def store(
         self,
         layer: int,
@@ -91,7 +91,7 @@ class Session(Whole):
     ) -> StageTimes:
         return finish(self._step(layer, step_tensors(inputs, k=k, v=v), replace)).times
 
-    @_pytorch.untraced
+    @_writers.operation
     def attend(
         self,
         layer: int,
@@ -110,12 +110,15 @@ class Session(Whole):
     def set_client_state(self, client_state: Bytes) -> None:
         finish(self._set_client_state(client_state))
 
+    @_writers.operation
     def fork(self, *, ttl: float | None = None) -> Session:
         return finish(self._fork(ttl))
 
+    @_writers.operation
     def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
         finish(self._truncate(length, layers))
 
+    @_writers.operation
     def export(self, targets: Sequence[File]) -> int:
         """Writes each server's part to its own file or path, and gives their bytes in all."""
         return finish(self._export(targets))

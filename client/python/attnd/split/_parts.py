@@ -7,7 +7,6 @@ snapshots carry that, and parts in the wrong order, or of unrelated sessions, ar
 from __future__ import annotations
 
 import contextlib
-import copy
 import json
 import os
 import secrets
@@ -15,16 +14,14 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from attnd import _branches, _calls, _snapshots
+from attnd import _calls, _snapshots
 from attnd._calls import Bytes
-from attnd._channel import replica_of
 from attnd._snapshots import File
-from attnd._steps import Tracked
 from attnd._transport import Transport
 from attnd.layer import Layer
 from attnd.split import _heads
-from attnd.split._place import Place
 from attnd.split._together import together
+from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
 _MARK = b"attnd-split-1 "
@@ -35,7 +32,7 @@ _Make: TypeAlias = Callable[[int], Coroutine[Any, Any, session_pb2.Session]]
 
 class Plan(NamedTuple):
     family: str
-    """Random, and shared by a session's forks and snapshots."""
+    """Random, and shared by a session's forks. Each export gets a new one."""
     table: list[list[int]]
     """For each layer, each server's number of its groups of heads."""
 
@@ -60,19 +57,7 @@ class Part:
         held = [layer for layer, counts in enumerate(plan.table) if counts[server]]
         self.layers = {layer: index for index, layer in enumerate(held)}
         """Its own index of each layer that it has."""
-
-
-class View(Tracked):
-    """A part for one call. It copies the positions, since a call that is abandoned runs on."""
-
-    def __init__(self, part: Part, places: Iterable[Place] = ()) -> None:
-        self.id, self._replica = part.id, replica_of(part.id)
-        self.places = {part.layers[x.index]: copy.copy(x) for x in places if x.index in part.layers}
-        """Those that it has, by its own index."""
-        self._cursors = list(self.places.values())
-
-    def _cursor(self, layer: int) -> Place:
-        return self.places[layer]
+        transport.keeper.hold_session(self, message)
 
 
 class Parts(NamedTuple):
@@ -105,20 +90,40 @@ async def create(
     return await _make_all(transports, lambda i: transports[i].call(calls[i]), plan)
 
 
-async def fork(plan: Plan, parts: Sequence[Part], ttl: float | None) -> Parts:
+async def fork(
+    plan: Plan, parts: Sequence[Part], versions: Sequence[Sequence[int]], ttl: float | None
+) -> Parts:
+    """`versions` has those of each part's layers."""
+
     async def make(server: int) -> session_pb2.Session:
-        (message,) = await _branches.fork(parts[server].transport, [View(parts[server])], ttl)
+        call = _calls.fork_sessions([(parts[server].id, versions[server])], ttl)
+        (message,) = await parts[server].transport.call(call)
         return message
 
     return await _make_all([part.transport for part in parts], make, plan)
 
 
-async def export(parts: Sequence[Part], targets: Sequence[File]) -> int:
-    """No path is replaced until every part is written, so a failure spares an earlier export."""
+async def export(
+    plan: Plan,
+    parts: Sequence[Part],
+    states: Sequence[session_pb2.Session],
+    targets: Sequence[File],
+) -> int:
+    """Writes the parts, if they are still in these `states`. No path is replaced until all are."""
     check_count("targets", targets, len(parts))
     named = [Path(x).resolve() if isinstance(x, str | os.PathLike) else x for x in targets]
     if any(named.count(target) > 1 for target in named):
         raise ValueError("targets names a file twice, but each part needs its own.")
+    # So that an import can tell these files from those of a fork, or of another time.
+    plan = plan._replace(family=secrets.token_hex(8))
+    requests = [
+        pb.ExportSessionRequest(
+            session_id=x.id,
+            versions=pb.Versions(layers=[layer.version for layer in states[x.server].layers]),
+            client_state=plan.label(x.server, users_state(states[0].client_state)),
+        )
+        for x in parts
+    ]
     async with contextlib.AsyncExitStack() as stack:
         files = [
             await stack.enter_async_context(
@@ -128,8 +133,10 @@ async def export(parts: Sequence[Part], targets: Sequence[File]) -> int:
             else target
             for part, target in zip(parts, targets, strict=True)
         ]
-        pairs = zip(parts, files, strict=True)
-        jobs = [(x.transport, _snapshots.export(x.transport, x.id, file)) for x, file in pairs]
+        jobs = [
+            (x.transport, _snapshots.export(x.transport, requests[x.server], files[x.server]))
+            for x in parts
+        ]
         return sum(await together(jobs))
 
 
@@ -216,7 +223,9 @@ def _read_plan(messages: Sequence[session_pb2.Session]) -> Plan:
                 f"{len(plan.table[0])}. Pass all the parts, in their order."
             )
         if plan != plans[0]:
-            raise ValueError(f"Parts 0 and {server} belong to different sessions.")
+            raise ValueError(
+                f"Parts 0 and {server} belong to different sessions, or are not of one export."
+            )
     return plans[0]
 
 

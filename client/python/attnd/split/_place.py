@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-import grpc
-
-from attnd._steps import _Cursor
-from attnd.errors import FailedPreconditionError
+from attnd._steps import ResultShape
+from attnd.errors import unfit
 from attnd.info import LayerInfo
 from attnd.layer import Layer
 from attnd.operators import Hierarchical
@@ -15,61 +14,113 @@ from attnd.split import _heads
 from attnd.v1 import session_pb2
 
 
-class Place(_Cursor):
-    """If it is `torn`, the parts agree up to its `length`, and may hold anything beyond."""
+@dataclass(frozen=True, slots=True)
+class Place:
+    index: int
+    spec: Layer
+    shape: ResultShape
+    length: int
+    previous_start: int
+    serial: int
+    versions: Mapping[int, int]
+    """By server, the last that was heard of."""
+    replaceable_from: int
+    """A part that took an append has forgotten where the step before began, even if undone."""
+    torn: bool = False
+    """If so the parts agree up to `length`, and may hold anything beyond."""
+    replacing: bool = False
+    sinks_differ: bool = False
 
-    __slots__ = ("index", "replaceable_from", "replacing", "sinks_differ", "spec", "torn")
+    @staticmethod
+    def of(index: int, held: Mapping[int, session_pb2.Layer], groups: int) -> Place:
+        """`held` is what each server that has a part of the layer says of it."""
+        parts = held.values()
+        newest = max(parts, key=lambda x: x.serial)
+        place = Place(
+            index,
+            _heads.resize(Layer.from_proto(newest.spec), groups),
+            ResultShape.of(newest.spec),
+            newest.length,
+            min(x.previous_start for x in parts),
+            newest.serial,
+            {server: x.version for server, x in held.items()},
+            max(x.previous_start for x in parts),
+            sinks_differ=len({x.sink_stamp for x in parts}) > 1,
+        )
+        if len({(x.writer, x.serial, x.length) for x in parts}) == 1:
+            return place
+        # The last client stopped in mid-call, or two were writing at once.
+        return place.cut_back(min(place.replaceable_from, *(x.length for x in parts)))
 
-    def __init__(self, index: int, held: Sequence[session_pb2.Layer], groups: int) -> None:
-        newest = max(held, key=lambda x: x.serial)
-        super().__init__(newest)
-        self.index, self.spec = index, _heads.resize(Layer.from_proto(newest.spec), groups)
-        self.previous_start = min(x.previous_start for x in held)
-        # A part that took an append has forgotten where the step before began, even if undone.
-        self.replaceable_from = max(x.previous_start for x in held)
-        self.replacing = self.sinks_differ = False
-        self.torn = len({(x.serial, x.length) for x in held}) > 1
-        if self.torn:  # The last client stopped in mid-call.
-            self.truncate(min(self.replaceable_from, *(x.length for x in held)))
+    def cut_back(self, length: int) -> Place:
+        """With each part yet to be truncated to `length`."""
+        return replace(
+            self,
+            torn=True,
+            length=length,
+            previous_start=min(self.previous_start, length),
+            replaceable_from=min(self.replaceable_from, length),
+            sinks_differ=self.sinks_differ and length > 0,
+        )
 
-    def truncate(self, length: int) -> None:
-        super().truncate(length)
-        self.replaceable_from = min(self.replaceable_from, length)
-        self.sinks_differ &= length > 0
+    def in_step(self, position: int, moves_sinks: bool) -> Place:
+        """While the next step is on its way, so that only some parts may have taken it."""
+        return replace(
+            self,
+            serial=self.serial + 1,
+            replaceable_from=position,
+            replacing=self.replacing or position < self.length,
+            sinks_differ=self.sinks_differ or moves_sinks,
+        ).cut_back(position)
 
-    def tear(self, position: int, moved_sinks: bool) -> None:
-        """After a step at `position` that some parts may have taken."""
-        self.torn, self.replaceable_from = True, position
-        self.replacing |= position < self.length
-        self.sinks_differ |= moved_sinks
-        self.truncate(position)
+    def stepped(self, position: int, tokens: int, versions: Mapping[int, int]) -> Place:
+        """Once every part has taken the next step."""
+        moved = tokens > 0 or position != self.length
+        return replace(
+            self,
+            length=position + tokens,
+            previous_start=position if moved else self.previous_start,
+            serial=self.serial + 1,
+            versions=versions,
+            replacing=False,
+            sinks_differ=False,
+        )
 
-    def describe(self, held: Sequence[session_pb2.Layer]) -> LayerInfo:
-        earliest = max(x.earliest for x in held)
+    def describe(self, held: Mapping[int, session_pb2.Layer]) -> LayerInfo:
+        earliest = max(x.earliest for x in held.values())
         return LayerInfo(self.spec, self.length, self.previous_start, self.serial, earliest)
+
+    def check_writer(self, held: Mapping[int, session_pb2.Layer]) -> None:
+        if any(x.version != self.versions[server] for server, x in held.items()):
+            raise unfit(
+                "WRONG_VERSION",
+                f"Another writer has changed layer {self.index}. Resume the session to go on from "
+                "there.",
+                length=str(min(x.length for x in held.values())),
+            )
 
     def check_replaceable(self) -> None:
         if self.previous_start < self.replaceable_from:
-            raise _unfit(
+            raise unfit(
+                "WRONG_POSITION",
                 f"An append to layer {self.index} failed, but may have reached a server, so the "
                 "step before it can't be replaced. Send the append again.",
-                "WRONG_POSITION",
             )
 
     def check_complete(self) -> None:
         if self.replacing:
-            raise _unfit(
+            raise unfit(
+                "IN_DOUBT",
                 f"A replacement in layer {self.index} failed, and the step that it was to replace "
                 f"is gone. Send it again, or truncate the layer to {self.length}.",
-                "IN_DOUBT",
             )
 
     def check_sinks(self) -> None:
         if self.sinks_differ:
-            raise _unfit(
+            raise unfit(
+                "SINKS_INCOMPLETE",
                 f"The last sink_k of layer {self.index} may have reached only some servers. Send a "
                 "step with sink_k first.",
-                "SINKS_INCOMPLETE",
             )
 
     def check_truncation(self, length: int, earliest: int) -> None:
@@ -78,13 +129,13 @@ class Place(_Cursor):
             raise ValueError(f"length is {length}, but must not be negative.")
         op = self.spec.op
         reachable = length in (earliest, self.length) or (
-            not self.recurrent and earliest < length < self.length
+            not self.shape.recurrent and earliest < length < self.length
         )
         if not reachable:
-            raise _unfit(
-                f"Layer {self.index} cannot be truncated to {length} tokens, only to {earliest} "
-                f"{'or' if self.recurrent else 'up to'} {self.length}.",
+            raise unfit(
                 "CANNOT_TRUNCATE",
+                f"Layer {self.index} cannot be truncated to {length} tokens, only to {earliest} "
+                f"{'or' if self.shape.recurrent else 'up to'} {self.length}.",
                 earliest=str(earliest),
                 length=str(self.length),
             )
@@ -93,7 +144,3 @@ class Place(_Cursor):
                 f"length is {length}, but layer {self.index} keeps whole frames of "
                 f"{op.frame_tokens} tokens."
             )
-
-
-def _unfit(message: str, reason: str, **metadata: str) -> FailedPreconditionError:
-    return FailedPreconditionError(message, grpc.StatusCode.FAILED_PRECONDITION, reason, metadata)

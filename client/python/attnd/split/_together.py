@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-import os
-from collections.abc import Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from attnd import _threads
 from attnd._link import BlockingLink, finish
 from attnd._transport import Transport
 
 _T = TypeVar("_T")
 Job: TypeAlias = tuple[Transport, Coroutine[Any, Any, _T]]
-
-# A thread starts only when all are busy.
-_MOST_THREADS = 1024
 
 
 async def outcomes(jobs: Iterable[Job[_T]]) -> list[_T | Exception]:
@@ -25,7 +20,7 @@ async def outcomes(jobs: Iterable[Job[_T]]) -> list[_T | Exception]:
     guarded = [_guard(*job) for job in listed]
     if not all(isinstance(transport.link, BlockingLink) for transport, _ in listed):
         return await asyncio.gather(*guarded)
-    waits = [_start(job) for job in guarded[1:]]
+    waits = [_threads.start(finish, job) for job in guarded[1:]]
     return [finish(job) for job in guarded[:1]] + [wait() for wait in waits]
 
 
@@ -49,16 +44,3 @@ async def _guard(transport: Transport, job: Coroutine[Any, Any, _T]) -> _T | Exc
     except Exception as problem:
         problem.add_note(f"This came from the split session's part at {transport.address}.")
         return problem
-
-
-def _start(job: Coroutine[Any, Any, _T]) -> Callable[[], _T]:
-    try:
-        return _threads(os.getpid()).submit(finish, job).result
-    except RuntimeError:  # Once the main thread has ended, a pool takes no more.
-        return functools.partial(finish, job)
-
-
-@functools.cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """A child of `fork` has none of its parent's."""
-    return ThreadPoolExecutor(_MOST_THREADS, "attnd-split")

@@ -1,7 +1,7 @@
 """Keeps the parts of a split session in step, for either client.
 
-Servers share no transaction, so a step can reach some and not others. Positions and serials
-therefore live here, and each call of a part gets a copy. After such a step, the layer's next
+Servers share no transaction, so a step can reach some and not others. Positions and versions
+therefore live here, and move only once every part has answered. After such a step, the layer's next
 use first truncates every part to where the step began. Any layer allows that, and its serial shuts
 out the step, should that still be on its way.
 """
@@ -14,20 +14,22 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from attnd import _arrays, _branches, _calls, _work, errors, operators
+from attnd import _arrays, _calls, _router, _work, errors, operators
 from attnd._calls import Bytes
 from attnd._router import Answer
 from attnd._snapshots import File
-from attnd._steps import Target
+from attnd._steps import describe_step
+from attnd._writers import Claim, Cursor, Writer
 from attnd.info import SessionInfo
 from attnd.inputs import Into, StepInputs, check_names
 from attnd.operators import Operator
 from attnd.paths import PATHS
 from attnd.result import Result
 from attnd.split import _heads, _parts
-from attnd.split._parts import Part, Parts, View
+from attnd.split._parts import Part, Parts
 from attnd.split._place import Place
 from attnd.split._together import Job, outcomes, results, together
+from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
 
@@ -37,19 +39,20 @@ class Whole:
     def __init__(self, opened: Parts) -> None:
         self._plan, self._parts = opened
         self.id = _parts.ID_SEPARATOR.join(part.id for part in self._parts)
-        messages = [part.as_opened for part in self._parts]
-        self._places = [
-            Place(layer, self._held(layer, messages), sum(counts))
-            for layer, counts in enumerate(self._plan.table)
-        ]
+        self._writer = Writer()
+        places = self._places_in([part.as_opened for part in self._parts])
+        self._cursors = [Cursor(place.index, place) for place in places]
 
     def length(self, layer: int) -> int:
         """The tokens that the layer has stored, counting those that have left its window."""
-        return self._place(layer).length
+        return self._cursor(layer).progress.length
 
     def kv_heads(self, layer: int) -> list[int]:
         """How many of the layer's KV heads each server has."""
-        heads, counts = _heads.heads_of(self._place(layer).spec, "k"), self._plan.table[layer]
+        heads, counts = (
+            _heads.heads_of(self._cursor(layer).progress.spec, "k"),
+            self._plan.table[layer],
+        )
         return [heads // sum(counts) * count for count in counts]
 
     def __repr__(self) -> str:
@@ -65,51 +68,65 @@ class Whole:
         lse: bool = False,
         state: bool = False,
     ) -> Result[Any]:
-        """Any of the three kinds. Each part writes its heads straight into the whole results."""
-        started, place = time.perf_counter(), self._place(layer)
+        """Any of the three kinds of step."""
+        started, cursor = time.perf_counter(), self._cursor(layer)
         if replace not in (True, False):
             raise TypeError(f"replace is {replace!r}, but must be a bool.")
         if op is not None:
             operators.encode(op)
-        given = _work.inputs(tensors)
+        given, destinations = _work.inputs(tensors), _work.destinations(into)
+        claim = cursor.claim() if "k" in given else None
+        place = cursor.read()
         inputs = self._cut(place, {name: x.value for name, x in given.items()})
-        wanted = _destinations(place, given, _work.destinations(into), lse, state)
-        places = self._cut(place, wanted)
+        # A part's call may outlive one that is given up, so it never writes to the caller's `into`.
+        wanted = _new_results(place, given, destinations, lse, state)
+        outputs = self._cut(place, wanted)
         if replace:
             place.check_replaceable()
         else:
             place.check_complete()
         if "sink_k" not in given:
             place.check_sinks()
-        await self._mend([place])
+        if place.torn:
+            await self._mend([claim or cursor.claim()])
+            place = cursor.read()
         # The parts may be stepped from other threads, which have other CUDA streams.
         arrays = [*tensors.values(), *wanted.values()]
         await self._parts[0].transport.link.drain(_arrays.streams(arrays))
 
-        jobs = []
+        position, works = place.previous_start if replace else place.length, []
         for part in self._holders(layer):
-            target = Target(
-                part.transport, {View(part, [place]): None}, part.layers[layer], replace
+            head = pb.StepRequest(layer=part.layers[layer], return_lse=lse, return_state=state)
+            head.entries.add(
+                session_id=part.id,
+                position=position,
+                serial=place.serial + 1,
+                version=place.versions[part.server],
+                writer=self._writer.id,
             )
-            job = target._send(inputs[part.server], op, places[part.server], lse, state)
-            jobs.append((part.transport, job))
-        if "k" in given:
-            answers = await _store(place, jobs, replace, given["k"].shape[1], "sink_k" in given)
+            work = describe_step(head, place.shape, inputs[part.server], op, outputs[part.server])
+            works.append((part.transport, work))
+        jobs = [(transport, _router.compute(transport, work)) for transport, work in works]
+        if claim:
+            answers = await _store(claim, jobs, position, given["k"].shape[1], "sink_k" in given)
         else:
             answers = await together(jobs)
+        for name, x in destinations.items():
+            _arrays.copy(x, wanted[name])
+            _arrays.note_write(x)
         times = max((x.times for x in answers), key=lambda x: x.total_seconds)
         path = min((x.path for x in answers), key=PATHS.index)
-        return _calls.make_result(Answer(wanted, times, path), started)
+        return _calls.make_result(Answer(wanted | destinations, times, path), started)
 
     async def _info(self) -> SessionInfo:
-        messages = await self._describe()
+        messages, places = await self._describe(), [x.progress for x in self._cursors]
         infos = [SessionInfo.from_proto(message) for message in messages]
         return dataclasses.replace(
             infos[0],
             id=self.id,
-            layers=tuple(x.describe(self._held(x.index, messages)) for x in self._places),
-            layer_count=len(self._places),
-            tokens=max(x.length for x in self._places),
+            layers=tuple(x.describe(self._held(x.index, messages)) for x in places),
+            layer_count=len(places),
+            tokens=max(x.length for x in places),
             pool_bytes=sum(x.pool_bytes for x in infos),
             ttl=min(x.ttl for x in infos),
             idle=max(x.idle for x in infos),
@@ -118,39 +135,52 @@ class Whole:
 
     async def _set_client_state(self, client_state: Bytes) -> None:
         first = self._parts[0]
-        await first.transport.call(
-            _calls.update_session(first.id, self._plan.label(0, client_state))
-        )
+        places = [self._cursors[layer].peek() for layer in first.layers]
+        versions = [x.versions[0] if x and not x.torn else 0 for x in places]
+        label = self._plan.label(0, client_state)
+        await first.transport.call(_calls.update_session(first.id, label, versions))
 
     async def _fork(self, ttl: float | None) -> Self:
-        await self._settle()
-        fork = type(self)(await _parts.fork(self._plan, self._parts, ttl))
-        for theirs, ours in zip(fork._places, self._places, strict=True):
-            # If every part took an append that failed, none knows of the step before it.
-            theirs.previous_start = ours.previous_start
+        places = await self._settle()
+        versions = [[places[layer].versions[x.server] for layer in x.layers] for x in self._parts]
+        fork = type(self)(await _parts.fork(self._plan, self._parts, versions, ttl))
+        # If every part took an append that failed, none knows of the step before it.
+        fork._cursors = [
+            Cursor(x.index, dataclasses.replace(theirs.progress, previous_start=x.previous_start))
+            for theirs, x in zip(fork._cursors, places, strict=True)
+        ]
         return fork
 
     async def _truncate(self, length: int, layers: Iterable[int] | None) -> None:
         length = operator.index(length)
-        places = self._places if layers is None else [self._place(x) for x in sorted(set(layers))]
-        if not places:
+        named = self._cursors if layers is None else [self._cursor(x) for x in sorted(set(layers))]
+        if not (claims := [cursor.claim() for cursor in named]):
             raise ValueError("layers is empty. Name some, or pass None for all of them.")
-        await self._mend(places)
+        await self._mend(claims)
         messages = await self._describe()
-        for place in places:
-            info = place.describe(self._held(place.index, messages))
-            place.check_truncation(length, info.earliest)
-        for place in places:
-            place.torn, place.replacing = True, False
-            place.truncate(length)
-        await self._mend(places)
+        for place in (claim.progress for claim in claims):
+            held = self._held(place.index, messages)
+            place.check_writer(held)
+            place.check_truncation(length, place.describe(held).earliest)
+        for claim in claims:
+            claim.progress = dataclasses.replace(claim.progress, replacing=False).cut_back(length)
+        await self._mend(claims)
 
     async def _export(self, targets: Sequence[File]) -> int:
         await self._settle()
-        return await _parts.export(self._parts, targets)
+        messages = await self._describe()
+        for place in self._places_in(messages):
+            if place.torn:
+                raise errors.unfit(
+                    "WRONG_VERSION",
+                    f"Another writer has left layer {place.index} in mid-step. Export once it "
+                    "is done, or resume the session.",
+                )
+            place.check_sinks()
+        return await _parts.export(self._plan, self._parts, messages, targets)
 
     async def _check_imported(self) -> Self:
-        if torn := [place.index for place in self._places if place.torn]:
+        if torn := [x.index for x in self._cursors if x.progress.torn]:
             problem = ValueError(
                 f"These snapshots disagree on layer {torn[0]}, so they are not of one export."
             )
@@ -161,28 +191,43 @@ class Whole:
     async def _delete(self, cause: BaseException | None = None) -> None:
         await _parts.delete([(part.transport, part.id) for part in self._parts], cause)
 
-    async def _settle(self) -> None:
+    async def _settle(self) -> list[Place]:
         """Before a copy is made, which wouldn't know what is amiss."""
-        for place in self._places:
-            place.check_complete()
+        for cursor in self._cursors:
+            (place := cursor.read()).check_complete()
             place.check_sinks()
-        await self._mend(self._places)
+        await self._mend([x.claim() for x in self._cursors if x.progress.torn])
+        return [cursor.read() for cursor in self._cursors]
 
-    async def _mend(self, places: Sequence[Place]) -> None:
-        for length in {place.length for place in places if place.torn}:
-            torn = [place for place in places if place.torn and place.length == length]
-            serial, jobs = max(place.serial for place in torn), []
-            for place in torn:
-                place.serial = serial
+    async def _mend(self, claims: Sequence[Claim[Place]]) -> None:
+        """Truncates the parts of each torn layer to where they agree."""
+        for length in {x.progress.length for x in claims if x.progress.torn}:
+            torn = [x for x in claims if x.progress.torn and x.progress.length == length]
+            serial, jobs = max(x.progress.serial for x in torn) + 1, {}
+            for claim in torn:
+                claim.progress = dataclasses.replace(claim.progress, serial=serial)
             for part in self._parts:
-                if (view := View(part, torn)).places:
-                    job = _branches.truncate(part.transport, {view: length}, view.places)
-                    jobs.append((part.transport, job))
-            for place in torn:
-                place.serial = serial + 1  # As each part now sends.
-            await together(jobs)
-            for place in torn:
-                place.torn = False
+                if places := [x.progress for x in torn if x.progress.index in part.layers]:
+                    truncation = pb.Truncation(
+                        session_id=part.id,
+                        layers=[part.layers[x.index] for x in places],
+                        length=length,
+                        serial=serial,
+                        versions=pb.Versions(layers=[x.versions[part.server] for x in places]),
+                        writer=self._writer.id,
+                    )
+                    call = _calls.truncate_sessions([truncation])
+                    jobs[part.server] = (part.transport, part.transport.call(call))
+            reached = dict(zip(jobs, await together(jobs.values()), strict=True))
+            for claim in torn:
+                versions = {server: reached[server] for server in claim.progress.versions}
+                claim.progress = dataclasses.replace(claim.progress, torn=False, versions=versions)
+
+    def _places_in(self, messages: Sequence[session_pb2.Session]) -> list[Place]:
+        table = enumerate(self._plan.table)
+        return [
+            Place.of(layer, self._held(layer, messages), sum(counts)) for layer, counts in table
+        ]
 
     def _cut(self, place: Place, arrays: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Each server's heads of them."""
@@ -198,13 +243,17 @@ class Whole:
     def _holders(self, layer: int) -> list[Part]:
         return [part for part in self._parts if layer in part.layers]
 
-    def _held(self, layer: int, messages: Sequence[session_pb2.Session]) -> list[session_pb2.Layer]:
-        return [messages[x.server].layers[x.layers[layer]] for x in self._holders(layer)]
+    def _held(
+        self, layer: int, messages: Sequence[session_pb2.Session]
+    ) -> dict[int, session_pb2.Layer]:
+        return {x.server: messages[x.server].layers[x.layers[layer]] for x in self._holders(layer)}
 
-    def _place(self, layer: int) -> Place:
-        if not 0 <= layer < len(self._places):
-            raise IndexError(f"layer is {layer}, but the session has 0 to {len(self._places) - 1}.")
-        return self._places[layer]
+    def _cursor(self, layer: int) -> Cursor[Place]:
+        if not 0 <= layer < len(self._cursors):
+            raise IndexError(
+                f"layer is {layer}, but the session has 0 to {len(self._cursors) - 1}."
+            )
+        return self._cursors[layer]
 
 
 def step_tensors(inputs: StepInputs, **needed: Any) -> dict[str, Any]:
@@ -218,52 +267,40 @@ def step_tensors(inputs: StepInputs, **needed: Any) -> dict[str, Any]:
 
 
 async def _store(
-    place: Place, jobs: Sequence[Job[Answer]], replace: bool, tokens: int, moves_sinks: bool
+    claim: Claim[Place], jobs: Sequence[Job[Answer]], position: int, tokens: int, moves_sinks: bool
 ) -> list[Answer]:
     """Sends each part's step, and notes what became of the layer."""
-    position = place.previous_start if replace else place.length
-    place.serial += 1  # As each part now sends.
-    try:
-        ended = await outcomes(jobs)
-    except BaseException:
-        place.tear(position, moves_sinks)
-        raise
-    failures = [x for x in ended if isinstance(x, Exception)]
-    if not failures:
-        place.advance(position, tokens)
-        place.replacing = place.sinks_differ = False
-    elif len(failures) < len(ended) or not all(map(errors.changed_nothing, failures)):
-        place.tear(position, moves_sinks)
-    return results(ended)
+    before = claim.progress
+    claim.progress = before.in_step(position, moves_sinks)
+    ended = await outcomes(jobs)
+    if all(isinstance(x, Exception) and errors.changed_nothing(x) for x in ended):
+        claim.progress = dataclasses.replace(before, serial=before.serial + 1)
+    answers = results(ended)
+    versions = {server: x.versions[0] for server, x in zip(before.versions, answers, strict=True)}
+    claim.if_returned = before.stepped(position, tokens, versions)
+    return answers
 
 
-def _destinations(
+def _new_results(
     place: Place,
     given: Mapping[str, _work.Operand],
     into: Mapping[str, Any],
     lse: bool,
     state: bool,
 ) -> dict[str, Any]:
-    """Where each whole result goes."""
-    q = given.get("q")
-    forms = _work.outputs(
-        q,
-        given["v"].shape if "v" in given else (0, 0, 0, place.value_dim),
-        recurrent=place.recurrent,
-        sequences=1,
-        lse=lse or "lse" in into,
-        state=state or "state" in into,
-    )
-    if q is None:
+    """An array for each whole result, of the kind of its destination if it has one."""
+    if (q := given.get("q")) is None:
         return {}
+    for name, x in into.items():
+        if not _arrays.is_array(x):
+            raise TypeError(f"into[{name!r}] is a {type(x).__name__}, but must be an array.")
     if any(_arrays.may_overlap(x, y.value) for x in into.values() for y in given.values()):
         raise ValueError(
             "into overlaps an input, which a split step needs again if only some servers take it. "
             "Give the result a tensor of its own."
         )
+    forms = place.shape.forms(given, 1, lse or "lse" in into, state or "state" in into)
     return {
-        x.name: _arrays.empty(x.dtype, x.shape, _arrays.kind_of(q.value))
-        if x.value is None
-        else x.value
+        x.name: _arrays.empty(x.dtype, x.shape, _arrays.kind_of(into.get(x.name, q.value)))
         for x in _work.results(forms, into)
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Self, Unpack
 
+from attnd import _writers
 from attnd._arrays import AnyArray, Array
 from attnd._calls import Bytes
 from attnd._snapshots import File
@@ -41,6 +42,7 @@ async def import_session(clients: Sequence[Client], sources: Sequence[File]) -> 
 
 
 class Session(Whole):
+    @_writers.async_operation
     async def step(
         self,
         layer: int,
@@ -58,6 +60,7 @@ class Session(Whole):
         tensors = step_tensors(inputs, q=q, k=k, v=v)
         return await self._step(layer, tensors, replace, op, into, return_lse, return_state)
 
+    @_writers.async_operation
     async def store(
         self,
         layer: int,
@@ -69,6 +72,7 @@ class Session(Whole):
     ) -> StageTimes:
         return (await self._step(layer, step_tensors(inputs, k=k, v=v), replace)).times
 
+    @_writers.async_operation
     async def attend(
         self,
         layer: int,
@@ -86,12 +90,15 @@ class Session(Whole):
     async def set_client_state(self, client_state: Bytes) -> None:
         await self._set_client_state(client_state)
 
+    @_writers.async_operation
     async def fork(self, *, ttl: float | None = None) -> Session:
         return await self._fork(ttl)
 
+    @_writers.async_operation
     async def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
         await self._truncate(length, layers)
 
+    @_writers.async_operation
     async def export(self, targets: Sequence[File]) -> int:
         return await self._export(targets)
 
