@@ -1,17 +1,20 @@
-"""Wears at a server of its own with clients that are killed, cancel and send bad requests.
+"""Wears at a server of its own with clients that are killed, cancel, race and send bad requests.
 
     python tests/python/soak.py --minutes 10
 
-It fails on a wrong result, on growth in the server's resident memory after the first third of the
-run, or if a page or buffer is still held once the clients are gone. It needs Linux and NumPy.
+In the last quarter of the run the server is also sent SIGHUP now and then, and started again. It
+fails on a wrong result, on a lost session, on growth in the server's resident memory before that
+quarter, or if a page or buffer is still held once the clients are gone. It needs Linux and NumPy.
 """
 
 import argparse
 import collections
+import contextlib
 import json
 import os
 import random
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -22,8 +25,10 @@ from pathlib import Path
 import attnd
 from servers import launch
 
-TTL_SECONDS = 10
+TTL_SECONDS = 20
 MEAN_SECONDS_BETWEEN_KILLS = 2
+SECONDS_BETWEEN_HANGUPS = 10
+SHARE_WITH_HANGUPS = 0.25
 ALLOWED_GROWTH = 0.05
 
 
@@ -32,13 +37,32 @@ def resident_mib(process):
     return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
 
 
-def wear(server, address, log, options):
+class Server(contextlib.ExitStack):
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.address, self.hangups = device, "127.0.0.1:0", 0
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        self.flags = ("--session-ttl", f"{TTL_SECONDS}s", "--state-dir", folder)
+        self.start()
+
+    def start(self):
+        started = launch(*self.flags, device=self.device, listen=self.address)
+        self.process, self.address = self.enter_context(started)
+
+    def hang_up(self):
+        self.process.send_signal(signal.SIGHUP)
+        if self.process.wait() == 0:
+            self.hangups += 1
+            self.start()
+
+
+def wear(server, log, options):
     """Gives the server's resident memory in each second, the kills, and what else went wrong."""
     chance, memory, kills = random.Random(options.seed), [], 0
 
     def start():
         program = Path(__file__).with_name("soak_client.py")
-        arguments = map(str, [address, options.clients, TTL_SECONDS, chance.getrandbits(32)])
+        arguments = map(str, [server.address, options.clients, TTL_SECONDS, chance.getrandbits(32)])
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
         return subprocess.Popen([sys.executable, program, *arguments], stdout=log, env=environment)
 
@@ -46,11 +70,16 @@ def wear(server, address, log, options):
     try:
         workers.extend(start() for _ in range(options.processes))
         end = time.monotonic() + 60 * options.minutes
+        next_hangup = end - 60 * options.minutes * SHARE_WITH_HANGUPS
         while time.monotonic() < end:
             time.sleep(1)
-            if any(process.poll() is not None for process in (server, *workers)):
+            if time.monotonic() > next_hangup:
+                server.hang_up()
+                next_hangup = time.monotonic() + SECONDS_BETWEEN_HANGUPS
+            if any(process.poll() is not None for process in (server.process, *workers)):
                 return memory, kills, ["A process ended by itself. Its stderr says why."]
-            memory.append(resident_mib(server))
+            if not server.hangups:
+                memory.append(resident_mib(server.process))
             if chance.random() < 1 / MEAN_SECONDS_BETWEEN_KILLS:
                 victim = workers.pop(chance.randrange(len(workers)))
                 victim.kill()
@@ -99,8 +128,8 @@ def check_results(log):
         print(f"{count:9} {event}")
     wrong = sum(count for event, count in counts.items() if event.startswith("WRONG"))
     print("wrong results:", wrong)
-    if not counts["append"]:
-        return ["No step was checked."]
+    if not counts["append"] or not counts["two writers"]:
+        return ["No step, or no race, was checked."]
     return ["Results were wrong."] if wrong else []
 
 
@@ -113,18 +142,15 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
-    flags = ("--session-ttl", f"{TTL_SECONDS}s")
-    with (
-        tempfile.TemporaryFile("a+") as log,
-        launch(*flags, device=options.device) as (server, address),
-    ):
-        memory, kills, faults = wear(server, address, log, options)
-        print(f"{options.processes * options.clients} clients; {kills} processes killed")
+    with tempfile.TemporaryFile("a+") as log, Server(options.device) as server:
+        memory, kills, faults = wear(server, log, options)
+        clients = options.processes * options.clients
+        print(f"{clients} clients; {kills} processes killed; {server.hangups} restarts by SIGHUP")
         faults += check_results(log) + check_memory(memory)
-        if server.poll() is None:
-            faults += check_that_all_is_freed(address)
-    if server.returncode:
-        faults.append(f"The server exited with {server.returncode}.")
+        if server.process.poll() is None:
+            faults += check_that_all_is_freed(server.address)
+    if server.process.returncode:
+        faults.append(f"The server exited with {server.process.returncode}.")
     print(*(f"FAILED: {fault}" for fault in faults), "" if faults else "passed", sep="\n")
     return bool(faults)
 

@@ -6,12 +6,12 @@ Each event is a line of JSON on stdout, and a fault is one that starts with WRON
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import io
 import json
 import os
 import random
 import sys
-import time
 
 import grpc
 import numpy as np
@@ -24,6 +24,7 @@ from attnd.v1 import tensor_pb2
 HEADS, DIM, WINDOW, SINKS = 2, 32, 48, 4
 MOST_TOKENS, MOST_SESSIONS = 800, 3
 TOLERANCE = 1e-4
+AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 FULL, WINDOWED, RECURRENT = range(3)
 SHAPE = {"dtype": "float32", "query_heads": HEADS, "key_dim": DIM}
 LAYERS = [
@@ -75,8 +76,6 @@ class Twin:
 
     session: attnd.aio.Session
     layers: list[History]
-    renewed: float
-    """No later than the server last put off its expiry."""
 
 
 @contextlib.contextmanager
@@ -88,9 +87,18 @@ def refused(kind):
     raise AssertionError(f"a bad request was taken, where {kind.__name__} was due")
 
 
+async def patiently(call):
+    """For the calls that the client doesn't repeat by itself when the server restarts."""
+    for _ in range(100):
+        with contextlib.suppress(attnd.UnavailableError):
+            return await call()
+        await asyncio.sleep(0.5)
+    return await call()
+
+
 class User:
-    def __init__(self, client, channel, ttl, seed):
-        self.client, self.channel, self.ttl = client, channel, ttl
+    def __init__(self, client, channel, seed):
+        self.client, self.channel = client, channel
         self.chance, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.twins = []
 
@@ -99,6 +107,7 @@ class User:
             self.append: 10,
             self.replace: 4,
             self.cancel: 3,
+            self.race: 3,
             self.truncate: 2,
             self.fork: 2,
             self.move: 1,
@@ -106,19 +115,15 @@ class User:
             self.time_out: 1,
         }
         while True:
-            began = time.monotonic()
             if not self.twins:
                 empty = History(np.empty((2, 0, HEADS, DIM), np.float32))
-                self.twins = [Twin(await self.client.create_session(LAYERS), 3 * [empty], began)]
+                self.twins = [Twin(await self.client.create_session(LAYERS), 3 * [empty])]
             twin = self.chance.choice(self.twins)
             (act,) = self.chance.choices(list(weights), weights.values())
             try:
                 report(await act(twin, self.chance.randrange(len(LAYERS))) or act.__name__)
             except Exception as problem:
-                idle = time.monotonic() - twin.renewed
-                if isinstance(problem, attnd.NotFoundError) and idle >= self.ttl:
-                    report("expired")
-                elif getattr(problem, "reason", "") == "POOL_FULL":
+                if getattr(problem, "reason", "") == "POOL_FULL":
                     report("pool full")
                 else:
                     report(f"WRONG in {act.__name__}: {problem!r}")
@@ -138,9 +143,9 @@ class User:
         return self.numbers.standard_normal((3, 1, tokens, HEADS, DIM), np.float32)
 
     async def append(self, twin, layer, replace=False):
-        (q, k, v), began = self.qkv(), time.monotonic()
+        q, k, v = self.qkv()
         out = (await twin.session.step(layer, q, k, v, replace=replace)).out
-        twin.layers[layer], twin.renewed = twin.layers[layer].stepped(k, v, replace), began
+        twin.layers[layer] = twin.layers[layer].stepped(k, v, replace)
         want = twin.layers[layer].attend(layer, q)
         error = np.linalg.norm(out - want) / np.linalg.norm(want)
         assert error <= TOLERANCE, f"layer {layer} is off by {error}"
@@ -159,6 +164,20 @@ class User:
             return "cancel"
         return "cancel, too late"
 
+    async def race(self, twin, layer):
+        """Two handles step at once. One is refused, and the other's result and tokens are right."""
+        rival = Twin(await self.client.resume_session(twin.session.id), list(twin.layers))
+        both = self.chance.sample([twin, rival], 2)
+        steps = [self.append(x, layer, replace=self.chance.random() < 0.3) for x in both]
+        ends = await asyncio.gather(*steps, return_exceptions=True)
+        reasons = [getattr(x, "reason", repr(x)) if x else "taken" for x in ends]
+        if "POOL_FULL" in reasons:
+            raise ends[reasons.index("POOL_FULL")]
+        assert sorted(reasons) == ["WRONG_VERSION", "taken"], reasons
+        winner = both[reasons.index("taken")]
+        twin.session, twin.layers = winner.session, winner.layers
+        return "two writers"
+
     async def truncate(self, twin, layer):
         history, theirs = twin.layers[layer], (await twin.session.info()).layers[layer]
         assert (theirs.previous_start, theirs.length) == (history.previous_start, history.length)
@@ -170,15 +189,22 @@ class User:
         twin.layers[layer] = history.truncated(length)
 
     async def fork(self, twin, layer):
-        began = time.monotonic()
-        self.twins.append(Twin(await twin.session.fork(), list(twin.layers), began))
+        self.twins.append(Twin(await twin.session.fork(), list(twin.layers)))
 
     async def move(self, twin, layer):
-        began, file = time.monotonic(), io.BytesIO()
-        await twin.session.export(file)
-        copy = await self.client.import_session(io.BytesIO(file.getvalue()))
-        self.twins.append(Twin(copy, list(twin.layers), began))
+        copy = await self.import_(await self.export(twin))
+        self.twins.append(Twin(copy, list(twin.layers)))
         return "export and import"
+
+    async def export(self, twin):
+        async def attempt():
+            await twin.session.export(file := io.BytesIO())
+            return file.getvalue()
+
+        return await patiently(attempt)
+
+    async def import_(self, snapshot):
+        return await patiently(lambda: self.client.import_session(io.BytesIO(snapshot)))
 
     async def misbehave(self, twin, layer):
         session, (q, k, v) = twin.session, self.qkv()
@@ -190,14 +216,13 @@ class User:
                 with refused(attnd.FailedPreconditionError):
                     await session.truncate(twin.layers[layer].length + 1)
             case 2:
-                await session.export(file := io.BytesIO())
+                snapshot = await self.export(twin)
                 with refused(attnd.InvalidArgumentError):
-                    cut = file.getvalue()[: self.chance.randrange(file.tell())]
-                    await self.client.import_session(io.BytesIO(cut))
+                    await self.import_(snapshot[: self.chance.randrange(len(snapshot))])
             case 3:
                 method = self.chance.choice(["Step", "Forward", "Backward", "CreateSession"])
                 code = await self.send(method, self.chance.randbytes(self.chance.randint(1, 200)))
-                assert code == grpc.StatusCode.INVALID_ARGUMENT, f"noise for {method} got {code}"
+                assert code in (grpc.StatusCode.INVALID_ARGUMENT, *AWAY), f"{method} got {code}"
         return "bad request"
 
     async def time_out(self, twin, layer):
@@ -206,7 +231,7 @@ class User:
         inputs = {"q": q, "k": k, "v": v}
         request = pb.ForwardRequest(op={"dense": {}}, inputs=inputs).SerializeToString()
         code = await self.send("Forward", request, 10 ** self.chance.uniform(-3, 0))
-        late = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+        late = (grpc.StatusCode.DEADLINE_EXCEEDED, *AWAY)
         assert code in (grpc.StatusCode.OK, *late), code
         return "deadline" if code in late else "deadline, met"
 
@@ -221,8 +246,8 @@ async def main(address, clients, ttl, seed):
     users = []
     for _ in range(clients):
         path = chance.choice(["inline", "local_socket", "shared_memory"])
-        client = await attnd.aio.connect(address, path=path, timeout=60, retry=0)
-        users.append(User(client, channel, ttl, chance.getrandbits(32)))
+        client = await patiently(functools.partial(attnd.aio.connect, address, path=path))
+        users.append(User(client, channel, chance.getrandbits(32)))
     await asyncio.gather(*(user.run() for user in users))
 
 
