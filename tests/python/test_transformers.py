@@ -92,32 +92,16 @@ def second_turn(first, inputs, *lengths):
     }
 
 
-@pytest.mark.parametrize(
-    ("family", "lengths"), [("llama", (2, 7)), ("qwen3_next", (2, 7)), ("gemma2", (7, 7))]
-)
-def test_a_second_turn_goes_on_from_the_cache_and_reset_starts_again(client, family, lengths):
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "gemma2"])
+def test_a_second_turn_goes_on_from_the_cache_and_reset_starts_again(client, family):
     model, inputs = build(family), prompts(9, 4)
     with ServerCache(client, model) as cache:
         first = generate(model, inputs, cache)
-        longer = second_turn(first, inputs, *lengths)
+        longer = second_turn(first, inputs, 2, 7)
         second = generate(model, longer, cache)
         cache.reset()
         assert client.list_sessions() == []
         assert_same(generate(model, inputs, cache), first)
-    assert_same(second, generate(model, longer))
-
-
-def test_padding_inside_a_window_raises_and_loses_nothing(client):
-    model, inputs = (
-        build("gemma2", layer_types=["full_attention", "sliding_attention"]),
-        prompts(9, 4),
-    )
-    with ServerCache(client, model) as cache:
-        first = generate(model, inputs, cache)
-        with pytest.raises(NotImplementedError, match="padding between tokens"):
-            generate(model, second_turn(first, inputs, 2, 7), cache)
-        longer = second_turn(first, inputs, 3, 3)
-        second = generate(model, longer, cache)
     assert_same(second, generate(model, longer))
 
 

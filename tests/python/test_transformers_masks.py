@@ -7,7 +7,8 @@ import torch
 from transformers import DynamicCache
 
 from attnd.transformers import ServerAttention, ServerCache
-from tiny_models import KINDS, assert_close, build, columns, generate, prompts
+from oracle import error
+from tiny_models import KINDS, assert_close, build, columns
 
 ROWS = ["111111110000", "111100011111", "000000011111", "101010010110", "100000000001"]
 
@@ -64,12 +65,19 @@ def test_a_pass_with_masked_tokens_that_failed_can_be_run_again(client):
     assert_close(got, model(**inputs).logits[:, 3:])
 
 
-def test_a_window_that_begins_among_the_cached_tokens_is_not_guessed_at(client):
-    model, inputs = build("mistral"), masked(ROWS[:1])
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "mistral"])
+@pytest.mark.parametrize("cuts", [[0, 8, 20], [0, 7, 11, 20], range(21)], ids=str)
+def test_in_a_window_that_begins_among_the_cached_tokens(client, device, family, cuts):
+    rows = ["11111111000011100111", "11110001111111111111", "10101001011010000111", 20 * "1"]
+    assert_as_in_eager(client, build(family).to(device), masked(rows, device), cuts)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_such_a_window_in_16_bits(client, device, dtype):
+    model = build("mistral", head_dim=64, initializer_range=0.1).to(device)
+    inputs = masked(["11111111000011100111"], device)
+    want = model(**inputs).logits.cpu()
+    local = model.to(dtype)(**inputs).logits.cpu()
     with ServerCache(client, model) as cache:
-        in_passes(model, inputs, [0, 8], cache.as_kwargs())
-        with pytest.raises(NotImplementedError, match="sliding window begins in the cache"):
-            in_passes(model, inputs, [8, 12], cache.as_kwargs())
-        longer = {"input_ids": torch.cat([inputs["input_ids"][:, :8], prompts(3)["input_ids"]], 1)}
-        got = generate(model, longer, cache)
-    assert got.sequences.equal(generate(model, longer).sequences)
+        got = in_passes(model, inputs, [0, 8, 20], cache.as_kwargs()).cpu()
+    assert error(got, want) <= 2 * error(local, want)

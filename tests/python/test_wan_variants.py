@@ -114,7 +114,7 @@ def test_a_pipeline_whose_own_cache_rolls_later_is_refused(client):
     assert_refused(client, pipeline, "its cache holds 21 frames, and its window 7")
 
 
-def test_another_choice_of_blocks_is_refused_and_a_fallback_to_dense_is_followed(client, monkeypatch):
+def test_another_choice_of_blocks_is_refused_and_dense_attention_is_followed(client, monkeypatch):
     pipeline, select = Pipeline(sparse(LONG)), wan_model.select
     monkeypatch.setattr(wan_model, "select", lambda q, k, *rest: select(-q, k, *rest))
     assert_refused(client, pipeline, "pick other keys")

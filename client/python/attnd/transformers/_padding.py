@@ -1,14 +1,16 @@
-"""Attention for the queries that a session's causal step can't serve, such as masked tokens.
+"""Attention for the queries that a session's causal step can't serve, because of padding.
 
-A session stores no masked token, but such a token's query still sees the real ones before it. Its
-attention over the cached tokens and over this pass's are computed apart, and joined by their lse.
+A session stores no masked token. But such a token's query still sees the real ones before it, and
+it takes up room in a sliding window. For these queries, the attention over the cached tokens and
+over this pass's are computed apart, and joined by their lse.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,46 +20,100 @@ from attnd.transformers._masks import Mask
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Remote
 
+_Part = tuple[Tensor, Tensor, Tensor]
+"""Which queries, as bool [rows, queries], and their `out` and `lse` over the cached tokens."""
 
-def attend_irregular(
-    remote: Remote,
-    sessions: Sequence[Session],
-    layer: int,
-    op: Dense,
-    qkv: tuple[Tensor, Tensor, Tensor],
-    mask: Mask,
-) -> tuple[Tensor, Tensor]:
-    """`out` and `lse` for `mask.irregular(op.window)`. The layer must not hold this pass yet."""
-    q, k, v = qkv
-    picked, (starts, ends) = mask.irregular(op.window), mask.spans.unbind(2)
-    cached = mask.real[:, : mask.past].sum(1, keepdim=True)
-    if (ends > cached + mask.new.cumsum(1))[picked].any():
-        refuse("caching under a mask that is not simply causal")
-    looks_back = picked & (starts < cached)
-    first = (cached - op.window).clamp(min=0) if op.window else 0
-    if ((starts != first) | (ends < cached))[looks_back].any():
-        if not op.window:
+_FILLER = 2.0**15  # The largest power of two in float16.
+
+
+@dataclass
+class PaddedPass:
+    """One layer of a pass that has irregular queries. The layer must not hold the pass yet."""
+
+    remote: Remote
+    sessions: Sequence[Session]
+    layer: int
+    op: Dense
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+    def attend(self, mask: Mask) -> tuple[Tensor, Tensor]:
+        """`out` and `lse` for `mask.irregular`. It may leave a step that the pass must replace."""
+        window = self.op.window
+        picked, (starts, ends) = mask.irregular(window), mask.spans.unbind(2)
+        cached = mask.real[:, : mask.past].sum(1, keepdim=True)
+        first = (cached - window).clamp(min=0) if window else 0
+        looks_back = picked & (starts < cached)
+        fits = (ends >= cached) & (starts >= first if window else starts == 0)
+        if (ends > cached + mask.new.cumsum(1))[picked].any() or not fits[looks_back].all():
             refuse("caching under a mask that is not simply causal")
-        refuse(
-            "padding between tokens, or after them, where a sliding window begins in the cache",
-            "Pad the whole conversations on the left.",
-        )
 
-    ranges = (mask.spans - cached[..., None]).clamp(min=0) * picked[..., None]
-    result = remote.attend_ranges(
-        replace(op, causal=False, window=0), q, k, v, mask.new, ranges, True
-    )
-    out, lse = result.out, result.lse
-    assert lse is not None
-    if looks_back.any():
-        counts = zip(sessions, looks_back.sum(1).tolist(), strict=True)
-        batch = Batch({session: count for session, count in counts if count})
-        back = batch.attend(
-            layer, q[looks_back][None], op=replace(op, causal=False), return_lse=True
-        )
-        remote.count(back)
-        assert back.lse is not None
-        share = (back.lse[0] - lse[looks_back]).sigmoid()[..., None]
-        out[looks_back] = out[looks_back].float().lerp(back.out[0].float(), share).to(out.dtype)
-        lse[looks_back] = torch.logaddexp(lse[looks_back], back.lse[0])
-    return out[picked], lse[picked]
+        op = replace(self.op, causal=False, window=0)
+        ranges = (mask.spans - cached[..., None]).clamp(min=0) * picked[..., None]
+        result = self.remote.attend_ranges(op, self.q, self.k, self.v, mask.new, ranges, True)
+        out, lse = result.out, result.lse
+        assert lse is not None
+        parts = [
+            *self._whole_window(looks_back & (starts == first)),
+            *self._shifted_window((starts + window - cached) * (looks_back & (starts > first))),
+        ]
+        for queries, cached_out, cached_lse in parts:
+            share = (cached_lse - lse[queries]).sigmoid()[..., None]
+            out[queries] = out[queries].float().lerp(cached_out.float(), share).to(out.dtype)
+            lse[queries] = torch.logaddexp(lse[queries], cached_lse)
+        return out[picked], lse[picked]
+
+    def _whole_window(self, queries: Tensor) -> Iterator[_Part]:
+        """These see all the cached tokens, or as many as the layer's window holds."""
+        if queries.any():
+            q, op = self.q[queries][None], replace(self.op, causal=False)
+            result = self._batch(queries.sum(1)).attend(self.layer, q, op=op, return_lse=True)
+            assert result.lse is not None
+            yield queries, self.remote.count(result).out[0], result.lse[0]
+
+    def _shifted_window(self, shifts: Tensor) -> Iterator[_Part]:
+        """A session's window has one size, so these slide it on by their shift in filler tokens.
+
+        A filler's value is zero. Its key is huge in one channel, against the query's sign there,
+        which takes a step for each sign. Any weight that it still gets, as under a softcap, is
+        known and taken out.
+        """
+        lengths = {session: session.length(self.layer) for session in self.sessions}
+        scale = self.q.shape[3] ** -0.5 if self.op.scale is None else self.op.scale
+        while shifts.any():  # A step has room for one query at each shift of each row.
+            rows, columns = shifts.nonzero().T
+            counts = shifts.amax(1)
+            slots = (counts.cumsum(0) - counts)[rows] + shifts[rows, columns] - 1
+            firsts = torch.from_numpy(np.sort(np.unique(slots.numpy(), return_index=True)[1]))
+            queries, slots = torch.zeros_like(shifts, dtype=torch.bool), slots[firsts]
+            queries[rows[firsts], columns[firsts]] = True
+
+            tensors = self.q, self.k, self.v
+            q, k, v = (x.new_zeros(1, int(counts.sum()), *x.shape[2:]) for x in tensors)
+            q[0, slots] = self.q[queries]
+            results = []
+            for key in (-_FILLER, _FILLER):
+                k[..., 0] = key
+                stepped = zip(lengths.items(), counts, strict=True)
+                again = [x for (x, length), n in stepped if n and x.length(self.layer) > length]
+                result = self._batch(counts).step(
+                    self.layer, q, k, v, op=self.op, replace=again, return_lse=True
+                )
+                assert result.lse is not None
+                results.append((self.remote.count(result).out[0, slots], result.lse[0, slots]))
+
+            score = self.q[queries][..., 0].float() * (scale * _FILLER)
+            out = torch.where((score >= 0)[..., None], results[0][0], results[1][0])
+            lse = torch.where(score >= 0, results[0][1], results[1][1])
+            score = -score.abs()
+            if self.op.softcap:
+                score = self.op.softcap * (score / self.op.softcap).tanh()
+            real_share = 1 - shifts[queries][:, None].to(lse) * (score - lse).exp()
+            real_share = real_share.clamp(min=torch.finfo(lse.dtype).eps)
+            yield queries, out / real_share[..., None], lse + real_share.log()
+            shifts = shifts * ~queries
+
+    def _batch(self, counts: Tensor) -> Batch:
+        pairs = zip(self.sessions, counts.tolist(), strict=True)
+        return Batch({session: count for session, count in pairs if count})

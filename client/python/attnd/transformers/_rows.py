@@ -23,7 +23,7 @@ from attnd.transformers import _marks
 from attnd.transformers._identity import ModelState, autocast_type
 from attnd.transformers._layout import Layout
 from attnd.transformers._masks import REPEATS, Mask
-from attnd.transformers._padding import attend_irregular
+from attnd.transformers._padding import PaddedPass
 from attnd.transformers._pass import PASS, Arguments
 from attnd.transformers._past import Past
 from attnd.transformers._remote import Attended, Remote
@@ -83,7 +83,8 @@ class Rows(Store):
                 remote.client.truncate_sessions(
                     dict(zip(self.sessions, lengths, strict=True)), [layer]
                 )
-            ahead, apart = [], attend_irregular(remote, self.sessions, layer, op, (q, k, v), mask)
+            apart = PaddedPass(remote, self.sessions, layer, op, q, k, v).attend(mask)
+            ahead = self._ahead(layer, lengths)
 
         counts, padded = new.sum(1).tolist(), not new.all()
         packed = ((x[new] if padded else x.flatten(0, 1))[None] for x in (q, k, v))
@@ -196,7 +197,7 @@ class Rows(Store):
             self.past = self._next
 
     def _ahead(self, layer: int, lengths: Sequence[int]) -> list[Session]:
-        """The sessions in which this layer holds a step of a pass that failed."""
+        """The sessions in which this layer holds a step to replace, as of a pass that failed."""
         excess = {x: x.length(layer) - n for x, n in zip(self.sessions, lengths, strict=True)}
         if min(excess.values()) < 0:
             raise ValueError(
