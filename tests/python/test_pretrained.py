@@ -1,17 +1,21 @@
 """The demo's real model. $ATTND_RECORDING names a file of its q, k and v, recorded if absent."""
 
+import contextlib
+import copy
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import TextStreamer
 
 import attnd
 import generate
 from attnd.transformers import ServerCache
 from oracle import LSE_SHARE, TOLERANCE, attention, error
 from recording import record
+from servers import serve
 from test_docs import run_snippets
 
 PREFILL = 100
@@ -43,6 +47,53 @@ def test_the_beams_of_a_padded_batch_equal_the_local_ones(client, pretrained):
     assert error(got.sequences_scores, want.sequences_scores) <= TOLERANCE[torch.float32]
     assert held == [len(row) + 11 for row in rows for _ in range(3)]
     assert got.beam_indices[:, 1:].diff().any(), "no beam ever took another's past"
+
+
+@torch.no_grad()
+def test_text_streams_in_bf16_across_a_restart_as_accurately_as_locally(
+    device, pretrained, tmp_path
+):
+    exact, tokenizer = pretrained
+    exact = copy.deepcopy(exact).to(device)
+    model = copy.deepcopy(exact).bfloat16()
+    inputs = generate.tokenize(tokenizer, generate.PROMPT).to(device)
+    new_tokens, words = 64 if device == "cuda" else 16, []
+
+    with contextlib.ExitStack() as servers:
+
+        def start(listen="127.0.0.1:0"):
+            return servers.enter_context(
+                serve("--state-dir", tmp_path, device=device, listen=listen)
+            )
+
+        class Restarting(TextStreamer):
+            def on_finalized_text(self, text, stream_end=False):
+                words.append(text)
+                if len(words) == new_tokens // 2:
+                    servers.close()
+                    start(client.address)
+
+        with attnd.connect(start()) as client, ServerCache(client, model) as cache:
+            first = client.info()
+            got = model.generate(
+                **inputs,
+                **cache.as_kwargs(),
+                do_sample=False,
+                min_new_tokens=new_tokens,
+                max_new_tokens=new_tokens,
+                output_logits=True,
+                return_dict_in_generate=True,
+                streamer=Restarting(tokenizer, skip_prompt=True),
+            )
+            assert client.info().local_socket != first.local_socket
+    assert first.code_path != "plain"
+
+    want, local = (x(got.sequences[:, :-1]).logits[0, -new_tokens:].cpu() for x in (exact, model))
+    ours, theirs = error(torch.cat(got.logits).cpu(), want), error(local, want)
+    print(
+        f"{first.device_name}, {first.code_path}: {ours:.2e}, local {theirs:.2e}: {''.join(words)}"
+    )
+    assert ours <= 1.5 * theirs
 
 
 def pad_left(rows):
