@@ -342,7 +342,10 @@ def test_a_tensor_and_a_result_over_2_gib(device, path):
     block, k, v = qkv(1001, 2)
     q = block.repeat(1, 2100, 1, 1)
     assert q.nbytes > 2**31
-    with serve(device=device) as address, attnd.connect(address, path=path) as client:
+    with (
+        serve("--host-buffer-bytes", "6GiB", device=device) as address,
+        attnd.connect(address, path=path) as client,
+    ):
         result = client.forward(DENSE, q, k, v, into=q)
         assert result.path == (path if device == "cpu" else "striped")
         want = client.forward(DENSE, block, k, v).out
