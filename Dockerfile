@@ -28,7 +28,8 @@ RUN --mount=type=bind,source=deploy/image,target=/mnt /mnt/add-user
 COPY deploy/image/healthcheck /usr/local/bin/attnd-healthcheck
 ENV PATH=/opt/attnd/bin:$PATH \
     ATTND_LISTEN=0.0.0.0:8471,unix:/run/attnd/attnd.sock \
-    ATTND_METRICS=0.0.0.0:8472
+    ATTND_METRICS=0.0.0.0:8472 \
+    ATTND_STATE_DIR=/var/lib/attnd
 USER 10001:10001
 EXPOSE 8471 8472
 # A start takes as long as loading the saved sessions does.

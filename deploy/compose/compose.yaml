@@ -12,14 +12,13 @@ services:
     restart: unless-stopped
     environment:
       ATTND_TOKEN_FILE: /run/secrets/token
-      ATTND_STATE_DIR: /var/lib/attnd
     secrets:
       - source: token
         mode: 0444 # The file is root's, and some releases of Compose would let no one else read it.
     volumes: ["state:/var/lib/attnd"]
     ports: ["127.0.0.1:8471:8471"]
-    # Longer than the ten minutes that the server allows itself to save its sessions.
-    stop_grace_period: 10m10s
+    # Time to save the sessions, after which Docker kills the server.
+    stop_grace_period: 10m
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     deploy:

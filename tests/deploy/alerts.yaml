@@ -1,4 +1,5 @@
 # For `promtool test rules`. In each case `a` should fire, and `b` should not.
+# test_chart.py has the cases of AttndRestarted, which depend on the chart's labels.
 rule_files: [../../deploy/helm/attnd/files/alerts.yaml]
 
 tests:
@@ -37,17 +38,6 @@ tests:
       - expr: *firing
         eval_time: 20m
         exp_samples: [{labels: '{alertname="AttndInternalErrors", instance="a"}', value: 1}]
-
-  - name: a crash, and a pod that another replaces
-    interval: 1m
-    input_series:
-      - {series: 'process_start_time_seconds{job="attnd", instance="a"}', values: 7x15 900x4}
-      - {series: 'process_start_time_seconds{job="attnd", instance="b"}', values: 7x15 stale}
-      - {series: 'process_start_time_seconds{job="attnd", instance="c"}', values: _x16 900x4}
-    promql_expr_test:
-      - expr: *firing
-        eval_time: 20m
-        exp_samples: [{labels: '{alertname="AttndRestarted", instance="a"}', value: 1}]
 
   - name: pools above and below nine tenths
     interval: 1m

@@ -64,6 +64,11 @@ def test_a_server_has_one_gpu_and_time_to_save():
     assert on_cpu["resources"]["limits"].keys() == {"memory"}
 
 
+def test_a_server_without_a_volume_keeps_no_state():
+    servers = render("state.enabled=false")["StatefulSet", "attnd"]
+    assert "--state-dir=off" in container(servers)["args"]
+
+
 def test_a_large_count_is_passed_on_in_digits(tmp_path):
     (tmp_path / "values").write_text("flags: {max-sessions: 1000000, max-call-work: '1e15'}")
     arguments = container(render(values=tmp_path / "values")["StatefulSet", "attnd"])["args"]
@@ -88,6 +93,36 @@ def test_the_alerts_and_the_dashboard_arrive_whole():
     assert rule["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
     shipped = json.loads((CHART / "files/dashboard.json").read_text())
     assert json.loads(dashboard["data"]["attnd.json"]) == shipped
+
+
+def test_a_crash_is_alerted_and_a_rollout_is_not(tmp_path):
+    monitor = render("monitoring.enabled=true")["ServiceMonitor", "attnd-server"]
+
+    def start_time(name, uid, values):
+        """The series of a pod, with the labels that the chart has Prometheus give it."""
+        found = {"namespace": "test", "pod_name": name, "pod_uid": uid}
+        found = {f"__meta_kubernetes_{key}": value for key, value in found.items()}
+        labels = {"namespace": "test", "pod": name}  # The Prometheus Operator's own.
+        for rule in monitor["spec"]["endpoints"][0]["relabelings"]:
+            joined = rule.get("separator", ";").join(found[x] for x in rule.get("sourceLabels", []))
+            labels[rule["targetLabel"]] = rule.get("replacement", joined)
+        text = ", ".join(f'{key}="{value}"' for key, value in labels.items())
+        return {"series": f"process_start_time_seconds{{{text}}}", "values": values}
+
+    series = [
+        start_time("crashed", "1", "7x15 900x4"),
+        start_time("rolled", "2", "7x15 stale"),
+        start_time("rolled", "3", "_x17 900x3"),
+    ]
+    firing = {
+        "expr": 'count by (instance) (ALERTS{alertname="AttndRestarted"})',
+        "eval_time": "20m",
+    }
+    firing["exp_samples"] = [{"labels": '{instance="test/crashed"}', "value": 1}]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [firing]}
+    rules = [str(CHART / "files/alerts.yaml")]
+    (tmp_path / "case.yaml").write_text(yaml.safe_dump({"rule_files": rules, "tests": [case]}))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "case.yaml"], check=True)
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,12 @@ def test_compose_lets_the_images_user_read_the_token():
     assert service["environment"]["ATTND_TOKEN_FILE"] == f"/run/secrets/{secret['source']}"
 
 
+def test_compose_keeps_the_images_state_folder_in_a_volume():
+    (folder,) = re.findall(r"ATTND_STATE_DIR=(\S+)", (ROOT / "Dockerfile").read_text())
+    assert f"-m 700 {folder}\n" in (ROOT / "deploy/image/add-user").read_text()
+    assert f'"state:{folder}"' in (ROOT / "deploy/compose/compose.yaml").read_text()
+
+
 def test_the_check_says_what_it_needs():
     done = check({"ATTND_LISTEN": "127.0.0.1:0"})
     assert done.returncode == 1

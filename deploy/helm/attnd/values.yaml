@@ -42,7 +42,7 @@ minReadySeconds: 35
 
 # What a server asks for, once, to get its GPU.
 gpuResource: nvidia.com/gpu
-# The rest. A server sizes its host buffers by its memory limit, and on a CPU its pool too.
+# The rest. A server's defaults for host memory follow its memory limit, and together fit it.
 resources:
   requests:
     cpu: 2

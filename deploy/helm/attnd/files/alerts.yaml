@@ -37,7 +37,7 @@ groups:
           summary: "{{ $labels.instance }} has answered INTERNAL."
           description: Its device may have failed, which loses every session. Read its log.
 
-      # A planned restart makes a new pod, whose new address makes a new series.
+      # A planned restart makes a new pod, whose pod_uid makes a new series.
       - alert: AttndRestarted
         expr: changes(process_start_time_seconds{job="attnd"}[15m]) > 0
         labels:

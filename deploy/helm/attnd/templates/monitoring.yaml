@@ -22,6 +22,9 @@ spec:
         - targetLabel: instance
           sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name]
           separator: /
+        # A rollout replaces the pod, and a crash doesn't. AttndRestarted tells them apart by this.
+        - targetLabel: pod_uid
+          sourceLabels: [__meta_kubernetes_pod_uid]
 {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1

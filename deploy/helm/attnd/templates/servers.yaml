@@ -53,6 +53,8 @@ spec:
             {{- if .Values.state.enabled }}
             - --state-dir=/var/lib/attnd
             - --shutdown-grace={{ .Values.restartSeconds }}s
+            {{- else }}
+            - --state-dir=off
             {{- end }}
             {{- range $flag, $value := .Values.flags }}
             - {{ include "attnd.flag" (list $flag $value) | quote }}
