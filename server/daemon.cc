@@ -18,6 +18,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "absl/synchronization/notification.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "kernels/status_macros.h"
@@ -116,43 +117,67 @@ bool PollSignals(const sigset_t& signals) {
   return sigtimedwait(&signals, nullptr, &moment) > 0;
 }
 
-// Stops the server on another thread, and ends the process when that is done or `grace` is over. No
-// destructor runs: the system frees everything sooner, and a kernel may never end.
-[[noreturn]] void StopAndExit(Server& server, bool saves, absl::Duration grace,
-                              const sigset_t& signals, const Log& log,
-                              std::atomic<int>& exit_status) {
-  const absl::Time end = SteadyNow() + grace;
-  const absl::Duration calls_grace = saves ? std::min(grace, kGraceAfterSaving) : grace;
-  std::atomic<bool> saved = false;
-  std::atomic<bool> drained = false;
-  const std::thread stopper([&] {
-    if (const absl::Status status = server.Save(); !status.ok()) {
-      log.Error(status.message());
-      exit_status = EXIT_FAILURE;
-    }
-    saved = true;
-    server.Drain(calls_grace * kPatienceShare);
-    drained = true;
-  });
+// Stops a server on a thread of its own, which exists from the start: by the time of the stop,
+// calls may have taken all the threads that the system allows.
+class Stopper {
+ public:
+  Stopper(Server& server, bool saves, absl::Duration grace, const Log& log,
+          std::atomic<int>& exit_status)
+      : server_(server),
+        saves_(saves),
+        grace_(grace),
+        calls_grace_(saves ? std::min(grace, kGraceAfterSaving) : grace),
+        log_(log),
+        exit_status_(exit_status) {
+    std::thread(&Stopper::SaveAndDrain, this).detach();
+  }
 
-  // Supervisors and terminals send several signals, so a further one must not cost sessions.
-  while (saves && !saved && SteadyNow() < end) {
-    if (PollSignals(signals) && !saved) log.Warn("Still saving. Only SIGKILL cuts that short");
+  // Ends the process when the stop is done or the grace is over. No destructor runs: the system
+  // frees everything sooner, and a kernel may never end.
+  [[noreturn]] void StopAndExit(const sigset_t& signals) {
+    const absl::Time end = SteadyNow() + grace_;
+    asked_.Notify();
+    // Supervisors and terminals send several signals, so a further one must not cost sessions.
+    while (saves_ && !saved_ && SteadyNow() < end) {
+      if (PollSignals(signals) && !saved_) log_.Warn("Still saving. Only SIGKILL cuts that short");
+    }
+    if (saves_ && !saved_) {
+      exit_status_ = EXIT_FAILURE;
+      server_.ReportUnsaved("--shutdown-grace ran out before it was saved.");
+    }
+    const absl::Time calls_end = std::min(end, SteadyNow() + calls_grace_);
+    while (!drained_ && SteadyNow() < calls_end && !PollSignals(signals)) {
+    }
+    if (!drained_) log_.Warn("Exiting with calls unfinished");
+    if (!saves_ || exit_status_ != EXIT_SUCCESS) {
+      server_.ReportUnsaved(saves_ ? "The save failed." : "The server has no --state-dir.");
+    }
+    log_.Flush();
+    std::_Exit(exit_status_);
   }
-  if (saves && !saved) {
-    exit_status = EXIT_FAILURE;
-    server.ReportUnsaved("--shutdown-grace ran out before it was saved.");
+
+ private:
+  void SaveAndDrain() {
+    asked_.WaitForNotification();
+    if (const absl::Status status = server_.Save(); !status.ok()) {
+      log_.Error(status.message());
+      exit_status_ = EXIT_FAILURE;
+    }
+    saved_ = true;
+    server_.Drain(calls_grace_ * kPatienceShare);
+    drained_ = true;
   }
-  const absl::Time calls_end = std::min(end, SteadyNow() + calls_grace);
-  while (!drained && SteadyNow() < calls_end && !PollSignals(signals)) {
-  }
-  if (!drained) log.Warn("Exiting with calls unfinished");
-  if (!saves || exit_status != EXIT_SUCCESS) {
-    server.ReportUnsaved(saves ? "The device failed." : "The server has no --state-dir.");
-  }
-  log.Flush();
-  std::_Exit(exit_status);
-}
+
+  Server& server_;
+  const bool saves_;
+  const absl::Duration grace_;
+  const absl::Duration calls_grace_;
+  const Log& log_;
+  std::atomic<int>& exit_status_;
+  absl::Notification asked_;
+  std::atomic<bool> saved_ = false;
+  std::atomic<bool> drained_ = false;
+};
 
 }  // namespace
 
@@ -181,6 +206,7 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
     log.Flush();
     std::_Exit(EXIT_FAILURE);
   }
+  Stopper stopper(**server, saves, grace, log, exit_status);
   Announce(**server, options, log);
 
   int stop_signal = 0;
@@ -189,7 +215,7 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
                            strsignal(stop_signal),
                            (*server)->engine().sessions().Usage().sessions));
   RaiseToHardLimit(RLIMIT_FSIZE);  // A session is saved as one file.
-  StopAndExit(**server, saves, grace, signals, log, exit_status);
+  stopper.StopAndExit(signals);
 }
 
 }  // namespace attnd

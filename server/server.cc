@@ -136,6 +136,7 @@ void Server::ReportUnsaved(absl::string_view why) {
 }
 
 void Server::Drain(absl::Duration patience) {
+  if (!engine_->CheckOpen().ok()) return listener_->Shutdown(patience);
   // gRPC can cancel a call, but only the engine can release a handler that waits in its queue.
   absl::Notification drained;
   std::thread closer([&] {

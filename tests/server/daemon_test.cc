@@ -158,6 +158,7 @@ void ServeOneStep(void (*sabotage)(LazyGpu&), const std::string& state_dir = "")
                             .value();
       sabotage(gpu);
       session.Append(0, InputsOf(OneToken())).IgnoreError();
+      session.Release();
     }).detach();
     return gpu;
   };
@@ -167,7 +168,7 @@ void ServeOneStep(void (*sabotage)(LazyGpu&), const std::string& state_dir = "")
 TEST(DaemonDeathTest, ADeviceFaultEndsItWithAFailure) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(ServeOneStep([](LazyGpu& gpu) { gpu.Break(/*launches_too=*/false); }),
-              testing::ExitedWithCode(1), "The device failed");
+              testing::ExitedWithCode(1), "The device failed.*Session test.* is lost");
 }
 
 TEST(DaemonDeathTest, SigtermEndsItEvenIfAKernelNeverDoes) {

@@ -216,6 +216,19 @@ TEST_F(StateDirTest, TheSaveWaitsOnlyForASessionsOwnStepAndNothingChangesMeanwhi
   EXPECT_TRUE(losses_.empty());
 }
 
+TEST_F(StateDirTest, AServerWaitsForItsDefaultFolderUntilTheLastHasEnded) {
+  options_.state_dir_is_default = true;
+  Start("cpu");
+  const std::string id = CreateHybrid(*client_).Release();
+  ASSERT_OK(server_->Save());
+  auto next = std::async(std::launch::async,
+                         [&] { return Server::Start(std::make_unique<LazyGpu>(), options_); });
+  EXPECT_EQ(next.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+  server_ = nullptr;
+  ASSERT_OK_AND_ASSIGN(server_, next.get());
+  EXPECT_OK(server_->engine().sessions().Get(id));
+}
+
 TEST_F(StateDirTest, TheDefaultFolderKeepsWhatDoesNotFitForALaterStart) {
   options_.state_dir_is_default = true;
   Start("cpu");

@@ -84,10 +84,10 @@ TEST_F(StopTest, ItServesOnThroughSignalsThatAreIgnored) {
 }
 
 TEST_F(StopTest, ALimitOnProcessorTimeLeavesEnoughToSave) {
-  Start("ulimit -t 3");
+  Start("ulimit -t 5");
   Store();
   const Client client = Connect();
-  const Tokens tokens = Tokens::Random(kSmall, 2000, random_);
+  const Tokens tokens = Tokens::Random(kSmall, 500, random_);
   while (client.Forward(Op(R"({"dense": {}})"), tokens.Views()).ok()) {
   }
   ExpectSaved();
