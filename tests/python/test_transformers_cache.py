@@ -68,6 +68,17 @@ def test_a_dropped_copy_frees_its_sessions_with_no_further_call(client):
         assert wait_for_sessions(client, 2) == {x.id for x in cache.sessions}
 
 
+def test_each_turn_may_have_a_thread_of_its_own_as_with_a_streamer(client):
+    model, inputs = build("qwen3_next"), prompts(9)
+    with ServerCache(client, model) as cache:
+        first = generate(model, inputs, cache)
+        longer, session = {"input_ids": first.sequences}, cache.sessions[0]
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(generate, model, longer, cache).result()
+        assert cache.sessions == [session]
+    assert_same(second, generate(model, longer))
+
+
 def test_threads_generate_from_copies_at_once(client):
     model, inputs = build("qwen3_next"), [prompts(9, length) for length in (2, 5, 7)]
     with ServerCache(client, model) as cache, ThreadPoolExecutor(3) as pool:
