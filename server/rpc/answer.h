@@ -25,7 +25,8 @@ inline constexpr bool kMayEndDuringSave =
     std::is_same_v<Request, v1::StepRequest> || std::is_same_v<Request, v1::StreamStepsRequest> ||
     std::is_same_v<Request, v1::ForwardRequest> || std::is_same_v<Request, v1::BackwardRequest> ||
     std::is_same_v<Request, v1::ReadBufferRequest> ||
-    std::is_same_v<Request, v1::DeleteBufferRequest>;
+    std::is_same_v<Request, v1::DeleteBufferRequest> ||
+    std::is_same_v<Request, v1::WithdrawCallRequest>;
 
 // These can have replies of megabytes, for which nothing admits them.
 template <typename Request>
@@ -58,12 +59,17 @@ absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host, con
   return wire::Encode(response, &call.reply_payloads);
 }
 
-// Counts the error, and makes a StreamStepsResponse of it.
-inline absl::Cord RefusalOf(const absl::Status& error, const Host& host) {
-  host.metrics.CountError(error.code());
+// A StreamStepsResponse that holds the error.
+inline absl::Cord EncodeRefusal(const absl::Status& error) {
   v1::StreamStepsResponse refused;
   *refused.mutable_refusal() = wire::ToRefusal(error);
   return absl::Cord(refused.SerializeAsString());
+}
+
+// Counts the error, and encodes it so.
+inline absl::Cord RefusalOf(const absl::Status& error, const Host& host) {
+  host.metrics.CountError(error.code());
+  return EncodeRefusal(error);
 }
 
 // A step on a stream, where an error is an answer like any other.

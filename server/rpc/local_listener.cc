@@ -86,7 +86,8 @@ void LocalListener::Take(FileDescriptor accepted) {
   if (std::ssize(connections_) <= max_connections_ && StartThread(connection)) return;
   const absl::Status full = absl::ResourceExhaustedError(
       "The local socket takes no more connections. Close some, use gRPC, or raise --max-calls.");
-  connection->Send(RefusalOf(full, host_)).IgnoreError();
+  // It isn't counted as an error, since clients go on through gRPC.
+  connection->Send(EncodeRefusal(full)).IgnoreError();
   connections_.erase(connection);
 }
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "common/version.h"
 #include "gtest/gtest.h"
 #include "tests/support/daemon.h"
@@ -139,7 +140,7 @@ TEST(DaemonTest, ItsLogSaysWhoGetsInBeforeItIsReady) {
   for (const auto& [flag, who] : cases) {
     Process attnd("attnd", {flag}, Small());
     const std::string address = ReadAfter(attnd, "attnd: listening on ");
-    EXPECT_PRED2(Contains, attnd.Errors(), address + " the server lets in " + who);
+    EXPECT_PRED2(Contains, attnd.Errors(), absl::StrCat(address, " the server lets in ", who));
   }
 }
 

@@ -67,7 +67,7 @@ TEST_F(AccessTest, OnlyTheServersOwnUserGetsInByAnyLoopbackAddress) {
         {{"[::1]", "[::1]"}, {"127.0.0.1", mapped}, {mapped, "127.0.0.1"}, {mapped, mapped}});
   }
   for (const auto& [listen, dial] : routes) {
-    SCOPED_TRACE(dial + " to " + listen);
+    SCOPED_TRACE(absl::StrCat(dial, " to ", listen));
     options_.listen = {{.host = "127.0.0.1"}, {.host = listen}};
     ASSERT_NO_FATAL_FAILURE(Start("cpu"));
     const Address address{dial, server_->addresses()[1].port};
