@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from attnd.transformers import ServerCache
-from attnd.transformers._checksums import checksums
+from attnd.transformers._checksums import checksums, grid_sums
 from servers import ROOT
 from tiny_models import assert_same, build, columns, generate, prompts
 
@@ -49,6 +49,8 @@ CHANGES = {
     "adapter scaled": (lambda x: adapter(x).scaling.update(one=2.0), "adapter"),
     # Only `generate`, `save` and `load` look closely enough for these.
     "through .data": (lambda x: adapter(x).up.weight.data.mul_(2), "weights"),
+    "one weight through .data": (lambda x: adapter(x).up.weight.data[3, 5].add_(1e-4), "weights"),
+    "a buffer": (lambda x: x.model.norm.bias_of_a_router.add_(1), "weights"),
     "config": (lambda x: setattr(x.config, "rms_norm_eps", 0.1), r"config\.rms_norm_eps"),
 }
 
@@ -56,6 +58,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_model_that_has_changed_does_not_use_its_old_tokens(client, device, name):
     model, (change, words) = adapt(build().to(device), 0), CHANGES[name]
+    model.model.norm.register_buffer("bias_of_a_router", torch.zeros(3, device=device))
     inputs = {name: x.to(device) for name, x in prompts(9).items()}
     with ServerCache(client, model) as cache:
         model(**columns(inputs, 0, 8), **cache.as_kwargs())
@@ -65,7 +68,7 @@ def test_a_model_that_has_changed_does_not_use_its_old_tokens(client, device, na
             cache.load(saved, trust=True)
         with pytest.raises(ValueError, match="changed since the cache was filled"):
             cache.save()
-        if name not in ("through .data", "config"):
+        if name not in ("through .data", "one weight through .data", "a buffer", "config"):
             with pytest.raises(ValueError, match="changed since the cache was filled"):
                 model(**columns(inputs, 8), **cache.as_kwargs())
         before = cache.sessions[0].id
@@ -114,6 +117,15 @@ def test_checksums_keep_their_formula_and_follow_every_element(device):
         rows = x[0].to(dtype).repeat(4, 1)
         rows[1, 0], rows[2, 9000], rows[3, 1:3] = 1, 1, rows[3, 1:3].flip(0)
         assert len(checksums(rows).unique()) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("size", [1, 3, 8, 101])
+def test_grid_sums_follow_every_element_and_its_place(device, dtype, size):
+    x = torch.arange(size + 1, device=device).to(dtype)[1:]  # It begins within a word.
+    variants = [x, *(x.index_fill(0, at, -1) for at in torch.arange(size, device=device))]
+    variants += [x.roll(1), x.flip(0)] if size > 1 else []
+    assert len({tuple(torch.cat(grid_sums(y)).tolist()) for y in variants}) == len(variants)
 
 
 def with_fixed_weights(family):

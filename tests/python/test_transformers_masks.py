@@ -1,5 +1,6 @@
 """The outputs of masked tokens, against eager attention's."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import DynamicCache
 
 from attnd.transformers import ServerAttention, ServerCache
 from oracle import error
-from tiny_models import KINDS, assert_close, build, columns
+from tiny_models import KINDS, assert_close, assert_same, build, columns, generate
 
 ROWS = ["111111110000", "111100011111", "000000011111", "101010010110", "100000000001"]
 
@@ -70,6 +71,44 @@ def test_a_pass_with_masked_tokens_that_failed_can_be_run_again(client):
 def test_in_a_window_that_begins_among_the_cached_tokens(client, device, family, cuts):
     rows = ["11111111000011100111", "11110001111111111111", "10101001011010000111", 20 * "1"]
     assert_as_in_eager(client, build(family).to(device), masked(rows, device), cuts)
+
+
+LONG_RUNS = ["11111111000000000011", "00000000000000000111", "11110101000000000000", 20 * "1"]
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "mistral"])
+@pytest.mark.parametrize("cuts", [[0, 8, 20], [0, 2, 7, 11, 20], range(21)], ids=str)
+def test_padding_that_is_longer_than_the_window(client, device, family, cuts):
+    assert_as_in_eager(client, build(family).to(device), masked(LONG_RUNS, device), cuts)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_after_a_crop_a_reordering_and_a_load(client, device, family):
+    model = build(family, sliding_window=9 if family == "gemma2" else None).to(device)
+    inputs = masked(LONG_RUNS, device)
+    (name,) = ServerCache(client, model).as_kwargs()
+    local, order = DynamicCache(config=model.config), torch.tensor([2, 1, 1, 0], device=device)
+    picked = {key: x[order] for key, x in inputs.items()}
+
+    def run(cache):
+        in_passes(model, inputs, [0, 3, 8], {name: cache})
+        cache.crop(-2)
+        cache.reorder_cache(order)
+        return in_passes(model, picked, [6, 10], {name: cache})
+
+    want = run(local), in_passes(model, picked, [10, 20], {name: local})
+    with ServerCache(client, model) as cache, contextlib.ExitStack() as stack:
+        assert_close(run(cache), want[0])
+        saved = [stack.enter_context(x) for x in cache.save()]
+        cache.load(saved)
+        assert_close(in_passes(model, picked, [10, 20], {name: cache}), want[1])
+        cache.load(saved)
+        cache.crop(-1)
+        with pytest.raises(ValueError, match="didn't keep one by one"):
+            in_passes(model, picked, [9, 20], {name: cache})
+        assert cache.get_seq_length() == 9
+        got = generate(model, columns(picked, 0, 19), cache)
+    assert_same(got, generate(model, columns(picked, 0, 19)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

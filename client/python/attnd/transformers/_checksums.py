@@ -1,13 +1,14 @@
 """64-bit checksums of tensors, computed on their own device with no wait for it.
 
-They tell honest inputs apart, and are no defence against crafted ones. Saved caches hold them, so
-the formula must not change.
+They tell honest inputs apart, and are no defence against crafted ones. Saved caches hold those of
+`checksums`, so its formula must not change.
 """
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import math
 
 import numpy as np
 import torch
@@ -32,6 +33,26 @@ def checksums(x: Tensor) -> Tensor:
     factors = _factors(x.device)[:width]
     sums = [(some * factors).sum(1) for some in words.split(_BLOCKS_AT_ONCE)]
     return (torch.cat(sums) | 1).view(x.shape[:-1])
+
+
+def grid_sums(x: Tensor) -> list[Tensor]:
+    """Flat int64 tensors that follow its bits, for two reads of it and no products.
+
+    Its words are laid out in a square, and summed along each side. An edit would have to cancel
+    out in every row and column that it touches.
+    """
+    data = x.detach().contiguous().view(-1)
+    data = data.as_strided(data.shape, (1,)).view(torch.uint8)  # One element may have any stride.
+    if data.storage_offset() % 8:
+        data = data.clone()
+    side = math.isqrt(len(data) // 8)
+    width = len(data) // 8 // max(1, side)
+    square, rest = data.split([8 * side * width, len(data) - 8 * side * width])
+    sums = [rest.long()] if len(rest) else []
+    if side:
+        words = square.view(torch.int64).view(side, width)
+        sums += [words.sum(0), words.sum(1)]
+    return sums
 
 
 @functools.cache

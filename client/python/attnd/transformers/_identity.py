@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from attnd.transformers._checksums import checksums
+from attnd.transformers._checksums import checksums, grid_sums
 
 # A config's entries that say where a model came from, or change only what is done with its layers.
 _IRRELEVANT = frozenset(
@@ -23,16 +23,15 @@ _IRRELEVANT = frozenset(
 )
 _PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _BOOKKEEPING = ("training", "_is_hf_initialized")
-_SAMPLES = 16
 
 
 class ModelState:
-    """A model as it is now, noted without reading all of its weights."""
+    """A model as it is now."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, offloaded = model, _offloaded(model)
-        self._parameters = {n: x for n, x in model.named_parameters() if n not in offloaded}
-        self._counted = [x for x in self._parameters.values() if not x.is_inference()]
+        parameters = (x for name, x in model.named_parameters() if name not in offloaded)
+        self._counted = [x for x in parameters if not x.is_inference()]
         self._children = [(x._modules, dict(x._modules)) for x in model.modules() if x._modules]
         self._adapters = [vars(x) for x in model.modules() if _PEFT_SWITCHES[0] in vars(x)]
         self._counts, self._details = copy.deepcopy(self._quick()), self._thorough()
@@ -48,13 +47,17 @@ class ModelState:
         return [x._version for x in self._counted], switches
 
     def _thorough(self) -> object:
-        """A write through `.data` leaves a tensor's version as it was, so sample its values too."""
-        now = dict(self._model.named_parameters())
-        parts = [part for name in self._parameters if name in now for part in _plain(now[name])]
-        samples = [x.reshape(-1)[:: max(1, x.numel() // _SAMPLES)] for x in parts if not x.is_meta]
-        # A copy, since a view of one element keeps its stride and can't be read as bytes.
-        copies = (x.clone(memory_format=torch.contiguous_format) for x in samples)
-        return list(now), _settings(self._model), _digest(x.view(torch.uint8) for x in copies)
+        """A write through `.data` leaves a tensor's version as it was, so read its values too."""
+        model, offloaded = self._model, _offloaded(self._model)
+        tensors: dict[str, Tensor] = dict(model.named_parameters())
+        for prefix, module in model.named_modules():
+            for name, buffer in module.named_buffers(prefix, recurse=False):
+                # Others are derived, and may follow the text, as a dynamic rotary table does.
+                if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                    tensors[name] = buffer
+        parts = (part for name, x in tensors.items() if name not in offloaded for part in _plain(x))
+        sums = (y for x in parts if not x.is_meta for y in grid_sums(x))
+        return list(tensors), _settings(model), _digest(sums)
 
 
 def fingerprint(model: PreTrainedModel) -> dict[str, str]:

@@ -37,6 +37,8 @@ class PaddedPass:
     q: Tensor
     k: Tensor
     v: Tensor
+    lengths: Sequence[int]
+    """The tokens that each session held before the pass."""
 
     def attend(self, mask: Mask) -> tuple[Tensor, Tensor]:
         """`out` and `lse` for `mask.irregular`. It may leave a step that the pass must replace."""
@@ -64,6 +66,19 @@ class PaddedPass:
             lse[queries] = torch.logaddexp(lse[queries], cached_lse)
         return out[picked], lse[picked]
 
+    def sum_of_last(self, counts: Tensor) -> Tensor:
+        """[rows, kv heads, dim]: that of so many cached values, fewer than the window, in each row.
+
+        A query of zeros weighs all that it sees equally. This too may leave a step to replace.
+        """
+        total = torch.zeros_like(self.v[:, 0], dtype=torch.float32)
+        even = replace(self, q=torch.zeros_like(self.q[:, :1]))
+        shifts = ((self.op.window - counts) * (counts > 0))[:, None]
+        for queries, out, _ in even._shifted_window(shifts):
+            rows, group = queries[:, 0], out.shape[1] // total.shape[1]
+            total[rows] = out[:, ::group].float() * counts[rows, None, None].to(total)
+        return total
+
     def _whole_window(self, queries: Tensor) -> Iterator[_Part]:
         """These see all the cached tokens, or as many as the layer's window holds."""
         if queries.any():
@@ -79,7 +94,6 @@ class PaddedPass:
         which takes a step for each sign. Any weight that it still gets, as under a softcap, is
         known and taken out.
         """
-        lengths = {session: session.length(self.layer) for session in self.sessions}
         scale = self.q.shape[3] ** -0.5 if self.op.scale is None else self.op.scale
         while shifts.any():  # A step has room for one query at each shift of each row.
             rows, columns = shifts.nonzero().T
@@ -95,8 +109,8 @@ class PaddedPass:
             results = []
             for key in (-_FILLER, _FILLER):
                 k[..., 0] = key
-                stepped = zip(lengths.items(), counts, strict=True)
-                again = [x for (x, length), n in stepped if n and x.length(self.layer) > length]
+                stepped = zip(self.sessions, self.lengths, counts, strict=True)
+                again = [x for x, length, n in stepped if n and x.length(self.layer) > length]
                 result = self._batch(counts).step(
                     self.layer, q, k, v, op=self.op, replace=again, return_lse=True
                 )

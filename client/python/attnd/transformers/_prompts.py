@@ -111,6 +111,8 @@ def _go_back(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt
     needed = prompt.left_out
     if prompt.missing.any() and marks[..., CONTENT].any():
         needed = int(prompt.missing.any(0).nonzero().max()) + 1 + prompt.has_grid
+    if not needed and not past.real[sources, :kept].any(1).all():
+        kept = 0  # What padding on the left gets depends on the tokens that follow in its pass.
     if kept < needed:
         _refuse(reason, prompt)
     if kept and not _take_back(store, store.length - kept):

@@ -19,7 +19,7 @@ from attnd._owner import Owner
 from attnd._pytorch import untraced
 from attnd.operators import Dense
 from attnd.session import Batch, Session
-from attnd.transformers import _marks
+from attnd.transformers import _marks, _masked_values
 from attnd.transformers._identity import ModelState, autocast_type
 from attnd.transformers._layout import Layout
 from attnd.transformers._masks import REPEATS, Mask
@@ -77,13 +77,17 @@ class Rows(Store):
             )
         self._next.real, new = mask.real, mask.new
         lengths = self.past.real.sum(1).tolist()
-        ahead, irregular, apart = self._ahead(layer, lengths), mask.irregular(op.window), None
-        if irregular.any():
+        ahead, irregular = self._ahead(layer, lengths), mask.irregular(op.window)
+        # Only learned sinks need `lse`, and they take all of a blind query's weight.
+        has_blind, apart, mean = mask.has_blind and not lse, None, None
+        if has_blind or irregular.any():
             if ahead:
                 remote.client.truncate_sessions(
                     dict(zip(self.sessions, lengths, strict=True)), [layer]
                 )
-            apart = PaddedPass(remote, self.sessions, layer, op, q, k, v).attend(mask)
+            padded_pass = PaddedPass(remote, self.sessions, layer, op, q, k, v, lengths)
+            apart = padded_pass.attend(mask) if irregular.any() else None
+            mean = self._mean_value(index, padded_pass, mask) if has_blind else None
             ahead = self._ahead(layer, lengths)
 
         counts, padded = new.sum(1).tolist(), not new.all()
@@ -96,20 +100,30 @@ class Rows(Store):
             out[irregular] = apart[0]
             if sums is not None:
                 sums[irregular] = apart[1]
-        if mask.has_blind:
-            out = mask.fill_blind(out, self._mean_value(index, v, mask))
+        if mean is not None:
+            out = mask.fill_blind(out, mean)
+        if padded and not lse:
+            masked = self._next.masked
+            self._next.masked = _masked_values.with_pass(masked, index, v, mask.real, op.window)
         self._end(layer)
         return out, sums
 
-    def _mean_value(self, index: int, v: Tensor, mask: Mask) -> Tensor:
-        """That of the pass's values, and of the cached ones if their sum was kept."""
-        total, tokens = v.sum(1, dtype=torch.float32), v.shape[1]
-        if (earlier := self.past.value_sums.get(index)) is not None:
-            total, tokens = total + earlier, tokens + self.length
-        is_whole = tokens == mask.real.shape[1] and tokens < (mask.window or math.inf)
-        if is_whole and not mask.real.any(1).all():
-            self._next.value_sums[index] = total
-        return total / tokens
+    def _mean_value(self, index: int, current: PaddedPass, mask: Mask) -> Tensor:
+        """For each row with a blind query, that of the pass's values and of the cached ones."""
+        window, rows = current.op.window, mask.blind.any(1)
+        held = self.past.real[:, _masked_values.first_held(self.length, window) :]
+        total = current.v.sum(1, dtype=torch.float32)
+        for row in (rows & ~held.all(1)).nonzero()[:, 0].tolist():
+            columns = _masked_values.held_columns(self.past.real[row], window)
+            if (masked := self.past.masked[row].total(index, columns)) is None:
+                raise ValueError(
+                    f"A masked token in row {row} sees no real one, and so gets the mean of the "
+                    "values. That needs those of cached padding, which save() didn't keep one by "
+                    "one. Call the cache's reset(), and pass the whole text."
+                )
+            total[row] += masked.to(total.device)
+        total += current.sum_of_last(held.sum(1) * rows)
+        return total / (held.shape[1] + current.v.shape[1])
 
     def conv_state(self, index: int, rows: int) -> Tensor | None:
         self._check_rows(rows)
@@ -156,6 +170,8 @@ class Rows(Store):
                 "those of its last pass, if the cache's activate_past_recording() came before it."
             )
         past = self.past.resized(self.past.real[:, :-tokens], self.past.marks[:, :-tokens])
+        if not self.past.real[:, -tokens:].all():
+            past.masked = tuple(x.before(self.length - tokens) for x in past.masked)
         lengths = dict(zip(self.sessions, past.real.sum(1).tolist(), strict=True))
         if softmax := [layer for index, layer in slots.items() if index not in scans]:
             self.block.remote.client.truncate_sessions(lengths, softmax)

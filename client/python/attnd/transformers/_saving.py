@@ -2,7 +2,8 @@
 
 The state is a safetensors file. It has `real`, a `conv.N` for each recurrent layer, and two zlib
 streams: `marks`, the differences from token to token of each kind of mark in turn, and `model`, the
-JSON of the model's fingerprint. A file from attnd 0.1.0 lacks those two.
+JSON of the model's fingerprint. A softmax layer whose next pass may need the mean of its masked
+tokens' values has that as `masked.N`. A file from attnd 0.1.0 has only `real` and `conv.N`.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import safetensors.torch
@@ -23,10 +25,11 @@ from attnd.operators import Dense
 from attnd.transformers import _marks
 from attnd.transformers._identity import ModelState, autocast_type, fingerprint
 from attnd.transformers._layout import Layout
+from attnd.transformers._masked_values import MaskedValues, held_columns
 from attnd.transformers._past import Past
 
 
-def encode(past: Past, model: PreTrainedModel) -> list[bytes]:
+def encode(past: Past, layout: Layout, model: PreTrainedModel) -> list[bytes]:
     """Each row's state."""
     if past.is_outdated(past.autocast, thorough=True):
         raise ValueError(
@@ -40,6 +43,7 @@ def encode(past: Past, model: PreTrainedModel) -> list[bytes]:
         safetensors.torch.save(
             {name: x[row].contiguous() for name, x in tensors.items()}
             | {"marks": _compress(steps[row].tobytes()), "model": record}
+            | _masked_means(past.masked[row], past.real[row], layout)
         )
         for row in range(len(steps))
     ]
@@ -67,10 +71,31 @@ def decode(
                 f"Session {info.id} has no record of the model and the tokens that filled it. If "
                 "it was this model, with the beginning of your next prompt, pass trust=True."
             )
+    masked = tuple(_take_masked_means(row, layout) for row in rows)
     tensors = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
     real, marks = tensors.pop("real"), tensors.pop("marks")
     conv = {int(name.removeprefix("conv.")): x for name, x in tensors.items()}
-    return Past(real, marks, ModelState(model), autocast, conv)
+    return Past(real, marks, masked, ModelState(model), autocast, conv)
+
+
+def _masked_means(masked: MaskedValues, real: Tensor, layout: Layout) -> dict[str, Tensor]:
+    means = {}
+    for index in masked.layers:
+        window = cast(Dense, layout[index].op).window
+        columns = held_columns(real, window)
+        is_needed = len(columns) and (window or not real.any())
+        if is_needed and (total := masked.total(index, columns)) is not None:
+            means[f"masked.{index}"] = total / len(columns)
+    return means
+
+
+def _take_masked_means(row: dict[str, Tensor], layout: Layout) -> MaskedValues:
+    masked = MaskedValues()
+    for index, layer in layout.items():
+        if (mean := row.pop(f"masked.{index}", None)) is not None:
+            columns = held_columns(row["real"], cast(Dense, layer.op).window)
+            masked = masked.adding_mean(index, columns, mean)
+    return masked
 
 
 def _check_model(info: SessionInfo, theirs: dict[str, str], ours: dict[str, str]) -> None:

@@ -119,7 +119,7 @@ class ServerCache(StoreCache):
         """A fork of each row's session, with all that `load` needs. They are yours to delete."""
         if not self.store.length:
             raise ValueError("The cache is empty. Save it after a pass, inside its `with` block.")
-        states = _saving.encode(self.store.past, self.store.model)
+        states = _saving.encode(self.store.past, self._block.layout, self.store.model)
         forks = self._block.owner.fork(self.store, self.sessions)
         for fork, state in zip(forks, states, strict=True):
             fork.set_client_state(state)
