@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from attnd.transformers import ServerAttention, ServerCache
 from oracle import error
-from tiny_models import KINDS, assert_close, assert_same, build, columns, generate
+from tiny_models import KINDS, assert_close, assert_same, build, columns, generate, prompts
 
 ROWS = ["111111110000", "111100011111", "000000011111", "101010010110", "100000000001"]
 
@@ -107,8 +107,17 @@ def test_after_a_crop_a_reordering_and_a_load(client, device, family):
         with pytest.raises(ValueError, match="didn't keep one by one"):
             in_passes(model, picked, [9, 20], {name: cache})
         assert cache.get_seq_length() == 9
-        got = generate(model, columns(picked, 0, 19), cache)
-    assert_same(got, generate(model, columns(picked, 0, 19)))
+
+
+def test_generate_starts_again_where_a_loaded_row_would_keep_only_padding(client):
+    model, inputs = build(), prompts(12, 4)
+    inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    with ServerCache(client, model) as cache, contextlib.ExitStack() as stack:
+        model(**inputs, **cache.as_kwargs())
+        cache.load([stack.enter_context(x) for x in cache.save()])
+        inputs["input_ids"][0, 5] = inputs["input_ids"][0, 5] % 90 + 1
+        got = generate(model, inputs, cache)
+    assert_same(got, generate(model, inputs))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModel, DataCollatorWithFlattening
 
 from attnd.transformers import ServerAttention, ServerCache
-from tiny_models import GROUPED, assert_close, build, configure, prompts, seeing, sharpen
+from tiny_models import GROUPED, STRETCHED, assert_close, build, configure, prompts, seeing, sharpen
 
 LENGTHS = [[9, 1, 1, 2, 7], [3, 17]]
 ENCODER = {"intermediate_size": 48, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -97,6 +97,25 @@ def test_padding_after_the_last_document_has_zero_gradients(client, family, mark
         (got * torch.randn_like(got)).sum().backward()
     assert_close(got, want)
     assert embeddings.grad.any(2).tolist() == [[True] * 15 + [False] * 5]
+
+
+@pytest.mark.parametrize("family", STRETCHED)
+@pytest.mark.parametrize("marks", ["positions", "offsets"])
+@torch.no_grad()
+def test_each_document_has_the_rotary_frequencies_of_its_own_length(client, family, marks):
+    model, ids, lengths = build(family, **STRETCHED[family]), prompts(30)["input_ids"], [[9, 21]]
+    want = alone(lambda x: model(x).logits, ids, lengths)
+    with ServerAttention(client, model):
+        assert_close(model(ids, **marked_by(marks, lengths)).logits, want)
+
+
+@torch.no_grad()
+def test_a_mask_that_numbers_the_documents_scales_no_token(client):
+    model, ids, inputs = build("qwen3_next"), prompts(20, 20)["input_ids"], marked_by("positions")
+    want = alone(lambda x: model(x).logits, ids)
+    with ServerAttention(client, model):
+        numbers = marked_by("numbers")["seq_idx"]
+        assert_close(model(ids, **inputs, attention_mask=numbers).logits, want)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
 from attnd.transformers import ServerCache
-from tiny_models import IMAGE, assert_same, build, columns, generate, prompts, seeing
+from tiny_models import IMAGE, STRETCHED, assert_same, build, columns, generate, prompts, seeing
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +73,15 @@ def test_a_window_that_has_let_its_tokens_go_starts_again(client):
         generate(model, inputs, cache)
         assert reused(model, edited(inputs, 195, 200), cache) == 195
         assert reused(model, edited(inputs, 100, 200), cache) == 0
+
+
+@pytest.mark.parametrize("family", STRETCHED)
+def test_a_length_with_other_rotary_frequencies_starts_again(client, family):
+    model, inputs = build(family, **STRETCHED[family]), prompts(40)
+    with caching(client, model) as cache:
+        held = [reused(model, columns(inputs, 0, n), cache) for n in (30, 8, 9, 15, 40)]
+        assert held == [0, 0, 8, 9, 0]
+        assert cache.get_seq_length() == 47
 
 
 def test_each_row_goes_on_from_the_cached_row_that_shares_most_with_it(client):

@@ -40,6 +40,16 @@ FAMILIES = {
 }
 # One with every option of a softmax layer but sinks, one with sinks, and a hybrid.
 KINDS = ["gemma2", "gpt_oss", "qwen3_next"]
+# Settings under which the rotary frequencies change after 18 tokens.
+FACTORS = {"short_factor": 8 * [1.0], "long_factor": 8 * [4.0], "factor": 4.0}
+LONG_ROPE = {"original_max_position_embeddings": 18}
+STRETCHED = {
+    "llama": {"max_position_embeddings": 18}
+    | {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}},
+    "phi3": {"hidden_size": 64, "intermediate_size": 32, "max_position_embeddings": 72}
+    | {"rope_parameters": {"rope_type": "longrope", "rope_theta": 100.0} | FACTORS | LONG_ROPE}
+    | LONG_ROPE,
+}
 IMAGE = 96
 VISION = {"hidden_size": 16, "intermediate_size": 16}
 ENCODER = VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}

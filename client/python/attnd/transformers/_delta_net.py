@@ -50,6 +50,8 @@ def _forward(
         refuse("packed documents in a model that hands its layers no keywords")
     check_options(options)
     if attention_mask is not None:
+        if documents is not None:  # Some collators number the documents in it.
+            attention_mask = attention_mask != 0
         hidden_states = hidden_states * attention_mask[..., None].to(hidden_states)
     mixed, gate, b, a = project(layer, hidden_states)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnd.transformers import _rotary
 from attnd.transformers._pass import Arguments
 from attnd.transformers._refusal import refuse
 
@@ -20,6 +21,8 @@ def needs_own_passes(model: Any, arguments: Arguments, scans: Collection[nn.Modu
     config = model.config
     if arguments.get("position_ids") is None and not getattr(config, "rope_parameters", None):
         return True  # Its absolute positions would run on from one document into the next.
+    if _rotary.follows_length(config):
+        return True  # The longest document would choose the frequencies of all.
     kinds = set(getattr(config, "layer_types", None) or ())
     if kinds - {"full_attention", "sliding_attention", *(["linear_attention"] if scans else [])}:
         return True

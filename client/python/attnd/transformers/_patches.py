@@ -36,6 +36,8 @@ def patches(model: PreTrainedModel) -> Iterator[Patch]:
                 if not hasattr(module, name):
                     refuse(f"this version of transformers, whose `generate` has no `{name}`")
                 yield Patch(module, name, hook)
+            if hasattr(module.config, "original_max_position_embeddings"):
+                yield Patch(module, "prepare_inputs_for_generation", _prompts.keep_cache)
 
 
 def _pass(

@@ -15,12 +15,13 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from attnd.errors import FailedPreconditionError
-from attnd.transformers import _marks
+from attnd.transformers import _marks, _rotary
 from attnd.transformers._checksums import checksums
 from attnd.transformers._identity import autocast_type
 from attnd.transformers._marks import CONTENT, CONTEXT, POSITION, TOKEN, TRUSTED, UNKNOWN
 from attnd.transformers._pass import Arguments, cache_of, tokens_of
 from attnd.transformers._rows import Rows
+from attnd.transformers._store import StoreCache
 
 
 class _Prompt:
@@ -111,8 +112,12 @@ def _go_back(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt
     needed = prompt.left_out
     if prompt.missing.any() and marks[..., CONTENT].any():
         needed = int(prompt.missing.any(0).nonzero().max()) + 1 + prompt.has_grid
-    if not needed and not past.real[sources, :kept].any(1).all():
-        kept = 0  # What padding on the left gets depends on the tokens that follow in its pass.
+    config = model.config.get_text_config(decoder=True)
+    stages = [_rotary.stage(config, int(x.real.sum(1).max())) for x in (past, prompt)]
+    if stages[0] != stages[1] and (not needed or kept < store.length):
+        kept, reason = 0, "The model rotates a text of this length otherwise than the cached one"
+    if kept and not needed and not all(store.knows_padding(row, kept) for row in sources):
+        kept = 0
     if kept < needed:
         _refuse(reason, prompt)
     if kept and not _take_back(store, store.length - kept):
@@ -246,6 +251,23 @@ def _drafter(model: PreTrainedModel, drafter: Callable[..., Any], **arguments: A
         store.reset()
         _forget_encoder(cache_of(given))
     return drafter(**arguments)
+
+
+def keep_cache(
+    model: PreTrainedModel, prepare: Callable[..., Any], *args: Any, **arguments: Any
+) -> Any:
+    """Where its frequencies change, Phi-3 drops its cache and runs the whole text into another."""
+    inputs, cache = prepare(*args, **arguments), cache_of(arguments)
+    if isinstance(cache, StoreCache) and isinstance(cache.store, Rows) and cache_of(inputs) is None:
+        given, mask = tokens_of(inputs), arguments.get("attention_mask")
+        assert given is not None
+        if given.shape[1] < (cache.store.length + 1 if mask is None else mask.shape[1]):
+            raise ValueError(
+                "The model starts its cache again at this length, but wasn't given the whole text."
+            )
+        cache.store.reset()
+        inputs |= cache.as_kwargs()
+    return inputs
 
 
 HOOKS: dict[str, Callable[..., Any]] = {

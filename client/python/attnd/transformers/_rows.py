@@ -125,6 +125,15 @@ class Rows(Store):
         total += current.sum_of_last(held.sum(1) * rows)
         return total / (held.shape[1] + current.v.shape[1])
 
+    def knows_padding(self, row: int, tokens: int) -> bool:
+        """False if the row's first tokens are all padding, and `load` left out their values."""
+        real, masked = self.past.real[row, :tokens], self.past.masked[row]
+        return bool(real.any()) or all(
+            masked.total(index, _masked_values.held_columns(real, layer.op.window)) is not None
+            for index, layer in self.block.layout.items()
+            if isinstance(layer.op, Dense) and layer.op.window != 1
+        )
+
     def conv_state(self, index: int, rows: int) -> Tensor | None:
         self._check_rows(rows)
         return self.past.conv.get(index)

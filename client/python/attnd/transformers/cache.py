@@ -39,7 +39,7 @@ class ServerCache(StoreCache):
     `paths` counts the steps that took each path.
 
     Args:
-        ttl: How many idle seconds the sessions last. Defaults to the server's setting.
+        ttl: How many idle seconds the sessions last. By default they last while it holds them.
         rollback_tokens: How far `crop` can take a sliding window back, beyond the last pass.
         on_step: Is called with the times of every step.
     """

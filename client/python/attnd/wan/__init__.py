@@ -41,7 +41,7 @@ class WanCache:
     Args:
         pipeline: A `CausalInferencePipeline` or `CausalDiffusionInferencePipeline`. For a loop of
             your own it may be the model, whose `kv_cache` must then come from `new_kv_cache`.
-        ttl: The idle seconds that a video's cache lasts, by default the server's.
+        ttl: The idle seconds that a video's cache lasts. By default it lasts while it is held.
     """
 
     def __init__(
