@@ -110,6 +110,18 @@ def test_each_document_has_the_rotary_frequencies_of_its_own_length(client, fami
 
 
 @torch.no_grad()
+def test_esm_counts_the_mask_tokens_of_each_document(client):
+    options = {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 5}
+    config = configure("esm", intermediate_size=32, **options)
+    model, ids = AutoModel.from_config(config).eval(), prompts(20, 20)["input_ids"]
+    ids[0, 3] = config.mask_token_id
+    want = alone(lambda x: model(x).last_hidden_state, ids)
+    with ServerAttention(client, model):
+        for marks in ("positions", "offsets"):
+            assert_close(model(ids, **marked_by(marks)).last_hidden_state, want)
+
+
+@torch.no_grad()
 def test_a_mask_that_numbers_the_documents_scales_no_token(client):
     model, ids, inputs = build("qwen3_next"), prompts(20, 20)["input_ids"], marked_by("positions")
     want = alone(lambda x: model(x).logits, ids)

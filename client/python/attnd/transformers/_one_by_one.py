@@ -23,6 +23,8 @@ def needs_own_passes(model: Any, arguments: Arguments, scans: Collection[nn.Modu
         return True  # Its absolute positions would run on from one document into the next.
     if _rotary.follows_length(config):
         return True  # The longest document would choose the frequencies of all.
+    if getattr(config, "token_dropout", False):
+        return True  # ESM scales its embeddings by the share of mask tokens in the row.
     kinds = set(getattr(config, "layer_types", None) or ())
     if kinds - {"full_attention", "sliding_attention", *(["linear_attention"] if scans else [])}:
         return True
