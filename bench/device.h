@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,6 +13,12 @@
 #include "kernels/backend.h"
 
 namespace attnd::bench {
+
+// Whether the host's planning is inside a time.
+enum class Timing : uint8_t {
+  kQueued,  // No: it runs ahead of a busy GPU.
+  kWaited,  // Yes: each call finds the GPU idle.
+};
 
 // Owns all the memory that it hands out.
 class Device {
@@ -22,20 +29,21 @@ class Device {
 
   absl::StatusOr<std::byte*> Allocate(int64_t bytes);
   absl::StatusOr<std::byte*> Upload(absl::Span<const std::byte> bytes);
-  // Normal random bfloat16, different from call to call. In pairs they are normal float32 too.
-  absl::StatusOr<std::byte*> Normal(int64_t bytes);
+  // Normal random values, different from call to call.
+  absl::StatusOr<std::byte*> Normal(int64_t bytes, DType dtype = DType::kBFloat16);
 
   // Times `run` as triton.testing.do_bench does: 25 ms of warm-up, then 100 ms of runs, each after
   // 256 MB have been zeroed to flush L2, and each between two events. Returns the median.
-  absl::StatusOr<double> MedianSeconds(const std::function<absl::Status()>& run);
+  absl::StatusOr<double> MedianSeconds(const std::function<absl::Status()>& run, Timing timing);
 
  private:
   absl::Status Drain();
   absl::StatusOr<std::vector<double>> Time(const std::function<absl::Status()>& run, int count,
-                                           std::byte* flushed);
+                                           std::byte* flushed, Timing timing);
 
   Backend& backend_;
   std::vector<Memory> held_;
+  std::map<DType, std::byte*> normal_values_;
   int64_t drawn_ = 0;
 };
 

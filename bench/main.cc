@@ -5,6 +5,7 @@
 // With - it reads the rows from its input, one at a time.
 // --once runs each row a single time and prints nothing, for a profiler. --cpu runs on the CPU.
 // With "-portable" in its name, as in dense-portable-backward, any row takes the portable path.
+// With "-waited", its time includes the host's planning. rows.h says how to name any dense shape.
 
 #include <algorithm>
 #include <chrono>
@@ -14,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "bench/device.h"
 #include "bench/rows.h"
@@ -25,6 +27,7 @@ namespace attnd::bench {
 namespace {
 
 constexpr const char* kPortable = "-portable";
+constexpr const char* kWaited = "-waited";
 
 // The median of a few runs, after one that touches the memory.
 absl::StatusOr<double> CpuSeconds(const Run& run) {
@@ -43,8 +46,10 @@ absl::Status Measure(Backend& backend, const Row& row, bool once) {
   Device device(backend);
   ATTND_ASSIGN_OR_RETURN(const Run run, row.prepare(device));
   if (once) return run();
-  ATTND_ASSIGN_OR_RETURN(const double seconds,
-                         backend.info().is_gpu ? device.MedianSeconds(run) : CpuSeconds(run));
+  const Timing timing = absl::StrContains(row.name, kWaited) ? Timing::kWaited : Timing::kQueued;
+  ATTND_ASSIGN_OR_RETURN(const double seconds, backend.info().is_gpu
+                                                   ? device.MedianSeconds(run, timing)
+                                                   : CpuSeconds(run));
   std::printf("%s %.4f\n", row.name.c_str(), seconds * 1e3);
   std::fflush(stdout);
   return absl::OkStatus();
@@ -58,11 +63,13 @@ absl::Status Main(std::vector<std::string> names) {
 
   std::map<CodePath, std::unique_ptr<Backend>> backends;
   const auto measure = [&](const std::string& name) -> absl::Status {
-    const std::string work = absl::StrReplaceAll(name, {{kPortable, ""}});
-    const auto row =
+    const std::string work = absl::StrReplaceAll(name, {{kPortable, ""}, {kWaited, ""}});
+    const auto named =
         std::find_if(all.begin(), all.end(), [&](const Row& each) { return each.name == work; });
-    if (row == all.end()) return Refuse("There is no row \"", name, "\"; see bench/rows.cc.");
-    const CodePath path = work == name ? CodePath::kBest : CodePath::kPortable;
+    const std::optional<Row> row = named == all.end() ? RowOfShape(work) : *named;
+    if (!row) return Refuse("There is no row \"", name, "\"; see bench/rows.cc.");
+    const CodePath path =
+        absl::StrContains(name, kPortable) ? CodePath::kPortable : CodePath::kBest;
     if (backends[path] == nullptr) {
       ATTND_ASSIGN_OR_RETURN(backends[path],
                              OpenBackend(cpu ? "cpu" : "cuda", {.code_path = path}));

@@ -27,11 +27,12 @@ def _call(
     kv: Shape,
     backward: bool,
     device: str = "cuda",
+    dtype: torch.dtype | None = None,
+    value_dim: int | None = None,
 ) -> Call:
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    inputs = [
-        torch.randn(s, device=device, dtype=dtype, requires_grad=backward) for s in (q, kv, kv)
-    ]
+    dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
+    shapes = q, kv, (*kv[:3], value_dim or kv[3])
+    inputs = [torch.randn(s, device=device, dtype=dtype, requires_grad=backward) for s in shapes]
     if not backward:
         return lambda: attend(*inputs)
     out = attend(*inputs)
@@ -40,7 +41,15 @@ def _call(
 
 
 def sdpa(
-    backend: SDPBackend, q: Shape, kv: Shape, causal: bool, *, backward: bool, device: str = "cuda"
+    backend: SDPBackend,
+    q: Shape,
+    kv: Shape,
+    causal: bool,
+    *,
+    backward: bool,
+    device: str = "cuda",
+    dtype: torch.dtype | None = None,
+    value_dim: int | None = None,
 ) -> Call:
     """PyTorch's attention on one of its backends, with contiguous head-major tensors."""
 
@@ -49,7 +58,7 @@ def sdpa(
             grouped = q.shape[1] != k.shape[1]
             return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
 
-    return _call(attend, q, kv, backward, device)
+    return _call(attend, q, kv, backward, device, dtype, value_dim)
 
 
 def flex_neighborhood(shape: Shape, size: int, *, backward: bool) -> Call:

@@ -1,9 +1,13 @@
 #include "bench/rows.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <memory>
 #include <random>
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::bench {
@@ -19,9 +23,9 @@ struct Load {
 absl::StatusOr<PackedTensors> RandomTensors(Device& device, const Geometry& g, int64_t queries,
                                             int64_t keys) {
   PackedTensors tensors;
-  ATTND_ASSIGN_OR_RETURN(tensors.q, device.Normal(queries * g.q_bytes()));
-  ATTND_ASSIGN_OR_RETURN(tensors.k, device.Normal(keys * g.k_bytes()));
-  ATTND_ASSIGN_OR_RETURN(tensors.v, device.Normal(keys * g.v_bytes()));
+  ATTND_ASSIGN_OR_RETURN(tensors.q, device.Normal(queries * g.q_bytes(), g.dtype));
+  ATTND_ASSIGN_OR_RETURN(tensors.k, device.Normal(keys * g.k_bytes(), g.dtype));
+  ATTND_ASSIGN_OR_RETURN(tensors.v, device.Normal(keys * g.v_bytes(), g.dtype));
   ATTND_ASSIGN_OR_RETURN(tensors.out, device.Allocate(queries * g.out_bytes()));
   return tensors;
 }
@@ -72,7 +76,7 @@ absl::StatusOr<Run> Backward(const Load& load, Device& device) {
   if (HasLse(load.op)) call.forward.tensors.lse = reinterpret_cast<float*>(lse);
   ATTND_RETURN_IF_ERROR(device.backend().Forward(call.forward));
 
-  ATTND_ASSIGN_OR_RETURN(call.gradients.d_out, device.Normal(queries * g.out_bytes()));
+  ATTND_ASSIGN_OR_RETURN(call.gradients.d_out, device.Normal(queries * g.out_bytes(), g.dtype));
   ATTND_ASSIGN_OR_RETURN(call.gradients.d_q, device.Allocate(queries * g.q_bytes()));
   ATTND_ASSIGN_OR_RETURN(call.gradients.d_k, device.Allocate(keys * g.k_bytes()));
   ATTND_ASSIGN_OR_RETURN(call.gradients.d_v, device.Allocate(keys * g.v_bytes()));
@@ -84,9 +88,9 @@ absl::StatusOr<Run> Backward(const Load& load, Device& device) {
   return [call, &device] { return device.backend().Backward(call); };
 }
 
-// Sessions whose pages are scattered over the pool. A run replaces their last step, so it stores
-// that step's keys and values as well as attending.
-absl::StatusOr<Run> Stepped(const Load& load, Device& device) {
+// Sessions whose pages are scattered over the pool. A run that `stores` replaces their last step,
+// so it writes that step's keys and values as well as attending.
+absl::StatusOr<Run> InSessions(const Load& load, Device& device, bool stores) {
   const Geometry& g = load.geometry;
   const auto [queries, keys] = load.lengths;
   const int64_t page_bytes = PageBytes(load.op, g);
@@ -108,10 +112,20 @@ absl::StatusOr<Run> Stepped(const Load& load, Device& device) {
                          RandomTensors(device, g, load.batch * queries, load.batch * keys));
   ATTND_RETURN_IF_ERROR(device.backend().Step(call));
 
-  for (PagedSequence& sequence : call.sequences) sequence.queries = sequence.new_tokens = queries;
+  for (PagedSequence& sequence : call.sequences) {
+    sequence.queries = queries;
+    sequence.new_tokens = stores ? queries : 0;
+  }
   ATTND_ASSIGN_OR_RETURN(call.tensors,
                          RandomTensors(device, g, load.batch * queries, load.batch * queries));
   return [call, pages, &device] { return device.backend().Step(call); };
+}
+
+absl::StatusOr<Run> Stepped(const Load& load, Device& device) {
+  return InSessions(load, device, true);
+}
+absl::StatusOr<Run> Attended(const Load& load, Device& device) {
+  return InSessions(load, device, false);
 }
 
 Operator LightForcing(int32_t block_size) {
@@ -162,6 +176,32 @@ std::vector<Row> Rows() {
       row("dense-causal-backward", Backward, {causal, kLlama, 2, {8192, 8192}}),
       row("neighborhood-backward", Backward, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
       row("block-sparse-backward", Backward, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}})};
+}
+
+std::optional<Row> RowOfShape(const std::string& name) {
+  const std::map<std::string, decltype(&Stateless)> passes = {
+      {"forward", Stateless}, {"backward", Backward}, {"attend", Attended}};
+  const std::map<std::string, bool> masks = {{"causal", true}, {"full", false}};
+  const std::map<std::string, DType> types = {
+      {"bfloat16", DType::kBFloat16}, {"float16", DType::kFloat16}, {"float32", DType::kFloat32}};
+  Load load;
+  Geometry& g = load.geometry;
+  const std::array sizes = {&load.batch,    &load.lengths.queries, &load.lengths.keys,
+                            &g.query_heads, &g.kv_heads,           &g.key_dim,
+                            &g.value_dim};
+  const std::vector<std::string> words = absl::StrSplit(name, ':');
+  if (words.size() != 3 + sizes.size() || !passes.contains(words[0]) || !masks.contains(words[1]) ||
+      !types.contains(words[2])) {
+    return std::nullopt;
+  }
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (!absl::SimpleAtoi(words[3 + i], sizes[i]) || *sizes[i] < 1) return std::nullopt;
+  }
+  if (g.query_heads % g.kv_heads != 0 || std::max(g.key_dim, g.value_dim) > kMaxDim)
+    return std::nullopt;
+  load.op = {Dense{.causal = masks.at(words[1])}};
+  g.dtype = types.at(words[2]);
+  return Row{name, std::bind_front(passes.at(words[0]), load)};
 }
 
 }  // namespace attnd::bench

@@ -4,6 +4,7 @@
 #define ATTND_BENCH_ROWS_H_
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,11 @@ struct Row {
 };
 
 std::vector<Row> Rows();
+
+// Dense attention of any shape, from a name such as forward:causal:bfloat16:2:8192:8192:32:8:64:64.
+// That is forward, backward or attend, which reads sessions' pages; causal or full; the type; and
+// the batch, queries, keys, query heads, key heads, key dim and value dim.
+std::optional<Row> RowOfShape(const std::string& name);
 
 }  // namespace attnd::bench
 

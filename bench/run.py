@@ -17,10 +17,7 @@ from pathlib import Path
 import torch
 from results import HEADER, Result, Results
 from rows import Row, all_rows
-from timers import Ours, Peer, TimingError
-
-# Each timing starts from an idle GPU, so that neither side inherits the other's heat.
-REST_SECONDS = 0.25
+from timers import REST_SECONDS, Ours, Peer, TimingError
 
 
 def measure(row: Row, ours: Ours, peer: Peer | None, rounds: int) -> Result:
@@ -41,7 +38,7 @@ def measure(row: Row, ours: Ours, peer: Peer | None, rounds: int) -> Result:
         for side in list(times):
             time.sleep(REST_SECONDS)
             try:
-                times[side].append(side.time(row))
+                times[side].append(side.time(row.name))
             except TimingError as error:
                 result.errors.append(f"{'attnd' if side is ours else row.peer}: {error}")
                 del times[side]

@@ -16,6 +16,8 @@ import torch
 from rows import Row
 
 ROW_SECONDS = 20  # Far more than any row needs once it is compiled.
+# Each timing starts from an idle GPU, so that neither side inherits the other's heat.
+REST_SECONDS = 0.25
 
 
 class TimingError(Exception):
@@ -29,7 +31,7 @@ class Ours:
         self._program = program
         self._process: subprocess.Popen[str] | None = None
 
-    def time(self, row: Row) -> float:
+    def time(self, name: str) -> float:
         if self._process is None:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(
@@ -38,7 +40,7 @@ class Ours:
         assert self._process.stdin
         assert self._process.stdout
         with contextlib.suppress(BrokenPipeError):
-            print(row.name, file=self._process.stdin, flush=True)
+            print(name, file=self._process.stdin, flush=True)
         answered = select.select([self._process.stdout], [], [], ROW_SECONDS)[0]
         if answered and (line := self._process.stdout.readline()):
             return float(line.split()[1])
@@ -95,11 +97,11 @@ class Peer:
         with contextlib.suppress(TimingError):
             self._receive(deadline - time.monotonic())
 
-    def time(self, row: Row) -> float:
+    def time(self, name: str) -> float:
         if self._failure:
             raise TimingError(self._failure)
         with contextlib.suppress(BrokenPipeError):
-            self._pipe.send(row.name)
+            self._pipe.send(name)
         answer = self._receive(ROW_SECONDS)
         if not isinstance(answer, float):
             raise TimingError(answer)
