@@ -56,6 +56,20 @@ struct Sequence {
   ATTND_HOST_DEVICE int32_t chunks() const { return CeilDiv(tokens, kChunkTokens); }
 };
 
+// What the 16-bit kernels report of the numbers that they have met.
+enum RangeFlag : int32_t {
+  kOverflowed = 1,  // A result is not finite.
+  // fp16 rounds small numbers away, so each of these must be raised. It says that some element was
+  // at least kLeastScale: of the state after any chunk or after the last, or of its gradient.
+  kStateInRange = 2,
+  kLastStateInRange = 4,
+  kGradientInRange = 8,
+  kLastGradientInRange = 16,
+};
+
+// Beside this, the spacing of fp16's least numbers is no worse than its rounding.
+inline constexpr float kLeastScale = 0x1p-12F;
+
 struct Work {
   ScanGeometry geometry;
   Rule rule;
@@ -66,15 +80,18 @@ struct Work {
   int32_t sequence_count = 0;
   int32_t chunk_count = 0;  // Of those sequences together.
 
-  // Null, or flags that a 16-bit kernel raises when a result is not finite, and for which an fp32
-  // kernel then does the work again: one for each sequence, or for a whole backward call.
+  // Null, or RangeFlags, by which an fp32 kernel knows whether to do the work again: a word for
+  // each sequence, or for a whole backward call.
   int32_t* overflows = nullptr;
 
   ATTND_HOST_DEVICE int32_t* OverflowOf(int64_t sequence) const {
     return overflows == nullptr || gradients.d_out != nullptr ? overflows : overflows + sequence;
   }
   ATTND_HOST_DEVICE bool IsDone(int64_t sequence) const {
-    return overflows != nullptr && *OverflowOf(sequence) == 0;
+    int32_t wanted = kStateInRange | kLastStateInRange;
+    if (gradients.d_out != nullptr) wanted |= kGradientInRange | kLastGradientInRange;
+    if (geometry.dtype != DType::kFloat16) wanted = 0;
+    return overflows != nullptr && *OverflowOf(sequence) == wanted;
   }
 
   ATTND_HOST_DEVICE int32_t state_columns() const {

@@ -236,6 +236,33 @@ TEST_P(ScanTest, AStateMayOutgrowFloat16InABackwardPass) {
   }
 }
 
+// The float32 results are judged. Those in float16 can't hold such numbers.
+TEST_P(ScanTest, AStateOrItsGradientMayBeTooSmallForFloat16) {
+  constexpr float kTiny = 0x1p-27F;
+  for (const Gate gate : {Gate::kPerHead, Gate::kPerChannel}) {
+    const Scan usual = RandomScan(kDelta, Sizes(1, 2, 64, 64, gate, kF16), {130});
+    const auto expect_correct = [&](const Scan& scan, const std::vector<std::string>& names) {
+      const Tensors all = Oracle(scan);
+      Tensors want;
+      for (const std::string& name : names) want[name] = all.at(name);
+      EXPECT_TRUE(IsClose(RunScan(backend(), scan), want, scan));
+    };
+    const auto scaled = [](Scan scan, const std::string& name, float factor) {
+      scan.Change(name, [&](float x) { return x * factor; });
+      return scan;
+    };
+    expect_correct(scaled(scaled(usual, "d_out", 0), "d_state", kTiny), {"d_g", "d_initial_state"});
+    expect_correct(scaled(scaled(usual, "d_out", 0x1p-21F), "d_state", 0),
+                   {"d_g", "d_initial_state"});
+    expect_correct(scaled(scaled(usual, "v", 0), "initial_state", kTiny), {"d_g", "state"});
+
+    // It starts at an ordinary size, and decays on its way back.
+    Scan fading = scaled(usual, "d_out", 0);
+    fading.Change("g", [](float) { return -0.25F; });
+    expect_correct(fading, {"d_initial_state"});
+  }
+}
+
 // Its value over its length is beyond float16.
 TEST_P(ScanTest, AShortKeyMayHaveALargeValue) {
   for (const float element : {0.F, 1.F / 65'536}) {

@@ -214,6 +214,23 @@ struct TokenBlock {
   }
 };
 
+// A thread block has loads in flight for only a part of its life. So it also asks L2 for the share
+// of a block that is yet to start, which keeps device memory busy.
+__device__ void PrefetchLaterState(const recurrent::Work& work, uint32_t blocks_in_head) {
+  constexpr uint32_t kBlocksAhead = 256;
+  constexpr int kLineFloats = 32;
+  const uint32_t later = blockIdx.x + kBlocksAhead;
+  if (later >= gridDim.x) return;
+  const uint32_t heads_before = later / blocks_in_head;
+  const float* heads = work.sequences[heads_before / work.geometry.value_heads].initial_state;
+  if (heads == nullptr) return;
+  const float* state = heads + heads_before % work.geometry.value_heads * work.state_floats();
+  for (int at = (later % blocks_in_head * kThreads + threadIdx.x) * kLineFloats;
+       at < work.state_floats(); at += blocks_in_head * kThreads * kLineFloats) {
+    ptx::Prefetch(state + at);
+  }
+}
+
 template <int kSlots>
 __global__ void __launch_bounds__(kThreads, kSlots <= 4 ? 3 : 2)
     TokenKernel(const __grid_constant__ recurrent::Work work, uint32_t blocks_in_head) {
@@ -234,6 +251,7 @@ __global__ void __launch_bounds__(kThreads, kSlots <= 4 ? 3 : 2)
   AwaitEarlierKernels();
   block.LoadState();
   block.Stage();
+  PrefetchLaterState(work, blocks_in_head);
   __syncthreads();
   block.DecayAndSum();
   __syncthreads();

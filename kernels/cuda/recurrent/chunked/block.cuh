@@ -152,7 +152,7 @@ __device__ void CheckFinite(const Left<T>& block, int32_t* overflow) {
   uint32_t carries = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) carries |= (block.r[i] & kExponents) + kLowest;
-  if ((carries & 0x80008000) != 0 && overflow != nullptr) *overflow = 1;
+  if ((carries & 0x80008000) != 0 && overflow != nullptr) *overflow = recurrent::kOverflowed;
 }
 
 template <typename T>

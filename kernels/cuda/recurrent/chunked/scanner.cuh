@@ -37,9 +37,28 @@ class Scanner {
       ForEachChunk(job_.records.states, [&](const Stage<C>& in) { Step(in); });
     }
     state_.Store(pipeline_.last_state(), pipeline_.overflow());
+    if constexpr (kIsHalf) ReportRange();
   }
 
  private:
+  static constexpr bool kIsHalf = std::is_same_v<T, __half>;
+
+  __device__ void WatchRange() {
+    if (kIsHalf && !in_range_) {
+      in_range_ = __any_sync(ptx::kAllLanes, state_.Scale() >= recurrent::kLeastScale);
+    }
+  }
+
+  __device__ void ReportRange() const {
+    const bool reversed = pipeline_.reversed();
+    const bool last = pipeline_.last_state() == nullptr ||
+                      __any_sync(ptx::kAllLanes, state_.Scale() >= recurrent::kLeastScale);
+    int32_t flags = 0;
+    if (in_range_) flags |= reversed ? recurrent::kGradientInRange : recurrent::kStateInRange;
+    if (last) flags |= reversed ? recurrent::kLastGradientInRange : recurrent::kLastStateInRange;
+    if (ptx::LaneIndex() == 0) atomicOr(pipeline_.overflow(), flags);
+  }
+
   template <typename F>
   __device__ void ForEachChunk(std::byte* record, F step) {
 #pragma unroll 1
@@ -48,6 +67,7 @@ class Scanner {
       Pipeline<C>::Await(kPaired, turn);
       step(pipeline_.StageAt(turn));
       Pipeline<C>::Announce(kScanned, turn);
+      WatchRange();
     }
   }
 
@@ -139,6 +159,7 @@ class Scanner {
   const recurrent::Rule& rule_;
   const int warp_;
   State<C> state_;
+  bool in_range_ = false;
 };
 
 }  // namespace attnd::cuda::chunked

@@ -53,7 +53,20 @@ class State {
       if (real) __stcg(to + at, x);
       zero = fmaf(x, 0, zero);
     });
-    if (zero != 0 && overflow != nullptr) *overflow = 1;
+    if (zero != 0 && overflow != nullptr) *overflow = recurrent::kOverflowed;
+  }
+
+  // The greatest magnitude among this thread's elements.
+  __device__ float Scale() const {
+    float scales[Block::kElements] = {};
+#pragma unroll
+    for (int i = 0; i < C::kKeyBlocks * Block::kElements; ++i) {
+      float& scale = scales[i % Block::kElements];
+      scale = fmaxf(scale, fabsf(blocks_[i / Block::kElements].x[i % Block::kElements]));
+    }
+#pragma unroll
+    for (int e = 1; e < Block::kElements; ++e) scales[0] = fmaxf(scales[0], scales[e]);
+    return scales[0];
   }
 
   // Leaves the state, in 16 bits, for the gradients of a chunk.
