@@ -33,11 +33,13 @@ add_library(attnd_kernels
   recurrent/problem.cc
   softmax/backward_problem.cc
   softmax/block_runs.cc
+  softmax/kept_plans.cc
   softmax/key_tiles.cc
   softmax/launches.cc
   softmax/means.cc
   softmax/video_sparse.cc
   softmax/plan.cc
+  softmax/plan_balance.cc
   softmax/problem.cc)
 add_library(attnd::kernels ALIAS attnd_kernels)
 target_link_libraries(attnd_kernels

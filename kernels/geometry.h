@@ -57,6 +57,8 @@ struct Geometry {
   // Query heads that share a key head.
   ATTND_HOST_DEVICE int32_t group() const { return query_heads / kv_heads; }
 
+  ATTND_HOST_DEVICE int32_t larger_dim() const { return key_dim > value_dim ? key_dim : value_dim; }
+
   // Bytes that one token takes in each tensor.
   ATTND_HOST_DEVICE int64_t q_bytes() const { return Bytes(query_heads, key_dim); }
   ATTND_HOST_DEVICE int64_t k_bytes() const { return Bytes(kv_heads, key_dim); }

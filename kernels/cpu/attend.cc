@@ -296,7 +296,7 @@ void Attend(const softmax::Work& work) {
   {
     TileRunner runner(work);
 #pragma omp for schedule(dynamic)
-    for (int32_t tile = 0; tile < work.tile_count; ++tile) runner.Run(work.tiles[tile]);
+    for (int32_t tile = 0; tile < work.tile_count; ++tile) runner.Run(work.TileAt(tile));
   }
 }
 

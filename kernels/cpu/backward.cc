@@ -92,7 +92,7 @@ class KeyTileRunner {
   }
 
   void Run(const softmax::KeyTile& tile) {
-    tile_ = &tile;
+    tile_ = tile;
     sequence_ = &work_.forward.sequences[tile.sequence];
     const int32_t blocks =
         std::min(work_.forward.tiling.key_blocks, sequence_->key_blocks() - tile.first_block);
@@ -101,6 +101,27 @@ class KeyTileRunner {
     for (int32_t block = 0; block < blocks; ++block) {
       Write(block, blocks_[block].d_k, g_.key_dim, work_.scale(), work_.gradients.d_k);
       Write(block, blocks_[block].d_v, g_.value_dim, 1, work_.gradients.d_v);
+    }
+  }
+
+  // Works out the totals of the slice's rows again, if any has an lse that IsHuge.
+  void RefineHugeRows(int32_t index, int32_t head) {
+    const softmax::Work& forward = work_.forward;
+    const softmax::Slice& slice = work_.slices[index];
+    sequence_ = &forward.sequences[slice.sequence];
+    rows_ = BackwardWork::QueriesFrom(*sequence_, slice.first_query);
+    std::array<float, kSliceRows> lse{};
+    for (int32_t row = 0; row < rows_; ++row) {
+      lse[row] = forward.lse[forward.IndexOf(*sequence_, {head, slice.first_query + row, true})];
+    }
+    const auto is_huge = [&](float x) { return softmax::IsHuge(x, g_.dtype); };
+    if (std::none_of(lse.begin(), lse.end(), is_huge)) return;
+
+    const auto totals = TotalsOf(slice, head);
+    for (int32_t row = 0; row < rows_; ++row) {
+      if (is_huge(lse[row]) && totals[row].Explains(lse[row], forward.logits.factor)) {
+        work_.StatisticsOf(index, head).Refine(row, totals[row]);
+      }
     }
   }
 
@@ -118,14 +139,14 @@ class KeyTileRunner {
     return (d / kLanes * kSliceRows + row) * kLanes + d % kLanes;
   }
 
-  int32_t FirstKey(int32_t block) const { return (tile_->first_block + block) * kPageTokens; }
+  int32_t FirstKey(int32_t block) const { return (tile_.first_block + block) * kPageTokens; }
 
   // Slots that hold no key are not read, and become zeros.
   void LoadKeys(int32_t block) {
     const softmax::Work& forward = work_.forward;
-    const KeyMask filled = forward.pattern.Filled(*sequence_, tile_->first_block + block);
-    const softmax::Rows k = forward.store.Keys(g_, *sequence_, tile_->kv_head, FirstKey(block));
-    const softmax::Rows v = forward.store.Values(g_, *sequence_, tile_->kv_head, FirstKey(block));
+    const KeyMask filled = forward.pattern.Filled(*sequence_, tile_.first_block + block);
+    const softmax::Rows k = forward.store.Keys(g_, *sequence_, tile_.kv_head, FirstKey(block));
+    const softmax::Rows v = forward.store.Values(g_, *sequence_, tile_.kv_head, FirstKey(block));
     Block& to = blocks_[block];
     for (auto* matrix : {&to.k_panels, &to.k, &to.v, &to.d_k, &to.d_v}) {
       std::fill(matrix->begin(), matrix->end(), 0.F);
@@ -141,11 +162,35 @@ class KeyTileRunner {
     }
   }
 
+  std::array<softmax::RowTotal, kSliceRows> TotalsOf(const softmax::Slice& slice, int32_t head) {
+    const softmax::Work& forward = work_.forward;
+    const softmax::Rows q = forward.Queries(*sequence_, head, slice.first_query);
+    for (int32_t row = 0; row < rows_; ++row) {
+      ToFloats(g_.dtype, q[row], g_.key_dim, &q_[row * key_dim_]);
+    }
+    std::array<softmax::RowTotal, kSliceRows> totals;
+    for (int32_t index = 0; index < slice.runs.size(); ++index) {
+      tile_ = {.kv_head = head / g_.group(), .first_block = slice.runs[index].block()};
+      LoadKeys(0);
+      Score(q_, key_dim_, blocks_[0].k, weights_);
+      if (forward.logits.reshaped) Reshape(forward.logits, kLanes, weights_.data());
+      for (int32_t row = 0; row < rows_; ++row) {
+        const KeyMask visible =
+            forward.pattern.Visible(*sequence_, head, slice.first_query + row, tile_.first_block);
+        for (int32_t key = 0; key < kPageTokens; ++key) {
+          if ((visible >> key & 1) == 0) continue;
+          totals[row].Add({weights_[row * kLanes + key], 1}, forward.logits.factor);
+        }
+      }
+    }
+    return totals;
+  }
+
   void Visit(int32_t member) {
-    const int32_t head = tile_->kv_head * g_.group() + member;
+    const int32_t head = tile_.kv_head * g_.group() + member;
     if (!work_.forward.pattern.listed()) {
-      for (int32_t index = 0; index < tile_->slices.size(); ++index) {
-        Step(head, work_.VisitAt(*tile_, member, index));
+      for (int32_t index = 0; index < tile_.slices.size(); ++index) {
+        Step(head, work_.VisitAt(tile_, member, index));
       }
       return;
     }
@@ -154,8 +199,8 @@ class KeyTileRunner {
       return VisitPickers(head);
     }
     work_.forward.pattern.WithListedPolicy([&](const auto& policy) {
-      for (int32_t slice = tile_->slices.start; slice < tile_->slices.end; ++slice) {
-        Step(head, work_.Cover(policy, *sequence_, *tile_, head, slice));
+      for (int32_t slice = tile_.slices.start; slice < tile_.slices.end; ++slice) {
+        Step(head, work_.Cover(policy, *sequence_, tile_, head, slice));
       }
     });
   }
@@ -172,7 +217,7 @@ class KeyTileRunner {
       };
       SliceVisit visit(0);
       for (int32_t block = 0; block < std::ssize(blocks_); ++block) {
-        visit.Add(block, {.some = visible(0, tile_->first_block + block) != 0});
+        visit.Add(block, {.some = visible(0, tile_.first_block + block) != 0});
       }
       ForPickers(policy, *sequence_, head, chunk, groups, kSliceRows, queries_,
                  [&] { Step(head, visit, visible); });
@@ -198,8 +243,9 @@ class KeyTileRunner {
       const int32_t query = queries_[row];
       ToFloats(g_.dtype, q[query], g_.key_dim, &q_[row * key_dim_]);
       ToFloats(g_.dtype, d_out[query], g_.value_dim, &d_out_[row * value_dim_]);
-      const auto& own = work_.StatisticsOf(tile_->first_slice + query / kSliceRows, head);
+      const auto& own = work_.StatisticsOf(tile_.first_slice + query / kSliceRows, head);
       statistics_.lse[row] = own.lse[query % kSliceRows];
+      statistics_.shift[row] = own.shift[query % kSliceRows];
       statistics_.delta[row] = own.delta[query % kSliceRows];
     }
 
@@ -211,7 +257,7 @@ class KeyTileRunner {
       Score(d_out_, value_dim_, keys.v, d_scores_);
       for (int32_t row = 0; row < rows_; ++row) {
         visible_[row] = visit.SeesWhole(block) ? softmax::kAllKeys
-                                               : visible(queries_[row], tile_->first_block + block);
+                                               : visible(queries_[row], tile_.first_block + block);
       }
       Weigh();
       AddToKeys(d_out_, value_dim_, weights_, keys.d_v);
@@ -272,7 +318,7 @@ class KeyTileRunner {
   void AddToSums(int32_t head) {
     std::unique_lock<std::mutex> held;
     for (int32_t row = 0; row < rows_; ++row) {
-      const int64_t slice = tile_->first_slice + queries_[row] / kSliceRows;
+      const int64_t slice = tile_.first_slice + queries_[row] / kSliceRows;
       if (std::mutex& lock = locks_[(slice * g_.query_heads + head) % locks_.size()];
           &lock != held.mutex()) {
         held = {};  // Two threads that each held one lock could wait for each other's.
@@ -293,7 +339,7 @@ class KeyTileRunner {
     for (int32_t key = 0; key < std::min(kPageTokens, sequence_->keys - first); ++key) {
       for (int32_t d = 0; d < dim; ++d) line_[d] = sums[d * kLanes + key] * scale;
       FromFloats(line_.data(), dim, g_.dtype,
-                 to + work_.KeyIndex(*sequence_, tile_->kv_head, first + key) * g_.Bytes(1, dim));
+                 to + work_.KeyIndex(*sequence_, tile_.kv_head, first + key) * g_.Bytes(1, dim));
     }
   }
 
@@ -302,7 +348,7 @@ class KeyTileRunner {
   Locks& locks_;
   const int64_t key_dim_;  // These two are padded with zeros to whole products.
   const int64_t value_dim_;
-  const softmax::KeyTile* tile_ = nullptr;
+  softmax::KeyTile tile_;
   const softmax::Sequence* sequence_ = nullptr;
   int32_t rows_ = 0;
   std::vector<int32_t> queries_;  // These three are for each row.
@@ -329,10 +375,13 @@ void Backward(const BackwardWork& work) {
     KeyTileRunner runner(work, locks);
 #pragma omp for collapse(2)
     for (int32_t slice = 0; slice < work.slice_count; ++slice) {
-      for (int32_t head = 0; head < heads; ++head) Prepare(work, slice, head);
+      for (int32_t head = 0; head < heads; ++head) {
+        Prepare(work, slice, head);
+        runner.RefineHugeRows(slice, head);
+      }
     }
 #pragma omp for schedule(dynamic)
-    for (int32_t tile = 0; tile < work.tile_count; ++tile) runner.Run(work.tiles[tile]);
+    for (int32_t tile = 0; tile < work.forward.tile_count; ++tile) runner.Run(work.TileAt(tile));
 #pragma omp for collapse(2) nowait
     for (int32_t slice = 0; slice < work.slice_count; ++slice) {
       for (int32_t head = 0; head < heads; ++head) Finish(work, slice, head);

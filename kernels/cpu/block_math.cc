@@ -135,11 +135,12 @@ void WeighBackwardVectors(const softmax::Logits& logits, const softmax::Statisti
   for (int64_t row = 0; row < std::ssize(visible); ++row) {
     const Floats lse = hn::Set(tag, statistics.lse[row]);
     const Floats delta = hn::Set(tag, statistics.delta[row]);
+    const Floats shift = hn::Set(tag, statistics.shift[row]);
     for (int64_t key = 0; key < kPageTokens; key += lanes) {
       const int64_t at = row * kStride + key;
       const Floats score = hn::LoadU(tag, scores + at);
-      const Floats weight =
-          Weight(hn::Min(lse, hn::Mul(score, slope)), lse, std::numbers::ln2_v<float>);
+      const Floats weight = Weight(hn::Min(lse, hn::Mul(hn::Sub(score, shift), slope)), lse,
+                                   std::numbers::ln2_v<float>);
       Floats gradient = hn::Mul(weight, hn::Sub(hn::LoadU(tag, gradients + at), delta));
       if (logits.capped) gradient = hn::Mul(gradient, hn::NegMulAdd(score, score, hn::Set(tag, 1)));
       const softmax::KeyMask bits = visible[row] >> key;

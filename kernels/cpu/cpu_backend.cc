@@ -158,7 +158,7 @@ class CpuBackend final : public Backend {
 
   absl::StatusOr<int64_t> AdmitBackward(const softmax::Problem& problem) const {
     ATTND_RETURN_IF_ERROR(softmax::Admit(problem, ChooseKeyTiling, limit_));
-    return softmax::WorkspaceBytes(problem);
+    return softmax::WorkspaceBytes(problem, problem.common.geometry.key_dim);
   }
 
   absl::Status SolveBackward(const softmax::BackwardProblem& problem) {
@@ -168,7 +168,9 @@ class CpuBackend final : public Backend {
     }
     return softmax::ForEachPlan(
         problem.forward, ChooseKeyTiling, limit_, [&](const softmax::Plan& plan) {
-          const softmax::BackwardWork work = Bind(problem, plan, InPlace, scratch_.get());
+          const softmax::BackwardWork work =
+              WithGradients(plan.BindBackward(InPlace, scratch_.get()), problem,
+                            problem.forward.common.geometry.key_dim);
           if (work.forward.selects) Select(work.forward);
           cpu::Backward(work);
           return absl::OkStatus();

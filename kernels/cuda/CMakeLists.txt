@@ -37,6 +37,8 @@ attnd_add_cuda(attnd_cuda_any CODES ${codes} SOURCES
   softmax/backward_passes.cu
   softmax/backward_plain.cu
   softmax/band/kernels.cu
+  softmax/float32/attend.cu
+  softmax/float32/backward.cu
   softmax/merge.cu
   softmax/plain.cu
   softmax/portable/attend.cu

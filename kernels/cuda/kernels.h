@@ -30,6 +30,8 @@ cudaError_t AttendPlain(const softmax::Work& work, Chain& chain);
 cudaError_t AttendHopper(const softmax::Work& work, int32_t* tiles_claimed, Chain& chain);
 // The work has a tiling from portable::ChooseTiling.
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain);
+// The work has a tiling from float32::ChooseTiling.
+cudaError_t AttendFloat32(const softmax::Work& work, Chain& chain);
 cudaError_t Merge(const softmax::Work& work, Chain& chain);
 // In place of all that follows Select, for a tiling that `gathers`.
 cudaError_t AttendGathered(const softmax::Work& work, Chain& chain);

@@ -1,5 +1,6 @@
 #include "kernels/cuda/launch_queue.h"
 
+#include <array>
 #include <cstring>
 
 #include "kernels/softmax/plan.h"
@@ -21,37 +22,51 @@ absl::StatusOr<LaunchQueue> LaunchQueue::Create(const Chain& chain) {
 }
 
 absl::Status LaunchQueue::Reserve(int64_t bytes) {
-  if (used_ + bytes > kSlotBytes) ATTND_RETURN_IF_ERROR(Flush());
-  if (used_ > 0) return absl::OkStatus();
-  return Check(cudaEventSynchronize(slot_done_[slot_].get()), "waiting for earlier kernels");
+  const bool has_enough = flushed_ >= kEnoughBytes && used_ == flushed_;
+  if (used_ + bytes <= kSlotBytes && !has_enough) return absl::OkStatus();
+  ATTND_RETURN_IF_ERROR(Flush());
+  ++epoch_;
+  used_ = flushed_ = 0;
+  return Check(cudaEventSynchronize(slot_done_[slot()].get()), "waiting for earlier kernels");
 }
 
 void* LaunchQueue::Place(const void* table, int64_t bytes) {
-  const int64_t offset = slot_ * kSlotBytes + used_;
+  const int64_t offset = slot() * kSlotBytes + used_;
   std::memcpy(host_.get() + offset, table, bytes);
   used_ += RoundUp(bytes, softmax::kTableAlignment);
   return device_.get() + offset;
 }
 
+absl::Status LaunchQueue::Upload(int64_t offset, int64_t bytes) {
+  constexpr const char* kUploading = "uploading tables";
+  const auto copy = [&](const std::byte* from, cudaStream_t stream) {
+    return Check(
+        cudaMemcpyAsync(device_.get() + offset, from, bytes, cudaMemcpyHostToDevice, stream),
+        kUploading);
+  };
+  // From pageable memory the driver puts a copy among the stream's own commands, without waiting.
+  // That is sooner than a copy engine and an event, but can't overlap kernels that are running.
+  if (constexpr int64_t kSmallBytes = 2 << 10; bytes <= kSmallBytes) {
+    std::array<std::byte, kSmallBytes> pageable;
+    std::memcpy(pageable.data(), host_.get() + offset, bytes);
+    return copy(pageable.data(), chain_.stream);
+  }
+  ATTND_RETURN_IF_ERROR(copy(host_.get() + offset, uploads_.get()));
+  ATTND_RETURN_IF_ERROR(Check(cudaEventRecord(uploaded_.get(), uploads_.get()), kUploading));
+  return Check(cudaStreamWaitEvent(chain_.stream, uploaded_.get()), kUploading);
+}
+
 absl::Status LaunchQueue::Flush() {
   if (launches_.empty()) return absl::OkStatus();
   const auto launches = std::exchange(launches_, {});
-  const int64_t slot = std::exchange(slot_, (slot_ + 1) % kSlots);
-  const int64_t bytes = std::exchange(used_, 0);
-
-  constexpr const char* kUploading = "uploading tables";
-  ATTND_RETURN_IF_ERROR(
-      Check(cudaMemcpyAsync(device_.get() + slot * kSlotBytes, host_.get() + slot * kSlotBytes,
-                            bytes, cudaMemcpyHostToDevice, uploads_.get()),
-            kUploading));
-  ATTND_RETURN_IF_ERROR(Check(cudaEventRecord(uploaded_.get(), uploads_.get()), kUploading));
-  ATTND_RETURN_IF_ERROR(Check(cudaStreamWaitEvent(chain_.stream, uploaded_.get()), kUploading));
+  const int64_t first = std::exchange(flushed_, used_);
+  if (used_ > first) ATTND_RETURN_IF_ERROR(Upload(slot() * kSlotBytes + first, used_ - first));
 
   Chain chain = chain_;
   for (const auto& launch : launches) {
     ATTND_RETURN_IF_ERROR(Check(launch(chain), "launching a kernel"));
   }
-  return Check(cudaEventRecord(slot_done_[slot].get(), chain_.stream), "recording an event");
+  return Check(cudaEventRecord(slot_done_[slot()].get(), chain_.stream), "recording an event");
 }
 
 }  // namespace attnd::cuda

@@ -1,8 +1,8 @@
 // Gets tables to the GPU ahead of the kernels that read them.
 //
-// A call's tables gather in one slot of pinned memory and cross in one copy, on a stream of their
-// own, while earlier kernels still run. Its launches wait here until then, and follow each other
-// with nothing between them. Not thread-safe.
+// A call's tables gather in a slot of pinned memory, after those of earlier calls, and cross in one
+// copy. Its launches wait here until then, and follow each other with nothing between them. Not
+// thread-safe.
 
 #ifndef ATTND_KERNELS_CUDA_LAUNCH_QUEUE_H_
 #define ATTND_KERNELS_CUDA_LAUNCH_QUEUE_H_
@@ -32,13 +32,20 @@ class LaunchQueue {
   // Copies a table into reserved room, and returns where it will be on the GPU.
   void* Place(const void* table, int64_t bytes);
 
-  // A launch may read the tables placed since the last Reserve.
+  // How many slots have been left behind. A launch may read the tables placed in the current one.
+  int64_t epoch() const { return epoch_; }
+
   void Add(std::function<cudaError_t(Chain&)> launch) { launches_.push_back(std::move(launch)); }
 
   absl::Status Flush();
 
  private:
   static constexpr int kSlots = 8;
+  // A slot is left once it has this much, so that the memory in use stays in the caches.
+  static constexpr int64_t kEnoughBytes = 1 << 20;
+
+  int64_t slot() const { return epoch_ % kSlots; }
+  absl::Status Upload(int64_t offset, int64_t bytes);
 
   LaunchQueue(const Chain& chain, StreamHandle uploads, EventHandle uploaded)
       : chain_(chain), uploads_(std::move(uploads)), uploaded_(std::move(uploaded)) {}
@@ -49,8 +56,9 @@ class LaunchQueue {
   Memory host_;
   Memory device_;
   std::vector<EventHandle> slot_done_;
-  int64_t slot_ = 0;
-  int64_t used_ = 0;
+  int64_t epoch_ = 0;
+  int64_t used_ = 0;  // These two are bytes of the slot.
+  int64_t flushed_ = 0;
   std::vector<std::function<cudaError_t(Chain&)>> launches_;
 };
 

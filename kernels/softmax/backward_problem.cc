@@ -3,9 +3,9 @@
 namespace attnd::softmax {
 namespace {
 
-int64_t QuerySumBytes(const Work& work) {
+int64_t QuerySumBytes(const Work& work, int32_t sum_dim) {
   const Geometry& g = work.geometry;
-  return RoundUp(int64_t{sizeof(float)} * work.total_queries * g.query_heads * g.key_dim,
+  return RoundUp(int64_t{sizeof(float)} * work.total_queries * g.query_heads * sum_dim,
                  kPageAlignment);
 }
 
@@ -15,12 +15,12 @@ BackwardProblem ProblemOf(const BackwardCall& call) {
   return {ProblemOf(call.forward), call.gradients, call.workspace};
 }
 
-int64_t WorkspaceBytes(const Problem& problem) {
+int64_t WorkspaceBytes(const Problem& problem, int32_t sum_dim) {
   int64_t slices = 0;
   for (const Member& member : problem.members) {
     slices += CeilDiv(member.sequence.queries, kSliceRows);
   }
-  return QuerySumBytes(problem.common) +
+  return QuerySumBytes(problem.common, sum_dim) +
          slices * problem.common.geometry.query_heads * int64_t{sizeof(Statistics)};
 }
 
@@ -30,12 +30,12 @@ bool HasIdleKeys(const Problem& problem) {
   return keys * problem.common.geometry.k_bytes() < problem.common.store.k_bytes;
 }
 
-BackwardWork Bind(const BackwardProblem& problem, const Plan& plan, Plan::Place place,
-                  std::byte* scratch) {
-  BackwardWork work = plan.BindBackward(place, scratch);
+BackwardWork WithGradients(BackwardWork work, const BackwardProblem& problem, int32_t sum_dim) {
+  work.sum_dim = sum_dim;
   work.gradients = problem.gradients;
   work.query_sums = reinterpret_cast<float*>(problem.workspace);
-  work.statistics = reinterpret_cast<Statistics*>(problem.workspace + QuerySumBytes(work.forward));
+  work.statistics =
+      reinterpret_cast<Statistics*>(problem.workspace + QuerySumBytes(work.forward, sum_dim));
   return work;
 }
 

@@ -21,15 +21,15 @@ struct BackwardProblem {
 
 BackwardProblem ProblemOf(const BackwardCall& call);
 
-int64_t WorkspaceBytes(const Problem& problem);
+// `sum_dim` is BackwardWork's.
+int64_t WorkspaceBytes(const Problem& problem, int32_t sum_dim);
 
 // Whether some keys are in no tile, so that d_k and d_v must start as zeros: those of a sequence
 // with no queries, and those that a hierarchical window skips.
 bool HasIdleKeys(const Problem& problem);
 
-// Plan::Bind, for a plan of the problem whose tiling has `key_blocks`.
-BackwardWork Bind(const BackwardProblem& problem, const Plan& plan, Plan::Place place,
-                  std::byte* scratch);
+// Gives what Plan::BindBackward returns its gradients and its workspace.
+BackwardWork WithGradients(BackwardWork work, const BackwardProblem& problem, int32_t sum_dim);
 
 }  // namespace attnd::softmax
 

@@ -33,6 +33,9 @@ BlockRuns RangeRuns(const RangePolicy& policy, const Member& member, int32_t fir
   const KeyRange all{0, member.sequence.keys};
   const KeyRange earliest = policy.Recent(member.sequence, first_query);
   const KeyRange latest = policy.Recent(member.sequence, first_query + queries - 1);
+  if (policy.window == 0 && policy.ranges_per_query == 0) {
+    return {.first = BlocksTouching(latest), .whole = BlocksWithin(earliest)};
+  }
   KeyRange first{0, std::min(policy.sink_tokens, latest.end)};
   KeyRange second = Overlap(all, {earliest.start, latest.end});
   KeyRange common = Overlap(all, Overlap(earliest, latest));

@@ -33,7 +33,8 @@ KeyTiles::KeyTiles(const Work& work, const Member& member)
 
 int64_t KeyTiles::TableBytes(const Work& work, const Sequence& sequence) {
   return int64_t{sizeof(Slice)} * CeilDiv(sequence.queries, kSliceRows) +
-         int64_t{sizeof(KeyTile)} * TilesInHead(work, sequence) * work.geometry.kv_heads;
+         (BytesOf<KeyTile>(1) + BytesOf<TileId>(work.geometry.kv_heads)) *
+             TilesInHead(work, sequence);
 }
 
 int64_t KeyTiles::ListWords() const {
@@ -48,7 +49,7 @@ int64_t KeyTiles::ListWords() const {
 void KeyTiles::Reach(BlockRun BlockRuns::*which) {
   const auto slices = static_cast<int32_t>(runs_.size());
   const int32_t blocks = work_.tiling.key_blocks;
-  std::vector<BlockRun> reach(seen_by_.size(), {slices, 0});
+  Runs reach(seen_by_.size(), {slices, 0});
   for (int32_t slice = 0; slice < slices; ++slice) {
     const BlockRun run = runs_[slice].*which;
     if (run.size() == 0) continue;
@@ -72,28 +73,32 @@ int32_t KeyTiles::InTurn(int32_t turn) const {
 
 // Goes through the heads a few at a time, so that their queries and sums stay in L2. Within those
 // the longest tiles come first, and it takes a wave and a half for the others to even them out.
-void KeyTiles::Append(int32_t sequence, int64_t list_offset, std::vector<Slice>& slices,
-                      std::vector<KeyTile>& tiles) const {
-  KeyTile tile{.sequence = sequence,
-               .first_slice = static_cast<int32_t>(slices.size()),
-               .list_offset = list_offset};
+void KeyTiles::Append(int32_t sequence, int64_t list_offset, Tables& tables) const {
+  const auto first_slice = static_cast<int32_t>(tables.slices.size());
   for (int32_t slice = 0; slice < std::ssize(runs_); ++slice) {
-    slices.push_back({sequence, slice * kSliceRows, runs_[slice]});
+    tables.slices.emplace_back() = {sequence, slice * kSliceRows, runs_[slice]};
   }
 
   const Geometry& g = work_.geometry;
-  const int64_t word_bytes = work_.pattern.listed() ? g.group() * int64_t{sizeof(SliceVisit)} : 0;
+  const int64_t word_bytes = work_.pattern.listed() ? BytesOf<SliceVisit>(g.query_heads) : 0;
+  const size_t first_entry = tables.key_tiles.size();
+  for (int32_t turn = 0; turn < std::ssize(seen_by_); ++turn) {
+    const BlockRun slices = seen_by_[InTurn(turn)];
+    tables.key_tiles.emplace_back() = {.sequence = sequence,
+                                       .first_block = InTurn(turn) * work_.tiling.key_blocks,
+                                       .first_slice = first_slice,
+                                       .slices = slices,
+                                       .list_offset = list_offset};
+    list_offset += word_bytes * (1 + slices.size());
+  }
+
   const auto rounds = static_cast<int32_t>(std::clamp<int64_t>(
       std::ssize(seen_by_) * g.kv_heads / (work_.tiling.workers * 3 / 2), 1, g.kv_heads));
   for (int32_t round = 0; round < rounds; ++round) {
-    for (int32_t turn = 0; turn < std::ssize(seen_by_); ++turn) {
-      tile.first_block = InTurn(turn) * work_.tiling.key_blocks;
-      tile.slices = seen_by_[InTurn(turn)];
-      for (tile.kv_head = g.kv_heads * round / rounds;
-           tile.kv_head < g.kv_heads * (round + 1) / rounds; ++tile.kv_head) {
-        tiles.push_back(tile);
-        tile.list_offset += word_bytes * (1 + tile.slices.size());
-      }
+    const int32_t first_head = g.kv_heads * round / rounds;
+    const int32_t end_head = g.kv_heads * (round + 1) / rounds;
+    for (size_t entry = first_entry; entry < tables.key_tiles.size(); ++entry) {
+      Tables::AddIds(entry, first_head, end_head, tables.order);
     }
   }
 }

@@ -4,10 +4,11 @@
 #define ATTND_KERNELS_SOFTMAX_KEY_TILES_H_
 
 #include <cstdint>
-#include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "kernels/softmax/backward_work.h"
 #include "kernels/softmax/problem.h"
+#include "kernels/softmax/tables.h"
 
 namespace attnd::softmax {
 
@@ -16,22 +17,23 @@ class KeyTiles {
  public:
   KeyTiles(const Work& work, const Member& member);
 
-  // What Append adds to its two tables. This costs nothing to ask, unlike making a KeyTiles.
+  // What Append adds to the tables. This costs nothing to ask, unlike making a KeyTiles.
   static int64_t TableBytes(const Work& work, const Sequence& sequence);
   // The int32s that the lists of one query head take.
   int64_t ListWords() const;
 
   // `sequence` is the member's index in the launch, and its lists start at `list_offset`.
-  void Append(int32_t sequence, int64_t list_offset, std::vector<Slice>& slices,
-              std::vector<KeyTile>& tiles) const;
+  void Append(int32_t sequence, int64_t list_offset, Tables& tables) const;
 
  private:
+  using Runs = absl::InlinedVector<BlockRun, 16>;
+
   void Reach(BlockRun BlockRuns::*which);
   int32_t InTurn(int32_t turn) const;
 
   const Work& work_;
-  std::vector<BlockRuns> runs_;    // For each slice, the blocks that it may see.
-  std::vector<BlockRun> seen_by_;  // For each of a head's tiles, the slices that may see it.
+  absl::InlinedVector<BlockRuns, 16> runs_;  // For each slice, the blocks that it may see.
+  Runs seen_by_;  // For each of a head's tiles, the slices that may see it.
 };
 
 }  // namespace attnd::softmax

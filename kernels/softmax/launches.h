@@ -10,7 +10,8 @@
 
 namespace attnd::softmax {
 
-// A backend's choice of tiling. It must look at nothing of the problem's other members.
+// A backend's choice of tiling. Of the members it may look only at this one's policy and its
+// number of queries.
 using ChooseTiling = absl::FunctionRef<Tiling(const Problem&, const Member&)>;
 
 // ResourceExhausted unless each member fits in a launch by itself.

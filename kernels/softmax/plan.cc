@@ -1,7 +1,9 @@
 #include "kernels/softmax/plan.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/softmax/block_runs.h"
 #include "kernels/softmax/key_tiles.h"
@@ -11,7 +13,9 @@ namespace attnd::softmax {
 namespace {
 
 constexpr int64_t kScratchAlignment = 128;
-constexpr int64_t kTables = 7;
+constexpr int64_t kTables = 10;
+// A TileId could not name the entries of more.
+constexpr int64_t kMostTableBytes = int64_t{sizeof(KeyTile)} << (32 - TileId::kOffsetBits);
 
 // Heads whose keys and values take this much are worked on together, so that they stay in L2.
 constexpr int64_t kCachedBytes = int64_t{16} << 20;
@@ -19,7 +23,18 @@ constexpr int64_t kCachedBytes = int64_t{16} << 20;
 // What starting and finishing a tile costs, in steps, and what merging its parts does.
 constexpr int32_t kTileOverheadSteps = 3;
 constexpr int32_t kPartsMergedInStep = 8;
-constexpr int32_t kMostParts = 132;
+// A shorter part is not worth its overhead.
+constexpr int32_t kLeastPartSteps = 8;
+// A split that saves a lone sequence less than one part in this many costs a batch more.
+constexpr int32_t kLeastGain = 20;
+// With this many keys for each row, a decode part's result is small beside what it reads.
+constexpr int32_t kKeysForPartialRow = 32;
+
+// The memory of the last plan on this thread. Fresh memory would cost more than filling it.
+Tables& SpareTables() {
+  thread_local Tables spare;
+  return spare;
+}
 
 // Sizes that are far beyond any limit stop growing here, before they can overflow.
 int64_t ScratchBytes(int64_t rows, int64_t row_bytes) {
@@ -35,22 +50,24 @@ double KeptShare(const Selection& selection, const Sequence& sequence) {
   return static_cast<double>(selection.top_k) / selection.KeyCells(sequence);
 }
 
-template <typename T>
-int64_t BytesOf(int64_t count) {
-  return count * static_cast<int64_t>(sizeof(T));
-}
-
 }  // namespace
 
 Plan::Plan(const Problem& problem, PolicyKind policy, const Tiling& tiling, const Footprint& limit)
     : work_(problem.common),
       policy_table_(problem.policy_table),
       query_cell_sizes_(problem.query_cell_sizes),
-      limit_(limit) {
+      limit_{.tables = std::min(limit.tables, kMostTableBytes), .scratch = limit.scratch},
+      head_tiles_(work_.geometry.query_heads / tiling.packed_heads),
+      tile_tokens_(tiling.tile_tokens()),
+      tables_(std::move(SpareTables())) {
   work_.pattern.kind = policy;
   work_.selects &= work_.pattern.listed();
-  work_.tiling = tiling;
-  footprint_ = EmptyFootprint();
+  work_.SetTiling(tiling);
+  Clear();
+}
+
+Plan::~Plan() {
+  if (tables_.sequences.capacity() > 0) SpareTables() = std::move(tables_);
 }
 
 absl::Status Plan::Admit(const Member& member) const {
@@ -72,16 +89,16 @@ bool Plan::Add(const Member& member) {
   const Split split = SplitOf(member);
   const Footprint grown = Grown(footprint_, member, split);
   if (grown.scratch > limit_.scratch || grown.tables > limit_.tables ||
-      sequences_.size() == kMostSequencesInLaunch) {
+      tables_.sequences.size() == kMostSequencesInLaunch) {
     return false;
   }
   footprint_ = grown;
 
-  Sequence& sequence = sequences_.emplace_back(member.sequence);
-  if (work_.store.paged) sequence.first_key = static_cast<int32_t>(pages_.size());
-  pages_.insert(pages_.end(), member.pages.begin(), member.pages.end());
-  if (!work_.pattern.listed()) sequence.pattern_offset = std::ssize(ranges_);
-  ranges_.insert(ranges_.end(), member.ranges.begin(), member.ranges.end());
+  Sequence& sequence = tables_.sequences.emplace_back(member.sequence);
+  if (work_.store.paged) sequence.first_key = static_cast<int32_t>(tables_.pages.size());
+  Tables::AddPages(member.pages, tables_.pages);
+  if (!work_.pattern.listed()) sequence.pattern_offset = std::ssize(tables_.ranges);
+  tables_.ranges.insert(tables_.ranges.end(), member.ranges.begin(), member.ranges.end());
   if (work_.selects) {
     sequence.pattern_offset = TakeScratch(MapBytes(sequence));
     sequence.selection_offset = TakeScratch(SelectionBytes(sequence));
@@ -97,33 +114,28 @@ bool Plan::Add(const Member& member) {
 void Plan::Clear() {
   footprint_ = EmptyFootprint();
   scratch_taken_ = 0;
-  sequences_.clear();
-  tiles_.clear();
-  merges_.clear();
-  slices_.clear();
-  key_tiles_.clear();
-  pages_.clear();
-  ranges_.clear();
+  tables_.Clear();
 }
 
 Work Plan::Bind(Place place, std::byte* scratch) const {
   Work work = work_;
   work.scratch = scratch;
-  work.sequences = Put(place, sequences_);
-  work.sequence_count = static_cast<int32_t>(sequences_.size());
-  work.tiles = Put(place, tiles_);
-  work.tile_count = static_cast<int32_t>(tiles_.size());
-  work.merges = Put(place, merges_);
-  work.merge_count = static_cast<int32_t>(merges_.size());
-  work.store.pages = Put(place, pages_);
-  work.pattern.ranges.ranges = Put(place, ranges_);
+  work.sequences = Put(place, tables_.sequences);
+  work.sequence_count = static_cast<int32_t>(tables_.sequences.size());
+  work.tiles = Put(place, tables_.tiles);
+  work.order = Put(place, tables_.order);
+  work.tile_count = static_cast<int32_t>(tables_.order.size());
+  work.merges = Put(place, tables_.merges);
+  work.merge_count = static_cast<int32_t>(tables_.merges.size());
+  work.store.pages = Put(place, tables_.pages);
+  work.pattern.ranges.ranges = Put(place, tables_.ranges);
   work.pattern.map.cell_sizes = work.pattern.grid.head_sizes = Put(place, policy_table_);
   work.selection.query_cell_sizes = Put(place, query_cell_sizes_);
   if (work.selects) {
     work.pattern.map.map = reinterpret_cast<const uint8_t*>(scratch);
     work.pattern.picks.picks = scratch;
   }
-  for (const Sequence& sequence : sequences_) {
+  for (const Sequence& sequence : tables_.sequences) {
     work.most_queries = std::max(work.most_queries, sequence.queries);
     work.most_keys = std::max(work.most_keys, sequence.keys);
   }
@@ -132,15 +144,14 @@ Work Plan::Bind(Place place, std::byte* scratch) const {
 
 BackwardWork Plan::BindBackward(Place place, std::byte* scratch) const {
   return {.forward = Bind(place, scratch),
-          .slices = Put(place, slices_),
-          .slice_count = static_cast<int32_t>(slices_.size()),
-          .tiles = Put(place, key_tiles_),
-          .tile_count = static_cast<int32_t>(key_tiles_.size())};
+          .slices = Put(place, tables_.slices),
+          .slice_count = static_cast<int32_t>(tables_.slices.size()),
+          .tiles = Put(place, tables_.key_tiles)};
 }
 
 BlockRuns Plan::RunsAt(const Member& member, int32_t first_query) const {
   return RunsOf(work_.pattern, member, first_query,
-                std::min(work_.tiling.tile_tokens(), member.sequence.queries - first_query));
+                std::min(tile_tokens_, member.sequence.queries - first_query));
 }
 
 // The steps in one of the sequence's last tiles. The host never sees a map, so that is a guess.
@@ -151,25 +162,45 @@ int32_t Plan::TypicalSteps(const Member& member) const {
   constexpr double kTypicalDensity = 0.125;
   const double density =
       work_.selects ? KeptShare(work_.selection, member.sequence) : kTypicalDensity;
-  const int32_t cells = CeilDiv(tiling.tile_tokens(), work_.pattern.cell_tokens());
+  const int32_t cells = CeilDiv(tile_tokens_, work_.pattern.cell_tokens());
   const double share = std::min(1.0, density * cells);
   return static_cast<int32_t>(share * blocks) / tiling.blocks_per_step;
+}
+
+// Enough parts for the sequence to fill one wave by itself, unless they would be too short.
+Plan::Split Plan::DecodeSplitOf(const Member& member) const {
+  const Tiling& tiling = work_.tiling;
+  const int32_t blocks = RunsAt(member, 0).size();
+  int32_t least = tiling.decode_part_steps;
+  if (blocks <= least * tiling.blocks_per_step) return {.tiles = head_tiles_};
+  if (!tiling.folds) {
+    const int32_t rows = member.sequence.queries * tiling.packed_heads;
+    least = std::max(least, rows * kKeysForPartialRow / (tiling.blocks_per_step * kPageTokens));
+  }
+  const int32_t steps = CeilDiv(blocks, tiling.blocks_per_step);
+  const int32_t most_parts = std::clamp(tiling.workers / head_tiles_, 2, kMostParts);
+  const int32_t part_steps = std::max(least, CeilDiv(steps, most_parts));
+  if (steps <= part_steps) return {.tiles = head_tiles_};
+  if (tiling.folds) return {.tiles = head_tiles_, .part_steps = part_steps};
+  return {head_tiles_, head_tiles_, CeilDiv(steps, part_steps), part_steps};
 }
 
 // Tiles run in waves of `workers`. Splits those of a last, partial wave so that it ends soonest.
 Plan::Split Plan::SplitOf(const Member& member) const {
   if (backward() || work_.tiling.gathers) return {};
   const Tiling& tiling = work_.tiling;
-  const int64_t tiles = int64_t{work_.geometry.query_heads / tiling.packed_heads} *
-                        CeilDiv(member.sequence.queries, tiling.tile_tokens());
+  if (tiling.decode_part_steps > 0) return DecodeSplitOf(member);
+  const int64_t tiles = int64_t{head_tiles_} * CeilDiv(member.sequence.queries, tile_tokens_);
   const int64_t tail = tiles % tiling.workers;
   if (tail == 0) return {.tiles = tiles};
 
   const int32_t steps = TypicalSteps(member);
   int32_t best_parts = 1;
   int64_t best_time = steps;  // The overhead that this leaves out stands for the merge.
-  for (int32_t parts = 2; parts <= std::min(kMostParts, CeilDiv(steps, tiling.steps_in_part));
-       ++parts) {
+  const auto most_parts =
+      std::min<int64_t>({kMostParts, CeilDiv(steps, kLeastPartSteps),
+                         TileId::kMostOffsets / std::min<int64_t>(tail, head_tiles_)});
+  for (int32_t parts = 2; parts <= most_parts; ++parts) {
     const int64_t time =
         CeilDiv(tail * parts, tiling.workers) * (CeilDiv(steps, parts) + kTileOverheadSteps) +
         parts / kPartsMergedInStep;
@@ -178,7 +209,10 @@ Plan::Split Plan::SplitOf(const Member& member) const {
       best_parts = parts;
     }
   }
-  return {.tiles = tiles, .tail = best_parts == 1 ? 0 : tail, .parts = best_parts};
+  if ((steps - best_time) * kLeastGain <= CeilDiv(tiles, tiling.workers) * steps) {
+    return {.tiles = tiles};
+  }
+  return {.tiles = tiles, .tail = tail, .parts = best_parts};
 }
 
 Footprint Plan::EmptyFootprint() const {
@@ -190,20 +224,27 @@ Footprint Plan::Grown(Footprint footprint, const Member& member, const Split& sp
   const Sequence& sequence = member.sequence;
   // From the lengths, since the pages of a step that is being admitted may not be there yet.
   const int32_t pages = work_.store.paged ? CeilDiv(sequence.keys + sequence.jump, kPageTokens) : 0;
-  footprint.tables += BytesOf<Sequence>(1) + BytesOf<int32_t>(split.tail) +
-                      BytesOf<Tile>(split.tiles + split.tail * (split.parts - 1)) +
-                      BytesOf<int64_t>(pages) + BytesOf<KeyRange>(std::ssize(member.ranges));
+  footprint.tables += BytesOf<Sequence>(1) + BytesOf<uint32_t>(pages) +
+                      BytesOf<KeyRange>(std::ssize(member.ranges));
   if (backward()) {
     footprint.tables += KeyTiles::TableBytes(work_, sequence);
     if (work_.pattern.listed() && footprint.tables <= limit_.tables) {
       footprint.scratch += KeyListBytes(KeyTiles(work_, member).ListWords());
     }
   } else {
-    footprint.scratch += ScratchBytes(split.tiles, ListBytes(member)) +
-                         split.tail * PartialBytes(sequence, split.parts);
+    footprint.tables += BytesOf<Tile>(split.tiles / head_tiles_) + BytesOf<TileId>(split.tiles);
+    if (work_.pattern.listed()) footprint.scratch += ScratchBytes(split.tiles, ListBytes(member));
+    if (split.tail > 0) footprint += SplitFootprint(sequence, split);
   }
   if (work_.selects) footprint.scratch += MapBytes(sequence) + SelectionBytes(sequence);
   return footprint;
+}
+
+// What splitting adds.
+Footprint Plan::SplitFootprint(const Sequence& sequence, const Split& split) const {
+  const int64_t entries = std::min(split.tail, split.tiles / head_tiles_);
+  return {.tables = BytesOf<Tile>(entries) + BytesOf<TileId>(split.tail * split.parts),
+          .scratch = split.tail * PartialBytes(sequence, split.parts)};
 }
 
 int64_t Plan::SelectionBytes(const Sequence& sequence) const {
@@ -246,7 +287,7 @@ int64_t Plan::ListBytes(const Member& member) const {
   const Sequence& sequence = member.sequence;
   int32_t most = 0;
   for (int32_t query = 0; query < sequence.queries && most < sequence.key_blocks();
-       query += work_.tiling.tile_tokens()) {
+       query += tile_tokens_) {
     most = std::max(most, RunsAt(member, query).size());
   }
   return ScratchBytes(1 + most, sizeof(Visit));
@@ -267,38 +308,63 @@ int64_t Plan::TakeScratch(int64_t bytes) {
 void Plan::AddTiles(const Member& member, const Split& split) {
   const Geometry& g = work_.geometry;
   const Sequence& sequence = member.sequence;
-  const int32_t tile_tokens = work_.tiling.tile_tokens();
-  const int64_t head_bytes = std::max(sequence.keys, 1) * g.Bytes(1, g.key_dim + g.value_dim);
-  const auto cached_heads = static_cast<int32_t>(
-      g.group() * std::clamp<int64_t>(kCachedBytes / head_bytes, 1, g.kv_heads));
+  std::vector<Tile>& tiles = tables_.tiles;
+  const size_t first_entry = tiles.size();
+  const auto list_bytes = static_cast<int32_t>(ListBytes(member));
+  for (int32_t query = (sequence.queries - 1) / tile_tokens_ * tile_tokens_; query >= 0;
+       query -= tile_tokens_) {
+    Tile& tile = tiles.emplace_back();
+    tile.sequence = static_cast<int32_t>(tables_.sequences.size() - 1);
+    tile.first_query = query;
+    tile.runs = RunsAt(member, query);
+    tile.part_steps = split.part_steps;
+    tile.list_bytes = list_bytes;
+    tile.list_offset = TakeScratch(int64_t{list_bytes} * head_tiles_);
+  }
+  if (work_.tiling.folds) return;  // Balance orders these.
 
-  const int64_t list_bytes = ListBytes(member);
-  const size_t first_split = tiles_.size() + split.tiles - split.tail;
-  Tile tile{.sequence = static_cast<int32_t>(sequences_.size() - 1)};
-  for (int32_t first_head = 0; first_head < g.query_heads; first_head += cached_heads) {
-    const int32_t end_head = std::min(first_head + cached_heads, g.query_heads);
-    for (tile.first_query = (sequence.queries - 1) / tile_tokens * tile_tokens;
-         tile.first_query >= 0; tile.first_query -= tile_tokens) {
-      tile.runs = RunsAt(member, tile.first_query);
-      for (tile.head = first_head; tile.head < end_head; tile.head += work_.tiling.packed_heads) {
-        tile.list_offset = TakeScratch(list_bytes);
-        tiles_.push_back(tile);
-      }
+  const int64_t head_bytes = std::max(sequence.keys, 1) * g.Bytes(1, g.key_dim + g.value_dim);
+  const auto cached = static_cast<int32_t>(
+      head_tiles_ / g.kv_heads * std::clamp<int64_t>(kCachedBytes / head_bytes, 1, g.kv_heads));
+  for (int32_t first = 0; first < head_tiles_; first += cached) {
+    for (size_t entry = first_entry; entry < tables_.tiles.size(); ++entry) {
+      Tables::AddIds(entry, first, std::min(first + cached, head_tiles_), tables_.order);
     }
+  }
+  SplitLastTiles(split);
+}
+
+// Of each entry, the tiles that are split are its last heads. They get a new entry.
+void Plan::SplitLastTiles(const Split& split) {
+  if (split.tail == 0) return;
+  std::vector<TileId>& order = tables_.order;
+  const size_t first = order.size() - split.tail;
+  absl::InlinedVector<std::pair<TileId, size_t>, 8>
+      moved;  // A first split tile, and its new entry.
+  for (size_t turn = first; turn < order.size(); ++turn) {
+    const TileId id = order[turn];
+    auto place = std::find_if(moved.rbegin(), moved.rend(),
+                              [&](const auto& each) { return each.first.entry() == id.entry(); });
+    if (place == moved.rend()) {
+      moved.emplace_back(id, tables_.tiles.size());
+      place = moved.rbegin();
+      work_.tiles = tables_.tiles.data();
+      Tile tile = work_.TileOf(id);
+      tile.parts = static_cast<int16_t>(split.parts);
+      tile.partial_bytes =
+          static_cast<int32_t>(PartialBytes(tables_.sequences[tile.sequence], tile.parts));
+      tile.partial_offset = TakeScratch(int64_t{tile.partial_bytes} * (head_tiles_ - id.offset()));
+      tables_.tiles.push_back(tile);
+    }
+    order[turn] = TileId(place->second, (id.offset() - place->first.offset()) * split.parts);
+    tables_.merges.push_back(order[turn]);
   }
 
   // Part by part, so that tiles which run together read the same keys.
-  for (size_t index = first_split; index < tiles_.size(); ++index) {
-    tiles_[index].parts = static_cast<int16_t>(split.parts);
-    tiles_[index].partial_offset = TakeScratch(PartialBytes(sequence, split.parts));
-    merges_.push_back(static_cast<int32_t>(index));
-  }
-  for (int32_t part = 1; part < split.parts; ++part) {
-    for (int64_t index = 0; index < split.tail; ++index) {
-      tile = tiles_[first_split + index];
-      tile.part = static_cast<int16_t>(part);
-      tiles_.push_back(tile);
-    }
+  order.resize(first + split.tail * split.parts);
+  for (size_t turn = first + split.tail; turn < order.size(); ++turn) {
+    const TileId before = order[turn - split.tail];
+    order[turn] = TileId(before.entry(), before.offset() + 1);
   }
 }
 
@@ -308,8 +374,8 @@ int64_t Plan::KeyListBytes(int64_t words) const {
 
 void Plan::AddKeyTiles(const Member& member) {
   const KeyTiles tiles(work_, member);
-  tiles.Append(static_cast<int32_t>(sequences_.size() - 1),
-               TakeScratch(KeyListBytes(tiles.ListWords())), slices_, key_tiles_);
+  tiles.Append(static_cast<int32_t>(tables_.sequences.size() - 1),
+               TakeScratch(KeyListBytes(tiles.ListWords())), tables_);
 }
 
 }  // namespace attnd::softmax

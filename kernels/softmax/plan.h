@@ -1,7 +1,8 @@
 // Cuts sequences into tiles, orders them, and lays out their scratch memory.
 //
-// How a sequence is tiled and split depends on that sequence and the Tiling alone, never on what
-// else is in the plan. That is what makes results batch invariant.
+// How a sequence is tiled, and in what parts its keys are summed, depends on that sequence and the
+// Tiling alone, never on what else is in the plan. That is what makes results batch invariant. The
+// batch decides only who sums the parts, and how a backward launch is split.
 
 #ifndef ATTND_KERNELS_SOFTMAX_PLAN_H_
 #define ATTND_KERNELS_SOFTMAX_PLAN_H_
@@ -13,6 +14,7 @@
 #include "absl/status/status.h"
 #include "kernels/softmax/backward_work.h"
 #include "kernels/softmax/problem.h"
+#include "kernels/softmax/tables.h"
 #include "kernels/softmax/work.h"
 
 namespace attnd::softmax {
@@ -21,6 +23,12 @@ namespace attnd::softmax {
 struct Footprint {
   int64_t tables = 0;   // What the host writes: tiles, page tables and key ranges.
   int64_t scratch = 0;  // What kernels write: maps, lists and partial results.
+
+  Footprint& operator+=(const Footprint& more) {
+    tables += more.tables;
+    scratch += more.scratch;
+    return *this;
+  }
 };
 
 // Plan::Bind puts tables at multiples of this.
@@ -33,16 +41,22 @@ inline constexpr size_t kMostSequencesInLaunch = 65535;
 class Plan {
  public:
   Plan(const Problem& problem, PolicyKind policy, const Tiling& tiling, const Footprint& limit);
+  Plan(Plan&&) = default;
+  Plan& operator=(Plan&&) = default;
+  ~Plan();
 
   // ResourceExhausted if the member would not fit even in an empty plan.
   absl::Status Admit(const Member& member) const;
 
   // False, and no change, if the member does not fit beside those already here.
   bool Add(const Member& member);
+  // After the last Add, and before Bind: shares the work out so that all the workers end together.
+  void Balance();
 
   PolicyKind policy() const { return work_.pattern.kind; }
   const Tiling& tiling() const { return work_.tiling; }
   const Footprint& footprint() const { return footprint_; }
+  size_t members() const { return tables_.sequences.size(); }
   void Clear();
 
   // `place` puts a table where the kernels can read it, and returns that address.
@@ -57,20 +71,27 @@ class Plan {
     int64_t tiles = 0;
     int64_t tail = 0;
     int32_t parts = 1;
+    int32_t part_steps = 0;  // As a Tile's.
   };
 
   bool backward() const { return work_.tiling.key_blocks > 0; }
   BlockRuns RunsAt(const Member& member, int32_t first_query) const;
   int32_t TypicalSteps(const Member& member) const;
   Split SplitOf(const Member& member) const;
+  Split DecodeSplitOf(const Member& member) const;
   Footprint EmptyFootprint() const;
   Footprint Grown(Footprint footprint, const Member& member, const Split& split) const;
+  Footprint SplitFootprint(const Sequence& sequence, const Split& split) const;
   int64_t SelectionBytes(const Sequence& sequence) const;
   int64_t MapBytes(const Sequence& sequence) const;
   int64_t ListBytes(const Member& member) const;
   int64_t PartialBytes(const Sequence& sequence, int32_t parts) const;
   int64_t TakeScratch(int64_t bytes);
   void AddTiles(const Member& member, const Split& split);
+  void SplitLastTiles(const Split& split);
+  bool Reserve(const Footprint& more);
+  void BalanceDecode();
+  void BalanceKeyTiles();
   int64_t KeyListBytes(int64_t words) const;
   void AddKeyTiles(const Member& member);
 
@@ -80,13 +101,9 @@ class Plan {
   Footprint limit_;
   Footprint footprint_;
   int64_t scratch_taken_ = 0;
-  std::vector<Sequence> sequences_;
-  std::vector<Tile> tiles_;
-  std::vector<int32_t> merges_;
-  std::vector<Slice> slices_;
-  std::vector<KeyTile> key_tiles_;
-  std::vector<int64_t> pages_;
-  std::vector<KeyRange> ranges_;
+  int32_t head_tiles_;  // The tiles that the query heads are packed into.
+  int32_t tile_tokens_;
+  Tables tables_;
 };
 
 // Null for an empty table.

@@ -126,9 +126,10 @@ Work CommonWork(const Call& call, const KeyStore& store) {
 }
 
 // Gives the member its policy and its place among the queries.
-void Enrol(const Operator& op, Member member, Problem& problem) {
+void Enrol(const Operator& op, const Member& joining, Problem& problem) {
+  if (joining.sequence.queries == 0) return;
+  Member& member = problem.members.emplace_back(joining);
   Sequence& sequence = member.sequence;
-  if (sequence.queries == 0) return;
   sequence.first_query = problem.common.total_queries;
   problem.common.total_queries += sequence.queries;
   sequence.jump_at = SinkPages(op) * kPageTokens;
@@ -145,7 +146,6 @@ void Enrol(const Operator& op, Member member, Problem& problem) {
     if (sequence.keys == sequence.queries) member.policy = PolicyKind::kRanges;
   }
   if (sequence.keys == 0) member.policy = PolicyKind::kRanges;
-  problem.members.push_back(member);
 }
 
 // Adds the writes that put `tokens` tokens of the source at the sequence's `position`.
@@ -178,6 +178,7 @@ Problem ProblemOf(const ForwardCall& call) {
                         !call.block_map_is_shared;
   const int32_t cell = common.pattern.map.cell_tokens;
 
+  problem.members.reserve(call.sequences.size());
   int32_t first_key = 0;
   int64_t map_offset = 0;
   for (const auto [queries, keys] : call.sequences) {
@@ -208,6 +209,7 @@ Problem ProblemOf(const StepCall& call) {
                                               .k_bytes = pool_bytes,
                                               .v_bytes = pool_bytes,
                                               .paged = true})};
+  problem.members.reserve(call.sequences.size());
   for (const PagedSequence& sequence : call.sequences) {
     Enrol(call.op,
           {.sequence = {.queries = sequence.queries,
@@ -228,6 +230,7 @@ std::vector<Writes> WritesOf(const StepCall& call) {
                            .v = call.tensors.v,
                            .keeps_means = std::holds_alternative<Hierarchical>(call.op.kind)}};
   Writes sinks = tokens;
+  tokens.pages.reserve(call.sequences.size());
   sinks.source.k = call.sink_k;
   sinks.source.v = nullptr;
 

@@ -26,6 +26,7 @@ struct RangePolicy {
   ATTND_HOST_DEVICE KeyMask Visible(const Sequence& sequence, int32_t /*head*/, int32_t query,
                                     int32_t block) const {
     const KeyRange recent = Recent(sequence, query);
+    if (window == 0 && ranges_per_query == 0) return KeysBefore(recent.end, block);
     const KeyMask seen =
         KeysIn(recent, block) | KeysBefore(std::min(sink_tokens, recent.end), block);
     if (ranges_per_query == 0) return seen;
@@ -36,6 +37,8 @@ struct RangePolicy {
   ATTND_HOST_DEVICE static KeyMask Filled(const Sequence& sequence, int32_t block) {
     return KeysBefore(sequence.keys, block);
   }
+
+  bool operator==(const RangePolicy&) const = default;
 };
 
 }  // namespace attnd::softmax

@@ -31,6 +31,8 @@ struct Sequence {
 
   ATTND_HOST_DEVICE int32_t key_blocks() const { return CeilDiv(keys, kPageTokens); }
   ATTND_HOST_DEVICE int32_t Stored(int32_t key) const { return key < jump_at ? key : key + jump; }
+
+  bool operator==(const Sequence&) const = default;
 };
 
 // Consecutive tokens of one head.
@@ -54,11 +56,11 @@ struct KeyStore {
   int64_t k_bytes = 0;
   int64_t v_bytes = 0;
   bool paged = false;
-  const int64_t* pages = nullptr;
+  const uint32_t* pages = nullptr;  // Their pool offsets, in units of kPageAlignment.
 
   // The pool offset of the page that holds a key.
   ATTND_HOST_DEVICE int64_t PageOf(const Sequence& sequence, int32_t key) const {
-    return pages[sequence.first_key + sequence.Stored(key) / kPageTokens];
+    return pages[sequence.first_key + sequence.Stored(key) / kPageTokens] * kPageAlignment;
   }
 
   // A head's rows from `key` on. In pages, `key` starts a block and the rows end with it.

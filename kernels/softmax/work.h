@@ -29,11 +29,18 @@ struct Tiling {
   int32_t blocks_per_step = 1;
   // Tiles that run at once. With more than one, a sequence's last wave may be split along its keys.
   int32_t workers = 1;
-  // A tile is not split into more parts than this many steps each would take.
-  int32_t steps_in_part = 8;
+  // If not zero, the launch is for decode: a slice holds all of a sequence's queries, and its keys
+  // are always summed in parts of at least this many steps, whose size the sequence alone decides.
+  int32_t decode_part_steps = 0;
+  // Whether the kernel can take all of a decode tile's parts, and fold them as a merge would.
+  bool folds = false;
+  // The kernel's own name for the shape of its tiles.
+  uint8_t form = 0;
   // If not zero, the launch is a backward one, whose tiles are this many blocks of keys. Of the
   // above it heeds only `workers`.
   int32_t key_blocks = 0;
+  // Whether a backward kernel can leave partial gradients, so that its tiles may be split.
+  bool splits_key_tiles = false;
   // Under the picks policy, on a GPU: the kernel finds each chunk's queries for itself.
   bool gathers = false;
 
@@ -122,10 +129,35 @@ struct Tile {
   int16_t part = 0;
   int16_t parts = 1;
   BlockRuns runs;
+  // For decode, the steps in each part. If the tile is not split, its kernel folds those itself.
+  int32_t part_steps = 0;
+  // How far the two offsets move from one head's tile to the next.
+  int32_t list_bytes = 0;
+  int32_t partial_bytes = 0;
   // Scratch bytes. Under a listed policy: an int32 count, then that many Visits.
   int64_t list_offset = 0;
   // Scratch bytes. If the tile is split: a Partial for each part and row.
   int64_t partial_offset = 0;
+};
+
+// Tiles that differ only in their head, or in their part, share an entry of their table. That keeps
+// planning cheap.
+class TileId {
+ public:
+  static constexpr int kOffsetBits = 12;
+  static constexpr int32_t kMostOffsets = 1 << kOffsetBits;
+  static_assert(2 * kMaxHeads <= kMostOffsets, "Each head must have room for two parts.");
+
+  TileId() = default;
+  ATTND_HOST_DEVICE TileId(size_t entry, int32_t offset)
+      : bits_(static_cast<uint32_t>(entry) << kOffsetBits | offset) {}
+
+  ATTND_HOST_DEVICE uint32_t entry() const { return bits_ >> kOffsetBits; }
+  // How many tiles after the entry's own this one is.
+  ATTND_HOST_DEVICE int32_t offset() const { return static_cast<int32_t>(bits_ % kMostOffsets); }
+
+ private:
+  uint32_t bits_;
 };
 
 // A row of a tile.
@@ -146,7 +178,11 @@ struct Logits {
   ATTND_HOST_DEVICE float Reshape(float product) const {
     return capped ? tanhf(product * inner) : product * inner;
   }
+
+  bool operator==(const Logits&) const = default;
 };
+
+inline constexpr int32_t kMostParts = 132;  // Of a tile.
 
 // One row's unnormalised result over one part of its keys.
 struct Partial {
@@ -154,8 +190,8 @@ struct Partial {
   float* max;     // At or near the greatest reshaped score; -inf if there is none.
   float* sum;     // The sum of the weights alone.
 
-  // Values padded to whole 32-byte sectors, and one more sector for the other two.
-  ATTND_HOST_DEVICE static int32_t Floats(int32_t value_dim) { return RoundUp(value_dim, 8) + 8; }
+  // Values padded to a tensor core's 16 columns, and a 32-byte sector for the other two.
+  ATTND_HOST_DEVICE static int32_t Floats(int32_t value_dim) { return RoundUp(value_dim, 16) + 8; }
 };
 
 struct Work {
@@ -165,6 +201,7 @@ struct Work {
   Selection selection;  // If `selects`, this is yet to make the pattern's map or picks.
   bool selects = false;
   Tiling tiling;
+  int32_t packing_reciprocal = 0;  // For TokenOfRow.
 
   const std::byte* q = nullptr;
   std::byte* out = nullptr;
@@ -178,19 +215,42 @@ struct Work {
   int32_t most_queries = 0;  // Of any one sequence.
   int32_t most_keys = 0;
 
-  // In the order in which to start them. A split tile's parts are all here, and `merges` has the
-  // index of each one's first.
   const Tile* tiles = nullptr;
+  // The order in which to start them. A split tile's parts are all here, and `merges` has each
+  // one's first.
+  const TileId* order = nullptr;
   int32_t tile_count = 0;
-  const int32_t* merges = nullptr;
+  const TileId* merges = nullptr;
   int32_t merge_count = 0;
 
-  ATTND_HOST_DEVICE Row RowOf(const Sequence& sequence, const Tile& tile, int32_t row) const {
-    const int32_t token = row % kSliceRows / tiling.packed_heads;
-    const int32_t query = tile.first_query + row / kSliceRows * tiling.slice_tokens() + token;
-    return {.head = tile.head + row % kSliceRows % tiling.packed_heads,
+  void SetTiling(const Tiling& chosen) {
+    tiling = chosen;
+    packing_reciprocal = (1 << 16) / tiling.packed_heads + 1;
+  }
+
+  // row / packed_heads, up to kSliceRows. A GPU has no instruction to divide.
+  ATTND_HOST_DEVICE int32_t TokenOfRow(int32_t row) const { return row * packing_reciprocal >> 16; }
+
+  ATTND_HOST_DEVICE Tile TileOf(TileId id) const {
+    const auto parts = static_cast<uint32_t>(tiles[id.entry()].parts);
+    const auto heads = static_cast<int32_t>(parts == 1 ? id.offset() : id.offset() / parts);
+    Tile tile = tiles[id.entry()];
+    tile.part = static_cast<int16_t>(id.offset() - heads * parts);
+    tile.head += heads * tiling.packed_heads;
+    tile.list_offset += int64_t{heads} * tile.list_bytes;
+    tile.partial_offset += int64_t{heads} * tile.partial_bytes;
+    return tile;
+  }
+  ATTND_HOST_DEVICE Tile TileAt(int32_t turn) const { return TileOf(order[turn]); }
+
+  ATTND_HOST_DEVICE Row RowOf(const Sequence& sequence, const Tile& tile, uint32_t row) const {
+    const auto slice = static_cast<int32_t>(row / kSliceRows);
+    const auto within = static_cast<int32_t>(row % kSliceRows);
+    const int32_t token = TokenOfRow(within);
+    const int32_t query = tile.first_query + slice * TokenOfRow(kSliceRows) + token;
+    return {.head = tile.head + within - token * tiling.packed_heads,
             .query = query,
-            .real = token < tiling.slice_tokens() && query < sequence.queries};
+            .real = token < TokenOfRow(kSliceRows) && query < sequence.queries};
   }
 
   // The row's place among the [tokens, heads] of q, out and lse.
@@ -244,9 +304,12 @@ struct Work {
   // Which of the tile's visits fall to its part: whole steps, but for the last.
   ATTND_HOST_DEVICE BlockRun VisitsOf(const Tile& tile) const {
     const int32_t count = pattern.listed() ? *ListCount(tile) : tile.runs.size();
+    if (tile.parts == 1) return {0, count};
     const auto steps = static_cast<uint32_t>(CeilDiv(count, tiling.blocks_per_step));
     const auto bound = [&](uint32_t part) {
-      const auto step = static_cast<int32_t>(steps * part / static_cast<uint32_t>(tile.parts));
+      const auto step = static_cast<int32_t>(
+          tile.part_steps > 0 ? tile.part_steps * part
+                              : steps * part / static_cast<uint32_t>(tile.parts));
       return std::min(count, step * tiling.blocks_per_step);
     };
     return {bound(tile.part), bound(tile.part + 1)};

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "gmock/gmock.h"
@@ -40,6 +41,52 @@ TEST_P(ContractTest, ASequenceHasTheSameBitsInAnyBatch) {
           HasSameBits(RunForward(backend(), Alone(batch, n)), ShareOf(stateless, batch, n)));
       EXPECT_TRUE(HasSameBits(RunPaged(backend(), Alone(batch, n)), ShareOf(paged, batch, n)));
     }
+  }
+}
+
+// Alone, a sequence's parts are shared out and merged. In a full batch one worker folds them all.
+TEST_P(ContractTest, DecodeHasTheSameBitsInAFullBatch) {
+  if (!backend().info().is_gpu) GTEST_SKIP() << "The CPU does not cut decode into parts.";
+  for (const int32_t dim : {40, 128, 256}) {
+    std::vector<SequenceLengths> sequences = {{1, 20'000}};
+    for (int n = 0; n < 50; ++n) sequences.push_back({1 + n % 2, 1500 - 13 * n});
+    Attention batch = RandomAttention(Causal(), Heads(8, 4, dim), sequences);
+    batch.d_out.clear();
+    const Result paged = RunPaged(backend(), batch);
+    for (const size_t n : {0, 1, 2, 25, 50}) {
+      const Attention alone = Alone(batch, n);
+      EXPECT_TRUE(HasSameBits(RunPaged(backend(), alone), ShareOf(paged, batch, n)))
+          << dim << " " << n;
+      EXPECT_TRUE(IsClose(ShareOf(paged, batch, n), Oracle(alone), DType::kBFloat16));
+    }
+  }
+}
+
+// --gtest_random_seed draws other shapes.
+TEST_P(ContractTest, RandomShapes) {
+  std::mt19937 random(GTEST_FLAG_GET(random_seed));
+  const auto up_to = [&](int32_t most) { return 1 + static_cast<int32_t>(random() % most); };
+  const auto dim = [&] { return up_to(4) == 1 ? 1 + up_to(255) : 8 * up_to(32); };
+  for (int round = 0; round < (backend().info().is_gpu ? 100 : 4); ++round) {
+    Geometry g =
+        Heads(0, up_to(3), dim(),
+              std::array{DType::kFloat32, DType::kFloat16, DType::kBFloat16}[random() % 3]);
+    g.query_heads = g.kv_heads * up_to(3);
+    if (up_to(2) == 1) g.value_dim = dim();
+    std::vector<SequenceLengths> sequences(up_to(3));
+    for (auto& [queries, keys] : sequences) {
+      queries = up_to(2) == 1 ? up_to(4) : up_to(280);
+      keys = queries + up_to(queries <= 4 ? 2500 : 150);
+    }
+    const Operator op =
+        std::array{Causal(), Operator{Dense{}}, Causal({1 + up_to(300), up_to(70) - 1}),
+                   Operator{Dense{.softcap = 20}}}[random() % 4];
+    SCOPED_TRACE(absl::StrCat("round ", round, ": ", Describe(g)));
+    const Attention batch = RandomAttention(op, g, sequences, random());
+    ExpectCorrect(batch);
+    const size_t n = random() % sequences.size();
+    EXPECT_TRUE(HasSameBits(RunForward(backend(), Alone(batch, n)),
+                            ShareOf(RunForward(backend(), batch), batch, n)));
   }
 }
 
@@ -185,19 +232,6 @@ TEST(CpuBackendTest, TheNumberOfThreadsChangesNoBits) {
   omp_set_num_threads(before);
   EXPECT_TRUE(HasSameBits(results[0], results[1]));
   EXPECT_TRUE(HasSameBits(results[0], results[2]));
-}
-
-TEST(OpenBackendTest, RefusesOtherNames) {
-  for (const char* device : {"", "gpu", "cuda:", "cuda:-1", "cuda:x"}) {
-    EXPECT_EQ(OpenBackend(device).status().code(), absl::StatusCode::kInvalidArgument) << device;
-  }
-  EXPECT_EQ(OpenBackend("cuda:999").status().code(), absl::StatusCode::kFailedPrecondition);
-}
-
-TEST(OpenBackendTest, AutoTakesAGpuIfThereIsOne) {
-  const auto backend = OpenBackend("auto", {.scratch_bytes = 1 << 20});
-  ASSERT_TRUE(backend.ok()) << backend.status();
-  EXPECT_EQ((*backend)->info().is_gpu, OpenBackend("cuda", {.scratch_bytes = 1 << 20}).ok());
 }
 
 }  // namespace

@@ -17,7 +17,7 @@ Attention Sparse(int32_t block, const Geometry& g, int batch, SequenceLengths le
 }
 
 TEST_P(BlockSparseTest, EveryKernel) {
-  for (const Geometry& g : EveryKernel(2, 1)) {
+  for (const Geometry& g : EveryKernel(backend(), 2, 1)) {
     SCOPED_TRACE(Describe(g));
     ExpectCorrect(Sparse(64, g, 1, {210, 900}, 0.25));
     ExpectCorrect(Sparse(128, g, 1, {140, 570}, 0.4));

@@ -10,13 +10,24 @@
 namespace attnd::kernel_test {
 namespace {
 
-class DenseTest : public BackendTest {};
+class DenseTest : public BackendTest {
+ protected:
+  // Where scores are huge, d_q and d_k magnify the rounding of `out`. But d_v is the weights alone.
+  void ExpectRightWeights(const Attention& a) const {
+    const Gradients got = RunBackward(backend(), a).gradients;
+    EXPECT_LE(Error(got.d_v, Oracle(a).gradients.d_v), 2 * Tolerance(a.call.geometry.dtype));
+    for (const std::vector<float>& gradient : {got.d_q, got.d_k}) {
+      EXPECT_TRUE(
+          std::all_of(gradient.begin(), gradient.end(), [](float x) { return std::isfinite(x); }));
+    }
+  }
+};
 
 // Long enough that a GPU splits the keys: a decode step, and a short prefill.
 const std::vector<SequenceLengths> kSplit = {{1, 9000}, {70, 3100}};
 
 TEST_P(DenseTest, EveryKernel) {
-  for (const Geometry& g : EveryKernel(2, 1)) {
+  for (const Geometry& g : EveryKernel(backend(), 2, 1)) {
     SCOPED_TRACE(Describe(g));
     ExpectCorrect(RandomAttention(Causal(), g, {{131, 131}, {1, 1100}, {3, 64}, {40, 333}}));
   }
@@ -105,12 +116,7 @@ TEST_P(DenseTest, ExtremeLogits) {
     Attention a = RandomAttention(Causal(), Heads(1, 1, 64), kSplit);
     std::fill(a.q.begin(), a.q.end(), q);
     std::fill(a.k.begin(), a.k.end(), k);
-    // At this size an lse in fp32 no longer tells the weights, but none may overflow.
-    const Gradients got = RunBackward(backend(), a).gradients;
-    for (const std::vector<float>& gradient : {got.d_q, got.d_k, got.d_v}) {
-      EXPECT_TRUE(
-          std::all_of(gradient.begin(), gradient.end(), [](float x) { return std::isfinite(x); }));
-    }
+    ExpectRightWeights(a);
     a.d_out.clear();
     ExpectCorrect(a);
   }
@@ -129,6 +135,32 @@ TEST_P(DenseTest, ScoresThatKeepRising) {
     for (int query = 0; query < 100; ++query) a.q[query * 64] = query % 2 == 0 ? 8 : 0;
     for (int key = 0; key < 1000; ++key) a.k[key * 64] = std::floor(rise * 8 * key) / 8;
     ExpectCorrect(a);
+  }
+}
+
+// Each query's weight goes to three equal keys, so it shows the least error in a score.
+TEST_P(DenseTest, HugeScoresInEveryKernel) {
+  for (const Geometry& g : EveryKernel(backend(), 2, 1)) {
+    for (const Operator& op :
+         {Causal(), Operator{Dense{}, -0.3}, Operator{Neighborhood{}}, Operator{Moba{48, 2}}}) {
+      SCOPED_TRACE(absl::StrCat(KindName(op), " ", Describe(g)));
+      Attention a = RandomAttention(op, g, {{70, 70}, {20, 100}});
+      for (float& x : a.q) x *= 2048;
+      for (size_t i = 0; i < a.k.size(); ++i) {
+        a.k[i] = i / g.key_dim % 3 == 0 ? a.k[i] * 2048 : a.k[i - g.key_dim];
+      }
+      // One query is ordinary, beside the others.
+      for (int32_t d = 0; d < g.key_dim; ++d) a.q[5 * g.key_dim + d] = 0;
+      ExpectRightWeights(a);
+    }
+  }
+}
+
+TEST_P(DenseTest, FewKeysForManyQueries) {
+  for (const Geometry& g : EveryKernel(backend(), 2, 1)) {
+    SCOPED_TRACE(Describe(g));
+    ExpectCorrect(
+        RandomAttention({Dense{}}, g, {{backend().info().is_gpu ? 1100 : 200, 77}, {9, 9}}));
   }
 }
 

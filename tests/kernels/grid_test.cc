@@ -15,7 +15,7 @@ namespace {
 class GridTest : public BackendTest {};
 
 TEST_P(GridTest, EveryKernel) {
-  for (const Geometry& g : EveryKernel(2, 1)) {
+  for (const Geometry& g : EveryKernel(backend(), 2, 1)) {
     SCOPED_TRACE(Describe(g));
     ExpectCorrect(RandomAttention({Neighborhood{}}, g, {{300, 300}, {1, 500}, {0, 0}, {5, 5}}));
     ExpectCorrect(RandomAttention({SlidingTile{192, {4}, {{1}, {2}}, 9}}, g, {{800, 800}}));

@@ -14,7 +14,7 @@ constexpr Hierarchical kFrames = {
     .keep_ratio = 0.25, .frame_tokens = 128, .keep_frames = 4, .sink_frames = 1, .near_frames = 2};
 
 TEST_P(HierarchicalTest, EveryKernel) {
-  for (const Geometry& g : EveryKernel(2, 1)) {
+  for (const Geometry& g : EveryKernel(backend(), 2, 1)) {
     SCOPED_TRACE(Describe(g));
     ExpectCorrect(RandomAttention({kFrames}, g, {{128, 1280}}));
   }

@@ -29,7 +29,7 @@ void ExpectSameBitsAlone(Backend& backend, const Attention& batch) {
 class VideoSparseTest : public BackendTest {};
 
 TEST_P(VideoSparseTest, EveryKernel) {
-  for (const Geometry& g : EveryKernel(4, 2)) {
+  for (const Geometry& g : EveryKernel(backend(), 4, 2)) {
     SCOPED_TRACE(Describe(g));
     ExpectCorrect(Gated(RandomAttention({VideoSparse{2}}, g, {{130, 400}})));
   }
@@ -90,7 +90,7 @@ ATTND_RUN_ON_ALL_BACKENDS(VideoSparseTest);
 class MobaTest : public BackendTest {};
 
 TEST_P(MobaTest, EveryKernel) {
-  for (const Geometry& g : EveryKernel(2, 1)) {
+  for (const Geometry& g : EveryKernel(backend(), 2, 1)) {
     SCOPED_TRACE(Describe(g));
     ExpectCorrect(RandomAttention({Moba{.chunk_tokens = 96, .top_k = 2}}, g, {{330, 330}}));
   }

@@ -1,4 +1,4 @@
-// The tensor-core instructions of one warp, for bf16 and fp16. sm_80.
+// The tensor-core instructions of one warp, for bf16, fp16 and TF32. sm_80.
 //
 // Operands are made of 8 x 8 matrices, each one register: a lane holds columns 2 (lane % 4) and
 // 2 (lane % 4) + 1 of row lane / 4. With (row, column) for a matrix's corner,
@@ -35,6 +35,15 @@ __device__ void Mma(float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
     ATTND_MMA("bf16");
   }
 #undef ATTND_MMA
+}
+
+// The same in TF32, over a depth of 8. A register is one element, so a matrix is 8 x 4: a lane
+// holds column lane % 4 of row lane / 4.
+__device__ inline void MmaTf32(float* d, const uint32_t* a, const uint32_t* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 // Four matrices from shared memory. Lane 8 i + r gives the address of row r of matrix i.

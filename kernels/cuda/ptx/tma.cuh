@@ -19,14 +19,6 @@ __device__ inline void PrefetchMap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ inline void LoadBox(void* to, const CUtensorMap& map, int x, int y, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(SharedAddress(&barrier))
-      : "memory");
-}
-
 __device__ inline void LoadBox(void* to, const CUtensorMap& map, int x, int y, int z,
                                Barrier& barrier) {
   asm volatile(
@@ -37,9 +29,9 @@ __device__ inline void LoadBox(void* to, const CUtensorMap& map, int x, int y, i
 }
 
 // As far as L2.
-__device__ inline void PrefetchBox(const CUtensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x),
-               "r"(y)
+__device__ inline void PrefetchBox(const CUtensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(z)
                : "memory");
 }
 

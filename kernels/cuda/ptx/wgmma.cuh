@@ -92,12 +92,14 @@ __device__ void Pin(uint32_t (&registers)[kCount]) {
 #define ATTND_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define ATTND_D_64 ATTND_D8(0), ATTND_D8(8), ATTND_D8(16), ATTND_D8(24)
-#define ATTND_D_128 ATTND_D_64, ATTND_D8(32), ATTND_D8(40), ATTND_D8(48), ATTND_D8(56)
+#define ATTND_D_96 ATTND_D_64, ATTND_D8(32), ATTND_D8(40)
+#define ATTND_D_128 ATTND_D_96, ATTND_D8(48), ATTND_D8(56)
 #define ATTND_NAMES_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define ATTND_NAMES_128 ATTND_NAMES_64 ", " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+#define ATTND_NAMES_96 ATTND_NAMES_64 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define ATTND_NAMES_128 ATTND_NAMES_96 ", " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define ATTND_WGMMA_OF(type, n, adds, rest, ...)                                   \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0;"                 \
@@ -108,25 +110,35 @@ __device__ void Pin(uint32_t (&registers)[kCount]) {
   else ATTND_WGMMA_OF("bf16", __VA_ARGS__)
 // clang-format on
 
-// A lies with the 16 summed elements along its rows. So does B, unless it has its N columns there.
-template <typename T, int kN, bool kColumnsAlongRows = false>
+// A lies with the 16 summed elements along its rows, unless it is transposed. So does B, unless it
+// has its N columns there.
+template <typename T, int kN, bool kColumnsAlongRows = false, bool kTransposedA = false>
 __device__ void Multiply(float* d, SharedMatrix a, SharedMatrix b, bool adds) {
-  static_assert(kN == 64 || kN == 128, "Wider products are made of these two.");
+  static_assert(kN == 64 || kN == 96 || kN == 128, "Wider products are made of these.");
   if constexpr (kN == 64) {
-    ATTND_WGMMA(64, "%34", "%32, %33, adds, 1, 1, 0, %35", "l"(a.descriptor()), "l"(b.descriptor()),
-                "r"(int{adds}), "n"(int{kColumnsAlongRows}));
+    ATTND_WGMMA(64, "%34", "%32, %33, adds, 1, 1, %36, %35", "l"(a.descriptor()),
+                "l"(b.descriptor()), "r"(int{adds}), "n"(int{kColumnsAlongRows}),
+                "n"(int{kTransposedA}));
+  } else if constexpr (kN == 96) {
+    ATTND_WGMMA(96, "%50", "%48, %49, adds, 1, 1, %52, %51", "l"(a.descriptor()),
+                "l"(b.descriptor()), "r"(int{adds}), "n"(int{kColumnsAlongRows}),
+                "n"(int{kTransposedA}));
   } else {
-    ATTND_WGMMA(128, "%66", "%64, %65, adds, 1, 1, 0, %67", "l"(a.descriptor()),
-                "l"(b.descriptor()), "r"(int{adds}), "n"(int{kColumnsAlongRows}));
+    ATTND_WGMMA(128, "%66", "%64, %65, adds, 1, 1, %68, %67", "l"(a.descriptor()),
+                "l"(b.descriptor()), "r"(int{adds}), "n"(int{kColumnsAlongRows}),
+                "n"(int{kTransposedA}));
   }
 }
 
 // A is four registers. B lies with its N columns along its rows, or else with the summed elements.
 template <typename T, int kN, bool kColumnsAlongRows = true>
 __device__ void AddProduct(float* d, const uint32_t* a, SharedMatrix b) {
-  static_assert(kN == 64 || kN == 128, "Wider products are made of these two.");
+  static_assert(kN == 64 || kN == 96 || kN == 128, "Wider products are made of these.");
   if constexpr (kN == 64) {
     ATTND_WGMMA(64, "%37", "{%32, %33, %34, %35}, %36, adds, 1, 1, %38", "r"(a[0]), "r"(a[1]),
+                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1), "n"(int{kColumnsAlongRows}));
+  } else if constexpr (kN == 96) {
+    ATTND_WGMMA(96, "%53", "{%48, %49, %50, %51}, %52, adds, 1, 1, %54", "r"(a[0]), "r"(a[1]),
                 "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1), "n"(int{kColumnsAlongRows}));
   } else {
     ATTND_WGMMA(128, "%69", "{%64, %65, %66, %67}, %68, adds, 1, 1, %70", "r"(a[0]), "r"(a[1]),
@@ -134,11 +146,20 @@ __device__ void AddProduct(float* d, const uint32_t* a, SharedMatrix b) {
   }
 }
 
+// AddProduct for a B of any width, whose panels of 64 columns are `panel_stride` bytes apart.
+template <typename T, int kN>
+__device__ void AddWideProduct(float* d, const uint32_t* a, SharedMatrix b, uint32_t panel_stride) {
+  AddProduct<T, (kN < 128 ? kN : 128)>(d, a, b);
+  if constexpr (kN > 128) AddProduct<T, kN - 128>(d + 64, a, b + 2 * panel_stride);
+}
+
 #undef ATTND_WGMMA
 #undef ATTND_WGMMA_OF
 #undef ATTND_NAMES_128
+#undef ATTND_NAMES_96
 #undef ATTND_NAMES_64
 #undef ATTND_D_128
+#undef ATTND_D_96
 #undef ATTND_D_64
 #undef ATTND_D8
 

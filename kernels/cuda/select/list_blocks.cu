@@ -43,7 +43,7 @@ __device__ void List(softmax::BlockRun candidates, Cover cover, Visit* list, int
 __global__ void __launch_bounds__(kWarps* kWarpThreads)
     ListBlocksKernel(const __grid_constant__ softmax::Work work) {
   const int index = blockIdx.x * kWarps + ptx::WarpIndex();
-  const softmax::Tile tile = work.tiles[min(index, work.tile_count - 1)];
+  const softmax::Tile tile = work.TileAt(min(index, work.tile_count - 1));
   const softmax::Sequence sequence = work.sequences[tile.sequence];
   AwaitEarlierKernels();
   if (index >= work.tile_count || tile.part != 0) return;  // A tile's parts share one list.
@@ -56,12 +56,12 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads)
 __global__ void __launch_bounds__(kWarps* kWarpThreads)
     ListSlicesKernel(const __grid_constant__ softmax::BackwardWork work) {
   const int index = blockIdx.x * kWarps + ptx::WarpIndex();
-  const softmax::KeyTile tile = work.tiles[min(index, work.tile_count - 1)];
+  const softmax::KeyTile tile = work.TileAt(min(index, work.forward.tile_count - 1));
   const softmax::Sequence sequence = work.forward.sequences[tile.sequence];
   const int member = blockIdx.y;
   const int head = tile.kv_head * gridDim.y + member;
   AwaitEarlierKernels();
-  if (index >= work.tile_count) return;
+  if (index >= work.forward.tile_count) return;
   work.forward.pattern.WithListedPolicy([&]<typename Policy>(const Policy& policy) {
     const auto cover = [&](int slice) { return work.Cover(policy, sequence, tile, head, slice); };
     List<Policy>(tile.slices, cover, work.List(tile, member), work.ListCount(tile, member));
@@ -76,7 +76,7 @@ cudaError_t ListBlocks(const softmax::Work& work, Chain& chain) {
 }
 
 cudaError_t ListSlices(const softmax::BackwardWork& work, Chain& chain) {
-  const Grid grid{dim3(CeilDiv(work.tile_count, kWarps), work.forward.geometry.group()),
+  const Grid grid{dim3(CeilDiv(work.forward.tile_count, kWarps), work.forward.geometry.group()),
                   kWarps * kWarpThreads};
   return Launch(chain, ListSlicesKernel, grid, work);
 }

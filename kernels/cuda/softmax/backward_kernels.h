@@ -13,23 +13,26 @@
 
 namespace attnd::cuda {
 
-// What the thread blocks of Hopper's main loop share. It starts as zeros.
+// What the thread blocks of a launch share. It starts as zeros.
 struct BackwardCounters {
   int32_t tiles_claimed = 0;
   uint32_t lap = 0;  // How far they are through their lists on average, out of 2^32.
+  int32_t has_shifts = 0;
 };
 
-// Before the main loop. The second is for a listed pattern that has tiles.
-cudaError_t PrepareBackward(const softmax::BackwardWork& work, Chain& chain);
+// Before the main loop, and after any selection. The second is for a listed pattern that has tiles.
+cudaError_t PrepareBackward(const softmax::BackwardWork& work, bool on_tensor_cores, Chain& chain);
 cudaError_t ListSlices(const softmax::BackwardWork& work, Chain& chain);
 
 // The main loops, for work that has tiles.
 cudaError_t BackwardHopper(const softmax::BackwardWork& work, BackwardCounters* counters,
                            Chain& chain);
+cudaError_t BackwardFloat32(const softmax::BackwardWork& work, Chain& chain);
 cudaError_t BackwardPlain(const softmax::BackwardWork& work, Chain& chain);
 cudaError_t BackwardPortable(const softmax::BackwardWork& work, Chain& chain);
 
-// After it.
+// After it. The first is for work with merges.
+cudaError_t MergeKeyTiles(const softmax::BackwardWork& work, Chain& chain);
 cudaError_t FinishBackward(const softmax::BackwardWork& work, Chain& chain);
 
 }  // namespace attnd::cuda

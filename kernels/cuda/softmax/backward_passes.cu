@@ -1,11 +1,12 @@
-// The passes over the queries before and after a backward main loop. Both are bound by device
-// memory. A thread block takes one head of one slice, and eight lanes share a row, each with eight
-// columns at a time if the dim is a multiple of that.
+// The passes before and after a backward main loop, all bound by device memory. A thread block
+// takes one head of one slice, or some keys of a split tile, and eight lanes share a row, each with
+// eight columns at a time if the dim is a multiple of that.
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
 #include "kernels/cuda/softmax/backward_kernels.h"
+#include "kernels/cuda/softmax/huge_rows.cuh"
 
 namespace attnd::cuda {
 namespace {
@@ -14,6 +15,7 @@ using softmax::BackwardWork;
 
 constexpr int kRowLanes = 8;
 constexpr int kThreads = softmax::kSliceRows * kRowLanes;
+constexpr int kMergeThreads = 128;
 constexpr int kWide = 8;
 
 // This thread's row.
@@ -49,9 +51,64 @@ __device__ void ForColumns(int dim, F f) {
   }
 }
 
+template <typename T, int kCount>
+__device__ void StoreScaled(const Columns<float, kCount>& sums, float scale, T* to) {
+  Columns<T, kCount> rounded;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) rounded.x[i] = static_cast<T>(sums.x[i] * scale);
+  *reinterpret_cast<Columns<T, kCount>*>(to) = rounded;
+}
+
+// A warp takes the 16 rows from `first_row`. It is not inlined, so its registers cost others
+// nothing.
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    PrepareKernel(const __grid_constant__ BackwardWork work) {
+__device__ __noinline__ void RefineHugeRows(const BackwardWork& work, int first_row,
+                                            bool on_tensor_cores) {
+  using portable::kSide;
+  const softmax::Work& forward = work.forward;
+  const Geometry& g = forward.geometry;
+  const Place place(work);
+  const softmax::Sequence& sequence = place.sequence;
+  const softmax::Slice& slice = work.slices[place.slice];
+  const int first = slice.first_query + first_row;
+  const int queries[2] = {first + portable::PlaceOfSum(0).row, first + portable::PlaceOfSum(2).row};
+  HugeRows<T> rows(forward.logits,
+                   {forward.Queries(sequence, place.head, first),
+                    static_cast<uint32_t>(softmax::KeysBefore(sequence.queries - first, 0))},
+                   g.key_dim, on_tensor_cores);
+#pragma unroll 1
+  for (int index = 0; index < slice.runs.size(); ++index) {
+    const int block = slice.runs[index].block();
+    const auto visible_to = [&](int query) {
+      return query < sequence.queries ? forward.pattern.Visible(sequence, place.head, query, block)
+                                      : 0;
+    };
+    const softmax::KeyMask visible[2] = {visible_to(queries[0]), visible_to(queries[1])};
+    const softmax::KeyMask filled = forward.pattern.Filled(sequence, block);
+    const softmax::Rows k =
+        forward.store.Keys(g, sequence, place.head / g.group(), block * kPageTokens);
+#pragma unroll 1
+    for (int key = 0; key < kPageTokens; key += kSide) {
+      rows.Add(
+          {{k[key], k.stride}, static_cast<uint16_t>(filled >> key)},
+          {static_cast<uint16_t>(visible[0] >> key), static_cast<uint16_t>(visible[1] >> key)});
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const softmax::RowTotal total = rows.Total(row);
+    if (queries[row] >= sequence.queries || ptx::LaneIndex() % kQuadLanes != 0) continue;
+    const float lse = forward.lse[forward.IndexOf(sequence, {place.head, queries[row], true})];
+    if (softmax::IsHuge(lse, g.dtype) && total.Explains(lse, forward.logits.factor)) {
+      work.StatisticsOf(place.slice, place.head).Refine(queries[row] - slice.first_query, total);
+      *work.has_shifts = 1;
+    }
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 3)
+    PrepareKernel(const __grid_constant__ BackwardWork work, bool on_tensor_cores) {
   const Geometry& g = work.forward.geometry;
   const Place place(work);
   AwaitEarlierKernels();
@@ -73,12 +130,16 @@ __global__ void __launch_bounds__(kThreads)
       }
     });
     float* sum = work.QuerySum(place.sequence, place.head, place.query);
-    ForColumns(g.key_dim,
+    ForColumns(work.sum_dim,
                [&](int d, auto count) { *reinterpret_cast<Columns<float, count>*>(sum + d) = {}; });
   }
   product = ptx::SumAcross<kRowLanes>(product);
   if (threadIdx.x % kRowLanes == 0) {
     work.StatisticsOf(place.slice, place.head).Set(threadIdx.x / kRowLanes, lse, product, d_lse);
+  }
+  if (__syncthreads_or(softmax::IsHuge(lse, g.dtype))) [[unlikely]] {
+    const int first_row = ptx::WarpIndex() * portable::kSide;
+    if (first_row < softmax::kSliceRows) RefineHugeRows<T>(work, first_row, on_tensor_cores);
   }
 }
 
@@ -95,10 +156,38 @@ __global__ void __launch_bounds__(kThreads)
   const int swizzle = work.swizzled ? BackwardWork::Swizzle(place.query) : 0;
   ForColumns(dim, [&](int d, auto count) {
     const auto sums = *reinterpret_cast<const Columns<float, count>*>(sum + (d ^ swizzle));
-    Columns<T, count> rounded;
+    StoreScaled(sums, work.scale(), d_q + d);
+  });
+}
+
+// Sums the parts of one key's d_k, or d_v, in order.
+template <typename T>
+__global__ void __launch_bounds__(kMergeThreads)
+    MergeKeysKernel(const __grid_constant__ BackwardWork work) {
+  const softmax::KeyTile tile = work.TileOf(work.forward.merges[blockIdx.x]);
+  const softmax::Sequence sequence = work.forward.sequences[tile.sequence];
+  const int within = (blockIdx.y * kMergeThreads + threadIdx.x) / kRowLanes;
+  const int key = tile.first_block * kPageTokens + within;
+  const bool values = blockIdx.z != 0;
+  AwaitEarlierKernels();
+  if (key >= sequence.keys) return;
+
+  const Geometry& g = work.forward.geometry;
+  const int dim = values ? g.value_dim : g.key_dim;
+  const float scale = values ? 1 : work.scale();
+  T* to = reinterpret_cast<T*>(values ? work.gradients.d_v : work.gradients.d_k) +
+          work.KeyIndex(sequence, tile.kv_head, key) * dim;
+  ForColumns(dim, [&](int d, auto count) {
+    Columns<float, count> sums{};
+#pragma unroll 4
+    for (int part = 0; part < tile.parts; ++part) {
+      const softmax::KeyPartial partial = work.PartialOf(tile, part, within);
+      const auto x =
+          *reinterpret_cast<Columns<float, count>*>((values ? partial.d_v : partial.d_k) + d);
 #pragma unroll
-    for (int i = 0; i < count; ++i) rounded.x[i] = static_cast<T>(sums.x[i] * work.scale());
-    *reinterpret_cast<Columns<T, count>*>(d_q + d) = rounded;
+      for (int i = 0; i < count; ++i) sums.x[i] += x.x[i];
+    }
+    StoreScaled(sums, scale, to + d);
   });
 }
 
@@ -108,10 +197,18 @@ Grid GridOf(const BackwardWork& work) {
 
 }  // namespace
 
-cudaError_t PrepareBackward(const BackwardWork& work, Chain& chain) {
+cudaError_t PrepareBackward(const BackwardWork& work, bool on_tensor_cores, Chain& chain) {
   return WithElement(work.forward.geometry.dtype, [&]<typename T>(T) {
-    return Launch(chain, PrepareKernel<T>, GridOf(work), work);
+    return Launch(chain, PrepareKernel<T>, GridOf(work), work, on_tensor_cores);
   });
+}
+
+cudaError_t MergeKeyTiles(const BackwardWork& work, Chain& chain) {
+  const int keys = work.forward.tiling.key_blocks * kPageTokens;
+  const Grid grid{dim3(work.forward.merge_count, keys * kRowLanes / kMergeThreads, 2),
+                  kMergeThreads};
+  return WithElement(work.forward.geometry.dtype,
+                     [&]<typename T>(T) { return Launch(chain, MergeKeysKernel<T>, grid, work); });
 }
 
 cudaError_t FinishBackward(const BackwardWork& work, Chain& chain) {

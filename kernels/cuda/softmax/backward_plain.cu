@@ -37,7 +37,7 @@ class PlainKeys {
       : work_(work),
         g_(work.forward.geometry),
         shared_(shared),
-        tile_(work.tiles[blockIdx.x]),
+        tile_(work.TileAt(blockIdx.x)),
         sequence_(work.forward.sequences[tile_.sequence]),
         first_key_(tile_.first_block * kPageTokens + blockIdx.y * kKeys) {}
 
@@ -129,9 +129,9 @@ class PlainKeys {
       const int key = threadIdx.x / kSliceRows * kKeysPerThread + j;
       const bool seen = (visible >> key & 1) != 0;
       const float score = logits.Reshape(products[j]);
-      // No weight is over 1, but the rounding of a huge lse could make one overflow.
+      const float shifted = __fsub_rn(score, statistics.shift[row]);
       const float weight =
-          exp2f(fminf(fmaf(score, logits.factor * softmax::kLog2E, -statistics.lse[row]), 0));
+          exp2f(fminf(fmaf(shifted, logits.factor * softmax::kLog2E, -statistics.lse[row]), 0));
       const float slope = logits.capped ? 1 - score * score : 1;
       shared_.weights[row][key] = seen ? weight : 0;
       shared_.d_scores[row][key] =
@@ -165,7 +165,7 @@ class PlainKeys {
         float sum = 0;
 #pragma unroll
         for (int key = 0; key < kKeys; ++key) sum += shared_.d_scores[row][key] * column[key];
-        if (sum != 0) atomicAdd(sums + row * g_.key_dim + d, sum);
+        if (sum != 0) atomicAdd(sums + row * work_.sum_dim + d, sum);
       }
     }
   }
@@ -204,8 +204,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t BackwardPlain(const softmax::BackwardWork& work, Chain& chain) {
-  const Grid grid{dim3(work.tile_count, work.forward.tiling.key_blocks * kPageTokens / kKeys),
-                  kThreads};
+  const Grid grid{
+      dim3(work.forward.tile_count, work.forward.tiling.key_blocks * kPageTokens / kKeys),
+      kThreads};
   return WithElement(work.forward.geometry.dtype, [&]<typename T>(T) {
     return Launch(chain, BackwardPlainKernel<T>, grid, work);
   });

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/softmax/backward_kernels.h"
+#include "kernels/cuda/softmax/float32/shapes.h"
 #include "kernels/cuda/softmax/hopper/shapes.h"
 #include "kernels/cuda/softmax/portable/shapes.h"
 #include "kernels/cuda/softmax/runner.h"
@@ -29,59 +30,67 @@ absl::Status ZeroKeyGradients(const softmax::BackwardProblem& problem, LaunchQue
 absl::StatusOr<int64_t> SoftmaxRunner::AdmitBackward(const softmax::Problem& problem) const {
   ATTND_RETURN_IF_ERROR(
       softmax::Admit(problem, std::bind_front(&SoftmaxRunner::BackwardTilingOf, this), limit()));
-  return softmax::WorkspaceBytes(problem);
+  return softmax::WorkspaceBytes(problem, SumDimOf(problem.common));
 }
 
 absl::Status SoftmaxRunner::SolveBackward(const softmax::BackwardProblem& problem,
-                                          LaunchQueue& queue) const {
+                                          LaunchQueue& queue) {
   if (HasIdleKeys(problem.forward)) ATTND_RETURN_IF_ERROR(ZeroKeyGradients(problem, queue));
-  return softmax::ForEachPlan(
-      problem.forward, std::bind_front(&SoftmaxRunner::BackwardTilingOf, this), limit(),
-      [&](const softmax::Plan& plan) { return LaunchBackward(problem, plan, queue); });
+  return ForEachLaunch(problem.forward, std::bind_front(&SoftmaxRunner::BackwardTilingOf, this),
+                       kept_backward_, queue, [&](const softmax::BackwardWork& bound) {
+                         LaunchBackward(WithGradients(bound, problem, SumDimOf(bound.forward)),
+                                        queue);
+                       });
 }
 
-CodePath SoftmaxRunner::BackwardPathOf(const softmax::Work& work) const {
-  const CodePath path = PathOf(work);
-  const bool too_wide = work.geometry.key_dim > hopper::kLargestBackwardDim;
-  return path == CodePath::kBest && (too_wide || work.tiling.gathers) ? CodePath::kPortable : path;
+// The tensor cores' kernels add to whole lines of 32 floats.
+int32_t SoftmaxRunner::SumDimOf(const softmax::Work& work) const {
+  return RoundUp(work.geometry.key_dim, FamilyOf(work) == Family::kPlain ? 1 : 32);
 }
 
 softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& problem,
                                                 const softmax::Member& member) const {
-  const bool gathers = Gathers(problem, member);
-  // The plain loop takes tiles of any size.
-  return {.workers = multiprocessors_,
-          .key_blocks = gathers || BackwardPathOf(problem.common) == CodePath::kPortable
-                            ? portable::BackwardKeyBlocks(problem.common.geometry.key_dim)
-                            : hopper::kBackwardKeyBlocks,
-          .gathers = gathers};
+  const Family family = FamilyOf(problem.common);
+  const int32_t dim = problem.common.geometry.larger_dim();
+  softmax::Tiling tiling{
+      .workers = multiprocessors_,
+      .key_blocks = portable::BackwardKeyBlocks(dim),  // The plain loop takes any.
+      .splits_key_tiles = family != Family::kPlain,
+      .gathers = Gathers(problem, member)};
+  if (family == Family::kFloat32) tiling.key_blocks = float32::kBackwardKeyBlocks;
+  if (family == Family::kHopper && !tiling.gathers)
+    tiling.key_blocks = hopper::BackwardKeyBlocks(dim);
+  return tiling;
 }
 
-absl::Status SoftmaxRunner::LaunchBackward(const softmax::BackwardProblem& problem,
-                                           const softmax::Plan& plan, LaunchQueue& queue) const {
-  ATTND_RETURN_IF_ERROR(queue.Reserve(plan.footprint().tables + kCounterBytes));
-  softmax::BackwardWork work =
-      Bind(problem, plan, std::bind_front(&LaunchQueue::Place, &queue), scratch_.data());
-  const CodePath path = BackwardPathOf(work.forward);
-  work.swizzled = path == CodePath::kBest;
+void SoftmaxRunner::LaunchBackward(softmax::BackwardWork work, LaunchQueue& queue) const {
+  static_assert(sizeof(BackwardCounters) <= kCounterBytes,
+                "The counters must fit beside the tables.");
+  const softmax::Work& forward = work.forward;
+  const Family family = forward.tiling.gathers ? Family::kPortable : FamilyOf(forward);
+  constexpr BackwardCounters kZeros;
+  auto* counters = static_cast<BackwardCounters*>(queue.Place(&kZeros, sizeof(kZeros)));
+  work.has_shifts = &counters->has_shifts;
+  work.swizzled =
+      family == Family::kHopper && !hopper::IsWideBackward(forward.geometry.larger_dim());
 
-  queue.Add(std::bind_front(PrepareBackward, work));
-  if (work.tile_count > 0) {
-    if (work.forward.selects) queue.Add(std::bind_front(Select, work.forward));
-    if (work.forward.pattern.listed() && !work.forward.tiling.gathers)
+  if (forward.tile_count > 0 && forward.selects) queue.Add(std::bind_front(Select, forward));
+  queue.Add(std::bind_front(PrepareBackward, work, family != Family::kPlain));
+  if (forward.tile_count > 0) {
+    if (forward.pattern.listed() && !forward.tiling.gathers)
       queue.Add(std::bind_front(ListSlices, work));
-    if (path == CodePath::kBest) {
-      constexpr BackwardCounters kZeros;
-      auto* counters = static_cast<BackwardCounters*>(queue.Place(&kZeros, sizeof(kZeros)));
+    if (family == Family::kHopper) {
       queue.Add(std::bind_front(BackwardHopper, work, counters));
-    } else if (path == CodePath::kPortable) {
+    } else if (family == Family::kPortable) {
       queue.Add(std::bind_front(BackwardPortable, work));
+    } else if (family == Family::kFloat32) {
+      queue.Add(std::bind_front(BackwardFloat32, work));
     } else {
       queue.Add([work](Chain& chain) { return BackwardPlain(work, chain); });
     }
   }
+  if (forward.merge_count > 0) queue.Add(std::bind_front(MergeKeyTiles, work));
   queue.Add(std::bind_front(FinishBackward, work));
-  return absl::OkStatus();
 }
 
 }  // namespace attnd::cuda

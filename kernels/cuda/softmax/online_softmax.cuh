@@ -51,6 +51,38 @@ __device__ void Reshape(const softmax::Logits& logits, float (&scores)[kCount]) 
     scores[i] = fmaf(ptx::Reciprocal(ptx::Exp2(scores[i]) + 1), -2, 1);
 }
 
+// What a row's unnormalised result is measured by. A merge and a kernel that folds parts itself
+// must agree to the bit, so nothing here is left for the compiler to fuse.
+struct RowScale {
+  float max = -INFINITY;
+  float sum = 0;
+
+  // What the result so far, and that of a part, are multiplied by as they are added.
+  struct Weights {
+    float earlier;
+    float part;
+
+    __device__ float Add(float so_far, float x) const {
+      return fmaf(x, part, __fmul_rn(so_far, earlier));
+    }
+  };
+
+  __device__ Weights Fold(RowScale part, float factor) {
+    const float top = fmaxf(max, part.max);
+    const auto weight_of = [&](float x) {
+      const float exponent = __fmul_rn(__fsub_rn(x, top), factor * std::numbers::log2e_v<float>);
+      return x == -INFINITY ? 0 : ptx::Exp2(exponent);
+    };
+    const Weights weights{weight_of(max), weight_of(part.max)};
+    max = top;
+    sum = weights.Add(sum, part.sum);
+    return weights;
+  }
+
+  __device__ float Normaliser() const { return sum == 0 ? 0 : ptx::Reciprocal(sum); }
+  __device__ float Lse(float factor) const { return fmaf(max, factor, logf(sum)); }
+};
+
 // Any `max` gives the same softmax. So a row's is raised only when a weight would pass 2^kSlack,
 // and most steps need no shuffle and leave the output as it is.
 class OnlineSoftmax {
@@ -92,8 +124,9 @@ class OnlineSoftmax {
     }
   }
 
-  __device__ float max(int row) const { return max_[row]; }
-  __device__ float Sum(int row) const { return ptx::SumAcross<kQuadLanes>(sum_[row]); }
+  __device__ RowScale ScaleOf(int row) const {
+    return {max_[row], ptx::SumAcross<kQuadLanes>(sum_[row])};
+  }
 
  private:
   static constexpr float kSlack = 8;

@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kThreads)
     PlainKernel(const __grid_constant__ softmax::Work work) {
   __shared__ Shared shared;
   AwaitEarlierKernels();
-  const softmax::Tile tile = work.tiles[blockIdx.x];
+  const softmax::Tile tile = work.TileAt(blockIdx.x);
   PlainTile<T> rows{work, shared, tile, work.sequences[tile.sequence]};
   if (!rows.RowAt(0).real) return;
   rows.Begin();

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/softmax/float32/shapes.h"
 #include "kernels/cuda/softmax/hopper/shapes.h"
 #include "kernels/cuda/softmax/portable/shapes.h"
 #include "kernels/softmax/launches.h"
@@ -29,9 +30,30 @@ absl::Status SoftmaxRunner::Write(const softmax::Writes& writes, LaunchQueue& qu
   return absl::OkStatus();
 }
 
-absl::Status SoftmaxRunner::Solve(const softmax::Problem& problem, LaunchQueue& queue) const {
-  return softmax::ForEachPlan(problem, std::bind_front(&SoftmaxRunner::TilingOf, this), limit(),
-                              [&](const softmax::Plan& plan) { return Launch(plan, queue); });
+absl::Status SoftmaxRunner::Solve(const softmax::Problem& problem, LaunchQueue& queue) {
+  return ForEachLaunch(problem, std::bind_front(&SoftmaxRunner::TilingOf, this), kept_forward_,
+                       queue,
+                       [&](const softmax::BackwardWork& bound) { Launch(bound.forward, queue); });
+}
+
+absl::Status SoftmaxRunner::ForEachLaunch(
+    const softmax::Problem& problem, softmax::ChooseTiling choose, softmax::KeptPlans& kept,
+    LaunchQueue& queue, absl::FunctionRef<void(const softmax::BackwardWork&)> launch) const {
+  const auto place = std::bind_front(&LaunchQueue::Place, &queue);
+  if (const int64_t bytes = softmax::KeptPlans::TableBytes(problem); bytes <= limit().tables) {
+    ATTND_RETURN_IF_ERROR(queue.Reserve(bytes + kCounterBytes));
+    if (const auto bound = kept.Bind(problem, queue.epoch(), place)) {
+      launch(*bound);
+      return absl::OkStatus();
+    }
+  }
+  return softmax::ForEachPlan(problem, choose, limit(), [&](const softmax::Plan& plan) {
+    ATTND_RETURN_IF_ERROR(queue.Reserve(plan.footprint().tables + kCounterBytes));
+    const softmax::BackwardWork bound = plan.BindBackward(place, scratch_.data());
+    if (plan.members() == problem.members.size()) kept.Keep(problem, bound, queue.epoch());
+    launch(bound);
+    return absl::OkStatus();
+  });
 }
 
 absl::Status SoftmaxRunner::RunSteps(LaunchQueue& queue, const softmax::MeansLaunch& launch,
@@ -42,14 +64,18 @@ absl::Status SoftmaxRunner::RunSteps(LaunchQueue& queue, const softmax::MeansLau
   return queue.Flush();
 }
 
-CodePath SoftmaxRunner::PathOf(const softmax::Work& work) const {
-  return hopper::Serves(work.geometry, work.logits) ? path_ : CodePath::kPlain;
+SoftmaxRunner::Family SoftmaxRunner::FamilyOf(const softmax::Work& work) const {
+  if (path_ == CodePath::kPlain) return Family::kPlain;
+  if (float32::Serves(work.geometry)) return Family::kFloat32;
+  if (!portable::Serves(work.geometry, work.logits)) return Family::kPlain;
+  return path_ == CodePath::kBest && hopper::Serves(work.geometry) ? Family::kHopper
+                                                                   : Family::kPortable;
 }
 
 bool SoftmaxRunner::Gathers(const softmax::Problem& problem, const softmax::Member& member) const {
-  return member.policy == softmax::PolicyKind::kPicks &&
-         problem.common.pattern.picks.WorthGathering() &&
-         PathOf(problem.common) != CodePath::kPlain;
+  const softmax::Work& work = problem.common;
+  return member.policy == softmax::PolicyKind::kPicks && work.pattern.picks.WorthGathering() &&
+         path_ != CodePath::kPlain && portable::Serves(work.geometry, work.logits);
 }
 
 softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
@@ -59,11 +85,16 @@ softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
   pattern.kind = member.policy;
   if (Gathers(problem, member))
     return {.workers = portable::kResidentBlocks * multiprocessors_, .gathers = true};
-  if (PathOf(problem.common) == CodePath::kBest) {
-    return hopper::ChooseTiling(geometry, pattern, member.sequence.queries, multiprocessors_);
-  }
-  if (PathOf(problem.common) == CodePath::kPortable) {
-    return portable::ChooseTiling(geometry, pattern, member.sequence.queries, multiprocessors_);
+  const int32_t queries = member.sequence.queries;
+  switch (FamilyOf(problem.common)) {
+    case Family::kHopper:
+      return hopper::ChooseTiling(geometry, pattern, queries, multiprocessors_);
+    case Family::kPortable:
+      return portable::ChooseTiling(geometry, pattern, queries, multiprocessors_);
+    case Family::kFloat32:
+      return float32::ChooseTiling(geometry, pattern, queries, multiprocessors_);
+    case Family::kPlain:
+      break;
   }
   return {.packed_heads = pattern.listed() ? 1 : softmax::MostPackedHeads(geometry),
           .workers = multiprocessors_};
@@ -73,29 +104,21 @@ softmax::Footprint SoftmaxRunner::limit() const {
   return {.tables = LaunchQueue::kSlotBytes - kCounterBytes, .scratch = std::ssize(scratch_)};
 }
 
-absl::Status SoftmaxRunner::Launch(const softmax::Plan& plan, LaunchQueue& queue) const {
-  ATTND_RETURN_IF_ERROR(queue.Reserve(plan.footprint().tables + kCounterBytes));
-  const softmax::Work work =
-      plan.Bind(std::bind_front(&LaunchQueue::Place, &queue), scratch_.data());
-
+void SoftmaxRunner::Launch(const softmax::Work& work, LaunchQueue& queue) const {
   if (work.selects) queue.Add(std::bind_front(Select, work));
-  if (work.tiling.gathers) {
-    queue.Add(std::bind_front(AttendGathered, work));
-    return absl::OkStatus();
-  }
+  if (work.tiling.gathers) return queue.Add(std::bind_front(AttendGathered, work));
   if (work.pattern.listed()) queue.Add(std::bind_front(ListBlocks, work));
-  if (PathOf(work) == CodePath::kBest) {
+  if (const Family family = FamilyOf(work); family == Family::kHopper) {
     constexpr int32_t kZero = 0;
     auto* counter = static_cast<int32_t*>(queue.Place(&kZero, sizeof(kZero)));
     queue.Add(std::bind_front(AttendHopper, work, counter));
-  } else if (PathOf(work) == CodePath::kPortable) {
+  } else if (family == Family::kPortable) {
     queue.Add(std::bind_front(AttendPortable, work));
   } else {
-    queue.Add(std::bind_front(AttendPlain, work));
+    queue.Add(std::bind_front(family == Family::kFloat32 ? AttendFloat32 : AttendPlain, work));
   }
   if (work.merge_count > 0) queue.Add(std::bind_front(Merge, work));
   if (work.selects) queue.Add(std::bind_front(TakeSteps, work, softmax::StepsAfter(work)));
-  return absl::OkStatus();
 }
 
 }  // namespace attnd::cuda

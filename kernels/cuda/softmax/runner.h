@@ -11,6 +11,8 @@
 #include "kernels/backend.h"
 #include "kernels/cuda/launch_queue.h"
 #include "kernels/softmax/backward_problem.h"
+#include "kernels/softmax/kept_plans.h"
+#include "kernels/softmax/launches.h"
 #include "kernels/softmax/plan.h"
 #include "kernels/softmax/problem.h"
 #include "kernels/softmax/video_sparse.h"
@@ -28,34 +30,41 @@ class SoftmaxRunner {
   absl::Status Admit(const softmax::Problem& problem) const;
 
   static absl::Status Write(const softmax::Writes& writes, LaunchQueue& queue);
-  absl::Status Solve(const softmax::Problem& problem, LaunchQueue& queue) const;
+  absl::Status Solve(const softmax::Problem& problem, LaunchQueue& queue);
   // Also flushes the queue.
   static absl::Status RunSteps(LaunchQueue& queue, const softmax::MeansLaunch& launch,
                                const std::vector<softmax::MeansStep>& steps);
 
   // Admits the problem's gradients, and returns the bytes of their workspace.
   absl::StatusOr<int64_t> AdmitBackward(const softmax::Problem& problem) const;
-  absl::Status SolveBackward(const softmax::BackwardProblem& problem, LaunchQueue& queue) const;
+  absl::Status SolveBackward(const softmax::BackwardProblem& problem, LaunchQueue& queue);
 
  private:
   // The room that the counter of claimed tiles takes beside a plan's tables.
   static constexpr int64_t kCounterBytes = softmax::kTableAlignment;
 
-  CodePath PathOf(const softmax::Work& work) const;
+  enum class Family : uint8_t { kHopper, kPortable, kFloat32, kPlain };
+
+  Family FamilyOf(const softmax::Work& work) const;
   // Whether the portable kernels take the member a chunk at a time. They do so on Hopper too.
   bool Gathers(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Footprint limit() const;
-  absl::Status Launch(const softmax::Plan& plan, LaunchQueue& queue) const;
-  CodePath BackwardPathOf(const softmax::Work& work) const;
+  // Calls `launch` with each launch of the problem, bound to its tables. It may place a counter.
+  absl::Status ForEachLaunch(const softmax::Problem& problem, softmax::ChooseTiling choose,
+                             softmax::KeptPlans& kept, LaunchQueue& queue,
+                             absl::FunctionRef<void(const softmax::BackwardWork&)> launch) const;
+  void Launch(const softmax::Work& work, LaunchQueue& queue) const;
+  int32_t SumDimOf(const softmax::Work& work) const;
   softmax::Tiling BackwardTilingOf(const softmax::Problem& problem,
                                    const softmax::Member& member) const;
-  absl::Status LaunchBackward(const softmax::BackwardProblem& problem, const softmax::Plan& plan,
-                              LaunchQueue& queue) const;
+  void LaunchBackward(softmax::BackwardWork work, LaunchQueue& queue) const;
 
   CodePath path_;
   int32_t multiprocessors_;
   absl::Span<std::byte> scratch_;
+  softmax::KeptPlans kept_forward_;
+  softmax::KeptPlans kept_backward_;
 };
 
 }  // namespace attnd::cuda

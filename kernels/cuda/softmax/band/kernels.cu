@@ -14,6 +14,7 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/band/panel.cuh"
+#include "kernels/cuda/softmax/huge_rows.cuh"
 
 namespace attnd::cuda {
 namespace band {
@@ -72,12 +73,49 @@ __global__ void __launch_bounds__(kThreads, 6) ForwardKernel(const __grid_consta
 
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float sum = softmax.Sum(row);
-    share.Write<T>(work.tensors.out, query_line, g.key_dim, out, row,
-                   sum == 0 ? 0 : ptx::Reciprocal(sum));
+    const RowScale scale = softmax.ScaleOf(row);
+    share.Write<T>(work.tensors.out, query_line, g.key_dim, out, row, scale.Normaliser());
     if (work.tensors.lse != nullptr && queries[row] <= share.last &&
         share.column + PlaceOfSum(0).column == 0) {
-      work.tensors.lse[query_line[queries[row]]] = softmax.max(row) * work.scale + logf(sum);
+      work.tensors.lse[query_line[queries[row]]] = scale.Lse(work.scale);
+    }
+  }
+}
+
+// For a warp: mends the notes of those of the 16 queries from `first` whose lse IsHuge. They may
+// see keys beyond the strip's halo. `notes` starts at `first`.
+template <typename T>
+__device__ __noinline__ void RefineHugeRows(const Work& work, const Strip strip, int head,
+                                            int first, int end, QueryNote* notes) {
+  const Geometry& g = work.geometry;
+  const auto square = [&](const std::byte* tensor, const Line& line, int from, int to) {
+    return SquareRows{{tensor + line[from] * work.row_bytes(), line.stride * work.row_bytes()},
+                      static_cast<uint32_t>(softmax::KeysBefore(to - from, 0))};
+  };
+  const Line query_line(work, strip.query_token, g.query_heads, head);
+  const Line key_line(work, strip.key_token, g.kv_heads, head / g.group());
+  HugeRows<T> rows({.factor = work.scale}, square(work.tensors.q, query_line, first, end),
+                   g.key_dim,
+                   /*on_tensor_cores=*/true);
+  const KeyRange keys = work.KeysOf(strip, first, min(first + kSide, end) - 1);
+#pragma unroll 1
+  for (int key = keys.start; key < keys.end; key += kSide) {
+    const auto visible_to = [&](int query) -> uint32_t {
+      if (query >= end) return 0;
+      const KeyRange seen = work.KeysOf(strip, query, query);
+      return static_cast<uint16_t>(softmax::KeysIn({seen.start - key, seen.end - key}, 0));
+    };
+    rows.Add(square(work.tensors.k, key_line, key, keys.end),
+             {visible_to(first + PlaceOfSum(0).row), visible_to(first + PlaceOfSum(2).row)});
+  }
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const softmax::RowTotal total = rows.Total(row);
+    if (first + PlaceOfSum(2 * row).row >= end || PlaceOfSum(0).column != 0) continue;
+    QueryNote& note = notes[PlaceOfSum(2 * row).row];
+    if (softmax::IsHuge(note.lse, g.dtype) && total.Explains(note.lse, work.scale)) {
+      note.lse = logf(total.sum);
+      note.shift = total.max;
     }
   }
 }
@@ -111,7 +149,7 @@ class Backward {
     for (int head = kv_head * g.group(); head < (kv_head + 1) * g.group(); ++head) {
       const Line query_line(work_, strip_.query_token, g.query_heads, head);
       __syncthreads();
-      LoadQueries(query_line);
+      LoadQueries(query_line, head);
       if (share_.last < share_.first) continue;
       if (share_.last >= strip_.first_query) WriteQueryGradients(query_line);
       AddKeyGradients(d_k, d_v);
@@ -124,7 +162,7 @@ class Backward {
   }
 
  private:
-  __device__ void LoadQueries(const Line& line) {
+  __device__ void LoadQueries(const Line& line, int head) {
     q_.Fetch(work_.tensors.q, line);
     out_.Fetch(work_.tensors.out, line);
     d_out_.Fetch(work_.gradients.d_out, line);
@@ -132,9 +170,13 @@ class Backward {
 #pragma unroll 1
     for (int query = queries_.start + threadIdx.x; query < queries_.end; query += kThreads) {
       const float* d_lse = work_.gradients.d_lse;
-      notes_[query - queries_.start] = {.lse = work_.tensors.lse[line[query]],
-                                        .delta = d_lse == nullptr ? 0 : -d_lse[line[query]],
-                                        .keys = work_.KeysOf(strip_, query, query)};
+      const KeyRange keys = work_.KeysOf(strip_, query, query);
+      notes_[query - queries_.start] = {
+          .lse = work_.tensors.lse[line[query]],
+          .delta = d_lse == nullptr ? 0 : -d_lse[line[query]],
+          .shift = 0,
+          .first_key = static_cast<int16_t>(keys.start - strip_.start),
+          .end_key = static_cast<int16_t>(keys.end - strip_.start)};
     }
     ptx::WaitCopies();
     __syncthreads();
@@ -143,6 +185,11 @@ class Backward {
 #pragma unroll 1
     for (int first = queries_.start + ptx::WarpIndex() * kSide; first < queries_.end;
          first += kWarps * kSide) {
+      QueryNote* notes = &notes_[first - queries_.start];
+      const float lse = notes[min(ptx::LaneIndex() % kSide, queries_.end - 1 - first)].lse;
+      if (__any_sync(ptx::kAllLanes, softmax::IsHuge(lse, work_.geometry.dtype))) [[unlikely]] {
+        RefineHugeRows<T>(work_, strip_, head, first, queries_.end, notes);
+      }
       Square square;
       d_out_.Multiply<T>(square, first, out_, first);
 #pragma unroll
@@ -160,8 +207,8 @@ class Backward {
   __device__ void Differentiate(int query, int key, float& p, float& d_s) const {
     const bool real = Holds(queries_, query);
     const QueryNote note = notes_[real ? query - queries_.start : 0];
-    const bool seen = real && Holds(note.keys, key);
-    const float weight = __expf(fminf(p * work_.scale - note.lse, 0));
+    const bool seen = real && Holds({note.first_key, note.end_key}, key - strip_.start);
+    const float weight = __expf(fminf((p - note.shift) * work_.scale - note.lse, 0));
     p = seen ? weight : 0;
     d_s = seen ? weight * (d_s - note.delta) : 0;
   }

@@ -7,7 +7,6 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/softmax/band/work.h"
-#include "kernels/cuda/softmax/hopper/shapes.h"
 #include "kernels/softmax/problem.h"
 #include "kernels/status_macros.h"
 
@@ -24,7 +23,9 @@ std::optional<Work> WorkOf(const ForwardCall& call) {
   if (op == nullptr || op->grid.size() > 1) return std::nullopt;
   const softmax::Work general = softmax::ProblemOf(ForwardCall{call.op, call.geometry}).common;
   const softmax::AxisWindow& window = general.pattern.grid.axes[softmax::kGridAxes - 1];
-  if (!hopper::Serves(call.geometry, general.logits) || general.logits.reshaped ||
+  const int32_t dim = call.geometry.key_dim;
+  if (SizeOf(call.geometry.dtype) != 2 || call.geometry.value_dim != dim ||
+      (dim != 64 && dim != 128 && dim != 256) || general.logits.reshaped ||
       window.size > kLargestSize) {
     return std::nullopt;
   }

@@ -34,7 +34,10 @@ struct Strip {
 struct alignas(16) QueryNote {
   float lse;
   float delta;
-  KeyRange keys;
+  float shift;  // Taken off each score first. Zero unless the lse IsHuge.
+  // The keys that it sees, counted from the start of the strip.
+  int16_t first_key;
+  int16_t end_key;
 };
 
 struct Work {

@@ -1,9 +1,9 @@
-// Softmax attention on Hopper, for bf16 and fp16 at dims 64, 128 and 256. For each step of keys:
+// Softmax attention on Hopper, for bf16 and fp16 at dims up to 256. For each step of keys:
 //
 //   S = Q K'      P = exp(factor (S - max))      O = decay O + P V
 //
-// The kernel is persistent, with one thread block on each multiprocessor. A tile is one to three
-// slices of 64 rows, and a step is one or two blocks of 64 keys; shapes.h has the table.
+// The kernel is persistent, with one or two thread blocks on each multiprocessor. A tile is one to
+// three slices of 64 rows, and a step is one or two blocks of 64 keys; shapes.h has the table.
 //
 //   warp 0         the loader     looks up blocks, and brings keys and values by TMA
 //   warp 1         the scheduler  claims tiles, and brings their queries
@@ -22,14 +22,20 @@ namespace attnd::cuda {
 namespace hopper {
 namespace {
 
-// Two or three consumers need registers that the producers' warpgroup gives up.
+// Consumers need registers that the producers' warpgroup gives up, unless there is but one of each.
 template <typename C>
-constexpr int kProducerRegisters = C::kSlices == 2 ? 40 : 32;
+constexpr int kRegistersAtStart = (64 << 10) / (C::kResident * C::kThreads) / 8 * 8;
 template <typename C>
-constexpr int kConsumerRegisters = C::kSlices == 2 ? 232 : 160;
+constexpr bool kTradesRegisters = kRegistersAtStart<C> < 256;
+template <typename C>
+constexpr int kProducerRegisters = C::kSlices* C::kResident > 2 ? 32 : 40;
+template <typename C>
+constexpr int kConsumerRegisters = (kRegistersAtStart<C> +
+                                    (kRegistersAtStart<C> - kProducerRegisters<C>) / C::kSlices) /
+                                   8 * 8;
 
 template <typename C>
-__global__ void __launch_bounds__(C::kThreads, 1)
+__global__ void __launch_bounds__(C::kThreads, C::kResident)
     AttendKernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ Panel memory[];
   Shared<C>& shared = *static_cast<Shared<C>*>(ptx::KeepInRegister(memory));
@@ -45,37 +51,50 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   const int warp = ptx::WarpIndex();
   if (warp < ptx::kWarpgroupWarps) {
-    if constexpr (C::kSlices > 1) ptx::ShrinkRegisters<kProducerRegisters<C>>();
+    if constexpr (kTradesRegisters<C>) ptx::ShrinkRegisters<kProducerRegisters<C>>();
     if (warp == 0) Loader<C>(parameters, shared).Run();
     if (warp == 1 && ptx::ElectOne()) Schedule(parameters, shared);
   } else {
-    if constexpr (C::kSlices > 1) ptx::GrowRegisters<kConsumerRegisters<C>>();
+    if constexpr (kTradesRegisters<C>) ptx::GrowRegisters<kConsumerRegisters<C>>();
     Consumer<C>(parameters.work, shared, warp / ptx::kWarpgroupWarps - 1).Run();
   }
 }
 
 template <typename C>
 cudaError_t LaunchConfig(const Parameters& parameters, Chain& chain) {
-  static_assert(sizeof(Shared<C>) <= 227 << 10, "This shape does not fit in shared memory.");
+  static_assert(sizeof(Shared<C>) <= (228 / C::kResident - 1) << 10,
+                "This shape does not fit in shared memory.");
   const softmax::Work& work = parameters.work;
-  const Grid grid{dim3(std::min(work.tile_count, work.tiling.workers)), C::kThreads,
+  const Grid grid{dim3(std::min(work.tile_count, work.tiling.workers * C::kResident)), C::kThreads,
                   sizeof(Shared<C>)};
   return Launch(chain, AttendKernel<C>, grid, parameters);
 }
 
-template <typename T, int kDim>
-cudaError_t LaunchDim(const Parameters& parameters, Chain& chain) {
-  const softmax::Work& work = parameters.work;
-  switch (FormOf(work.geometry, work.pattern, work.most_queries)) {
+template <typename T, Form kForm>
+cudaError_t LaunchForm(const Parameters& parameters, Chain& chain) {
+  const int dim = DimsOf(parameters.work.geometry, kForm).key;
+  if (dim == 64) return LaunchConfig<Config<T, 64, 64, kForm>>(parameters, chain);
+  if (dim == 128) return LaunchConfig<Config<T, 128, 128, kForm>>(parameters, chain);
+  // Beyond dim 128 the wide and paired shapes are the same.
+  constexpr Form kBeyond = HasExactDims(kForm) ? Form::kWide : kForm;
+  if constexpr (HasExactDims(kForm)) {
+    if (dim == 96) return LaunchConfig<Config<T, 96, 96, kForm>>(parameters, chain);
+    if (dim == 192) return LaunchConfig<Config<T, 192, 128, kBeyond>>(parameters, chain);
+  }
+  return LaunchConfig<Config<T, 256, 256, kBeyond>>(parameters, chain);
+}
+
+template <typename T>
+cudaError_t LaunchType(const Parameters& parameters, Chain& chain) {
+  switch (static_cast<Form>(parameters.work.tiling.form)) {
     case Form::kWide:
-      return LaunchConfig<Config<T, kDim, Form::kWide>>(parameters, chain);
-    case Form::kPaired:  // At dim 256 the two shapes are the same.
-      return LaunchConfig<Config<T, kDim, kDim == 256 ? Form::kWide : Form::kPaired>>(parameters,
-                                                                                      chain);
+      return LaunchForm<T, Form::kWide>(parameters, chain);
+    case Form::kPaired:
+      return LaunchForm<T, Form::kPaired>(parameters, chain);
     case Form::kSparse:
-      return LaunchConfig<Config<T, kDim, Form::kSparse>>(parameters, chain);
+      return LaunchForm<T, Form::kSparse>(parameters, chain);
     case Form::kDecode:
-      return LaunchConfig<Config<T, kDim, Form::kDecode>>(parameters, chain);
+      return LaunchForm<T, Form::kDecode>(parameters, chain);
   }
   return cudaErrorInvalidValue;
 }
@@ -86,9 +105,8 @@ cudaError_t LaunchDim(const Parameters& parameters, Chain& chain) {
 cudaError_t AttendHopper(const softmax::Work& work, int32_t* tiles_claimed, Chain& chain) {
   hopper::Parameters parameters{.work = work, .tiles_claimed = tiles_claimed};
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps)) return error;
-  return WithTunedShape(work.geometry.dtype, work.geometry.key_dim, [&]<typename T>(T, auto dim) {
-    return hopper::LaunchDim<T, dim()>(parameters, chain);
-  });
+  return WithTunedElement(work.geometry.dtype,
+                          [&]<typename T>(T) { return hopper::LaunchType<T>(parameters, chain); });
 }
 
 }  // namespace attnd::cuda

@@ -1,4 +1,4 @@
-// The backward main loop on Hopper, for bf16 and fp16 at dims 64 and 128.
+// The backward main loop on Hopper, for bf16 and fp16 at dims up to 256.
 // kernels/softmax/backward_work.h has its duties. For each step, and each block that it sees:
 //
 //   S' = K Q'      dP' = V dO'      dV += P' dO      dK += dS' Q      and then, once, dQ = dS K
@@ -14,24 +14,27 @@
 // The warpgroups take turns at dQ, which keeps them out of step: one's products run during the
 // other's exponentials. A slice that sees both blocks is loaded and added once. One that sees a
 // single block is that warpgroup's alone, and the other goes on to its own next step.
+//
+// Beyond dim 128 a tile is one block and there is no adder: see backward_wide_consumer.cuh.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/hopper/backward_consumer.cuh"
 #include "kernels/cuda/softmax/hopper/backward_producers.cuh"
+#include "kernels/cuda/softmax/hopper/backward_wide_consumer.cuh"
 
 namespace attnd::cuda {
 namespace hopper::backward {
 namespace {
 
-constexpr int kThreads = (kBlocks + 1) * ptx::kWarpgroupThreads;
+constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupThreads;
 constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 
-template <typename T, int kDim>
+template <typename T, typename Shared>
 __global__ void __launch_bounds__(kThreads, 1)
     BackwardKernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ Panel memory[];
-  Shared<kDim>& shared = *static_cast<Shared<kDim>*>(ptx::KeepInRegister(memory));
+  Shared& shared = *static_cast<Shared*>(ptx::KeepInRegister(memory));
   if (threadIdx.x == 0) {
     ptx::PrefetchMap(parameters.maps.q);
     ptx::PrefetchMap(parameters.maps.k);
@@ -46,22 +49,42 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = ptx::WarpIndex();
   if (warp < ptx::kWarpgroupWarps) {
     ptx::ShrinkRegisters<kProducerRegisters>();
-    if (warp == 0) Loader<kDim>(parameters, shared).Run();
+    if (warp == 0) Loader<Shared>(parameters, shared).Run();
     if (warp == 1 && ptx::ElectOne()) Schedule(parameters, shared);
-    if (warp == 2) AddToSums(shared);
+    if constexpr (Shared::kHasAdder) {
+      if (warp == 2) AddToSums(shared, parameters.work.sum_dim);
+    }
   } else {
     ptx::GrowRegisters<kConsumerRegisters>();
-    Consumer<T, kDim>(parameters.work, shared, warp / ptx::kWarpgroupWarps - 1).Run();
+    const int consumer = warp / ptx::kWarpgroupWarps - 1;
+    if constexpr (Shared::kHasAdder) {
+      Consumer<T, Shared::kKeyDim>(parameters.work, shared, consumer).Run();
+    } else if (consumer == 0) {
+      WideConsumer<T, Shared, true>(parameters.work, shared).Run();
+    } else {
+      WideConsumer<T, Shared, false>(parameters.work, shared).Run();
+    }
   }
 }
 
-template <typename T, int kDim>
-cudaError_t LaunchDim(const Parameters& parameters, Chain& chain) {
-  static_assert(sizeof(Shared<kDim>) <= 227 << 10, "The stages do not fit in shared memory.");
+template <typename T, typename Shared>
+cudaError_t LaunchShape(const Parameters& parameters, Chain& chain) {
+  static_assert(sizeof(Shared) <= 227 << 10, "The stages do not fit in shared memory.");
   const softmax::BackwardWork& work = parameters.work;
-  const Grid grid{dim3(std::min(work.tile_count, work.forward.tiling.workers)), kThreads,
-                  sizeof(Shared<kDim>)};
-  return Launch(chain, BackwardKernel<T, kDim>, grid, parameters);
+  const Grid grid{dim3(std::min(work.forward.tile_count, work.forward.tiling.workers)), kThreads,
+                  sizeof(Shared)};
+  return Launch(chain, BackwardKernel<T, Shared>, grid, parameters);
+}
+
+template <typename T>
+cudaError_t LaunchType(const Parameters& parameters, Chain& chain) {
+  const Geometry& g = parameters.work.forward.geometry;
+  const int dim = PaddedDims(g.key_dim, g.value_dim, /*exact=*/true).key;
+  if (dim == 64) return LaunchShape<T, Shared<64>>(parameters, chain);
+  if (dim == 96) return LaunchShape<T, Shared<96>>(parameters, chain);
+  if (dim == 128) return LaunchShape<T, Shared<128>>(parameters, chain);
+  if (dim == 192) return LaunchShape<T, WideShared<192, 128>>(parameters, chain);
+  return LaunchShape<T, WideShared<256, 256>>(parameters, chain);
 }
 
 }  // namespace
@@ -73,10 +96,8 @@ cudaError_t BackwardHopper(const softmax::BackwardWork& work, BackwardCounters* 
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps, parameters.d_out)) {
     return error;
   }
-  const Geometry& g = work.forward.geometry;
-  return WithTunedElement(g.dtype, [&]<typename T>(T) {
-    return g.key_dim == 64 ? hopper::backward::LaunchDim<T, 64>(parameters, chain)
-                           : hopper::backward::LaunchDim<T, 128>(parameters, chain);
+  return WithTunedElement(work.forward.geometry.dtype, [&]<typename T>(T) {
+    return hopper::backward::LaunchType<T>(parameters, chain);
   });
 }
 

@@ -1,61 +1,64 @@
-// The three warps that move the Hopper backward kernel's data. Which slices a tile visits, and in
+// The warps that move the Hopper backward kernel's data. Which slices a tile visits, and in
 // what order, is known here alone.
 
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_PRODUCERS_CUH_
 #define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_PRODUCERS_CUH_
+
+#include <iterator>
 
 #include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/cuda/softmax/hopper/backward_shared.cuh"
 
 namespace attnd::cuda::hopper::backward {
 
-// Calls f(block, panel, column, row) with each box of a tile's keys or values.
-template <int kDim, typename F>
-__device__ void ForEachKeyBox(const Job& job, F f) {
+// Calls f(panel of shared memory, map, column, token) with each box of a tile's keys and values.
+template <typename Keys, typename F>
+__device__ void ForEachKeyBox(const Job& job, const TensorMaps& maps, Keys& keys, F f) {
 #pragma unroll 1
-  for (int block = 0; block < kBlocks; ++block) {
-    const int key = (job.tile.first_block + block) * kPageTokens;
-    for (int panel = 0; panel < kDim / kPanelDims; ++panel) {
-      f(block, panel, job.tile.kv_head * kDim + panel * kPanelDims,
-        job.sequence.first_key + job.sequence.Stored(key));
-    }
+  for (int block = 0; block < Keys::kBlocks; ++block) {
+    const int token =
+        job.sequence.first_key + job.sequence.Stored((job.tile.first_block + block) * kPageTokens);
+    for (int i = 0; i < std::size(keys.k[0]); ++i)
+      f(keys.k[block][i], maps.k, i * kPanelDims, token);
+    for (int i = 0; i < std::size(keys.v[0]); ++i)
+      f(keys.v[block][i], maps.v, i * kPanelDims, token);
   }
 }
 
-// The scheduler, one thread: claims tiles, announces them, and loads their keys and values. There
-// is room for one tile's, so the next one's wait in L2.
-template <int kDim>
-__device__ void Schedule(const Parameters& parameters, Shared<kDim>& shared) {
+// The scheduler, one thread: claims tiles, announces them, and loads their keys and values. Until
+// there is room for those, they wait in L2.
+template <typename Shared>
+__device__ void Schedule(const Parameters& parameters, Shared& shared) {
   const softmax::BackwardWork& work = parameters.work;
-  const TensorMaps& maps = parameters.maps;
-  ptx::Cursor<1> keys_at;
+  ptx::Cursor<Shared::kKeyStages> at;
   const auto describe = [&](int index, Job& job) {
-    job.tile = work.tiles[index];
+    job.tile = work.TileAt(index);
     job.sequence = work.forward.sequences[job.tile.sequence];
   };
-  shared.jobs.Serve(work.tile_count, &parameters.counters->tiles_claimed, describe,
-                    [&](const Job& job) {
-                      ForEachKeyBox<kDim>(job, [&](int, int, int column, int row) {
-                        ptx::PrefetchBox(maps.k, column, row);
-                        ptx::PrefetchBox(maps.v, column, row);
-                      });
-                      shared.key_ring.WaitEmpty(keys_at);
-                      ptx::Barrier& loaded = shared.key_ring.full[0];
-                      loaded.ArriveExpecting(sizeof(shared.k) + sizeof(shared.v));
-                      ForEachKeyBox<kDim>(job, [&](int block, int panel, int column, int row) {
-                        ptx::LoadBox(&shared.k[block][panel], maps.k, column, row, loaded);
-                        ptx::LoadBox(&shared.v[block][panel], maps.v, column, row, loaded);
-                      });
-                      keys_at.Advance();
-                    });
+  const auto load = [&](const Job& job) {
+    auto& keys = shared.keys[at.slot];
+    ForEachKeyBox(job, parameters.maps, keys,
+                  [&](Panel&, const CUtensorMap& map, int column, int token) {
+                    ptx::PrefetchBox(map, column, job.tile.kv_head, token);
+                  });
+    shared.key_ring.WaitEmpty(at);
+    ptx::Barrier& loaded = shared.key_ring.full[at.slot];
+    loaded.ArriveExpecting(sizeof(keys));
+    ForEachKeyBox(job, parameters.maps, keys,
+                  [&](Panel& to, const CUtensorMap& map, int column, int token) {
+                    ptx::LoadBox(&to, map, column, job.tile.kv_head, token, loaded);
+                  });
+    at.Advance();
+  };
+  shared.jobs.Serve(work.forward.tile_count, &parameters.counters->tiles_claimed, describe, load);
 }
 
 // The loader, one warp: streams slices. Its lanes look up 32 visits at once. It holds each step
 // back until it has found the next, so that it can mark the last.
-template <int kDim>
+template <typename Shared>
 class Loader {
  public:
-  __device__ Loader(const Parameters& parameters, Shared<kDim>& shared)
+  __device__ Loader(const Parameters& parameters, Shared& shared)
       : parameters_(parameters), work_(parameters.work), shared_(shared) {}
 
   __device__ void Run() {
@@ -71,7 +74,7 @@ class Loader {
  private:
   static constexpr int kClaimAheadSteps = 4;
   // A head with more slices than this does not stay in L2, with its sums, while tiles roam over it.
-  static constexpr int kCachedSlices = 16384 / kDim;
+  static constexpr int kCachedSlices = 16384 / Shared::kKeyDim;
 
   __device__ void AskForJob() {
     if (!asked_) shared_.jobs.AskForNext();
@@ -130,9 +133,11 @@ class Loader {
         Fetch(job.sequence.first_query + query, job.tile.first_slice + held_.slice());
       } else {
         shared_.step_ring.full[at_.slot].Arrive();
-        shared_.scored[at_.slot].Arrive(kComputingWarps);
-        shared_.spent[at_.slot].Arrive(kComputingWarps);
-        shared_.summed[at_.slot].Arrive(ptx::kWarpgroupWarps);
+        if constexpr (Shared::kHasAdder) {
+          shared_.scored[at_.slot].Arrive(kComputingWarps);
+          shared_.spent[at_.slot].Arrive(kComputingWarps);
+          shared_.summed[at_.slot].Arrive(ptx::kWarpgroupWarps);
+        }
       }
     }
     at_.Advance();
@@ -143,10 +148,12 @@ class Loader {
     ptx::Barrier& loaded = shared_.step_ring.full[at_.slot];
     loaded.ArriveExpecting(sizeof(to) + sizeof(softmax::Statistics));
 #pragma unroll
-    for (int panel = 0; panel < Shared<kDim>::kPanels; ++panel) {
-      const int column = head_ * kDim + panel * kPanelDims;
-      ptx::LoadBox(&to.q[panel], parameters_.maps.q, column, token, loaded);
-      ptx::LoadBox(&to.d_out[panel], parameters_.d_out, column, token, loaded);
+    for (int i = 0; i < std::size(to.q); ++i) {
+      ptx::LoadBox(&to.q[i], parameters_.maps.q, i * kPanelDims, head_, token, loaded);
+    }
+#pragma unroll
+    for (int i = 0; i < std::size(to.d_out); ++i) {
+      ptx::LoadBox(&to.d_out[i], parameters_.d_out, i * kPanelDims, head_, token, loaded);
     }
     ptx::LoadBytes(&shared_.statistics[at_.slot], &work_.StatisticsOf(slice, head_),
                    sizeof(softmax::Statistics), loaded);
@@ -154,8 +161,8 @@ class Loader {
 
   const Parameters& parameters_;
   const softmax::BackwardWork& work_;
-  Shared<kDim>& shared_;
-  ptx::Cursor<Shared<kDim>::kStages> at_;
+  Shared& shared_;
+  ptx::Cursor<Shared::kStages> at_;
   bool asked_ = false;
 
   // The step that is held back, if its visit is seen.
@@ -166,7 +173,7 @@ class Loader {
 
 // The adder, one warp: adds each step's d_q to the sums in global memory, and frees its stage.
 template <int kDim>
-__device__ void AddToSums(Shared<kDim>& shared) {
+__device__ void AddToSums(Shared<kDim>& shared, int sum_dim) {
   ptx::Cursor<Shared<kDim>::kStages> at;
   shared.jobs.ForEach([&](const Job&) {
     for (bool done = false; !done; at.Advance()) {
@@ -175,7 +182,7 @@ __device__ void AddToSums(Shared<kDim>& shared) {
       done = step.is_last;
       shared.summed[at.slot].Wait(at.parity);
       if (step.rows > 0 && ptx::LaneIndex() == 0) {
-        ptx::AddFloats(step.sums, shared.stages[at.slot].d_q, step.rows * kDim);
+        ptx::AddFloats(step.sums, shared.stages[at.slot].d_q, step.rows * sum_dim);
         ptx::WaitUntilSourcesAreRead();
       }
       shared.step_ring.Release(at);

@@ -9,8 +9,8 @@
 
 namespace attnd::cuda::hopper::backward {
 
-inline constexpr int kBlocks = kBackwardKeyBlocks;  // Each has a warpgroup.
-inline constexpr int kComputingWarps = kBlocks * ptx::kWarpgroupWarps;
+inline constexpr int kConsumers = 2;
+inline constexpr int kComputingWarps = kConsumers * ptx::kWarpgroupWarps;
 
 struct Parameters {
   TensorMaps maps;
@@ -36,35 +36,46 @@ struct alignas(16) Step {
   uint32_t is_last : 1;
 };
 
-// All that one step needs.
+template <int kKeyDim, int kValueDim>
+struct Inputs {
+  Panel q[CeilDiv(kKeyDim, kPanelDims)];
+  Panel d_out[CeilDiv(kValueDim, kPanelDims)];
+};
+
+template <int kKeyDim, int kValueDim>
+struct Keys {
+  static constexpr int kBlocks = BackwardKeyBlocks(kKeyDim);
+
+  Panel k[kBlocks][CeilDiv(kKeyDim, kPanelDims)];
+  Panel v[kBlocks][CeilDiv(kValueDim, kPanelDims)];
+};
+
+// All that one step needs, at a dim up to 128.
 template <int kDim>
 struct Stage {
-  struct Inputs {
-    Panel q[kDim / kPanelDims];
-    Panel d_out[kDim / kPanelDims];
-  };
   // The result takes the place of the inputs.
   union {
-    Inputs in;
-    float d_q[softmax::kSliceRows][kDim];
+    Inputs<kDim, kDim> in;
+    float d_q[softmax::kSliceRows * kDim];  // Its rows are as long as the sums'.
   };
-  Panel d_scores[kBlocks];  // [queries, keys]
+  Panel d_scores[kConsumers];  // [queries, keys]
 };
 
 template <int kDim>
 struct Shared {
-  static constexpr int kPanels = kDim / kPanelDims;
-  static constexpr int kStages = kDim == 64 ? 5 : 3;
+  static constexpr int kKeyDim = kDim;
+  static constexpr bool kHasAdder = true;
+  static constexpr int kStages = kDim == 64 ? 4 : 3;
+  static constexpr int kKeyStages = kDim == 64 ? 2 : 1;
 
-  Panel k[kBlocks][kPanels];
-  Panel v[kBlocks][kPanels];
+  Keys<kDim, kDim> keys[kKeyStages];
   Stage<kDim> stages[kStages];
-  Panel outgoing[kBlocks];  // dK and dV pass through here, to leave in whole lines.
+  Panel outgoing[kConsumers];  // dK and dV pass through here, to leave in whole lines.
   softmax::Statistics statistics[kStages];
   Step steps[kStages];
   JobQueue<Job> jobs;
 
-  ptx::Ring<1> key_ring;
+  ptx::Ring<kKeyStages> key_ring;
   ptx::Ring<kStages> step_ring;
   // Between a stage's being full and its being empty, each of these passes once.
   ptx::Barrier scored[kStages];  // Its d_scores are written.
@@ -80,6 +91,37 @@ struct Shared {
       spent[stage].Init(kComputingWarps);
       summed[stage].Init(ptx::kWarpgroupWarps);
     }
+  }
+};
+
+// The same beyond dim 128, where there is no room to pass d_q through.
+template <int kPaddedKeyDim, int kPaddedValueDim>
+struct WideShared {
+  static constexpr int kKeyDim = kPaddedKeyDim;
+  static constexpr int kValueDim = kPaddedValueDim;
+  static constexpr bool kHasAdder = false;
+  static constexpr int kStages = kKeyDim == 256 ? 2 : 3;
+  static constexpr int kKeyStages = 1;
+
+  Keys<kKeyDim, kValueDim> keys[kKeyStages];
+  struct {
+    Inputs<kKeyDim, kValueDim> in;
+  } stages[kStages];
+  Panel d_scores;  // [queries, keys]
+  // From each thread of one warpgroup to its twin in the other.
+  float4 weights[kPageTokens * softmax::kSliceRows / 4 / ptx::kWarpgroupThreads]
+                [ptx::kWarpgroupThreads];
+  softmax::Statistics statistics[kStages];
+  Step steps[kStages];
+  JobQueue<Job> jobs;
+
+  ptx::Ring<kKeyStages> key_ring;
+  ptx::Ring<kStages> step_ring;
+
+  __device__ void InitBarriers() {
+    jobs.Init(kComputingWarps + 1);
+    key_ring.Init(kComputingWarps);
+    step_ring.Init(kComputingWarps);
   }
 };
 

@@ -19,10 +19,16 @@ class Consumer {
 
   __device__ void Run() {
     shared_.jobs.ForEach([&](const Job& job) {
-      Begin();
-      Steps(job);
+      shared_.q_ring.WaitFull(q_at_);
+      if (C::kSlices == 1 || work_.RowOf(job.sequence, job.tile, slice_ * softmax::kSliceRows).real)
+          [[likely]] {
+        Begin();
+        Steps(job);
+        Finish(job);
+      } else {
+        PassBy();
+      }
       q_at_.Advance();
-      Finish(job);
     });
   }
 
@@ -41,6 +47,7 @@ class Consumer {
 
   // A step's two products and its softmax follow each other. Other warpgroups fill the gaps.
   __device__ void Steps(const Job& job) {
+    [[maybe_unused]] int steps_in_part = 0;
     for (bool done = false; !done; at_.Advance()) {
       const Note step = AwaitKeys();
       done = step.is_last;
@@ -56,14 +63,53 @@ class Consumer {
         shared_.v_ring.WaitFull(at_);  // Or the release could count towards the slot's last lap.
       }
       shared_.v_ring.Release(at_);
+      if constexpr (C::kFolds) {
+        if (FoldsParts(job) && (++steps_in_part == job.tile.part_steps || done)) {
+          Fold();
+          steps_in_part = 0;
+        }
+      }
+    }
+  }
+
+  // For a slice past the sequence's last query.
+  __device__ void PassBy() {
+    for (bool done = false; !done; at_.Advance()) {
+      const Note step = AwaitKeys();
+      done = step.is_last;
+      ReleaseKeys(step);
+      shared_.v_ring.WaitFull(at_);
+      shared_.v_ring.Release(at_);
     }
   }
 
   __device__ void Begin() {
+    BeginPart();
+    if constexpr (C::kFolds) folded_ = {};
+  }
+
+  __device__ void BeginPart() {
     softmax_ = {};
 #pragma unroll
-    for (int i = 0; i < C::kDim / 2; ++i) out_[i] = 0;
-    shared_.q_ring.WaitFull(q_at_);
+    for (float& x : out_) x = 0;
+  }
+
+  __device__ static bool FoldsParts(const Job& job) {
+    return C::kFolds && job.tile.parts == 1 && job.tile.part_steps > 0;
+  }
+
+  // Does to the part that has just ended what a merge would, and starts the next.
+  __device__ void Fold() {
+    RowScale::Weights weights[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      weights[row] = folded_.scales[row].Fold(softmax_.ScaleOf(row), work_.logits.factor);
+    }
+#pragma unroll
+    for (int i = 0; i < C::kValueDim / 2; ++i) {
+      folded_.out[i] = weights[RowOfElement(i)].Add(folded_.out[i], out_[i]);
+    }
+    BeginPart();
   }
 
   __device__ Note AwaitKeys() {
@@ -127,7 +173,7 @@ class Consumer {
     const ptx::SharedMatrix k(shared_.k[at_.slot]);
     ptx::BeginProducts();
 #pragma unroll
-    for (int d = 0; d < C::kDim; d += kDepth) {
+    for (int d = 0; d < C::kKeyDim; d += kDepth) {
       const uint32_t panel = d / kPanelDims * sizeof(Panel);
       const uint32_t within = d % kPanelDims * sizeof(T);
       ptx::Multiply<T, C::kKeys>(scores, q + (panel + within), k + (panel * C::kBlocks + within),
@@ -157,18 +203,14 @@ class Consumer {
     ptx::Pin(weights);
     ptx::Pin(out_);
 
-    constexpr int kColumns = std::min(C::kDim, 128);
     constexpr uint32_t kPanelStride = C::kBlocks * sizeof(Panel);
     const ptx::SharedMatrix v(shared_.v[at_.slot], kPanelStride);
     shared_.v_ring.WaitFull(at_);
     ptx::BeginProducts();
 #pragma unroll
     for (int key = 0; key < C::kKeys; key += kDepth) {
-#pragma unroll
-      for (int d = 0; d < C::kDim; d += kColumns) {
-        ptx::AddProduct<T, kColumns>(&out_[d / 2], &weights[key / 4],
-                                     v + (d / kPanelDims * kPanelStride + key * kPanelRowBytes));
-      }
+      ptx::AddWideProduct<T, C::kValueDim>(out_, &weights[key / 4], v + key * kPanelRowBytes,
+                                           kPanelStride);
     }
     ptx::WaitProducts();
     ptx::Pin(out_);
@@ -178,11 +220,12 @@ class Consumer {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const softmax::Row place = RowAt(job, row);
-      if (job.tile.parts == 1) {
-        WriteResult<T>(work_, work_.IndexOf(job.sequence, place), place.real, out_, softmax_, row);
+      if (FoldsParts(job)) {
+        WriteTileRow<T, false>(work_, job.sequence, job.tile, place, folded_.out, row,
+                               folded_.scales[row]);
       } else {
-        WritePartial(work_.PartialOf(job.tile, place, job.tile.part), place.real, out_, softmax_,
-                     row);
+        WriteTileRow<T, false>(work_, job.sequence, job.tile, place, out_, row,
+                               softmax_.ScaleOf(row));
       }
     }
   }
@@ -201,7 +244,12 @@ class Consumer {
   ptx::Cursor<C::kQueryStages> q_at_;
 
   OnlineSoftmax softmax_;
-  float out_[C::kDim / 2];
+  float out_[C::kValueDim / 2];
+  // The parts so far, in a form that folds.
+  struct {
+    RowScale scales[2];
+    float out[C::kValueDim / 2];
+  } folded_;
 };
 
 }  // namespace attnd::cuda::hopper

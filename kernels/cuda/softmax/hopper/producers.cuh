@@ -13,22 +13,22 @@ namespace attnd::cuda::hopper {
 template <typename C>
 __device__ void Schedule(const Parameters& parameters, Shared<C>& shared) {
   const softmax::Work& work = parameters.work;
-  const int slice_tokens = work.tiling.slice_tokens();
+  const int slice_tokens = work.TokenOfRow(softmax::kSliceRows);
   ptx::Cursor<C::kQueryStages> q_at;
   const auto describe = [&](int index, Job& job) {
-    job.tile = work.tiles[index];
+    job.tile = work.TileAt(index);
     job.sequence = work.sequences[job.tile.sequence];
     job.visits = work.VisitsOf(job.tile);
   };
   shared.jobs.Serve(work.tile_count, parameters.tiles_claimed, describe, [&](const Job& job) {
     shared.q_ring.WaitEmpty(q_at);
     ptx::Barrier& loaded = shared.q_ring.full[q_at.slot];
-    loaded.ArriveExpecting(C::kSlices * C::kPanels * slice_tokens * work.tiling.packed_heads *
+    loaded.ArriveExpecting(C::kSlices * C::kKeyPanels * slice_tokens * work.tiling.packed_heads *
                            kPanelRowBytes);
 #pragma unroll 1
     for (int slice = 0; slice < C::kSlices; ++slice) {
       const int token = job.sequence.first_query + job.tile.first_query + slice * slice_tokens;
-      for (int panel = 0; panel < C::kPanels; ++panel) {
+      for (int panel = 0; panel < C::kKeyPanels; ++panel) {
         ptx::LoadBox(&shared.q[q_at.slot][slice][panel], parameters.maps.q, panel * kPanelDims,
                      job.tile.head, token, loaded);
       }
@@ -53,7 +53,8 @@ class Loader {
   // The next tile is claimed this long before it is needed. Any sooner, and a multiprocessor that
   // has just begun a long tile would take one that another could start first.
   static constexpr int kClaimAheadSteps = 4;
-  // A row outside every tensor, for which TMA reads nothing and writes zeros.
+  // A token, or a place in the pool, outside every tensor, for which TMA reads nothing and writes
+  // zeros.
   static constexpr int kNowhere = -kPageTokens;
 
   struct Located {
@@ -62,14 +63,15 @@ class Loader {
     bool has_holes = false;
   };
 
-  __device__ Located Locate(const Job& job, int kv_head, int index) const {
+  __device__ Located Locate(const Job& job, int index) const {
     if (index >= job.visits.end) return {};
     const softmax::Visit visit = work_.VisitAt(job.tile, index);
     const int key = visit.block() * kPageTokens;
-    const int row = work_.store.paged
-                        ? static_cast<int>(work_.store.PageOf(job.sequence, key) / (2 * C::kDim)) +
-                              kv_head * kPageTokens
-                        : job.sequence.first_key + job.sequence.Stored(key);
+    const int row =
+        work_.store.paged
+            ? static_cast<int>(static_cast<uint64_t>(work_.store.PageOf(job.sequence, key)) /
+                               kPageAlignment)
+            : job.sequence.first_key + job.sequence.Stored(key);
     return {visit, row, work_.pattern.Filled(job.sequence, visit.block()) != softmax::kAllKeys};
   }
 
@@ -93,25 +95,32 @@ class Loader {
     return turn * ptx::kWarpThreads + lane;
   }
 
-  // From one thread. A page's values lie `shift` rows after its keys.
-  __device__ void Fetch(const CUtensorMap& map, int column, const int (&rows)[C::kBlocks],
-                        int shift, Panel (&to)[C::kPanels][C::kBlocks],
-                        ptx::Barrier& loaded) const {
+  // From one thread. In the pool, `head` is how many places into its page the head's block starts.
+  template <int kPanels>
+  __device__ void Fetch(const CUtensorMap& map, int head, const int (&rows)[C::kBlocks],
+                        Panel (&to)[kPanels][C::kBlocks], ptx::Barrier& loaded) const {
+    const bool paged = work_.store.paged;
     loaded.ArriveExpecting(sizeof(to));
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
-      const int row = rows[block] == kNowhere ? kNowhere : rows[block] + shift;
+      const bool in_page = paged && rows[block] != kNowhere;
 #pragma unroll
-      for (int panel = 0; panel < C::kPanels; ++panel) {
-        ptx::LoadBox(&to[panel][block], map, column + panel * kPanelDims, row, loaded);
+      for (int panel = 0; panel < kPanels; ++panel) {
+        ptx::LoadBox(&to[panel][block], map, panel * kPanelDims,
+                     in_page ? rows[block] + head : head, in_page ? 0 : rows[block], loaded);
       }
     }
   }
 
   __device__ void Load(const Job& job) {
-    const int kv_head = job.tile.head / work_.geometry.group();
-    const int column = work_.store.paged ? 0 : kv_head * C::kDim;
-    const int value_shift = work_.store.paged ? work_.geometry.kv_heads * kPageTokens : 0;
+    const Geometry& g = work_.geometry;
+    int key_head = job.tile.head / g.group();
+    int value_head = key_head;
+    if (work_.store.paged) {
+      constexpr int kDimsInPlace = kPageAlignment / (2 * kPageTokens);
+      value_head = (g.kv_heads * g.key_dim + key_head * g.value_dim) / kDimsInPlace;
+      key_head = key_head * g.key_dim / kDimsInPlace;
+    }
     // A tile that sees nothing still takes a step, so that there is one to mark as its last.
     const int steps = max(1, CeilDiv(job.visits.size(), C::kBlocks));
 
@@ -121,7 +130,7 @@ class Loader {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at_.Advance()) {
       if (step * C::kBlocks % ptx::kWarpThreads == 0) {
-        mine = Locate(job, kv_head, job.visits.start + step * C::kBlocks + ptx::LaneIndex());
+        mine = Locate(job, job.visits.start + step * C::kBlocks + ptx::LaneIndex());
         holes = __ballot_sync(ptx::kAllLanes, mine.has_holes);
         turn = TurnOf(mine.visit);
       }
@@ -144,11 +153,11 @@ class Loader {
       shared_.k_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
         shared_.steps[slot] = note;
-        Fetch(maps_.k, column, rows, 0, shared_.k[slot], shared_.k_ring.full[slot]);
+        Fetch(maps_.k, key_head, rows, shared_.k[slot], shared_.k_ring.full[slot]);
       }
       shared_.v_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
-        Fetch(maps_.v, column, rows, value_shift, shared_.v[slot], shared_.v_ring.full[slot]);
+        Fetch(maps_.v, value_head, rows, shared_.v[slot], shared_.v_ring.full[slot]);
       }
     }
   }

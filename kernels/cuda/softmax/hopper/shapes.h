@@ -3,6 +3,7 @@
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_SHAPES_H_
 #define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_SHAPES_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <numeric>
 
@@ -14,7 +15,7 @@ namespace attnd::cuda::hopper {
 enum class Form : uint8_t {
   // Many queries that see much the same keys. Bound by the tensor cores.
   kWide,
-  // Two slices that see the same listed blocks: a 128-token row of a map.
+  // Two slices that see the same blocks: a 128-token row of a map, or a short sequence.
   kPaired,
   // Slices that each see their own blocks. Bound by L2, so a block that several want is loaded
   // once, and the others pass it by.
@@ -28,73 +29,112 @@ struct Shape {
   int blocks_per_step = 1;
   int stages = 2;        // Steps of keys and values that shared memory holds.
   int query_stages = 1;  // Tiles of queries that it holds.
+  int resident = 1;      // Thread blocks that share a multiprocessor.
 };
 
-// Shared memory is 227 KB. A slice of queries, or a block of keys or of values, is dim / 8 KB. At
-// dim 256 the output alone is 128 registers a thread, which leaves room for two slices and one
-// block.
-constexpr Shape ShapeOf(Form form, int dim) {
-  if (dim == 256) return form == Form::kDecode ? Shape{.stages = 3} : Shape{.slices = 2};
+// The dims that a kernel is built for. TMA pads a call's own with zeros, and reads nothing for
+// them.
+struct Dims {
+  int key;
+  int value;
+};
+
+// Only the forms that the tensor cores bound have the dims between the powers of two.
+constexpr Dims PaddedDims(int key_dim, int value_dim, bool exact) {
+  const int larger = std::max(key_dim, value_dim);
+  if (larger <= 64) return {64, 64};
+  if (larger <= 96 && exact) return {96, 96};
+  if (larger <= 128) return {128, 128};
+  if (key_dim <= 192 && value_dim <= 128 && exact) return {192, 128};
+  return {256, 256};
+}
+
+constexpr bool HasExactDims(Form form) { return form == Form::kWide || form == Form::kPaired; }
+
+// Shared memory is 227 KB. A slice of queries, or a block of keys or of values, is 8 KB for each 64
+// dims. At dim 256 the output alone is 128 registers a thread, which leaves room for two slices and
+// one block.
+constexpr Shape ShapeOf(Form form, Dims dims) {
+  if (dims.key == 256) return form == Form::kDecode ? Shape{.stages = 3} : Shape{.slices = 2};
+  if (dims.key == 192) return {.slices = 2, .blocks_per_step = 2};
+  const bool small = dims.key == 64;
   switch (form) {
     case Form::kWide:
       // Three warpgroups keep the tensor cores busier than two that overlap their own softmax with
       // their products, and each load serves half as many rows again.
-      return {.slices = 3, .blocks_per_step = 2};
+      return {.slices = 3, .blocks_per_step = 2, .stages = small ? 4 : 2, .query_stages = 2};
     case Form::kPaired:
+      // A short tile is mostly its start and its end, which a second thread block's work hides.
+      if (small) return {.slices = 2, .stages = 4, .query_stages = 2, .resident = 2};
       return {.slices = 2, .blocks_per_step = 2, .stages = 3};
     case Form::kSparse:
       // More slices share more loads. Four don't fit in the registers.
       return {.slices = 3, .stages = 5};
     case Form::kDecode:
-      return {.blocks_per_step = 2, .stages = dim == 64 ? 4 : 2, .query_stages = 2};
+      // One warpgroup alone can barely keep up with device memory. More stages are slower.
+      return {.blocks_per_step = small ? 2 : 1, .query_stages = 2, .resident = 2};
   }
   return {};
 }
 
-// A decode tile is split only beyond this many keys. Splitting can't depend on the batch, and costs
-// a full one about 3%; a lone sequence of this length takes some tens of microseconds unsplit.
-inline constexpr int kDecodePartKeys = 4096;
+// A decode tile folds its own parts if the registers hold a second output.
+constexpr bool Folds(Form form, Dims dims) { return form == Form::kDecode && dims.value <= 128; }
+
+// The least that a decode part reads: enough to repay folding it, and some microseconds' work.
+inline constexpr int kDecodePartBytes = 128 << 10;
 
 // A backward tile has a warpgroup for each block of keys. Its dK, dV, S and dP take 192 registers a
-// thread at dim 128, which leaves room for two warpgroups; at dim 256 they don't fit.
-inline constexpr int kBackwardKeyBlocks = 2;
-inline constexpr int kLargestBackwardDim = 128;
+// thread at dim 128, which leaves room for two warpgroups. At a wider dim those two share one
+// block.
+constexpr bool IsWideBackward(int dim) { return dim > 128; }
+constexpr int BackwardKeyBlocks(int dim) { return IsWideBackward(dim) ? 1 : 2; }
 
-// A larger softcap would magnify the error of the kernel's tanh.
-inline constexpr float kLargestSoftcap = 256;
+// Of the calls that the portable kernels serve. TMA needs rows of whole 16-byte vectors.
+inline bool Serves(const Geometry& g) { return g.key_dim % 8 == 0 && g.value_dim % 8 == 0; }
 
-inline bool Serves(const Geometry& g, const softmax::Logits& logits) {
-  if (logits.capped && logits.factor > kLargestSoftcap) return false;
-  return SizeOf(g.dtype) == 2 && g.key_dim == g.value_dim &&
-         (g.key_dim == 64 || g.key_dim == 128 || g.key_dim == 256);
+inline Dims DimsOf(const Geometry& g, Form form) {
+  return PaddedDims(g.key_dim, g.value_dim, HasExactDims(form));
+}
+
+// A wide tile packs only as many heads as leave no row idle.
+inline int32_t WidePackedHeads(const Geometry& g) {
+  return std::gcd(g.group(), softmax::kSliceRows);
 }
 
 inline Form FormOf(const Geometry& g, const softmax::Pattern& pattern, int32_t queries) {
+  const auto rows_in = [&](Form form) {
+    return ShapeOf(form, DimsOf(g, form)).slices * softmax::kSliceRows;
+  };
   if (pattern.listed()) {
     for (const Form form : {Form::kWide, Form::kPaired}) {
-      const int32_t rows = ShapeOf(form, g.key_dim).slices * softmax::kSliceRows;
-      if (pattern.cell_tokens() % rows == 0) return form;
+      if (pattern.cell_tokens() % rows_in(form) == 0) return form;
     }
     return Form::kSparse;
   }
-  return queries <= softmax::kSliceRows / softmax::MostPackedHeads(g) ? Form::kDecode : Form::kWide;
+  if (queries <= softmax::kSliceRows / softmax::MostPackedHeads(g)) return Form::kDecode;
+  const int64_t rows = int64_t{queries} * WidePackedHeads(g);
+  const bool as_few_tiles =
+      CeilDiv(rows, rows_in(Form::kPaired)) == CeilDiv(rows, rows_in(Form::kWide));
+  return as_few_tiles ? Form::kPaired : Form::kWide;
 }
 
-// One thread block runs on each multiprocessor.
 inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& pattern,
                                     int32_t queries, int32_t multiprocessors) {
   const Form form = FormOf(g, pattern, queries);
-  const Shape shape = ShapeOf(form, g.key_dim);
-  // A list is for one head. A wide tile packs only as many heads as leave no row idle.
-  const int32_t packed_heads = pattern.listed()        ? 1
-                               : form == Form::kDecode ? softmax::MostPackedHeads(g)
-                                                       : std::gcd(g.group(), softmax::kSliceRows);
-  softmax::Tiling tiling{.slices = shape.slices,
-                         .packed_heads = packed_heads,
-                         .blocks_per_step = shape.blocks_per_step,
-                         .workers = multiprocessors};
-  if (form == Form::kDecode)
-    tiling.steps_in_part = kDecodePartKeys / (shape.blocks_per_step * kPageTokens);
+  const Dims dims = DimsOf(g, form);
+  const Shape shape = ShapeOf(form, dims);
+  softmax::Tiling tiling{
+      .slices = shape.slices,
+      .packed_heads = pattern.listed() ? 1 : WidePackedHeads(g),  // A list is for one head.
+      .blocks_per_step = shape.blocks_per_step,
+      .workers = multiprocessors,
+      .folds = Folds(form, dims),
+      .form = static_cast<uint8_t>(form)};
+  if (form == Form::kDecode) {
+    const int step_bytes = shape.blocks_per_step * kPageTokens * 2 * (dims.key + dims.value);
+    tiling.packed_heads = softmax::MostPackedHeads(g);
+    tiling.decode_part_steps = kDecodePartBytes / step_bytes;
+  }
   return tiling;
 }
 

@@ -16,18 +16,22 @@ struct alignas(1024) Panel {
   uint4 rows[kPageTokens][kPanelRowBytes / sizeof(uint4)];
 };
 
-template <typename T, int kHeadDim, Form kTileForm>
+template <typename T, int kPaddedKeyDim, int kPaddedValueDim, Form kTileForm>
 struct Config {
   using Element = T;
-  static constexpr int kDim = kHeadDim;
+  static constexpr int kKeyDim = kPaddedKeyDim;
+  static constexpr int kValueDim = kPaddedValueDim;
   static constexpr Form kForm = kTileForm;
-  static constexpr Shape kShape = ShapeOf(kForm, kDim);
+  static constexpr Shape kShape = ShapeOf(kForm, {kKeyDim, kValueDim});
+  static constexpr bool kFolds = Folds(kForm, {kKeyDim, kValueDim});
   static constexpr int kSlices = kShape.slices;
   static constexpr int kBlocks = kShape.blocks_per_step;
   static constexpr int kStages = kShape.stages;
+  static constexpr int kResident = kShape.resident;
   static constexpr int kQueryStages = kShape.query_stages;
 
-  static constexpr int kPanels = kDim / kPanelDims;
+  static constexpr int kKeyPanels = CeilDiv(kKeyDim, kPanelDims);
+  static constexpr int kValuePanels = CeilDiv(kValueDim, kPanelDims);
   static constexpr int kKeys = kBlocks * kPageTokens;
   static constexpr int kThreads = (kSlices + 1) * ptx::kWarpgroupThreads;
 
@@ -110,9 +114,9 @@ class JobQueue {
 
 template <typename C>
 struct Shared {
-  Panel q[C::kQueryStages][C::kSlices][C::kPanels];
-  Panel k[C::kStages][C::kPanels][C::kBlocks];
-  Panel v[C::kStages][C::kPanels][C::kBlocks];
+  Panel q[C::kQueryStages][C::kSlices][C::kKeyPanels];
+  Panel k[C::kStages][C::kKeyPanels][C::kBlocks];
+  Panel v[C::kStages][C::kValuePanels][C::kBlocks];
   Step<C::kBlocks> steps[C::kStages];  // These travel with the keys.
   JobQueue<Job> jobs;
 

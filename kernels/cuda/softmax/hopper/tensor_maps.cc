@@ -7,59 +7,67 @@
 namespace attnd::cuda::hopper {
 namespace {
 
-// A contiguous tensor of 16-bit elements. Its axes are listed from the innermost.
-template <size_t kRank>
-bool Encode(const std::byte* data, const std::array<int64_t, kRank>& shape,
-            const std::array<int32_t, kRank>& box, CUtensorMap& map) {
-  std::array<cuuint64_t, kRank> extents{};
-  std::array<cuuint64_t, kRank> strides{};
-  std::array<cuuint32_t, kRank> box_extents{};
-  std::array<cuuint32_t, kRank> steps{};
-  for (size_t axis = 0; axis < kRank; ++axis) {
-    extents[axis] = shape[axis];
-    strides[axis] = extents[axis] * (axis == 0 ? 2 : strides[axis - 1]);
-    box_extents[axis] = box[axis];
-    steps[axis] = 1;
-  }
-  return ATTND_CALL_DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
-                           const_cast<std::byte*>(data), extents.data(), strides.data(),
-                           box_extents.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+// Along an axis of a tensor.
+struct Axis {
+  int64_t extent;
+  int64_t stride_bytes;
+  int32_t box;
+};
+
+// A tensor of 16-bit elements, as [outer, inner, dim].
+bool Encode(const std::byte* data, Axis outer, Axis inner, int32_t dim, CUtensorMap& map) {
+  const auto wide = [](int64_t x) { return static_cast<cuuint64_t>(x); };
+  const std::array extents{wide(dim), wide(inner.extent), wide(outer.extent)};
+  const std::array strides{wide(inner.stride_bytes), wide(outer.stride_bytes)};
+  const std::array<cuuint32_t, 3> box{kPanelDims, static_cast<cuuint32_t>(inner.box),
+                                      static_cast<cuuint32_t>(outer.box)};
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
+  return ATTND_CALL_DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                           extents.size(), const_cast<std::byte*>(data), extents.data(),
+                           strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-bool EncodeKeys(const softmax::Work& work, const std::byte* data, int64_t bytes, CUtensorMap& map) {
+bool EncodeQueries(const softmax::Work& work, const std::byte* data, int32_t dim,
+                   CUtensorMap& map) {
   const Geometry& g = work.geometry;
-  const int64_t width = int64_t{g.key_dim} * (work.store.paged ? 1 : g.kv_heads);
-  const int64_t rows = bytes / (2 * width);
+  return Encode(data, {work.total_queries, g.Bytes(g.query_heads, dim), work.tiling.slice_tokens()},
+                {g.query_heads, g.Bytes(1, dim), work.tiling.packed_heads}, dim, map);
+}
+
+bool EncodeKeys(const softmax::Work& work, const std::byte* data, int64_t bytes, int32_t dim,
+                CUtensorMap& map) {
+  const Geometry& g = work.geometry;
+  const int64_t row_bytes = g.Bytes(1, dim);
   // A map can't be empty. With no keys nothing is read, so any memory will do.
-  if (rows == 0) return Encode<2>(work.q, {width, 1}, {kPanelDims, kPageTokens}, map);
-  return Encode<2>(data, {width, rows}, {kPanelDims, kPageTokens}, map);
+  if (bytes < row_bytes)
+    return Encode(work.q, {1, row_bytes, kPageTokens}, {1, row_bytes, 1}, dim, map);
+  if (work.store.paged) {
+    return Encode(data, {kPageTokens, row_bytes, kPageTokens},
+                  {CeilDiv(bytes, kPageAlignment), kPageAlignment, 1}, dim, map);
+  }
+  const int64_t token_bytes = g.Bytes(g.kv_heads, dim);
+  return Encode(data, {bytes / token_bytes, token_bytes, kPageTokens}, {g.kv_heads, row_bytes, 1},
+                dim, map);
 }
 
 }  // namespace
 
 cudaError_t MakeTensorMaps(const softmax::Work& work, TensorMaps& maps) {
   const Geometry& g = work.geometry;
-  const bool made =
-      Encode<3>(work.q, {g.key_dim, g.query_heads, work.total_queries},
-                {kPanelDims, work.tiling.packed_heads, work.tiling.slice_tokens()}, maps.q) &&
-      EncodeKeys(work, work.store.k, work.store.k_bytes, maps.k) &&
-      EncodeKeys(work, work.store.v, work.store.v_bytes, maps.v);
+  const bool made = EncodeQueries(work, work.q, g.key_dim, maps.q) &&
+                    EncodeKeys(work, work.store.k, work.store.k_bytes, g.key_dim, maps.k) &&
+                    EncodeKeys(work, work.store.v, work.store.v_bytes, g.value_dim, maps.v);
   return made ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t MakeTensorMaps(const softmax::BackwardWork& work, TensorMaps& maps,
                            CUtensorMap& d_out) {
-  const softmax::Work& forward = work.forward;
-  const std::array<int64_t, 2> queries = {
-      int64_t{forward.geometry.key_dim} * forward.geometry.query_heads, forward.total_queries};
-  const bool made =
-      Encode<2>(forward.q, queries, {kPanelDims, softmax::kSliceRows}, maps.q) &&
-      Encode<2>(work.gradients.d_out, queries, {kPanelDims, softmax::kSliceRows}, d_out) &&
-      EncodeKeys(forward, forward.store.k, forward.store.k_bytes, maps.k) &&
-      EncodeKeys(forward, forward.store.v, forward.store.v_bytes, maps.v);
-  return made ? cudaSuccess : cudaErrorInvalidValue;
+  if (!EncodeQueries(work.forward, work.gradients.d_out, work.forward.geometry.value_dim, d_out)) {
+    return cudaErrorInvalidValue;
+  }
+  return MakeTensorMaps(work.forward, maps);
 }
 
 }  // namespace attnd::cuda::hopper

@@ -14,13 +14,14 @@ inline constexpr int kPanelDims = 64;
 
 struct TensorMaps {
   CUtensorMap q;  // [tokens, heads, dim]. A box is a slice's tokens of its packed heads.
-  CUtensorMap k;  // [tokens, heads * dim], or the whole pool as [rows, dim].
+  // [tokens, heads, dim] too, or the pool as [64 tokens, places, dim]. A block of keys may start at
+  // any multiple of kPageAlignment, so there is a place for each, and they overlap.
+  CUtensorMap k;
   CUtensorMap v;
 };
 
 cudaError_t MakeTensorMaps(const softmax::Work& work, TensorMaps& maps);
 
-// For a backward launch, in which q and d_out are both [tokens, heads * dim].
 cudaError_t MakeTensorMaps(const softmax::BackwardWork& work, TensorMaps& maps, CUtensorMap& d_out);
 
 }  // namespace attnd::cuda::hopper

@@ -1,4 +1,4 @@
-// Softmax attention with mma.sync and cp.async, for bf16 and fp16 at dims 64, 128 and 256. For each
+// Softmax attention with mma.sync and cp.async, for bf16 and fp16 at dims up to 256. For each
 // block of 64 keys:
 //
 //   S = Q K'      P = exp(factor (S - max))      O = decay O + P V
@@ -30,7 +30,6 @@ struct alignas(16) Step {
   const std::byte* values;
   softmax::KeyMask filled;
   softmax::Visit visit;
-  int32_t stride;
 };
 
 template <int kDim, int kSlices>
@@ -44,6 +43,8 @@ struct Shared {
   softmax::Sequence sequence;
   softmax::BlockRun visits;  // Those yet to be looked up.
   int32_t kv_head;
+  int32_t key_stride;
+  int32_t value_stride;
   softmax::Row rows[kSlices * softmax::kSliceRows];
 };
 
@@ -81,8 +82,9 @@ class Attender {
     for (int row = ptx::LaneIndex() / kRowCopies; row < kWarpRows;
          row += ptx::kWarpThreads / kRowCopies) {
       const int64_t index = work_.IndexOf(shared_.sequence, RowAt(row));
-      ptx::CopyAsyncOrZero(shared_.q.Address(first_row_, column, {row, 0}),
-                           work_.q + (index * kDim + column) * sizeof(T), RowAt(row).real);
+      const int row_bytes = work_.geometry.key_dim * sizeof(T);
+      ptx::CopyFromRow(shared_.q.Address(first_row_, column, {row, 0}), work_.q + index * row_bytes,
+                       column * sizeof(T), row_bytes, RowAt(row).real);
     }
   }
 
@@ -98,11 +100,13 @@ class Attender {
       const int head = shared_.kv_head;
       const int key = visit.block() * kPageTokens;
       const softmax::Rows keys = work_.store.Keys(g, sequence, head, key);
-      shared_.steps[threadIdx.x] = {.keys = keys.first,
-                                    .values = work_.store.Values(g, sequence, head, key).first,
-                                    .filled = work_.pattern.Filled(sequence, visit.block()),
-                                    .visit = visit,
-                                    .stride = static_cast<int32_t>(keys.stride)};
+      const softmax::Rows values = work_.store.Values(g, sequence, head, key);
+      shared_.steps[threadIdx.x] = {keys.first, values.first,
+                                    work_.pattern.Filled(sequence, visit.block()), visit};
+      if (threadIdx.x == 0) {
+        shared_.key_stride = static_cast<int32_t>(keys.stride);
+        shared_.value_stride = static_cast<int32_t>(values.stride);
+      }
     }
     __syncthreads();
     if (threadIdx.x == 0) shared_.visits.start = first + count;
@@ -110,13 +114,15 @@ class Attender {
   }
 
   __device__ void FetchKeys(const Step& step) {
-    shared_.k.template Fetch<kThreads>({step.keys, step.stride}, step.filled);
+    shared_.k.template Fetch<kThreads>({step.keys, shared_.key_stride}, step.filled,
+                                       work_.geometry.key_dim);
     ptx::CommitCopies();
   }
 
   // Slots that hold no key become zeros, since a weight of zero does not stop a NaN.
   __device__ void FetchValues(const Step& step) {
-    shared_.v.template Fetch<kThreads>({step.values, step.stride}, step.filled);
+    shared_.v.template Fetch<kThreads>({step.values, shared_.value_stride}, step.filled,
+                                       work_.geometry.value_dim);
     ptx::CommitCopies();
   }
 
@@ -165,18 +171,11 @@ class Attender {
   }
 
   __device__ void Finish() const {
-    const softmax::Tile& tile = shared_.tile;
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
       const int band = i / 2;
-      const softmax::Row place = RowAt(RowIn(band, i % 2));
-      if (tile.parts == 1) {
-        WriteResult<T>(work_, work_.IndexOf(shared_.sequence, place), place.real, out_[band],
-                       softmax_[band], i % 2);
-      } else {
-        WritePartial(work_.PartialOf(tile, place, tile.part), place.real, out_[band],
-                     softmax_[band], i % 2);
-      }
+      WriteTileRow<T, true>(work_, shared_.sequence, shared_.tile, RowAt(RowIn(band, i % 2)),
+                            out_[band], i % 2, softmax_[band].ScaleOf(i % 2));
     }
   }
 
@@ -193,7 +192,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     AttendKernel(const __grid_constant__ softmax::Work work) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kDim, kSlices>*>(memory);
-  const softmax::Tile tile = work.tiles[blockIdx.x];
+  const softmax::Tile tile = work.TileAt(blockIdx.x);
   const softmax::Sequence sequence = work.sequences[tile.sequence];
   if (threadIdx.x < kSlices * softmax::kSliceRows) {
     shared.rows[threadIdx.x] = work.RowOf(sequence, tile, threadIdx.x);
@@ -220,12 +219,14 @@ cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
 }  // namespace portable
 
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain) {
-  return WithTunedShape(work.geometry.dtype, work.geometry.key_dim, [&]<typename T>(T, auto dim) {
-    if constexpr (dim() != 256) {
-      if (work.tiling.slices == 2) return portable::LaunchShape<T, dim(), 2>(work, chain);
-    }
-    return portable::LaunchShape<T, dim(), 1>(work, chain);
-  });
+  return WithTunedShape(work.geometry.dtype, work.geometry.larger_dim(),
+                        [&]<typename T>(T, auto dim) {
+                          if constexpr (dim() != 256) {
+                            if (work.tiling.slices == 2)
+                              return portable::LaunchShape<T, dim(), 2>(work, chain);
+                          }
+                          return portable::LaunchShape<T, dim(), 1>(work, chain);
+                        });
 }
 
 }  // namespace attnd::cuda

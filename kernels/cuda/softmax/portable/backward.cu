@@ -1,4 +1,4 @@
-// The backward main loop with mma.sync and cp.async, for bf16 and fp16 at dims 64, 128 and 256.
+// The backward main loop with mma.sync and cp.async, for bf16 and fp16 at dims up to 256.
 // kernels/softmax/backward_work.h has its maths and its duties.
 //
 // A thread block of eight warps takes a tile of 128 keys, and steps through 64 queries at a time;
@@ -21,36 +21,18 @@ namespace attnd::cuda {
 namespace portable::backward {
 namespace {
 
-// Adds one row of a square, whose first sum is sums[0], to global memory. For a whole warp.
-__device__ void AddToRow(float* to, const float* sums, bool real) {
-  __builtin_assume(__isGlobal(to));  // Or each add would wait for a reply.
-  const int lane = ptx::LaneIndex() % kQuadLanes;
-#if __CUDA_ARCH__ >= 900
-  // Neighbours trade pairs, so that a row takes one request and not two.
-  const bool odd = lane % 2 != 0;
-  const float first = __shfl_xor_sync(ptx::kAllLanes, odd ? sums[0] : sums[4], 1);
-  const float second = __shfl_xor_sync(ptx::kAllLanes, odd ? sums[1] : sums[5], 1);
-  const float4 quad =
-      odd ? float4{first, second, sums[4], sums[5]} : float4{sums[0], sums[1], first, second};
-  to += (odd ? 8 : 0) + lane / 2 * 4;
-  if (real) atomicAdd(reinterpret_cast<float4*>(to), quad);
-#else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (real) atomicAdd(to + i / 2 * 8 + 2 * lane + i % 2, sums[i / 2 * 4 + i % 2]);
-  }
-#endif
-}
-
-template <typename T, int kDim, bool kGathers>
-class KeyWarp : QueryFeed<kDim, kGathers> {
-  using Feed = QueryFeed<kDim, kGathers>;
+template <typename T, int kDim, bool kGathers, bool kExact>
+class KeyWarp : QueryFeed<kDim, kGathers, kExact> {
+  using Feed = QueryFeed<kDim, kGathers, kExact>;
   using Feed::kBlocks, Feed::kQueries, Feed::kStepsInSlice, Feed::shared_, Feed::work_;
+  using Feed::key_dim, Feed::sum_dim, Feed::value_dim;
   using typename Feed::Step;
 
  public:
   __device__ KeyWarp(const BackwardWork& work, Shared<kDim>& shared)
-      : Feed(work, shared), warp_(ptx::WarpIndex()) {}
+      : Feed(work, shared),
+        warp_(ptx::WarpIndex()),
+        adjusts_(work.forward.logits.reshaped || shared.has_shifts) {}
 
   __device__ void Run() {
     LoadKeys();
@@ -60,11 +42,11 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
       Steps(kGathers ? CeilDiv(this->LookUpPickers(), kQueries) : this->LookUp() * kStepsInSlice);
     }
     ptx::WaitCopies();
-    Write(work_.gradients.d_v, d_v_[0], key(), column(), 1);
+    Write(/*of_values=*/true, d_v_[0], key(), column());
 #pragma unroll
     for (int band = 0; band < kPatchBands; ++band) {
       const Place patch = KeyPatch();
-      Write(work_.gradients.d_k, d_k_[band], patch.row + band * kSide, patch.column, work_.scale());
+      Write(/*of_values=*/false, d_k_[band], patch.row + band * kSide, patch.column);
     }
   }
 
@@ -105,7 +87,8 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
       const softmax::KeyMask filled =
           at < sequence.key_blocks() ? forward.pattern.Filled(sequence, at) : 0;
       shared_.k[i].template Fetch<kThreads>(
-          forward.store.Keys(forward.geometry, sequence, tile.kv_head, at * kPageTokens), filled);
+          forward.store.Keys(forward.geometry, sequence, tile.kv_head, at * kPageTokens), filled,
+          key_dim());
       if (i == block()) own = filled;
     }
 
@@ -115,9 +98,7 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
     for (int i = 0; i < kDim / 4; ++i) {
       const Place place = PlaceOfSum(2 * i);
       const int row = key() + place.row;
-      v_[i / 4][i % 4] = (own >> row & 1) != 0
-                             ? *reinterpret_cast<const uint32_t*>(v[row] + place.column * sizeof(T))
-                             : 0;
+      v_[i / 4][i % 4] = (own >> row & 1) != 0 ? LoadPair(v[row], place.column, value_dim()) : 0;
     }
   }
 
@@ -169,7 +150,7 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) d_s[i] -= of_query(shared_.statistics.delta, i);
 
-    if (!whole || logits.reshaped) [[unlikely]] {
+    if (!whole || adjusts_) [[unlikely]] {
       if (logits.reshaped) Reshape(logits, p);
 #pragma unroll
       for (int i = 0; i < kChunk / 2; ++i) {
@@ -180,9 +161,14 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
                      : &shared_.visible[block()][query + place.column]);
         if (!whole && (visible[key() / kSide] >> place.row & 1) == 0) p[i] = -INFINITY;
       }
+      if (shared_.has_shifts) {
+#pragma unroll
+        for (int i = 0; i < kChunk / 2; ++i)
+          p[i] = __fsub_rn(p[i], of_query(shared_.statistics.shift, i));
+      }
     }
 
-    // No weight is over 1, but the rounding of a huge lse could make one overflow.
+    // No weight is over 1, but an lse from other arithmetic could make one overflow.
     const float slope = logits.factor * softmax::kLog2E;
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
@@ -204,15 +190,16 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
 
     const int query = kGathers ? 0 : step.first_query() + patch.row + PlaceOfSum(0).row;
     const int rows_left = shared_.sequence.queries - query;
-    float* sums = shared_.head.sums + int64_t{query} * kDim + patch.column;
+    const bool kept = kExact || patch.column < sum_dim();
+    float* sums = shared_.head.sums + int64_t{query} * sum_dim() + patch.column;
 #pragma unroll
     for (int row = 0; row < kPatchRows; row += 8) {
       const int64_t ahead =
           kGathers ? this->Picker(step, patch.row + PlaceOfSum(0).row + row) : row;
 #pragma unroll
       for (int n = 0; n < kQueryPatchColumns; n += kSide) {
-        AddToRow(sums + ahead * kDim + n, &d_q[row / kSide][n / 2 + row % kSide / 4],
-                 kGathers ? ahead >= 0 : row < rows_left);
+        AddToRow(sums + ahead * sum_dim() + n, &d_q[row / kSide][n / 2 + row % kSide / 4],
+                 kept && (kGathers ? ahead >= 0 : row < rows_left));
       }
       const int depth = row * kQueries / kPatchRows;
       if (depth % kSide == 0 && step.visit.Sees(block())) AddToKeys(step, depth);
@@ -233,47 +220,47 @@ class KeyWarp : QueryFeed<kDim, kGathers> {
 
   // A band of this warp's block.
   template <int kCount>
-  __device__ void Write(std::byte* tensor, const float (&sums)[kCount], int key, int column,
-                        float scale) const {
+  __device__ void Write(bool of_values, const float (&sums)[kCount], int key, int column) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int at =
-          (shared_.tile.first_block + block()) * kPageTokens + key + PlaceOfSum(2 * row).row;
-      const int64_t index = work_.KeyIndex(shared_.sequence, shared_.tile.kv_head, at);
-      WriteRow(reinterpret_cast<T*>(tensor) + index * kDim + column, at < shared_.sequence.keys,
-               sums, row, scale);
+      WriteKeyGradient<T>(work_, shared_.sequence, shared_.tile, of_values,
+                          block() * kPageTokens + key + PlaceOfSum(2 * row).row, column, sums, row);
     }
   }
 
   const uint32_t warp_;
+  const bool adjusts_;  // Whether even a whole step's scores need more than their factor.
 
   uint32_t v_[kDim / kSide][4];
   float d_k_[kPatchBands][kKeyPatchColumns / 2];
   float d_v_[1][kColumns / 2];
 };
 
-template <typename T, int kDim, bool kGathers>
+template <typename T, int kDim, bool kGathers, bool kExact>
 __global__ void __launch_bounds__(kThreads, 1)
     BackwardKernel(const __grid_constant__ BackwardWork work) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
   if (threadIdx.x == 0) {
     shared.member = shared.visits_done = shared.chunks_done = 0;
-    shared.tile = work.tiles[blockIdx.x];
+    shared.tile = work.TileAt(blockIdx.x);
     shared.sequence = work.forward.sequences[shared.tile.sequence];
   }
   AwaitEarlierKernels();
+  if (threadIdx.x == 0) shared.has_shifts = *work.has_shifts != 0;
   __syncthreads();
-  KeyWarp<T, kDim, kGathers>(work, shared).Run();
+  KeyWarp<T, kDim, kGathers, kExact>(work, shared).Run();
 }
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kExact>
 cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
-  const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim>)};
+  const Grid grid{dim3(work.forward.tile_count), kThreads, sizeof(Shared<kDim>)};
   const bool gathers = work.forward.tiling.gathers;
-  return Launch(chain, gathers ? BackwardKernel<T, kDim, true> : BackwardKernel<T, kDim, false>,
-                grid, work);
+  return Launch(
+      chain,
+      gathers ? BackwardKernel<T, kDim, true, kExact> : BackwardKernel<T, kDim, false, kExact>,
+      grid, work);
 }
 
 }  // namespace
@@ -281,8 +268,11 @@ cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
 
 cudaError_t BackwardPortable(const softmax::BackwardWork& work, Chain& chain) {
   const Geometry& g = work.forward.geometry;
-  return WithTunedShape(g.dtype, g.key_dim, [&]<typename T>(T, auto dim) {
-    return portable::backward::LaunchDim<T, dim()>(work, chain);
+  return WithTunedShape(g.dtype, g.larger_dim(), [&]<typename T>(T, auto dim) {
+    // Dims that are known only at run time cost up to a tenth, so the commonest has its own kernel.
+    if (g.key_dim == 128 && g.value_dim == 128)
+      return portable::backward::LaunchDim<T, 128, true>(work, chain);
+    return portable::backward::LaunchDim<T, dim(), false>(work, chain);
   });
 }
 

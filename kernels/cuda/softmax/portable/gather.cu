@@ -1,5 +1,5 @@
-// moba's forward pass with mma.sync, in time that follows the picks: bf16 and fp16 at dims 64, 128
-// and 256, on any GPU.
+// moba's forward pass with mma.sync, in time that follows the picks: bf16 and fp16 at dims up
+// to 256, on any GPU.
 //
 // A tile is one chunk of one head, and up to 128 of the queries that picked it (64 at dim 256). The
 // host can't know how many tiles there are, so thread blocks stay and claim them in order. A tile
@@ -137,8 +137,9 @@ class Gatherer {
          row += kWarpThreads / kRowCopies) {
       const bool real = first_row_ + row < shared_.rows;
       const int64_t index = IndexOf(real ? first_row_ + row : 0);
-      ptx::CopyAsyncOrZero(shared_.q.Address(first_row_, column, {row, 0}),
-                           work_.q + (index * kDim + column) * sizeof(T), real);
+      const int row_bytes = work_.geometry.key_dim * sizeof(T);
+      ptx::CopyFromRow(shared_.q.Address(first_row_, column, {row, 0}), work_.q + index * row_bytes,
+                       column * sizeof(T), row_bytes, real);
     }
   }
 
@@ -154,7 +155,7 @@ class Gatherer {
     const int query = shared_.queries[row];
     const int chunks = view().chunks();
     const float* sums = view().SumsOf(shared_.bin.head)[query].values;
-    for (int d = 0; d <= kDim; d += 32) ptx::Prefetch(sums + d);
+    for (int d = 0; d <= work_.geometry.value_dim; d += 32) ptx::Prefetch(sums + d);
 
     const auto* words =
         work_.pattern.picks.Words(shared_.sequence, shared_.bin.head, query / kGroup);
@@ -179,14 +180,18 @@ class Gatherer {
   __device__ void Attend() {
     const Geometry& g = work_.geometry;
     const KeyRange range = work_.pattern.picks.KeysOf(shared_.sequence, shared_.bin.chunk);
-    const int kv_head = shared_.bin.head / g.group();
-    softmax::Rows keys = work_.store.Keys(g, shared_.sequence, kv_head, range.start);
-    const auto fetch = [&](Matrix<kPageTokens, kDim>& to, const std::byte* from, int count) {
-      to.template Fetch<kThreads>({from, keys.stride}, softmax::KeysBefore(count, 0));
+    // The first key of the next block, among the [tokens, heads] of k and v.
+    int64_t index = int64_t{shared_.sequence.first_key + range.start} * g.kv_heads +
+                    shared_.bin.head / g.group();
+    const auto fetch = [&](Matrix<kPageTokens, kDim>& to, const std::byte* tensor, int dim,
+                           int count) {
+      const int row_bytes = dim * sizeof(T);
+      to.template Fetch<kThreads>({tensor + index * row_bytes, g.kv_heads * row_bytes},
+                                  softmax::KeysBefore(count, 0), dim);
       ptx::CommitCopies();
     };
     FetchQueries();
-    fetch(shared_.k, keys.first, range.end - range.start);
+    fetch(shared_.k, work_.store.k, g.key_dim, range.end - range.start);
     if (OwnRow() >= 0) FindNeighbours(OwnRow());
 
     Clear(out_);
@@ -196,15 +201,14 @@ class Gatherer {
     for (int left = range.end - range.start; left > 0; left -= kPageTokens) {
       ptx::WaitCopies();
       __syncthreads();
-      fetch(shared_.v, work_.store.v + (keys.first - work_.store.k),
-            left);  // Their dims are equal.
+      fetch(shared_.v, work_.store.v, g.value_dim, left);
       float scores[kBands][kBlockScores];
       MultiplyRows<T>(scores, shared_.q, first_row_, shared_.k, 0);
 
       ptx::WaitCopies();
       __syncthreads();
-      keys.first = keys[kPageTokens];
-      if (left > kPageTokens) fetch(shared_.k, keys.first, left - kPageTokens);
+      index += kPageTokens * g.kv_heads;
+      if (left > kPageTokens) fetch(shared_.k, work_.store.k, g.key_dim, left - kPageTokens);
       if (left < kPageTokens || work_.logits.reshaped) [[unlikely]] {
         const softmax::KeyMask real = softmax::KeysBefore(left, 0);
 #pragma unroll
@@ -273,19 +277,17 @@ class Gatherer {
     const float4* columns = reinterpret_cast<float4*>(saved.values) + ptx::LaneIndex() % kQuadLanes;
     earlier.max_and_sum = __ldcg(reinterpret_cast<float2*>(saved.max));
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) earlier.columns[i] = __ldcg(&columns[i * kQuadLanes]);
+    for (int i = 0; i < kDim / 16; ++i) {
+      if (16 * i < work_.geometry.value_dim) earlier.columns[i] = __ldcg(&columns[i * kQuadLanes]);
+    }
     return earlier;
   }
 
   __device__ void JoinRow(const softmax::RunningSums& sums, const Earlier& earlier, int band,
                           int half) {
-    const float max = fmaxf(softmax_[band].max(half), earlier.max_and_sum.x);
-    const auto weight_of = [&](float x) {
-      return x == -INFINITY ? 0 : __expf((x - max) * work_.logits.factor);
-    };
-    const float a = weight_of(earlier.max_and_sum.x);
-    const float b = weight_of(softmax_[band].max(half));
-    const float sum = a * earlier.max_and_sum.y + b * softmax_[band].Sum(half);
+    const int dim = work_.geometry.value_dim;
+    RowScale scale{earlier.max_and_sum.x, earlier.max_and_sum.y};
+    const auto [a, b] = scale.Fold(softmax_[band].ScaleOf(half), work_.logits.factor);
     float* out = &out_[band][2 * half];
 #pragma unroll
     for (int i = 0; i < kDim / 2; i += 8) {
@@ -300,19 +302,19 @@ class Gatherer {
     const int row = real ? RowIn(band, half) : 0;
     const int lane = ptx::LaneIndex() % kQuadLanes;
     const bool done = real && shared_.is_last[row];
-    WriteRow(reinterpret_cast<T*>(work_.out) + IndexOf(row) * kDim, done, out_[band], half,
-             sum == 0 ? 0 : ptx::Reciprocal(sum));
+    WriteAnyRow(reinterpret_cast<T*>(work_.out) + IndexOf(row) * dim, done, out_[band], half,
+                scale.Normaliser(), dim);
     if (done && lane == 0 && work_.lse != nullptr) {
-      work_.lse[IndexOf(row)] = max * work_.logits.factor + logf(sum);
+      work_.lse[IndexOf(row)] = scale.Lse(work_.logits.factor);
     }
     if (!real || done) return;
     const softmax::Partial saved = sums[shared_.queries[row]];
     float4* columns = reinterpret_cast<float4*>(saved.values) + lane;
 #pragma unroll
     for (int i = 0; i < kDim / 2; i += 8) {
-      columns[i / 8 * kQuadLanes] = {out[i], out[i + 1], out[i + 4], out[i + 5]};
+      if (2 * i < dim) columns[i / 8 * kQuadLanes] = {out[i], out[i + 1], out[i + 4], out[i + 5]};
     }
-    if (lane == 0) *reinterpret_cast<float2*>(saved.max) = {max, sum};
+    if (lane == 0) *reinterpret_cast<float2*>(saved.max) = {scale.max, scale.sum};
   }
 
   const softmax::Work& work_;
@@ -353,7 +355,7 @@ cudaError_t LaunchDim(const softmax::Work& work, Chain& chain) {
 
 cudaError_t AttendGathered(const softmax::Work& work, Chain& chain) {
   const Geometry& g = work.geometry;
-  return WithTunedShape(g.dtype, g.key_dim, [&]<typename T>(T, auto dim) {
+  return WithTunedShape(g.dtype, g.larger_dim(), [&]<typename T>(T, auto dim) {
     return portable::LaunchDim<T, dim()>(work, chain);
   });
 }

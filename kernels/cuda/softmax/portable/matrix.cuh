@@ -38,6 +38,14 @@ __device__ inline Place ColumnsFirst() {
   return {ptx::LaneIndex() % 8 + ptx::LaneIndex() / 16 * 8, ptx::LaneIndex() / 8 % 2 * 8};
 }
 
+// Elements `column`, which is even, and the next of a row of `dim`, with zeros past its end.
+__device__ inline uint32_t LoadPair(const std::byte* row, int column, int dim) {
+  if (column >= dim) return 0;
+  if (dim % 2 == 0) return reinterpret_cast<const uint32_t*>(row)[column / 2];
+  const auto* elements = reinterpret_cast<const uint16_t*>(row);
+  return elements[column] | (column + 1 < dim ? uint32_t{elements[column + 1]} << 16 : 0);
+}
+
 // sums[0..8) += a b', for a square `b`.
 template <typename T>
 __device__ void AddSquare(float* sums, const uint32_t* a, const uint32_t (&b)[4]) {
@@ -63,9 +71,10 @@ class alignas(128) Matrix {
     return ptx::SharedAddress(this) + Moved(Offset(place), row, column);
   }
 
-  // Starts to copy the rows that are `real`, and clears the others. For kThreads threads.
+  // Starts to copy the rows that are `real`, and clears the others and the columns from `dim` on.
+  // For kThreads threads.
   template <int kThreads>
-  __device__ void Fetch(const softmax::Rows& from, softmax::KeyMask real) {
+  __device__ void Fetch(const softmax::Rows& from, softmax::KeyMask real, int dim) {
     static_assert(kRows <= 64, "A mask has 64 rows.");
     constexpr int kRowCopies = kColumns / kCopyElements;
     constexpr int kRowsAtOnce = kThreads / kRowCopies;
@@ -75,18 +84,18 @@ class alignas(128) Matrix {
       return Address(row / 8 * 8, 0, {own.row + row % 8, own.column});
     };
     const auto stride = static_cast<uint32_t>(from.stride);
-    const std::byte* source = from.first + (own.row * stride + 2 * own.column);
-    if (real == softmax::kAllKeys) [[likely]] {
+    if (real == softmax::kAllKeys && 2 * dim % ptx::kSectorBytes == 0) [[likely]] {
+      const std::byte* source = from.first + (own.row * stride + 2 * own.column);
 #pragma unroll
       for (int row = 0; row < kRows; row += kRowsAtOnce) {
-        ptx::CopyAsync(to(row), source + uint64_t{stride} * row);
+        ptx::CopyAsyncOrZero(to(row), source + uint64_t{stride} * row, own.column < dim);
       }
       return;
     }
 #pragma unroll 1
     for (int row = 0; row < kRows; row += kRowsAtOnce) {
-      ptx::CopyAsyncOrZero(to(row), source + uint64_t{stride} * row,
-                           (real >> (row + own.row) & 1) != 0);
+      ptx::CopyFromRow(to(row), from.first + (own.row + row) * stride, 2 * own.column, 2 * dim,
+                       (real >> (row + own.row) & 1) != 0);
     }
   }
 

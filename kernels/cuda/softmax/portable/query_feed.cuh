@@ -19,14 +19,13 @@ using softmax::SliceVisit;
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * ptx::kWarpThreads;
 constexpr int kVisitsLookedUp = 128;
-constexpr int kPickersLookedUp = 576;
+constexpr int kPickersLookedUp = 512;
 
 // A query head, and where the sequence's first query is in each of its tensors.
 struct alignas(16) Head {
   const std::byte* q;
   const std::byte* d_out;
   float* sums;
-  int32_t stride;
   int32_t index;
 };
 
@@ -60,10 +59,12 @@ struct Shared {
   int32_t member;       // The head of the group to look up next,
   int32_t visits_done;  // and how many of its visits, or of a chunk's pickers, have been.
   int32_t chunks_done;
+  bool has_shifts;
 };
 
-// The whole thread block calls each of its methods but Picker.
-template <int kDim, bool kGathers>
+// The whole thread block calls each of its methods but Picker and the dims. If `kExact`, the call's
+// dims are both kDim.
+template <int kDim, bool kGathers, bool kExact>
 class QueryFeed {
  protected:
   static constexpr int kBlocks = Shared<kDim>::kBlocks;
@@ -82,6 +83,10 @@ class QueryFeed {
 
   __device__ QueryFeed(const BackwardWork& work, Shared<kDim>& shared)
       : work_(work), shared_(shared) {}
+
+  __device__ int key_dim() const { return kExact ? kDim : work_.forward.geometry.key_dim; }
+  __device__ int value_dim() const { return kExact ? kDim : work_.forward.geometry.value_dim; }
+  __device__ int sum_dim() const { return kExact ? kDim : work_.sum_dim; }
 
   // Fills `visits` with the next of one head, and returns how many there are.
   __device__ int LookUp() {
@@ -144,10 +149,12 @@ class QueryFeed {
     const softmax::Sequence& sequence = shared_.sequence;
     const SliceVisit visit = step.visit;
     const Head head = shared_.head;
-    const int64_t offset = int64_t{step.first_query()} * head.stride;
+    const int64_t first = step.first_query();
     const softmax::KeyMask real = softmax::KeysBefore(sequence.queries - step.first_query(), 0);
-    shared_.q[step.number & 1].template Fetch<kThreads>({head.q + offset, head.stride}, real);
-    shared_.d_out.template Fetch<kThreads>({head.d_out + offset, head.stride}, real);
+    shared_.q[step.number & 1].template Fetch<kThreads>(
+        {head.q + first * Stride(key_dim()), Stride(key_dim())}, real, key_dim());
+    shared_.d_out.template Fetch<kThreads>(
+        {head.d_out + first * Stride(value_dim()), Stride(value_dim())}, real, value_dim());
     if (const int at = threadIdx.x * ptx::kCopyBytes; at < sizeof(softmax::Statistics)) {
       const auto& from = work_.StatisticsOf(shared_.tile.first_slice + visit.slice(), head.index);
       ptx::CopyAsync(ptx::SharedAddress(&shared_.statistics) + at,
@@ -173,10 +180,12 @@ class QueryFeed {
 #pragma unroll
     for (int row = 0; row < kQueries; row += kThreads / kRowCopies) {
       const int query = Picker(step, row + own.row);
-      const int64_t offset = int64_t{max(query, 0)} * head.stride + own.column * sizeof(uint16_t);
-      ptx::CopyAsyncOrZero(shared_.q[step.number & 1].Address(row, 0, own), head.q + offset,
-                           query >= 0);
-      ptx::CopyAsyncOrZero(shared_.d_out.Address(row, 0, own), head.d_out + offset, query >= 0);
+      const auto copy = [&](Matrix<kQueries, kDim>& to, const std::byte* from, int dim) {
+        ptx::CopyFromRow(to.Address(row, 0, own), from + int64_t{max(query, 0)} * Stride(dim),
+                         2 * own.column, 2 * dim, query >= 0);
+      };
+      copy(shared_.q[step.number & 1], head.q, key_dim());
+      copy(shared_.d_out, head.d_out, value_dim());
     }
     if (threadIdx.x >= kQueries) return;
     const int query = Picker(step, threadIdx.x);
@@ -187,23 +196,27 @@ class QueryFeed {
     ptx::CopyWordAsyncOrZero(ptx::SharedAddress(&to.lse[threadIdx.x]), &from.lse[row], query >= 0);
     ptx::CopyWordAsyncOrZero(ptx::SharedAddress(&to.delta[threadIdx.x]), &from.delta[row],
                              query >= 0);
+    if (!shared_.has_shifts) return;
+    ptx::CopyWordAsyncOrZero(ptx::SharedAddress(&to.shift[threadIdx.x]), &from.shift[row],
+                             query >= 0);
   }
 
   const BackwardWork& work_;
   Shared<kDim>& shared_;
 
  private:
+  // The bytes from one token to the next, in q or d_out.
+  __device__ int Stride(int dim) const { return 2 * dim * work_.forward.geometry.query_heads; }
+
   __device__ int HeadOf(int member) const {
     return shared_.tile.kv_head * work_.forward.geometry.group() + member;
   }
 
   __device__ void SetHead(int head) const {
     const softmax::Sequence& sequence = shared_.sequence;
-    const softmax::Rows q = work_.forward.Queries(sequence, head, 0);
-    shared_.head = {.q = q.first,
+    shared_.head = {.q = work_.forward.Queries(sequence, head, 0).first,
                     .d_out = work_.OutGradients(sequence, head, 0).first,
                     .sums = work_.QuerySum(sequence, head, 0),
-                    .stride = static_cast<int32_t>(q.stride),
                     .index = head};
   }
 };

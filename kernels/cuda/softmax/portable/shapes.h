@@ -15,9 +15,17 @@ namespace attnd::cuda::portable {
 // Thread blocks that a multiprocessor with enough shared memory runs at once.
 inline constexpr int kResidentBlocks = 2;
 
-// A decode tile is split only beyond this many keys. One warp computes it, so a multiprocessor
-// needs several to keep up with device memory.
-inline constexpr int kDecodePartKeys = 1024;
+// A decode tile is cut into parts of at least this many keys. One warp computes it, so a
+// multiprocessor needs several to keep up with device memory.
+inline constexpr int kDecodePartKeys = 256;
+
+// Dims are padded with zeros to 64, 128 or 256. A larger softcap would magnify the error of the
+// kernels' tanh.
+inline bool Serves(const Geometry& g, const softmax::Logits& logits) {
+  constexpr float kLargestSoftcap = 256;
+  return SizeOf(g.dtype) == 2 && g.larger_dim() <= 256 &&
+         !(logits.capped && logits.factor > kLargestSoftcap);
+}
 
 // Each warp reads all of a step's keys and values from shared memory, which keeps up with the
 // tensor cores only if the warp has 32 rows: two slices among four warps. At dim 256 their output
@@ -25,12 +33,12 @@ inline constexpr int kDecodePartKeys = 1024;
 inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& pattern,
                                     int32_t queries, int32_t multiprocessors) {
   softmax::Tiling tiling{.workers = kResidentBlocks * multiprocessors};
-  const int32_t most_slices = g.key_dim == 256 ? 1 : 2;
+  const int32_t most_slices = g.larger_dim() > 128 ? 1 : 2;
   if (pattern.listed()) {
     if (pattern.cell_tokens() % (2 * softmax::kSliceRows) == 0) tiling.slices = most_slices;
   } else if (queries <= softmax::kSliceRows / softmax::MostPackedHeads(g)) {
     tiling.packed_heads = softmax::MostPackedHeads(g);
-    tiling.steps_in_part = kDecodePartKeys / kPageTokens;
+    tiling.decode_part_steps = kDecodePartKeys / kPageTokens;
   } else {
     tiling.slices = most_slices;
     tiling.packed_heads = std::gcd(g.group(), softmax::kSliceRows);
@@ -40,7 +48,7 @@ inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& p
 
 // A backward tile has as many keys as the registers hold gradients for. The more there are, the
 // less often each query's sum is added to.
-constexpr int32_t BackwardKeyBlocks(int32_t dim) { return dim == 256 ? 1 : 2; }
+constexpr int32_t BackwardKeyBlocks(int32_t dim) { return dim > 128 ? 1 : 2; }
 
 }  // namespace attnd::cuda::portable
 

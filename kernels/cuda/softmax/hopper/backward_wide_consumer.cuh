@@ -1,0 +1,173 @@
+// A warpgroup of the Hopper backward kernel beyond dim 128. Its registers hold only one of dK and
+// dV, so a tile is one block of keys, and the two warpgroups share each step:
+//
+//   that of the values   S' = K Q'     P   dV += P' dO    dQ = dS K, up to column 128
+//   that of the keys     dP' = V dO'   dS  dK += dS' Q    dQ = dS K, from there on
+//
+// P passes from the first to the second in shared memory, and dS back. Each adds its dQ to the sums
+// from its registers.
+
+#ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_WIDE_CONSUMER_CUH_
+#define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_WIDE_CONSUMER_CUH_
+
+#include "kernels/cuda/softmax/epilogue.cuh"
+#include "kernels/cuda/softmax/hopper/backward_scores.cuh"
+
+namespace attnd::cuda::hopper::backward {
+
+template <typename T, typename Shared, bool kOfValues>
+class WideConsumer {
+ public:
+  __device__ WideConsumer(const softmax::BackwardWork& work, Shared& shared)
+      : work_(work), shared_(shared), weigher_(work) {}
+
+  __device__ void Run() {
+    shared_.jobs.ForEach([&](const Job& job) {
+      Begin(job);
+      for (bool done = false; !done; at_.Advance()) {
+        shared_.step_ring.WaitFull(at_);
+        const Step& step = shared_.steps[at_.slot];
+        done = step.is_last;
+        if (step.visit.seen()) {
+          if constexpr (kOfValues) {
+            StepOfValues(job, step);
+          } else {
+            StepOfKeys(step);
+          }
+        }
+        shared_.step_ring.Release(at_);
+      }
+      shared_.key_ring.Release(keys_at_);
+      keys_at_.Advance();
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        WriteKeyGradient<T>(work_, job.sequence, job.tile, kOfValues, Row() + 8 * row, 0, sums_,
+                            row);
+      }
+    });
+  }
+
+ private:
+  static constexpr int kConsumer = kOfValues ? 0 : 1;
+  // Numbered barriers, after each warpgroup's own.
+  static constexpr int kWeighed = 1 + kConsumers;
+  static constexpr int kDifferentiated = kWeighed + 1;
+  static constexpr int kBoth = kConsumers * ptx::kWarpgroupThreads;
+  static constexpr int kFirstColumn = kOfValues ? 0 : 128;  // Of its dQ.
+  static constexpr int kColumns = kOfValues ? 128 : Shared::kKeyDim - 128;
+  using QuerySums = float[kColumns / 2];
+
+  __device__ auto& keys() const { return shared_.keys[0]; }
+  __device__ auto& in() const { return shared_.stages[at_.slot].in; }
+  __device__ float4& FourWeights(int first) const {
+    return shared_.weights[first / 4][threadIdx.x % ptx::kWarpgroupThreads];
+  }
+
+  __device__ void Begin(const Job& job) {
+#pragma unroll
+    for (float& sum : sums_) sum = 0;
+    const softmax::KeyMask filled =
+        work_.forward.pattern.Filled(job.sequence, job.tile.first_block);
+    shared_.key_ring.WaitFull(keys_at_);
+    if (filled != softmax::kAllKeys) ZeroHoles(filled, keys().k[0], keys().v[0], kConsumer);
+  }
+
+  __device__ void StepOfValues(const Job& job, const Step& step) {
+    const uint32_t mask = MaskOf(work_.forward.pattern, job, step, 0, in());
+    Scores scores;
+    Statistic lse;
+    Packed weights;
+    ptx::BeginProducts();
+    Score<T, Shared::kKeyDim>(keys().k[0], in().q, scores);
+    Read(shared_.statistics[at_.slot].lse, lse);
+    ptx::WaitCommitted<0>();
+    ptx::Pin(scores);
+    weigher_.Weigh(mask, shared_.statistics[at_.slot], lse, scores, weights);
+#pragma unroll
+    for (int i = 0; i < kBlockScores; i += 4) {
+      FourWeights(i) = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+    }
+    ptx::ArriveNamed(kWeighed, kBoth);
+    AddRows<T>(weights, in().d_out, sums_);
+    ptx::WaitCommitted<0>();
+    ptx::Pin(sums_);
+
+    QuerySums d_q;
+    StartQueries(d_q);
+    ptx::WaitCommitted<0>();
+    AddToSums(step, d_q);
+  }
+
+  __device__ void StepOfKeys(const Step& step) {
+    if (step.rows < softmax::kSliceRows) [[unlikely]] {
+      ZeroHoles(softmax::KeysBefore(step.rows, 0), in().q, in().d_out, kConsumer);
+    }
+    Scores d_weights;
+    Scores weights;
+    Packed d_scores;
+    ptx::BeginProducts();
+    Score<T, Shared::kValueDim>(keys().v[0], in().d_out, d_weights);
+    ptx::WaitCommitted<0>();
+    ptx::Pin(d_weights);
+    ptx::SyncNamed(kWeighed, kBoth);
+#pragma unroll
+    for (int i = 0; i < kBlockScores; ++i) weights[i] = (&FourWeights(i).x)[i % 4];
+    Differentiate<T>(shared_.statistics[at_.slot], weights, d_weights, d_scores);
+    Share(d_scores, shared_.d_scores);
+    ptx::FenceAsyncProxy();
+
+    // dK runs while dQ leaves.
+    QuerySums d_q;
+    ptx::Pin(sums_);
+    StartQueries(d_q);
+    StartKeys();
+    ptx::WaitCommitted<1>();
+    AddToSums(step, d_q);
+    ptx::WaitCommitted<0>();
+    ptx::Pin(sums_);
+  }
+
+  // dK += dS' Q. It reads dS from shared memory, since dQ needs the registers.
+  __device__ void StartKeys() {
+    const ptx::SharedMatrix a(&shared_.d_scores);
+    const ptx::SharedMatrix b(in().q, sizeof(Panel));
+#pragma unroll
+    for (int row = 0; row < softmax::kSliceRows; row += kDepth) {
+      const uint32_t offset = row * kPanelRowBytes;
+      ptx::Multiply<T, 128, true, true>(sums_, a + offset, b + offset, true);
+      ptx::Multiply<T, kColumns, true, true>(&sums_[64], a + offset,
+                                             b + (2 * sizeof(Panel) + offset), true);
+    }
+    ptx::CommitProducts();
+  }
+
+  __device__ void StartQueries(QuerySums& d_q) const {
+    ptx::SyncNamed(kDifferentiated, kBoth);
+    MultiplyKeys<T, 1>(&shared_.d_scores, &keys().k[0][kFirstColumn / kPanelDims], 0, d_q);
+  }
+
+  __device__ void AddToSums(const Step& step, QuerySums& d_q) const {
+    ptx::Pin(d_q);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float* to = step.sums + (Row() + 8 * row) * work_.sum_dim + kFirstColumn;
+      const int left = Row() + 8 * row < step.rows ? work_.sum_dim - kFirstColumn : 0;
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 16) {
+        AddToRow(to + column, &d_q[column / 2 + 2 * row], column < left);
+      }
+    }
+  }
+
+  const softmax::BackwardWork& work_;
+  Shared& shared_;
+  const Weigher<T> weigher_;
+  ptx::Cursor<Shared::kStages> at_;
+  ptx::Cursor<Shared::kKeyStages> keys_at_;
+
+  float sums_[(kOfValues ? Shared::kValueDim : Shared::kKeyDim) / 2];  // dV, or dK.
+};
+
+}  // namespace attnd::cuda::hopper::backward
+
+#endif  // ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_WIDE_CONSUMER_CUH_
