@@ -31,6 +31,7 @@ add_library(attnd_kernels
   cpu/scan_math.cc
   cpu/select.cc
   recurrent/problem.cc
+  self_check.cc
   softmax/backward_problem.cc
   softmax/block_runs.cc
   softmax/kept_plans.cc

@@ -117,7 +117,8 @@ struct BackendOptions {
 };
 
 // `device` is "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one and else the
-// CPU. A GPU that is not there, or a build without CUDA, is FailedPrecondition.
+// CPU. A GPU that is not there or is hidden, or a build without CUDA, is FailedPrecondition. One
+// that is there must pass a test of its kernels, and any failure is an error, also for "auto".
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device,
                                                      const BackendOptions& options = {});
 

@@ -1,16 +1,21 @@
 #include "kernels/cuda/cuda_backend.h"
 
+#include <glob.h>
+
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/gpu_search.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launch_queue.h"
 #include "kernels/cuda/recurrent/runner.h"
 #include "kernels/cuda/shared_memory.h"
 #include "kernels/cuda/softmax/band/runner.h"
 #include "kernels/cuda/softmax/runner.h"
+#include "kernels/self_check.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cuda {
@@ -196,12 +201,27 @@ const char* NameOf(CodePath path) {
   return path == CodePath::kPortable ? "portable" : "plain";
 }
 
+bool HasGpuDeviceFiles() {
+  glob_t found{};
+  const bool any = glob("/dev/nvidia[0-9]*", 0, nullptr, &found) == 0;
+  globfree(&found);
+  return any;
+}
+
 absl::StatusOr<cudaDeviceProp> FindGpu(int index) {
   int count = 0;
   if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("No GPU can be used: ", cudaGetErrorString(error), ". This build needs an ",
-                     "NVIDIA driver for CUDA ", CUDART_VERSION / 1000, ", or the device cpu."));
+    // A missing driver and an old one give the same error, but only the second has a version.
+    int version = 0;
+    const bool has_driver = cudaDriverGetVersion(&version) == cudaSuccess && version > 0 &&
+                            error != cudaErrorStubLibrary;
+    return FailedSearch{.error = cudaGetErrorString(error),
+                        .driver_answered = has_driver && error != cudaErrorNoDevice,
+                        .has_driver = has_driver,
+                        .has_device_files = HasGpuDeviceFiles(),
+                        .visible_devices = std::getenv("CUDA_VISIBLE_DEVICES"),
+                        .cuda_major = CUDART_VERSION / 1000}
+        .ToStatus();
   }
   if (index >= count) {
     return absl::FailedPreconditionError(
@@ -210,9 +230,9 @@ absl::StatusOr<cudaDeviceProp> FindGpu(int index) {
   cudaDeviceProp gpu{};
   ATTND_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&gpu, index), "describing the GPU"));
   if (gpu.major < kOldestMajor) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("cuda:", index, ", ", gpu.name, ", has compute capability ", gpu.major, ".",
-                     gpu.minor, ", but ", kOldestMajor, ".0 is the least that attnd runs on."));
+    return absl::InternalError(absl::StrCat(
+        "cuda:", index, ", ", gpu.name, ", has compute capability ", gpu.major, ".", gpu.minor,
+        ", but ", kOldestMajor, ".0 is the least that attnd runs on. Use the device cpu."));
   }
   return gpu;
 }
@@ -244,7 +264,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
       is_hopper && path == CodePath::kPortable ? kPortableSharedBytes : gpu.sharedMemPerBlockOptin;
   const chunked::Runner chunked(path == CodePath::kBest, static_cast<int32_t>(shared_bytes),
                                 absl::MakeSpan(scratch.get(), options.scratch_bytes));
-  return std::make_unique<CudaBackend>(CudaBackend::Parts{
+  auto backend = std::make_unique<CudaBackend>(CudaBackend::Parts{
       .index = index,
       .info = {.device = absl::StrCat("cuda:", index),
                .name = gpu.name,
@@ -258,6 +278,14 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
       .queue = std::move(queue),
       .softmax = softmax,
       .scans = ScanRunner(path, gpu.multiProcessorCount, chunked)});
+  if (const absl::Status status = CheckThatItComputes(*backend); !status.ok()) {
+    return absl::Status(
+        status.code(),
+        absl::StrCat("cuda:", index, ", ", gpu.name, " of compute capability ", gpu.major, ".",
+                     gpu.minor, ", can't run this build's kernels. ", status.message(),
+                     " Check the driver and ATTND_CUDA_ARCHITECTURES, or use the device cpu."));
+  }
+  return backend;
 }
 
 }  // namespace attnd::cuda

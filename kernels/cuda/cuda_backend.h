@@ -8,7 +8,7 @@
 
 namespace attnd::cuda {
 
-// FailedPrecondition if there is no driver, no such GPU, or only one that is too old.
+// FailedPrecondition only if there is no such GPU, or it is hidden.
 absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& options);
 
 }  // namespace attnd::cuda
