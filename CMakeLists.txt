@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(attnd VERSION 0.1.0 LANGUAGES C CXX)
 
+include(GNUInstallDirs)
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
 
@@ -8,6 +9,7 @@ add_subdirectory(kernels)
 add_subdirectory(common)
 add_subdirectory(proto)
 add_subdirectory(server)
+add_subdirectory(embedded)
 add_subdirectory(client/cpp)
 add_subdirectory(client/cli)
 add_subdirectory(bench)

@@ -1,11 +1,12 @@
-# `cmake --install`: the two programs, and a package that gives attnd::client and attnd::kernels.
+# `cmake --install`: the two programs, libattnd, and a package that gives attnd::client and
+# attnd::kernels.
 
-include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/attnd")
 
-install(TARGETS attnd attnctl)
+install(TARGETS attnd attnctl attnd_library)
+install(FILES embedded/c.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/attnd")
 
 # Each component has its own file, so that a user needs only that one's dependencies.
 function(attnd_export component)

@@ -24,6 +24,19 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenGpu([[maybe_unused]] int index,
 
 }  // namespace
 
+#ifdef ATTND_WITH_CUDA
+KeepCurrentGpu::KeepCurrentGpu(bool is_needed) {
+  if (is_needed) context_ = cuda::CurrentContext();
+}
+
+KeepCurrentGpu::~KeepCurrentGpu() {
+  if (context_) cuda::SetCurrentContext(*context_);
+}
+#else
+KeepCurrentGpu::KeepCurrentGpu(bool /*is_needed*/) {}
+KeepCurrentGpu::~KeepCurrentGpu() { context_.reset(); }
+#endif
+
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device,
                                                      const BackendOptions& options) {
   if (device == "cpu") return cpu::Open(options);

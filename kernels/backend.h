@@ -20,6 +20,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -36,7 +37,9 @@ struct DeviceInfo {
   std::string code_path;  // "cpu", "hopper", "portable" or "plain".
   bool is_gpu = false;  // If not, both kinds of memory are the same, and need no copy between them.
   std::string uuid;     // A GPU's, as 32 hex digits.
-  int64_t page_bytes = 1;  // Shared memory of kDevice is a multiple of this.
+  int64_t page_bytes = 1;    // Shared memory of kDevice is a multiple of this.
+  int index = 0;             // A GPU's, as for cudaSetDevice.
+  int64_t memory_bytes = 0;  // All of a GPU's.
 };
 
 enum class MemoryKind : uint8_t { kDevice, kPinnedHost };
@@ -48,6 +51,21 @@ using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 struct SharedMemory {
   Memory memory;
   FileDescriptor file;
+};
+
+// A range of addresses that has memory behind it only in the chunks that are committed. Not
+// thread-safe.
+class GrowingMemory {
+ public:
+  static constexpr int64_t kChunkBytes = int64_t{64} << 20;
+
+  virtual ~GrowingMemory() = default;
+
+  virtual std::byte* data() const = 0;
+  // These take the offset of a chunk. Commit is false if there is no memory for it. Release needs
+  // that no queued work uses the chunk.
+  virtual bool Commit(int64_t offset) = 0;
+  virtual void Release(int64_t offset) = 0;
 };
 
 enum class Lane : uint8_t { kCopyIn, kCompute, kCopyOut };
@@ -76,7 +94,15 @@ class Backend {
   virtual absl::StatusOr<Memory> Allocate(MemoryKind kind, int64_t bytes) = 0;
   virtual absl::StatusOr<SharedMemory> AllocateShared(MemoryKind kind, int64_t bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<Event>> NewEvent() = 0;
+  // Device memory, with no chunk committed.
+  virtual absl::StatusOr<std::unique_ptr<GrowingMemory>> AllocateGrowing(int64_t bytes) = 0;
 
+  // From now on Lane::kCompute is this cudaStream_t of the caller's, and follows `after`, which
+  // must mark the end of the lane's work so far. FailedPrecondition if the stream is being
+  // captured.
+  virtual absl::Status UseStream(void* /*stream*/, const Event& /*after*/) {
+    return absl::OkStatus();
+  }
   virtual absl::Status Record(Lane lane, Event& event) = 0;
   // Between any two kinds of memory. With host memory that isn't pinned it may block.
   virtual absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) = 0;
@@ -114,6 +140,17 @@ struct BackendOptions {
   // reserves it at start.
   int64_t scratch_bytes = int64_t{1} << 30;
   CodePath code_path = CodePath::kBest;
+};
+
+// A backend makes its GPU the calling thread's current one. This puts back the one before.
+class KeepCurrentGpu {
+ public:
+  explicit KeepCurrentGpu(bool is_needed);
+  KeepCurrentGpu(const KeepCurrentGpu&) = delete;
+  ~KeepCurrentGpu();
+
+ private:
+  std::optional<void*> context_;
 };
 
 // `device` is "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one and else the

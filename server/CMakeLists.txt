@@ -6,16 +6,16 @@ add_library(attnd::state ALIAS attnd_state)
 target_link_libraries(attnd_state PUBLIC attnd::common absl::flat_hash_map absl::flat_hash_set
                                          absl::function_ref absl::synchronization)
 
-add_library(attnd_engine engine/admission.cc engine/check_step.cc engine/dispatcher.cc
-                         engine/engine.cc engine/job_builder.cc engine/launch.cc engine/layout.cc
+add_library(attnd_engine engine/admission.cc engine/check_step.cc engine/direct_executor.cc
+                         engine/dispatcher.cc engine/engine.cc engine/job_builder.cc engine/launch.cc engine/layout.cc
                          engine/mover.cc engine/options.cc engine/prepare.cc
                          engine/scheduler.cc engine/session_tensors.cc engine/slot.cc)
 add_library(attnd::engine ALIAS attnd_engine)
 target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
                                    PRIVATE absl::cleanup absl::memory)
 
-add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc log.cc peer_user.cc
-                         security.cc server.cc state_dir.cc metrics/http_page.cc metrics/metrics.cc
+add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc flags.cc log.cc
+                         peer_user.cc security.cc server.cc state_dir.cc metrics/http_page.cc metrics/metrics.cc
                          rpc/call_stream.cc rpc/check_request.cc rpc/convert.cc rpc/grpc_server.cc
                          rpc/handlers.cc rpc/keyring.cc rpc/listener.cc rpc/local_listener.cc
                          rpc/operators.cc rpc/reflection.cc rpc/service.cc rpc/snapshot.cc
@@ -23,14 +23,12 @@ add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc l
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine
                                    PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::core
-                                           OpenSSL::Crypto PkgConfig::xxHash spdlog::spdlog ZLIB::ZLIB)
-
-add_executable(attnd main.cc)
-target_link_libraries(attnd PRIVATE attnd::server CLI11::CLI11)
-if(NOT ATTND_SANITIZE) # A sanitizer is its own allocator.
-  target_sources(attnd PRIVATE allocator.cc)
-  target_link_libraries(attnd PRIVATE PkgConfig::jemalloc)
-endif()
+                                           OpenSSL::Crypto PkgConfig::xxHash spdlog::spdlog ZLIB::ZLIB
+                                           CLI11::CLI11)
 
 attnd_unity(attnd_state attnd_engine attnd_server)
-attnd_sanitize_lightly(attnd)
+# Its time is mostly CLI11's, which only it includes.
+set_source_files_properties(flags.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(ATTND_SANITIZE)
+  set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=undefined")
+endif()

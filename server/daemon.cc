@@ -195,10 +195,7 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
     log.Error(fault.message());
     if (exit_status.exchange(EXIT_FAILURE) == EXIT_SUCCESS) kill(getpid(), SIGTERM);
   };
-  options.engine.hooks.on_expiry = [&log](const Expiry& expiry) {
-    log.Info(absl::StrCat("The ", expiry.noun, " ", expiry.id, " expired, after ",
-                          absl::FormatDuration(expiry.ttl), " with no use"));
-  };
+  options.engine.hooks.on_expiry = [&log](const Expiry& expiry) { log.Info(expiry.ToString()); };
   options.report_loss = [&log](const absl::Status& loss) { log.Error(loss.message()); };
   const absl::StatusOr<std::unique_ptr<Server>> server = Start(open_backend, options);
   if (!server.ok()) {

@@ -89,6 +89,9 @@ class CpuBackend final : public Backend {
   absl::StatusOr<SharedMemory> AllocateShared(MemoryKind /*kind*/, int64_t bytes) override {
     return AllocateSharedHost(bytes);
   }
+  absl::StatusOr<std::unique_ptr<GrowingMemory>> AllocateGrowing(int64_t bytes) override {
+    return AllocateGrowingHost(bytes);
+  }
   absl::StatusOr<std::unique_ptr<Event>> NewEvent() override {
     return std::make_unique<CpuEvent>();
   }

@@ -66,6 +66,23 @@ absl::StatusOr<Memory> AllocateHost(int64_t bytes) {
   return Map(bytes, MAP_PRIVATE | MAP_ANONYMOUS, -1);
 }
 
+absl::StatusOr<std::unique_ptr<GrowingMemory>> AllocateGrowingHost(int64_t bytes) {
+  // The system commits each page when it is first touched.
+  class HostRange final : public GrowingMemory {
+   public:
+    explicit HostRange(Memory memory) : memory_(std::move(memory)) {}
+
+    std::byte* data() const override { return memory_.get(); }
+    bool Commit(int64_t /*offset*/) override { return true; }
+    void Release(int64_t offset) override { madvise(data() + offset, kChunkBytes, MADV_DONTNEED); }
+
+   private:
+    const Memory memory_;
+  };
+  ATTND_ASSIGN_OR_RETURN(Memory memory, AllocateHost(RoundUp(bytes, GrowingMemory::kChunkBytes)));
+  return std::make_unique<HostRange>(std::move(memory));
+}
+
 absl::StatusOr<SharedMemory> AllocateSharedHost(int64_t bytes) {
   FileDescriptor file(memfd_create("attnd-buffer", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file.is_open() || ftruncate(file.get(), bytes) != 0 ||

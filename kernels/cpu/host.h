@@ -4,6 +4,7 @@
 #define ATTND_KERNELS_CPU_HOST_H_
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -18,6 +19,7 @@ int64_t AvailableBytes();
 
 // Its pages are not resident until they are touched.
 absl::StatusOr<Memory> AllocateHost(int64_t bytes);
+absl::StatusOr<std::unique_ptr<GrowingMemory>> AllocateGrowingHost(int64_t bytes);
 
 // Zeros, all committed at once, in a file whose size no one can change.
 absl::StatusOr<SharedMemory> AllocateSharedHost(int64_t bytes);

@@ -52,6 +52,7 @@ attnd_add_cuda(attnd_cuda_hopper CODES arch=compute_90a,code=sm_90a SOURCES
 
 target_sources(attnd_kernels PRIVATE
   cuda_backend.cc
+  growing_memory.cc
   handles.cc
   launch_queue.cc
   recurrent/chunked/runner.cc

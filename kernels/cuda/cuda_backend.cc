@@ -8,7 +8,9 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cuda/driver.h"
 #include "kernels/cuda/gpu_search.h"
+#include "kernels/cuda/growing_memory.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launch_queue.h"
 #include "kernels/cuda/recurrent/runner.h"
@@ -104,6 +106,30 @@ class CudaBackend final : public Backend {
     return std::make_unique<CudaEvent>(parts_.index, std::move(handle));
   }
 
+  absl::StatusOr<std::unique_ptr<GrowingMemory>> AllocateGrowing(int64_t bytes) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    return ReserveOnGpu(parts_.index, bytes);
+  }
+
+  absl::Status UseStream(void* handle, const Event& after) override {
+    ATTND_RETURN_IF_ERROR(Enter());
+    auto* const stream = static_cast<cudaStream_t>(handle);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    const cudaError_t asked = cudaStreamIsCapturing(stream, &capture);
+    if (asked == cudaErrorStreamCaptureImplicit || capture != cudaStreamCaptureStatusNone) {
+      cudaGetLastError();
+      return absl::FailedPreconditionError(
+          "The stream is being captured, but a CUDA graph can't replay a call to attnd: it is "
+          "planned on the host each time. Make the call outside the graph.");
+    }
+    ATTND_RETURN_IF_ERROR(Check(asked, "looking at the caller's stream"));
+    // One handle names a different stream in each thread.
+    if (stream == compute_ && stream != cudaStreamPerThread) return absl::OkStatus();
+    compute_ = stream;
+    parts_.queue.set_stream(stream);
+    return Check(cudaStreamWaitEvent(stream, CudaEvent::Of(after)), "changing streams");
+  }
+
   absl::Status Record(Lane lane, Event& event) override {
     ATTND_RETURN_IF_ERROR(Enter());
     return Check(cudaEventRecord(CudaEvent::Of(event), StreamOf(lane)), "recording an event");
@@ -180,7 +206,9 @@ class CudaBackend final : public Backend {
  private:
   absl::Status Enter() const { return SelectGpu(parts_.index); }
 
-  cudaStream_t StreamOf(Lane lane) const { return parts_.lanes[static_cast<int>(lane)].get(); }
+  cudaStream_t StreamOf(Lane lane) const {
+    return lane == Lane::kCompute ? compute_ : parts_.lanes[static_cast<int>(lane)].get();
+  }
 
   template <typename Call>
   bool IsBand(const Call& call) const {
@@ -194,6 +222,7 @@ class CudaBackend final : public Backend {
   }
 
   Parts parts_;
+  cudaStream_t compute_ = parts_.lanes[static_cast<int>(Lane::kCompute)].get();
 };
 
 const char* NameOf(CodePath path) {
@@ -239,6 +268,16 @@ absl::StatusOr<cudaDeviceProp> FindGpu(int index) {
 
 }  // namespace
 
+void* CurrentContext() {
+  CUcontext context = nullptr;
+  ATTND_CALL_DRIVER(cuCtxGetCurrent, &context);
+  return context;
+}
+
+void SetCurrentContext(void* context) {
+  ATTND_CALL_DRIVER(cuCtxSetCurrent, static_cast<CUcontext>(context));
+}
+
 absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& options) {
   ATTND_ASSIGN_OR_RETURN(const cudaDeviceProp gpu, FindGpu(index));
   ATTND_RETURN_IF_ERROR(SelectGpu(index));
@@ -272,7 +311,9 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
                .is_gpu = true,
                .uuid = absl::BytesToHexString({gpu.uuid.bytes, sizeof(gpu.uuid.bytes)}),
                // A GPU that can't share says so when a buffer is made.
-               .page_bytes = SharedPageBytes(index).value_or(1)},
+               .page_bytes = SharedPageBytes(index).value_or(1),
+               .index = index,
+               .memory_bytes = static_cast<int64_t>(gpu.totalGlobalMem)},
       .lanes = std::move(lanes),
       .scratch = std::move(scratch),
       .queue = std::move(queue),

@@ -11,6 +11,10 @@ namespace attnd::cuda {
 // FailedPrecondition only if there is no such GPU, or it is hidden.
 absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& options);
 
+// The calling thread's CUcontext. Null if it has none, or there is no driver.
+void* CurrentContext();
+void SetCurrentContext(void* context);
+
 }  // namespace attnd::cuda
 
 #endif  // ATTND_KERNELS_CUDA_CUDA_BACKEND_H_

@@ -24,6 +24,8 @@ class LaunchQueue {
 
   // Launches go to a copy of `chain`.
   static absl::StatusOr<LaunchQueue> Create(const Chain& chain);
+  // The caller must order it after the stream before.
+  void set_stream(cudaStream_t stream) { chain_.stream = stream; }
 
   // Makes room for tables of at most kSlotBytes, padding included. It flushes if it has to, and
   // blocks while every slot is in use.

@@ -6,9 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
-#include "common/error_info.h"
 #include "kernels/status_macros.h"
 #include "server/engine/launch.h"
 
@@ -41,10 +39,12 @@ struct Dispatcher::Ticket : Job {
   absl::StatusOr<StageTimes> times;
 };
 
-Dispatcher::Dispatcher(Backend& backend, SessionStore& store, Reservation reservation, Clock clock,
-                       EngineHooks hooks)
+Dispatcher::Dispatcher(Backend& backend, SessionStore& store, absl::Span<std::byte> pool,
+                       Mover& mover, Reservation reservation, Clock clock, EngineHooks hooks)
     : backend_(backend),
       store_(store),
+      pool_(pool),
+      mover_(mover),
       reservation_(std::move(reservation)),
       solo_slots_(std::move(reservation_.solo_slots)),
       oversize_slots_(std::move(reservation_.oversize_slots)),
@@ -97,7 +97,7 @@ absl::StatusOr<StageTimes> Dispatcher::RunLong(Ticket& ticket) {
   }
 
   const absl::Time loading = clock_();
-  if (const absl::Status loaded = slot->Load(ticket, mover()); !loaded.ok()) return Fault(loaded);
+  if (const absl::Status loaded = slot->Load(ticket, mover_); !loaded.ok()) return Fault(loaded);
   const absl::Duration copy_in = clock_() - loading;
   {
     const absl::MutexLock lock(&mutex_);
@@ -108,7 +108,7 @@ absl::StatusOr<StageTimes> Dispatcher::RunLong(Ticket& ticket) {
   ATTND_ASSIGN_OR_RETURN(StageTimes times, Compute(ticket));
 
   const absl::Time unloading = clock_();
-  if (const absl::Status unloaded = slot->Unload(mover()); !unloaded.ok()) return Fault(unloaded);
+  if (const absl::Status unloaded = slot->Unload(mover_); !unloaded.ok()) return Fault(unloaded);
   times.copy_in = absl::ToDoubleSeconds(copy_in);
   times.copy_out = absl::ToDoubleSeconds(clock_() - unloading);
   return times;
@@ -156,12 +156,8 @@ void Dispatcher::Close(const absl::Status& why) {
 }
 
 absl::Status Dispatcher::Fault(const absl::Status& cause) {
-  const ErrorInfo info{.reason = "DEVICE_FAILED"};
-  absl::Status lost =
-      WithErrorInfo(absl::InternalError(absl::StrCat(
-                        "The device failed, and all its sessions are lost: ", cause.message())),
-                    info);
-  Close(WithErrorInfo(absl::UnavailableError(lost.message()), info));
+  absl::Status lost = DeviceFailed(absl::StatusCode::kInternal, cause);
+  Close(DeviceFailed(absl::StatusCode::kUnavailable, cause));
   bool first = false;
   {
     const absl::MutexLock lock(&mutex_);
@@ -273,9 +269,8 @@ absl::Status Dispatcher::LaunchSteps(Flight& flight) {
     }
   }
   if (flight.jobs.empty()) return absl::OkStatus();
-  const absl::Span<std::byte> pool(reservation_.pool.get(), reservation_.pool_bytes);
   return flight.slot->Launch(flight.jobs, [&](const StagedParts& parts) {
-    return QueueSteps(backend_, *flight.jobs.front()->step(), accepted, pool, parts);
+    return QueueSteps(backend_, *flight.jobs.front()->step(), accepted, pool_, parts);
   });
 }
 

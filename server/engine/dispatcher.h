@@ -12,8 +12,6 @@
 // never leaves its thread. The driver thread launches the rest, and everything on a CPU, where each
 // launching thread would get a team of workers to itself.
 //
-// Once the device has failed, the calls that it had begun are Internal and all others Unavailable.
-//
 // Thread safety: any method may be called from any thread. Every Run must have returned before the
 // dispatcher is destroyed.
 
@@ -36,6 +34,7 @@
 #include "absl/types/span.h"
 #include "common/host_tensor.h"
 #include "kernels/backend.h"
+#include "server/engine/executor.h"
 #include "server/engine/job.h"
 #include "server/engine/lender.h"
 #include "server/engine/mover.h"
@@ -47,16 +46,13 @@
 
 namespace attnd {
 
-// The device memory that the engine reserves at start, which is all but its buffers.
+// The staging memory that a server reserves at start.
 struct Reservation {
-  Memory pool;
-  int64_t pool_bytes = 0;
   std::vector<std::unique_ptr<BatchSlot>> batch_slots;
   int64_t batch_slot_bytes = 0;
   std::vector<std::unique_ptr<SoloSlot>> solo_slots;
   int64_t solo_slot_bytes = 0;
   std::vector<std::unique_ptr<SoloSlot>> oversize_slots;  // For the jobs that those can't hold.
-  std::unique_ptr<Mover> mover;
 };
 
 // Each may be empty. They are called from the engine's and its callers' threads, and must be quick.
@@ -69,29 +65,21 @@ struct EngineHooks {
   std::function<void(const Expiry&)> on_expiry;
 };
 
-class Dispatcher {
+class Dispatcher final : public Executor {
  public:
-  Dispatcher(Backend& backend, SessionStore& store, Reservation reservation, Clock clock,
-             EngineHooks hooks);
-  ~Dispatcher();
+  Dispatcher(Backend& backend, SessionStore& store, absl::Span<std::byte> pool, Mover& mover,
+             Reservation reservation, Clock clock, EngineHooks hooks);
+  ~Dispatcher() override;
 
-  std::byte* pool() const { return reservation_.pool.get(); }
-  Mover& mover() const { return *reservation_.mover; }
-
-  // Blocks until the job's outputs are written. The times are those of the queue and the device.
-  absl::StatusOr<StageTimes> Run(Job job, const IsAbandoned& is_abandoned);
-  // Blocks until the launches that have begun are done. An error if the device has failed.
-  absl::Status AwaitLaunches();
-  // The numbers of the launches that are under way, once there are at most `most`. The same error.
-  absl::StatusOr<std::set<int64_t>> LaunchesUnderWay(size_t most);
-
-  // Refuses the jobs that wait and all later ones with `why`. Those on the device finish.
-  void Close(const absl::Status& why);
-  // Closes for good, and returns the error for the calls that were lost.
-  absl::Status Fault(const absl::Status& cause);
-
-  // Jobs that are yet to go to the compute lane.
-  int64_t waiting() const;
+  absl::StatusOr<StageTimes> Run(Job job, const IsAbandoned& is_abandoned) override;
+  absl::Status Zero(const Job& /*job*/, const Cargo& result) override {
+    return mover_.Zero(result.in_buffer, result.bytes);
+  }
+  absl::Status AwaitLaunches() override;
+  absl::StatusOr<std::set<int64_t>> LaunchesUnderWay(size_t most) override;
+  void Close(const absl::Status& why) override;
+  absl::Status Fault(const absl::Status& cause) override;
+  int64_t waiting() const override;
 
  private:
   struct Ticket;
@@ -125,6 +113,8 @@ class Dispatcher {
 
   Backend& backend_;
   SessionStore& store_;
+  const absl::Span<std::byte> pool_;
+  Mover& mover_;
   Reservation reservation_;
   Lender<SoloSlot> solo_slots_;
   Lender<SoloSlot> oversize_slots_;

@@ -19,6 +19,8 @@
 #include "common/text.h"
 #include "kernels/cpu/host.h"
 #include "kernels/status_macros.h"
+#include "server/engine/direct_executor.h"
+#include "server/engine/dispatcher.h"
 #include "server/state/ids.h"
 
 namespace attnd {
@@ -34,6 +36,8 @@ constexpr int64_t kFerryPieceBytes = kMiB;
 // a GPU.
 constexpr double kGpuCallWork = 1e17;
 constexpr double kCpuCallWork = 1e14;
+// Beyond any memory, and far from overflow.
+constexpr int64_t kNoLimitBytes = int64_t{1} << 60;
 
 absl::Status TooLarge(const char* what, int64_t bytes, int64_t limit, const char* advice) {
   return WithErrorInfo(
@@ -60,9 +64,8 @@ absl::StatusOr<std::vector<std::unique_ptr<SomeSlot>>> MakeSlots(Backend& backen
   return slots;
 }
 
-absl::StatusOr<Reservation> ReserveMemory(Backend& backend, const MemoryPlan& plan) {
-  Reservation reserved{.pool_bytes = plan.pool_bytes,
-                       .batch_slot_bytes = std::min(plan.batch_bytes, kShortBatchBytes),
+absl::StatusOr<Reservation> ReserveStaging(Backend& backend, const MemoryPlan& plan) {
+  Reservation reserved{.batch_slot_bytes = std::min(plan.batch_bytes, kShortBatchBytes),
                        .solo_slot_bytes = plan.batch_bytes};
   ATTND_ASSIGN_OR_RETURN(
       reserved.batch_slots,
@@ -74,11 +77,6 @@ absl::StatusOr<Reservation> ReserveMemory(Backend& backend, const MemoryPlan& pl
       reserved.oversize_slots,
       MakeSlots<SoloSlot>(backend, plan.max_call_bytes > plan.batch_bytes ? 1 : 0,
                           "--max-call-bytes", plan.max_call_bytes));
-  ATTND_ASSIGN_OR_RETURN(reserved.mover,
-                         Mover::Create(backend, std::min(plan.batch_bytes, kFerryPieceBytes)));
-  absl::StatusOr<Memory> pool = backend.Allocate(MemoryKind::kDevice, plan.pool_bytes);
-  if (!pool.ok()) return CannotReserve(pool.status(), "--pool-bytes", plan.pool_bytes);
-  reserved.pool = *std::move(pool);
   return reserved;
 }
 
@@ -91,23 +89,69 @@ SessionOptions WithHostLimit(SessionOptions options, const MemoryPlan& plan) {
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> backend,
                                                        const EngineOptions& options) {
+  ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Engine> engine,
+                         WithoutExecutor(std::move(backend), options, /*is_embedded=*/false));
+  ATTND_ASSIGN_OR_RETURN(Reservation staging, ReserveStaging(*engine->backend_, engine->plan_));
+  engine->executor_ = std::make_unique<Dispatcher>(
+      *engine->backend_, engine->store_, engine->pool(), *engine->memory_.mover, std::move(staging),
+      options.clock, options.hooks);
+  engine->sweeper_ = std::thread([&self = *engine] {
+    while (!self.destroyed_.WaitForNotificationWithTimeout(absl::Seconds(1))) self.Sweep();
+  });
+  return engine;
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::CreateEmbedded(std::unique_ptr<Backend> backend,
+                                                               EngineOptions options) {
+  // Nothing is reserved, and the caller has no one else to leave room for.
+  if (!options.pool_bytes && backend->info().memory_bytes > 0) {
+    options.pool_bytes = backend->info().memory_bytes;
+  }
+  options.max_call_bytes = options.max_call_bytes.value_or(kNoLimitBytes);
+  options.max_bytes_in_flight = kNoLimitBytes;
+  ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Engine> engine,
+                         WithoutExecutor(std::move(backend), options, /*is_embedded=*/true));
+  ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Event> last_launch, engine->backend_->NewEvent());
+  engine->executor_ = std::make_unique<DirectExecutor>(
+      *engine->backend_, engine->store_, engine->pool(), std::move(last_launch), options.clock);
+  return engine;
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::WithoutExecutor(std::unique_ptr<Backend> backend,
+                                                                const EngineOptions& options,
+                                                                bool is_embedded) {
   ATTND_RETURN_IF_ERROR(CheckReplicaName(options.sessions.replica));
   ATTND_ASSIGN_OR_RETURN(const int64_t free_bytes, backend->FreeBytes());
   ATTND_ASSIGN_OR_RETURN(
       const MemoryPlan plan,
       PlanMemory(options, free_bytes, backend->info().is_gpu, cpu::AvailableBytes()));
-  ATTND_ASSIGN_OR_RETURN(Reservation reservation, ReserveMemory(*backend, plan));
-  return absl::WrapUnique(new Engine(std::move(backend), options, plan, std::move(reservation)));
+  DeviceMemory memory;
+  ATTND_ASSIGN_OR_RETURN(memory.mover,
+                         Mover::Create(*backend, std::min(plan.batch_bytes, kFerryPieceBytes)));
+  const absl::Status reserved = [&] {
+    if (is_embedded) {
+      ATTND_ASSIGN_OR_RETURN(memory.growing_pool, backend->AllocateGrowing(plan.pool_bytes));
+    } else {
+      ATTND_ASSIGN_OR_RETURN(memory.fixed_pool,
+                             backend->Allocate(MemoryKind::kDevice, plan.pool_bytes));
+    }
+    return absl::OkStatus();
+  }();
+  if (!reserved.ok()) return CannotReserve(reserved, "--pool-bytes", plan.pool_bytes);
+  return absl::WrapUnique(new Engine(std::move(backend), options, plan, std::move(memory)));
 }
 
 Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
-               const MemoryPlan& plan, Reservation reservation)
+               const MemoryPlan& plan, DeviceMemory memory)
     : backend_(std::move(backend)),
       plan_(plan),
+      memory_(std::move(memory)),
       max_result_bytes_(options.max_result_bytes),
       clock_(options.clock),
+      on_expiry_(options.hooks.on_expiry),
       admission_(plan.max_bytes_in_flight),
-      store_(plan.pool_bytes, WithHostLimit(options.sessions, plan), options.clock),
+      store_(plan.pool_bytes, WithHostLimit(options.sessions, plan), options.clock,
+             memory_.growing_pool.get()),
       buffers_(*backend_,
                {.replica = options.sessions.replica,
                 .default_ttl = options.sessions.default_ttl,
@@ -115,22 +159,23 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
                 .max_device_bytes = plan.device_buffer_bytes,
                 .max_host_bytes = plan.host_buffer_bytes},
                options.clock),
+      // Only long jobs use their tensors in place, and only a Dispatcher has short ones.
       context_{
-          *backend_, store_, buffers_, std::min(plan.batch_bytes, kShortJobBytes),
-          options.max_call_work.value_or(backend_->info().is_gpu ? kGpuCallWork : kCpuCallWork)},
-      dispatcher_(*backend_, store_, std::move(reservation), options.clock, options.hooks),
-      reaper_([this, report = options.hooks.on_expiry] {
-        while (!destroyed_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
-          buffers_.Expire();
-          for (const auto& expiries : {store_.TakeExpiries(), buffers_.TakeExpiries()}) {
-            if (report) std::ranges::for_each(expiries, report);
-          }
-        }
-      }) {}
+          *backend_, store_, buffers_,
+          memory_.growing_pool ? -1 : std::min(plan.batch_bytes, kShortJobBytes),
+          options.max_call_work.value_or(backend_->info().is_gpu ? kGpuCallWork : kCpuCallWork)} {}
 
 Engine::~Engine() {
   destroyed_.Notify();
-  reaper_.join();
+  if (sweeper_.joinable()) sweeper_.join();
+}
+
+void Engine::Sweep() {
+  buffers_.Expire();
+  for (const auto& expiries : {store_.TakeExpiries(), buffers_.TakeExpiries()}) {
+    if (on_expiry_) std::ranges::for_each(expiries, on_expiry_);
+  }
+  executor_->Shrink();
 }
 
 template <typename Request>
@@ -199,7 +244,7 @@ absl::Status Engine::WriteBuffer(const BufferRange& to, const absl::Cord& bytes,
   ATTND_ASSIGN_OR_RETURN(const BufferLease buffer, buffers_.Lease(to.buffer_id));
   ATTND_ASSIGN_OR_RETURN(std::byte * start, buffer.get().At("data", to.offset, std::ssize(bytes)));
   if (buffer.get().kind == MemoryKind::kDevice)
-    return Watch(dispatcher_.mover().Upload({Extent(start, bytes.size())}, bytes));
+    return Watch(memory_.mover->Upload({Extent(start, bytes.size())}, bytes));
   CopyBytes(bytes, start);
   return absl::OkStatus();
 }
@@ -234,7 +279,7 @@ absl::StatusOr<absl::Cord> Engine::ReadRange(const char* name, const BufferRange
   ATTND_ASSIGN_OR_RETURN(std::byte * start, buffer.get().At(name, from.offset, bytes));
   const auto [read, to] = UninitializedCord(bytes);
   if (buffer.get().kind == MemoryKind::kDevice) {
-    ATTND_RETURN_IF_ERROR(Watch(dispatcher_.mover().Download(to, {Extent(start, bytes)})));
+    ATTND_RETURN_IF_ERROR(Watch(memory_.mover->Download(to, {Extent(start, bytes)})));
   } else {
     std::copy_n(start, bytes, to);
   }
@@ -243,29 +288,29 @@ absl::StatusOr<absl::Cord> Engine::ReadRange(const char* name, const BufferRange
 
 absl::StatusOr<DetachedSession> Engine::Freeze(const std::string& id, const Versions& versions) {
   ATTND_ASSIGN_OR_RETURN(DetachedSession frozen, store_.Freeze(id, versions));
-  ATTND_RETURN_IF_ERROR(dispatcher_.AwaitLaunches());
+  ATTND_RETURN_IF_ERROR(executor_->AwaitLaunches());
   return frozen;
 }
 
 absl::StatusOr<DetachedSession> Engine::Reserve(absl::Span<const LayerInfo> layers,
                                                 SharedPages shared) {
   ATTND_ASSIGN_OR_RETURN(DetachedSession reserved, store_.Reserve(layers, shared));
-  ATTND_RETURN_IF_ERROR(dispatcher_.AwaitLaunches());
+  ATTND_RETURN_IF_ERROR(executor_->AwaitLaunches());
   return reserved;
 }
 
 absl::Status Engine::Read(const SessionTensor& tensor, const SessionState& session, ByteSink sink) {
-  return Watch(ReadTensor(tensor, session, dispatcher_.pool(), dispatcher_.mover(), sink));
+  return Watch(ReadTensor(tensor, session, memory_.pool(), *memory_.mover, sink));
 }
 
 absl::Status Engine::Write(const SessionTensor& tensor, const SessionState& session,
                            const PageSet& filled, TakeBytes take) {
-  return Watch(WriteTensor(tensor, session, filled, dispatcher_.pool(), dispatcher_.mover(), take));
+  return Watch(WriteTensor(tensor, session, filled, memory_.pool(), *memory_.mover, take));
 }
 
 void Engine::Close() {
   closed_ = true;
-  dispatcher_.Close(CheckOpen());
+  executor_->Close(CheckOpen());
 }
 
 absl::Status Engine::CheckOpen() const {
@@ -278,7 +323,7 @@ absl::Status Engine::FreezeAll(absl::FunctionRef<void(std::vector<DetachedSessio
   Close();
   std::set<std::string> frozen;
   for (size_t most = std::numeric_limits<size_t>::max();;) {
-    ATTND_ASSIGN_OR_RETURN(const std::set<int64_t> launches, dispatcher_.LaunchesUnderWay(most));
+    ATTND_ASSIGN_OR_RETURN(const std::set<int64_t> launches, executor_->LaunchesUnderWay(most));
     bool any_busy = false;
     take(store_.FreezeEach([&](const SessionState& session) {
       const bool is_busy = launches.contains(session.last_launch);
@@ -313,12 +358,12 @@ absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared
       delivered.bytes.resize(cargo.bytes);
       cargo.to = AsWritableBytes(delivered.bytes).data();
     } else if (!prepared->needs_device) {
-      ATTND_RETURN_IF_ERROR(Watch(dispatcher_.mover().Zero(cargo.in_buffer, cargo.bytes)));
+      ATTND_RETURN_IF_ERROR(Watch(executor_->Zero(job, cargo)));
     }
   }
   const absl::Time checked = clock_();
   if (prepared->needs_device) {
-    ATTND_ASSIGN_OR_RETURN(result.times, dispatcher_.Run(std::move(job), is_abandoned));
+    ATTND_ASSIGN_OR_RETURN(result.times, executor_->Run(std::move(job), is_abandoned));
   }
   result.times.receive = absl::ToDoubleSeconds(checked - received);
   result.times.total = absl::ToDoubleSeconds(clock_() - received);
@@ -343,7 +388,7 @@ absl::Status Engine::CheckSize(const Job& job) const {
 }
 
 absl::Status Engine::Watch(const absl::Status& status) {
-  return absl::IsInternal(status) ? dispatcher_.Fault(status) : status;
+  return absl::IsInternal(status) ? executor_->Fault(status) : status;
 }
 
 }  // namespace attnd

@@ -1,9 +1,8 @@
-// attnd without the network: a device, its sessions and buffers, and calls that share it in
-// batches.
+// attnd without the network: a device, its sessions and buffers, and the checking of calls.
 //
-// Forward, Backward and Step block until their result is ready. Calls from different threads are
-// batched, and a result has the same bits whatever shared its batch. A call that fails changes
-// nothing, unless it is the device that failed.
+// An Executor takes each checked call through the device, and a result has the same bits by either
+// kind, and whatever shared its batch. A call that fails changes nothing, unless it is the device
+// that failed.
 //
 // Thread safety: any method may be called from any thread. Every call must have returned before the
 // engine is destroyed.
@@ -27,7 +26,8 @@
 #include "common/host_tensor.h"
 #include "kernels/backend.h"
 #include "server/engine/admission.h"
-#include "server/engine/dispatcher.h"
+#include "server/engine/executor.h"
+#include "server/engine/mover.h"
 #include "server/engine/options.h"
 #include "server/engine/prepare.h"
 #include "server/engine/requests.h"
@@ -39,9 +39,14 @@ namespace attnd {
 
 class Engine {
  public:
-  // Reserves all the device memory that the engine will use, buffers aside, but doesn't touch it.
+  // For a server. It reserves all the device memory that it will use, buffers aside, but doesn't
+  // touch it. Its calls are batched, and block until their results are ready.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(std::unique_ptr<Backend> backend,
                                                         const EngineOptions& options = {});
+  // For a caller in the same process. It has no threads, and takes memory as it needs it. Its calls
+  // are queued on the stream of their Loan.
+  static absl::StatusOr<std::unique_ptr<Engine>> CreateEmbedded(std::unique_ptr<Backend> backend,
+                                                                EngineOptions options = {});
   ~Engine();
 
   absl::StatusOr<AttentionResult> Forward(ForwardRequest request);
@@ -70,6 +75,10 @@ class Engine {
                             const IsAbandoned& is_abandoned);
   BufferStore& buffers() { return buffers_; }
 
+  // Frees and reports what has expired, and gives back spare memory. A server's engine does this by
+  // itself, every second.
+  void Sweep();
+
   // Makes the calls that wait, and all later ones, Unavailable. Those on the device finish.
   void Close();
   // Unavailable once Close has been called.
@@ -84,11 +93,25 @@ class Engine {
   Admission& admission() { return admission_; }
   int64_t bytes_in_flight() const { return admission_.bytes_in_flight(); }
   // Calls that are yet to go to the device.
-  int64_t waiting_calls() const { return dispatcher_.waiting(); }
+  int64_t waiting_calls() const { return executor_->waiting(); }
 
  private:
+  // The pool is one of the first two.
+  struct DeviceMemory {
+    std::byte* pool() const { return growing_pool ? growing_pool->data() : fixed_pool.get(); }
+
+    Memory fixed_pool;
+    std::unique_ptr<GrowingMemory> growing_pool;
+    std::unique_ptr<Mover> mover;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Engine>> WithoutExecutor(std::unique_ptr<Backend> backend,
+                                                                 const EngineOptions& options,
+                                                                 bool is_embedded);
   Engine(std::unique_ptr<Backend> backend, const EngineOptions& options, const MemoryPlan& plan,
-         Reservation reservation);
+         DeviceMemory memory);
+
+  absl::Span<std::byte> pool() const { return absl::MakeSpan(memory_.pool(), plan_.pool_bytes); }
 
   absl::StatusOr<absl::Cord> ReadRange(const char* name, const BufferRange& from, int64_t bytes);
   // Copies a request's indices into host memory, and then prepares it.
@@ -103,17 +126,18 @@ class Engine {
 
   const std::unique_ptr<Backend> backend_;
   const MemoryPlan plan_;
+  const DeviceMemory memory_;
   const int64_t max_result_bytes_;
   const Clock clock_;
+  const std::function<void(const Expiry&)> on_expiry_;
   Admission admission_;
   SessionStore store_;
   BufferStore buffers_;
   const JobContext context_;
-  Dispatcher dispatcher_;
+  std::unique_ptr<Executor> executor_;
   std::atomic<bool> closed_ = false;
-  // The reaper frees and reports what expires while no call comes.
   absl::Notification destroyed_;
-  std::thread reaper_;
+  std::thread sweeper_;
 };
 
 }  // namespace attnd

@@ -74,7 +74,8 @@ struct Cargo {
   // Ordinary host memory, for kIn and for kOut.
   absl::Cord from;
   std::byte* to = nullptr;
-  // Or else the part's place in a buffer, and whether the kernels use it there, with no staging.
+  // Or else the part's place in a buffer or a loan, and whether the kernels use it there, with no
+  // staging.
   std::byte* in_buffer = nullptr;
   bool in_place = false;
 };
@@ -97,6 +98,7 @@ struct Job {
   bool is_overdue = false;  // A short job that was waiting when a long one ended.
   Payload payload;
   std::vector<BufferLease> buffers;
+  void* stream = nullptr;  // An embedded caller's.
 
   const CheckedStep* step() const { return std::get_if<CheckedStep>(&work); }
   Cargo& cargo(Part part) { return payload[static_cast<size_t>(part)]; }

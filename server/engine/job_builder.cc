@@ -35,7 +35,7 @@ void JobBuilder::Bring(Part part, const std::optional<TensorView>& tensor) {
   Cargo& cargo = prepared_.job.cargo(part);
   cargo = {.route = Route::kIn, .bytes = BytesOf({tensor->dtype, tensor->shape})};
   if (tensor->buffer) {
-    status_.Update(Locate(part, *tensor->buffer));
+    status_.Update(Locate(part, {tensor->dtype, tensor->shape}, *tensor->buffer));
   } else {
     cargo.from = CordOf(*tensor);
   }
@@ -45,7 +45,7 @@ void JobBuilder::Return(Part part, const TensorType& type) {
   prepared_.job.cargo(part) = {.route = Route::kOut, .bytes = BytesOf(type)};
   const ResultField& field = ResultFieldOf(part);
   const std::optional<BufferRange>& range = into_.*field.destination;
-  if (range) status_.Update(Locate(part, *range));
+  if (range) status_.Update(Locate(part, type, *range));
   prepared_.results.push_back(
       {part, field, {.dtype = type.dtype, .shape = type.shape, .buffer = range}});
 }
@@ -68,13 +68,27 @@ absl::StatusOr<PreparedJob> JobBuilder::Finish(std::variant<StatelessWork, Check
   }
   Job& job = prepared_.job;
   job.work = std::move(work);
+  if (loan_ != nullptr) job.stream = loan_->stream;
   for (const Cargo& cargo : job.payload) job.bytes += cargo.bytes;
   job.is_long = job.bytes > context_.most_short_bytes || multiply_adds > kShortJobMultiplyAdds;
   if (job.is_long) UseBuffersInPlace();
   return std::move(prepared_);
 }
 
-absl::Status JobBuilder::Locate(Part part, const BufferRange& range) {
+absl::Status JobBuilder::LocateInLoan(Part part, const TensorType& type, int64_t index) {
+  if (index < 0 || index >= std::ssize(loan_->tensors) ||
+      loan_->tensors[index].type.dtype != type.dtype ||
+      loan_->tensors[index].type.shape != type.shape) {
+    return Refuse(NameOf(part), " must be ", DTypeName(type.dtype), " ", ShapeString(type.shape),
+                  ".");
+  }
+  prepared_.job.cargo(part).in_buffer = loan_->tensors[index].data;
+  kernels_reach_[static_cast<size_t>(part)] = true;
+  return absl::OkStatus();
+}
+
+absl::Status JobBuilder::Locate(Part part, const TensorType& type, const BufferRange& range) {
+  if (loan_ != nullptr && range.buffer_id.empty()) return LocateInLoan(part, type, range.offset);
   ATTND_ASSIGN_OR_RETURN(BufferLease lease, context_.buffers.Lease(range.buffer_id));
   const BufferState& buffer = prepared_.job.buffers.emplace_back(std::move(lease)).get();
   Cargo& cargo = prepared_.job.cargo(part);

@@ -15,6 +15,7 @@
 #include "kernels/backend.h"
 #include "kernels/check.h"
 #include "server/engine/job.h"
+#include "server/engine/requests.h"
 #include "server/state/buffer_store.h"
 #include "server/state/session_store.h"
 
@@ -48,8 +49,8 @@ int64_t BytesOf(const TensorType& type);
 // It keeps its first error for Finish. Its tensors must have been checked.
 class JobBuilder {
  public:
-  JobBuilder(const JobContext& context, const Destinations& into)
-      : context_(context), into_(into) {}
+  JobBuilder(const JobContext& context, const Destinations& into, const Loan* loan)
+      : context_(context), into_(into), loan_(loan) {}
 
   void Bring(Part part, const std::optional<TensorView>& tensor);
   void Return(Part part, const TensorType& type);
@@ -59,8 +60,9 @@ class JobBuilder {
                                      double multiply_adds) &&;
 
  private:
-  // Points a part at its place in a buffer.
-  absl::Status Locate(Part part, const BufferRange& range);
+  // Points a part at its place in a buffer, or at the tensor that was lent for it.
+  absl::Status Locate(Part part, const TensorType& type, const BufferRange& range);
+  absl::Status LocateInLoan(Part part, const TensorType& type, int64_t index);
   absl::Status CheckDestinations() const;
   // The first other part with this route that shares bytes of a buffer with this one.
   std::optional<Part> Overlap(Part part, Route route) const;
@@ -68,6 +70,7 @@ class JobBuilder {
 
   const JobContext& context_;
   const Destinations& into_;
+  const Loan* const loan_;
   PreparedJob prepared_;
   std::array<bool, kParts> kernels_reach_{};  // Whether a part lies in the device's own memory.
   absl::Status status_;

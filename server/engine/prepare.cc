@@ -105,7 +105,7 @@ absl::StatusOr<PreparedJob> FinishStateless(JobBuilder job, StatelessWork work,
 absl::StatusOr<PreparedJob> Prepare(const ForwardRequest& request, const JobContext& context) {
   ATTND_ASSIGN_OR_RETURN(CheckedCall checked, CheckForward(request.op, request.inputs));
   ATTND_RETURN_IF_ERROR(CheckWanted(request.op, request.return_lse, request.return_state));
-  JobBuilder job(context, request.into);
+  JobBuilder job(context, request.into, request.loan);
   BringInputs(job, request.inputs);
   ReturnOutputs(job, checked.outputs, /*out=*/true, request.return_lse, request.return_state);
   return FinishStateless(std::move(job), {.call = std::move(checked.call)}, checked.outputs,
@@ -117,7 +117,7 @@ absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const JobCon
   const OutputTypes& outputs = checked.outputs;
   const BackwardInputs& given = request.backward;
   ATTND_RETURN_IF_ERROR(CheckBackward(request.op, outputs, given));
-  JobBuilder job(context, request.into);
+  JobBuilder job(context, request.into, request.loan);
   BringInputs(job, request.inputs);
   job.Bring(Part::kDOut, given.d_out);
   job.Bring(Part::kDLse, given.d_lse);
@@ -142,7 +142,7 @@ absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const JobCon
 
 absl::StatusOr<PreparedJob> Prepare(const StepRequest& request, const JobContext& context) {
   ATTND_ASSIGN_OR_RETURN(CheckedStep step, CheckStep(request, context.sessions));
-  JobBuilder job(context, request.into);
+  JobBuilder job(context, request.into, request.loan);
   BringInputs(job, {.q = request.q,
                     .k = request.k,
                     .v = request.v,

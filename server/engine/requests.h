@@ -10,7 +10,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "common/host_tensor.h"
+#include "kernels/check.h"
 #include "kernels/inputs.h"
 #include "kernels/operator.h"
 #include "kernels/tensor.h"
@@ -22,6 +24,18 @@ namespace attnd {
 // the call is dropped as Cancelled, unless it has been launched.
 using IsAbandoned = std::function<bool()>;
 
+// What a caller in the same process lends for one call: tensors that the kernels can reach, and a
+// stream. A BufferRange with no id names one of the tensors, by its index as the offset.
+struct Loan {
+  struct Tensor {
+    TensorType type;
+    std::byte* data = nullptr;
+  };
+
+  absl::InlinedVector<Tensor, 8> tensors;
+  void* stream = nullptr;
+};
+
 struct ForwardRequest {
   Operator op;
   ForwardInputs inputs;
@@ -30,6 +44,7 @@ struct ForwardRequest {
   Destinations into;
   IsAbandoned is_abandoned;
   uint64_t call_id = 0;
+  const Loan* loan = nullptr;
 };
 
 struct BackwardRequest {
@@ -40,6 +55,7 @@ struct BackwardRequest {
   Destinations into;
   IsAbandoned is_abandoned;
   uint64_t call_id = 0;
+  const Loan* loan = nullptr;
 };
 
 struct StepEntry {
@@ -65,6 +81,7 @@ struct StepRequest {
   Destinations into;
   IsAbandoned is_abandoned;
   uint64_t call_id = 0;
+  const Loan* loan = nullptr;
 };
 
 }  // namespace attnd

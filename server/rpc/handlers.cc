@@ -4,7 +4,6 @@
 #include <iterator>
 #include <optional>
 #include <string>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -14,7 +13,9 @@
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"
+#include "server/rpc/check_request.h"
 #include "server/rpc/convert.h"
+#include "server/rpc/snapshot.h"
 #include "server/state/clock.h"
 
 namespace attnd::rpc {
@@ -32,17 +33,7 @@ absl::StatusOr<Response> Attend(const Proto& proto, Method method, Call& call) {
   result.times.receive += decoding;
   result.times.total += decoding;
   call.host.metrics.ObserveStages(result.times);
-
-  Response response;
-  wire::PutTensors(kOutputFields, result, *response.mutable_outputs(), call.reply_payloads);
-  if constexpr (std::is_same_v<Response, v1::BackwardResponse>) {
-    wire::PutTensors(kGradientFields, result, *response.mutable_gradients(), call.reply_payloads);
-  }
-  if constexpr (std::is_same_v<Response, v1::StepResponse>) {
-    response.mutable_versions()->Add(result.versions.begin(), result.versions.end());
-  }
-  *response.mutable_times() = wire::ToProto(result.times);
-  return response;
+  return ResponseOf<Response>(result, call.reply_payloads);
 }
 
 // Deletes what a call has made if its client has gone, since no one will ever learn the ids.
@@ -54,6 +45,29 @@ absl::Status UndoIfAbandoned(const Call& call, Store& store, absl::Span<const st
 }
 
 }  // namespace
+
+absl::StatusOr<DetachedSession> FreezeForExport(const absl::Cord& bytes, const Host& host,
+                                                const Caller& caller) {
+  v1::ExportSessionRequest request;
+  ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request));
+  ATTND_RETURN_IF_ERROR(CheckRequest(request, caller, host.replica()));
+  ATTND_RETURN_IF_ERROR(CheckClientStateSize(request.client_state().size()));
+  ATTND_ASSIGN_OR_RETURN(DetachedSession frozen,
+                         host.engine.Freeze(request.session_id(), FromProto(request.versions())));
+  if (request.has_client_state()) frozen->client_state = request.client_state();
+  return frozen;
+}
+
+absl::StatusOr<v1::ImportSessionResponse> Import(ByteSource source, const Host& host,
+                                                 const Caller& caller) {
+  ATTND_ASSIGN_OR_RETURN(const std::string id, NewId(host.replica(), caller.owner));
+  ATTND_ASSIGN_OR_RETURN(const DetachedSession read, ImportSnapshot(host.engine, source));
+  ATTND_ASSIGN_OR_RETURN(const SessionInfo session, host.engine.sessions().Adopt(*read, id));
+  ATTND_RETURN_IF_ERROR(host.engine.CheckOpen());  // Or else a save may have missed it.
+  v1::ImportSessionResponse response;
+  *response.mutable_session() = ToProto(session);
+  return response;
+}
 
 absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, Call& call) {
   return Attend<v1::ForwardResponse>(request, &Engine::Forward, call);

@@ -6,11 +6,14 @@
 #define ATTND_SERVER_RPC_HANDLERS_H_
 
 #include <optional>
+#include <type_traits>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "attnd/v1/attention_service.pb.h"
 #include "proto/wire/codec.h"
+#include "proto/wire/tensor.h"
+#include "proto/wire/transport.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/keyring.h"
@@ -36,6 +39,49 @@ struct Call {
   wire::Payloads request_payloads;
   wire::Payloads reply_payloads;
 };
+
+// The reply to Forward, Backward or Step.
+template <typename Response>
+Response ResponseOf(AttentionResult& result, wire::Payloads& payloads) {
+  Response response;
+  wire::PutTensors(kOutputFields, result, *response.mutable_outputs(), payloads);
+  if constexpr (std::is_same_v<Response, v1::BackwardResponse>) {
+    wire::PutTensors(kGradientFields, result, *response.mutable_gradients(), payloads);
+  }
+  if constexpr (std::is_same_v<Response, v1::StepResponse>) {
+    response.mutable_versions()->Add(result.versions.begin(), result.versions.end());
+  }
+  *response.mutable_times() = wire::ToProto(result.times);
+  return response;
+}
+
+// Calls visit(path, a null pointer to its request) for each method that has no stream.
+template <typename Visit>
+void ForEachUnaryMethod(Visit visit) {
+  visit(wire::kForward, static_cast<v1::ForwardRequest*>(nullptr));
+  visit(wire::kBackward, static_cast<v1::BackwardRequest*>(nullptr));
+  visit(wire::kCreateSession, static_cast<v1::CreateSessionRequest*>(nullptr));
+  visit(wire::kGetSession, static_cast<v1::GetSessionRequest*>(nullptr));
+  visit(wire::kListSessions, static_cast<v1::ListSessionsRequest*>(nullptr));
+  visit(wire::kDeleteSession, static_cast<v1::DeleteSessionRequest*>(nullptr));
+  visit(wire::kUpdateSession, static_cast<v1::UpdateSessionRequest*>(nullptr));
+  visit(wire::kForkSession, static_cast<v1::ForkSessionRequest*>(nullptr));
+  visit(wire::kTruncateSession, static_cast<v1::TruncateSessionRequest*>(nullptr));
+  visit(wire::kStep, static_cast<v1::StepRequest*>(nullptr));
+  visit(wire::kCreateBuffer, static_cast<v1::CreateBufferRequest*>(nullptr));
+  visit(wire::kWriteBuffer, static_cast<v1::WriteBufferRequest*>(nullptr));
+  visit(wire::kReadBuffer, static_cast<v1::ReadBufferRequest*>(nullptr));
+  visit(wire::kDeleteBuffer, static_cast<v1::DeleteBufferRequest*>(nullptr));
+  visit(wire::kWithdrawCall, static_cast<v1::WithdrawCallRequest*>(nullptr));
+  visit(wire::kRenew, static_cast<v1::RenewRequest*>(nullptr));
+  visit(wire::kGetServerInfo, static_cast<v1::GetServerInfoRequest*>(nullptr));
+}
+
+// The two ends of a snapshot's stream. The first takes an ExportSessionRequest.
+absl::StatusOr<DetachedSession> FreezeForExport(const absl::Cord& bytes, const Host& host,
+                                                const Caller& caller);
+absl::StatusOr<v1::ImportSessionResponse> Import(ByteSource source, const Host& host,
+                                                 const Caller& caller);
 
 absl::StatusOr<v1::ForwardResponse> Handle(const v1::ForwardRequest& request, Call& call);
 absl::StatusOr<v1::BackwardResponse> Handle(const v1::BackwardRequest& request, Call& call);

@@ -16,7 +16,6 @@
 #include "proto/wire/transport.h"
 #include "server/rpc/answer.h"
 #include "server/rpc/call_stream.h"
-#include "server/rpc/convert.h"
 #include "server/rpc/snapshot.h"
 #include "server/rpc/stall_guard.h"
 #include "server/state/ids.h"
@@ -54,34 +53,15 @@ struct Stream {
 class Service : public grpc::Service {
  public:
   Service(const Host& host, absl::Status refusal) : host_(host), refusal_(std::move(refusal)) {
-    AddUnary<v1::ForwardRequest>(wire::kForward);
-    AddUnary<v1::BackwardRequest>(wire::kBackward);
-    AddUnary<v1::CreateSessionRequest>(wire::kCreateSession);
-    AddUnary<v1::GetSessionRequest>(wire::kGetSession);
-    AddUnary<v1::ListSessionsRequest>(wire::kListSessions);
-    AddUnary<v1::DeleteSessionRequest>(wire::kDeleteSession);
-    AddUnary<v1::UpdateSessionRequest>(wire::kUpdateSession);
-    AddUnary<v1::ForkSessionRequest>(wire::kForkSession);
-    AddUnary<v1::TruncateSessionRequest>(wire::kTruncateSession);
-    AddUnary<v1::StepRequest>(wire::kStep);
-    AddUnary<v1::CreateBufferRequest>(wire::kCreateBuffer);
-    AddUnary<v1::WriteBufferRequest>(wire::kWriteBuffer);
-    AddUnary<v1::ReadBufferRequest>(wire::kReadBuffer);
-    AddUnary<v1::DeleteBufferRequest>(wire::kDeleteBuffer);
-    AddUnary<v1::WithdrawCallRequest>(wire::kWithdrawCall);
-    AddUnary<v1::RenewRequest>(wire::kRenew);
-    AddUnary<v1::GetServerInfoRequest>(wire::kGetServerInfo);
+    ForEachUnaryMethod([this]<typename Request>(const char* path, Request* /*type*/) {
+      AddStream(path, &Service::Unary<Request>);
+    });
     AddStream(wire::kStreamSteps, &Service::StreamSteps);
     AddStream(wire::kExportSession, &Service::ExportSession);
     AddStream(wire::kImportSession, &Service::ImportSession);
   }
 
  private:
-  template <typename Request>
-  void AddUnary(const char* path) {
-    AddStream(path, &Service::Unary<Request>);
-  }
-
   // On the wire, every kind of method is a stream in both directions. As one, a call is admitted
   // before its request is received: gRPC would first take in all of a unary one.
   void AddStream(const char* path, absl::Status (Service::*method)(const Stream&) const) {
@@ -128,14 +108,8 @@ class Service : public grpc::Service {
   absl::Status ExportSession(const Stream& stream) const {
     stream.count();
     ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes, stream.messages.ReadOne());
-    v1::ExportSessionRequest request;
-    ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request));
-    ATTND_RETURN_IF_ERROR(CheckRequest(request, stream.caller, host_.replica()));
-    ATTND_RETURN_IF_ERROR(CheckClientStateSize(request.client_state().size()));
-    ATTND_ASSIGN_OR_RETURN(
-        const DetachedSession frozen,
-        host_.engine.Freeze(request.session_id(), FromProto(request.versions())));
-    if (request.has_client_state()) frozen->client_state = request.client_state();
+    ATTND_ASSIGN_OR_RETURN(const DetachedSession frozen,
+                           FreezeForExport(bytes, host_, stream.caller));
     StallGuard guard = GuardOf(stream);
     return WriteSnapshot(host_.engine, *frozen, [&](const absl::Cord& some) {
       for (size_t sent = 0; sent < some.size(); sent += wire::kSnapshotChunkBytes) {
@@ -165,15 +139,11 @@ class Service : public grpc::Service {
       }
       return absl::Cord();
     };
-    ATTND_ASSIGN_OR_RETURN(const std::string id, NewId(host_.replica(), stream.caller.owner));
-    ATTND_ASSIGN_OR_RETURN(const DetachedSession read, ImportSnapshot(host_.engine, next));
-    ATTND_ASSIGN_OR_RETURN(const SessionInfo session, host_.engine.sessions().Adopt(*read, id));
-    ATTND_RETURN_IF_ERROR(host_.engine.CheckOpen());  // Or else a save may have missed it.
-    v1::ImportSessionResponse response;
-    *response.mutable_session() = ToProto(session);
+    ATTND_ASSIGN_OR_RETURN(const v1::ImportSessionResponse response,
+                           Import(next, host_, stream.caller));
     absl::Status sent = stream.Send(response, {});
     // No one will ever learn its id.
-    if (!sent.ok()) host_.engine.sessions().Delete({session.id}).IgnoreError();
+    if (!sent.ok()) host_.engine.sessions().Delete({response.session().id()}).IgnoreError();
     return sent;
   }
 

@@ -18,6 +18,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "kernels/refuse.h"
@@ -60,6 +61,11 @@ struct Expiring {
 
 // A session or buffer that has expired, for the log.
 struct Expiry {
+  std::string ToString() const {
+    return absl::StrCat("The ", noun, " ", id, " expired, after ", absl::FormatDuration(ttl),
+                        " with no use");
+  }
+
   const char* noun;
   std::string id;
   absl::Duration ttl;

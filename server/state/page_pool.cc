@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "common/text.h"
+#include "kernels/host_device.h"
 
 namespace attnd {
 namespace {
@@ -14,12 +15,62 @@ namespace {
 // it too has room for many sizes of page.
 constexpr int64_t kSlabBytes = 2 * kMiB;
 constexpr int64_t kFewestSlabs = 64;
+constexpr int64_t kPoolChunkBytes = GrowingMemory::kChunkBytes;
 
 }  // namespace
 
-PagePool::PagePool(int64_t bytes)
-    : bytes_(bytes), slab_bytes_(std::min(kSlabBytes, bytes / kFewestSlabs)) {
-  AddGap(0, bytes);
+PagePool::PagePool(int64_t bytes, GrowingMemory* memory)
+    : bytes_(bytes), slab_bytes_(std::min(kSlabBytes, bytes / kFewestSlabs)), memory_(memory) {
+  if (memory == nullptr) {
+    AddGap(0, bytes);
+    return;
+  }
+  for (int64_t offset = 0; offset < bytes; offset += kPoolChunkBytes) uncommitted_.insert(offset);
+  Grow();
+}
+
+int64_t PagePool::Provide(int64_t page_bytes, int64_t wanted) {
+  int64_t free = FreePages(page_bytes, wanted);
+  if (free < wanted && wanted > free_bytes() / page_bytes) {  // No growth would do.
+    return uncommitted_.empty() ? free : free_bytes() / page_bytes;
+  }
+  while (free < wanted && Grow()) free = FreePages(page_bytes, wanted);
+  return free;
+}
+
+bool PagePool::Grow() {
+  if (uncommitted_.empty() || !memory_->Commit(*uncommitted_.begin())) return false;
+  const int64_t offset = uncommitted_.extract(uncommitted_.begin()).value();
+  AddGap(offset, std::min(kPoolChunkBytes, bytes_ - offset));
+  return true;
+}
+
+std::vector<int64_t> PagePool::SpareChunks() const {
+  std::vector<int64_t> chunks;
+  if (memory_ == nullptr) return chunks;
+  for (const auto& [offset, bytes] : gaps_) {
+    for (int64_t chunk = RoundUp(offset, kPoolChunkBytes);
+         chunk < bytes_ && std::min(chunk + kPoolChunkBytes, bytes_) <= offset + bytes;
+         chunk += kPoolChunkBytes) {
+      chunks.push_back(chunk);
+    }
+  }
+  // The first one stays, so that a fork and a delete for each token don't map and unmap it. The
+  // pool's own first chunk therefore never goes.
+  if (!chunks.empty()) chunks.erase(chunks.begin());
+  return chunks;
+}
+
+void PagePool::Shrink() {
+  for (const int64_t chunk : SpareChunks()) {
+    const auto [offset, bytes] = *std::prev(gaps_.upper_bound(chunk));
+    const int64_t end = std::min(chunk + kPoolChunkBytes, bytes_);
+    RemoveGap(offset, bytes);
+    AddGap(offset, chunk - offset);
+    AddGap(end, offset + bytes - end);
+    memory_->Release(chunk);
+    uncommitted_.insert(chunk);
+  }
 }
 
 int64_t PagePool::FreePages(int64_t page_bytes, int64_t at_most) const {

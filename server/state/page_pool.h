@@ -5,6 +5,8 @@
 // large pages of another need. A slab is a whole number of pages, and so wastes nothing. When its
 // last page is released it rejoins the free bytes around it.
 //
+// A pool over GrowingMemory commits chunks as it needs them, and can release those that are empty.
+//
 // Thread safety: none. SessionStore guards its pool.
 
 #ifndef ATTND_SERVER_STATE_PAGE_POOL_H_
@@ -18,12 +20,13 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "kernels/backend.h"
 
 namespace attnd {
 
 class PagePool {
  public:
-  explicit PagePool(int64_t bytes);
+  explicit PagePool(int64_t bytes, GrowingMemory* memory = nullptr);
 
   int64_t bytes() const { return bytes_; }
   // What no page takes. FreePages says how much of it one size of page can use.
@@ -31,6 +34,12 @@ class PagePool {
 
   // How many pages of this size could be taken, or `at_most` if that is fewer.
   int64_t FreePages(int64_t page_bytes, int64_t at_most) const;
+  // FreePages, once the pool has grown to have `wanted` of them, or as far as it can.
+  int64_t Provide(int64_t page_bytes, int64_t wanted);
+  // The offsets of the chunks that Shrink would release: the empty ones, but for a spare.
+  std::vector<int64_t> SpareChunks() const;
+  // No queued work may be using pages that have been released.
+  void Shrink();
 
   // The references beyond each page's first.
   int64_t shared_references() const { return shared_references_; }
@@ -62,12 +71,16 @@ class PagePool {
   SlabIterator SlabOf(int64_t page, SlabIterator hint);
   // Frees a page that has no reference left. True if its slab has gone with it.
   bool Free(SlabIterator found, int32_t index);
+  // Commits the first chunk that isn't, if it can.
+  bool Grow();
   void CutSlab(int64_t page_bytes, int64_t most_pages);
   void AddGap(int64_t offset, int64_t bytes);
   void RemoveGap(int64_t offset, int64_t bytes);
 
   const int64_t bytes_;
   const int64_t slab_bytes_;
+  GrowingMemory* const memory_;
+  std::set<int64_t> uncommitted_;  // The offsets of its chunks.
   int64_t used_bytes_ = 0;
   int64_t shared_references_ = 0;
   std::map<int64_t, Slab> slabs_;      // By offset.

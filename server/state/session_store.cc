@@ -116,10 +116,11 @@ absl::Status CheckClientStateSize(size_t bytes) {
                 ".");
 }
 
-SessionStore::SessionStore(int64_t pool_bytes, SessionOptions options, Clock clock)
+SessionStore::SessionStore(int64_t pool_bytes, SessionOptions options, Clock clock,
+                           GrowingMemory* memory)
     : options_(std::move(options)),
       clock_(std::move(clock)),
-      pool_(pool_bytes),
+      pool_(pool_bytes, memory),
       sessions_(kSessionIds, options_.replica),
       last_version_(FirstVersion()) {}
 
@@ -186,6 +187,16 @@ StoreUsage SessionStore::Usage() {
           .pool_free_bytes = pool_.free_bytes(),
           .sessions = sessions_.size(),
           .expired_sessions = sessions_.expired()};
+}
+
+bool SessionStore::PoolCanShrink() {
+  const absl::MutexLock lock(&mutex_);
+  return !pool_.SpareChunks().empty();
+}
+
+void SessionStore::ShrinkPool() {
+  const absl::MutexLock lock(&mutex_);
+  pool_.Shrink();
 }
 
 void SessionStore::StopExpiry() {

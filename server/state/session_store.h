@@ -73,7 +73,8 @@ struct StoreUsage {
 
 class SessionStore {
  public:
-  SessionStore(int64_t pool_bytes, SessionOptions options, Clock clock);
+  SessionStore(int64_t pool_bytes, SessionOptions options, Clock clock,
+               GrowingMemory* memory = nullptr);
 
   const SessionOptions& options() const { return options_; }
 
@@ -88,6 +89,9 @@ class SessionStore {
   // All or none. Their pages are free at once, and their waiting steps will be NotFound.
   absl::Status Delete(absl::Span<const std::string> ids);
   StoreUsage Usage();
+  // For a pool over GrowingMemory, as PagePool describes.
+  bool PoolCanShrink();
+  void ShrinkPool();
   // For when clients can no longer reach their sessions to keep them alive.
   void StopExpiry();
   void Renew(absl::Span<const std::string> ids);

@@ -43,8 +43,7 @@ bool NeedsDevice(const Change& change, StepMode mode) {
 
 // The pages that a step frees count towards those that it takes, so that a window can roll on in a
 // pool that is full.
-absl::Status CheckRoom(const std::vector<Change>& changes, const LayerSpec& spec,
-                       const PagePool& pool) {
+absl::Status CheckRoom(const std::vector<Change>& changes, const LayerSpec& spec, PagePool& pool) {
   int64_t needed = 0;
   for (const Change& change : changes) {
     needed += change.layer->PagesNeeded(change, pool);
@@ -100,9 +99,9 @@ absl::Status InSession(const absl::Status& error, const SessionState& session, i
                        info);
 }
 
-absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, const PagePool& pool) {
+absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, PagePool& pool) {
   const int64_t page_bytes = spec.page_bytes();
-  const int64_t free = pool.FreePages(page_bytes, needed);
+  const int64_t free = pool.Provide(page_bytes, needed);
   if (free >= needed) return absl::OkStatus();
   return WithErrorInfo(
       absl::ResourceExhaustedError(absl::StrFormat(

@@ -56,8 +56,8 @@ struct PlacedStep {
 
 // Says whose error it is.
 absl::Status InSession(const absl::Status& error, const SessionState& session, int32_t layer);
-// ResourceExhausted unless the pool has this many pages for such a layer.
-absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, const PagePool& pool);
+// ResourceExhausted unless the pool has, or can grow to have, this many pages for such a layer.
+absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, PagePool& pool);
 
 // Has the last word on a softmax step, before anything changes. The call has lengths, but no pages.
 using AdmitStep = absl::FunctionRef<absl::Status(const StepCall&)>;

@@ -40,6 +40,26 @@ def test_the_examples_build_against_the_package_and_run(prefix, tmp_path):
     assert steps == [f"{length} [1, 1, 4, 64]" for length in (1, 2, 3)]
 
 
+def test_a_c_program_opens_an_engine(prefix, tmp_path):
+    (tmp_path / "main.c").write_text("""
+        #include <attnd/c.h>
+        #include <stdio.h>
+        int main(void) {
+          const char* flags[] = {"--device=cpu"};
+          attnd_engine* engine;
+          attnd_bytes reply;
+          if (attnd_open(flags, 1, &engine, NULL)) return 1;
+          printf("%d ", attnd_call(engine, "ListSessions", "", 0, &reply));
+          printf("%d", attnd_call(engine, "Unheard", "", 0, &reply));
+          attnd_close(engine);
+        }
+    """)
+    (folder,) = {x.parent for x in prefix.rglob("libattnd.so")}
+    flags = [f"-I{prefix}/include", f"-L{folder}", f"-Wl,-rpath,{folder}", "-lattnd"]
+    run("cc", "-std=c99", "-Wall", "-Werror", tmp_path / "main.c", "-o", tmp_path / "main", *flags)
+    assert run(tmp_path / "main") == "0 3"
+
+
 @pytest.mark.parametrize(
     ("component", "absent"), [("client", ["hwy", "CUDAToolkit"]), ("kernels", ["gRPC", "Protobuf"])]
 )

@@ -70,6 +70,13 @@ absl::StatusOr<Memory> LazyGpu::Allocate(MemoryKind kind, int64_t bytes) {
   return memory;
 }
 
+absl::StatusOr<std::unique_ptr<GrowingMemory>> LazyGpu::AllocateGrowing(int64_t bytes) {
+  ATTND_ASSIGN_OR_RETURN(std::unique_ptr<GrowingMemory> memory, cpu_->AllocateGrowing(bytes));
+  const absl::MutexLock lock(&mutex_);
+  allocations_[memory->data()] = bytes;
+  return memory;
+}
+
 absl::StatusOr<SharedMemory> LazyGpu::AllocateShared(MemoryKind kind, int64_t bytes) {
   ATTND_ASSIGN_OR_RETURN(SharedMemory shared, cpu_->AllocateShared(kind, bytes));
   const absl::MutexLock lock(&mutex_);

@@ -56,6 +56,7 @@ class LazyGpu : public Backend {
   absl::StatusOr<int64_t> FreeBytes() const override { return cpu_->FreeBytes(); }
   absl::StatusOr<Memory> Allocate(MemoryKind kind, int64_t bytes) override;
   absl::StatusOr<SharedMemory> AllocateShared(MemoryKind kind, int64_t bytes) override;
+  absl::StatusOr<std::unique_ptr<GrowingMemory>> AllocateGrowing(int64_t bytes) override;
   absl::StatusOr<std::unique_ptr<Event>> NewEvent() override;
   absl::Status Record(Lane lane, Event& event) override;
   absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) override;

@@ -45,6 +45,9 @@ class Poisoned : public Backend {
   }
   const DeviceInfo& info() const override { return real_->info(); }
   absl::StatusOr<int64_t> FreeBytes() const override { return real_->FreeBytes(); }
+  absl::StatusOr<std::unique_ptr<GrowingMemory>> AllocateGrowing(int64_t bytes) override {
+    return real_->AllocateGrowing(bytes);
+  }
   absl::StatusOr<std::unique_ptr<Event>> NewEvent() override { return real_->NewEvent(); }
   absl::Status Record(Lane lane, Event& event) override { return real_->Record(lane, event); }
   absl::Status Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) override {

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <map>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "common/text.h"
@@ -28,6 +29,48 @@ TEST(PagePoolTest, AnySizeOfPageCanFillThePoolAfterAnyOther) {
     for (const int64_t page : pages) pool.Release({page});
   }
   EXPECT_EQ(pool.FreePages(kGiB, kAll), 1);
+}
+
+class CountedMemory final : public GrowingMemory {
+ public:
+  std::byte* data() const override { return nullptr; }
+  bool Commit(int64_t offset) override {
+    return std::ssize(committed) < most_chunks && committed.insert(offset).second;
+  }
+  void Release(int64_t offset) override { EXPECT_EQ(committed.erase(offset), 1); }
+
+  int64_t most_chunks = 4;
+  std::set<int64_t> committed;
+};
+
+TEST(PagePoolTest, AGrowingPoolHasMemoryBehindEveryPageAndGivesBackTheRest) {
+  constexpr int64_t kChunk = GrowingMemory::kChunkBytes;
+  constexpr int64_t kPage = 3 * kMiB + 512;
+  CountedMemory memory;
+  PagePool pool(kGiB, &memory);
+  EXPECT_EQ(memory.committed.size(), 1);
+  std::vector<int64_t> pages;
+  while (pool.Provide(kPage, 1) == 1) pages.push_back(pool.Take(kPage));
+  EXPECT_EQ(std::ssize(pages), 4 * kChunk / kPage);
+
+  const auto straddles = [](int64_t page) {
+    return page < 3 * kChunk && page + kPage > 3 * kChunk;
+  };
+  for (const int64_t page : pages) {
+    if (!straddles(page)) pool.Release({page});
+  }
+  pool.Shrink();
+  EXPECT_EQ(memory.committed, (std::set<int64_t>{0, 2 * kChunk, 3 * kChunk}));
+
+  EXPECT_LT(pool.Provide(kPage, kGiB / kPage + 1), kGiB / kPage + 1);
+  EXPECT_EQ(memory.committed.size(), 3) << "It grew for what could never fit.";
+  memory.most_chunks = kAll;
+  EXPECT_EQ(pool.Provide(kPage, 300), 300);
+  for (int taken = 0; taken < 300; ++taken) {
+    const int64_t page = pool.Take(kPage);
+    EXPECT_TRUE(memory.committed.contains(page / kChunk * kChunk));
+    EXPECT_TRUE(memory.committed.contains((page + kPage - 1) / kChunk * kChunk));
+  }
 }
 
 TEST(PagePoolTest, APageLastsUntilItsLastReference) {

@@ -1,4 +1,4 @@
-// attnd: reads the flags, and runs the server.
+#include "server/flags.h"
 
 #include <cstdint>
 #include <cstdlib>
@@ -28,19 +28,6 @@
 
 namespace attnd {
 namespace {
-
-struct Flags {
-  std::vector<std::string> listen = {wire::kDefaultAddress};
-  std::string metrics = "127.0.0.1:8472";
-  std::string local_socket = "on";
-  std::string device = "auto";
-  std::optional<std::string> state_dir;
-  std::optional<absl::Duration> grace;
-  std::optional<int64_t> scratch_bytes;
-  BackendOptions backend;
-  ServerOptions server;
-  absl::Status error;  // The first that a flag's value had.
-};
 
 absl::StatusOr<absl::Duration> ParseDuration(const std::string& text) {
   absl::Duration duration;
@@ -211,6 +198,21 @@ absl::Status Finish(Flags& flags) {
   return absl::OkStatus();
 }
 
+}  // namespace
+
+absl::StatusOr<Flags> ParseEngineFlags(const std::vector<std::string>& arguments) {
+  Flags flags;
+  CLI::App app;
+  DefineFlags(app, flags);
+  try {
+    app.parse(std::vector(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::ParseError& error) {
+    return Refuse(error.what());
+  }
+  ATTND_RETURN_IF_ERROR(flags.error);
+  return flags;
+}
+
 absl::StatusOr<std::unique_ptr<Backend>> OpenDevice(const Flags& flags) {
   BackendOptions options = flags.backend;
   options.scratch_bytes = flags.scratch_bytes.value_or(options.scratch_bytes);
@@ -222,20 +224,19 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenDevice(const Flags& flags) {
   return OpenBackend("cpu", options);
 }
 
-}  // namespace
-}  // namespace attnd
-
-int main(int argc, char** argv) {
-  attnd::Flags flags;
+int RunProgram(int argc, char** argv) {
+  Flags flags;
   CLI::App app("Computes attention over gRPC, and keeps its clients' keys and values.", "attnd");
-  attnd::DefineFlags(app, flags);
+  DefineFlags(app, flags);
   CLI11_PARSE(app, argc, argv);
-  absl::Status status = attnd::CheckSecurityIsNotEmpty(app, {argv, static_cast<size_t>(argc)});
-  status.Update(attnd::Finish(flags));
+  absl::Status status = CheckSecurityIsNotEmpty(app, {argv, static_cast<size_t>(argc)});
+  status.Update(Finish(flags));
   if (!status.ok()) return app.exit(CLI::ValidationError(std::string(status.message())));
   // Debian builds Abseil with this debugging aid on, and it puts every lock through a global one.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  attnd::RunDaemon([&flags] { return attnd::OpenDevice(flags); }, flags.server,
-                   flags.grace.value_or(flags.server.state_dir.empty() ? absl::Seconds(5)
-                                                                       : absl::InfiniteDuration()));
+  RunDaemon([&flags] { return OpenDevice(flags); }, flags.server,
+            flags.grace.value_or(flags.server.state_dir.empty() ? absl::Seconds(5)
+                                                                : absl::InfiniteDuration()));
 }
+
+}  // namespace attnd

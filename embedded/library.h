@@ -1,0 +1,57 @@
+// What stands behind an attnd_engine: an engine, and the API's methods on serialized messages.
+// c.h says what each does.
+
+#ifndef ATTND_EMBEDDED_LIBRARY_H_
+#define ATTND_EMBEDDED_LIBRARY_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/base/call_once.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "common/file.h"
+#include "embedded/c.h"
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+#include "server/rpc/handlers.h"
+#include "server/state_dir.h"
+
+namespace attnd::embedded {
+
+struct Tensors {
+  absl::Span<const attnd_tensor> inputs;
+  absl::Span<const attnd_tensor> results;
+  void* stream = nullptr;
+};
+
+class Library {
+ public:
+  static absl::StatusOr<std::unique_ptr<Library>> Open(const std::vector<std::string>& arguments);
+  absl::Status Save();
+
+  bool is_on_gpu() const { return engine_->device().is_gpu; }
+
+  absl::StatusOr<absl::Cord> Call(absl::string_view method, const absl::Cord& request);
+  absl::StatusOr<absl::Cord> Compute(absl::string_view method, const absl::Cord& request,
+                                     const Tensors& tensors);
+  absl::Status Export(const absl::Cord& request, ByteSink sink);
+  absl::StatusOr<absl::Cord> Import(ByteSource source);
+
+ private:
+  Library(std::unique_ptr<Engine> engine, rpc::Keyring keyring);
+
+  const std::unique_ptr<Engine> engine_;
+  Metrics metrics_;
+  const rpc::Host host_;
+  std::optional<StateDir> state_dir_;
+  absl::once_flag saving_;
+};
+
+}  // namespace attnd::embedded
+
+#endif  // ATTND_EMBEDDED_LIBRARY_H_
