@@ -12,7 +12,9 @@ import pytest
 import torch
 
 import attnd
-from servers import has_gpu, serve
+from servers import LIBRARY, has_gpu, serve
+
+os.environ["ATTND_LIBRARY"] = str(LIBRARY)
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
@@ -25,10 +27,25 @@ def device(request):
     return request.param
 
 
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker
+    if "address" in metafunc.fixturenames and marked("also_embedded") and not marked("server_only"):
+        metafunc.parametrize("address", ["server", "embedded"], indirect=True)
+
+
 @pytest.fixture(scope="session")
-def address(device):
+def server(device):
     with serve(device=device, pool="1GiB") as address:
         yield address
+
+
+@pytest.fixture
+def address(request, device, monkeypatch):
+    """A server's, and in a test that is marked `also_embedded`, then that of an embedded engine."""
+    if getattr(request, "param", "server") == "server":
+        return request.getfixturevalue("server")
+    monkeypatch.setenv("ATTND_DEVICE", device)
+    return "embedded"
 
 
 @pytest.fixture

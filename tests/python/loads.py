@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import attnd
-from attnd import _channel, _dialer
+from attnd._remote import _channel, _dialer
 from attnd.v1 import attention_service_pb2 as pb
 from oracle import qkv
 
@@ -71,7 +71,7 @@ def assert_same(got, want, *, exact=True):
 
 def settled(client):
     """The server's info, once what the client has dropped is deleted."""
-    client._transport.keeper.flush()
+    client._executor.upkeep.flush()
     return client.info()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("ATTND_BIN", ROOT / "build/release/bin")).resolve()
+LIBRARY = BIN.parent / "lib/libattnd.so"
 
 
 class StartError(Exception):

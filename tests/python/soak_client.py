@@ -17,7 +17,7 @@ import grpc
 import numpy as np
 
 import attnd
-from attnd import _arenas, _channel, _dialer
+from attnd._remote import _arenas, _channel, _dialer
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import tensor_pb2
 

@@ -8,6 +8,8 @@ import attnd
 from loads import DENSE, assert_same, large
 from oracle import check, qkv
 
+pytestmark = pytest.mark.also_embedded
+
 CAUSAL = attnd.Dense(causal=True)
 LAYER = attnd.Layer(CAUSAL, dtype="float32", query_heads=4, kv_heads=2, key_dim=64)
 
@@ -87,6 +89,7 @@ def test_connecting_to_nothing_is_unavailable(tmp_path):
         asyncio.run(attnd.aio.connect(f"unix:{tmp_path}/none"))
 
 
+@pytest.mark.server_only
 @pytest.mark.parametrize("path", attnd.PATHS[:4])
 def test_every_path_gives_what_the_blocking_client_gets(client, path):
     calls, steps = [large() for _ in range(3)], [qkv(1), qkv(300)]
@@ -107,6 +110,7 @@ def test_every_path_gives_what_the_blocking_client_gets(client, path):
     run(client.address, test, path)
 
 
+@pytest.mark.server_only
 def test_buffers_and_mapped_arrays(client):
     q, k, v = large()
 

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import attnd
 from oracle import TOLERANCE, attention, error, qkv, scan
 
+pytestmark = pytest.mark.also_embedded
+
 CAUSAL = attnd.Dense(causal=True)
 CLOSE = 2 * TOLERANCE[torch.float32]
 
@@ -86,8 +88,10 @@ def test_only_what_requires_a_gradient_gets_one(client):
 
 
 def test_the_backward_pass_is_sent_out_and_lse(client, monkeypatch):
-    sent, backward = {}, attnd._calls.backward
-    monkeypatch.setattr(attnd._calls, "backward", lambda *a: sent.update(a[2]) or backward(*a))
+    sent, backward = {}, attnd._core._calls.backward
+    monkeypatch.setattr(
+        attnd._core._calls, "backward", lambda *a: sent.update(a[2]) or backward(*a)
+    )
     result = client.forward(CAUSAL, *leaves(qkv(8)), return_lse=True)
     result.out.sum().backward()
     assert sent["out"].equal(result.out)

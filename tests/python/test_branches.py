@@ -11,6 +11,8 @@ from loads import assert_same
 from oracle import causal, check, qkv
 from test_session import joined, layer
 
+pytestmark = pytest.mark.also_embedded
+
 WINDOWED = layer(attnd.Dense(causal=True, window=8))
 
 

@@ -9,6 +9,8 @@ from loads import DENSE, LAYER, assert_same, large, same, settled, tensors_of, t
 from oracle import qkv
 from servers import serve
 
+pytestmark = pytest.mark.also_embedded
+
 
 @pytest.mark.parametrize("location", ["device", "host"])
 @pytest.mark.parametrize("path", ["inline", "striped", "shared_memory"])
@@ -78,7 +80,7 @@ def test_a_backward_call_resends_nothing(client, device):
     assert client.forward(DENSE, *uploaded, into=kept).out is kept["out"]
     into = dict(zip(["d_q", "d_k", "d_v"], uploaded, strict=True))
     got = client.backward(DENSE, *uploaded, kept["out"], **kept, into=into)
-    assert got.path == "inline"
+    assert got.path in ("inline", "embedded")
     for name, x in into.items():
         assert getattr(got, name) is x
         limit = 0 if device == "cpu" else 1e-4
@@ -111,7 +113,8 @@ def test_one_steps_result_is_the_next_ones_query(client):
         want = session.attend(0, session.step(0, q, k, v).out)
         out = client.allocate(q.shape, q.dtype)
         first = session.step(1, q, client.upload(k), client.upload(v, location="host"), into=out)
-        assert (first.path, session.length(1)) == ("local_socket", 6)
+        assert first.path in ("local_socket", "embedded")
+        assert session.length(1) == 6
         assert_same(session.attend(1, first.out), want)
 
 

@@ -37,14 +37,14 @@ def moved(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """A new virtual environment, with the wheel that pip makes from a git URL, and no extra."""
+    """A new virtual environment, with the two wheels that pip makes from a git URL."""
     if not shutil.which("git"):
         pytest.skip("there is no git")
     source, folder = tmp_path_factory.mktemp("repository"), tmp_path_factory.mktemp("venv")
     # The working tree, which may be ahead of its last commit. .gitignore keeps the stubs out.
-    for name in ("client/python", "proto"):
+    for name in ("client/python", "packaging", "proto", "scripts"):
         shutil.copytree(ROOT / name, source / name)
-    for name in ("pyproject.toml", ".gitignore"):
+    for name in ("CMakeLists.txt", "pyproject.toml", ".gitignore"):
         shutil.copy(ROOT / name, source)
     git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
     for command in ("init -q", "add .", "commit -qm test"):
@@ -52,8 +52,9 @@ def installed(tmp_path_factory):
 
     venv.create(folder, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python"]
-    command = [*pip, "install", "--no-compile", f"git+{source.as_uri()}"]
-    environment = os.environ | {"PYTHONPATH": ""}
+    url = f"git+{source.as_uri()}"
+    command = [*pip, "install", "--no-compile", url, f"{url}#subdirectory=packaging/server"]
+    environment = os.environ | {"PYTHONPATH": "", "ATTND_BIN": str(BIN)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if "No matching distribution found for hatchling" in done.stderr:
         pytest.skip("pip can't download packages")
@@ -98,11 +99,19 @@ def test_the_wheel_has_every_module_and_its_types(installed):
     assert files(package) >= {"py.typed", "v1/tensor_pb2.py", "v1/tensor_pb2.pyi"}
 
 
-def test_the_bundle_and_the_wheel_stream_tokens_with_numpy_alone(moved, installed, device):
+def test_the_wheels_stream_tokens_with_numpy_alone(installed, device):
     names = {x.name.partition("-")[0] for x in installed.glob("lib/*/site-packages/*.dist-info")}
-    assert names - {"typing_extensions"} == {"attnd", "grpcio", "numpy", "protobuf"}
+    assert names == {"attnd", "attnd_server", "grpcio", "numpy", "protobuf", "typing_extensions"}
     script = shutil.copy(ROOT / "tests/python/numpy_stream.py", installed)
-    with serve(binary=moved / "bin/attnd", device=device) as address:
-        command, variables = [installed / "bin/python", "-I", script], {"ATTND_ADDRESS": address}
-        tokens = subprocess.check_output(command, cwd=installed, env=variables, text=True)
+
+    def stream(address):
+        variables = {"ATTND_ADDRESS": address, "ATTND_DEVICE": device}
+        command = [installed / "bin/python", "-I", script]
+        return subprocess.check_output(command, cwd=installed, env=variables, text=True)
+
+    with serve(binary=installed / "bin/attnd", device=device) as address:
+        tokens = stream(address)
+        command = [installed / "bin/attnctl", "info", "--address", address]
+        assert device in subprocess.check_output(command, text=True)
     assert len(set(tokens.split())) > 10
+    assert stream("embedded") == tokens

@@ -9,6 +9,8 @@ from agreement import assert_agree, assert_padding_is_idle, served  # noqa: F401
 from attnd.compat import flash_attn_func, flash_attn_varlen_func
 from oracle import attention, qkv
 
+pytestmark = pytest.mark.also_embedded
+
 pytestmark = pytest.mark.usefixtures("served")
 
 OF_Q, OF_K = (torch.tensor(x, dtype=torch.int32) for x in ([0, 4, 4, 13, 16], [0, 9, 11, 20, 22]))

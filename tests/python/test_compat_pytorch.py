@@ -10,6 +10,8 @@ from agreement import assert_agree, served  # noqa: F401
 from attnd.compat import scaled_dot_product_attention as sdpa
 from oracle import TOLERANCE, error
 
+pytestmark = pytest.mark.also_embedded
+
 pytestmark = pytest.mark.usefixtures("served")
 
 GQA = {"enable_gqa": True}

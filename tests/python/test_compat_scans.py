@@ -12,6 +12,8 @@ from agreement import assert_agree, assert_padding_is_idle, served  # noqa: F401
 from attnd import compat
 from oracle import TOLERANCE, error, scan
 
+pytestmark = pytest.mark.also_embedded
+
 pytestmark = pytest.mark.usefixtures("served")
 
 OFFSETS = torch.tensor([0, 4, 11])

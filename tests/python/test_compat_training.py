@@ -9,6 +9,8 @@ from agreement import served  # noqa: F401
 from attnd import compat
 from oracle import scan
 
+pytestmark = pytest.mark.also_embedded
+
 VOCABULARY, HALF, WIDTH, HEADS, STEPS = 8, 5, 32, 2, 60
 
 

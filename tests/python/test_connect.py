@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 import attnd
-from attnd._dialer import is_local
+from attnd._remote._dialer import is_local
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import attention_service_pb2_grpc as stubs
 from oracle import check, qkv

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attnd
-from attnd import _cuda
+from attnd._remote import _cuda
 from loads import (
     DENSE,
     LAYER,
@@ -125,7 +125,7 @@ def test_mapped_tensors_send_only_references_and_free_their_memory(client, addre
 def test_a_mapped_tensor_whose_buffer_is_lost_keeps_its_values(client):
     q, k, v = medium()
     twin = mapped(client, q.cuda())
-    region = client._transport._home.regions.find(twin.data_ptr(), 1)
+    region = client._executor._home.regions.find(twin.data_ptr(), 1)
     delete_behind_its_back(client, [region.buffer_id])
     assert_same(client.forward(DENSE, twin, k, v), client.forward(DENSE, q, k, v))
 

@@ -1,7 +1,11 @@
 import re
 
+import pytest
+
 from attnd import compat
 from servers import ROOT
+
+pytestmark = pytest.mark.also_embedded
 
 
 def run_snippets(page):
@@ -24,6 +28,11 @@ def test_the_snippets_of_the_compat_manual_run(client, monkeypatch):
     finally:
         compat.set_client(None)
         compat.get_client().close()
+
+
+def test_the_snippets_of_the_embedded_manual_run(device, monkeypatch):
+    monkeypatch.setenv("ATTND_DEVICE", device)
+    run_snippets("docs/embedded.md")["client"].close()
 
 
 def test_the_snippet_of_the_readme_runs(client, monkeypatch, capsys):

@@ -5,6 +5,8 @@ import torch
 import attnd
 from oracle import TOLERANCE, attention, causal, check, error, qkv
 
+pytestmark = pytest.mark.also_embedded
+
 CAUSAL = attnd.Dense(causal=True)
 EVERY_KEY = torch.tensor(True)
 

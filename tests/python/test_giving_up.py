@@ -14,7 +14,9 @@ import pytest
 import torch
 
 import attnd
-from attnd import _arrays, _channel, _dialer, _link, _local, _messages, _router, errors
+from attnd import errors
+from attnd._core import _arrays
+from attnd._remote import _channel, _dialer, _link, _local, _messages, _router
 from interrupts import frozen
 from loads import DENSE, LAYER, assert_same, large, mapped, medium, same, settled
 from oracle import qkv
@@ -151,7 +153,7 @@ def test_a_mapped_array_is_taken_back_from_a_server_that_does_not_answer(device,
 
         with (
             mock.patch.object(_router._Attempt, "_exchange", unanswered),
-            mock.patch("attnd._withdrawal.withdraw", side_effect=errors.timed_out()),
+            mock.patch("attnd._remote._withdrawal.withdraw", side_effect=errors.timed_out()),
             timed_out(),
             attnd.timeout(0.5),
         ):
@@ -191,7 +193,7 @@ def test_no_thread_goes_on_copying_after_a_cancellation(address, path):
             assert max(ended) < raised
 
     with (
-        mock.patch("attnd._arrays.copy", slowly(_arrays.copy)),
+        mock.patch("attnd._core._arrays.copy", slowly(_arrays.copy)),
         mock.patch("numpy.copyto", slowly(np.copyto)),
     ):
         asyncio.run(main())
@@ -259,7 +261,7 @@ def test_a_stream_that_a_proxy_resets_is_retried(client, code):
 def test_calls_that_the_local_socket_has_no_room_for_go_by_grpc():
     token, tensors = qkv(1), medium()
     with serve("--max-calls", "8") as address, attnd.connect(address) as client:
-        endpoint, taken = client._transport._home.endpoint, []
+        endpoint, taken = client._executor._home.endpoint, []
         with contextlib.suppress(_local.BusyError):
             taken.extend(endpoint.connect() for _ in range(100))
         with client.create_session([LAYER]) as session:

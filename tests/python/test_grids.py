@@ -8,6 +8,8 @@ import torch
 import attnd
 from oracle import check, qkv
 
+pytestmark = pytest.mark.also_embedded
+
 NEAR = attnd.Neighborhood(size=(9,), dilation=(2,))
 
 

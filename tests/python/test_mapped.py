@@ -75,7 +75,7 @@ def test_the_buffer_lasts_as_long_as_any_view_and_holds_no_file(client):
     address = parts[0].ctypes.data
     del parts
     assert settled(client).buffers == before
-    assert client._transport._home.regions.find(address, 4) is None
+    assert client._executor._home.regions.find(address, 4) is None
 
 
 def test_an_array_outlives_its_client_as_ordinary_memory(client, address):

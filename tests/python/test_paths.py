@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import attnd
-from attnd import _arenas
+from attnd._remote import _arenas
 from attnd.v1 import attention_service_pb2 as pb
 from loads import DENSE, LAYER, LAYOUTS, WINDOW, assert_same, large, medium, same, settled, to_numpy
 from oracle import check, qkv
@@ -23,8 +23,8 @@ KINDS = pytest.mark.parametrize("convert", [torch.as_tensor, to_numpy], ids=["to
 
 
 @pytest.fixture(scope="module")
-def clients(address):
-    connected = {path: attnd.connect(address, path=path) for path in attnd.PATHS}
+def clients(server):
+    connected = {path: attnd.connect(server, path=path) for path in attnd.PATHS}
     yield connected
     for client in connected.values():
         client.close()
@@ -251,7 +251,7 @@ def test_only_a_socket_with_attnds_name_is_dialled(address):
 
 def test_a_unix_address_finds_the_socket_beside_it(tmp_path):
     with serve(listen=f"unix:{tmp_path}/s") as address, attnd.connect(address) as client:
-        assert client._transport._home.endpoint.name == f"{tmp_path}/s.local"
+        assert client._executor._home.endpoint.name == f"{tmp_path}/s.local"
         assert client.forward(DENSE, *medium()).path == "shared_memory"
         (tmp_path / "s.local").unlink()
         with attnd.connect(address) as other:

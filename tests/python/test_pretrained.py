@@ -18,6 +18,8 @@ from recording import record
 from servers import serve
 from test_docs import run_snippets
 
+pytestmark = pytest.mark.also_embedded
+
 PREFILL = 100
 
 

@@ -13,7 +13,8 @@ import grpc
 import pytest
 
 import attnd
-from attnd import _arenas, _copies, _link, _local, _router, _transport, errors
+from attnd import errors
+from attnd._remote import _arenas, _copies, _link, _local, _router, _transport
 from loads import (
     DENSE,
     LAYER,
@@ -31,7 +32,7 @@ HURRY = ("--shutdown-grace", "100ms")
 
 
 def idle_arenas(client):
-    return [arena.id for arena in client._transport._home.arenas._idle]
+    return [arena.id for arena in client._executor._home.arenas._idle]
 
 
 def wait_until(condition):
@@ -59,7 +60,7 @@ def test_a_lost_arena_is_replaced(address, path):
 def test_arrays_whose_buffers_are_lost_become_ordinary_memory(client):
     tensors = qkv(5)
     twins = [mapped(client, x) for x in (*tensors, tensors[0])]
-    regions = client._transport._home.regions
+    regions = client._executor._home.regions
     delete_behind_its_back(client, [regions.find(x.data_ptr(), 1).buffer_id for x in twins])
     with client.create_session([LAYER]) as session:
         got = session.step(0, *twins[:3], into=twins[3])
@@ -287,7 +288,7 @@ def work(value):
             result = session.step(0, x, x, x)
             assert (result.out == value).all()
     assert result.path == "shared_memory"
-    return client._transport._home.arenas._idle[0].id
+    return client._executor._home.arenas._idle[0].id
 
 arena = work(1)
 kept = client.upload(numpy.ones(4, "float32"))

@@ -4,6 +4,8 @@ import torch
 import attnd
 from oracle import TOLERANCE, check, error, qkv, scan
 
+pytestmark = pytest.mark.also_embedded
+
 DELTA = attnd.DeltaRule()
 LAYER = attnd.Layer(DELTA, dtype="float32", query_heads=2, key_dim=16, value_heads=4, value_dim=8)
 LIMIT = TOLERANCE[torch.float32]

@@ -9,7 +9,8 @@ import grpc
 import pytest
 
 import attnd
-from attnd import _channel, _link, _transport, errors
+from attnd import errors
+from attnd._remote import _channel, _link, _transport
 from attnd.v1 import attention_service_pb2 as pb
 from loads import DENSE, LAYER, assert_same, large, mapped, same
 from oracle import qkv

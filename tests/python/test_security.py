@@ -71,7 +71,7 @@ def test_every_path_and_call_carries_the_token(guarded, files, path):
         with client.create_session([LAYER]) as session:
             want = session.step(0, *small), client.forward(DENSE, *big)
             session.export(file := io.BytesIO())
-            assert MINE not in repr((client, session, client.info(), vars(client._transport)))
+            assert MINE not in repr((client, session, client.info(), vars(client._executor)))
     for ours, theirs in zip(asyncio.run(main()), want, strict=True):
         assert ours.path == theirs.path
         assert_same(ours, theirs)

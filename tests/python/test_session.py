@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import attnd
-from attnd._link import BlockingLink
+from attnd._remote._link import BlockingLink
 from oracle import causal, check, qkv
 from servers import serve
+
+pytestmark = pytest.mark.also_embedded
 
 CAUSAL = attnd.Dense(causal=True)
 
@@ -145,6 +147,7 @@ def test_another_client_resumes_a_session_and_the_first_is_then_refused(address,
     assert session.info().tokens == 8
 
 
+@pytest.mark.server_only
 @pytest.mark.parametrize(("path", "wait"), [("inline", "step"), ("local_socket", "receive")])
 def test_a_step_whose_answer_was_lost_can_be_sent_again(address, path, wait):
     first, second = qkv(5), qkv(2)
@@ -192,7 +195,7 @@ def test_a_session_describes_itself_and_is_listed(client):
 
 def test_a_listing_spans_pages_of_one_replica(client):
     sessions = [client.create_session([layer()]) for _ in range(1001)]
-    with mock.patch.object(client._transport, "call", wraps=client._transport.call) as call:
+    with mock.patch.object(client._executor, "call", wraps=client._executor.call) as call:
         listed = [info.id for info in client.list_sessions()]
     for session in sessions:
         session.delete()

@@ -12,10 +12,12 @@ import torch
 from safetensors.torch import load_file
 
 import attnd
-from attnd import _snapshots
+from attnd._core import _snapshots
 from loads import LAYER, assert_same
 from oracle import qkv
 from servers import serve
+
+pytestmark = pytest.mark.also_embedded
 
 RECURRENT = attnd.Layer(
     attnd.GatedLinear(), dtype="float32", query_heads=4, kv_heads=2, key_dim=64, value_heads=4
@@ -163,17 +165,17 @@ def test_a_files_own_error_reaches_the_caller(client, session, tmp_path):
 
 def test_asyncio_exports_imports_and_cancels(client, session, tmp_path):
     path, began, cancelled = tmp_path / "s", threading.Event(), threading.Event()
-    receive = _snapshots._Writer.receive
+    write = _snapshots.Writer.write
 
     def held_up(*arguments):
         began.set()
         cancelled.wait(60)
-        receive(*arguments)
+        write(*arguments)
 
     async def main():
         async with await attnd.aio.connect(client.address) as aio:
             resumed = await aio.resume_session(session.id)
-            with mock.patch.object(_snapshots._Writer, "receive", held_up):
+            with mock.patch.object(_snapshots.Writer, "write", held_up):
                 task = asyncio.create_task(resumed.export(path))
                 await asyncio.to_thread(began.wait, 60)
                 task.cancel()

@@ -9,7 +9,9 @@ import pytest
 
 import attnd
 import attnd.split
-from attnd import _link, _router, _transport, errors
+from attnd import errors
+from attnd._core import _waiting
+from attnd._remote import _router, _transport
 from interrupts import interrupted_everywhere
 from servers import serve
 from splitting import DELTA, DENSE, FLAGS, Pair, addresses, assert_same, clients, tensors
@@ -26,13 +28,13 @@ def failing(clients, *, taken, problem=None):
 
     Yields a function for each that sends it late.
     """
-    broken, late, problem = [x._transport for x in clients], [], problem or errors.unanswered()
+    broken, late, problem = [x._executor for x in clients], [], problem or errors.unanswered()
 
     def wrap(send):
         async def call(transport, work, **options):
             if transport not in broken or work.method not in ("Step", "TruncateSession"):
                 return await send(transport, work, **options)
-            late.append(lambda: _link.finish(send(transport, work)))
+            late.append(lambda: _waiting.finish(send(transport, work)))
             if taken:
                 await send(transport, work)
             raise problem
@@ -231,7 +233,7 @@ def test_one_server_stops_and_comes_back(client, clients, device, tmp_path):
             with pytest.raises(attnd.UnavailableError):
                 pair.step(layer, 5)
         with serve(*flags, device=device, listen=address), attnd.connect(address) as again:
-            other._transport._retry = 60  # gRPC waits a moment before it dials again.
+            other._executor._retry = 60  # gRPC waits a moment before it dials again.
             for layer in range(3):
                 pair.step(layer, 6)
             stack.close()
@@ -256,7 +258,7 @@ def test_asyncio_after_a_failure_or_a_cancellation(pair, clients, monkeypatch, c
             session = await attnd.split.aio.resume_session(three, pair.split.id)
 
             async def only_the_first(transport, work):
-                if transport is not three[0]._transport:
+                if transport is not three[0]._executor:
                     await asyncio.Event().wait()
                 await compute(transport, work)
                 task.cancel()

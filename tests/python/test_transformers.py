@@ -20,6 +20,8 @@ from tiny_models import (
     seeing,
 )
 
+pytestmark = pytest.mark.also_embedded
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_left_padded_batch_gets_the_local_logits(client, family):
@@ -48,13 +50,13 @@ def test_sampling_draws_the_local_tokens(client, family):
 
 @pytest.mark.parametrize("family", KINDS)
 def test_beams_take_at_most_a_fork_and_a_delete_for_each_token(client, family, monkeypatch):
-    calls, call = Counter(), client._transport.call
+    calls, call = Counter(), client._executor.call
 
     def count(request, **options):
         calls[request.method] += 1
         return call(request, **options)
 
-    monkeypatch.setattr(client._transport, "call", count)
+    monkeypatch.setattr(client._executor, "call", count)
     options = {"num_beams": 3, "num_return_sequences": 2}
     assert_generates_as_locally(client, build(family), prompts(9, 4), **options)
     assert calls["CreateSession"] == 1

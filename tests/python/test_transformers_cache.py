@@ -24,6 +24,8 @@ from tiny_models import (
     prompts,
 )
 
+pytestmark = pytest.mark.also_embedded
+
 
 @pytest.fixture(autouse=True)
 def _no_grad():

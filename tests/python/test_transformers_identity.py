@@ -77,6 +77,22 @@ def test_a_model_that_has_changed_does_not_use_its_old_tokens(client, device, na
     assert_same(got, generate(model, inputs))
 
 
+def test_a_hook_that_comes_or_goes_makes_generate_start_again(client):
+    model, inputs = build(), prompts(9)
+    plain = generate(model, inputs)
+    with model.model.layers[0].mlp.register_forward_hook(lambda *given: given[-1] + 1):
+        steered = generate(model, inputs)
+    with ServerCache(client, model) as cache:
+        generate(model, inputs, cache)
+        with model.model.layers[0].mlp.register_forward_hook(lambda *given: given[-1] + 1):
+            assert_same(generate(model, inputs, cache), steered)
+        assert_same(generate(model, inputs, cache), plain)
+        before = cache.sessions[0].id
+        generate(model, inputs, cache, output_hidden_states=True)
+        generate(model, inputs, cache)
+        assert cache.sessions[0].id == before
+
+
 def test_an_equal_model_loads_it_on_any_device_and_under_the_same_autocast(client, device):
     model, inputs = adapt(build(), 0), prompts(9)
     twin = copy.deepcopy(model).to(device).train()

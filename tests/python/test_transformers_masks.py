@@ -11,6 +11,8 @@ from attnd.transformers import ServerAttention, ServerCache
 from oracle import error
 from tiny_models import KINDS, assert_close, assert_same, build, columns, generate, prompts
 
+pytestmark = pytest.mark.also_embedded
+
 ROWS = ["111111110000", "111100011111", "000000011111", "101010010110", "100000000001"]
 
 

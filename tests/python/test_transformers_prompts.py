@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,13 @@ def _no_grad():
 def reused(model, inputs, cache, whole=None, **options):
     """Checks the result, and gives how many tokens came from the cache."""
     held, layer = [], model.get_decoder().layers[0]
-    with layer.register_forward_pre_hook(lambda *_: held.append(cache.get_seq_length())):
+    forward = layer.forward
+
+    def watched(*args, **kwargs):  # A hook would make `generate` start again.
+        held.append(cache.get_seq_length())
+        return forward(*args, **kwargs)
+
+    with mock.patch.object(layer, "forward", watched):
         got = generate(model, inputs, cache, **options)
     want = generate(cache.twin, whole or inputs, **options)
     got.sequences, want.sequences = got.sequences[:, -8:], want.sequences[:, -8:]

@@ -21,6 +21,8 @@ from tiny_models import (
     prompts,
 )
 
+pytestmark = pytest.mark.also_embedded
+
 
 def labelled(inputs):
     """No token is predicted from padding that has nothing before it."""

@@ -17,6 +17,8 @@ from sessions import wait_for_sessions
 from test_docs import run_snippets
 from wan_model import Config, Pipeline, rotary_table
 
+pytestmark = pytest.mark.also_embedded
+
 # As with Self-Forcing's 30 × 52, frames straddle the server's pages.
 SMALL = Config(layers=1, rows=5, columns=6)
 ROLLING = dataclasses.replace(SMALL, local_attn_size=7, sink_size=2)
@@ -170,7 +172,7 @@ def test_a_cache_that_is_dropped_frees_its_sessions(client):
         denoise(pipeline, steps[:2], entries)
         for _ in range(3):
             denoise(pipeline, steps, dropped := cache.new_kv_cache())
-            assert len(client.list_sessions()) == 2
+            wait_for_sessions(client, 2)
         del dropped
         wait_for_sessions(client, 1)
         assert worst(denoise(pipeline, steps[2:], entries), want[2:]) <= TOLERANCE[torch.float32]
@@ -227,17 +229,17 @@ def test_a_wrong_chunk_is_refused_and_the_video_goes_on(client):
 @pytest.mark.parametrize("taken", [False, True])
 def test_a_pass_that_fails_as_the_sinks_move_can_be_made_again(client, monkeypatch, taken):
     pipeline, steps = Pipeline(LONG), passes(LONG, [3] * 4)
-    want, compute = denoise(pipeline, steps), attnd._router.compute
+    want, compute = denoise(pipeline, steps), client._executor.compute
 
-    async def interrupted(transport, work):
+    async def interrupted(work):
         if taken:
-            await compute(transport, work)
+            await compute(work)
         raise KeyboardInterrupt
 
     with WanCache(client, pipeline):
         got = denoise(pipeline, steps[:4])
         with monkeypatch.context() as patch:
-            patch.setattr(attnd._router, "compute", interrupted)
+            patch.setattr(client._executor, "compute", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 denoise(pipeline, steps[4:], pipeline.kv_cache1)
         got += denoise(pipeline, steps[4:], pipeline.kv_cache1)

@@ -8,7 +8,9 @@ import torch
 from google.protobuf.message import DecodeError
 
 import attnd
-from attnd import _messages, _wire, _work, inputs
+from attnd import inputs
+from attnd._core import _wire, _work
+from attnd._remote import _messages
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import operator_pb2, session_pb2
 from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import attnd
-from attnd import _router
+from attnd._remote import _router
 from interrupts import interrupted_everywhere
 from loads import LAYER, assert_same
 from oracle import qkv

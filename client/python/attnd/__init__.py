@@ -4,15 +4,16 @@
         out = client.forward(attnd.Dense(causal=True), q, k, v).out
 
 Tensors are NumPy arrays or PyTorch tensors, laid out as [batch, tokens, heads, dim].
+`attnd.connect("embedded")` runs the same calls in this process, with no server.
 `attnd.aio` is this client for asyncio, and `attnd.compat` has other packages' attention functions.
 `attnd.transformers` and `attnd.wan` keep a model's cache in the server, and `attnd.split` spreads a
 session over several servers.
 """
 
 from attnd import aio
-from attnd._deadline import timeout
+from attnd._core._deadline import timeout
 from attnd.buffer import Buffer, BufferTensor
-from attnd.client import Client, connect
+from attnd.client import Client, connect, embed
 from attnd.errors import (
     AttndError,
     FailedPreconditionError,
@@ -78,6 +79,7 @@ __all__ = [
     "VideoSparse",
     "aio",
     "connect",
+    "embed",
     "format_times",
     "timeout",
 ]

@@ -11,16 +11,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Self, Unpack, cast
+from typing import Any, cast
 
-from attnd import _allocation, _arrays, _branches, _calls, _snapshots, _writers
-from attnd._arrays import AnyArray, Array, Device, DType
-from attnd._calls import Bytes
-from attnd._dialer import Dialer, FilePath
-from attnd._link import AsyncLink
-from attnd._snapshots import File
-from attnd._steps import Target, Tracked, check_batch
-from attnd._transport import Transport
+from typing_extensions import Self, Unpack
+
+from attnd._core import _allocation, _arrays, _branches, _calls, _snapshots, _writers
+from attnd._core._arrays import AnyArray, Array, Device, DType
+from attnd._core._calls import Bytes
+from attnd._core._executor import Executor
+from attnd._core._snapshots import File, FilePath
+from attnd._core._steps import Target, Tracked, check_batch
+from attnd._core._waiting import AsyncWaiter
+from attnd._embedded._executor import ADDRESS as EMBEDDED
+from attnd._embedded._executor import EmbeddedExecutor
+from attnd._remote._dialer import Dialer, resolve
+from attnd._remote._executor import RemoteExecutor
+from attnd._remote._link import AsyncLink
 from attnd.buffer import BaseBuffer, BufferTensor, Data, Location
 from attnd.info import ServerInfo, SessionInfo
 from attnd.inputs import BackwardInputs, Inputs, Into, StepInputs, Tensor
@@ -28,6 +34,7 @@ from attnd.layer import Layer
 from attnd.operators import Operator
 from attnd.paths import Path
 from attnd.result import Gradients, Result
+from attnd.settings import EngineSettings, as_flags
 from attnd.times import StageTimes
 from attnd.v1 import attention_service_pb2 as pb
 
@@ -44,27 +51,28 @@ async def connect(
     tls_cert: FilePath | None = None,
     tls_key: FilePath | None = None,
 ) -> Client:
+    if resolve(address) == EMBEDDED:
+        return await embed()
     dialer = Dialer(address, token, tls_ca, tls_cert, tls_key)
-    client = Client(Transport(dialer, path, retry, call_timeout, AsyncLink))
-    try:
-        await client._transport.greet(timeout=timeout)
-    except BaseException:
-        await client.close()
-        raise
-    return client
+    return Client(await RemoteExecutor(dialer, path, retry, call_timeout, AsyncLink).open(timeout))
+
+
+async def embed(**settings: Unpack[EngineSettings]) -> Client:
+    waiter = AsyncWaiter()
+    return Client(await waiter.block(EmbeddedExecutor, as_flags(settings), waiter))
 
 
 class Client:
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
 
     @property
     def address(self) -> str:
-        return self._transport.address
+        return self._executor.address
 
     @property
     def path(self) -> Path:
-        return self._transport.path
+        return self._executor.path
 
     async def forward(
         self,
@@ -79,7 +87,7 @@ class Client:
         **inputs: Unpack[Inputs],
     ) -> Result[Array]:
         tensors = _calls.forward_tensors(q, k, v, inputs)
-        return await _calls.forward(self._transport, op, tensors, into, return_lse, return_state)
+        return await _calls.forward(self._executor, op, tensors, into, return_lse, return_state)
 
     async def backward(
         self,
@@ -93,50 +101,50 @@ class Client:
         **inputs: Unpack[BackwardInputs],
     ) -> Gradients[Array]:
         tensors = _calls.backward_tensors(q, k, v, d_out, inputs)
-        return await _calls.backward(self._transport, op, tensors, into)
+        return await _calls.backward(self._executor, op, tensors, into)
 
     async def create_session(
         self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""
     ) -> Session:
-        message = await self._transport.call(_calls.create_session(layers, ttl, client_state))
-        return Session(self._transport, message)
+        message = await self._executor.call(_calls.create_session(layers, ttl, client_state))
+        return Session(self._executor, message)
 
     async def resume_session(self, session_id: str) -> Session:
-        return Session(self._transport, await self._transport.call(_calls.get_session(session_id)))
+        return Session(self._executor, await self._executor.call(_calls.get_session(session_id)))
 
     async def fork_sessions(
         self, sessions: Iterable[Session], *, ttl: float | None = None
     ) -> list[Session]:
-        forks = await _branches.fork(self._transport, sessions, ttl)
-        return [Session(self._transport, message) for message in forks]
+        forks = await _branches.fork(self._executor, sessions, ttl)
+        return [Session(self._executor, message) for message in forks]
 
     @_writers.async_operation
     async def truncate_sessions(
         self, lengths: Mapping[Session, int], layers: Iterable[int] | None = None
     ) -> None:
-        await _branches.truncate(self._transport, lengths, layers)
+        await _branches.truncate(self._executor, lengths, layers)
 
     async def import_session(self, source: File) -> Session:
-        return Session(self._transport, await _snapshots.import_(self._transport, source))
+        return Session(self._executor, await _snapshots.import_(self._executor, source))
 
     async def list_sessions(self) -> list[SessionInfo]:
-        return await _calls.list_sessions(self._transport)
+        return await _calls.list_sessions(self._executor)
 
     async def create_buffer(
         self, size: int, *, location: Location = "device", ttl: float | None = None
     ) -> Buffer:
-        return await _allocation.create_buffer(self._transport, Buffer, size, location, ttl)
+        return await _allocation.create_buffer(self._executor, Buffer, size, location, ttl)
 
     async def upload(
         self, x: Array, *, location: Location = "device", into: BufferTensor[Any] | None = None
     ) -> BufferTensor[Array]:
-        return await _allocation.upload(self._transport, Buffer, x, location, into)
+        return await _allocation.upload(self._executor, Buffer, x, location, into)
 
     async def allocate(
         self, shape: int | Sequence[int], dtype: DType, *, location: Location = "device"
     ) -> BufferTensor[Any]:
         kind = _arrays.kind_for(dtype)
-        return await _allocation.allocate(self._transport, Buffer, shape, dtype, location, kind)
+        return await _allocation.allocate(self._executor, Buffer, shape, dtype, location, kind)
 
     async def download(self, tensor: BufferTensor[Array], *, into: Array | None = None) -> Array:
         return cast(Array, await _allocation.download(tensor, into))
@@ -144,19 +152,19 @@ class Client:
     async def empty(
         self, shape: int | Sequence[int], dtype: DType, *, device: Device | None = None
     ) -> Any:
-        return await _allocation.empty(self._transport, shape, dtype, device)
+        return await _allocation.empty(self._executor, shape, dtype, device)
 
     async def empty_like(self, x: Array) -> Array:
-        return cast(Array, await _allocation.empty_like(self._transport, x))
+        return cast(Array, await _allocation.empty_like(self._executor, x))
 
     def is_mapped(self, x: AnyArray) -> bool:
-        return self._transport.is_mapped(x)
+        return self._executor.is_mapped(x)
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
-        return await self._transport.call(_calls.server_info(timeout))
+        return await self._executor.call(_calls.server_info(timeout))
 
     async def close(self) -> None:
-        await self._transport.close()
+        await self._executor.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -186,7 +194,7 @@ class Buffer(BaseBuffer):
 
 
 class _Steps(ABC):
-    _transport: Transport
+    _executor: Executor
 
     @_writers.async_operation
     async def step(
@@ -203,7 +211,7 @@ class _Steps(ABC):
         return_state: bool = False,
         **inputs: Unpack[StepInputs],
     ) -> Result[Array]:
-        target = Target(self._transport, self._shares(), layer, replace)
+        target = Target(self._executor, self._shares(), layer, replace)
         return await target.step((q, k, v), inputs, op, into, return_lse, return_state)
 
     @_writers.async_operation
@@ -216,7 +224,7 @@ class _Steps(ABC):
         replace: bool | Collection[Session] = False,
         **inputs: Unpack[StepInputs],
     ) -> StageTimes:
-        return await Target(self._transport, self._shares(), layer, replace).store(k, v, inputs)
+        return await Target(self._executor, self._shares(), layer, replace).store(k, v, inputs)
 
     async def attend(
         self,
@@ -227,7 +235,7 @@ class _Steps(ABC):
         into: Into = None,
         return_lse: bool = False,
     ) -> Result[Array]:
-        return await Target(self._transport, self._shares(), layer).attend(q, op, into, return_lse)
+        return await Target(self._executor, self._shares(), layer).attend(q, op, into, return_lse)
 
     @abstractmethod
     def _shares(self) -> Mapping[Session, int | None]: ...
@@ -237,32 +245,32 @@ class Session(Tracked, _Steps):
     """Tasks may step different layers at once. A call on a layer that is changing is refused."""
 
     async def info(self) -> SessionInfo:
-        return SessionInfo.from_proto(await self._transport.call(_calls.get_session(self.id)))
+        return SessionInfo.from_proto(await self._executor.call(_calls.get_session(self.id)))
 
     async def set_client_state(self, client_state: Bytes) -> None:
         call = _calls.update_session(self.id, client_state, self._known_versions())
-        await self._transport.call(call)
+        await self._executor.call(call)
 
     async def fork(self, *, ttl: float | None = None) -> Session:
-        (message,) = await _branches.fork(self._transport, [self], ttl)
-        return Session(self._transport, message)
+        (message,) = await _branches.fork(self._executor, [self], ttl)
+        return Session(self._executor, message)
 
     @_writers.async_operation
     async def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
-        await _branches.truncate(self._transport, {self: length}, layers)
+        await _branches.truncate(self._executor, {self: length}, layers)
 
     async def export(self, target: File) -> int:
         request = pb.ExportSessionRequest(session_id=self.id)
-        return await _snapshots.export(self._transport, request, target)
+        return await _snapshots.export(self._executor, request, target)
 
     async def delete(self) -> None:
-        await _calls.delete_session(self._transport, self.id)
+        await _calls.delete_session(self._executor, self.id)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, exception: BaseException | None, _: object) -> None:
-        await _calls.delete_session(self._transport, self.id, exception)
+        await _calls.delete_session(self._executor, self.id, exception)
 
     def _shares(self) -> Mapping[Session, int | None]:
         return {self: None}
@@ -272,7 +280,7 @@ class Batch(_Steps):
     def __init__(self, tokens: Mapping[Session, int]) -> None:
         check_batch(tokens)
         self._tokens = dict(tokens)
-        self._transport = next(iter(tokens))._transport
+        self._executor = next(iter(tokens))._executor
 
     def _shares(self) -> Mapping[Session, int | None]:
         return self._tokens

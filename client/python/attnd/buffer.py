@@ -7,16 +7,15 @@ import operator
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any, Generic, Literal, Self, TypeAlias, cast
+from typing import Any, Generic, Literal, TypeAlias, cast
 
 import numpy as np
+from typing_extensions import Self
 
-from attnd import _arrays, _copies, _withdrawal
-from attnd._arrays import AnyArray, Array, DType, Kind, Shape
-from attnd._channel import replica_of
-from attnd._link import finish
-from attnd._peer import Peer
-from attnd._transport import Call, Transport
+from attnd._core import _arrays
+from attnd._core._arrays import AnyArray, Array, DType, Kind, Shape
+from attnd._core._executor import Call, Executor, replica_of
+from attnd._core._waiting import finish
 from attnd.errors import AttndError, NotFoundError
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import buffer_pb2
@@ -24,9 +23,6 @@ from attnd.v1.tensor_pb2 import DataType
 
 Location: TypeAlias = Literal["device", "host"]
 Data: TypeAlias = "bytes | bytearray | memoryview | AnyArray"
-
-# Below this, mapping a buffer takes longer than sending the bytes.
-_MIN_MAPPED_BYTES = 1 << 20
 
 
 class BufferTensor(Generic[Array]):
@@ -71,8 +67,10 @@ class SavedTensor:
 
     async def before_write(self, offset: int, size: int) -> None:
         x = self.value
-        if type(x) is not BufferTensor or max(offset, x.offset) >= min(
-            offset + size, x.offset + x.nbytes
+        if (
+            type(x) is not BufferTensor
+            or offset >= x.offset + x.nbytes
+            or x.offset >= offset + size
         ):
             return
         copy = None
@@ -85,8 +83,8 @@ class SavedTensor:
 class BaseBuffer:
     """What the buffers of both clients share. `size` is in bytes, and `ttl` in seconds."""
 
-    def __init__(self, transport: Transport, message: buffer_pb2.Buffer) -> None:
-        self._transport, self._message = transport, message
+    def __init__(self, executor: Executor, message: buffer_pb2.Buffer) -> None:
+        self._executor, self._message = executor, message
         self.id, self.size = message.id, message.size
         on_host = message.location == buffer_pb2.LOCATION_HOST
         self.location: Location = "host" if on_host else "device"
@@ -118,29 +116,16 @@ class BaseBuffer:
 
     async def _write(self, data: Data, offset: int) -> None:
         array = data if _arrays.is_array(data) else np.frombuffer(cast(bytes, data), np.uint8)
+        # Checked here, or the first chunks would be written before the last was refused.
         self._check_range(offset, array.nbytes)
         await self._before_write(offset, array.nbytes)
-        await self._copy(self._put, array, offset)
-
-    async def _put(
-        self, transport: Transport, id_: str, mapping: Any, arrays: _copies.Placed
-    ) -> None:
-        call_id = _withdrawal.new_call_id()
-        try:
-            await _copies.put(transport, id_, mapping, arrays, call_id)
-        except BaseException:
-            self._unanswered[call_id] = None
-            raise
+        if array.nbytes:
+            await self._executor.write_buffer(self, offset, array)
 
     async def _before_write(self, offset: int, size: int) -> None:
         for reference in self._saved.copy():
             if (saved := reference()) is not None:
                 await saved.before_write(offset, size)
-
-    async def _withdraw_unanswered(self, transport: Transport) -> None:
-        for call_id in list(self._unanswered):
-            await _withdrawal.withdraw(transport.link, self.id, call_id)
-            self._unanswered.pop(call_id, None)
 
     async def _read(self, offset: int, size: int | None) -> bytearray:
         size = max(0, self.size - offset) if size is None else size
@@ -150,26 +135,10 @@ class BaseBuffer:
         return data
 
     async def _read_into(self, array: AnyArray, offset: int) -> None:
-        await self._copy(_copies.get, array, offset)
-        _arrays.note_write(array)
-
-    async def _copy(self, copy: Any, array: AnyArray, offset: int) -> None:
-        # Checked here, or the first chunks would be written before the server refused the last.
         self._check_range(offset, array.nbytes)
-
-        async def attempt(transport: Transport, peer: Peer) -> None:
-            await self._withdraw_unanswered(transport)
-            gpu = -1 if self.location == "host" else _arrays.gpu_of(array)
-            reachable = self.location == "host" or peer.shares_gpu(gpu)
-            worthwhile = array.nbytes >= _MIN_MAPPED_BYTES and offset % array.itemsize == 0
-            mapped = None
-            if "shared_memory" in peer.paths and reachable and worthwhile:
-                mapped = await transport.map(peer, self._message, gpu, populate=False)
-            await transport.link.drain(_arrays.streams([array]))
-            await copy(transport, self.id, mapped.array if mapped else None, [(offset, array)])
-
         if array.nbytes:
-            await self._transport.with_peer(replica_of(self.id), attempt)
+            await self._executor.read_buffer(self, offset, array)
+        _arrays.note_write(array)
 
     async def _renew(self) -> None:
         await self._call("WriteBuffer", pb.WriteBufferRequest(buffer_id=self.id))
@@ -183,7 +152,7 @@ class BaseBuffer:
 
     async def _call(self, method: str, request: Any, *, retry: bool = True) -> None:
         response = getattr(pb, f"{method}Response")
-        await self._transport.call(
+        await self._executor.call(
             Call(method, request, response, lambda _: None, replica_of(self.id)), retry=retry
         )
 

@@ -1,17 +1,23 @@
-"""A connection to a server, and the calls that need no session."""
+"""A client of a server or of an embedded engine, and the calls that need no session."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, Unpack, cast
+from typing import Any, cast
 
-from attnd import _allocation, _arrays, _branches, _calls, _pytorch, _snapshots, _writers
-from attnd._arrays import AnyArray, Array, Device, DType
-from attnd._calls import Bytes
-from attnd._dialer import Dialer, FilePath
-from attnd._link import BlockingLink, finish
-from attnd._snapshots import File
-from attnd._transport import Transport
+from typing_extensions import Self, Unpack
+
+from attnd._core import _allocation, _arrays, _branches, _calls, _pytorch, _snapshots, _writers
+from attnd._core._arrays import AnyArray, Array, Device, DType
+from attnd._core._calls import Bytes
+from attnd._core._executor import Executor
+from attnd._core._snapshots import File, FilePath
+from attnd._core._waiting import Waiter, finish
+from attnd._embedded._executor import ADDRESS as EMBEDDED
+from attnd._embedded._executor import EmbeddedExecutor
+from attnd._remote._dialer import Dialer, resolve
+from attnd._remote._executor import RemoteExecutor
+from attnd._remote._link import BlockingLink
 from attnd.buffer import Buffer, BufferTensor, Location
 from attnd.info import ServerInfo, SessionInfo
 from attnd.inputs import BackwardInputs, Inputs, Into, Tensor
@@ -20,6 +26,7 @@ from attnd.operators import Operator
 from attnd.paths import Path
 from attnd.result import Gradients, Result
 from attnd.session import Session
+from attnd.settings import EngineSettings, as_flags
 
 
 def connect(
@@ -36,6 +43,8 @@ def connect(
 ) -> Client:
     """Connects to HOST:PORT or unix:PATH, by default $ATTND_ADDRESS or else 127.0.0.1:8471.
 
+    The address "embedded" gives `embed()`, to which the other arguments don't apply.
+
     Raises UnavailableError if the connection is refused, or unanswered for `timeout` seconds.
 
     Args:
@@ -49,30 +58,37 @@ def connect(
         tls_cert: The client's PEM certificate file, for mutual TLS, by default $ATTND_CLIENT_CERT.
         tls_key: That certificate's PEM key file, by default $ATTND_CLIENT_KEY.
     """
+    if resolve(address) == EMBEDDED:
+        return embed()
     dialer = Dialer(address, token, tls_ca, tls_cert, tls_key)
-    client = Client(Transport(dialer, path, retry, call_timeout, BlockingLink))
-    try:
-        finish(client._transport.greet(timeout=timeout))
-    except BaseException:
-        client.close()
-        raise
-    return client
+    return Client(
+        finish(RemoteExecutor(dialer, path, retry, call_timeout, BlockingLink).open(timeout))
+    )
+
+
+def embed(**settings: Unpack[EngineSettings]) -> Client:
+    """A client of an engine in this process, which computes on the caller's tensors and stream.
+
+    Clients with the same settings share an engine. What is left out comes from the server's ATTND_*
+    variables, or else has the server's default.
+    """
+    return Client(EmbeddedExecutor(as_flags(settings), Waiter()))
 
 
 class Client:
     """What `connect` returns. Any number of threads may share one."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
 
     @property
     def address(self) -> str:
-        return self._transport.address
+        return self._executor.address
 
     @property
     def path(self) -> Path:
         """The fastest that is available. A call with small tensors needs no such path."""
-        return self._transport.path
+        return self._executor.path
 
     @_pytorch.untraced
     def forward(
@@ -99,10 +115,10 @@ class Client:
         """
         tensors = _calls.forward_tensors(q, k, v, inputs)
         if _pytorch.needs_autograd(tensors.values()):
-            from attnd import _autograd  # It imports PyTorch.
+            from attnd._core import _autograd  # It imports PyTorch.
 
-            return _autograd.forward(self._transport, op, tensors, into, return_lse, return_state)
-        return finish(_calls.forward(self._transport, op, tensors, into, return_lse, return_state))
+            return _autograd.forward(self._executor, op, tensors, into, return_lse, return_state)
+        return finish(_calls.forward(self._executor, op, tensors, into, return_lse, return_state))
 
     @_pytorch.untraced
     def backward(
@@ -123,63 +139,61 @@ class Client:
             inputs: Those of `forward`; `d_lse` and `d_state`; and `out` and `lse`, to save time.
         """
         tensors = _calls.backward_tensors(q, k, v, d_out, inputs)
-        return finish(_calls.backward(self._transport, op, tensors, into))
+        return finish(_calls.backward(self._executor, op, tensors, into))
 
     def create_session(
         self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""
     ) -> Session:
         """Opens an empty session. It lasts while its handle is held, or else `ttl` idle seconds."""
         return Session(
-            self._transport,
-            finish(self._transport.call(_calls.create_session(layers, ttl, client_state))),
+            self._executor,
+            finish(self._executor.call(_calls.create_session(layers, ttl, client_state))),
         )
 
     def resume_session(self, session_id: str) -> Session:
         """Takes up a session where its last user, perhaps another process, left it."""
-        return Session(
-            self._transport, finish(self._transport.call(_calls.get_session(session_id)))
-        )
+        return Session(self._executor, finish(self._executor.call(_calls.get_session(session_id))))
 
     def fork_sessions(
         self, sessions: Iterable[Session], *, ttl: float | None = None
     ) -> list[Session]:
         """A fork of each session, all or none. One that is named twice is forked twice."""
-        forks = finish(_branches.fork(self._transport, sessions, ttl))
-        return [Session(self._transport, message) for message in forks]
+        forks = finish(_branches.fork(self._executor, sessions, ttl))
+        return [Session(self._executor, message) for message in forks]
 
     @_writers.operation
     def truncate_sessions(
         self, lengths: Mapping[Session, int], layers: Iterable[int] | None = None
     ) -> None:
         """Truncates each session to its length, all or none."""
-        finish(_branches.truncate(self._transport, lengths, layers))
+        finish(_branches.truncate(self._executor, lengths, layers))
 
     def import_session(self, source: File) -> Session:
         """A new session of a snapshot: a path, or a binary file that is read to its end."""
-        return Session(self._transport, finish(_snapshots.import_(self._transport, source)))
+        return Session(self._executor, finish(_snapshots.import_(self._executor, source)))
 
     def list_sessions(self) -> list[SessionInfo]:
         """Every session in the server, without its layers."""
-        return finish(_calls.list_sessions(self._transport))
+        return finish(_calls.list_sessions(self._executor))
 
     def create_buffer(
         self, size: int, *, location: Location = "device", ttl: float | None = None
     ) -> Buffer:
         """`size` bytes in the server, which last as a session does."""
-        return finish(_allocation.create_buffer(self._transport, Buffer, size, location, ttl))
+        return finish(_allocation.create_buffer(self._executor, Buffer, size, location, ttl))
 
     def upload(
         self, x: Array, *, location: Location = "device", into: BufferTensor[Any] | None = None
     ) -> BufferTensor[Array]:
         """Copies `x` to the server: into that tensor, or else into one as `allocate` makes."""
-        return finish(_allocation.upload(self._transport, Buffer, x, location, into))
+        return finish(_allocation.upload(self._executor, Buffer, x, location, into))
 
     def allocate(
         self, shape: int | Sequence[int], dtype: DType, *, location: Location = "device"
     ) -> BufferTensor[Any]:
         """Zeros in the server. They last until the tensor is collected or the client is closed."""
         kind = _arrays.kind_for(dtype)
-        return finish(_allocation.allocate(self._transport, Buffer, shape, dtype, location, kind))
+        return finish(_allocation.allocate(self._executor, Buffer, shape, dtype, location, kind))
 
     def download(self, tensor: BufferTensor[Array], *, into: Array | None = None) -> Array:
         """Copies a tensor from the server, into that array or else a new one."""
@@ -193,23 +207,23 @@ class Client:
         It is a PyTorch tensor if `dtype` is PyTorch's or there is a `device`, and else NumPy's. If
         the server can't share that memory, or has no room, the array is an ordinary one.
         """
-        return finish(_allocation.empty(self._transport, shape, dtype, device))
+        return finish(_allocation.empty(self._executor, shape, dtype, device))
 
     def empty_like(self, x: Array) -> Array:
         """As `empty`, with the kind, device, type and shape of `x`. It is contiguous."""
-        return cast(Array, finish(_allocation.empty_like(self._transport, x)))
+        return cast(Array, finish(_allocation.empty_like(self._executor, x)))
 
     def is_mapped(self, x: AnyArray) -> bool:
         """Whether `x` is a contiguous part of an array that `empty` shares with the server."""
-        return self._transport.is_mapped(x)
+        return self._executor.is_mapped(x)
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The server's version, device, limits and free memory."""
-        return finish(self._transport.call(_calls.server_info(timeout)))
+        return finish(self._executor.call(_calls.server_info(timeout)))
 
     def close(self) -> None:
         """Sessions, and what `create_buffer` made, stay in the server until they expire."""
-        finish(self._transport.close())
+        finish(self._executor.close())
 
     def __enter__(self) -> Self:
         return self

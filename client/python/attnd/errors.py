@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from attnd import _wire
+from attnd._core import _wire
 from attnd.v1 import attention_service_pb2
 
 

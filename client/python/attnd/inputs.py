@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
-from attnd._arrays import AnyArray
+from attnd._core._arrays import AnyArray
 from attnd.buffer import BufferTensor
 
 Tensor: TypeAlias = "AnyArray | BufferTensor[Any]"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from attnd import _arrays, operators
+from attnd import operators
+from attnd._core import _arrays
 from attnd.operators import Operator
 from attnd.v1 import session_pb2
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from attnd._pytorch import needs_autograd
+from attnd._core._pytorch import needs_autograd
 from attnd.v1 import operator_pb2
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from typing import Literal, TypeAlias, get_args
 
-Path: TypeAlias = Literal["inline", "striped", "local_socket", "shared_memory", "cuda_ipc"]
+_ToServer: TypeAlias = Literal["inline", "striped", "local_socket", "shared_memory", "cuda_ipc"]
+Path: TypeAlias = _ToServer | Literal["embedded"]
 
-PATHS: tuple[Path, ...] = get_args(Path)
-"""Slowest first."""
+PATHS: tuple[Path, ...] = get_args(_ToServer)
+"""Those to a server, slowest first."""
 
 
 def allowed(ceiling: Path | None) -> tuple[Path, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Generic
 
-from attnd._arrays import Array
+from attnd._core._arrays import Array
 from attnd.paths import Path
 from attnd.times import StageTimes
 

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping
-from typing import Self, Unpack
 
-from attnd import _branches, _calls, _pytorch, _snapshots, _writers
-from attnd._arrays import Array
-from attnd._calls import Bytes
-from attnd._link import finish
-from attnd._snapshots import File
-from attnd._steps import Target, Tracked, check_batch
-from attnd._transport import Transport
+from typing_extensions import Self, Unpack
+
+from attnd._core import _branches, _calls, _pytorch, _snapshots, _writers
+from attnd._core._arrays import Array
+from attnd._core._calls import Bytes
+from attnd._core._executor import Executor
+from attnd._core._snapshots import File
+from attnd._core._steps import Target, Tracked, check_batch
+from attnd._core._waiting import finish
 from attnd.buffer import BufferTensor
 from attnd.info import SessionInfo
 from attnd.inputs import Into, StepInputs, Tensor
@@ -29,7 +30,7 @@ from attnd.v1 import attention_service_pb2 as pb
 class _Steps:
     """The steps of one session or of several. Tensors are [1, tokens, heads, dim]."""
 
-    _transport: Transport
+    _executor: Executor
 
     @_writers.operation
     def step(
@@ -56,7 +57,7 @@ class _Steps:
             return_state: Also return each session's recurrent state after the step.
             inputs: `g`, `beta`, `initial_state` or `sink_k`. `attnd.inputs` describes them.
         """
-        target = Target(self._transport, self._shares(), layer, replace)
+        target = Target(self._executor, self._shares(), layer, replace)
         return finish(target.step((q, k, v), inputs, op, into, return_lse, return_state))
 
     @_writers.operation
@@ -70,7 +71,7 @@ class _Steps:
         **inputs: Unpack[StepInputs],
     ) -> StageTimes:
         """A step that attends nothing."""
-        return finish(Target(self._transport, self._shares(), layer, replace).store(k, v, inputs))
+        return finish(Target(self._executor, self._shares(), layer, replace).store(k, v, inputs))
 
     @_pytorch.untraced
     def attend(
@@ -83,9 +84,7 @@ class _Steps:
         return_lse: bool = False,
     ) -> Result[Array]:
         """A step that stores nothing, in a softmax layer. Its queries count as the last tokens."""
-        return finish(
-            Target(self._transport, self._shares(), layer).attend(q, op, into, return_lse)
-        )
+        return finish(Target(self._executor, self._shares(), layer).attend(q, op, into, return_lse))
 
     @abstractmethod
     def _shares(self) -> Mapping[Session, int | None]:
@@ -101,17 +100,17 @@ class Session(Tracked, _Steps):
 
     def info(self) -> SessionInfo:
         """Asks the server. This doesn't put off the session's expiry."""
-        return SessionInfo.from_proto(finish(self._transport.call(_calls.get_session(self.id))))
+        return SessionInfo.from_proto(finish(self._executor.call(_calls.get_session(self.id))))
 
     def set_client_state(self, client_state: Bytes) -> None:
         """Sets the bytes that `info` gives back, and that forks and snapshots carry."""
         call = _calls.update_session(self.id, client_state, self._known_versions())
-        finish(self._transport.call(call))
+        finish(self._executor.call(call))
 
     def fork(self, *, ttl: float | None = None) -> Session:
         """A copy, which shares this one's memory until either writes, and by default its `ttl`."""
-        (message,) = finish(_branches.fork(self._transport, [self], ttl))
-        return Session(self._transport, message)
+        (message,) = finish(_branches.fork(self._executor, [self], ttl))
+        return Session(self._executor, message)
 
     @_writers.operation
     def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
@@ -119,7 +118,7 @@ class Session(Tracked, _Steps):
 
         Raises FailedPreconditionError, and changes none, if one of them can't go back to there.
         """
-        finish(_branches.truncate(self._transport, {self: length}, layers))
+        finish(_branches.truncate(self._executor, {self: length}, layers))
 
     def export(self, target: File) -> int:
         """Writes a snapshot to a binary file or a path, and gives its size in bytes.
@@ -127,17 +126,17 @@ class Session(Tracked, _Steps):
         A path gets the whole snapshot, or stays as it was.
         """
         request = pb.ExportSessionRequest(session_id=self.id)
-        return finish(_snapshots.export(self._transport, request, target))
+        return finish(_snapshots.export(self._executor, request, target))
 
     def delete(self) -> None:
         """Frees the session's memory. It is no error if the session is gone already."""
-        finish(_calls.delete_session(self._transport, self.id))
+        finish(_calls.delete_session(self._executor, self.id))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        finish(_calls.delete_session(self._transport, self.id, exception))
+        finish(_calls.delete_session(self._executor, self.id, exception))
 
     def __repr__(self) -> str:
         return f"<attnd.Session {self.id}>"
@@ -157,7 +156,7 @@ class Batch(_Steps):
     def __init__(self, tokens: Mapping[Session, int]) -> None:
         check_batch(tokens)
         self._tokens = dict(tokens)
-        self._transport = next(iter(tokens))._transport
+        self._executor = next(iter(tokens))._executor
 
     def _shares(self) -> Mapping[Session, int | None]:
         return self._tokens

@@ -14,7 +14,7 @@ class StageTimes(NamedTuple):
     """In seconds. The copies and the kernel are those of the whole batch that the call was in.
 
     `total` is all its time in the server. `round_trip` is what the caller waited, which adds the
-    client and the transport.
+    client and the executor.
     """
 
     receive: float

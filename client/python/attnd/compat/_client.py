@@ -21,7 +21,7 @@ def get_client() -> Client:
     if (chosen := _chosen) is not None:
         return chosen
     with _connecting:
-        if _default is None or _default._transport.closed:
+        if _default is None or _default._executor.closed:
             _default = connect()
         return _default
 

@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from attnd._arrays import as_int32
+from attnd._core._arrays import as_int32
 from attnd.compat._client import get_client
 from attnd.operators import Operator
 from attnd.result import Result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from attnd._pytorch import untraced
+from attnd._core._pytorch import untraced
 from attnd.compat._common import HEAD_MAJOR, attend_head_major, check_layout
 from attnd.operators import Linear
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from attnd._pytorch import untraced
+from attnd._core._pytorch import untraced
 from attnd.compat import _common
 from attnd.compat._common import HEAD_MAJOR, PACKED, attend_head_major, check_layout
 from attnd.operators import BlockSparse, Dense, Moba, Operator, SlidingTile, VideoSparse

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
-from attnd._pytorch import untraced
+from attnd._core._pytorch import untraced
 from attnd.compat._common import broadcast
 from attnd.compat._scans import (
     Scanned,

@@ -12,7 +12,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from attnd._pytorch import needs_autograd, untraced
+from attnd._core._pytorch import needs_autograd, untraced
 from attnd.compat import _common
 from attnd.compat._common import PACKED, TOKEN_MAJOR, check_layout, refuse
 from attnd.operators import Dense

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnd._pytorch import untraced
+from attnd._core._pytorch import untraced
 from attnd.compat import _masks
 from attnd.compat._client import get_client
 from attnd.compat._common import broadcast, check_no_dropout, refuse

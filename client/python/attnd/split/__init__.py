@@ -10,13 +10,14 @@ same for asyncio.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Self, Unpack
 
-from attnd import _writers
-from attnd._arrays import AnyArray, Array
-from attnd._calls import Bytes
-from attnd._link import finish
-from attnd._snapshots import File
+from typing_extensions import Self, Unpack
+
+from attnd._core import _writers
+from attnd._core._arrays import AnyArray, Array
+from attnd._core._calls import Bytes
+from attnd._core._snapshots import File
+from attnd._core._waiting import finish
 from attnd.client import Client
 from attnd.info import SessionInfo
 from attnd.inputs import Into, StepInputs
@@ -24,7 +25,7 @@ from attnd.layer import Layer
 from attnd.operators import Operator
 from attnd.result import Result
 from attnd.split import _parts, aio
-from attnd.split._whole import Whole, step_tensors
+from attnd.split._session import BaseSession, step_tensors
 from attnd.times import StageTimes
 
 __all__ = ["Session", "aio", "create_session", "import_session", "resume_session"]
@@ -39,22 +40,22 @@ def create_session(
     client_state: Bytes = b"",
 ) -> Session:
     """Opens a part in each client's server, or in none. `weights` are their shares of the heads."""
-    transports = _parts.transports_of(clients, Client)
-    return Session(finish(_parts.create(transports, layers, weights, ttl, client_state)))
+    executors = _parts.executors_of(clients, Client)
+    return Session(finish(_parts.create(executors, layers, weights, ttl, client_state)))
 
 
 def resume_session(clients: Sequence[Client], session_id: str) -> Session:
     """Takes up a split session, given clients of its servers in their order."""
-    return Session(finish(_parts.resume(_parts.transports_of(clients, Client), session_id)))
+    return Session(finish(_parts.resume(_parts.executors_of(clients, Client), session_id)))
 
 
 def import_session(clients: Sequence[Client], sources: Sequence[File]) -> Session:
     """A new session of the files of one `export`, in their order, each in that client's server."""
-    parts = finish(_parts.import_(_parts.transports_of(clients, Client), sources))
+    parts = finish(_parts.import_(_parts.executors_of(clients, Client), sources))
     return finish(Session(parts)._check_imported())
 
 
-class Session(Whole):
+class Session(BaseSession):
     """Leaving its `with` block deletes it. Threads may step different layers at once.
 
     A step that fails on only some servers is undone on all, and can be sent again.

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from attnd import _arrays, operators
+from attnd import operators
+from attnd._core import _arrays
 from attnd.layer import Layer
 
 _STATES = ("initial_state", "state")

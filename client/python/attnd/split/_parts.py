@@ -14,13 +14,13 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from attnd import _calls, _snapshots
-from attnd._calls import Bytes
-from attnd._snapshots import File
-from attnd._transport import Transport
+from attnd._core import _calls, _snapshots
+from attnd._core._calls import Bytes
+from attnd._core._executor import Executor
+from attnd._core._snapshots import File
 from attnd.layer import Layer
 from attnd.split import _heads
-from attnd.split._together import together
+from attnd.split._parallel import in_parallel
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
@@ -50,14 +50,14 @@ class Part:
     """One server's session, which has only the layers of which that server has heads."""
 
     def __init__(
-        self, transport: Transport, message: session_pb2.Session, plan: Plan, server: int
+        self, executor: Executor, message: session_pb2.Session, plan: Plan, server: int
     ) -> None:
-        self.id, self.transport, self.server = message.id, transport, server
+        self.id, self.executor, self.server = message.id, executor, server
         self.as_opened = message
         held = [layer for layer, counts in enumerate(plan.table) if counts[server]]
         self.layers = {layer: index for index, layer in enumerate(held)}
         """Its own index of each layer that it has."""
-        transport.keeper.hold_session(self, message)
+        executor.upkeep.hold_session(self, message)
 
 
 class Parts(NamedTuple):
@@ -66,7 +66,7 @@ class Parts(NamedTuple):
 
 
 async def create(
-    transports: Sequence[Transport],
+    executors: Sequence[Executor],
     layers: Iterable[Layer],
     weights: Sequence[float] | None,
     ttl: float | None,
@@ -76,8 +76,8 @@ async def create(
         raise ValueError("layers is empty, but a session needs at least one.")
     for index, layer in enumerate(whole):
         _heads.check_layer(index, layer)
-    weights = [1] * len(transports) if weights is None else weights
-    check_count("weights", weights, len(transports))
+    weights = [1] * len(executors) if weights is None else weights
+    check_count("weights", weights, len(executors))
     plan = Plan(secrets.token_hex(8), _heads.deal(whole, weights))
     calls = [
         _calls.create_session(
@@ -87,7 +87,7 @@ async def create(
         )
         for server, counts in enumerate(zip(*plan.table, strict=True))
     ]
-    return await _make_all(transports, lambda i: transports[i].call(calls[i]), plan)
+    return await _make_all(executors, lambda i: executors[i].call(calls[i]), plan)
 
 
 async def fork(
@@ -97,10 +97,10 @@ async def fork(
 
     async def make(server: int) -> session_pb2.Session:
         call = _calls.fork_sessions([(parts[server].id, versions[server])], ttl)
-        (message,) = await parts[server].transport.call(call)
+        (message,) = await parts[server].executor.call(call)
         return message
 
-    return await _make_all([part.transport for part in parts], make, plan)
+    return await _make_all([part.executor for part in parts], make, plan)
 
 
 async def export(
@@ -127,47 +127,47 @@ async def export(
     async with contextlib.AsyncExitStack() as stack:
         files = [
             await stack.enter_async_context(
-                _snapshots._whole_or_absent(part.transport.link, Path(target))
+                _snapshots._whole_or_absent(part.executor.waiter, Path(target))
             )
             if isinstance(target, str | os.PathLike)
             else target
             for part, target in zip(parts, targets, strict=True)
         ]
         jobs = [
-            (x.transport, _snapshots.export(x.transport, requests[x.server], files[x.server]))
+            (x.executor, _snapshots.export(x.executor, requests[x.server], files[x.server]))
             for x in parts
         ]
-        return sum(await together(jobs))
+        return sum(await in_parallel(jobs))
 
 
-async def import_(transports: Sequence[Transport], sources: Sequence[File]) -> Parts:
-    check_count("sources", sources, len(transports))
-    return await _make_all(transports, lambda i: _snapshots.import_(transports[i], sources[i]))
+async def import_(executors: Sequence[Executor], sources: Sequence[File]) -> Parts:
+    check_count("sources", sources, len(executors))
+    return await _make_all(executors, lambda i: _snapshots.import_(executors[i], sources[i]))
 
 
-async def resume(transports: Sequence[Transport], session_id: str) -> Parts:
+async def resume(executors: Sequence[Executor], session_id: str) -> Parts:
     ids = session_id.split(ID_SEPARATOR)
-    if len(ids) != len(transports):
+    if len(ids) != len(executors):
         raise ValueError(
-            f"The id is of {len(ids)} parts, but there are {len(transports)} clients. Pass a "
+            f"The id is of {len(ids)} parts, but there are {len(executors)} clients. Pass a "
             "client for each of the session's servers, in their order."
         )
-    messages = await describe(transports, ids)
-    return _assemble(transports, messages, _read_plan(messages))
+    messages = await describe(executors, ids)
+    return _assemble(executors, messages, _read_plan(messages))
 
 
-async def describe(
-    transports: Sequence[Transport], ids: Sequence[str]
-) -> list[session_pb2.Session]:
-    return await together(
-        (transport, transport.call(_calls.get_session(session_id)))
-        for transport, session_id in zip(transports, ids, strict=True)
+async def describe(executors: Sequence[Executor], ids: Sequence[str]) -> list[session_pb2.Session]:
+    return await in_parallel(
+        (executor, executor.call(_calls.get_session(session_id)))
+        for executor, session_id in zip(executors, ids, strict=True)
     )
 
 
-async def delete(sessions: Iterable[tuple[Transport, str]], cause: BaseException | None) -> None:
+async def delete(sessions: Iterable[tuple[Executor, str]], cause: BaseException | None) -> None:
     """A server that is away doesn't keep the others from freeing their parts."""
-    await together((x, _calls.delete_session(x, session_id, cause)) for x, session_id in sessions)
+    await in_parallel(
+        (x, _calls.delete_session(x, session_id, cause)) for x, session_id in sessions
+    )
 
 
 def check_count(name: str, given: object, servers: int) -> None:
@@ -179,24 +179,22 @@ def check_count(name: str, given: object, servers: int) -> None:
         )
 
 
-async def _make_all(
-    transports: Sequence[Transport], make: _Make, plan: Plan | None = None
-) -> Parts:
+async def _make_all(executors: Sequence[Executor], make: _Make, plan: Plan | None = None) -> Parts:
     """Without a `plan`, the new parts are asked for theirs."""
-    made: list[tuple[Transport, str]] = []
+    made: list[tuple[Executor, str]] = []
     failure: BaseException | None = None
 
     async def make_one(server: int) -> session_pb2.Session:
         message = await make(server)
-        made.append((transports[server], message.id))
+        made.append((executors[server], message.id))
         if failure:  # The caller was interrupted, and has cleared up without this one.
-            await _calls.delete_session(transports[server], message.id, failure)
+            await _calls.delete_session(executors[server], message.id, failure)
         return message
 
     try:
-        messages = await together((x, make_one(server)) for server, x in enumerate(transports))
-        plan = plan or _read_plan(await describe(transports, [x.id for x in messages]))
-        return _assemble(transports, messages, plan)
+        messages = await in_parallel((x, make_one(server)) for server, x in enumerate(executors))
+        plan = plan or _read_plan(await describe(executors, [x.id for x in messages]))
+        return _assemble(executors, messages, plan)
     except BaseException as problem:
         failure = problem
         await delete(made.copy(), problem)
@@ -204,9 +202,9 @@ async def _make_all(
 
 
 def _assemble(
-    transports: Sequence[Transport], messages: Sequence[session_pb2.Session], plan: Plan
+    executors: Sequence[Executor], messages: Sequence[session_pb2.Session], plan: Plan
 ) -> Parts:
-    pairs = enumerate(zip(transports, messages, strict=True))
+    pairs = enumerate(zip(executors, messages, strict=True))
     return Parts(plan, [Part(x, message, plan, server) for server, (x, message) in pairs])
 
 
@@ -229,9 +227,9 @@ def _read_plan(messages: Sequence[session_pb2.Session]) -> Plan:
     return plans[0]
 
 
-def transports_of(clients: Sequence[Any], kind: type) -> list[Transport]:
+def executors_of(clients: Sequence[Any], kind: type) -> list[Executor]:
     if not isinstance(clients, Sequence) or not all(isinstance(x, kind) for x in clients):
         raise TypeError(f"clients must be a list of {kind.__module__}.Client, one for each server.")
     if not clients:
         raise ValueError("clients is empty, but a session needs at least one server.")
-    return [client._transport for client in clients]
+    return [client._executor for client in clients]

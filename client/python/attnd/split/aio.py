@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Self, Unpack
 
-from attnd import _writers
-from attnd._arrays import AnyArray, Array
-from attnd._calls import Bytes
-from attnd._snapshots import File
+from typing_extensions import Self, Unpack
+
+from attnd._core import _writers
+from attnd._core._arrays import AnyArray, Array
+from attnd._core._calls import Bytes
+from attnd._core._snapshots import File
 from attnd.aio import Client
 from attnd.info import SessionInfo
 from attnd.inputs import Into, StepInputs
@@ -16,7 +17,7 @@ from attnd.layer import Layer
 from attnd.operators import Operator
 from attnd.result import Result
 from attnd.split import _parts
-from attnd.split._whole import Whole, step_tensors
+from attnd.split._session import BaseSession, step_tensors
 from attnd.times import StageTimes
 
 
@@ -28,20 +29,20 @@ async def create_session(
     ttl: float | None = None,
     client_state: Bytes = b"",
 ) -> Session:
-    transports = _parts.transports_of(clients, Client)
-    return Session(await _parts.create(transports, layers, weights, ttl, client_state))
+    executors = _parts.executors_of(clients, Client)
+    return Session(await _parts.create(executors, layers, weights, ttl, client_state))
 
 
 async def resume_session(clients: Sequence[Client], session_id: str) -> Session:
-    return Session(await _parts.resume(_parts.transports_of(clients, Client), session_id))
+    return Session(await _parts.resume(_parts.executors_of(clients, Client), session_id))
 
 
 async def import_session(clients: Sequence[Client], sources: Sequence[File]) -> Session:
-    parts = await _parts.import_(_parts.transports_of(clients, Client), sources)
+    parts = await _parts.import_(_parts.executors_of(clients, Client), sources)
     return await Session(parts)._check_imported()
 
 
-class Session(Whole):
+class Session(BaseSession):
     @_writers.async_operation
     async def step(
         self,

@@ -10,7 +10,7 @@ with ServerAttention(client, model):
 try:
     from transformers import AttentionInterface, AttentionMaskInterface
 except ModuleNotFoundError as missing:
-    missing.add_note("attnd.transformers needs the package's extra `transformers`.")
+    missing.msg += ". attnd.transformers needs the package's extra `transformers`."
     raise
 
 from attnd.transformers import _binding, _softmax

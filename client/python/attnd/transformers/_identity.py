@@ -35,12 +35,17 @@ class ModelState:
         self._children = [(x._modules, dict(x._modules)) for x in model.modules() if x._modules]
         self._adapters = [vars(x) for x in model.modules() if _PEFT_SWITCHES[0] in vars(x)]
         self._counts, self._details = copy.deepcopy(self._quick()), self._thorough()
+        self._hooks = _hooks(model)
 
     def has_changed(self, thorough: bool = False) -> bool:
         """Unless `thorough`, this only compares counters and flags, so every pass can ask."""
         if self._quick() != self._counts or any(now != then for now, then in self._children):
             return True
         return thorough and self._thorough() != self._details
+
+    def has_other_hooks(self) -> bool:
+        """A hook that steers the model looks just like one that only watches it."""
+        return _hooks(self._model) != self._hooks
 
     def _quick(self) -> object:
         switches = [x.get(name) for x in self._adapters for name in _PEFT_SWITCHES]
@@ -81,6 +86,19 @@ def autocast_type(model: PreTrainedModel) -> str:
     if device == "meta":  # Its weights are offloaded.
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
+
+
+def _hooks(model: PreTrainedModel) -> list[int]:
+    """The ids of the forward hooks, less those with which transformers collects its outputs."""
+    everywhere = torch.nn.modules.module
+    tables = [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
+    tables += [table for x in model.modules() for table in (x._forward_pre_hooks, x._forward_hooks)]
+    return [
+        number
+        for table in tables
+        for number, hook in table.items()
+        if not str(getattr(hook, "__module__", "")).startswith("transformers.")
+    ]
 
 
 def _settings(model: PreTrainedModel) -> dict[str, str]:

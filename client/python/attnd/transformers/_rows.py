@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from attnd._owner import Owner
-from attnd._pytorch import untraced
+from attnd._core._owner import Owner
+from attnd._core._pytorch import untraced
 from attnd.operators import Dense
 from attnd.session import Batch, Session
 from attnd.transformers import _marks, _masked_values
@@ -40,6 +40,19 @@ class Block:
     """Empty outside the `with` block."""
 
 
+class _SharedStep(NamedTuple):
+    """What the layers of a pass that have the same mask and operator work out only once."""
+
+    op: Dense
+    lengths: list[int]
+    """The real tokens that each row has cached."""
+    new: Tensor | None
+    """`Mask.new`, or None if the pass has no padding."""
+    irregular: Tensor | None
+    """`Mask.irregular`, or None if no query is."""
+    batch: Batch
+
+
 class Rows(Store):
     def __init__(self, model: PreTrainedModel, block: Block) -> None:
         super().__init__(model)
@@ -48,6 +61,7 @@ class Rows(Store):
         self.past = Past.empty()
         self.keeps_scans = False
         self._next = self.past  # What the pass under way will leave.
+        self._shared: dict[tuple[Mask, Dense, int], _SharedStep] = {}
 
     @property
     def length(self) -> int:
@@ -69,44 +83,53 @@ class Rows(Store):
         self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
     ) -> Attended:
         layer, remote = self._begin(index, q), self.block.remote
-        op = replace(op, causal=True, window=cast(Dense, self.block.layout[index].op).window)
-        if not mask.real[:, : mask.past].equal(self.past.real):
-            raise ValueError(
-                f"attention_mask must begin with the one that the {self.length} cached tokens "
-                "had. Pass that with the new columns appended, or call the cache's reset()."
-            )
-        self._next.real, new = mask.real, mask.new
-        lengths = self.past.real.sum(1).tolist()
-        ahead, irregular = self._ahead(layer, lengths), mask.irregular(op.window)
+        key = mask, op, cast(Dense, self.block.layout[index].op).window
+        if (shared := self._shared.get(key)) is None:
+            shared = self._shared[key] = self._prepare(*key)
+        op, lengths, new, irregular, batch = shared
+        ahead = self._ahead(layer, lengths)
         # Only learned sinks need `lse`, and they take all of a blind query's weight.
         has_blind, apart, mean = mask.has_blind and not lse, None, None
-        if has_blind or irregular.any():
+        if has_blind or irregular is not None:
             if ahead:
                 remote.client.truncate_sessions(
                     dict(zip(self.sessions, lengths, strict=True)), [layer]
                 )
             padded_pass = PaddedPass(remote, self.sessions, layer, op, q, k, v, lengths)
-            apart = padded_pass.attend(mask) if irregular.any() else None
+            apart = None if irregular is None else padded_pass.attend(mask)
             mean = self._mean_value(index, padded_pass, mask) if has_blind else None
             ahead = self._ahead(layer, lengths)
 
-        counts, padded = new.sum(1).tolist(), not new.all()
-        packed = ((x[new] if padded else x.flatten(0, 1))[None] for x in (q, k, v))
-        batch = Batch(dict(zip(self.sessions, counts, strict=True)))
+        packed = _pack(q, new), _pack(k, new), _pack(v, new)
         result = remote.count(batch.step(layer, *packed, op=op, replace=ahead, return_lse=lse))
-        out = _unpack(result.out, new, 0)
-        sums = None if result.lse is None else _unpack(result.lse, new, -math.inf)
+        out = _unpack(result.out, q, new, 0)
+        sums = None if result.lse is None else _unpack(result.lse, q, new, -math.inf)
         if apart:
             out[irregular] = apart[0]
             if sums is not None:
                 sums[irregular] = apart[1]
         if mean is not None:
             out = mask.fill_blind(out, mean)
-        if padded and not lse:
+        if new is not None and not lse:
             masked = self._next.masked
             self._next.masked = _masked_values.with_pass(masked, index, v, mask.real, op.window)
         self._end(layer)
         return out, sums
+
+    def _prepare(self, mask: Mask, op: Dense, window: int) -> _SharedStep:
+        if not mask.real[:, : mask.past].equal(self.past.real):
+            raise ValueError(
+                f"attention_mask must begin with the one that the {self.length} cached tokens "
+                "had. Pass that with the new columns appended, or call the cache's reset()."
+            )
+        self._next.real, new, irregular = mask.real, mask.new, mask.irregular(window)
+        return _SharedStep(
+            replace(op, causal=True, window=window),
+            self.past.real.sum(1).tolist(),
+            None if new.all() else new,
+            irregular if irregular.any() else None,
+            Batch(dict(zip(self.sessions, new.sum(1).tolist(), strict=True))),
+        )
 
     def _mean_value(self, index: int, current: PaddedPass, mask: Mask) -> Tensor:
         """For each row with a blind query, that of the pass's values and of the cached ones."""
@@ -197,6 +220,7 @@ class Rows(Store):
         layer, (rows, tokens) = list(self.block.layout).index(index), q.shape[:2]
         self._check_rows(rows)
         if layer == 0:
+            self._shared = {}
             current, autocast = PASS.get(), autocast_type(self.model)
             if self.length == 0:
                 layers = [replace(x, dtype=q.dtype) for x in self.block.layout.values()]
@@ -219,7 +243,7 @@ class Rows(Store):
 
     def _end(self, layer: int) -> None:
         if layer == len(self.block.layout) - 1:
-            self.past = self._next
+            self.past, self._shared = self._next, {}
 
     def _ahead(self, layer: int, lengths: Sequence[int]) -> list[Session]:
         """The sessions in which this layer holds a step to replace, as of a pass that failed."""
@@ -252,10 +276,19 @@ class Rows(Store):
             )
 
 
-def _unpack(x: Tensor, real: Tensor, padding: float) -> Tensor:
-    """[1, real tokens, ...] as [rows, tokens, ...]."""
-    if x.shape[1] == real.numel():
-        return x.reshape(*real.shape, *x.shape[2:])
-    padded = x.new_full((*real.shape, *x.shape[2:]), padding)
+def _pack(x: Tensor, real: Tensor | None) -> Tensor:
+    """[rows, tokens, heads, dim] as [1, real tokens, heads, dim]."""
+    if real is not None:
+        return x[real][None]
+    rows, tokens, heads, dim = x.shape
+    return x if rows == 1 else x.reshape(1, rows * tokens, heads, dim)
+
+
+def _unpack(x: Tensor, q: Tensor, real: Tensor | None, padding: float) -> Tensor:
+    """[1, real tokens, ...] with the rows and tokens of `q`."""
+    rows, tokens, _, _ = q.shape
+    if real is None:
+        return x if rows == 1 else x.view(rows, tokens, *x.shape[2:])
+    padded = x.new_full((rows, tokens, *x.shape[2:]), padding)
     padded[real] = x[0]
     return padded

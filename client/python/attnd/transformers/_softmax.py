@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from attnd._pytorch import untraced
+from attnd._core._pytorch import untraced
 from attnd.operators import Dense
 from attnd.transformers._binding import binding_of
 from attnd.transformers._masks import Mask, make_mask

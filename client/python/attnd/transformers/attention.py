@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Self
 
 from torch.nn import Module
+from typing_extensions import Self
 
 from attnd.client import Client
 from attnd.times import StageTimes

@@ -6,13 +6,14 @@ import contextlib
 import copy
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from typing_extensions import Self
 
-from attnd._owner import Owner
+from attnd._core._owner import Owner
 from attnd.client import Client
 from attnd.session import Session
 from attnd.times import StageTimes

@@ -14,11 +14,12 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
-from attnd._owner import Owner
+from attnd._core._owner import Owner
 from attnd.client import Client
 from attnd.paths import Path
 from attnd.wan._attention import forward

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attnd import _pytorch
+from attnd._core import _pytorch
 from attnd.wan._frames import Grid
 from attnd.wan._kv_cache import LayerCache
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attnd._owner import Owner
+from attnd._core._owner import Owner
 from attnd.client import Client
 from attnd.wan._pattern import Pattern, Rule, block_size
 from attnd.wan._trial import Chunk, Trial, rolling_video

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnd._owner import Owner
+from attnd._core._owner import Owner
 from attnd.layer import Layer
 from attnd.paths import Path
 from attnd.session import Batch, Session

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from attnd._owner import Owner
+from attnd._core._owner import Owner
 from attnd.wan._attention import forward
 from attnd.wan._kv_cache import LayerCache, Shared, Videos
 from attnd.wan._pattern import Rule

@@ -1,0 +1,206 @@
+"""The calls that step no session, for either client."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from attnd import operators
+from attnd._core import _deadline, _pytorch, _work
+from attnd._core._executor import Answer, Call, Executor, encode_ttl, replica_of
+from attnd.errors import AttndError, NotFoundError
+from attnd.info import ServerInfo, SessionInfo
+from attnd.inputs import BackwardInputs, Inputs, Into, Tensor, check_names
+from attnd.layer import Layer
+from attnd.operators import Operator
+from attnd.result import Gradients, Result
+from attnd.times import StageTimes
+from attnd.v1 import attention_service_pb2 as pb
+from attnd.v1 import session_pb2
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+_CLEAN_UP_SECONDS = 5.0
+
+
+def forward_tensors(q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> dict[str, Any]:
+    """What `forward` takes, by name."""
+    check_names(inputs, Inputs)
+    return _pytorch.autocast({"q": q, "k": k, "v": v, **inputs})
+
+
+async def forward(
+    executor: Executor,
+    op: Operator,
+    tensors: Mapping[str, Any],
+    into: Into,
+    return_lse: bool,
+    return_state: bool,
+) -> Result[Any]:
+    started = time.perf_counter()
+    places = _work.destinations(into)
+    head = pb.ForwardRequest(
+        op=operators.encode(op),
+        return_lse=return_lse or "lse" in places,
+        return_state=return_state or "state" in places,
+    )
+    given = _work.inputs(tensors)
+    v = given["v"].shape if "v" in given else ()
+    offsets = given.get("cu_seqlens")
+    forms = _work.outputs(
+        given.get("q"),
+        v,
+        recurrent=operators.recurrent_kind(head.op),
+        sequences=math.prod(offsets.shape) - 1 if offsets else math.prod(v[:1]),
+        lse=head.return_lse,
+        state=head.return_state,
+    )
+    answer = await _compute(executor, "Forward", head, given, _work.results(forms, places))
+    return make_result(answer, started)
+
+
+def backward_tensors(
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, inputs: BackwardInputs
+) -> dict[str, Any]:
+    """What `backward` takes, by name."""
+    check_names(inputs, BackwardInputs)
+    return _pytorch.autocast({"q": q, "k": k, "v": v, "d_out": d_out, **inputs})
+
+
+async def backward(
+    executor: Executor, op: Operator, tensors: Mapping[str, Any], into: Into
+) -> Gradients[Any]:
+    started = time.perf_counter()
+    head = pb.BackwardRequest(op=operators.encode(op))
+    given = _work.inputs(tensors)
+    wanted = _work.results(_work.gradients(given), _work.destinations(into))
+    answer = await _compute(executor, "Backward", head, given, wanted)
+    fields: dict[str, Any] = dict.fromkeys(pb.Gradients.DESCRIPTOR.fields_by_name) | answer.tensors
+    return Gradients(**fields, times=make_times(answer, started), path=answer.path)
+
+
+def make_result(answer: Answer, started: float) -> Result[Any]:
+    """`started` is the value of `time.perf_counter` when the call began."""
+    get = answer.tensors.get
+    return Result(get("out"), get("lse"), get("state"), make_times(answer, started), answer.path)
+
+
+def make_times(answer: Answer, started: float) -> StageTimes:
+    return StageTimes.from_proto(answer.times, time.perf_counter() - started)
+
+
+def create_session(
+    layers: Iterable[Layer], ttl: float | None, client_state: Bytes
+) -> Call[session_pb2.Session]:
+    specs = [layer.to_proto() for layer in layers]
+    request = pb.CreateSessionRequest(
+        layers=specs, ttl=encode_ttl(ttl), client_state=_state(client_state)
+    )
+    return Call(
+        "CreateSession",
+        request,
+        pb.CreateSessionResponse,
+        lambda r: r.session,
+        undo=lambda upkeep, session: upkeep.drop_sessions([session.id]),
+    )
+
+
+def fork_sessions(
+    originals: Sequence[tuple[str, Sequence[int]]], ttl: float | None
+) -> Call[list[session_pb2.Session]]:
+    """Each original is an id, and the versions of its layers."""
+    request, seen = pb.ForkSessionRequest(ttl=encode_ttl(ttl)), set()
+    for session_id, versions in originals:
+        request.session_ids.append(session_id)
+        request.versions.add(layers=() if session_id in seen else versions)
+        seen.add(session_id)
+    return Call(
+        "ForkSession",
+        request,
+        pb.ForkSessionResponse,
+        lambda r: list(r.sessions),
+        replica_of(originals[0][0]),
+        undo=lambda upkeep, forks: upkeep.drop_sessions([x.id for x in forks]),
+    )
+
+
+def truncate_sessions(truncations: Sequence[pb.Truncation]) -> Call[int]:
+    """Gives the version of the layers afterwards."""
+    request, response = (
+        pb.TruncateSessionRequest(truncations=truncations),
+        pb.TruncateSessionResponse,
+    )
+    replica = replica_of(truncations[0].session_id)
+    return Call("TruncateSession", request, response, lambda r: r.version, replica)
+
+
+def get_session(session_id: str) -> Call[session_pb2.Session]:
+    request = pb.GetSessionRequest(session_id=session_id)
+    return Call(
+        "GetSession", request, pb.GetSessionResponse, lambda r: r.session, replica_of(session_id)
+    )
+
+
+def update_session(session_id: str, client_state: Bytes, versions: Sequence[int]) -> Call[None]:
+    request = pb.UpdateSessionRequest(
+        session_id=session_id,
+        client_state=_state(client_state),
+        versions=pb.Versions(layers=versions),
+    )
+    return Call(
+        "UpdateSession", request, pb.UpdateSessionResponse, lambda _: None, replica_of(session_id)
+    )
+
+
+async def delete_session(
+    executor: Executor, session_id: str, cause: BaseException | None = None
+) -> None:
+    request, replica = pb.DeleteSessionRequest(session_ids=[session_id]), replica_of(session_id)
+    call = Call("DeleteSession", request, pb.DeleteSessionResponse, lambda _: None, replica)
+    if cause is None:
+        with contextlib.suppress(NotFoundError):
+            await executor.call(call)
+        return
+    # Don't hide a first failure behind its consequence, or delay it much. The session will expire.
+    with contextlib.suppress(AttndError), _deadline.afresh(_CLEAN_UP_SECONDS):
+        await executor.call(call, retry=False)
+
+
+async def list_sessions(executor: Executor) -> list[SessionInfo]:
+    sessions: list[SessionInfo] = []
+    token = ""
+    while True:
+        # Behind a proxy, the next page must come from the same server.
+        replica = replica_of(sessions[0].id) if sessions else ""
+        request = pb.ListSessionsRequest(page_token=token)
+        page: pb.ListSessionsResponse = await executor.call(
+            Call("ListSessions", request, pb.ListSessionsResponse, lambda r: r, replica)
+        )
+        sessions.extend(map(SessionInfo.from_proto, page.sessions))
+        if not (token := page.next_page_token):
+            return sessions
+
+
+def server_info(timeout: float | None) -> Call[ServerInfo]:
+    request, response = pb.GetServerInfoRequest(), pb.GetServerInfoResponse
+    return Call("GetServerInfo", request, response, ServerInfo.from_proto, timeout=timeout)
+
+
+def _state(data: Bytes) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(f"client_state is a {type(data).__name__}, but must be bytes.")
+    return bytes(data)
+
+
+async def _compute(
+    executor: Executor,
+    method: str,
+    head: pb.ForwardRequest | pb.BackwardRequest,
+    given: dict[str, _work.Operand],
+    wanted: list[_work.Operand],
+) -> Answer:
+    work = _work.Work(method, head.SerializeToString(), given, wanted, _work.owner(given, wanted))
+    return await executor.compute(work)

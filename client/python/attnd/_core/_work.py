@@ -1,0 +1,136 @@
+"""A call that has tensors, described without saying how they will travel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from attnd._core import _arrays
+from attnd._core._arrays import Kind, Shape
+from attnd._core._executor import replica_of
+from attnd.buffer import BufferTensor
+from attnd.inputs import Into, Tensor
+from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DataType
+
+INDICES = frozenset(
+    {"cu_seqlens", "cu_seqlens_k", "key_ranges", "block_sizes", "query_block_sizes"}
+)
+
+Forms: TypeAlias = dict[str, tuple[DataType, Shape]]
+"""The type and shape of each result."""
+
+
+class Operand:
+    """An input, or a result, whose `value` is None unless the caller said where it goes."""
+
+    __slots__ = ("dtype", "name", "shape", "size", "value")
+
+    def __init__(self, name: str, value: Any, dtype: DataType, shape: Shape) -> None:
+        self.name, self.value, self.dtype, self.shape = name, value, dtype, shape
+        self.size = _arrays.size_of(dtype, shape)
+
+
+@dataclass(slots=True)
+class Work:
+    method: str
+    head: bytes
+    """The request, less its tensors."""
+    inputs: dict[str, Operand]
+    results: list[Operand]
+    """Empty if the inputs are too malformed to tell, which the server will then put into words."""
+    replica: str
+    """The one that must take the call, or "" for any."""
+    repeatable: bool = True
+    """False once an attempt that failed may have overwritten an input."""
+
+    @property
+    def kind(self) -> Kind:
+        """That of new results."""
+        q = self.inputs["q"].value
+        return q._kind if type(q) is BufferTensor else _arrays.kind_of(q)
+
+    async def save_what_it_overwrites(self) -> None:
+        """For the backward passes that still need the buffers' ranges to which results go."""
+        for x in self.results:
+            if type(x.value) is BufferTensor:
+                await x.value.buffer._before_write(x.value.offset, x.size)
+
+
+def inputs(tensors: Mapping[str, Any]) -> dict[str, Operand]:
+    operands = {}
+    for name, x in tensors.items():
+        if type(x) is BufferTensor:
+            operands[name] = Operand(name, x, x._data_type, x.shape)
+        elif x is not None:
+            if name in INDICES:
+                x = _arrays.as_int32(name, x)
+            operands[name] = Operand(name, x, _arrays.check(name, x), x.shape)
+    return operands
+
+
+def destinations(into: Into) -> dict[str, Tensor]:
+    if into is None:
+        return {}
+    if type(into) is BufferTensor or _arrays.is_array(into):
+        return {"out": into}
+    if not isinstance(into, Mapping):
+        raise TypeError(f"into is a {type(into).__name__}, not a tensor or a dict of them by name.")
+    return {name: x for name, x in into.items() if x is not None}
+
+
+def results(forms: Forms, into: Mapping[str, Tensor]) -> list[Operand]:
+    if not forms:
+        return []
+    for name, x in into.items():
+        if name not in forms:
+            raise ValueError(f"into names {name!r}, but the call's results are {', '.join(forms)}.")
+        check_destination(f"into[{name!r}]", x, *forms[name])
+    return [Operand(name, into.get(name), *form) for name, form in forms.items()]
+
+
+def check_destination(name: str, x: Tensor, dtype: DataType, shape: Shape) -> None:
+    """The server sees only where a destination starts, so it can't do this."""
+    if isinstance(x, BufferTensor):
+        given = x._data_type
+    else:
+        given = _arrays.check(name, x)
+        _arrays.check_writable(name, x)
+    if given != dtype or x.shape != shape:
+        raise ValueError(
+            f"{name} is {_arrays.NAMES[given]} {list(x.shape)}, "
+            f"but must be {_arrays.NAMES[dtype]} {list(shape)}."
+        )
+
+
+def outputs(
+    q: Operand | None, v: Shape, *, recurrent: str, sequences: int, lse: bool, state: bool
+) -> Forms:
+    """`v` is its shape. `recurrent` is the operator's kind if it is so, and else empty."""
+    if q is None or len(q.shape) != 4 or len(v) != 4 or sequences < 0:
+        return {}
+    if recurrent and not v[2]:  # As when a step only attends.
+        return {}
+    batch, tokens, heads, dim = q.shape
+    forms: Forms = {"out": (q.dtype, (batch, tokens, v[2] if recurrent else heads, v[3]))}
+    if lse:
+        forms["lse"] = (DATA_TYPE_FLOAT32, (batch, tokens, heads))
+    if state:
+        forms["state"] = (DATA_TYPE_FLOAT32, (sequences, v[2], dim, v[3] + (recurrent == "linear")))
+    return forms
+
+
+def gradients(given: Mapping[str, Operand]) -> Forms:
+    if "q" not in given:
+        return {}
+    names = ("q", "k", "v", "gate", "g", "beta", "initial_state")
+    return {f"d_{x}": (given[x].dtype, given[x].shape) for x in names if x in given}
+
+
+def owner(given: Mapping[str, Operand], wanted: list[Operand]) -> str:
+    """The replica that holds the buffers of a stateless call, or "" if it names none."""
+    values = (x.value for x in (*given.values(), *wanted))
+    replicas = sorted({replica_of(x.buffer.id) for x in values if type(x) is BufferTensor})
+    if len(replicas) > 1:
+        raise ValueError(f"These tensors are in the replicas {replicas}, but a call goes to one.")
+    return replicas[0] if replicas else ""

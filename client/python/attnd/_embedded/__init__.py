@@ -1,0 +1,1 @@
+"""The executor that runs calls in this process, through the C interface of libattnd."""

@@ -1,0 +1,122 @@
+"""The executor's interface, over an engine in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import TypeVar
+
+from attnd import errors
+from attnd._core import _arrays, _deadline, _threads
+from attnd._core._arrays import AnyArray
+from attnd._core._executor import Answer, Call, Executor
+from attnd._core._snapshots import CHUNK_BYTES, Reader, Writer
+from attnd._core._upkeep import Upkeep
+from attnd._core._waiting import AsyncWaiter, Waiter
+from attnd._core._work import Work
+from attnd._embedded import _engines
+from attnd._embedded._compute import Computation
+from attnd._embedded._engines import Flags, SharedEngine
+from attnd._embedded._library import Engine
+from attnd.buffer import BaseBuffer
+from attnd.paths import Path
+from attnd.v1 import attention_service_pb2 as pb
+from attnd.v1 import buffer_pb2, session_pb2
+
+ADDRESS = "embedded"
+
+_T = TypeVar("_T")
+
+
+class EmbeddedExecutor(Executor):
+    """Nothing interrupts a call that has begun, so a timeout counts only before that."""
+
+    def __init__(self, settings: Flags, waiter: Waiter) -> None:
+        self.address, self.closed, self.waiter = ADDRESS, False, waiter
+        self._shared: SharedEngine | None = _threads.shielded(_engines.join, self, settings)
+        self.upkeep = Upkeep(_UpkeepCalls(self._shared.engine))
+        weakref.finalize(self, self.upkeep.stop)
+
+    @property
+    def path(self) -> Path:
+        return "embedded"
+
+    async def call(self, call: Call[_T], *, retry: bool = True) -> _T:
+        return call.read(self._open().engine.call(call.method, call.request.SerializeToString()))
+
+    async def compute(self, work: Work) -> Answer:
+        await work.save_what_it_overwrites()
+        computation = Computation(self._open(), work)
+        if not (computation.waits and isinstance(self.waiter, AsyncWaiter)):
+            return computation.answer(computation.run())
+        gate, replies = _threads.Gate(), []
+        try:
+            await self.waiter.block(gate.run, lambda: replies.append(computation.run()))
+        finally:
+            if any(x.value is not None for x in work.results):
+                gate.close()
+        return computation.answer(replies[0])
+
+    async def export_session(self, request: pb.ExportSessionRequest, writer: Writer) -> None:
+        export = self._open().engine.export
+        await self.waiter.block(
+            _threads.shielded, export, request.SerializeToString(), writer.write
+        )
+
+    async def import_session(self, reader: Reader) -> session_pb2.Session:
+        reply = await self.waiter.block(_threads.shielded, self._open().engine.import_, reader.read)
+        return pb.ImportSessionResponse.FromString(reply).session
+
+    async def create_buffer(self, request: pb.CreateBufferRequest) -> buffer_pb2.Buffer:
+        call: Call[buffer_pb2.Buffer] = Call(
+            "CreateBuffer", request, pb.CreateBufferResponse, lambda r: r.buffer
+        )
+        with contextlib.suppress(errors.ResourceExhaustedError):
+            return await self.call(call)
+        await self.waiter.block(self.upkeep.flush)  # Collected tensors' buffers may be in the way.
+        return await self.call(call)
+
+    async def write_buffer(self, buffer: BaseBuffer, offset: int, array: AnyArray) -> None:
+        data, engine = memoryview(_arrays.to_bytes(array)), self._open().engine
+        for start in range(0, len(data), CHUNK_BYTES):
+            chunk = bytes(data[start : start + CHUNK_BYTES])
+            request = pb.WriteBufferRequest(buffer_id=buffer.id, offset=offset + start, data=chunk)
+            engine.call("WriteBuffer", request.SerializeToString())
+
+    async def read_buffer(self, buffer: BaseBuffer, offset: int, array: AnyArray) -> None:
+        landing = array if _arrays.is_plain(array) else _arrays.plain_like(array)
+        memory, engine = _arrays.memory_of(landing), self._open().engine
+        for start in range(0, len(memory), CHUNK_BYTES):
+            chunk = memory[start : start + CHUNK_BYTES]
+            request = pb.ReadBufferRequest(
+                buffer_id=buffer.id, offset=offset + start, size=len(chunk)
+            )
+            reply = engine.call("ReadBuffer", request.SerializeToString())
+            chunk[:] = pb.ReadBufferResponse.FromString(reply).data
+        if landing is not array:
+            _arrays.copy(array, landing)
+
+    async def close(self) -> None:
+        shared, self._shared, self.closed = self._shared, None, True
+        if shared is not None:
+            await self.waiter.block(self.upkeep.close)
+            await self.waiter.block(_engines.leave, self, shared)
+
+    def _open(self) -> SharedEngine:
+        _deadline.for_wait()
+        if (shared := self._shared) is None:
+            raise errors.closed(ADDRESS)
+        return shared
+
+
+class _UpkeepCalls:
+    """It doesn't keep the engine from being freed."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = weakref.ref(engine)
+
+    def call(self, method: str, request: bytes, replica: str) -> bytes:
+        return b"" if (engine := self._engine()) is None else engine.call(method, request)
+
+    def close(self) -> None:
+        pass

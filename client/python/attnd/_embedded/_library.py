@@ -1,0 +1,125 @@
+"""libattnd, through ctypes. embedded/c.h describes its functions."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_ssize_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from attnd import errors
+from attnd.v1 import attention_service_pb2 as pb
+
+_WRITE = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
+_READ = CFUNCTYPE(c_ssize_t, c_void_p, c_void_p, c_size_t)
+
+
+class _Bytes(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_size_t))
+
+
+_MESSAGE = (c_char_p, c_size_t)
+_TENSORS = (c_char_p, c_size_t)
+# Each function's last argument, which is left out here, is where its reply goes.
+_ARGUMENTS: dict[str, tuple[Any, ...]] = {
+    "attnd_open": (POINTER(c_char_p), c_size_t, POINTER(c_void_p)),
+    "attnd_save": (c_void_p,),
+    "attnd_call": (c_void_p, c_char_p, *_MESSAGE),
+    "attnd_compute": (c_void_p, c_char_p, *_MESSAGE, *_TENSORS, *_TENSORS, c_void_p),
+    "attnd_export": (c_void_p, *_MESSAGE, _WRITE, c_void_p),
+    "attnd_import": (c_void_p, _READ, c_void_p),
+}
+
+
+class Engine:
+    """An attnd_engine, which is freed when this is collected. Thread-safe. Every method blocks."""
+
+    def __init__(self, flags: Sequence[str]) -> None:
+        self._library, self._handle, self._process = _load(), c_void_p(), os.getpid()
+        encoded = (c_char_p * len(flags))(*map(os.fsencode, flags))
+        self._invoke(self._library.attnd_open, encoded, len(flags), self._handle)
+        weakref.finalize(self, _close, self._library, self._handle, self._process).atexit = False
+
+    def save(self) -> None:
+        self._invoke(self._library.attnd_save, self._handle)
+
+    def call(self, method: str, request: bytes) -> bytes:
+        function = self._library.attnd_call
+        return self._invoke(function, self._handle, method.encode(), request, len(request))
+
+    def compute(
+        self, method: str, request: bytes, inputs: list[bytes], results: list[bytes], stream: int
+    ) -> bytes:
+        """Each input and result is an attnd_tensor."""
+        return self._invoke(
+            self._library.attnd_compute,
+            self._handle,
+            method.encode(),
+            request,
+            len(request),
+            b"".join(inputs),
+            len(inputs),
+            b"".join(results),
+            len(results),
+            stream,
+        )
+
+    def export(self, request: bytes, write: Callable[[bytes], None]) -> None:
+        failures: list[BaseException] = []
+
+        def take(_: object, data: int, size: int) -> int:
+            try:
+                write(ctypes.string_at(data, size))
+            except BaseException as failure:
+                failures.append(failure)
+            return len(failures)
+
+        function = self._library.attnd_export
+        try:
+            self._invoke(function, self._handle, request, len(request), _WRITE(take), None)
+        except errors.AttndError as problem:
+            raise failures[0] if failures else problem from None
+
+    def import_(self, read: Callable[[int], bytes]) -> bytes:
+        """`read` mustn't raise."""
+
+        def give(_: object, to: int, most: int) -> int:
+            ctypes.memmove(to, data := read(most), len(data))
+            return len(data)
+
+        return self._invoke(self._library.attnd_import, self._handle, _READ(give), None)
+
+    def _invoke(self, function: Any, *arguments: Any) -> bytes:
+        if os.getpid() != self._process:
+            raise RuntimeError("An embedded engine doesn't survive fork(). Connect in the child.")
+        code = function(*arguments, reply := _Bytes())
+        data = ctypes.string_at(reply.data, reply.size)
+        if code:
+            raise errors.from_refusal(pb.Refusal.FromString(data))
+        return data
+
+
+def _close(library: ctypes.CDLL, handle: c_void_p, process: int) -> None:
+    if os.getpid() == process:
+        library.attnd_close(handle)
+
+
+@functools.cache
+def _load() -> ctypes.CDLL:
+    if not (path := os.environ.get("ATTND_LIBRARY")):
+        if (package := importlib.util.find_spec("attnd_server")) is None or not package.origin:
+            raise ImportError(
+                "An embedded engine needs attnd's native library. Install the package "
+                "attnd-server, or set ATTND_LIBRARY to a libattnd.so that you have built."
+            )
+        path = str(Path(package.origin).parent / "lib/libattnd.so")
+    library = ctypes.CDLL(path)
+    for name, arguments in _ARGUMENTS.items():
+        getattr(library, name).argtypes = (*arguments, POINTER(_Bytes))
+    library.attnd_close.argtypes, library.attnd_close.restype = (c_void_p,), None
+    return library

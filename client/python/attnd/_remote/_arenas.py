@@ -1,0 +1,89 @@
+"""The temporary buffers through which a client sends large tensors and gets large results."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from attnd._core._upkeep import Upkeep
+from attnd.paths import Path
+from attnd.v1 import buffer_pb2
+
+TTL_SECONDS = 60.0
+MAX_KEPT_BYTES = 256 << 20
+ALIGNMENT = 256
+
+_MIN_BYTES = 1 << 20
+_GROWTH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """A path, with the sort of arena that it needs."""
+
+    path: Path
+    location: buffer_pb2.Location
+    gpu: int = -1
+
+
+@dataclass(slots=True)
+class Arena:
+    id: str
+    size: int
+    route: Route
+    array: Any
+    """Its bytes, if it is mapped."""
+    idle_since: float = 0.0
+
+
+def capacity_for(size: int) -> int:
+    """With room to spare, so that slowly growing calls don't each need a new arena."""
+    if size <= _GROWTH_BYTES:
+        return max(_MIN_BYTES, 1 << (size - 1).bit_length())
+    return size if size > MAX_KEPT_BYTES else size + -size % _GROWTH_BYTES
+
+
+class Arenas:
+    """Those in one server that no call is using. Thread-safe."""
+
+    def __init__(self, upkeep: Upkeep) -> None:
+        self._upkeep = upkeep
+        self._lock = threading.Lock()
+        self._idle: list[Arena] = []
+
+    def take(self, route: Route, size: int) -> Arena | None:
+        """If it gives none, it drops one that is too small, which the caller's will replace."""
+        with self._lock:
+            alike = [x for x in reversed(self._idle) if x.route == route]
+            if not alike:
+                return None
+            arena = next((x for x in alike if x.size >= size), alike[-1])
+            self._idle = [x for x in self._idle if x is not arena]
+        if arena.size >= size:
+            return arena
+        self.discard(arena)
+        return None
+
+    def give_back(self, arena: Arena) -> None:
+        """The server must be done with it."""
+        if arena.size > MAX_KEPT_BYTES:
+            self.discard(arena)
+            return
+        arena.idle_since = time.monotonic()
+        with self._lock:
+            self._idle.append(arena)
+
+    def discard(self, arena: Arena) -> None:
+        arena.array = None
+        self._upkeep.drop(arena.id)
+
+    def sweep(self, idle_seconds: float = 0.0) -> None:
+        """Discards those that are idle this long: a mapping holds an expired buffer's memory."""
+        with self._lock:
+            limit = time.monotonic() - idle_seconds
+            old = [x for x in self._idle if x.idle_since <= limit]
+            self._idle = [x for x in self._idle if x.idle_since > limit]
+        for arena in old:
+            self.discard(arena)

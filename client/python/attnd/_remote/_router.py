@@ -1,0 +1,306 @@
+"""Chooses the path of a call that has tensors, and makes the call.
+
+A tensor that already lies in a buffer travels as a reference. The others are loose: if they are
+large they go through an arena, and else inside the messages.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from attnd import errors
+from attnd._core import _arrays, _wire
+from attnd._core._executor import Answer, encode_ttl
+from attnd._core._work import INDICES, Operand, Work
+from attnd._remote import _arenas, _copies, _messages, _withdrawal
+from attnd._remote._arenas import Arena, Route
+from attnd._remote._channel import MAX_MESSAGE_BYTES
+from attnd._remote._mapping import Region
+from attnd._remote._peer import Peer
+from attnd._remote._transport import Transport, is_full
+from attnd.buffer import BufferTensor
+from attnd.paths import Path
+from attnd.v1 import attention_service_pb2 as pb
+from attnd.v1.buffer_pb2 import LOCATION_DEVICE, LOCATION_HOST
+
+# A smaller tensor is always inline.
+MIN_STAGED_BYTES = 16 << 10
+# What a call's loose tensors must come to, for a mapped arena and for a striped one.
+MIN_MAPPED_BYTES = 256 << 10
+MIN_STRIPED_BYTES = 4 << 20
+
+# After one of these from the server, it has changed nothing and is done with the call.
+_REFUSALS = (
+    errors.InvalidArgumentError,
+    errors.NotFoundError,
+    errors.FailedPreconditionError,
+    errors.ResourceExhaustedError,
+)
+
+
+async def compute(transport: Transport, work: Work) -> Answer:
+    return await transport.with_peer(
+        work.replica, _compute, work, repeatable=lambda: work.repeatable, anywhere=True
+    )
+
+
+async def _compute(transport: Transport, peer: Peer, work: Work) -> Answer:
+    """Starts again if a buffer that the caller doesn't know of is gone, and nothing has changed."""
+    lost_arena = False
+    while True:
+        attempt = _Attempt(transport, peer, work)
+        try:
+            return await attempt.run()
+        except errors.UnavailableError:
+            work.repeatable = not attempt.may_have_changed_an_input()
+            raise
+        except errors.NotFoundError as problem:
+            lost = problem.metadata.get("buffer_id", "")
+            if any(region.buffer_id == lost for region in attempt.mapped.values()):
+                peer.regions.remove(lost)
+            elif lost and lost == attempt.arena_id and not lost_arena:
+                lost_arena = True
+                peer.arenas.sweep()
+            else:
+                raise
+
+
+class _Attempt:
+    __slots__ = ("arena_id", "mapped", "peer", "places", "receiving", "transport", "work")
+
+    def __init__(self, transport: Transport, peer: Peer, work: Work) -> None:
+        self.transport, self.peer, self.work = transport, peer, work
+        self.places: dict[Operand, tuple[str, int]] = {}
+        self.mapped: dict[Operand, Region] = {}
+        self.arena_id = ""
+        self.receiving = False
+        """Whether results have begun to come out of the arena."""
+
+    async def run(self) -> Answer:
+        loose, oversize = self._sort()
+        if self.places:
+            await self.work.save_what_it_overwrites()
+            for x in self.places:
+                if type(x.value) is BufferTensor:
+                    await _withdrawal.withdraw_unanswered(self.transport.link, x.value.buffer)
+        if loose and (oversize or sum([x.size for x in loose]) >= MIN_MAPPED_BYTES):
+            offsets, size = _lay_out(loose)
+            if arena := await self._find_arena(loose, size, oversize):
+                return await self._run_through(arena, offsets)
+        response, payloads, path = await self._send()
+        if self.mapped:
+            path = "cuda_ipc" if any(x.gpu >= 0 for x in self.mapped.values()) else "shared_memory"
+        return self._answer(response, payloads, {}, path)
+
+    def may_have_changed_an_input(self) -> bool:
+        inputs = self.work.inputs.values()
+        buffers = {self.places[x][0] for x in inputs if x in self.places} - {self.arena_id}
+        for x in self.work.results:
+            if x in self.places and self.places[x][0] in buffers:
+                return True
+            written = self.receiving or x in self.mapped
+            if written and any(_arrays.may_overlap(x.value, given.value) for given in inputs):
+                return True
+        return False
+
+    def _sort(self) -> tuple[list[Operand], bool]:
+        """Places the tensors that lie in buffers, and gives the others that an arena could take.
+
+        Also says whether the call comes near the server's limit, which workspace counts towards.
+        """
+        peer, places, mapped = self.peer, self.places, self.mapped
+        regions = peer.regions or None
+        loose = []
+        counted = 0
+        for x in (*self.work.inputs.values(), *self.work.results):
+            value = x.value
+            if type(value) is BufferTensor:
+                places[x] = (value.buffer.id, value.offset)
+                counted += x.size if peer.gpu_uuid and value.buffer.location == "host" else 0
+                continue
+            if regions and value is not None and x.size:
+                address = _arrays.address_of(value)
+                if region := regions.find(address, x.size):
+                    places[x], mapped[x] = (region.buffer_id, address - region.start), region
+                    counted += x.size if peer.gpu_uuid and region.gpu < 0 else 0
+                    continue
+            counted += x.size
+            if x.size >= MIN_STAGED_BYTES and x.name not in INDICES:
+                loose.append(x)
+        if counted > peer.max_call_bytes and peer.gpu_uuid:
+            # The server would refuse so much host memory, so it must go through the device's.
+            for x in [x for x, region in mapped.items() if region.gpu < 0]:
+                del places[x], mapped[x]
+                loose.append(x)
+        return loose, counted > peer.max_call_bytes // 2
+
+    def _routes(self, loose: list[Operand], size: int, oversize: bool) -> Iterator[Route]:
+        """Best first."""
+        peer, new = self.peer, _arrays.gpu_in(self.work.kind) if self.work.results else -1
+        gpus = {new if x.value is None else _arrays.gpu_of(x.value) for x in loose}
+        if len(gpus) == 1 and peer.shares_gpu(gpu := gpus.pop()):
+            yield Route("cuda_ipc", LOCATION_DEVICE, gpu)
+        if "striped" in peer.paths and oversize and peer.gpu_uuid:
+            yield Route("striped", LOCATION_DEVICE)
+        if "shared_memory" in peer.paths:
+            yield Route("shared_memory", LOCATION_HOST)
+        if "striped" in peer.paths and (oversize or size >= MIN_STRIPED_BYTES):
+            yield Route("striped", LOCATION_HOST)
+
+    async def _find_arena(self, loose: list[Operand], size: int, oversize: bool) -> Arena | None:
+        """None if the call should go inline."""
+        refusal = None
+        for route in self._routes(loose, size, oversize):
+            try:
+                if arena := self.peer.arenas.take(route, size) or await self._make(route, size):
+                    self.arena_id = arena.id
+                    return arena
+            except errors.ResourceExhaustedError as problem:
+                if not is_full(problem):
+                    raise
+                refusal = refusal or problem
+        if refusal and self._largest_message() > self.peer.max_message_bytes:
+            raise refusal
+        return None
+
+    async def _make(self, route: Route, size: int) -> Arena | None:
+        transport, peer, capacity = self.transport, self.peer, _arenas.capacity_for(size)
+        request = pb.CreateBufferRequest(
+            size=capacity, location=route.location, ttl=encode_ttl(_arenas.TTL_SECONDS)
+        )
+        buffer = await transport.create_buffer_at(peer, request)
+        transport.upkeep.own(buffer.id)
+        if route.path == "striped":
+            return Arena(buffer.id, capacity, route, None)
+        mapped, self.arena_id = None, buffer.id
+        try:
+            mapped = await transport.map(peer, buffer, route.gpu)
+        finally:
+            if mapped is None:
+                transport.upkeep.drop(buffer.id)
+        return Arena(buffer.id, capacity, route, mapped.array) if mapped else None
+
+    async def _run_through(self, arena: Arena, offsets: dict[Operand, int]) -> Answer:
+        transport, work = self.transport, self.work
+        # The server, or a thread of ours, may still be using an arena whose call was cut short.
+        reusable = False
+        try:
+            self.places.update({x: (arena.id, offset) for x, offset in offsets.items()})
+            sent = [(offsets[x], x.value) for x in work.inputs.values() if x in offsets]
+            staged = {
+                x: _arrays.empty(x.dtype, x.shape, work.kind) if x.value is None else x.value
+                for x in work.results
+                if x in offsets
+            }
+            await self._drain([*(x for _, x in sent), *staged.values()])
+            await _copies.put(transport, arena.id, arena.array, sent)
+            try:
+                response, payloads, _ = await self._send()
+            except _REFUSALS as refusal:
+                reusable = bool(refusal.reason) and refusal.metadata.get("buffer_id") != arena.id
+                raise
+            received = [(offsets[x], array) for x, array in staged.items()]
+            self.receiving = True
+            try:
+                await _copies.get(transport, arena.id, arena.array, received)
+            except _REFUSALS as refusal:
+                # A refusal would tell the caller that nothing had changed.
+                message = f"The call ran, but its results were lost. Make it again. ({refusal})"
+                raise errors.UnavailableError(message, grpc.StatusCode.UNAVAILABLE) from None
+            reusable = True
+        finally:
+            if reusable:
+                self.peer.arenas.give_back(arena)
+            else:
+                self.peer.arenas.discard(arena)
+        return self._answer(response, payloads, staged, arena.route.path)
+
+    async def _drain(self, staged: list[Any]) -> None:
+        """Waits for the kernels that write the call's inputs, or still read its destinations."""
+        on_gpu = [x.value for x, region in self.mapped.items() if region.gpu >= 0]
+        if on_gpu or staged:
+            await self.transport.link.drain(_arrays.streams(on_gpu + staged))
+
+    async def _send(self) -> tuple[Any, _wire.Payloads, Path]:
+        """Gives the response, and what carried it. If there is none, the server writes no more."""
+        results = self.work.results
+        buffers = [x.value.buffer for x in results if type(x.value) is BufferTensor]
+        regions = [self.mapped[x] for x in results if x in self.mapped]
+        if not buffers and not regions:
+            return await self._exchange(0)
+        call_id = _withdrawal.new_call_id()
+        try:
+            reply = await self._exchange(call_id)
+        except BaseException as problem:
+            if not errors.changed_nothing(problem):
+                for buffer in buffers:
+                    buffer._unanswered[call_id] = None
+                if regions:
+                    await _withdrawal.take_back(self.transport.link, regions, call_id)
+            raise
+        if not all(region.is_shared() for region in regions):
+            raise errors.unanswered()  # Another call took the array back while this one ran.
+        return reply
+
+    async def _exchange(self, call_id: int) -> tuple[Any, _wire.Payloads, Path]:
+        peer, work, link = self.peer, self.work, self.transport.link
+        request = _messages.encode(work, self.places, call_id)
+        # Only now, so that the request is made while the caller's kernels run.
+        on_gpu = any(region.gpu >= 0 for region in self.mapped.values())
+        if on_gpu:
+            await self._drain([])
+        replica = peer.replica if self.places and not work.replica else work.replica
+        path: Path = "inline"
+        reply: bytes | None = None
+        streamed = work.method == "Step"
+        if not streamed:
+            reply = await link.call(work.method, _join(request), replica)
+        else:
+            message, endpoint = _messages.for_stream(request), peer.endpoint
+            if endpoint and sum(map(len, message)) <= endpoint.max_message_bytes:
+                reply = await peer.step(link, endpoint, message, linger=on_gpu)
+            if reply is not None:
+                path = "local_socket"
+            else:
+                streamed = link.streams_steps
+                reply = await link.step(_join(message if streamed else request), replica)
+        response, payloads = _messages.parse(work.method, reply, streamed=streamed)
+        return response, payloads, path
+
+    def _answer(
+        self, response: Any, payloads: _wire.Payloads, staged: dict[Operand, Any], path: Path
+    ) -> Answer:
+        tensors = {}
+        for x in self.work.results:
+            if x in self.places:
+                tensors[x.name] = staged.get(x, x.value)
+                _arrays.note_write(x.value)
+            else:
+                tensors[x.name] = _messages.decode(self.work, x, response, payloads)
+        versions = response.versions if self.work.method == "Step" else ()
+        return Answer(tensors, response.times, path, versions)
+
+    def _largest_message(self) -> int:
+        sides = (self.work.inputs.values(), self.work.results)
+        return max([sum([x.size for x in side if x not in self.places]) for side in sides])
+
+
+def _lay_out(loose: list[Operand]) -> tuple[dict[Operand, int], int]:
+    offsets, end = {}, 0
+    for x in loose:
+        offsets[x] = end
+        end += x.size + -x.size % _arenas.ALIGNMENT
+    return offsets, end
+
+
+def _join(request: _wire.Parts) -> bytes:
+    if (size := sum(map(len, request))) > MAX_MESSAGE_BYTES:
+        raise errors.ResourceExhaustedError(
+            f"The request has {size} bytes, but a message holds less than 2 GiB. "
+            "Connect with a faster path than 'inline', or split the call.",
+            grpc.StatusCode.RESOURCE_EXHAUSTED,
+        )
+    return b"".join(request)

@@ -1,0 +1,43 @@
+"""The settings of an embedded engine, which `attnd.embed` takes as keyword arguments."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Literal, TypedDict
+
+from attnd._core._arrays import Device
+
+
+class EngineSettings(TypedDict, total=False):
+    """Each is the server's flag of that name. A size is in bytes, or a text like "8GiB"."""
+
+    device: Device | None
+    """By default PyTorch's current GPU, or else the first, or else the CPU."""
+    pool_bytes: int | str | None
+    """The most that sessions may grow to: by default all of a GPU, or a quarter of the host."""
+    scratch_bytes: int | str | None
+    code_path: Literal["auto", "portable", "plain"] | None
+    session_ttl: float | str | None
+    """Seconds, or a text like "10m"."""
+    max_sessions: int | None
+    session_host_bytes: int | str | None
+    device_buffer_bytes: int | str | None
+    host_buffer_bytes: int | str | None
+    max_call_work: float | None
+    state_dir: str | os.PathLike[str] | None
+    """Sessions are loaded from it, and saved there when the last client closes or Python exits."""
+
+
+def as_flags(settings: Mapping[str, object]) -> dict[str, str]:
+    """By the flags' names, less those that are None."""
+    flags = {}
+    for name, value in settings.items():
+        if name not in EngineSettings.__annotations__:
+            known = ", ".join(EngineSettings.__annotations__)
+            raise TypeError(f"Unexpected keyword argument {name!r}. The settings are {known}.")
+        if value is not None:
+            unit = "s" if name == "session_ttl" and not isinstance(value, str) else ""
+            text = os.fsdecode(value) if isinstance(value, os.PathLike) else f"{value}{unit}"
+            flags[f"--{name.replace('_', '-')}"] = text
+    return flags

@@ -1,0 +1,146 @@
+"""How far a layer of a split session has come, over all the parts that hold it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from attnd._core._steps import ResultShape
+from attnd.errors import unfit
+from attnd.info import LayerInfo
+from attnd.layer import Layer
+from attnd.operators import Hierarchical
+from attnd.split import _heads
+from attnd.v1 import session_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class SplitLayer:
+    index: int
+    spec: Layer
+    shape: ResultShape
+    length: int
+    previous_start: int
+    serial: int
+    versions: Mapping[int, int]
+    """By server, the last that was heard of."""
+    replaceable_from: int
+    """A part that took an append has forgotten where the step before began, even if undone."""
+    torn: bool = False
+    """If so the parts agree up to `length`, and may hold anything beyond."""
+    replacing: bool = False
+    sinks_differ: bool = False
+
+    @staticmethod
+    def of(index: int, held: Mapping[int, session_pb2.Layer], groups: int) -> SplitLayer:
+        """`held` is what each server that has a part of the layer says of it."""
+        parts = held.values()
+        newest = max(parts, key=lambda x: x.serial)
+        place = SplitLayer(
+            index,
+            _heads.resize(Layer.from_proto(newest.spec), groups),
+            ResultShape.of(newest.spec),
+            newest.length,
+            min(x.previous_start for x in parts),
+            newest.serial,
+            {server: x.version for server, x in held.items()},
+            max(x.previous_start for x in parts),
+            sinks_differ=len({x.sink_stamp for x in parts}) > 1,
+        )
+        if len({(x.writer, x.serial, x.length) for x in parts}) == 1:
+            return place
+        # The last client stopped in mid-call, or two were writing at once.
+        return place.cut_back(min(place.replaceable_from, *(x.length for x in parts)))
+
+    def cut_back(self, length: int) -> SplitLayer:
+        """With each part yet to be truncated to `length`."""
+        return replace(
+            self,
+            torn=True,
+            length=length,
+            previous_start=min(self.previous_start, length),
+            replaceable_from=min(self.replaceable_from, length),
+            sinks_differ=self.sinks_differ and length > 0,
+        )
+
+    def in_step(self, position: int, moves_sinks: bool) -> SplitLayer:
+        """While the next step is on its way, so that only some parts may have taken it."""
+        return replace(
+            self,
+            serial=self.serial + 1,
+            replaceable_from=position,
+            replacing=self.replacing or position < self.length,
+            sinks_differ=self.sinks_differ or moves_sinks,
+        ).cut_back(position)
+
+    def stepped(self, position: int, tokens: int, versions: Mapping[int, int]) -> SplitLayer:
+        """Once every part has taken the next step."""
+        moved = tokens > 0 or position != self.length
+        return replace(
+            self,
+            length=position + tokens,
+            previous_start=position if moved else self.previous_start,
+            serial=self.serial + 1,
+            versions=versions,
+            replacing=False,
+            sinks_differ=False,
+        )
+
+    def describe(self, held: Mapping[int, session_pb2.Layer]) -> LayerInfo:
+        earliest = max(x.earliest for x in held.values())
+        return LayerInfo(self.spec, self.length, self.previous_start, self.serial, earliest)
+
+    def check_writer(self, held: Mapping[int, session_pb2.Layer]) -> None:
+        if any(x.version != self.versions[server] for server, x in held.items()):
+            raise unfit(
+                "WRONG_VERSION",
+                f"Another writer has changed layer {self.index}. Resume the session to go on from "
+                "there.",
+                length=str(min(x.length for x in held.values())),
+            )
+
+    def check_replaceable(self) -> None:
+        if self.previous_start < self.replaceable_from:
+            raise unfit(
+                "WRONG_POSITION",
+                f"An append to layer {self.index} failed, but may have reached a server, so the "
+                "step before it can't be replaced. Send the append again.",
+            )
+
+    def check_complete(self) -> None:
+        if self.replacing:
+            raise unfit(
+                "IN_DOUBT",
+                f"A replacement in layer {self.index} failed, and the step that it was to replace "
+                f"is gone. Send it again, or truncate the layer to {self.length}.",
+            )
+
+    def check_sinks(self) -> None:
+        if self.sinks_differ:
+            raise unfit(
+                "SINKS_INCOMPLETE",
+                f"The last sink_k of layer {self.index} may have reached only some servers. Send a "
+                "step with sink_k first.",
+            )
+
+    def check_truncation(self, length: int, earliest: int) -> None:
+        """What any part would refuse, before another has done it."""
+        if length < 0:
+            raise ValueError(f"length is {length}, but must not be negative.")
+        op = self.spec.op
+        reachable = length in (earliest, self.length) or (
+            not self.shape.recurrent and earliest < length < self.length
+        )
+        if not reachable:
+            raise unfit(
+                "CANNOT_TRUNCATE",
+                f"Layer {self.index} cannot be truncated to {length} tokens, only to {earliest} "
+                f"{'or' if self.shape.recurrent else 'up to'} {self.length}.",
+                earliest=str(earliest),
+                length=str(self.length),
+            )
+        if isinstance(op, Hierarchical) and length % op.frame_tokens:
+            raise ValueError(
+                f"length is {length}, but layer {self.index} keeps whole frames of "
+                f"{op.frame_tokens} tokens."
+            )
