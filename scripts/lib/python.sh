@@ -1,17 +1,24 @@
 # shellcheck shell=bash
 # The virtual environment: .venv, or $ATTND_VENV.
 
-# Activates it, with the package and the named extras, such as test,lint, installed.
-install_python() {
-  local extras=$1 venv=${ATTND_VENV:-$PWD/.venv} python
+venv=${ATTND_VENV:-$PWD/.venv}
+
+activate_python() {
+  local python
   if [[ ! -x $venv/bin/pip ]]; then
     for python in python3 /usr/bin/python3 ''; do
-      [[ $python ]] || die "the Python package needs Python 3.11 or newer, with venv."
+      [[ $python ]] || die "the scripts need Python 3.11 or newer, with venv."
       "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
     done
     "$python" -m venv "$venv"
   fi
   export PATH=$venv/bin:$PATH
+}
+
+# Activates it, with the package and the named extras, such as test,lint, installed.
+install_python() {
+  local extras=$1
+  activate_python
 
   # Installing generates the stubs, so do it again whenever they would change, or are gone.
   local extra inputs stale=
