@@ -145,6 +145,25 @@ def test_another_client_resumes_or_imports_it(client, clients, tmp_path):
         pair.assert_same_info()
 
 
+@pytest.mark.parametrize("imported", [False, True])
+def test_parts_of_two_copies_are_refused(clients, tmp_path, imported):
+    two, paths = clients[:2], [tmp_path / "a", tmp_path / "b"]
+    with attnd.split.create_session(two, [DENSE], client_state=b"kept") as session:
+        session.export(paths)
+        copy = (lambda: attnd.split.import_session(two, paths)) if imported else session.fork
+        with copy() as left, copy() as right:
+            ids = [x.id.split(",")[server] for server, x in enumerate((left, right))]
+            for each in (left, right):
+                each.step(0, **tensors(DENSE, 3))
+                assert attnd.split.resume_session(two, each.id).info().client_state == b"kept"
+            for client, part, path in zip(two, ids, paths, strict=True):
+                client.resume_session(part).export(path)
+            with pytest.raises(ValueError, match="different sessions"):
+                attnd.split.resume_session(two, ",".join(ids))
+            with pytest.raises(ValueError, match="different sessions"):
+                attnd.split.import_session(two, paths)
+
+
 def test_parts_that_do_not_belong_together_are_refused(clients):
     def export(session):
         session.export(files := [io.BytesIO(), io.BytesIO()])

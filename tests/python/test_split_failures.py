@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import io
 import random
 
 import pytest
@@ -23,7 +24,7 @@ LAYERS = [DENSE, DELTA, WINDOWED]
 
 
 @contextlib.contextmanager
-def failing(clients, *, taken, problem=None):
+def failing(clients, *, taken, problem=None, methods=("Step", "TruncateSession")):
     """These clients' steps and truncations fail, before the server takes them or after.
 
     Yields a function for each that sends it late.
@@ -32,7 +33,7 @@ def failing(clients, *, taken, problem=None):
 
     def wrap(send):
         async def call(transport, work, **options):
-            if transport not in broken or work.method not in ("Step", "TruncateSession"):
+            if transport not in broken or work.method not in methods:
                 return await send(transport, work, **options)
             late.append(lambda: _waiting.finish(send(transport, work)))
             if taken:
@@ -144,6 +145,59 @@ def test_two_writers_never_leave_a_mixed_layer(pair, clients):
         with pytest.raises(attnd.FailedPreconditionError, match="nother writer"):
             call()
     pair.step(0, 2)
+
+
+def lengths_of_parts(clients, session, layer):
+    ids = session.id.split(",")
+    return [x.resume_session(part).length(layer) for x, part in zip(clients, ids, strict=True)]
+
+
+def test_a_reader_undoes_no_step_of_another_handle(pair, clients):
+    with failing(clients[1:2], taken=False):
+        pair.split.step(0, **tensors(DENSE, 2))
+    reader = attnd.split.resume_session(clients, pair.split.id)
+    for read in (
+        reader.fork,
+        lambda: reader.export([io.BytesIO() for _ in clients]),
+        lambda: reader.attend(0, tensors(DENSE, 1)["q"]),
+        lambda: reader.step(0, **tensors(DENSE, 0)),
+    ):
+        with pytest.raises(attnd.FailedPreconditionError, match=r"truncate\(110, \[0\]\)"):
+            read()
+        assert lengths_of_parts(clients, reader, 0) == [112, 110, 112]
+    reader.truncate(110, [0])
+    pair.split = reader
+    pair.call("attend", 0, tensors(DENSE, 1)["q"])
+
+
+def test_a_step_that_only_looked_torn_is_kept(pair, clients):
+    with failing(clients[1:2], taken=False) as late:
+        pair.split.step(0, **tensors(DENSE, 2))
+    other = attnd.split.resume_session(clients, pair.split.id)
+    late[0]()
+    other.export(files := [io.BytesIO() for _ in clients])
+    with attnd.split.import_session(clients, [io.BytesIO(x.getvalue()) for x in files]) as copy:
+        assert copy.length(0) == 112
+    for write in (lambda: other.step(0, **tensors(DENSE, 1)), lambda: other.truncate(110, [0])):
+        with pytest.raises(attnd.FailedPreconditionError, match="Another writer has changed"):
+            write()
+    assert lengths_of_parts(clients, other, 0) == [112] * 3
+
+
+def test_a_failed_read_of_a_state_does_not_shut_out_the_writer(pair, clients):
+    reader = attnd.split.resume_session(clients, pair.split.id)
+    with failing(clients[1:2], taken=False):
+        reader.step(1, **tensors(DELTA, 0), return_state=True)
+    reader.step(1, **tensors(DELTA, 0), return_state=True)
+    pair.step(1, 1)
+
+
+def test_a_fork_that_fails_half_way_leaves_nothing(pair, clients):
+    with failing(clients[1:2], taken=False, methods=["UpdateSession"]):
+        pair.split.fork()
+    assert [len(x.list_sessions()) for x in clients] == [1] * 3
+    pair.split = attnd.split.resume_session(clients, pair.split.id)
+    pair.step(0, 1)
 
 
 def test_a_step_that_is_interrupted_anywhere_and_sent_again_is_stored_once(pair):

@@ -28,6 +28,8 @@ class SplitLayer:
     """A part that took an append has forgotten where the step before began, even if undone."""
     torn: bool = False
     """If so the parts agree up to `length`, and may hold anything beyond."""
+    found_torn: bool = False
+    """The layer was torn when it was resumed, perhaps by a step that is still under way."""
     replacing: bool = False
     sinks_differ: bool = False
 
@@ -49,8 +51,9 @@ class SplitLayer:
         )
         if len({(x.writer, x.serial, x.length) for x in parts}) == 1:
             return place
-        # The last client stopped in mid-call, or two were writing at once.
-        return place.cut_back(min(place.replaceable_from, *(x.length for x in parts)))
+        # A client is in mid-call or stopped there, or two were writing at once.
+        agreed = min(place.replaceable_from, *(x.length for x in parts))
+        return replace(place.cut_back(agreed), found_torn=True)
 
     def cut_back(self, length: int) -> SplitLayer:
         """With each part yet to be truncated to `length`."""
@@ -97,6 +100,17 @@ class SplitLayer:
                 f"Another writer has changed layer {self.index}. Resume the session to go on from "
                 "there.",
                 length=str(min(x.length for x in held.values())),
+            )
+
+    def check_readable(self) -> None:
+        """Only a write may mend another writer's tear, since that writer may still be at work."""
+        if self.found_torn:
+            raise unfit(
+                "WRONG_VERSION",
+                f"Another writer was in mid-step in layer {self.index}. If it is still running, "
+                f"resume the session again. If it has stopped, call truncate({self.length}, "
+                f"[{self.index}]) to drop its unfinished step.",
+                length=str(self.length),
             )
 
     def check_replaceable(self) -> None:

@@ -1,7 +1,7 @@
 """The ordinary sessions that a split one is made of, and the ways to get them: all, or none.
 
-Each one's `client_state` starts with a line that says which part it is, and of what. So forks and
-snapshots carry that, and parts in the wrong order, or of unrelated sessions, are refused.
+Each one's `client_state` starts with a line that says which part it is, and of what. So snapshots
+carry that, and parts in the wrong order, or of different sessions, are refused.
 """
 
 from __future__ import annotations
@@ -32,9 +32,13 @@ _Make: TypeAlias = Callable[[int], Coroutine[Any, Any, session_pb2.Session]]
 
 class Plan(NamedTuple):
     family: str
-    """Random, and shared by a session's forks. Each export gets a new one."""
+    """Random, and shared by the parts of one session or of one export."""
     table: list[list[int]]
     """For each layer, each server's number of its groups of heads."""
+
+    def for_copy(self) -> Plan:
+        """For a fork, an export or an import, whose parts mustn't pass for another copy's."""
+        return self._replace(family=secrets.token_hex(8))
 
     def label(self, server: int, client_state: Bytes) -> bytes:
         """A part's `client_state`. The first holds the user's, so that one call changes it."""
@@ -91,7 +95,7 @@ async def create(
 
 
 async def fork(
-    plan: Plan, parts: Sequence[Part], versions: Sequence[Sequence[int]], ttl: float | None
+    parts: Sequence[Part], versions: Sequence[Sequence[int]], ttl: float | None
 ) -> Parts:
     """`versions` has those of each part's layers."""
 
@@ -100,7 +104,7 @@ async def fork(
         (message,) = await parts[server].executor.call(call)
         return message
 
-    return await _make_all([part.executor for part in parts], make, plan)
+    return await _make_all([part.executor for part in parts], make)
 
 
 async def export(
@@ -114,8 +118,7 @@ async def export(
     named = [Path(x).resolve() if isinstance(x, str | os.PathLike) else x for x in targets]
     if any(named.count(target) > 1 for target in named):
         raise ValueError("targets names a file twice, but each part needs its own.")
-    # So that an import can tell these files from those of a fork, or of another time.
-    plan = plan._replace(family=secrets.token_hex(8))
+    plan = plan.for_copy()
     requests = [
         pb.ExportSessionRequest(
             session_id=x.id,
@@ -180,7 +183,7 @@ def check_count(name: str, given: object, servers: int) -> None:
 
 
 async def _make_all(executors: Sequence[Executor], make: _Make, plan: Plan | None = None) -> Parts:
-    """Without a `plan`, the new parts are asked for theirs."""
+    """Without a `plan`, the new parts are copies, and get a family of their own."""
     made: list[tuple[Executor, str]] = []
     failure: BaseException | None = None
 
@@ -193,12 +196,22 @@ async def _make_all(executors: Sequence[Executor], make: _Make, plan: Plan | Non
 
     try:
         messages = await in_parallel((x, make_one(server)) for server, x in enumerate(executors))
-        plan = plan or _read_plan(await describe(executors, [x.id for x in messages]))
+        plan = plan or await _relabel(executors, [x.id for x in messages])
         return _assemble(executors, messages, plan)
     except BaseException as problem:
         failure = problem
         await delete(made.copy(), problem)
         raise
+
+
+async def _relabel(executors: Sequence[Executor], ids: Sequence[str]) -> Plan:
+    messages = await describe(executors, ids)
+    plan, state = _read_plan(messages).for_copy(), users_state(messages[0].client_state)
+    await in_parallel(
+        (x, x.call(_calls.update_session(ids[server], plan.label(server, state), ())))
+        for server, x in enumerate(executors)
+    )
+    return plan
 
 
 def _assemble(

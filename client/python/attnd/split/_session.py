@@ -3,7 +3,7 @@
 Servers share no transaction, so a step can reach some and not others. Positions and versions
 therefore live here, and move only once every part has answered. After such a step, the layer's next
 use first truncates every part to where the step began. Any layer allows that, and its serial shuts
-out the step, should that still be on its way.
+out the step, should that still be on its way. A call that only reads undoes no other handle's step.
 """
 
 from __future__ import annotations
@@ -90,6 +90,10 @@ class BaseSession:
             place.check_complete()
         if "sink_k" not in given:
             place.check_sinks()
+        tokens = given["k"].shape[1] if claim else 0
+        writes = tokens > 0 or replace or "sink_k" in given
+        if not writes:
+            place.check_readable()
         if place.torn:
             await self._mend([claim or cursor.claim()])
             place = cursor.read()
@@ -110,8 +114,8 @@ class BaseSession:
             work = describe_step(head, place.shape, inputs[part.server], op, outputs[part.server])
             works.append((part.executor, work))
         jobs = [(executor, executor.compute(work)) for executor, work in works]
-        if claim:
-            answers = await _store(claim, jobs, position, given["k"].shape[1], "sink_k" in given)
+        if claim and writes:
+            answers = await _store(claim, jobs, position, tokens, "sink_k" in given)
         else:
             answers = await in_parallel(jobs)
         for name, x in destinations.items():
@@ -139,14 +143,16 @@ class BaseSession:
     async def _set_client_state(self, client_state: Bytes) -> None:
         first = self._parts[0]
         places = [self._cursors[layer].peek() for layer in first.layers]
-        versions = [x.versions[0] if x and not x.torn else 0 for x in places]
+        versions = [x.versions[0] if x and (x.found_torn or not x.torn) else 0 for x in places]
         label = self._plan.label(0, client_state)
         await first.executor.call(_calls.update_session(first.id, label, versions))
 
     async def _fork(self, ttl: float | None) -> Self:
         places = await self._settle()
+        for place in places:
+            place.check_readable()
         versions = [[places[layer].versions[x.server] for layer in x.layers] for x in self._parts]
-        fork = type(self)(await _parts.fork(self._plan, self._parts, versions, ttl))
+        fork = type(self)(await _parts.fork(self._parts, versions, ttl))
         # If every part took an append that failed, none knows of the step before it.
         fork._cursors = [
             Cursor(x.index, dataclasses.replace(theirs.progress, previous_start=x.previous_start))
@@ -173,12 +179,7 @@ class BaseSession:
         await self._settle()
         messages = await self._describe()
         for place in self._places_in(messages):
-            if place.torn:
-                raise errors.unfit(
-                    "WRONG_VERSION",
-                    f"Another writer has left layer {place.index} in mid-step. Export once it "
-                    "is done, or resume the session.",
-                )
+            place.check_readable()
             place.check_sinks()
         return await _parts.export(self._plan, self._parts, messages, targets)
 
@@ -199,16 +200,24 @@ class BaseSession:
         for cursor in self._cursors:
             (place := cursor.read()).check_complete()
             place.check_sinks()
-        await self._mend([x.claim() for x in self._cursors if x.progress.torn])
+        torn = [x for x in self._cursors if x.progress.torn and not x.progress.found_torn]
+        await self._mend([x.claim() for x in torn])
         return [cursor.read() for cursor in self._cursors]
 
     async def _mend(self, claims: Sequence[Claim[SplitLayer]]) -> None:
         """Truncates the parts of each torn layer to where they agree."""
+        if found := [x.progress for x in claims if x.progress.found_torn]:
+            # The parts were read at different moments, so a finished step may have looked torn.
+            messages = await self._describe()
+            for place in found:
+                place.check_writer(self._held(place.index, messages))
         for length in {x.progress.length for x in claims if x.progress.torn}:
             torn = [x for x in claims if x.progress.torn and x.progress.length == length]
             serial, jobs = max(x.progress.serial for x in torn) + 1, {}
             for claim in torn:
-                claim.progress = dataclasses.replace(claim.progress, serial=serial)
+                claim.progress = dataclasses.replace(
+                    claim.progress, serial=serial, found_torn=False
+                )
             for part in self._parts:
                 if places := [x.progress for x in torn if x.progress.index in part.layers]:
                     truncation = pb.Truncation(
