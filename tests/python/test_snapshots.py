@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 import attnd
-from attnd._core import _snapshots
+from attnd._core import _snapshots, _waiting
+from interrupts import interrupted_everywhere
 from loads import LAYER, assert_same
 from oracle import qkv
 from servers import serve
@@ -105,6 +106,24 @@ def test_a_failed_export_leaves_the_path_as_it_was(client, session, tmp_path):
         with pytest.raises(attnd.NotFoundError):
             session.export(target)
     assert [(x, x.read_bytes()) for x in tmp_path.iterdir()] == [(path, b"old")]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # A file that was opened and never returned.
+def test_an_interrupt_anywhere_replaces_every_path_or_none_and_leaves_no_other(tmp_path):
+    paths = [tmp_path / "a", tmp_path / "b"]
+
+    async def write(files):
+        return sum(file.write(b"new") for file in files)
+
+    def export():
+        _waiting.finish(_snapshots.write_whole(_waiting.Waiter(), paths, write))
+
+    for _ in interrupted_everywhere(export):
+        assert sorted(tmp_path.iterdir()) in ([], paths)
+        for path in list(tmp_path.iterdir()):
+            assert path.read_bytes() == b"new"
+            path.unlink()
+    assert [x.stat().st_mode & 0o777 for x in paths] == [0o600] * 2
 
 
 def test_a_link_or_a_pipe_stays_what_it_is(session, tmp_path):

@@ -6,11 +6,12 @@ Files block, so a transfer does too, and an asyncio client runs it in another th
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
-import tempfile
+import secrets
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -28,8 +29,9 @@ File: TypeAlias = FilePath | IO[bytes] | io.RawIOBase | io.BufferedIOBase
 
 async def export(executor: Executor, request: pb.ExportSessionRequest, target: File) -> int:
     if isinstance(target, str | os.PathLike):
-        async with _whole_or_absent(executor.waiter, Path(target)) as file:
-            return await export(executor, request, file)
+        return await write_whole(
+            executor.waiter, [target], lambda files: export(executor, request, files[0])
+        )
     writer = Writer(_binary("target", target, "write"))
     try:
         await executor.export_session(request, writer)
@@ -101,25 +103,50 @@ def _binary(name: str, file: object, method: str) -> IO[bytes]:
     return file  # type: ignore[return-value]
 
 
-@contextlib.asynccontextmanager
-async def _whole_or_absent(waiter: Waiter, path: Path) -> AsyncIterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete and on the disk."""
-    if path.exists() and not path.is_file():  # A pipe or a device, which must stay what it is.
-        with await waiter.block(lambda: path.open("wb")) as stream:
-            yield stream
-        return
-    path = path.resolve()
-    descriptor, name = tempfile.mkstemp(".partial", ".attnd-", path.parent)
+async def write_whole(
+    waiter: Waiter, targets: Sequence[File], write: Callable[[list[File]], Awaitable[int]]
+) -> int:
+    """Gives `write` a file for each target. No path is replaced until all are on the disk.
+
+    This is no context manager, since Ctrl-C can land between one's code and its `with` block.
+    """
+    files: list[File] = []
+    opened: list[IO[bytes]] = []
+    partials: dict[str, str] = {}  # The path that each temporary file is to replace.
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            yield file
+        for target in targets:
+            if not isinstance(target, str | os.PathLike):
+                files.append(target)
+                continue
+            if (path := Path(target)).exists() and not path.is_file():
+                # A pipe or a device must stay what it is.
+                opened.append(await waiter.block(lambda x: x.open("wb"), path))
+            else:
+                path = path.resolve()
+                name = str(path.with_name(f".attnd-{secrets.token_hex(8)}.partial"))
+                partials[name] = str(path)  # First, so that no interrupt can lose the file's name.
+                private = functools.partial(os.open, mode=0o600)
+                opened.append(open(name, "xb", opener=private))  # noqa: SIM115
+            files.append(opened[-1])
+        size = await write(files)
+        for file in opened:
             file.flush()
-            await waiter.block(os.fsync, descriptor)
-        Path(name).replace(path)
+            if file.name in partials:
+                await waiter.block(os.fsync, file.fileno())
+            file.close()
+        # This loop runs in C, so no interrupt leaves some paths old and others new.
+        list(map(os.replace, partials, partials.values()))
     except BaseException:
-        Path(name).unlink(missing_ok=True)
+        for name in partials:
+            with contextlib.suppress(OSError):
+                Path(name).unlink()
+        for file in opened:
+            with contextlib.suppress(OSError):
+                file.close()
         raise
-    await waiter.block(_sync_folder, path.parent)
+    for folder in {Path(x).parent for x in partials}:
+        await waiter.block(_sync_folder, folder)
+    return size
 
 
 def _sync_folder(folder: Path) -> None:

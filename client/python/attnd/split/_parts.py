@@ -6,7 +6,6 @@ carry that, and parts in the wrong order, or of different sessions, are refused.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import secrets
@@ -127,20 +126,15 @@ async def export(
         )
         for x in parts
     ]
-    async with contextlib.AsyncExitStack() as stack:
-        files = [
-            await stack.enter_async_context(
-                _snapshots._whole_or_absent(part.executor.waiter, Path(target))
-            )
-            if isinstance(target, str | os.PathLike)
-            else target
-            for part, target in zip(parts, targets, strict=True)
-        ]
+
+    async def write(files: Sequence[File]) -> int:
         jobs = [
             (x.executor, _snapshots.export(x.executor, requests[x.server], files[x.server]))
             for x in parts
         ]
         return sum(await in_parallel(jobs))
+
+    return await _snapshots.write_whole(parts[0].executor.waiter, targets, write)
 
 
 async def import_(executors: Sequence[Executor], sources: Sequence[File]) -> Parts:
