@@ -126,9 +126,23 @@ def test_a_session_with_mixed_sinks_is_resumed_as_such(pair, clients, tokens, me
     if mended:  # The parts then agree on their lengths and serials.
         pair.split.truncate(110)
     pair.split = attnd.split.resume_session(clients, pair.split.id)
-    pair.whole.truncate(pair.split.length(2), [2])
+    assert pair.split.length(2) == 110
     with pytest.raises(attnd.FailedPreconditionError, match="Send a step with sink_k"):
         pair.step(2, 3)
+    pair.step(2, 3, sink_k=sink_k)
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_sinks_alone_are_told_from_a_replacement_by_as_many_tokens(pair, clients, replace):
+    sink_k, given = tensors(WINDOWED, 4)["k"], tensors(WINDOWED, 10 if replace else 0)
+    with pytest.raises(attnd.InvalidArgumentError):
+        pair.split.step(2, **given, sink_k=sink_k[:, :3])
+    for _ in range(1 if replace else 2):  # The second attempt begins with a truncation.
+        with failing(clients[1:2], taken=False):
+            pair.split.step(2, **given, sink_k=-sink_k, replace=replace)
+    pair.split = attnd.split.resume_session(clients, pair.split.id)
+    assert pair.split.length(2) == (100 if replace else 110)
+    pair.whole.truncate(pair.split.length(2), [2])
     pair.step(2, 3, sink_k=sink_k)
 
 

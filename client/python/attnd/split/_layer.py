@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from attnd._core._steps import ResultShape
@@ -12,6 +12,10 @@ from attnd.layer import Layer
 from attnd.operators import Hierarchical
 from attnd.split import _heads
 from attnd.v1 import session_pb2
+
+# A step that stores tokens takes the next serial, and one with only `sink_k` skips one. Nothing
+# else that a server says of a layer tells the latter from a replacement by as many tokens.
+_SINKS_ONLY_STRIDE = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +53,7 @@ class SplitLayer:
             max(x.previous_start for x in parts),
             sinks_differ=len({x.sink_stamp for x in parts}) > 1,
         )
-        if len({(x.writer, x.serial, x.length) for x in parts}) == 1:
+        if _hold_same_tokens(parts):
             return place
         # A client is in mid-call or stopped there, or two were writing at once.
         agreed = min(place.replaceable_from, *(x.length for x in parts))
@@ -66,24 +70,32 @@ class SplitLayer:
             sinks_differ=self.sinks_differ and length > 0,
         )
 
-    def in_step(self, position: int, moves_sinks: bool) -> SplitLayer:
+    def next_serial(self, position: int, tokens: int, moves_sinks: bool) -> int:
+        """The serial that the parts have once they take such a step."""
+        if tokens > 0 or position != self.length:
+            return self.serial + 1
+        return self.serial + (_SINKS_ONLY_STRIDE if moves_sinks else 0)
+
+    def in_step(self, serial: int, position: int, moves_sinks: bool) -> SplitLayer:
         """While the next step is on its way, so that only some parts may have taken it."""
         return replace(
             self,
-            serial=self.serial + 1,
+            serial=serial,
             replaceable_from=position,
             replacing=self.replacing or position < self.length,
             sinks_differ=self.sinks_differ or moves_sinks,
         ).cut_back(position)
 
-    def stepped(self, position: int, tokens: int, versions: Mapping[int, int]) -> SplitLayer:
+    def stepped(
+        self, serial: int, position: int, tokens: int, versions: Mapping[int, int]
+    ) -> SplitLayer:
         """Once every part has taken the next step."""
         moved = tokens > 0 or position != self.length
         return replace(
             self,
             length=position + tokens,
             previous_start=position if moved else self.previous_start,
-            serial=self.serial + 1,
+            serial=serial,
             versions=versions,
             replacing=False,
             sinks_differ=False,
@@ -158,3 +170,17 @@ class SplitLayer:
                 f"length is {length}, but layer {self.index} keeps whole frames of "
                 f"{op.frame_tokens} tokens."
             )
+
+
+def _hold_same_tokens(parts: Collection[session_pb2.Layer]) -> bool:
+    """Whether the parts took the same changes, but for a step with `sink_k` alone."""
+    oldest = min(parts, key=lambda x: x.serial)
+    return all(
+        x.length == oldest.length
+        and (
+            (x.writer, x.serial) == (oldest.writer, oldest.serial)
+            # A stamp is its step's writer plus its serial, in 64 bits.
+            or (x.sink_stamp - x.writer) % 2**64 == oldest.serial + _SINKS_ONLY_STRIDE
+        )
+        for x in parts
+    )

@@ -102,12 +102,13 @@ class BaseSession:
         await self._parts[0].executor.waiter.drain(_arrays.streams(arrays))
 
         position, works = place.previous_start if replace else place.length, []
+        serial = place.next_serial(position, tokens, "sink_k" in given)
         for part in self._holders(layer):
             head = pb.StepRequest(layer=part.layers[layer], return_lse=lse, return_state=state)
             head.entries.add(
                 session_id=part.id,
                 position=position,
-                serial=place.serial + 1,
+                serial=serial,
                 version=place.versions[part.server],
                 writer=self._writer.id,
             )
@@ -286,13 +287,14 @@ async def _store(
 ) -> list[Answer]:
     """Sends each part's step, and notes what became of the layer."""
     before = claim.progress
-    claim.progress = before.in_step(position, moves_sinks)
+    serial = before.next_serial(position, tokens, moves_sinks)
+    claim.progress = before.in_step(serial, position, moves_sinks)
     ended = await outcomes(jobs)
     if all(isinstance(x, Exception) and errors.changed_nothing(x) for x in ended):
-        claim.progress = dataclasses.replace(before, serial=before.serial + 1)
+        claim.progress = before
     answers = results(ended)
     versions = {server: x.versions[0] for server, x in zip(before.versions, answers, strict=True)}
-    claim.if_returned = before.stepped(position, tokens, versions)
+    claim.if_returned = before.stepped(serial, position, tokens, versions)
     return answers
 
 
