@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import subprocess
+import sys
 import time
 
 import attnd
@@ -49,6 +51,28 @@ def test_handles_keep_what_was_given_no_ttl(capfd):
     log = capfd.readouterr().err
     for expired in (dropped, dropped_buffer, *(x.id for x in doomed)):
         assert f"{expired} expired" in log
+
+
+def test_any_call_makes_a_forked_child_renew_what_it_inherited():
+    program = """
+import os, sys, threading, time
+import attnd
+client = attnd.connect(sys.argv[1])
+layer = attnd.Layer(attnd.Dense(), dtype="float32", query_heads=1, key_dim=64)
+session = client.create_session([layer])
+if os.fork() == 0:
+    assert threading.active_count() == 1
+    client.info()
+    time.sleep(4)
+    print(len(client.list_sessions()), flush=True)
+    os._exit(0)
+client.close()
+os.wait()
+"""
+    with serve(*TTL) as address:
+        command = [sys.executable, "-c", program, address]
+        done = subprocess.run(command, capture_output=True, timeout=60)
+    assert done.stdout == b"1\n", done.stderr
 
 
 def test_an_asyncio_handle_keeps_its_session_through_a_restart(tmp_path):

@@ -78,7 +78,8 @@ class Upkeep:
         self._hold(handle, _Held(buffer.id, "buffer_ids", period), 0.0)
 
     def resume(self) -> None:
-        if self._held:
+        """For each call. A forked child that makes none stays out of gRPC, which can hang."""
+        if self._thread.ident is None and self._held:
             self._start()
 
     def own(self, buffer_id: str) -> None:

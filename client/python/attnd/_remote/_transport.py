@@ -94,6 +94,7 @@ class Transport(Executor):
         self, attempt: Callable[[], Awaitable[_T]], repeatable: Callable[[], bool] | None = None
     ) -> _T:
         """Repeats `attempt` while the server is away, unless `repeatable` says that it mustn't."""
+        self.upkeep.resume()
         deadline, pause = None, _FIRST_PAUSE_SECONDS
         with _deadline.timeout(self._call_timeout):
             while True:
@@ -119,6 +120,7 @@ class Transport(Executor):
         """One that has a timeout of its own is made only once."""
         is_for_home = not call.replica and call.method in _HOME_METHODS
         if not retry or call.timeout is not None:
+            self.upkeep.resume()
             with _deadline.timeout(self._call_timeout):
                 return await self._call_once(call, self._home_replica if is_for_home else "")
         if is_for_home:
@@ -152,7 +154,6 @@ class Transport(Executor):
 
     async def greet(self, replica: str = "", timeout: float | None = None) -> Peer:
         reply = await self.link.call("GetServerInfo", b"", replica, timeout)
-        self.upkeep.resume()
         info = pb.GetServerInfoResponse.FromString(reply)
         endpoint = None
         if "local_socket" in self._allowed:
