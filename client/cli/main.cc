@@ -5,10 +5,12 @@
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <iostream>
 #include <map>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "CLI/CLI.hpp"
@@ -19,6 +21,7 @@
 #include "client/cli/inspect.h"
 #include "client/cli/run.h"
 #include "client/cpp/client.h"
+#include "common/file.h"
 #include "common/version.h"
 #include "kernels/geometry.h"
 #include "kernels/status_macros.h"
@@ -32,11 +35,34 @@ const std::map<std::string, Residence> kResidences = {{"ordinary", Residence::kO
 
 std::atomic<bool> interrupted = false;
 
+// What has been written of the output, until it is whole.
+std::atomic<const char*> draft_path = nullptr;
+
+void RemoveDraftAndEnd(int signal) {
+  if (const char* path = draft_path) unlink(path);
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
+// A signal that ends the program then leaves the output as it was, with no draft beside it.
+void RemoveDraftOnSignals(const std::string& output) {
+  std::error_code unknown;  // Such a path can't be written either.
+  static const std::string& path =
+      *new std::string(DraftOf(std::filesystem::weakly_canonical(output, unknown)));
+  draft_path = path.c_str();
+  for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU, SIGXFSZ}) {
+    // One that nohup has had ignored is left so.
+    if (std::signal(signal, RemoveDraftAndEnd) == SIG_IGN) std::signal(signal, SIG_IGN);
+  }
+}
+
 // The first signal asks the run to stop, and the second stops it.
 void CatchInterrupts() {
   struct sigaction action {};
-  action.sa_handler = [](int /*signal*/) { interrupted = true; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  action.sa_handler = [](int signal) {
+    if (interrupted.exchange(true)) RemoveDraftAndEnd(signal);
+  };
+  action.sa_flags = SA_RESTART;
   sigaction(SIGINT, &action, nullptr);
   sigaction(SIGTERM, &action, nullptr);
 }
@@ -88,6 +114,7 @@ class CommandLine {
   // Returns what to print.
   absl::StatusOr<std::string> Execute() {
     if (run_->parsed()) {
+      RemoveDraftOnSignals(options_.output);
       if (options_.chunks) CatchInterrupts();
       options_.interrupted = [] { return interrupted.load(); };
       options_.warn = [](const std::string& text) {
@@ -105,6 +132,7 @@ class CommandLine {
       return "";
     }
     if (export_->parsed()) {
+      RemoveDraftOnSignals(file_);
       ATTND_RETURN_IF_ERROR(WriteFile(
           file_, [&](ByteSink sink) { return client.ExportSession(export_id_, sink); },
           Readers::kOwner));

@@ -151,6 +151,19 @@ TEST_F(StopTest, AllThatItAndAttnctlWriteIsPrivate) {
   EXPECT_EQ(saved, 1);
 }
 
+TEST_F(StopTest, AnExportThatASignalEndsLeavesNoFile) {
+  Start();
+  Store();
+  const TempFolder output;
+  // No test could signal in time, but a limit on the size of files does so half way.
+  const Outcome outcome = Process("/bin/sh", {"-c", R"(ulimit -c 0; ulimit -f 8; exec "$0" "$@")",
+                                              ProgramPath("attnctl"), "sessions", "export",
+                                              "--address", address_, id_, output / "file"})
+                              .Finish();
+  EXPECT_NE(outcome.status, 0);
+  EXPECT_TRUE(std::filesystem::is_empty(output.path()));
+}
+
 TEST_F(StopTest, OffKeepsNothingAndSaysWhatIsLost) {
   Start("export ATTND_STATE_DIR=off");
   Store();
