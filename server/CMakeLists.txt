@@ -1,7 +1,8 @@
 # Each layer links only the one below it: rpc -> engine -> state -> kernels.
 
-add_library(attnd_state state/buffer_store.cc state/ids.cc state/layer.cc state/page_marks.cc
-                        state/page_pool.cc state/save_order.cc state/session_store.cc state/step.cc)
+add_library(attnd_state state/buffer_store.cc state/clock.cc state/ids.cc state/layer.cc
+                        state/page_marks.cc state/page_pool.cc state/save_order.cc
+                        state/session_store.cc state/step.cc)
 add_library(attnd::state ALIAS attnd_state)
 target_link_libraries(attnd_state PUBLIC attnd::common absl::flat_hash_map absl::flat_hash_set
                                          absl::function_ref absl::synchronization)
@@ -15,7 +16,8 @@ target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::T
                                    PRIVATE absl::cleanup absl::memory)
 
 add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc flags.cc log.cc
-                         peer_user.cc security.cc server.cc state_dir.cc metrics/http_page.cc metrics/metrics.cc
+                         peer_user.cc security.cc server.cc
+                         state_dir.cc metrics/http_page.cc metrics/metrics.cc
                          rpc/call_stream.cc rpc/check_request.cc rpc/convert.cc rpc/grpc_server.cc
                          rpc/handlers.cc rpc/keyring.cc rpc/listener.cc rpc/local_listener.cc
                          rpc/operators.cc rpc/reflection.cc rpc/service.cc rpc/snapshot.cc

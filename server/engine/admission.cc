@@ -1,5 +1,6 @@
 #include "server/engine/admission.h"
 
+#include <algorithm>
 #include <cstdint>
 
 #include "absl/strings/str_format.h"
@@ -17,16 +18,12 @@ constexpr absl::Duration kTransferAbandonmentCheck = absl::Milliseconds(50);
 }  // namespace
 
 absl::Status Admission::Enter(int64_t bytes, bool is_long) {
-  const auto fits_beside = [&](int64_t others) {
-    return bytes == 0 || others + bytes <= LimitBeside(others, is_long);
-  };
   const auto is_decided = [&] {
-    return fits_beside(call_bytes_ + transfer_bytes_) || !fits_beside(call_bytes_);
+    return CallFits(bytes, is_long, transfer_bytes_) || !CallFits(bytes, is_long, 0);
   };
   const absl::MutexLock lock(&mutex_);
   if (!is_decided()) mutex_.AwaitWithTimeout(absl::Condition(&is_decided), kTransferEndTime);
-  const int64_t others = call_bytes_ + transfer_bytes_;
-  if (fits_beside(others)) {
+  if (CallFits(bytes, is_long, transfer_bytes_)) {
     call_bytes_ += bytes;
     return absl::OkStatus();
   }
@@ -35,7 +32,8 @@ absl::Status Admission::Enter(int64_t bytes, bool is_long) {
           "The server is overloaded: this call takes %s, and other calls and unread replies hold "
           "%s of the %s allowed. Nothing changed. Send fewer calls at once, or raise "
           "--max-bytes-in-flight.",
-          FormatBytes(bytes), FormatBytes(others), FormatBytes(LimitBeside(others, is_long)))),
+          FormatBytes(bytes), FormatBytes(call_bytes_ + transfer_bytes_),
+          FormatBytes(Limit(is_long)))),
       {.reason = "OVERLOADED"});
 }
 
@@ -50,10 +48,11 @@ Admission::Transfer Admission::CountTransfer(int64_t bytes) {
   return {this, {bytes}};
 }
 
-absl::StatusOr<Admission::Transfer> Admission::AwaitTransfer(int64_t bytes,
+absl::StatusOr<Admission::Transfer> Admission::AwaitTransfer(int64_t bytes, bool is_long,
                                                              const IsAbandoned& is_abandoned) {
+  const int64_t limit = Limit(is_long);
   const auto fits = [&] {
-    return call_bytes_ + transfer_bytes_ + bytes - kTransferHeadroomBytes <= max_bytes_;
+    return std::min(call_bytes_, limit) + transfer_bytes_ + bytes - kTransferHeadroomBytes <= limit;
   };
   do {
     const absl::MutexLock lock(&mutex_);
@@ -75,8 +74,16 @@ int64_t Admission::bytes_in_flight() const {
   return call_bytes_ + transfer_bytes_;
 }
 
-int64_t Admission::LimitBeside(int64_t others, bool is_long) const {
-  return is_long && others > 0 ? max_bytes_ - max_bytes_ / 8 : max_bytes_;
+int64_t Admission::Limit(bool is_long) const {
+  return is_long ? max_bytes_ - max_bytes_ / 8 : max_bytes_;
+}
+
+bool Admission::CallFits(int64_t bytes, bool is_long, int64_t transfer_bytes) const {
+  if (bytes == 0) return true;
+  if (call_bytes_ + bytes > max_bytes_) return false;
+  const int64_t others = call_bytes_ + transfer_bytes;
+  if (is_long) return others == 0 || others + bytes <= Limit(is_long);
+  return bytes < kLeastCountedBytes || others + bytes - kTransferHeadroomBytes <= max_bytes_;
 }
 
 }  // namespace attnd

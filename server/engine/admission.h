@@ -21,8 +21,10 @@ namespace attnd {
 
 class Admission {
  public:
-  // What AwaitTransfer may take beyond the limit, so that it never waits for calls that compute.
+  // What transfers may take beyond the limit, so that they never wait for calls that compute.
   static constexpr int64_t kTransferHeadroomBytes = 64 * kMiB;
+  // Smaller messages don't count as in flight while they travel. --max-calls bounds them.
+  static constexpr int64_t kLeastCountedBytes = 32 * kKiB;
 
   struct EndTransfer {
     void operator()(Admission* admission) const;
@@ -34,20 +36,24 @@ class Admission {
   explicit Admission(int64_t max_bytes) : max_bytes_(max_bytes) {}
 
   // ResourceExhausted, or else the caller must Leave with the same bytes. A long call must leave an
-  // eighth of the room for short ones, unless it is alone.
+  // eighth of the room for short ones, unless it is alone. A call that is too small to leave a
+  // reply that counts is never kept out by transfers.
   absl::Status Enter(int64_t bytes, bool is_long);
   void Leave(int64_t bytes);
 
   // For a message that exists already, and so can't be refused.
   Transfer CountTransfer(int64_t bytes);
   // For a message of a few MiB that takes no memory yet, and so can wait for room. Cancelled if its
-  // call is abandoned first.
-  absl::StatusOr<Transfer> AwaitTransfer(int64_t bytes, const IsAbandoned& is_abandoned);
+  // call is abandoned first. A long transfer leaves the same eighth as a long call.
+  absl::StatusOr<Transfer> AwaitTransfer(int64_t bytes, bool is_long,
+                                         const IsAbandoned& is_abandoned);
 
   int64_t bytes_in_flight() const;
 
  private:
-  int64_t LimitBeside(int64_t others, bool is_long) const;
+  int64_t Limit(bool is_long) const;
+  bool CallFits(int64_t bytes, bool is_long, int64_t transfer_bytes) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const int64_t max_bytes_;
   mutable absl::Mutex mutex_;

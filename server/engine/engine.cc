@@ -80,6 +80,11 @@ absl::StatusOr<Reservation> ReserveStaging(Backend& backend, const MemoryPlan& p
   return reserved;
 }
 
+// What a suspension of any length adds to an idle time. An embedded engine is swept every 2 s.
+absl::Duration LongestIdleGap(const EngineOptions& options) {
+  return std::clamp(options.sessions.default_ttl / 4, absl::Milliseconds(10), absl::Seconds(3));
+}
+
 SessionOptions WithHostLimit(SessionOptions options, const MemoryPlan& plan) {
   options.max_host_bytes = plan.session_host_bytes;
   return options;
@@ -95,8 +100,9 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> 
   engine->executor_ = std::make_unique<Dispatcher>(
       *engine->backend_, engine->store_, engine->pool(), *engine->memory_.mover, std::move(staging),
       options.clock, options.hooks);
-  engine->sweeper_ = std::thread([&self = *engine] {
-    while (!self.destroyed_.WaitForNotificationWithTimeout(absl::Seconds(1))) self.Sweep();
+  const absl::Duration period = LongestIdleGap(options) / 3;
+  engine->sweeper_ = std::thread([&self = *engine, period] {
+    while (!self.destroyed_.WaitForNotificationWithTimeout(period)) self.Sweep();
   });
   return engine;
 }
@@ -148,9 +154,11 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
       memory_(std::move(memory)),
       max_result_bytes_(options.max_result_bytes),
       clock_(options.clock),
+      idle_clock_(options.idle_clock ? options.idle_clock
+                                     : WithoutSuspensions(options.clock, LongestIdleGap(options))),
       on_expiry_(options.hooks.on_expiry),
       admission_(plan.max_bytes_in_flight),
-      store_(plan.pool_bytes, WithHostLimit(options.sessions, plan), options.clock,
+      store_(plan.pool_bytes, WithHostLimit(options.sessions, plan), idle_clock_,
              memory_.growing_pool.get()),
       buffers_(*backend_,
                {.replica = options.sessions.replica,
@@ -158,7 +166,7 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
                 .max_buffers = options.max_buffers,
                 .max_device_bytes = plan.device_buffer_bytes,
                 .max_host_bytes = plan.host_buffer_bytes},
-               options.clock),
+               idle_clock_),
       // Only long jobs use their tensors in place, and only a Dispatcher has short ones.
       context_{
           *backend_, store_, buffers_,
@@ -258,11 +266,14 @@ absl::Status Engine::WithdrawCall(uint64_t call_id, const std::string& buffer_id
 }
 
 absl::StatusOr<absl::Cord> Engine::ReadBuffer(const BufferRange& from, int64_t bytes,
-                                              const IsAbandoned& is_abandoned) {
+                                              const IsAbandoned& is_abandoned,
+                                              Admission::Transfer* room) {
+  if (bytes < Admission::kLeastCountedBytes) return ReadRange("The range", from, bytes);
   // A chunk of a result is never refused, since its step has already been taken.
   if (bytes <= kShortJobBytes) {
-    ATTND_ASSIGN_OR_RETURN(const Admission::Transfer chunk,
-                           admission_.AwaitTransfer(std::max<int64_t>(bytes, 0), is_abandoned));
+    ATTND_ASSIGN_OR_RETURN(Admission::Transfer chunk,
+                           admission_.AwaitTransfer(bytes, /*is_long=*/true, is_abandoned));
+    if (room != nullptr) *room = std::move(chunk);
     return ReadRange("The range", from, bytes);
   }
   if (const int64_t limit = std::min(max_result_bytes_, plan_.max_call_bytes); bytes > limit) {

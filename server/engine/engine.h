@@ -66,17 +66,19 @@ class Engine {
   absl::StatusOr<BufferLease> CreateBuffer(int64_t size, MemoryKind kind,
                                            std::optional<absl::Duration> ttl = std::nullopt,
                                            const std::string& owner = "");
-  // These two don't queue behind the calls that compute.
+  // These two don't queue behind the calls that compute. `room` takes over the count of the bytes
+  // that are read, so that no other reader is let in on it before they have been sent.
   absl::Status WriteBuffer(const BufferRange& to, const absl::Cord& bytes, uint64_t call_id = 0);
   absl::StatusOr<absl::Cord> ReadBuffer(const BufferRange& from, int64_t bytes,
-                                        const IsAbandoned& is_abandoned = {});
+                                        const IsAbandoned& is_abandoned = {},
+                                        Admission::Transfer* room = nullptr);
   // Returns once that call, which writes to this buffer, has ended or can no longer begin.
   absl::Status WithdrawCall(uint64_t call_id, const std::string& buffer_id,
                             const IsAbandoned& is_abandoned);
   BufferStore& buffers() { return buffers_; }
 
   // Frees and reports what has expired, and gives back spare memory. A server's engine does this by
-  // itself, every second.
+  // itself, at least every second.
   void Sweep();
 
   // Makes the calls that wait, and all later ones, Unavailable. Those on the device finish.
@@ -129,6 +131,7 @@ class Engine {
   const DeviceMemory memory_;
   const int64_t max_result_bytes_;
   const Clock clock_;
+  const Clock idle_clock_;
   const std::function<void(const Expiry&)> on_expiry_;
   Admission admission_;
   SessionStore store_;

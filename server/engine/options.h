@@ -38,6 +38,9 @@ struct EngineOptions {
   int64_t max_result_bytes = std::numeric_limits<int64_t>::max();
 
   Clock clock = SteadyNow;
+  // For sessions' and buffers' idle times. Unset, it is `clock` less the time for which the process
+  // was suspended, since no client could renew anything then.
+  Clock idle_clock;
   EngineHooks hooks;
 };
 

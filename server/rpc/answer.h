@@ -33,24 +33,27 @@ template <typename Request>
 inline constexpr bool kWaitsForUnreadReplies = std::is_same_v<Request, v1::GetSessionRequest> ||
                                                std::is_same_v<Request, v1::ForkSessionRequest>;
 
-// Smaller messages don't count as in flight while they travel. --max-calls bounds them.
-inline constexpr int64_t kLeastCountedBytes = 32 * kKiB;
-
 // To be held until the reply has been sent. Null if it doesn't count.
 inline Admission::Transfer CountUnread(const absl::Cord& reply, Engine& engine) {
-  if (std::ssize(reply) < kLeastCountedBytes) return nullptr;
+  if (std::ssize(reply) < Admission::kLeastCountedBytes) return nullptr;
   return engine.admission().CountTransfer(std::ssize(reply));
 }
 
 template <typename Request>
 absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host, const Caller& caller,
-                                  const IsAbandoned& is_abandoned) {
-  Call call{.host = host, .caller = caller, .received = SteadyNow(), .is_abandoned = is_abandoned};
+                                  const IsAbandoned& is_abandoned,
+                                  Admission::Transfer* reply_room = nullptr) {
+  Call call{.host = host,
+            .caller = caller,
+            .received = SteadyNow(),
+            .is_abandoned = is_abandoned,
+            .reply_room = reply_room};
   Request request;
   ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request, &call.request_payloads));
   ATTND_RETURN_IF_ERROR(CheckRequest(request, caller, host.replica()));
   if (kWaitsForUnreadReplies<Request>) {
-    ATTND_RETURN_IF_ERROR(host.engine.admission().AwaitTransfer(0, is_abandoned).status());
+    ATTND_RETURN_IF_ERROR(
+        host.engine.admission().AwaitTransfer(0, /*is_long=*/false, is_abandoned).status());
   }
   if (!kMayEndDuringSave<Request>) ATTND_RETURN_IF_ERROR(host.engine.CheckOpen());
   ATTND_ASSIGN_OR_RETURN(const auto response, Handle(request, call));

@@ -88,8 +88,10 @@ absl::StatusOr<absl::Cord> CallStream::ReadOne() const {
   return request ? *std::move(request) : absl::CancelledError("The call ended with no request.");
 }
 
-absl::Status CallStream::Write(const absl::Cord& reply, bool is_last) const {
-  const Admission::Transfer unread = CountUnread(reply, engine_);
+absl::Status CallStream::Write(const absl::Cord& reply, bool is_last,
+                               Admission::Transfer room) const {
+  const Admission::Transfer unread =
+      room != nullptr ? std::move(room) : CountUnread(reply, engine_);
   grpc::WriteOptions options;
   if (is_last && unread == nullptr) options.set_last_message();  // Write then returns at once.
   if (raw_.Write(wire::ToSlices(reply), options)) return absl::OkStatus();

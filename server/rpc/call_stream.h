@@ -37,8 +37,10 @@ class CallStream {
   absl::StatusOr<absl::Cord> ReadOne() const;
 
   // The reply counts as in flight until the client has taken it. Cancelled if the client has gone.
-  // The last reply, if it is small, goes out with the call's status.
-  absl::Status Write(const absl::Cord& reply, bool is_last = false) const;
+  // The last reply, if it is small, goes out with the call's status. `room` is what was set aside
+  // for the reply, if anything was.
+  absl::Status Write(const absl::Cord& reply, bool is_last = false,
+                     Admission::Transfer room = nullptr) const;
 
  private:
   Raw& raw_;

@@ -27,6 +27,8 @@ using Credentials = std::shared_ptr<grpc::ServerCredentials>;
 // The threads that wait for new calls. With gRPC's default of two, calls that come and go together
 // would each start a thread.
 constexpr int kMostIdleThreads = 16;
+// Beyond those of the calls that the service counts: for renewals, health, and refusing the others.
+constexpr int kSpareThreads = 64;
 
 void SetTransport(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
@@ -43,7 +45,7 @@ void SetTransport(grpc::ServerBuilder& builder) {
 
 void SetQuota(grpc::ServerBuilder& builder, const GrpcServer::Limits& limits) {
   grpc::ResourceQuota quota;
-  quota.SetMaxThreads(limits.calls + 1);  // One more waits for the next call.
+  quota.SetMaxThreads(limits.calls + kSpareThreads);
   quota.Resize(limits.request_bytes);
   builder.SetResourceQuota(quota);
   builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMostIdleThreads);

@@ -209,9 +209,9 @@ absl::StatusOr<v1::WriteBufferResponse> Handle(const v1::WriteBufferRequest& req
 }
 
 absl::StatusOr<v1::ReadBufferResponse> Handle(const v1::ReadBufferRequest& request, Call& call) {
-  ATTND_ASSIGN_OR_RETURN(absl::Cord bytes,
-                         call.host.engine.ReadBuffer({request.buffer_id(), request.offset()},
-                                                     request.size(), call.is_abandoned));
+  ATTND_ASSIGN_OR_RETURN(absl::Cord bytes, call.host.engine.ReadBuffer(
+                                               {request.buffer_id(), request.offset()},
+                                               request.size(), call.is_abandoned, call.reply_room));
   v1::ReadBufferResponse response;
   response.set_data(call.reply_payloads.Add(std::move(bytes)));
   return response;

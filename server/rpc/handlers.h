@@ -36,6 +36,7 @@ struct Call {
   const Caller& caller;
   absl::Time received;  // When its last byte came, by SteadyNow.
   const IsAbandoned& is_abandoned;
+  Admission::Transfer* reply_room = nullptr;  // For room that is set aside for the reply.
   wire::Payloads request_payloads;
   wire::Payloads reply_payloads;
 };

@@ -36,11 +36,12 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> a
   ATTND_ASSIGN_OR_RETURN(Keyring keyring, Keyring::Load(security.token_file));
   self.host_ = std::make_unique<Host>(Host{engine, metrics, std::move(keyring)});
   ATTND_ASSIGN_OR_RETURN(self.server_,
-                         GrpcServer::Start(MakeService(*self.host_), security,
+                         GrpcServer::Start(MakeService(*self.host_, max_calls), security,
                                            {max_calls, engine.memory().request_bytes}));
   if (security.admits_by_user() && !std::ranges::all_of(self.addresses_, &Address::is_unix)) {
     ATTND_ASSIGN_OR_RETURN(self.for_other_users_,
-                           GrpcServer::Start(MakeService(*self.host_, RefusalOfOtherUsers()),
+                           GrpcServer::Start(MakeService(*self.host_, kLimitsForOtherUsers.calls,
+                                                         RefusalOfOtherUsers()),
                                              security, kLimitsForOtherUsers));
   }
   for (Address& address : self.addresses_) ATTND_RETURN_IF_ERROR(self.Bind(address));

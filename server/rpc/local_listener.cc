@@ -149,8 +149,9 @@ absl::StatusOr<absl::Cord> LocalListener::ReceiveStep(wire::LocalChannel& channe
                                                       const IsAbandoned& is_abandoned) const {
   Admission::Transfer arriving;
   return channel.Receive(kLocalMessageBytes, nullptr, [&](int64_t bytes) {
-    if (bytes < kLeastCountedBytes) return absl::OkStatus();
-    ATTND_ASSIGN_OR_RETURN(arriving, host_.engine.admission().AwaitTransfer(bytes, is_abandoned));
+    if (bytes < Admission::kLeastCountedBytes) return absl::OkStatus();
+    ATTND_ASSIGN_OR_RETURN(
+        arriving, host_.engine.admission().AwaitTransfer(bytes, /*is_long=*/false, is_abandoned));
     return absl::OkStatus();
   });
 }

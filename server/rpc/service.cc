@@ -1,5 +1,6 @@
 #include "server/rpc/service.h"
 
+#include <atomic>
 #include <cstring>
 #include <functional>
 #include <memory>
@@ -7,6 +8,9 @@
 #include <string>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "common/error_info.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/method_handler.h"
@@ -52,7 +56,8 @@ struct Stream {
 // It registers its methods just as a generated service does, but for bytes.
 class Service : public grpc::Service {
  public:
-  Service(const Host& host, absl::Status refusal) : host_(host), refusal_(std::move(refusal)) {
+  Service(const Host& host, int max_calls, absl::Status refusal)
+      : host_(host), max_calls_(max_calls), refusal_(std::move(refusal)) {
     ForEachUnaryMethod([this]<typename Request>(const char* path, Request* /*type*/) {
       AddStream(path, &Service::Unary<Request>);
     });
@@ -65,9 +70,13 @@ class Service : public grpc::Service {
   // On the wire, every kind of method is a stream in both directions. As one, a call is admitted
   // before its request is received: gRPC would first take in all of a unary one.
   void AddStream(const char* path, absl::Status (Service::*method)(const Stream&) const) {
-    auto serve = [count = CounterFor(path), method](Service* self, ServerContext* context,
-                                                    CallStream::Raw* raw) {
-      const absl::StatusOr<Caller> caller = self->Admit(*context);
+    // Idle streams can take every place, and their sessions must still be renewed.
+    const int places = absl::string_view(path) == wire::kRenew ? 0 : 1;
+    auto serve = [count = CounterFor(path), method, places](Service* self, ServerContext* context,
+                                                            CallStream::Raw* raw) {
+      const bool has_room = (self->open_calls_ += places) <= self->max_calls_ || places == 0;
+      const absl::Cleanup leave = [self, places] { self->open_calls_ -= places; };
+      const absl::StatusOr<Caller> caller = self->Admit(*context, has_room);
       if (!caller.ok()) count();
       const absl::Status status =
           caller.ok() ? (self->*method)({*context, *caller, {*raw, self->host_.engine}, count})
@@ -85,11 +94,12 @@ class Service : public grpc::Service {
   absl::Status Unary(const Stream& stream) const {
     stream.count();
     ATTND_ASSIGN_OR_RETURN(absl::Cord request, stream.messages.ReadOne());
+    Admission::Transfer room;
     // The request's memory is free before the reply is sent.
     ATTND_ASSIGN_OR_RETURN(const absl::Cord reply,
                            Answer<Request>(std::exchange(request, {}), host_, stream.caller,
-                                           AbandonmentOf(stream.context)));
-    return stream.messages.Write(reply, /*is_last=*/true);
+                                           AbandonmentOf(stream.context), &room));
+    return stream.messages.Write(reply, /*is_last=*/true, std::move(room));
   }
 
   absl::Status StreamSteps(const Stream& stream) const {
@@ -120,7 +130,9 @@ class Service : public grpc::Service {
         ATTND_RETURN_IF_ERROR(stream.Send(response, payloads));
       }
       // The next bytes are read only if unread replies leave room.
-      return host_.engine.admission().AwaitTransfer(0, AbandonmentOf(stream.context)).status();
+      return host_.engine.admission()
+          .AwaitTransfer(0, /*is_long=*/false, AbandonmentOf(stream.context))
+          .status();
     });
   }
 
@@ -152,8 +164,8 @@ class Service : public grpc::Service {
     return {stream.context, host_.engine.sessions().options().default_ttl};
   }
 
-  // Lets a call in, if it has a token where one is needed, and is for this replica.
-  absl::StatusOr<Caller> Admit(const ServerContext& context) const {
+  // Lets a call in, if it has a token where one is needed, is for this replica, and has room.
+  absl::StatusOr<Caller> Admit(const ServerContext& context, bool has_room) const {
     ATTND_RETURN_IF_ERROR(refusal_);
     ATTND_ASSIGN_OR_RETURN(Caller caller, host_.keyring.Authenticate(
                                               MetadataOf(context, wire::kAuthorizationMetadata)));
@@ -161,7 +173,12 @@ class Service : public grpc::Service {
             MetadataOf(context, wire::kReplicaMetadata)) {
       ATTND_RETURN_IF_ERROR(CheckRightReplica(*wanted, host_.replica()));
     }
-    return caller;
+    if (has_room) return caller;
+    return WithErrorInfo(
+        absl::ResourceExhaustedError(absl::StrCat(
+            "The server has ", max_calls_,
+            " calls and streams open, which is its limit. Close some, or raise --max-calls.")),
+        {.reason = "TOO_MANY_CALLS"});
   }
 
   std::function<void()> CounterFor(const char* path) const {
@@ -169,13 +186,15 @@ class Service : public grpc::Service {
   }
 
   const Host& host_;
+  const int max_calls_;
   const absl::Status refusal_;
+  std::atomic<int> open_calls_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(const Host& host, absl::Status refusal) {
-  return std::make_unique<Service>(host, std::move(refusal));
+std::unique_ptr<grpc::Service> MakeService(const Host& host, int max_calls, absl::Status refusal) {
+  return std::make_unique<Service>(host, max_calls, std::move(refusal));
 }
 
 }  // namespace attnd::rpc

@@ -15,8 +15,9 @@
 
 namespace attnd::rpc {
 
-// The host must outlive the service. With a `refusal`, that is the answer to every call.
-std::unique_ptr<grpc::Service> MakeService(const Host& host,
+// The host must outlive the service. `max_calls` may be open at once, besides renewals. With a
+// `refusal`, that is the answer to every call.
+std::unique_ptr<grpc::Service> MakeService(const Host& host, int max_calls,
                                            absl::Status refusal = absl::OkStatus());
 
 }  // namespace attnd::rpc

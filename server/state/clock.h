@@ -17,6 +17,10 @@ inline absl::Time SteadyNow() {
   return absl::UnixEpoch() + absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
 }
 
+// A clock that stands still while the process is suspended: of the time between two readings of
+// `clock`, it counts at most `longest_gap`. To keep time, it must be read more often than that.
+Clock WithoutSuspensions(Clock clock, absl::Duration longest_gap);
+
 }  // namespace attnd
 
 #endif  // ATTND_SERVER_STATE_CLOCK_H_

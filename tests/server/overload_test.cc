@@ -124,20 +124,24 @@ TEST_F(OverloadTest, UnreadRepliesCountAsInFlightOnEveryPath) {
   WaitUntil([&] { return InFlight() == 0; });
 }
 
-TEST_F(OverloadTest, UnreadChunksOfABufferWaitTheirTurn) {
+TEST_F(OverloadTest, UnreadChunksOfABufferWaitTheirTurnAndHoldUpNoShortCall) {
   ASSERT_OK_AND_ASSIGN(const Buffer buffer, client_->CreateBuffer(4 * kMiB));
   v1::ReadBufferRequest request;
   request.set_buffer_id(buffer.id());
   request.set_size(4 * kMiB);
-  const int64_t most = 8 * kMiB + Admission::kTransferHeadroomBytes;
+  const int64_t most = 7 * kMiB + Admission::kTransferHeadroomBytes;
   const std::shared_ptr<grpc::Channel> channel = RawChannel(address());
   std::list<RawCall> calls;
   for (int i = 0; i < 40; ++i) {
     calls.emplace_back(channel, wire::kReadBuffer).Send(request.SerializeAsString());
     WaitUntil([&] { return InFlight() >= std::min((i + 1) * 4 * kMiB, most - 4 * kMiB); });
   }
-  EXPECT_OK(client_->GetServerInfo());
-  EXPECT_LE(InFlight(), most + 4 * kMiB);
+  EXPECT_LE(InFlight(), most);
+  // Another client's short calls go on.
+  ASSERT_OK_AND_ASSIGN(Session session, client_->CreateSession({LayerOf(op_, kSmall)}));
+  for (const int tokens : {1, 500}) EXPECT_OK(session.Append(0, InputsOf(Random(tokens))));
+  EXPECT_OK(client_->ResumeSession(session.Fork().value().Release()));
+  EXPECT_OK(Import(*client_, Export(*client_, session.id())));
   std::vector<std::future<absl::StatusOr<std::string>>> replies;
   for (RawCall& call : calls)
     replies.push_back(std::async(std::launch::async, &RawCall::Read, &call));

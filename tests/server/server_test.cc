@@ -178,7 +178,7 @@ TEST_F(ServerTest, LoadBeyondTheLimitIsRefusedWhileTheDeviceIsStillBusy) {
   EXPECT_OK(StepLater(tokens).get());
 }
 
-TEST_F(ServerTest, StreamsBeyondTheLimitAreRefused) {
+TEST_F(ServerTest, StreamsBeyondTheLimitAreRefusedButRenewalsAreNot) {
   options_.max_calls = 8;
   Start("cpu");
   const Tokens token = Random(1);
@@ -195,6 +195,16 @@ TEST_F(ServerTest, StreamsBeyondTheLimitAreRefused) {
   EXPECT_EQ(open, 2 * options_.max_calls);
   EXPECT_OK(sessions.front().Append(0, InputsOf(token)));
   EXPECT_EQ(Health(*raw_), "SERVING");
+  EXPECT_ERROR(client_->GetServerInfo(), kResourceExhausted, "--max-calls");
+
+  v1::RenewRequest renewal;
+  renewal.add_session_ids(sessions.front().id());
+  for (int i = 0; i < 3; ++i) {
+    clock_.Advance(options_.engine.sessions.default_ttl / 2);
+    v1::RenewResponse response;
+    EXPECT_OK(raw_->Call(wire::kRenew, renewal, response));
+  }
+  EXPECT_EQ(server_->engine().sessions().Usage().sessions, 1);
 }
 
 TEST_F(ServerTest, BuffersCannotTakeTheFilesThatConnectionsNeed) {

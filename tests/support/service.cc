@@ -177,7 +177,9 @@ ServerOptions SmallServer() {
                      .max_call_bytes = 24 * kMiB}};
 }
 
-ServiceFixture::ServiceFixture() { options_.engine.clock = clock_.AsClock(); }
+ServiceFixture::ServiceFixture() {
+  options_.engine.clock = options_.engine.idle_clock = clock_.AsClock();
+}
 
 void ServiceFixture::Start(std::unique_ptr<Backend> backend) {
   raw_ = nullptr;

@@ -28,10 +28,12 @@ class ContentionTest : public testing::TestWithParam<std::string> {
     std::unique_ptr<Backend> backend = std::make_unique<LazyGpu>();
     if (GetParam() == "cpu") backend = OpenBackend("cpu", {.scratch_bytes = 16 * kMiB}).value();
     // Steps of 35 tokens or more are long, and so take the other way through the engine.
-    ASSERT_OK_AND_ASSIGN(engine_, Engine::Create(std::move(backend), {.pool_bytes = 16 * kMiB,
-                                                                      .batch_bytes = 16 * kKiB,
-                                                                      .max_call_bytes = kMiB,
-                                                                      .clock = clock_.AsClock()}));
+    ASSERT_OK_AND_ASSIGN(engine_,
+                         Engine::Create(std::move(backend), {.pool_bytes = 16 * kMiB,
+                                                             .batch_bytes = 16 * kKiB,
+                                                             .max_call_bytes = kMiB,
+                                                             .clock = clock_.AsClock(),
+                                                             .idle_clock = clock_.AsClock()}));
   }
 
   absl::StatusOr<AttentionResult> Step(const std::string& id, int64_t position,

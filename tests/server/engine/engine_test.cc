@@ -46,6 +46,7 @@ class EngineTest : public testing::Test {
                                  .max_call_bytes = 8 * kMiB,
                                  .max_bytes_in_flight = 32 * kMiB,
                                  .clock = clock_.AsClock(),
+                                 .idle_clock = clock_.AsClock(),
                                  .hooks = {.on_fault = [this](const auto&) { ++faults_; }}}));
   }
 
