@@ -16,7 +16,7 @@ target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::T
                                    PRIVATE absl::cleanup absl::memory)
 
 add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc flags.cc log.cc
-                         peer_user.cc security.cc server.cc
+                         page_files.cc peer_user.cc pieced_file.cc security.cc server.cc
                          state_dir.cc metrics/http_page.cc metrics/metrics.cc
                          rpc/call_stream.cc rpc/check_request.cc rpc/convert.cc rpc/grpc_server.cc
                          rpc/handlers.cc rpc/keyring.cc rpc/listener.cc rpc/local_listener.cc

@@ -11,9 +11,11 @@
 #include <cstdlib>
 #include <cstring>
 #include <ctime>
+#include <filesystem>
 #include <iostream>
 #include <memory>
 #include <string>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -85,6 +87,17 @@ absl::StatusOr<std::unique_ptr<Server>> Start(const BackendOpener& open_backend,
   return Server::Start(std::move(backend), options);
 }
 
+void WarnOfLittleRoom(const std::string& state_dir, int64_t pool_bytes, const Log& log) {
+  std::error_code unknown;
+  const auto room = static_cast<int64_t>(std::filesystem::space(state_dir, unknown).available);
+  if (unknown || room >= pool_bytes) return;
+  log.Warn(
+      absl::StrFormat("The disk of %s has %s free, less than the pool's %s, so a stop may lose "
+                      "sessions. Free some, "
+                      "give --state-dir a larger disk, or lower --pool-bytes",
+                      state_dir, FormatBytes(room), FormatBytes(pool_bytes)));
+}
+
 // Scripts read the lines on standard output.
 void Announce(Server& server, const ServerOptions& options, const Log& log) {
   Engine& engine = server.engine();
@@ -97,6 +110,7 @@ void Announce(Server& server, const ServerOptions& options, const Log& log) {
   } else {
     log.Info(absl::StrFormat("Restored %d sessions from %s, where a stop saves them",
                              engine.sessions().Usage().sessions, options.state_dir));
+    WarnOfLittleRoom(options.state_dir, engine.memory().pool_bytes, log);
   }
   for (const Address& address : server.addresses()) {
     log.Info(DescribeAccess(address, options.security));
@@ -211,7 +225,7 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
   log.Info(absl::StrFormat("Stopping on signal %d (%s), with %d sessions open", stop_signal,
                            strsignal(stop_signal),
                            (*server)->engine().sessions().Usage().sessions));
-  RaiseToHardLimit(RLIMIT_FSIZE);  // A session is saved as one file.
+  RaiseToHardLimit(RLIMIT_FSIZE);  // So that sessions take as few pieces as they can.
   stopper.StopAndExit(signals);
 }
 

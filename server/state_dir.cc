@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <cerrno>
 #include <limits>
+#include <optional>
+#include <set>
 #include <system_error>
 #include <utility>
 #include <vector>
@@ -15,7 +17,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/file.h"
+#include "common/text.h"
 #include "kernels/status_macros.h"
+#include "server/page_files.h"
+#include "server/pieced_file.h"
 #include "server/rpc/snapshot.h"
 #include "server/state/ids.h"
 #include "server/state/save_order.h"
@@ -27,6 +32,8 @@ namespace fs = std::filesystem;
 
 constexpr char kSavedSuffix[] = ".session";
 constexpr char kDamagedSuffix[] = ".damaged";
+// Under a lower limit on the size of files, a session would take too many pieces.
+constexpr int64_t kLeastFileSizeLimit = 4 * kKiB;
 
 absl::Status CannotUse(const fs::path& path, int error) {
   return absl::FailedPreconditionError(absl::StrCat(
@@ -62,19 +69,41 @@ bool IsSnapshotName(const fs::path& file) {
   return file.extension() == kSavedSuffix && IsId(file.stem().string());
 }
 
+bool IsSnapshotOrDamaged(const fs::path& file) {
+  return IsSnapshotName(file.extension() == kDamagedSuffix ? file.stem() : file);
+}
+
+absl::StatusOr<std::vector<fs::path>> FilesIn(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    files.push_back(entry->path());
+  }
+  if (error) return CannotUse(folder, error.value());
+  return files;
+}
+
 absl::StatusOr<DetachedSession> ReadSession(const fs::path& file, Engine& engine,
                                             LoadedPages& pages) {
-  // To open a pipe would wait for ever.
-  if (std::error_code unknown; !fs::is_regular_file(file, unknown)) {
-    return absl::InvalidArgumentError(absl::StrCat(file.string(), " is not a regular file."));
-  }
-  ATTND_RETURN_IF_ERROR(ReadFile(file, rpc::VerifySnapshot));
+  ATTND_RETURN_IF_ERROR(ReadPieces(file, rpc::VerifySnapshot));
+  PageFileReader page_files(file.parent_path());
   DetachedSession session;
-  ATTND_RETURN_IF_ERROR(ReadFile(file, [&](ByteSource source) {
-    ATTND_ASSIGN_OR_RETURN(session, rpc::RestoreSnapshot(engine, source, pages));
+  ATTND_RETURN_IF_ERROR(ReadPieces(file, [&](ByteSource source) {
+    ATTND_ASSIGN_OR_RETURN(session,
+                           rpc::RestoreSnapshot(engine, source, pages, [&](const auto&... part) {
+                             return page_files.Read(part...);
+                           }));
     return absl::OkStatus();
   }));
   return session;
+}
+
+absl::Status WriteSession(const fs::path& file, Engine& engine, const SessionState& session,
+                          const std::string& save, PageFileWriter& page_files) {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<rpc::PartPlace> places, page_files.WriteShared(session));
+  return WritePieces(
+      file, [&](ByteSink sink) { return rpc::WriteSnapshot(engine, session, sink, save, places); });
 }
 
 }  // namespace
@@ -91,6 +120,11 @@ StateDir::StateDir(fs::path path, FileDescriptor folder, bool is_default, Report
 
 absl::StatusOr<StateDir> StateDir::Open(const std::string& path, bool is_default,
                                         ReportLoss report) {
+  if (FileSizeLimit() < kLeastFileSizeLimit) {
+    return absl::FailedPreconditionError(
+        "Cannot keep sessions in files of under 4 KiB. Raise ulimit -f, or give --state-dir off to "
+        "lose them at each stop.");
+  }
   if (!MakeFolders(path)) return CannotUse(path, errno);
   FileDescriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (!folder.is_open()) return CannotUse(path, errno);
@@ -122,6 +156,7 @@ absl::Status StateDir::Restore(Engine& engine, absl::FunctionRef<absl::Status()>
     const std::string draft = DraftOf(file);
     started.ok() ? unlink(draft.c_str()) : rename(draft.c_str(), file.c_str());
   }
+  if (started.ok()) RemoveUnneeded();
   Sync().IgnoreError();
   return started;
 }
@@ -138,14 +173,14 @@ absl::Status StateDir::Save(Engine& engine,
 
   // The files name pages by their place in the pool, so none may be reused until all are written.
   std::vector<DetachedSession> written;
+  PageFileWriter page_files(engine, path_, save);
   int64_t lost = 0;
   ATTND_RETURN_IF_ERROR(engine.FreezeAll([&](std::vector<DetachedSession> sessions) {
     SortForSaving(sessions);
+    for (const DetachedSession& session : sessions) page_files.Note(*session);
     for (const DetachedSession& session : sessions) {
-      const absl::Status saved = WriteFile(
-          file_of(session->id),
-          [&](ByteSink sink) { return rpc::WriteSnapshot(engine, *session, sink, save); },
-          Readers::kOwner);
+      const absl::Status saved =
+          WriteSession(file_of(session->id), engine, *session, save, page_files);
       if (!saved.ok()) {
         report_(SessionLost(session->id, saved.message()));
         ++lost;
@@ -161,19 +196,17 @@ absl::Status StateDir::Save(Engine& engine,
 }
 
 absl::StatusOr<std::vector<fs::path>> StateDir::List() const {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> all, FilesIn(path_));
   std::vector<fs::path> files;
-  std::error_code error;
-  for (fs::directory_iterator entry(path_, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const fs::path& file = entry->path();
-    if (IsSnapshotName(file.extension() == kDamagedSuffix ? file.stem() : file)) MakePrivate(file);
+  for (const fs::path& file : all) {
+    if (IsSnapshotOrDamaged(file)) MakePrivate(file);
     if (IsSnapshotName(file)) files.push_back(file);
     const fs::path unfinished = FileOfDraft(file).value_or("");
     if (!IsSnapshotName(unfinished)) continue;
     if (unlink(file.c_str()) != 0) return CannotUse(path_, errno);
     report_(SessionLost(unfinished.stem(), "The last server ended before it had saved it."));
   }
-  if (error) return CannotUse(path_, error.value());
+  std::error_code error;
   std::ranges::sort(files, std::greater(),
                     [&error](const fs::path& file) { return fs::last_write_time(file, error); });
   return files;
@@ -218,11 +251,36 @@ absl::StatusOr<std::vector<fs::path>> StateDir::Load(Engine& engine) const {
   return loaded;
 }
 
+void StateDir::RemoveUnneeded() const {
+  const std::vector<fs::path> files = FilesIn(path_).value_or(std::vector<fs::path>());
+  std::set<fs::path> snapshots;
+  std::set<std::string> saves;
+  for (const fs::path& file : files) {
+    if (!IsSnapshotOrDamaged(file)) continue;
+    snapshots.insert(IsSnapshotName(file) ? file : path_ / file.stem());
+    const absl::Status read = ReadPieces(file, [&saves](ByteSource source) {
+      ATTND_ASSIGN_OR_RETURN(std::string save, rpc::SaveNeededBy(source));
+      saves.insert(std::move(save));
+      return absl::OkStatus();
+    });
+    if (!read.ok() && !absl::IsInvalidArgument(read)) return;  // It could need any page file.
+  }
+  for (const fs::path& file : files) {
+    const fs::path whole = FileOfPiece(FileOfDraft(file).value_or(file));
+    const std::optional<std::string> save = SaveOfPageFile(whole);
+    if (save ? !saves.contains(*save) : IsSnapshotName(whole) && !snapshots.contains(whole)) {
+      unlink(file.c_str());
+    }
+  }
+}
+
 absl::Status StateDir::KeepOrRefuse(const fs::path& file, absl::string_view why) const {
   const std::string cause = absl::StrCat("Cannot restore ", file.string(), ": ", why);
   if (!is_default_) {
     return absl::FailedPreconditionError(
-        absl::StrCat(cause, " Start with the flags of the last run, or move the file away."));
+        absl::StrCat(cause,
+                     " Start with the flags of the last run, or move the file away, with a copy of "
+                     "any .pages and .piece files."));
   }
   report_(absl::FailedPreconditionError(
       absl::StrCat(cause, " The file is kept, for a start that has room for it.")));

@@ -1,4 +1,5 @@
-// The folder in which sessions wait out a restart, a snapshot each.
+// The folder in which sessions wait out a restart, a snapshot each. The pages that forks share
+// are in page files beside them.
 //
 // A snapshot is removed before its session takes another step. So after a crash there is none, and
 // a client finds its session gone, and never as it was at some earlier time. A draft stands for a
@@ -51,6 +52,8 @@ class StateDir {
   absl::StatusOr<std::vector<std::filesystem::path>> List() const;
   // Gives those of them that are now sessions.
   absl::StatusOr<std::vector<std::filesystem::path>> Load(Engine& engine) const;
+  // Removes the page files and the pieces that no snapshot in the folder needs.
+  void RemoveUnneeded() const;
   // For a snapshot that is whole, but that this server can't take.
   absl::Status KeepOrRefuse(const std::filesystem::path& file, absl::string_view why) const;
   // Makes the folder's changes last.

@@ -82,6 +82,14 @@ absl::Status ForEachRun(const SessionTensor& tensor, const SessionState& session
 
 }  // namespace
 
+SessionTensor SessionTensor::Slice(size_t first, size_t count) const {
+  SessionTensor slice = *this;
+  slice.first_page += first;
+  slice.pages = count;
+  slice.first_padded -= std::min(first_padded, first);
+  return slice;
+}
+
 std::vector<SessionTensor> TensorsOf(const std::vector<LayerInfo>& layers) {
   std::vector<SessionTensor> all;
   for (size_t i = 0; i < layers.size(); ++i) {

@@ -23,6 +23,9 @@ namespace attnd {
 
 // The same part of each of some pages, back to back.
 struct SessionTensor {
+  // Some of its parts, to read or write. `name` and `type` remain those of the whole.
+  SessionTensor Slice(size_t first, size_t count) const;
+
   std::string name;
   TensorType type;
   size_t layer = 0;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -101,31 +102,87 @@ absl::StatusOr<SnapshotHeader> ReadHeader(SnapshotReader& reader) {
   return ParseSnapshotHeader(std::string(json));
 }
 
-// Reads what follows the marks into the session's pages, less those that are `filled`.
-absl::Status Fill(Engine& engine, SnapshotReader& reader, const SnapshotHeader& header,
-                  const PageSet& filled, SessionState& session) {
+// Reads the layers' tensors into the session's pages, less those that are `filled`.
+absl::Status FillPages(Engine& engine, SnapshotReader& reader, const SnapshotHeader& header,
+                       const PageSet& filled, const SessionState& session) {
   const auto take = [&reader](int64_t size) { return reader.Take(size); };
   for (const SessionTensor& tensor : TensorsOf(header.layers)) {
     ATTND_RETURN_IF_ERROR(engine.Write(tensor, session, filled, take));
   }
-  ATTND_ASSIGN_OR_RETURN(const absl::Cord client_state, take(header.client_state_bytes));
+  return absl::OkStatus();
+}
+
+// The same from a fork's file. It doesn't read again what an earlier fork has filled.
+absl::Status FillForkPages(Engine& engine, SnapshotReader& reader, const SnapshotHeader& header,
+                           const PageSet& filled, const SessionState& session,
+                           ReadSharedPart read_shared) {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<PartPlace> places,
+                         reader.TakeNumbers<PartPlace>(header.PartPlaceCount()));
+  auto next_place = places.begin();
+  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+    const int64_t* next_page = &session.layers[tensor.layer].pages()[tensor.first_page];
+    const auto take = [&](int64_t size) -> absl::StatusOr<absl::Cord> {
+      const PartPlace& place = *next_place++;
+      const bool is_filled = filled.contains(*next_page++);
+      if (place.is_own()) return reader.Take(size);
+      return is_filled ? absl::Cord() : read_shared(header.save, place, size);
+    };
+    ATTND_RETURN_IF_ERROR(engine.Write(tensor, session, filled, take));
+  }
+  return absl::OkStatus();
+}
+
+// Reads what follows the pages.
+absl::Status FillRest(SnapshotReader& reader, const SnapshotHeader& header, SessionState& session) {
+  ATTND_ASSIGN_OR_RETURN(const absl::Cord client_state, reader.Take(header.client_state_bytes));
   session.client_state = std::string(client_state);
   session.ttl = header.ttl;
   session.renewable = header.renewable;
   return reader.Finish();
 }
 
+int64_t OwnBytesOf(const std::vector<SessionTensor>& tensors, absl::Span<const PartPlace> places) {
+  int64_t bytes = 0;
+  for (const SessionTensor& tensor : tensors) {
+    bytes +=
+        tensor.part_bytes * std::ranges::count_if(places.first(tensor.pages), &PartPlace::is_own);
+    places.remove_prefix(tensor.pages);
+  }
+  return bytes;
+}
+
 }  // namespace
 
+absl::Status ReadParts(Engine& engine, const SessionState& frozen, const std::vector<bool>& wanted,
+                       ByteSink sink) {
+  auto begin = wanted.begin();
+  for (const SessionTensor& tensor : TensorsOf(LayersOf(frozen))) {
+    const auto split = [&](const absl::Cord& parts) {
+      for (size_t at = 0; at < parts.size(); at += tensor.part_bytes) {
+        ATTND_RETURN_IF_ERROR(sink(parts.Subcord(at, tensor.part_bytes)));
+      }
+      return absl::OkStatus();
+    };
+    const auto end = begin + static_cast<ptrdiff_t>(tensor.pages);
+    for (auto run = std::find(begin, end, true); run != end;) {
+      const auto after = std::find(run, end, false);
+      ATTND_RETURN_IF_ERROR(engine.Read(tensor.Slice(run - begin, after - run), frozen, split));
+      run = std::find(after, end, true);
+    }
+    begin = end;
+  }
+  return absl::OkStatus();
+}
+
 absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink,
-                           const std::string& save) {
-  SnapshotHeader header{.ttl = frozen.ttl,
+                           const std::string& save, const std::vector<PartPlace>& places) {
+  SnapshotHeader header{.layers = LayersOf(frozen),
+                        .ttl = frozen.ttl,
                         .client_state_bytes = std::ssize(frozen.client_state),
                         .save = save,
                         .renewable = frozen.renewable};
-  for (const Layer& layer : frozen.layers) {
-    header.layers.push_back({layer.spec(), layer.progress(), layer.last_change()});
-  }
+  const std::vector<SessionTensor> tensors = TensorsOf(header.layers);
+  if (!places.empty()) header.own_bytes = OwnBytesOf(tensors, places);
   ATTND_ASSIGN_OR_RETURN(std::string json, ToJson(header));
   json.resize(RoundUp(json.size(), sizeof(uint64_t)), ' ');
   absl::Cord start = CordOfNumbers<uint64_t>({json.size()});
@@ -138,8 +195,15 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
     return sink(bytes);
   };
   ATTND_RETURN_IF_ERROR(write(start));
-  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-    ATTND_RETURN_IF_ERROR(engine.Read(tensor, frozen, write));
+  if (header.own_bytes) {
+    std::vector<bool> is_own(places.size());
+    std::transform(places.begin(), places.end(), is_own.begin(), std::mem_fn(&PartPlace::is_own));
+    ATTND_RETURN_IF_ERROR(write(CordOfNumbers(places)));
+    ATTND_RETURN_IF_ERROR(ReadParts(engine, frozen, is_own, write));
+  } else {
+    for (const SessionTensor& tensor : tensors) {
+      ATTND_RETURN_IF_ERROR(engine.Read(tensor, frozen, write));
+    }
   }
   ATTND_RETURN_IF_ERROR(write(frozen.client_state));
   return sink(absl::Cord(checksum.Digest()));
@@ -148,12 +212,18 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
 absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source) {
   SnapshotReader reader(source);
   ATTND_ASSIGN_OR_RETURN(SnapshotHeader header, ReadHeader(reader));
+  if (header.own_bytes) {
+    return BadSnapshot(
+        "it is a fork from a state folder, and other files there have its shared pages. "
+        "Start a server on that folder, and export the session.");
+  }
   // The session is a new one, which no writer has changed.
   for (LayerInfo& layer : header.layers) layer.last_change = {};
   ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers));
   // A client's marks could name anyone's pages.
   ATTND_RETURN_IF_ERROR(reader.Skip(header.PageMarkCount() * sizeof(int64_t)));
-  ATTND_RETURN_IF_ERROR(Fill(engine, reader, header, {}, *session));
+  ATTND_RETURN_IF_ERROR(FillPages(engine, reader, header, {}, *session));
+  ATTND_RETURN_IF_ERROR(FillRest(reader, header, *session));
   return session;
 }
 
@@ -161,22 +231,36 @@ absl::Status VerifySnapshot(ByteSource source) {
   SnapshotReader reader(source);
   ATTND_ASSIGN_OR_RETURN(const SnapshotHeader header, ReadHeader(reader));
   ATTND_RETURN_IF_ERROR(reader.Skip(header.PageMarkCount() * sizeof(int64_t)));
-  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-    ATTND_RETURN_IF_ERROR(reader.Skip(BytesOf(tensor.type)));
+  if (header.own_bytes) {
+    ATTND_RETURN_IF_ERROR(
+        reader.Skip(header.PartPlaceCount() * sizeof(PartPlace) + *header.own_bytes));
+  } else {
+    for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+      ATTND_RETURN_IF_ERROR(reader.Skip(BytesOf(tensor.type)));
+    }
   }
   ATTND_RETURN_IF_ERROR(reader.Skip(header.client_state_bytes));
   return reader.Finish();
 }
 
+absl::StatusOr<std::string> SaveNeededBy(ByteSource source) {
+  SnapshotReader reader(source);
+  ATTND_ASSIGN_OR_RETURN(const SnapshotHeader header, ReadHeader(reader));
+  return header.own_bytes ? header.save : "";
+}
+
 absl::StatusOr<DetachedSession> RestoreSnapshot(Engine& engine, ByteSource source,
-                                                LoadedPages& loaded) {
+                                                LoadedPages& loaded, ReadSharedPart read_shared) {
   SnapshotReader reader(source);
   ATTND_ASSIGN_OR_RETURN(const SnapshotHeader header, ReadHeader(reader));
   ATTND_ASSIGN_OR_RETURN(const std::vector<int64_t> marks,
                          reader.TakeNumbers<int64_t>(header.PageMarkCount()));
   const auto [shared, filled] = loaded.Find(header.save, marks, header.layers);
   ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers, shared));
-  ATTND_RETURN_IF_ERROR(Fill(engine, reader, header, filled, *session));
+  ATTND_RETURN_IF_ERROR(header.own_bytes
+                            ? FillForkPages(engine, reader, header, filled, *session, read_shared)
+                            : FillPages(engine, reader, header, filled, *session));
+  ATTND_RETURN_IF_ERROR(FillRest(reader, header, *session));
   loaded.Add(header.save, marks, *session);
   return session;
 }

@@ -24,8 +24,10 @@ namespace {
 using google::protobuf::Struct;
 
 constexpr char kSnapshotFormat[] = "attnd-session";
+constexpr char kForkFormat[] = "attnd-fork";
 constexpr char kSnapshotVersion[] = "1";
 constexpr char kMetadata[] = "__metadata__";
+constexpr double kLargestExactNumber = 0x1p53;
 
 // The numbers that the metadata's `versions` has for each layer. They are kept out of `session`, in
 // which a server that is rolled back to would refuse them.
@@ -106,8 +108,14 @@ std::string TensorTable(const SnapshotHeader& header) {
   if (const int64_t marks = header.PageMarkCount(); marks > 0) {
     add("page_marks", "I64", {marks}, marks * int64_t{sizeof(int64_t)});
   }
-  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-    add(tensor.name, SafetensorsName(tensor.type.dtype), tensor.type.shape, BytesOf(tensor.type));
+  if (header.own_bytes) {
+    const int64_t places = header.PartPlaceCount();
+    add("part_places", "I64", {places, 3}, places * int64_t{sizeof(PartPlace)});
+    add("own_parts", "U8", {*header.own_bytes}, *header.own_bytes);
+  } else {
+    for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+      add(tensor.name, SafetensorsName(tensor.type.dtype), tensor.type.shape, BytesOf(tensor.type));
+    }
   }
   add("client_state", "U8", {header.client_state_bytes}, header.client_state_bytes);
   add("checksum", "U8", {kChecksumBytes}, kChecksumBytes);
@@ -121,8 +129,12 @@ const google::protobuf::Value& MemberOf(const Struct& object, const std::string&
                                         : google::protobuf::Value::default_instance();
 }
 
+bool IsFork(const Struct& metadata) {
+  return MemberOf(metadata, "format").string_value() == kForkFormat;
+}
+
 absl::StatusOr<SessionInfo> SessionIn(const Struct& metadata) {
-  if (MemberOf(metadata, "format").string_value() != kSnapshotFormat) {
+  if (MemberOf(metadata, "format").string_value() != kSnapshotFormat && !IsFork(metadata)) {
     return BadSnapshot("it is a safetensors file, but not one that ExportSession wrote.");
   }
   if (const std::string& version = MemberOf(metadata, "version").string_value();
@@ -139,12 +151,11 @@ absl::StatusOr<SessionInfo> SessionIn(const Struct& metadata) {
   return session.ok() ? session : BadSnapshot(session.status().message());
 }
 
-// Zero if it is no size that a session's could have.
-int64_t ClientStateBytesIn(const Struct& table) {
-  const auto& shape =
-      MemberOf(MemberOf(table, "client_state").struct_value(), "shape").list_value();
+// The size of a tensor of bytes. Zero if it is negative, or over `most`.
+int64_t BytesIn(const Struct& table, const std::string& tensor, double most) {
+  const auto& shape = MemberOf(MemberOf(table, tensor).struct_value(), "shape").list_value();
   const double bytes = shape.values_size() == 1 ? shape.values(0).number_value() : 0;
-  return static_cast<int64_t>(bytes > 0 && bytes <= kMaxClientStateBytes ? bytes : 0);
+  return static_cast<int64_t>(bytes > 0 && bytes <= most ? bytes : 0);
 }
 
 }  // namespace
@@ -154,6 +165,13 @@ int64_t SnapshotHeader::PageMarkCount() const {
   int64_t pages = 0;
   for (const LayerInfo& layer : layers) pages += HeldPages(layer.spec, layer.progress);
   return pages;
+}
+
+int64_t SnapshotHeader::PartPlaceCount() const {
+  if (!own_bytes) return 0;
+  size_t parts = 0;
+  for (const SessionTensor& tensor : TensorsOf(layers)) parts += tensor.pages;
+  return static_cast<int64_t>(parts);
 }
 
 absl::StatusOr<std::string> ToJson(const SnapshotHeader& header) {
@@ -170,7 +188,8 @@ absl::StatusOr<std::string> ToJson(const SnapshotHeader& header) {
                           VersionsText(header.layers));
   }
   return absl::StrFormat(R"({"%s":{"format":"%s","version":"%s","session":%s%s},%s})", kMetadata,
-                         kSnapshotFormat, kSnapshotVersion, session, more, TensorTable(header));
+                         header.own_bytes ? kForkFormat : kSnapshotFormat, kSnapshotVersion,
+                         session, more, TensorTable(header));
 }
 
 absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
@@ -178,9 +197,11 @@ absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
   if (!ParseJson(json, stated)) return NotSafetensors();
   const Struct& metadata = MemberOf(stated, kMetadata).struct_value();
   ATTND_ASSIGN_OR_RETURN(SessionInfo session, SessionIn(metadata));
-  SnapshotHeader header{std::move(session.layers), session.ttl, ClientStateBytesIn(stated),
+  SnapshotHeader header{std::move(session.layers), session.ttl,
+                        BytesIn(stated, "client_state", kMaxClientStateBytes),
                         MemberOf(metadata, "save").string_value(),
                         MemberOf(metadata, "fixed_ttl").string_value() != "true"};
+  if (IsFork(metadata)) header.own_bytes = BytesIn(stated, "own_parts", kLargestExactNumber);
   if (!ParseVersions(MemberOf(metadata, "versions").string_value(), header.layers)) {
     return BadSnapshot("its versions are not those of its layers.");
   }

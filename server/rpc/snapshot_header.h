@@ -4,6 +4,7 @@
 #define ATTND_SERVER_RPC_SNAPSHOT_HEADER_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,16 +19,29 @@ namespace attnd::rpc {
 
 inline constexpr int64_t kChecksumBytes = 16;
 
+// Where a part of a saved fork lies. A part is what one tensor has of one page.
+struct PartPlace {
+  bool is_own() const { return file == 0; }
+
+  int64_t file = 0;  // The number of a page file of the same save, or zero for the fork's own file.
+  int64_t offset = 0;
+  int64_t checksum = 0;
+};
+
 // It decides every size and offset in the file.
 struct SnapshotHeader {
   // One for each page that the layers hold, if there is a `save`.
   int64_t PageMarkCount() const;
+  // One for each part, in a fork's file.
+  int64_t PartPlaceCount() const;
 
   std::vector<LayerInfo> layers;  // They have versions only with a `save`.
   absl::Duration ttl;
   int64_t client_state_bytes = 0;
   std::string save;  // The same in all the snapshots that one shutdown writes. Empty in an export.
   bool renewable = true;
+  // Only in the file of a fork, which has no more of the layers' tensors than these bytes.
+  std::optional<int64_t> own_bytes;
 };
 
 absl::StatusOr<std::string> ToJson(const SnapshotHeader& header);

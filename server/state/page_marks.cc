@@ -16,13 +16,15 @@ int64_t SavedPart(const Layer& layer, int64_t index) {
 
 }  // namespace
 
-std::vector<int64_t> PageMarks(const SessionState& session) {
+int64_t PageMark(const Layer& layer, size_t index) {
   static_assert(kPageTokens < kPageAlignment, "The part must fit below the bits of an offset.");
+  return layer.pages()[index] + SavedPart(layer, static_cast<int64_t>(index));
+}
+
+std::vector<int64_t> PageMarks(const SessionState& session) {
   std::vector<int64_t> marks;
   for (const Layer& layer : session.layers) {
-    for (int64_t i = 0; i < std::ssize(layer.pages()); ++i) {
-      marks.push_back(layer.pages()[i] + SavedPart(layer, i));
-    }
+    for (size_t i = 0; i < layer.pages().size(); ++i) marks.push_back(PageMark(layer, i));
   }
   return marks;
 }

@@ -1,8 +1,7 @@
 // How forks that are saved one by one come to share their pages again.
 //
-// Each is saved whole, so that a damaged file costs one session, and with a mark for each page.
-// A mark says which page it was, and how much of it was saved: a fork that has been truncated
-// saves less of a page than the others that share it.
+// Each is saved with a mark for each page. A mark says which page it was, and how much of it was
+// saved: a fork that has been truncated saves less of a page than the others that share it.
 
 #ifndef ATTND_SERVER_STATE_PAGE_MARKS_H_
 #define ATTND_SERVER_STATE_PAGE_MARKS_H_
@@ -21,6 +20,7 @@
 
 namespace attnd {
 
+int64_t PageMark(const Layer& layer, size_t index);
 // For each page of each layer, in order.
 std::vector<int64_t> PageMarks(const SessionState& session);
 

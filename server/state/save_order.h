@@ -1,6 +1,6 @@
 // The order in which a server that stops saves its sessions.
 //
-// A fork costs its client nothing, but is saved whole. Disk or time may run out, and must not be
+// A fork costs its client nothing, but takes a file. Disk or time may run out, and must not be
 // spent on one client's forks first.
 
 #ifndef ATTND_SERVER_STATE_SAVE_ORDER_H_

@@ -47,6 +47,15 @@ struct LayerInfo {
   LastChange last_change;
 };
 
+inline std::vector<LayerInfo> LayersOf(const SessionState& session) {
+  std::vector<LayerInfo> layers;
+  layers.reserve(session.layers.size());
+  for (const Layer& layer : session.layers) {
+    layers.push_back({layer.spec(), layer.progress(), layer.last_change()});
+  }
+  return layers;
+}
+
 // A session at one moment, as `Session` in session.proto describes it.
 struct SessionInfo {
   std::string id;

@@ -102,9 +102,7 @@ SessionInfo Summarize(const SessionState& session, absl::Time now) {
 
 SessionInfo Describe(const SessionState& session, absl::Time now) {
   SessionInfo info = Summarize(session, now);
-  for (const Layer& layer : session.layers) {
-    info.layers.push_back({layer.spec(), layer.progress(), layer.last_change()});
-  }
+  info.layers = LayersOf(session);
   return info;
 }
 

@@ -54,9 +54,13 @@ void Load(const std::string& file) {
 void RestoreTwice(const std::string& file) {
   if (!rpc::VerifySnapshot(SourceOf(file)).ok()) return;
   LoadedPages pages;
-  const auto first = rpc::RestoreSnapshot(SmallEngine(), SourceOf(file), pages);
+  const auto zeros = [](const std::string& /*save*/, const rpc::PartPlace& /*place*/,
+                        int64_t bytes) {
+    return absl::StatusOr<absl::Cord>(absl::Cord(std::string(bytes, 0)));
+  };
+  const auto first = rpc::RestoreSnapshot(SmallEngine(), SourceOf(file), pages, zeros);
   const std::string before = first.ok() ? Exported(**first) : "";
-  const auto second = rpc::RestoreSnapshot(SmallEngine(), SourceOf(file), pages);
+  const auto second = rpc::RestoreSnapshot(SmallEngine(), SourceOf(file), pages, zeros);
   Require(!first.ok() || Exported(**first) == before, "A file changes no other session.");
 }
 

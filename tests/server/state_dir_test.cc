@@ -1,6 +1,5 @@
 // Sessions that wait out a restart go on with the same bits, and no fault costs more than it must.
 
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <csignal>
@@ -14,6 +13,7 @@
 #include "common/text.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "server/rpc/snapshot.h"
 #include "tests/server/hybrid.h"
 #include "tests/support/lazy_gpu.h"
 #include "tests/support/process.h"
@@ -296,9 +296,83 @@ TEST_F(StateDirTest, DamagedMarksCostOneForkEvenInAFullPool) {
   for (const std::string& loss : losses_) EXPECT_PRED2(Contains, loss, "checksum");
 
   // A client's marks count for nothing.
-  EXPECT_ERROR(Import(*client_, intact), kResourceExhausted, "The pool is full");
+  ASSERT_OK(server_->Save());
+  const std::string whole = ReadFile(FileOf(ids[0])).value();
+  Start("cpu");
+  EXPECT_ERROR(Import(*client_, whole), kResourceExhausted, "The pool is full");
   ASSERT_OK(client_->DeleteSessions({ids[0]}));
-  EXPECT_TRUE(Export(*client_, Import(*client_, intact).value().id()) == want);
+  EXPECT_TRUE(Export(*client_, Import(*client_, whole).value().id()) == want);
+  EXPECT_ERROR(Import(*client_, intact), kInvalidArgument, "export the session");
+}
+
+TEST_F(StateDirTest, SharedPagesAreSavedOnceAndDamageCostsOnlyThoseWhoHoldThePage) {
+  Start("cpu");
+  Session session = client_->CreateSession({LayerOf(Op(R"({"dense": {}})"), kSmall)}).value();
+  ASSERT_OK(session.Append(0, InputsOf(Random(30 * kPageTokens))));
+  std::map<std::string, std::string> shorter;
+  for (int i = 0; i < 10; ++i) {
+    Session fork = session.Fork().value();
+    ASSERT_OK(fork.Truncate(29 * kPageTokens));
+    ASSERT_OK(fork.Append(0, InputsOf(Random(1))));
+    const std::string id = fork.Release();
+    shorter[id] = Export(*client_, id);
+  }
+  const std::vector<std::string> whole = {session.Fork().value().Release(), session.Release()};
+  const std::string snapshot = Export(*client_, whole[0]);
+  const int64_t used = UsedBytes();
+  server_ = nullptr;
+
+  // The snapshot ends with the last page's values, which only two sessions hold, and a checksum.
+  const std::string last_values = snapshot.substr(snapshot.size() - 48, 32);
+  int64_t saved = 0;
+  for (const std::string& name : Files()) {
+    std::string bytes = ReadFile(folder_ / ("state/" + name)).value();
+    saved += std::ssize(bytes);
+    if (const size_t at = bytes.find(last_values); at != std::string::npos) bytes[at] ^= 1;
+    ASSERT_OK(WriteFile(folder_ / ("state/" + name), {bytes}));
+  }
+  EXPECT_LT(saved, used + 12 * 4 * kKiB);
+  Start("cpu");
+  for (const auto& [id, want] : shorter) EXPECT_TRUE(Export(*client_, id) == want);
+  for (const std::string& id : whole) EXPECT_ERROR(client_->GetSession(id), kNotFound, "");
+  EXPECT_THAT(losses_, testing::AllOf(testing::SizeIs(2),
+                                      testing::Each(testing::HasSubstr("shares is damaged"))));
+}
+
+// As the first release saved them.
+TEST_F(StateDirTest, ForksThatWereEachSavedWholeShareTheirPagesAgain) {
+  Start("cpu");
+  Session session = CreateHybrid(*client_);
+  Generate(session, 0, 2);
+  const std::vector<std::string> ids = {session.Fork().value().Release(), session.Release()};
+  const std::string want = Export(*client_, ids[0]);
+  const int64_t used = UsedBytes();
+  Engine& engine = server_->engine();
+  for (const std::string& id : ids) {
+    const DetachedSession frozen = engine.Freeze(id).value();
+    ASSERT_OK(WriteFile(FileOf(id), [&](ByteSink sink) {
+      return rpc::WriteSnapshot(engine, *frozen, sink, std::string(32, 'a'));
+    }));
+  }
+  ASSERT_OK(client_->DeleteSessions(ids));
+  ASSERT_NO_FATAL_FAILURE(Start("cpu"));
+  EXPECT_EQ(UsedBytes(), used);
+  for (const std::string& id : ids) EXPECT_TRUE(Export(*client_, id) == want);
+}
+
+TEST_F(StateDirTest, AForkThatIsKeptForALaterStartKeepsItsSharedPages) {
+  options_.state_dir_is_default = true;
+  Start("cpu");
+  Session session = CreateHybrid(*client_);
+  Generate(session, 0, 2);
+  const std::vector<std::string> ids = {session.Fork().value().Release(), session.Release()};
+  const std::string want = Export(*client_, ids[0]);
+  for (const int room : {1, 2}) {
+    options_.engine.sessions.max_sessions = room;
+    ASSERT_NO_FATAL_FAILURE(Start("cpu"));
+  }
+  for (const std::string& id : ids) EXPECT_TRUE(Export(*client_, id) == want);
+  EXPECT_TRUE(Files().empty());
 }
 
 TEST_F(StateDirTest, FilesOfDifferentSavesShareNothing) {
@@ -327,14 +401,9 @@ TEST_F(StateDirTest, AFullDiskOrADamagedFileCostsNoOtherSession) {
     Generate(session, 0, turns);
     ids.push_back(session.Release());
   }
-  // To its writer, a limit on a file's size is as a full disk.
-  rlimit size{};
-  ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &size), 0);
-  const rlimit small{.rlim_cur = 300 * kKiB, .rlim_max = size.rlim_max};
-  std::signal(SIGXFSZ, SIG_IGN);
-  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &small), 0);
+  // To its writer, a name that is taken is as a full disk.
+  std::filesystem::create_directory(DraftOf(FileOf(ids[2])));
   const absl::Status stopped = server_->Stop(absl::ZeroDuration());
-  ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &size), 0);
   EXPECT_ERROR(stopped, kDataLoss, "1 of the sessions");
   EXPECT_EQ(Files().size(), 2);
 

@@ -93,16 +93,31 @@ TEST_F(StopTest, ALimitOnProcessorTimeLeavesEnoughToSave) {
   ExpectSaved();
 }
 
-TEST_F(StopTest, ALimitOnTheSizeOfFilesEndsNothingAndItsLossesAreLogged) {
+TEST_F(StopTest, ALimitOnTheSizeOfFilesEndsNothingAndLosesNothing) {
   Start("ulimit -S -f 8");
   Store();
   EXPECT_ERROR(Connect().CreateBuffer(1 << 20), kResourceExhausted, "File too large");
-  attnd_->Signal(SIGTERM);
-  ExpectSaved("ulimit -f 8");
-  attnd_->Signal(SIGTERM);
+  // Both a whole session and a fork go in pieces.
+  for (int forks = 0; forks < 3; ++forks) {
+    attnd_->Signal(SIGTERM);
+    ExpectSaved("ulimit -f 8");
+    const Client client = Connect();
+    EXPECT_EQ(client.GetServerInfo().value().sessions(), std::max(forks, 1));
+    if (forks == 0) continue;
+    Session session = client.ResumeSession(id_).value();
+    session.Fork().value().Release();
+    session.Release();
+  }
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(home_.path())) {
+    EXPECT_FALSE(entry.is_regular_file()) << entry;
+  }
+}
+
+TEST_F(StopTest, ALimitOnTheSizeOfFilesThatLeavesNoRoomStopsTheStart) {
+  Launch("ulimit -f 2");
   const Outcome outcome = attnd_->Finish();
   EXPECT_EQ(outcome.status, 1);
-  EXPECT_PRED2(Contains, outcome.err, id_ + " is lost. Cannot write");
+  EXPECT_PRED2(Contains, outcome.err, "--state-dir off");
 }
 
 TEST_F(StopTest, OutputThatIsClosedOrNeverReadCostsNothing) {
