@@ -10,7 +10,7 @@ from pathlib import Path
 
 from results import Result, Results
 
-LABELS, PANEL, GAP, ROW, TOP = 270, 270, 60, 24, 62  # In pixels.
+LABELS, PANEL, GAP, ROW, TOP = 310, 270, 60, 24, 62  # In pixels.
 INK, FAINT, LIVE, RECORDED = "#1f2328", "#d0d7de", "#2f6fb3", "#a3c2e3"
 
 
@@ -48,7 +48,11 @@ def chart(results: Results) -> str:
     compared = {row.name: row for row in results.rows if row.speed_up}
     if not compared:
         raise SystemExit("No row has both a time and a peer.")
-    peers = {name.removesuffix("-backward"): row.peer for name, row in compared.items()}
+    peers: dict[str, str] = {}
+    for name, row in compared.items():
+        forward = peers.setdefault(name.removesuffix("-backward"), row.peer)
+        if not row.peer.startswith(forward):
+            peers[name.removesuffix("-backward")] = f"{forward}, then {row.peer}"
     most = math.ceil(max(max(row.speed_up or 1, row.must or 1) for row in compared.values()))
     legend = TOP + ROW * len(peers) + 34
     width, height = LABELS + 2 * (PANEL + GAP), legend + 28

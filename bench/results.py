@@ -7,9 +7,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-# Of an H100 SXM, by its data sheet.
+# Of an H100 SXM and an H200 SXM, by their data sheets.
 PEAK_FLOPS = 989e12
-PEAK_BYTES_PER_SECOND = 3.35e12
+PEAK_BYTES_PER_SECOND = {"H100": 3.35e12, "H200": 4.8e12}
 
 HEADER = (
     "| Row | Work | attnd ms | Rate | Of the limit | Peer | Peer ms | Speed-up | Target |\n"
@@ -25,7 +25,8 @@ class Result:
     flops: float
     moved_bytes: float
     peer: str
-    recorded: bool  # Whether the peer's time is from another run.
+    card: str
+    recorded: str  # The card of the peer's time, if that is from another run.
     must: float | None
     ms: float | None = None
     peer_ms: float | None = None
@@ -45,7 +46,7 @@ class Result:
             return "", ""
         bounds = [
             (self.flops, PEAK_FLOPS, 0, "TFLOP/s"),
-            (self.moved_bytes, PEAK_BYTES_PER_SECOND, 2, "TB/s"),
+            (self.moved_bytes, PEAK_BYTES_PER_SECOND[self.card], 2, "TB/s"),
         ]
         amount, peak, digits, unit = max(bounds, key=lambda bound: bound[0] / bound[1])
         rate = amount / self.ms * 1e3
@@ -57,7 +58,9 @@ class Result:
             self.work,
             f"{self.ms:.3f}" if self.ms else "failed",
             *self.rate(),
-            f"{self.peer}, recorded" if self.recorded else self.peer,
+            f"{self.peer}, recorded" + f" on an {self.recorded}" * (self.recorded != self.card)
+            if self.recorded
+            else self.peer,
             f"{self.peer_ms:.3f}" if self.peer_ms else "failed" if self.peer else "",
             f"{self.speed_up:.2f}" if self.speed_up else "",
             f"{self.must:g}" if self.must else "",

@@ -146,10 +146,10 @@ std::vector<Row> Rows() {
   // Sized for the CPU.
   const Load cpu_dense{{Dense{}}, {DType::kFloat32, 4, 4, 128, 128}, 1, {1024, 4096}};
   const Load cpu_causal{causal, {DType::kFloat32, 8, 2, 64, 64}, 1, {2048, 2048}};
-  const auto row = [](const char* name, auto prepare, const Load& load) {
+  const auto row = [](const std::string& name, auto prepare, const Load& load) {
     return Row{name, std::bind_front(prepare, load)};
   };
-  return {
+  std::vector<Row> rows = {
       row("hierarchical-64", Stepped, {LightForcing(64), kWan, 1, kLastChunk}),
       row("hierarchical-128", Stepped, {LightForcing(128), kWan, 1, kLastChunk}),
       row("dense", Stateless, {{Dense{}}, kWan, 1, kLastChunk}),
@@ -176,6 +176,14 @@ std::vector<Row> Rows() {
       row("dense-causal-backward", Backward, {causal, kLlama, 2, {8192, 8192}}),
       row("neighborhood-backward", Backward, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
       row("block-sparse-backward", Backward, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}})};
+  for (const int32_t dim : {64, 96, 192, 256}) {
+    const Load load{
+        causal, {DType::kBFloat16, 32, 8, dim, dim == 192 ? 128 : dim}, 2, {8192, 8192}};
+    const std::string name = "dense-causal-" + std::to_string(dim);
+    rows.push_back(row(name, Stateless, load));
+    rows.push_back(row(name + "-backward", Backward, load));
+  }
+  return rows;
 }
 
 std::optional<Row> RowOfShape(const std::string& name) {

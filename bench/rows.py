@@ -22,7 +22,14 @@ class Cost:
 @dataclass(frozen=True)
 class Goal:
     must: float | None = None  # A speed-up over the peer.
-    recorded_ms: float | None = None  # Stands in for a peer that isn't run: its time on an H100.
+    recorded_ms: float | None = None  # Stands in for a peer that isn't run.
+    card: str = "H100"  # On which that was recorded.
+    library: str = ""  # A faster peer than the other direction's, which is never run.
+
+
+def _against(library: str, ms: float, must: float) -> Goal:
+    """For a library that is built apart from PyTorch, and was timed on an H200."""
+    return Goal(must, ms, "H200", library)
 
 
 @dataclass(frozen=True)
@@ -46,17 +53,21 @@ def _rows(
 ) -> Iterator[Row]:
     """The forward row, and with a second goal the backward one."""
     for backward, cost, goal in zip((False, True), costs, goals, strict=False):
-        make = partial(make_peer, backward=backward) if make_peer else None
-        yield Row(name + "-backward" * backward, work, backward, cost, goal, peer, make)
+        make = partial(make_peer, backward=backward) if make_peer and not goal.library else None
+        yield Row(
+            name + "-backward" * backward, work, backward, cost, goal, goal.library or peer, make
+        )
 
 
-def _softmax(q: peers.Shape, kv: peers.Shape, seen: float) -> tuple[Cost, Cost]:
+def _softmax(
+    q: peers.Shape, kv: peers.Shape, seen: float, value_dim: int | None = None
+) -> tuple[Cost, Cost]:
     """For head-major shapes, and the keys that a query sees."""
-    rows, dim = q[0] * q[1] * q[2], q[3]
+    rows, dim = q[0] * q[1] * q[2], (q[3] + (value_dim or q[3])) / 2
     flops = 4 * rows * seen * dim
     q_bytes, k_bytes = 2 * rows * dim, 2 * kv[0] * kv[1] * kv[2] * dim
     forward = Cost(flops, 2 * q_bytes + 2 * k_bytes)
-    return forward, Cost(2.5 * flops, 4 * q_bytes + 4 * k_bytes)
+    return forward, Cost(2 * flops + 2 * rows * seen * q[3], 4 * q_bytes + 4 * k_bytes)
 
 
 def _scan(
@@ -74,8 +85,8 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
     wan = (1, 12, 4608, 128), (1, 12, 32256, 128)
     chunk = "4,608 × 32,256 tokens, 12 × 128"
     for block, goals in (
-        (64, (Goal(1.5, 0.453), Goal(2.5, 2.82))),
-        (128, (Goal(2, 0.538), Goal(1.7, 1.40))),
+        (64, (_against("FlashInfer", 0.233, 0.9), Goal(2.5, 2.82))),
+        (128, (_against("FlashAttention 4", 0.212, 0.9), Goal(1.7, 1.40))),
     ):
         yield from _rows(
             f"hierarchical-{block}",
@@ -86,21 +97,28 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
             *goals,
         )
 
-    dense, on_cudnn = _softmax(*wan, seen=32256), partial(cudnn, *wan, False)
-    yield from _rows("dense", chunk, dense, "cuDNN", on_cudnn, Goal(0.95), Goal(0.85))
-    yield from _rows("dense-step", "the same, as a step", dense, "cuDNN", on_cudnn, Goal(0.95))
+    dense, flash_3 = _softmax(*wan, seen=32256), partial(_against, "FlashAttention 3")
+    yield from _rows("dense", chunk, dense, "", None, flash_3(1.466, 1.12), flash_3(3.81, 0.97))
+    yield from _rows("dense-step", "the same, as a step", dense, "", None, flash_3(1.466, 1))
     flash = partial(peers.sdpa, SDPBackend.FLASH_ATTENTION, *wan, False)
     work = "the same, on the portable path"
     yield from _rows("dense-portable", work, dense, "FlashAttention-2", flash, Goal(0.8), Goal(0.8))
 
-    llama = (2, 32, 8192, 128), (2, 8, 8192, 128)
-    costs, causal = _softmax(*llama, seen=4096), partial(cudnn, *llama, True)
-    work = "2 × 8,192 tokens, 32/8 × 128"
-    yield from _rows("dense-causal", work, costs, "cuDNN", causal, Goal(0.95), Goal(0.85))
+    flash_3_or_cudnn = partial(_against, "FlashAttention 3 or cuDNN", must=0.85)
+    for name, dim, value_dim, forward, backward in (
+        ("dense-causal", 128, 128, flash_3(1.769, 1), flash_3(5.02, 0.97)),
+        ("dense-causal-64", 64, 64, flash_3(1.131, 0.95), flash_3_or_cudnn(2.86)),
+        ("dense-causal-96", 96, 96, flash_3(1.471, 0.95), flash_3_or_cudnn(4.13)),
+        ("dense-causal-192", 192, 128, flash_3(2.133, 0.95), flash_3_or_cudnn(8.17)),
+        ("dense-causal-256", 256, 256, flash_3(3.371, 0.95), flash_3_or_cudnn(12.49)),
+    ):
+        costs = _softmax((2, 32, 8192, dim), (2, 8, 8192, dim), 4096, value_dim)
+        work = f"2 × 8,192 tokens, 32/8 × {dim}" + f"/{value_dim}" * (value_dim != dim)
+        yield from _rows(name, work, costs, "", None, forward, backward)
     for name, batch, keys, must in (
-        ("decode-batch", 64, 4096, 0.95),
+        ("decode-batch", 64, 4096, 0.97),
         ("decode-long", 1, 131072, 0.95),
-        ("decode-one", 1, 4096, None),
+        ("decode-one", 1, 4096, 0.8),
     ):
         q, kv = (batch, 32, 1, 128), (batch, 8, keys, 128)
         work, decode = f"{batch} × {keys:,} keys, 32/8 × 128", partial(cudnn, q, kv, False)
@@ -113,7 +131,15 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
 
     video = (1, 16, 49152, 128)
     costs, work = _softmax(video, video, seen=4096), "49,152 tokens, 16 × 128, 64 blocks a row"
-    yield from _rows("block-sparse", work, costs, "FastVideo", None, Goal(1, 3.79), Goal(1.2, 13.8))
+    yield from _rows(
+        "block-sparse",
+        work,
+        costs,
+        "FastVideo",
+        None,
+        _against("FlashInfer", 3.14, 0.97),
+        Goal(1.2, 13.8),
+    )
     yield from _rows("video-sparse", "the same, gated", costs, "", None, Goal(), Goal())
     clip = (1, 12, 29120, 128)
     costs, work = _softmax(clip, clip, seen=6240), "29,120 tokens, 12 × 128, 6 of 28 chunks"
@@ -138,13 +164,20 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
     costs, work = _scan(tokens, 16, 16, 128, 512), "the same, a gate per channel"
     yield from _rows("gated-linear-channel", work, costs, "", None, Goal(), Goal())
 
+    flash_qla = partial(_against, "FlashQLA")
     costs, work = _scan(tokens, 16, 32, 128, 6), "4 × 8,192 tokens, 16/32 × 128, gated, normalised"
-    yield from _rows("delta", work, costs, "FLA", None, Goal(2, 2.096), Goal(1.5, 7.06))
+    yield from _rows(
+        "delta", work, costs, "", None, _against("FlashInfer", 0.523, 1.05), flash_qla(2.39, 1.05)
+    )
     work = "the same, 1 × 32,768 tokens"
-    yield from _rows("delta-long", work, costs, "FLA", None, Goal(1.5, 2.530), Goal(1.2, 8.47))
+    yield from _rows(
+        "delta-long", work, costs, "", None, flash_qla(0.846, 0.95), flash_qla(2.45, 0.8)
+    )
     states = Cost(0, 2 * 256 * 32 * 128 * 128 * 4)
     work = "the same, one token for 256 sessions"
-    yield from _rows("delta-token", work, (states, states), "FLA", None, Goal(1.1, 0.441))
+    yield from _rows(
+        "delta-token", work, (states, states), "", None, _against("FlashInfer", 0.265, 0.97)
+    )
     costs, work = _scan(tokens, 16, 16, 128, 514), "4 × 8,192 tokens, 16 × 128, a gate per channel"
     yield from _rows("delta-channel", work, costs, "", None, Goal(), Goal())
 

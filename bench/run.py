@@ -20,7 +20,7 @@ from rows import Row, all_rows
 from timers import REST_SECONDS, Ours, Peer, TimingError
 
 
-def measure(row: Row, ours: Ours, peer: Peer | None, rounds: int) -> Result:
+def measure(row: Row, ours: Ours, peer: Peer | None, rounds: int, machine: str) -> Result:
     recorded = None if peer else row.goal.recorded_ms
     result = Result(
         name=row.name,
@@ -29,7 +29,8 @@ def measure(row: Row, ours: Ours, peer: Peer | None, rounds: int) -> Result:
         flops=row.cost.flops,
         moved_bytes=row.cost.moved_bytes,
         peer=row.peer,
-        recorded=recorded is not None,
+        card="H200" if "H200" in machine else "H100",
+        recorded=row.goal.card if recorded else "",
         must=row.goal.must,
         peer_ms=recorded,
     )
@@ -108,7 +109,9 @@ def main() -> int:
         ours = stack.enter_context(closing(Ours(args.program)))
         print(results.machine, "", HEADER, sep="\n")
         for row in rows:
-            results.rows.append(measure(row, ours, peers.get(row.name), args.rounds))
+            results.rows.append(
+                measure(row, ours, peers.get(row.name), args.rounds, results.machine)
+            )
             print(results.rows[-1].line(), flush=True)
             if args.json:
                 results.save(args.json)
