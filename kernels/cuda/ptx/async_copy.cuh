@@ -10,7 +10,6 @@ namespace attnd::cuda::ptx {
 
 // What one copy moves, and the alignment of both its ends.
 inline constexpr int kCopyBytes = 16;
-inline constexpr int kSectorBytes = 32;  // The least that L2 sends.
 
 __device__ inline void CopyAsync(uint32_t shared, const void* global) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared), "l"(global)
@@ -39,13 +38,8 @@ __device__ inline void CopyWordAsyncOrZero(uint32_t shared, const void* global, 
 __device__ inline void CopyFromRow(uint32_t shared, const std::byte* row, int first, int row_bytes,
                                    bool real) {
   const int left = real ? row_bytes - first : 0;
-  if (row_bytes % kSectorBytes == 0) [[likely]] {
+  if (row_bytes % kCopyBytes == 0) [[likely]] {
     CopyAsyncOrZero(shared, row + first, left > 0);
-  } else if (row_bytes % kCopyBytes == 0) {
-    // Through L1, where a sector that two copies share is asked for once.
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(row + first),
-                 "r"(left > 0 ? kCopyBytes : 0)
-                 : "memory");
   } else if (row_bytes % 4 == 0) {
 #pragma unroll
     for (int i = 0; i < kCopyBytes; i += 4)

@@ -217,7 +217,7 @@ struct TokenBlock {
 // A thread block has loads in flight for only a part of its life. So it also asks L2 for the share
 // of a block that is yet to start, which keeps device memory busy.
 __device__ void PrefetchLaterState(const recurrent::Work& work, uint32_t blocks_in_head) {
-  constexpr uint32_t kBlocksAhead = 256;
+  constexpr uint32_t kBlocksAhead = 320;  // Somewhat fewer than run at once.
   constexpr int kLineFloats = 32;
   const uint32_t later = blockIdx.x + kBlocksAhead;
   if (later >= gridDim.x) return;

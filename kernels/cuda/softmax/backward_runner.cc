@@ -51,15 +51,15 @@ int32_t SoftmaxRunner::SumDimOf(const softmax::Work& work) const {
 softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& problem,
                                                 const softmax::Member& member) const {
   const Family family = FamilyOf(problem.common);
-  const int32_t dim = problem.common.geometry.larger_dim();
+  const Geometry& g = problem.common.geometry;
   softmax::Tiling tiling{
       .workers = multiprocessors_,
-      .key_blocks = portable::BackwardKeyBlocks(dim),  // The plain loop takes any.
+      .key_blocks = portable::BackwardKeyBlocks(g.larger_dim()),  // The plain loop takes any.
       .splits_key_tiles = family != Family::kPlain,
       .gathers = Gathers(problem, member)};
   if (family == Family::kFloat32) tiling.key_blocks = float32::kBackwardKeyBlocks;
   if (family == Family::kHopper && !tiling.gathers)
-    tiling.key_blocks = hopper::BackwardKeyBlocks(dim);
+    tiling.key_blocks = hopper::BackwardKeyBlocks(hopper::BackwardDims(g));
   return tiling;
 }
 
@@ -72,7 +72,7 @@ void SoftmaxRunner::LaunchBackward(softmax::BackwardWork work, LaunchQueue& queu
   auto* counters = static_cast<BackwardCounters*>(queue.Place(&kZeros, sizeof(kZeros)));
   work.has_shifts = &counters->has_shifts;
   work.swizzled =
-      family == Family::kHopper && !hopper::IsWideBackward(forward.geometry.larger_dim());
+      family == Family::kHopper && hopper::HasAdder(hopper::BackwardDims(forward.geometry));
 
   if (forward.tile_count > 0 && forward.selects) queue.Add(std::bind_front(Select, forward));
   queue.Add(std::bind_front(PrepareBackward, work, family != Family::kPlain));

@@ -15,7 +15,8 @@
 // other's exponentials. A slice that sees both blocks is loaded and added once. One that sees a
 // single block is that warpgroup's alone, and the other goes on to its own next step.
 //
-// Beyond dim 128 a tile is one block and there is no adder: see backward_wide_consumer.cuh.
+// Beyond dim 128 there is no room for the adder, and the consumers add dQ themselves. At dim 256 a
+// tile is one block: see backward_wide_consumer.cuh.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/hopper/backward_consumer.cuh"
@@ -27,8 +28,11 @@ namespace hopper::backward {
 namespace {
 
 constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupThreads;
-constexpr int kProducerRegisters = 40;
-constexpr int kConsumerRegisters = 232;
+// At dim 192 the consumers need all that there are, and the producers spill a few.
+template <typename Shared>
+constexpr int kProducerRegisters = Shared::kKeyDim == 192 ? 24 : 40;
+template <typename Shared>
+constexpr int kConsumerRegisters = Shared::kKeyDim == 192 ? 240 : 232;
 
 template <typename T, typename Shared>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -48,17 +52,17 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warp = ptx::WarpIndex();
   if (warp < ptx::kWarpgroupWarps) {
-    ptx::ShrinkRegisters<kProducerRegisters>();
+    ptx::ShrinkRegisters<kProducerRegisters<Shared>>();
     if (warp == 0) Loader<Shared>(parameters, shared).Run();
     if (warp == 1 && ptx::ElectOne()) Schedule(parameters, shared);
     if constexpr (Shared::kHasAdder) {
       if (warp == 2) AddToSums(shared, parameters.work.sum_dim);
     }
   } else {
-    ptx::GrowRegisters<kConsumerRegisters>();
+    ptx::GrowRegisters<kConsumerRegisters<Shared>>();
     const int consumer = warp / ptx::kWarpgroupWarps - 1;
-    if constexpr (Shared::kHasAdder) {
-      Consumer<T, Shared::kKeyDim>(parameters.work, shared, consumer).Run();
+    if constexpr (Shared::kBlocks == kConsumers) {
+      Consumer<T, Shared>(parameters.work, shared, consumer).Run();
     } else if (consumer == 0) {
       WideConsumer<T, Shared, true>(parameters.work, shared).Run();
     } else {
@@ -78,13 +82,12 @@ cudaError_t LaunchShape(const Parameters& parameters, Chain& chain) {
 
 template <typename T>
 cudaError_t LaunchType(const Parameters& parameters, Chain& chain) {
-  const Geometry& g = parameters.work.forward.geometry;
-  const int dim = PaddedDims(g.key_dim, g.value_dim, /*exact=*/true).key;
-  if (dim == 64) return LaunchShape<T, Shared<64>>(parameters, chain);
-  if (dim == 96) return LaunchShape<T, Shared<96>>(parameters, chain);
-  if (dim == 128) return LaunchShape<T, Shared<128>>(parameters, chain);
-  if (dim == 192) return LaunchShape<T, WideShared<192, 128>>(parameters, chain);
-  return LaunchShape<T, WideShared<256, 256>>(parameters, chain);
+  const int dim = BackwardDims(parameters.work.forward.geometry).key;
+  if (dim == 64) return LaunchShape<T, Shared<64, 64>>(parameters, chain);
+  if (dim == 96) return LaunchShape<T, Shared<96, 96>>(parameters, chain);
+  if (dim == 128) return LaunchShape<T, Shared<128, 128>>(parameters, chain);
+  if (dim == 192) return LaunchShape<T, Shared<192, 128>>(parameters, chain);
+  return LaunchShape<T, Shared<256, 256>>(parameters, chain);
 }
 
 }  // namespace

@@ -1,17 +1,16 @@
-// A warpgroup of the Hopper backward kernel at a dim up to 128, which has one block of each tile.
+// A warpgroup of the Hopper backward kernel at a dim up to 192, which has one block of each tile.
 
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_CONSUMER_CUH_
 #define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_CONSUMER_CUH_
 
-#include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/hopper/backward_scores.cuh"
 
 namespace attnd::cuda::hopper::backward {
 
-template <typename T, int kDim>
+template <typename T, typename Shared>
 class Consumer {
  public:
-  __device__ Consumer(const softmax::BackwardWork& work, Shared<kDim>& shared, int block)
+  __device__ Consumer(const softmax::BackwardWork& work, Shared& shared, int block)
       : work_(work), shared_(shared), block_(block), weigher_(work) {}
 
   __device__ void Run() {
@@ -25,14 +24,17 @@ class Consumer {
   }
 
  private:
+  static constexpr int kDim = Shared::kKeyDim;  // With an adder, the value dim too.
   using Sums = float[kDim / 2];
 
-  __device__ Keys<kDim, kDim>& keys() const { return shared_.keys[keys_at_.slot]; }
-  __device__ Stage<kDim>& stage() const { return shared_.stages[at_.slot]; }
+  __device__ auto& keys() const { return shared_.keys[keys_at_.slot]; }
+  __device__ auto& stage() const { return shared_.stages[at_.slot]; }
 
   __device__ void Begin(const Job& job) {
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) d_k_[i] = d_v_[i] = 0;
+    for (float& sum : d_k_) sum = 0;
+#pragma unroll
+    for (float& sum : d_v_) sum = 0;
     const softmax::KeyMask filled =
         work_.forward.pattern.Filled(job.sequence, job.tile.first_block + block_);
     shared_.key_ring.WaitFull(keys_at_);
@@ -47,9 +49,15 @@ class Consumer {
       done = step.is_last;
       if (visit.Sees(block_)) {
         // A warpgroup that is alone arrives for the other too.
-        AddToKeys(MaskOf(work_.forward.pattern, job, step, block_, stage().in),
-                  visit.Sees(1 - block_) ? 1 : 2);
-        if (step.owner == block_) SumQueries(visit);
+        const uint32_t arrivals = visit.Sees(1 - block_) ? 1 : 2;
+        const uint32_t mask = MaskOf(work_.forward.pattern, job, step, block_, stage().in);
+        if constexpr (Shared::kHasAdder) {
+          AddToKeys(mask, arrivals);
+          if (step.owner == block_) SumQueries(visit);
+        } else {
+          AddToKeysInTurn(mask, arrivals);
+          if (step.owner == block_) AddToQueries(step);
+        }
       }
       shared_.step_ring.Release(at_);
     }
@@ -86,19 +94,69 @@ class Consumer {
     shared_.spent[at_.slot].ArriveAsWarp(arrivals);
   }
 
-  // d_q = dS K, over the blocks that the slice sees.
-  __device__ void SumQueries(softmax::SliceVisit visit) {
-    Sums d_q;
-    shared_.scored[at_.slot].Wait(at_.parity);
+  // The same where the registers hold only one of S and dP at a time.
+  __device__ void AddToKeysInTurn(uint32_t mask, uint32_t arrivals) {
+    const softmax::Statistics& statistics = shared_.statistics[at_.slot];
+    Scores scores;
+    Packed packed;
+    Statistic lse;
+    ptx::BeginProducts();
+    Score<T, kDim>(keys().k[block_], stage().in.q, scores);
+    Read(statistics.lse, lse);
+    ptx::WaitCommitted<0>();
+    ptx::Pin(scores);
+    weigher_.Weigh(mask, statistics, lse, scores, packed);
+    Park(scores, shared_.weights[block_]);
+
+    AddRows<T>(packed, stage().in.d_out, d_v_);
+    ptx::WaitCommitted<0>();
+    ptx::Pin(d_v_);
+
+    Scores d_weights;
+    ptx::BeginProducts();
+    Score<T, Shared::kValueDim>(keys().v[block_], stage().in.d_out, d_weights);
+    ptx::WaitCommitted<0>();
+    ptx::Pin(d_weights);
+    Differentiate<T>(statistics, shared_.weights[block_], d_weights, packed);
+    Share(packed, stage().d_scores[block_]);
+    AddRows<T>(packed, stage().in.q, d_k_);
+    ptx::FenceAsyncProxy();
+    shared_.scored[at_.slot].ArriveAsWarp(arrivals);
+    ptx::WaitCommitted<0>();
+    ptx::Pin(d_k_);
+  }
+
+  // d_q = dS K, from one of K's panels on, over the blocks that the slice sees.
+  template <int kCount>
+  __device__ void MultiplySeenKeys(softmax::SliceVisit visit, int panel,
+                                   float (&d_q)[kCount]) const {
     if (visit.Sees(1 - block_)) {
-      MultiplyKeys<T, kConsumers>(stage().d_scores, keys().k[0], sizeof(keys().k[0]), d_q);
+      MultiplyKeys<T, kConsumers>(stage().d_scores, &keys().k[0][panel], sizeof(keys().k[0]), d_q);
       ptx::WaitCommitted<0>();
       ptx::Pin(d_q);
     } else {
-      MultiplyKeys<T, 1>(&stage().d_scores[block_], keys().k[block_], 0, d_q);
+      MultiplyKeys<T, 1>(&stage().d_scores[block_], &keys().k[block_][panel], 0, d_q);
       ptx::WaitCommitted<0>();
       ptx::Pin(d_q);
     }
+  }
+
+  // Adds the step's d_q to the sums, a panel at a time.
+  __device__ void AddToQueries(const Step& step) const {
+    shared_.scored[at_.slot].Wait(at_.parity);
+#pragma unroll 1
+    for (int panel = 0; panel < kDim / kPanelDims; ++panel) {
+      float d_q[kPanelDims / 2];
+      MultiplySeenKeys(step.visit, panel, d_q);
+      AddColumns(step, work_.sum_dim, panel * kPanelDims, d_q);
+    }
+  }
+
+  // Leaves the step's d_q for the adder.
+  __device__ void SumQueries(softmax::SliceVisit visit) {
+    Sums d_q;
+    shared_.scored[at_.slot].Wait(at_.parity);
+    MultiplySeenKeys(visit, 0, d_q);
 
     shared_.spent[at_.slot].Wait(at_.parity);
     const int swizzle = softmax::BackwardWork::Swizzle(Row());
@@ -117,17 +175,20 @@ class Consumer {
   }
 
   __device__ void Finish(const Job& job) const {
-    const Geometry& g = work_.forward.geometry;
-    if (job.tile.parts > 1) [[unlikely]] {
+    if (!Shared::kHasAdder || job.tile.parts > 1) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const softmax::KeyPartial partial =
-            work_.PartialOf(job.tile, job.tile.part, block_ * kPageTokens + Row() + 8 * row);
-        WriteFloats(partial.d_v, d_v_, row, g.value_dim);
-        WriteFloats(partial.d_k, d_k_, row, g.key_dim);
+        const int key = block_ * kPageTokens + Row() + 8 * row;
+        WriteKeyGradient<T>(work_, job.sequence, job.tile, /*of_values=*/true, key, 0, d_v_, row);
+        WriteKeyGradient<T>(work_, job.sequence, job.tile, /*of_values=*/false, key, 0, d_k_, row);
       }
-      return;
+    } else if constexpr (Shared::kHasAdder) {
+      WriteInLines(job);
     }
+  }
+
+  __device__ void WriteInLines(const Job& job) const {
+    const Geometry& g = work_.forward.geometry;
     const int key = (job.tile.first_block + block_) * kPageTokens + kWarpRows * Warp();
     const int64_t offset = work_.KeyIndex(job.sequence, job.tile.kv_head, key) * sizeof(T);
     const int count = job.sequence.keys - key;
@@ -170,14 +231,14 @@ class Consumer {
   }
 
   const softmax::BackwardWork& work_;
-  Shared<kDim>& shared_;
+  Shared& shared_;
   const int block_;
   const Weigher<T> weigher_;
-  ptx::Cursor<Shared<kDim>::kStages> at_;
-  ptx::Cursor<Shared<kDim>::kKeyStages> keys_at_;
+  ptx::Cursor<Shared::kStages> at_;
+  ptx::Cursor<Shared::kKeyStages> keys_at_;
 
   Sums d_k_;
-  Sums d_v_;
+  float d_v_[Shared::kValueDim / 2];
 };
 
 }  // namespace attnd::cuda::hopper::backward

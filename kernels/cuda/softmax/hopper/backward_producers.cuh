@@ -15,7 +15,7 @@ namespace attnd::cuda::hopper::backward {
 template <typename Keys, typename F>
 __device__ void ForEachKeyBox(const Job& job, const TensorMaps& maps, Keys& keys, F f) {
 #pragma unroll 1
-  for (int block = 0; block < Keys::kBlocks; ++block) {
+  for (int block = 0; block < std::size(keys.k); ++block) {
     const int token =
         job.sequence.first_key + job.sequence.Stored((job.tile.first_block + block) * kPageTokens);
     for (int i = 0; i < std::size(keys.k[0]); ++i)
@@ -133,11 +133,9 @@ class Loader {
         Fetch(job.sequence.first_query + query, job.tile.first_slice + held_.slice());
       } else {
         shared_.step_ring.full[at_.slot].Arrive();
-        if constexpr (Shared::kHasAdder) {
-          shared_.scored[at_.slot].Arrive(kComputingWarps);
-          shared_.spent[at_.slot].Arrive(kComputingWarps);
-          shared_.summed[at_.slot].Arrive(ptx::kWarpgroupWarps);
-        }
+        shared_.scored[at_.slot].Arrive(kComputingWarps);
+        shared_.spent[at_.slot].Arrive(kComputingWarps);
+        shared_.summed[at_.slot].Arrive(ptx::kWarpgroupWarps);
       }
     }
     at_.Advance();
@@ -172,9 +170,9 @@ class Loader {
 };
 
 // The adder, one warp: adds each step's d_q to the sums in global memory, and frees its stage.
-template <int kDim>
-__device__ void AddToSums(Shared<kDim>& shared, int sum_dim) {
-  ptx::Cursor<Shared<kDim>::kStages> at;
+template <typename Shared>
+__device__ void AddToSums(Shared& shared, int sum_dim) {
+  ptx::Cursor<Shared::kStages> at;
   shared.jobs.ForEach([&](const Job&) {
     for (bool done = false; !done; at.Advance()) {
       shared.step_ring.WaitFull(at);

@@ -6,8 +6,8 @@
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
+#include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/hopper/backward_shared.cuh"
-#include "kernels/cuda/softmax/online_softmax.cuh"
 
 namespace attnd::cuda::hopper::backward {
 
@@ -197,6 +197,43 @@ __device__ inline void Share(const Packed& d_scores, Panel& to) {
   for (int query = 0; query < softmax::kSliceRows; query += 16) {
     ptx::StoreMatricesTransposed(ptx::SharedAddress(row) + query * kPanelRowBytes,
                                  &d_scores[query / 4]);
+  }
+}
+
+__device__ inline void Park(const Scores& weights, ParkedWeights& to) {
+#pragma unroll
+  for (int i = 0; i < kBlockScores; i += 4) {
+    to[i / 4][threadIdx.x % ptx::kWarpgroupThreads] = {weights[i], weights[i + 1], weights[i + 2],
+                                                       weights[i + 3]};
+  }
+}
+
+template <typename T>
+__device__ void Differentiate(const softmax::Statistics& statistics, const ParkedWeights& weights,
+                              const Scores& d_weights, Packed& d_scores) {
+#pragma unroll
+  for (int i = 0; i < kBlockScores; i += 4) {
+    const float4 four = weights[i / 4][threadIdx.x % ptx::kWarpgroupThreads];
+    const float2 delta = PairOf(statistics.delta, i / 2);
+    d_scores[i / 2] =
+        PackPair<T>(four.x * (d_weights[i] - delta.x), four.y * (d_weights[i + 1] - delta.y));
+    d_scores[i / 2 + 1] =
+        PackPair<T>(four.z * (d_weights[i + 2] - delta.x), four.w * (d_weights[i + 3] - delta.y));
+  }
+}
+
+// Adds some columns of a step's d_q to the sums, where there is no adder.
+template <int kCount>
+__device__ void AddColumns(const Step& step, int sum_dim, int first, float (&d_q)[kCount]) {
+  ptx::Pin(d_q);
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    float* to = step.sums + (Row() + 8 * row) * sum_dim + first;
+    const int left = Row() + 8 * row < step.rows ? sum_dim - first : 0;
+#pragma unroll
+    for (int column = 0; column < 2 * kCount; column += 16) {
+      AddToRow(to + column, &d_q[column / 2 + 2 * row], column < left);
+    }
   }
 }
 

@@ -36,92 +36,68 @@ struct alignas(16) Step {
   uint32_t is_last : 1;
 };
 
-template <int kKeyDim, int kValueDim>
-struct Inputs {
-  Panel q[CeilDiv(kKeyDim, kPanelDims)];
-  Panel d_out[CeilDiv(kValueDim, kPanelDims)];
-};
+// A warpgroup's weights in fp32, each thread's in a column of its own.
+using ParkedWeights =
+    float4[kPageTokens * softmax::kSliceRows / 4 / ptx::kWarpgroupThreads][ptx::kWarpgroupThreads];
 
-template <int kKeyDim, int kValueDim>
-struct Keys {
-  static constexpr int kBlocks = BackwardKeyBlocks(kKeyDim);
-
-  Panel k[kBlocks][CeilDiv(kKeyDim, kPanelDims)];
-  Panel v[kBlocks][CeilDiv(kValueDim, kPanelDims)];
-};
-
-// All that one step needs, at a dim up to 128.
-template <int kDim>
-struct Stage {
-  // The result takes the place of the inputs.
-  union {
-    Inputs<kDim, kDim> in;
-    float d_q[softmax::kSliceRows * kDim];  // Its rows are as long as the sums'.
-  };
-  Panel d_scores[kConsumers];  // [queries, keys]
-};
-
-template <int kDim>
+template <int kPaddedKeyDim, int kPaddedValueDim>
 struct Shared {
-  static constexpr int kKeyDim = kDim;
-  static constexpr bool kHasAdder = true;
-  static constexpr int kStages = kDim == 64 ? 4 : 3;
-  static constexpr int kKeyStages = kDim == 64 ? 2 : 1;
+  static constexpr int kKeyDim = kPaddedKeyDim;
+  static constexpr int kValueDim = kPaddedValueDim;
+  static constexpr int kBlocks = BackwardKeyBlocks({kKeyDim, kValueDim});
+  static constexpr bool kHasAdder = HasAdder({kKeyDim, kValueDim});
+  static constexpr int kStages = kKeyDim == 64 ? 4 : kKeyDim <= 128 ? 3 : 2;
+  static constexpr int kKeyStages = kKeyDim == 64 ? 2 : 1;
+  using KeyPanels = Panel[CeilDiv(kKeyDim, kPanelDims)];
+  using ValuePanels = Panel[CeilDiv(kValueDim, kPanelDims)];
 
-  Keys<kDim, kDim> keys[kKeyStages];
-  Stage<kDim> stages[kStages];
-  Panel outgoing[kConsumers];  // dK and dV pass through here, to leave in whole lines.
+  struct Keys {
+    KeyPanels k[kBlocks];
+    ValuePanels v[kBlocks];
+  };
+
+  struct Inputs {
+    KeyPanels q;
+    ValuePanels d_out;
+  };
+
+  // All that one step needs.
+  struct Stage {
+    // For the adder, the result takes the place of the inputs. Its rows are as long as the sums'.
+    union {
+      Inputs in;
+      float d_q[kHasAdder ? softmax::kSliceRows * kKeyDim : 1];
+    };
+    Panel d_scores[kBlocks];  // [queries, keys]
+  };
+
+  Keys keys[kKeyStages];
+  Stage stages[kStages];
+  union {
+    Panel outgoing[kConsumers];  // With an adder, dK and dV pass through here, to leave in whole
+                                 // lines.
+    ParkedWeights weights[kHasAdder ? 1 : kBlocks];  // Without one, the registers don't hold these.
+  };
   softmax::Statistics statistics[kStages];
   Step steps[kStages];
   JobQueue<Job> jobs;
 
   ptx::Ring<kKeyStages> key_ring;
   ptx::Ring<kStages> step_ring;
-  // Between a stage's being full and its being empty, each of these passes once.
+  // Between a stage's being full and its being empty, each of these that is used passes once.
   ptx::Barrier scored[kStages];  // Its d_scores are written.
   ptx::Barrier spent[kStages];   // Its inputs are no longer read.
   ptx::Barrier summed[kStages];  // Its d_q is written.
 
   __device__ void InitBarriers() {
-    jobs.Init(kComputingWarps + 2);
+    jobs.Init(kComputingWarps + 1 + kHasAdder);
     key_ring.Init(kComputingWarps);
-    step_ring.Init(kComputingWarps + 1);
+    step_ring.Init(kComputingWarps + kHasAdder);
     for (int stage = 0; stage < kStages; ++stage) {
       scored[stage].Init(kComputingWarps);
       spent[stage].Init(kComputingWarps);
       summed[stage].Init(ptx::kWarpgroupWarps);
     }
-  }
-};
-
-// The same beyond dim 128, where there is no room to pass d_q through.
-template <int kPaddedKeyDim, int kPaddedValueDim>
-struct WideShared {
-  static constexpr int kKeyDim = kPaddedKeyDim;
-  static constexpr int kValueDim = kPaddedValueDim;
-  static constexpr bool kHasAdder = false;
-  static constexpr int kStages = kKeyDim == 256 ? 2 : 3;
-  static constexpr int kKeyStages = 1;
-
-  Keys<kKeyDim, kValueDim> keys[kKeyStages];
-  struct {
-    Inputs<kKeyDim, kValueDim> in;
-  } stages[kStages];
-  Panel d_scores;  // [queries, keys]
-  // From each thread of one warpgroup to its twin in the other.
-  float4 weights[kPageTokens * softmax::kSliceRows / 4 / ptx::kWarpgroupThreads]
-                [ptx::kWarpgroupThreads];
-  softmax::Statistics statistics[kStages];
-  Step steps[kStages];
-  JobQueue<Job> jobs;
-
-  ptx::Ring<kKeyStages> key_ring;
-  ptx::Ring<kStages> step_ring;
-
-  __device__ void InitBarriers() {
-    jobs.Init(kComputingWarps + 1);
-    key_ring.Init(kComputingWarps);
-    step_ring.Init(kComputingWarps);
   }
 };
 

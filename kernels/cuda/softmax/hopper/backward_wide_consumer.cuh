@@ -1,4 +1,4 @@
-// A warpgroup of the Hopper backward kernel beyond dim 128. Its registers hold only one of dK and
+// A warpgroup of the Hopper backward kernel at dim 256. Its registers hold only one of dK and
 // dV, so a tile is one block of keys, and the two warpgroups share each step:
 //
 //   that of the values   S' = K Q'     P   dV += P' dO    dQ = dS K, up to column 128
@@ -53,15 +53,12 @@ class WideConsumer {
   static constexpr int kWeighed = 1 + kConsumers;
   static constexpr int kDifferentiated = kWeighed + 1;
   static constexpr int kBoth = kConsumers * ptx::kWarpgroupThreads;
-  static constexpr int kFirstColumn = kOfValues ? 0 : 128;  // Of its dQ.
-  static constexpr int kColumns = kOfValues ? 128 : Shared::kKeyDim - 128;
+  static constexpr int kColumns = Shared::kKeyDim / kConsumers;  // Of its dQ.
   using QuerySums = float[kColumns / 2];
 
   __device__ auto& keys() const { return shared_.keys[0]; }
   __device__ auto& in() const { return shared_.stages[at_.slot].in; }
-  __device__ float4& FourWeights(int first) const {
-    return shared_.weights[first / 4][threadIdx.x % ptx::kWarpgroupThreads];
-  }
+  __device__ Panel& shared_d_scores() const { return shared_.stages[at_.slot].d_scores[0]; }
 
   __device__ void Begin(const Job& job) {
 #pragma unroll
@@ -83,10 +80,7 @@ class WideConsumer {
     ptx::WaitCommitted<0>();
     ptx::Pin(scores);
     weigher_.Weigh(mask, shared_.statistics[at_.slot], lse, scores, weights);
-#pragma unroll
-    for (int i = 0; i < kBlockScores; i += 4) {
-      FourWeights(i) = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
-    }
+    Park(scores, shared_.weights[0]);
     ptx::ArriveNamed(kWeighed, kBoth);
     AddRows<T>(weights, in().d_out, sums_);
     ptx::WaitCommitted<0>();
@@ -95,7 +89,7 @@ class WideConsumer {
     QuerySums d_q;
     StartQueries(d_q);
     ptx::WaitCommitted<0>();
-    AddToSums(step, d_q);
+    AddColumns(step, work_.sum_dim, kConsumer * kColumns, d_q);
   }
 
   __device__ void StepOfKeys(const Step& step) {
@@ -103,17 +97,14 @@ class WideConsumer {
       ZeroHoles(softmax::KeysBefore(step.rows, 0), in().q, in().d_out, kConsumer);
     }
     Scores d_weights;
-    Scores weights;
     Packed d_scores;
     ptx::BeginProducts();
     Score<T, Shared::kValueDim>(keys().v[0], in().d_out, d_weights);
     ptx::WaitCommitted<0>();
     ptx::Pin(d_weights);
     ptx::SyncNamed(kWeighed, kBoth);
-#pragma unroll
-    for (int i = 0; i < kBlockScores; ++i) weights[i] = (&FourWeights(i).x)[i % 4];
-    Differentiate<T>(shared_.statistics[at_.slot], weights, d_weights, d_scores);
-    Share(d_scores, shared_.d_scores);
+    Differentiate<T>(shared_.statistics[at_.slot], shared_.weights[0], d_weights, d_scores);
+    Share(d_scores, shared_d_scores());
     ptx::FenceAsyncProxy();
 
     // dK runs while dQ leaves.
@@ -122,20 +113,20 @@ class WideConsumer {
     StartQueries(d_q);
     StartKeys();
     ptx::WaitCommitted<1>();
-    AddToSums(step, d_q);
+    AddColumns(step, work_.sum_dim, kConsumer * kColumns, d_q);
     ptx::WaitCommitted<0>();
     ptx::Pin(sums_);
   }
 
   // dK += dS' Q. It reads dS from shared memory, since dQ needs the registers.
   __device__ void StartKeys() {
-    const ptx::SharedMatrix a(&shared_.d_scores);
+    const ptx::SharedMatrix a(&shared_d_scores());
     const ptx::SharedMatrix b(in().q, sizeof(Panel));
 #pragma unroll
     for (int row = 0; row < softmax::kSliceRows; row += kDepth) {
       const uint32_t offset = row * kPanelRowBytes;
-      ptx::Multiply<T, 128, true, true>(sums_, a + offset, b + offset, true);
-      ptx::Multiply<T, kColumns, true, true>(&sums_[64], a + offset,
+      ptx::Multiply<T, kColumns, true, true>(sums_, a + offset, b + offset, true);
+      ptx::Multiply<T, kColumns, true, true>(&sums_[kColumns / 2], a + offset,
                                              b + (2 * sizeof(Panel) + offset), true);
     }
     ptx::CommitProducts();
@@ -143,20 +134,7 @@ class WideConsumer {
 
   __device__ void StartQueries(QuerySums& d_q) const {
     ptx::SyncNamed(kDifferentiated, kBoth);
-    MultiplyKeys<T, 1>(&shared_.d_scores, &keys().k[0][kFirstColumn / kPanelDims], 0, d_q);
-  }
-
-  __device__ void AddToSums(const Step& step, QuerySums& d_q) const {
-    ptx::Pin(d_q);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float* to = step.sums + (Row() + 8 * row) * work_.sum_dim + kFirstColumn;
-      const int left = Row() + 8 * row < step.rows ? work_.sum_dim - kFirstColumn : 0;
-#pragma unroll
-      for (int column = 0; column < kColumns; column += 16) {
-        AddToRow(to + column, &d_q[column / 2 + 2 * row], column < left);
-      }
-    }
+    MultiplyKeys<T, 1>(&shared_d_scores(), &keys().k[0][kConsumer * kColumns / kPanelDims], 0, d_q);
   }
 
   const softmax::BackwardWork& work_;

@@ -84,10 +84,14 @@ constexpr bool Folds(Form form, Dims dims) { return form == Form::kDecode && dim
 inline constexpr int kDecodePartBytes = 128 << 10;
 
 // A backward tile has a warpgroup for each block of keys. Its dK, dV, S and dP take 192 registers a
-// thread at dim 128, which leaves room for two warpgroups. At a wider dim those two share one
-// block.
-constexpr bool IsWideBackward(int dim) { return dim > 128; }
-constexpr int BackwardKeyBlocks(int dim) { return IsWideBackward(dim) ? 1 : 2; }
+// thread at dim 128, which leaves room for two warpgroups. At dim 256 those two share one block.
+constexpr int BackwardKeyBlocks(Dims dims) { return dims.key == 256 ? 1 : 2; }
+// Whether there is room for dQ to leave through shared memory, by TMA, which swizzles its sums.
+constexpr bool HasAdder(Dims dims) { return dims.key <= 128; }
+
+inline Dims BackwardDims(const Geometry& g) {
+  return PaddedDims(g.key_dim, g.value_dim, /*exact=*/true);
+}
 
 // Of the calls that the portable kernels serve. TMA needs rows of whole 16-byte vectors.
 inline bool Serves(const Geometry& g) { return g.key_dim % 8 == 0 && g.value_dim % 8 == 0; }

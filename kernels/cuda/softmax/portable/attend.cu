@@ -48,7 +48,7 @@ struct Shared {
   softmax::Row rows[kSlices * softmax::kSliceRows];
 };
 
-template <typename T, int kDim, int kSlices>
+template <typename T, int kDim, bool kExact, int kSlices>
 class Attender {
  public:
   __device__ Attender(const softmax::Work& work, Shared<kDim, kSlices>& shared)
@@ -70,6 +70,9 @@ class Attender {
   static constexpr int kBands = kSlices;
   static constexpr int kWarpRows = kBands * kSide;
 
+  __device__ int key_dim() const { return Dims<kDim, kExact>::Key(work_.geometry); }
+  __device__ int value_dim() const { return Dims<kDim, kExact>::Value(work_.geometry); }
+
   __device__ const softmax::Row& RowAt(int row) const { return shared_.rows[first_row_ + row]; }
 
   // Which of the warp's rows is one of this thread's two in a band.
@@ -82,7 +85,7 @@ class Attender {
     for (int row = ptx::LaneIndex() / kRowCopies; row < kWarpRows;
          row += ptx::kWarpThreads / kRowCopies) {
       const int64_t index = work_.IndexOf(shared_.sequence, RowAt(row));
-      const int row_bytes = work_.geometry.key_dim * sizeof(T);
+      const int row_bytes = key_dim() * sizeof(T);
       ptx::CopyFromRow(shared_.q.Address(first_row_, column, {row, 0}), work_.q + index * row_bytes,
                        column * sizeof(T), row_bytes, RowAt(row).real);
     }
@@ -114,15 +117,14 @@ class Attender {
   }
 
   __device__ void FetchKeys(const Step& step) {
-    shared_.k.template Fetch<kThreads>({step.keys, shared_.key_stride}, step.filled,
-                                       work_.geometry.key_dim);
+    shared_.k.template Fetch<kThreads>({step.keys, shared_.key_stride}, step.filled, key_dim());
     ptx::CommitCopies();
   }
 
   // Slots that hold no key become zeros, since a weight of zero does not stop a NaN.
   __device__ void FetchValues(const Step& step) {
     shared_.v.template Fetch<kThreads>({step.values, shared_.value_stride}, step.filled,
-                                       work_.geometry.value_dim);
+                                       value_dim());
     ptx::CommitCopies();
   }
 
@@ -174,8 +176,8 @@ class Attender {
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
       const int band = i / 2;
-      WriteTileRow<T, true>(work_, shared_.sequence, shared_.tile, RowAt(RowIn(band, i % 2)),
-                            out_[band], i % 2, softmax_[band].ScaleOf(i % 2));
+      WriteTileRow<T, !kExact>(work_, shared_.sequence, shared_.tile, RowAt(RowIn(band, i % 2)),
+                               out_[band], i % 2, softmax_[band].ScaleOf(i % 2));
     }
   }
 
@@ -187,7 +189,7 @@ class Attender {
   float out_[kBands][kDim / 2];
 };
 
-template <typename T, int kDim, int kSlices>
+template <typename T, int kDim, bool kExact, int kSlices>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     AttendKernel(const __grid_constant__ softmax::Work work) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -205,28 +207,27 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     shared.visits = work.VisitsOf(tile);
   }
   __syncthreads();
-  Attender<T, kDim, kSlices>(work, shared).Run();
+  Attender<T, kDim, kExact, kSlices>(work, shared).Run();
 }
 
-template <typename T, int kDim, int kSlices>
+template <typename T, int kDim, bool kExact, int kSlices>
 cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim, kSlices>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim, kSlices>)};
-  return Launch(chain, AttendKernel<T, kDim, kSlices>, grid, work);
+  return Launch(chain, AttendKernel<T, kDim, kExact, kSlices>, grid, work);
 }
 
 }  // namespace
 }  // namespace portable
 
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain) {
-  return WithTunedShape(work.geometry.dtype, work.geometry.larger_dim(),
-                        [&]<typename T>(T, auto dim) {
-                          if constexpr (dim() != 256) {
-                            if (work.tiling.slices == 2)
-                              return portable::LaunchShape<T, dim(), 2>(work, chain);
-                          }
-                          return portable::LaunchShape<T, dim(), 1>(work, chain);
-                        });
+  return portable::WithDims(work.geometry, [&]<typename T>(T, auto dim, auto exact) {
+    if constexpr (dim() != 256) {
+      if (work.tiling.slices == 2) return portable::LaunchShape<T, dim(), exact(), 2>(work, chain);
+    }
+    // One slice has registers to spare.
+    return portable::LaunchShape<T, dim(), false, 1>(work, chain);
+  });
 }
 
 }  // namespace attnd::cuda

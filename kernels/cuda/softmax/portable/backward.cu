@@ -267,12 +267,8 @@ cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
 }  // namespace portable::backward
 
 cudaError_t BackwardPortable(const softmax::BackwardWork& work, Chain& chain) {
-  const Geometry& g = work.forward.geometry;
-  return WithTunedShape(g.dtype, g.larger_dim(), [&]<typename T>(T, auto dim) {
-    // Dims that are known only at run time cost up to a tenth, so the commonest has its own kernel.
-    if (g.key_dim == 128 && g.value_dim == 128)
-      return portable::backward::LaunchDim<T, 128, true>(work, chain);
-    return portable::backward::LaunchDim<T, dim(), false>(work, chain);
+  return portable::WithDims(work.forward.geometry, [&]<typename T>(T, auto dim, auto exact) {
+    return portable::backward::LaunchDim<T, dim(), exact()>(work, chain);
   });
 }
 

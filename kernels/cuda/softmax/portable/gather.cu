@@ -68,7 +68,7 @@ struct Shared {
   int rows;  // Zero once no tile is left.
 };
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kExact>
 class Gatherer {
  public:
   __device__ Gatherer(const softmax::Work& work, Shared<kDim>& shared)
@@ -93,6 +93,9 @@ class Gatherer {
   static constexpr int kRows = Shared<kDim>::kRows;
   static constexpr int kRowsInFlight = kDim == 256 ? 1 : 2;  // Of a thread's running sums.
   static constexpr int kWarpRows = kBands * kSide;
+
+  __device__ int key_dim() const { return Dims<kDim, kExact>::Key(work_.geometry); }
+  __device__ int value_dim() const { return Dims<kDim, kExact>::Value(work_.geometry); }
 
   __device__ MobaView view() const { return {work_, shared_.sequence}; }
 
@@ -137,7 +140,7 @@ class Gatherer {
          row += kWarpThreads / kRowCopies) {
       const bool real = first_row_ + row < shared_.rows;
       const int64_t index = IndexOf(real ? first_row_ + row : 0);
-      const int row_bytes = work_.geometry.key_dim * sizeof(T);
+      const int row_bytes = key_dim() * sizeof(T);
       ptx::CopyFromRow(shared_.q.Address(first_row_, column, {row, 0}), work_.q + index * row_bytes,
                        column * sizeof(T), row_bytes, real);
     }
@@ -155,7 +158,7 @@ class Gatherer {
     const int query = shared_.queries[row];
     const int chunks = view().chunks();
     const float* sums = view().SumsOf(shared_.bin.head)[query].values;
-    for (int d = 0; d <= work_.geometry.value_dim; d += 32) ptx::Prefetch(sums + d);
+    for (int d = 0; d <= value_dim(); d += 32) ptx::Prefetch(sums + d);
 
     const auto* words =
         work_.pattern.picks.Words(shared_.sequence, shared_.bin.head, query / kGroup);
@@ -191,7 +194,7 @@ class Gatherer {
       ptx::CommitCopies();
     };
     FetchQueries();
-    fetch(shared_.k, work_.store.k, g.key_dim, range.end - range.start);
+    fetch(shared_.k, work_.store.k, key_dim(), range.end - range.start);
     if (OwnRow() >= 0) FindNeighbours(OwnRow());
 
     Clear(out_);
@@ -201,14 +204,14 @@ class Gatherer {
     for (int left = range.end - range.start; left > 0; left -= kPageTokens) {
       ptx::WaitCopies();
       __syncthreads();
-      fetch(shared_.v, work_.store.v, g.value_dim, left);
+      fetch(shared_.v, work_.store.v, value_dim(), left);
       float scores[kBands][kBlockScores];
       MultiplyRows<T>(scores, shared_.q, first_row_, shared_.k, 0);
 
       ptx::WaitCopies();
       __syncthreads();
       index += kPageTokens * g.kv_heads;
-      if (left > kPageTokens) fetch(shared_.k, work_.store.k, g.key_dim, left - kPageTokens);
+      if (left > kPageTokens) fetch(shared_.k, work_.store.k, key_dim(), left - kPageTokens);
       if (left < kPageTokens || work_.logits.reshaped) [[unlikely]] {
         const softmax::KeyMask real = softmax::KeysBefore(left, 0);
 #pragma unroll
@@ -278,14 +281,14 @@ class Gatherer {
     earlier.max_and_sum = __ldcg(reinterpret_cast<float2*>(saved.max));
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
-      if (16 * i < work_.geometry.value_dim) earlier.columns[i] = __ldcg(&columns[i * kQuadLanes]);
+      if (16 * i < value_dim()) earlier.columns[i] = __ldcg(&columns[i * kQuadLanes]);
     }
     return earlier;
   }
 
   __device__ void JoinRow(const softmax::RunningSums& sums, const Earlier& earlier, int band,
                           int half) {
-    const int dim = work_.geometry.value_dim;
+    const int dim = value_dim();
     RowScale scale{earlier.max_and_sum.x, earlier.max_and_sum.y};
     const auto [a, b] = scale.Fold(softmax_[band].ScaleOf(half), work_.logits.factor);
     float* out = &out_[band][2 * half];
@@ -325,7 +328,7 @@ class Gatherer {
   float out_[kBands][kDim / 2];
 };
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kExact>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     GatherKernel(const __grid_constant__ softmax::Work work) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -336,10 +339,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
   AwaitEarlierKernels();
   __syncthreads();
-  Gatherer<T, kDim>(work, shared).Run();
+  Gatherer<T, kDim, kExact>(work, shared).Run();
 }
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kExact>
 cudaError_t LaunchDim(const softmax::Work& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const int64_t tiles = int64_t{work.geometry.query_heads} *
@@ -347,16 +350,15 @@ cudaError_t LaunchDim(const softmax::Work& work, Chain& chain) {
                         CeilDiv(work.most_keys, work.pattern.picks.chunk_tokens);
   const Grid grid{dim3(std::min<int64_t>(tiles, work.tiling.workers), work.sequence_count),
                   kThreads, sizeof(Shared<kDim>)};
-  return Launch(chain, GatherKernel<T, kDim>, grid, work);
+  return Launch(chain, GatherKernel<T, kDim, kExact>, grid, work);
 }
 
 }  // namespace
 }  // namespace portable
 
 cudaError_t AttendGathered(const softmax::Work& work, Chain& chain) {
-  const Geometry& g = work.geometry;
-  return WithTunedShape(g.dtype, g.larger_dim(), [&]<typename T>(T, auto dim) {
-    return portable::LaunchDim<T, dim()>(work, chain);
+  return portable::WithDims(work.geometry, [&]<typename T>(T, auto dim, auto exact) {
+    return portable::LaunchDim<T, dim(), exact()>(work, chain);
   });
 }
 

@@ -20,6 +20,25 @@ namespace attnd::cuda::portable {
 inline constexpr int kSide = 16;
 inline constexpr int kCopyElements = ptx::kCopyBytes / 2;
 
+// A kernel's dims. If `kExact` both are kDim, and otherwise the call's are padded to that.
+template <int kDim, bool kExact>
+struct Dims {
+  __device__ static int Key(const Geometry& g) { return kExact ? kDim : g.key_dim; }
+  __device__ static int Value(const Geometry& g) { return kExact ? kDim : g.value_dim; }
+};
+
+// Calls f(element, kDim, kExact), the last two as types. Dims that are known only at run time cost
+// registers and up to a tenth of the time, so the commonest has kernels of its own.
+template <typename F>
+auto WithDims(const Geometry& g, F f) {
+  return WithTunedShape(g.dtype, g.larger_dim(), [&](auto element, auto dim) {
+    if constexpr (dim() == 128) {
+      if (g.key_dim == 128 && g.value_dim == 128) return f(element, dim, std::true_type{});
+    }
+    return f(element, dim, std::false_type{});
+  });
+}
+
 struct Place {
   int row;
   int column;
@@ -84,7 +103,7 @@ class alignas(128) Matrix {
       return Address(row / 8 * 8, 0, {own.row + row % 8, own.column});
     };
     const auto stride = static_cast<uint32_t>(from.stride);
-    if (real == softmax::kAllKeys && 2 * dim % ptx::kSectorBytes == 0) [[likely]] {
+    if (real == softmax::kAllKeys && dim % kCopyElements == 0) [[likely]] {
       const std::byte* source = from.first + (own.row * stride + 2 * own.column);
 #pragma unroll
       for (int row = 0; row < kRows; row += kRowsAtOnce) {

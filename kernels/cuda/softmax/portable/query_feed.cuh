@@ -62,8 +62,7 @@ struct Shared {
   bool has_shifts;
 };
 
-// The whole thread block calls each of its methods but Picker and the dims. If `kExact`, the call's
-// dims are both kDim.
+// The whole thread block calls each of its methods but Picker and the dims.
 template <int kDim, bool kGathers, bool kExact>
 class QueryFeed {
  protected:
@@ -84,8 +83,8 @@ class QueryFeed {
   __device__ QueryFeed(const BackwardWork& work, Shared<kDim>& shared)
       : work_(work), shared_(shared) {}
 
-  __device__ int key_dim() const { return kExact ? kDim : work_.forward.geometry.key_dim; }
-  __device__ int value_dim() const { return kExact ? kDim : work_.forward.geometry.value_dim; }
+  __device__ int key_dim() const { return Dims<kDim, kExact>::Key(work_.forward.geometry); }
+  __device__ int value_dim() const { return Dims<kDim, kExact>::Value(work_.forward.geometry); }
   __device__ int sum_dim() const { return kExact ? kDim : work_.sum_dim; }
 
   // Fills `visits` with the next of one head, and returns how many there are.
