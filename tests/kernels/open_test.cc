@@ -72,6 +72,9 @@ class IdleBackend final : public Backend {
   absl::Status Forward(const ForwardCall&) override { return answer_; }
 
   absl::StatusOr<SharedMemory> AllocateShared(MemoryKind, int64_t) override { return Unused(); }
+  absl::StatusOr<std::unique_ptr<GrowingMemory>> AllocateGrowing(int64_t) override {
+    return Unused();
+  }
   absl::Status Fill(Lane, std::byte*, uint8_t, int64_t) override { return Unused(); }
   absl::Status Admit(const ForwardCall&) const override { return Unused(); }
   absl::Status Admit(const StepCall&) const override { return Unused(); }
