@@ -99,8 +99,6 @@ def rows() -> Iterator[tuple[Shape, str]]:
 
 def peer_times(shape: Shape, call: str) -> dict[str, float]:
     """The milliseconds of each of PyTorch's backends that takes the shape."""
-    from triton.testing import do_bench
-
     q = shape.batch, shape.heads[0], shape.queries, shape.dims[0]
     k = shape.batch, shape.heads[1], shape.keys, shape.dims[0]
     # PyTorch's causal mask starts at the first key, so its decode goes without one.
@@ -118,7 +116,7 @@ def peer_times(shape: Shape, call: str) -> dict[str, float]:
                 value_dim=shape.dims[1],
             )
             time.sleep(REST_SECONDS)
-            times[name] = do_bench(run, return_mode="median")
+            times[name] = peers.median_ms(run)
     return times
 
 

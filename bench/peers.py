@@ -7,6 +7,7 @@ backward pass alone, from a forward pass that is not timed.
 from __future__ import annotations
 
 import importlib.util
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,25 @@ from torch.nn.functional import scaled_dot_product_attention
 
 Call = Callable[[], object]
 Shape = tuple[int, int, int, int]
+
+
+def median_ms(call: Call) -> float:
+    """As do_bench, but a short call's time leaves out Python's, even on a slow host."""
+    from triton.testing import do_bench
+
+    median: float = do_bench(call, return_mode="median")
+    if median > 0.5:
+        return median
+    flushed = torch.empty(256_000_000, dtype=torch.uint8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(30)]
+    for start, end in events:
+        for _ in range(10):  # Keeps the GPU busy until the call has been queued.
+            flushed.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return min(median, statistics.median(start.elapsed_time(end) for start, end in events))
 
 
 def _call(

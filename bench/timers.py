@@ -61,8 +61,6 @@ def _describe(error: Exception) -> str:
 def _serve(rows: list[Row], parent: Connection) -> None:
     """Compiles each row's peer, and then answers each name with a time or an error's text."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    from triton.testing import do_bench
-
     calls: dict[str, peers.Call | str] = {}
     for row in rows:
         assert row.make_peer
@@ -76,7 +74,7 @@ def _serve(rows: list[Row], parent: Connection) -> None:
     while True:
         call = calls[parent.recv()]
         try:
-            parent.send(call if isinstance(call, str) else do_bench(call, return_mode="median"))
+            parent.send(call if isinstance(call, str) else peers.median_ms(call))
         except Exception as error:
             parent.send(_describe(error))
 
