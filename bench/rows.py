@@ -161,7 +161,7 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
     )
     costs, work = _scan(tokens, 16, 16, 128, 4), "4 × 8,192 tokens, 16 × 128, a gate per head"
     yield from _rows("gated-linear", work, costs, "FLA", None, Goal(1.5, 0.506), Goal(1.5, 2.65))
-    costs, work = _scan(tokens, 16, 16, 128, 512), "the same, a gate per channel"
+    costs, work = _scan(tokens, 16, 16, 128, 512), "4 × 8,192 tokens, 16 × 128, a gate per channel"
     yield from _rows("gated-linear-channel", work, costs, "", None, Goal(), Goal())
 
     flash_qla = partial(_against, "FlashQLA")
