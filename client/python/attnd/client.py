@@ -10,7 +10,7 @@ from typing_extensions import Self, Unpack
 from attnd._core import _allocation, _arrays, _branches, _calls, _pytorch, _snapshots, _writers
 from attnd._core._arrays import AnyArray, Array, Device, DType
 from attnd._core._calls import Bytes
-from attnd._core._executor import Executor
+from attnd._core._executor import Executor, new_key
 from attnd._core._snapshots import File, FilePath
 from attnd._core._waiting import Waiter, finish
 from attnd._embedded._executor import ADDRESS as EMBEDDED
@@ -79,7 +79,7 @@ class Client:
     """What `connect` returns. Any number of threads may share one."""
 
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self._executor, self._key = executor, new_key(executor)
 
     @property
     def address(self) -> str:
@@ -90,7 +90,6 @@ class Client:
         """The fastest that is available. A call with small tensors needs no such path."""
         return self._executor.path
 
-    @_pytorch.untraced
     def forward(
         self,
         op: Operator,
@@ -113,7 +112,26 @@ class Client:
             return_state: Also return a recurrent operator's state after each sequence.
             inputs: Such as `cu_seqlens`, `block_map` or `g`. `attnd.inputs` describes them.
         """
-        tensors = _calls.forward_tensors(q, k, v, inputs)
+        if into is None and _pytorch.is_compiling():
+            from attnd._core import _compiled  # It imports PyTorch.
+
+            given = {"q": q, "k": k, "v": v, **inputs}
+            result = _compiled.forward(self._key, op, given, return_lse, return_state)
+            if result is not None:
+                return result
+        return self._forward_now(op, (q, k, v), inputs, into, return_lse, return_state)
+
+    @_pytorch.untraced
+    def _forward_now(
+        self,
+        op: Operator,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        inputs: Inputs,
+        into: Into,
+        return_lse: bool,
+        return_state: bool,
+    ) -> Result[Any]:
+        tensors = _calls.forward_tensors(*qkv, inputs)
         if _pytorch.needs_autograd(tensors.values()):
             from attnd._core import _autograd  # It imports PyTorch.
 

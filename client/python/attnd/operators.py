@@ -15,6 +15,7 @@ class Operator:
     """The base of all operators. `scale` multiplies the scores, and defaults to 1 / sqrt(dim)."""
 
     kind: ClassVar[str]
+    has_lse: ClassVar[bool] = True
     scale: float | None = None
 
     def __post_init__(self) -> None:
@@ -38,14 +39,14 @@ class Operator:
     @staticmethod
     def from_proto(message: operator_pb2.Operator) -> Operator:
         kind = message.WhichOneof("kind")
-        if kind not in _KINDS:
+        if kind not in KINDS:
             raise ValueError("The server uses an operator that this client lacks. Upgrade attnd.")
         parameters: dict[str, Any] = {
             field.name: tuple(value) if isinstance(value, Sequence) else value
             for field, value in getattr(message, kind).ListFields()
         }
         scale = message.scale if message.HasField("scale") else None
-        return _KINDS[kind](scale=scale, **parameters)
+        return KINDS[kind](scale=scale, **parameters)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +115,7 @@ class VideoSparse(Operator):
     """
 
     kind = "video_sparse"
+    has_lse = False
     top_k: int
     block_size: int = 64
 
@@ -158,6 +160,7 @@ class Linear(Operator):
     """
 
     kind = "linear"
+    has_lse = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,6 +168,7 @@ class GatedLinear(Operator):
     """Simple GLA, or GLA if the call's `g` is per channel."""
 
     kind = "gated_linear"
+    has_lse = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,10 +176,12 @@ class DeltaRule(Operator):
     """DeltaNet, which needs `beta`. With `g`, Gated DeltaNet, or KDA if `g` is per channel."""
 
     kind = "delta_rule"
+    has_lse = False
     normalize_qk: bool = False
 
 
-_KINDS: dict[str, type[Operator]] = {cls.kind: cls for cls in Operator.__subclasses__()}
+KINDS: dict[str, type[Operator]] = {cls.kind: cls for cls in Operator.__subclasses__()}
+RECURRENT = (Linear.kind, GatedLinear.kind, DeltaRule.kind)
 
 
 def encode(op: Operator) -> operator_pb2.Operator:
@@ -188,4 +194,4 @@ def encode(op: Operator) -> operator_pb2.Operator:
 def recurrent_kind(op: operator_pb2.Operator) -> str:
     """Its kind, or "" if it is a softmax operator."""
     kind = op.WhichOneof("kind") or ""
-    return kind if kind in (Linear.kind, GatedLinear.kind, DeltaRule.kind) else ""
+    return kind if kind in RECURRENT else ""

@@ -6,7 +6,8 @@ import os
 from typing import Literal, TypeAlias, get_args
 
 _ToServer: TypeAlias = Literal["inline", "striped", "local_socket", "shared_memory", "cuda_ipc"]
-Path: TypeAlias = _ToServer | Literal["embedded"]
+Path: TypeAlias = _ToServer | Literal["embedded", "compiled"]
+"""The last is for a call inside a graph of torch.compile, which can't tell how it travelled."""
 
 PATHS: tuple[Path, ...] = get_args(_ToServer)
 """Those to a server, slowest first."""

@@ -16,7 +16,7 @@ from attnd._core._executor import Executor
 from attnd._core._waiting import finish
 from attnd.buffer import BufferTensor, SavedTensor
 from attnd.inputs import Into
-from attnd.operators import Operator, VideoSparse
+from attnd.operators import Operator
 from attnd.result import Result
 
 
@@ -29,7 +29,6 @@ class _Call:
     names: list[str]
     """Those of the tensors, in order."""
     constants: dict[str, Any]
-    has_lse: bool
 
     def inputs(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
         constants = {name: _as_saved(name, x) for name, x in self.constants.items()}
@@ -56,8 +55,8 @@ def forward(
         )
     tensors = {n: x for n, x in given.items() if _arrays.is_torch(x) and n not in _work.INDICES}
     constants = {name: _frozen(name, x) for name, x in given.items() if name not in tensors}
-    has_lse = not (isinstance(op, VideoSparse) or operators.recurrent_kind(operators.encode(op)))
-    call = _Call(executor, op, list(tensors), constants, has_lse)
+    operators.encode(op)  # It says what an operator is, if this is none.
+    call = _Call(executor, op, list(tensors), constants)
     out, lse, state, rest = _Forward.apply(call, return_lse, return_state, *tensors.values())
     return Result(out, lse if return_lse else None, state, *rest)
 
@@ -85,11 +84,11 @@ def _as_saved(name: str, x: Any) -> Any:
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, lse: bool, state: bool, *tensors: torch.Tensor) -> Any:
-        inputs, lse = call.inputs(tensors), lse or call.has_lse
+        inputs, lse = call.inputs(tensors), lse or call.op.has_lse
         result = finish(_calls.forward(call.executor, call.op, inputs, None, lse, state))
         ctx.call = call
         # These two spare the server a forward pass. An operator with no lse has no use for out.
-        ctx.save_for_backward(result.out if call.has_lse else None, result.lse, *tensors)
+        ctx.save_for_backward(result.out if call.op.has_lse else None, result.lse, *tensors)
         ctx.set_materialize_grads(False)
         return result.out, result.lse, result.state, (result.times, result.path)
 
@@ -110,7 +109,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, needed: tuple[bool, ...], *given: Any) -> Any:
-        _obey_deterministic_mode()
+        obey_deterministic_mode()
         d_out, d_lse, d_state, out, lse, *tensors = given
         inputs = call.inputs(tensors)
         if d_out is None:
@@ -134,7 +133,7 @@ class _Backward(torch.autograd.Function):
         )
 
 
-def _obey_deterministic_mode() -> None:
+def obey_deterministic_mode() -> None:
     """As with PyTorch's own functions, the mode at the time of the backward pass decides."""
     if not torch.are_deterministic_algorithms_enabled():
         return

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -97,6 +99,16 @@ class Executor(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+
+BY_KEY: weakref.WeakValueDictionary[int, Executor] = weakref.WeakValueDictionary()
+_keys = itertools.count()
+
+
+def new_key(executor: Executor) -> int:
+    """The number by which a compiled graph finds the executor in `BY_KEY`."""
+    BY_KEY[key := next(_keys)] = executor
+    return key
 
 
 def replica_of(id_: str) -> str:

@@ -41,6 +41,17 @@ def untraced(function: Callable[_P, _T]) -> Callable[_P, _T]:
     return call
 
 
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller, and can keep a call out of its CUDA graphs."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and torch.compiler.is_dynamo_compiling()
+        and hasattr(torch.Tag, "cudagraph_unsafe")
+        and not torch.compiler.is_exporting()
+    )
+
+
 def _check_not_recorded() -> None:
     """These tracers have no graph breaks. Their graph would return unwritten memory."""
     jit, fx = sys.modules.get("torch.jit"), sys.modules.get("torch.fx.experimental.proxy_tensor")

@@ -16,6 +16,7 @@ from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DataType
 INDICES = frozenset(
     {"cu_seqlens", "cu_seqlens_k", "key_ranges", "block_sizes", "query_block_sizes"}
 )
+DIFFERENTIABLE = ("q", "k", "v", "gate", "g", "beta", "initial_state")
 
 Forms: TypeAlias = dict[str, tuple[DataType, Shape]]
 """The type and shape of each result."""
@@ -111,20 +112,28 @@ def outputs(
         return {}
     if recurrent and not v[2]:  # As when a step only attends.
         return {}
-    batch, tokens, heads, dim = q.shape
-    forms: Forms = {"out": (q.dtype, (batch, tokens, v[2] if recurrent else heads, v[3]))}
+    shapes = output_shapes(q.shape, v, recurrent, sequences)
+    forms: Forms = {"out": (q.dtype, shapes["out"])}
     if lse:
-        forms["lse"] = (DATA_TYPE_FLOAT32, (batch, tokens, heads))
+        forms["lse"] = (DATA_TYPE_FLOAT32, shapes["lse"])
     if state:
-        forms["state"] = (DATA_TYPE_FLOAT32, (sequences, v[2], dim, v[3] + (recurrent == "linear")))
+        forms["state"] = (DATA_TYPE_FLOAT32, shapes["state"])
     return forms
+
+
+def output_shapes(q: Shape, v: Shape, recurrent: str, sequences: int) -> dict[str, Shape]:
+    batch, tokens, heads, dim = q
+    return {
+        "out": (batch, tokens, v[2] if recurrent else heads, v[3]),
+        "lse": (batch, tokens, heads),
+        "state": (sequences, v[2], dim, v[3] + (recurrent == "linear")),
+    }
 
 
 def gradients(given: Mapping[str, Operand]) -> Forms:
     if "q" not in given:
         return {}
-    names = ("q", "k", "v", "gate", "g", "beta", "initial_state")
-    return {f"d_{x}": (given[x].dtype, given[x].shape) for x in names if x in given}
+    return {f"d_{x}": (given[x].dtype, given[x].shape) for x in DIFFERENTIABLE if x in given}
 
 
 def owner(given: Mapping[str, Operand], wanted: list[Operand]) -> str:
