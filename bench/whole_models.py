@@ -17,10 +17,10 @@ from pathlib import Path
 
 import steps
 import torch
-from llama_model import Llama
+from text_model import Llama
+from video_model import Wan
 
 import attnd
-from wan_model import Wan
 
 SIDES = ["embedded", "server"]
 
