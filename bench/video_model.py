@@ -77,9 +77,9 @@ def _local_attention() -> Attend:
     def attend(layer: int, chunk: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         keys, values = cache[layer, :, :, : (chunk + 1) * TOKENS]
         keys[:, -TOKENS:], values[:, -TOKENS:] = k, v
+        q, k, v = (x.transpose(1, 2) for x in (q, keys, values))
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            out = scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, keys, values)))
-        return out.transpose(1, 2)
+            return scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
     return attend
 

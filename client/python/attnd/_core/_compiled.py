@@ -156,7 +156,7 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, d_state: Tensor) -> t
     found = iter(_backward(*ctx.call, " ".join(given), [*given.values()]))
     gradients = [next(found) if name in _work.DIFFERENTIABLE else None for name in ctx.names]
     # An empty list counts as a list of tensors, which needs a list of gradients.
-    for_numbers = [None if numbers else [] for numbers in ctx.call[2:]]
+    for_numbers: list[Any] = [None if numbers else [] for numbers in ctx.call[2:]]
     return None, None, *for_numbers, None, gradients, None, None
 
 

@@ -78,7 +78,8 @@ class Channel:
         self, method: Callable[[Any], Any], request: object, options: dict[str, Any], undo: Undo
     ) -> bytes:
         if not _threads.gets_interrupts():
-            return _checked(self.address, lambda: method(self._open())(request, **options))
+            reply: bytes = _checked(self.address, lambda: method(self._open())(request, **options))
+            return reply
         return _BackgroundCall(self.address, undo).run(
             lambda: method(self._open()).future(request, **options)
         )
