@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -204,6 +205,15 @@ def test_clients_with_the_same_settings_share_their_sessions(embedded, device):
     ):
         assert [x.id for x in twin.list_sessions()] == [session.id]
         assert other.list_sessions() == []
+
+
+def test_closing_the_last_client_frees_the_engine_whatever_still_points_to_it(device):
+    with attnd.embed(device=device) as client:
+        handle = weakref.ref(client._executor._shared.engine._handle)
+        with pytest.raises(attnd.InvalidArgumentError) as kept:
+            client.forward(DENSE, *qkv(3, kv_heads=3))
+    assert kept.traceback
+    assert handle() is None
 
 
 def test_a_state_folder_keeps_sessions_from_one_process_to_the_next(tmp_path, device):

@@ -143,6 +143,13 @@ def address_of(x: AnyArray) -> int:
     return x.data_ptr() if plain else 0
 
 
+def locate(x: AnyArray) -> tuple[int, int]:
+    """`address_of` and `gpu_of`, but with the address 0 on any other kind of device."""
+    if isinstance(x, np.ndarray) or x.is_cpu:
+        return address_of(x), -1
+    return address_of(x) if x.is_cuda else 0, x.get_device()
+
+
 def may_overlap(x: object, y: object) -> bool:
     """Whether both are arrays, and some byte lies between the first and last of each."""
     if not (is_array(x) and is_array(y) and x.nbytes and y.nbytes):

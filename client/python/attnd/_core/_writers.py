@@ -124,7 +124,9 @@ class Cursor(Generic[_T]):
     def claim(self) -> Claim[_T]:
         """For an `operation` that changes the layer. The claim ends when that does."""
         with _claiming:
-            self._claim = claim = Claim(_current.get(), self.read())
+            if (last := self._claim).operation.running and last.shuts_out():
+                raise errors.layer_busy(self.index)
+            self._claim = claim = Claim(_current.get(), last.outcome())
         return claim
 
 

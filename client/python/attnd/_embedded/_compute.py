@@ -29,6 +29,7 @@ class Computation:
         "_gpu",
         "_inputs",
         "_kept",
+        "_reachable",
         "_request",
         "_results",
         "_shared",
@@ -40,6 +41,7 @@ class Computation:
 
     def __init__(self, shared: SharedEngine, work: Work) -> None:
         self._shared, self._gpu, self._work, self._request = shared, shared.gpu, work, work.head
+        self._reachable = -1, shared.gpu
         self._inputs: list[bytes] = []
         self._results: list[bytes] = []
         self._kept: list[object] = []  # What those point to.
@@ -83,10 +85,11 @@ class Computation:
             is_own = x.name in _MESSAGES[self._work.method][0].DESCRIPTOR.fields_by_name
             self._add_fields(field if is_own else {"inputs": field})
             return
-        if not (address := self._address_of(array)):
+        address, gpu = _arrays.locate(array)
+        if not address or gpu not in self._reachable:
             _arrays.copy(array := self._usable_like(x, array), x.value)
-            address = _arrays.address_of(array)
-        self._inputs.append(self._describe(x, array, address))
+            address, gpu = _arrays.locate(array)
+        self._inputs.append(self._describe(x, array, address, gpu))
 
     def _add_result(self, x: Operand, target: Any) -> None:
         self._tensors[x.name] = array = target
@@ -95,29 +98,23 @@ class Computation:
                 {"into": {x.name: {"buffer_id": target.buffer.id, "offset": target.offset}}}
             )
             return
-        if not (address := self._address_of(array)):
+        address, gpu = _arrays.locate(array)
+        if not address or gpu not in self._reachable:
             self._copies.append((target, array := self._usable_like(x, target)))
-            address = _arrays.address_of(array)
-        self._results.append(self._describe(x, array, address))
+            address, gpu = _arrays.locate(array)
+        self._results.append(self._describe(x, array, address, gpu))
 
     def _add_fields(self, fields: dict[str, Any]) -> None:
         self._request += _MESSAGES[self._work.method][0](**fields).SerializeToString()
         self.waits = True
-
-    def _address_of(self, array: Any) -> int:
-        """0 unless the library can use it where it lies."""
-        is_reachable = (
-            not _arrays.is_torch(array) or array.is_cpu or _arrays.gpu_of(array) == self._gpu >= 0
-        )
-        return _arrays.address_of(array) if is_reachable else 0
 
     def _usable_like(self, x: Operand, array: Any) -> Any:
         if self._gpu >= 0 and _arrays.gpu_of(array) >= 0:
             return _arrays.empty(x.dtype, x.shape, sys.modules["torch"].device("cuda", self._gpu))
         return _arrays.plain_like(array)
 
-    def _describe(self, x: Operand, array: Any, address: int) -> bytes:
-        if (gpu := _arrays.gpu_of(array)) < 0:
+    def _describe(self, x: Operand, array: Any, address: int, gpu: int) -> bytes:
+        if gpu < 0:
             self.waits |= x.name not in INDICES
         elif self._stream is None:
             # As Triton does. torch.cuda.current_stream takes as long as a kernel's launch.

@@ -74,12 +74,12 @@ def _retire_if_unused(key: object) -> bool:
         if shared.clients or ((info.sessions or info.buffers) and not shared.has_state_dir):
             return False
         if _engines.get(key) is shared:
-            _engines.pop(key).engine.save()
+            _engines.pop(key).engine.close()
     return True
 
 
 def _sweep(key: object) -> None:
-    with contextlib.suppress(errors.AttndError):  # The library has said what was lost.
+    with contextlib.suppress(errors.AttndError, ValueError):  # It is closed, or has logged a loss.
         while True:
             time.sleep(_SWEEP_SECONDS)
             if _retire_if_unused(key):
@@ -89,8 +89,8 @@ def _sweep(key: object) -> None:
 @atexit.register
 def _save_all() -> None:
     with _lock, contextlib.ExitStack() as each:
-        for shared in _engines.values():
-            each.callback(shared.engine.save)
+        for key in [key for key, x in _engines.items() if x.has_state_dir]:
+            each.callback(_engines.pop(key).engine.close)
 
 
 def _after_fork() -> None:

@@ -110,13 +110,14 @@ class EmbeddedExecutor(Executor):
 
 
 class _UpkeepCalls:
-    """It doesn't keep the engine from being freed."""
-
     def __init__(self, engine: Engine) -> None:
-        self._engine = weakref.ref(engine)
+        self._engine = engine
 
     def call(self, method: str, request: bytes, replica: str) -> bytes:
-        return b"" if (engine := self._engine()) is None else engine.call(method, request)
+        try:
+            return self._engine.call(method, request)
+        except ValueError:  # The engine is closed, and so has nothing left to renew or delete.
+            return b""
 
     def close(self) -> None:
         pass

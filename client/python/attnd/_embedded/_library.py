@@ -36,21 +36,30 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
 }
 
 
+class _Handle(c_void_p):
+    """An attnd_engine, which is freed when this is collected."""
+
+
 class Engine:
-    """An attnd_engine, which is freed when this is collected. Thread-safe. Every method blocks."""
+    """Thread-safe. Every method blocks."""
 
     def __init__(self, flags: Sequence[str]) -> None:
-        self._library, self._handle, self._process = _load(), c_void_p(), os.getpid()
+        self._library, self._process, handle = _load(), os.getpid(), _Handle()
         encoded = (c_char_p * len(flags))(*map(os.fsencode, flags))
-        self._invoke(self._library.attnd_open, encoded, len(flags), self._handle)
-        weakref.finalize(self, _close, self._library, self._handle, self._process).atexit = False
+        _read(self._library.attnd_open(encoded, len(flags), handle, reply := _Bytes()), reply)
+        weakref.finalize(handle, _close, self._library, handle.value, self._process).atexit = False
+        self._handle: _Handle | None = handle
 
-    def save(self) -> None:
-        self._invoke(self._library.attnd_save, self._handle)
+    def close(self) -> None:
+        """Saves any state folder, and frees the engine as soon as no call is running in it."""
+        try:
+            self._invoke(self._library.attnd_save)
+        finally:
+            self._handle = None
 
     def call(self, method: str, request: bytes) -> bytes:
         function = self._library.attnd_call
-        return self._invoke(function, self._handle, method.encode(), request, len(request))
+        return self._invoke(function, method.encode(), request, len(request))
 
     def compute(
         self, method: str, request: bytes, inputs: list[bytes], results: list[bytes], stream: int
@@ -58,7 +67,6 @@ class Engine:
         """Each input and result is an attnd_tensor."""
         return self._invoke(
             self._library.attnd_compute,
-            self._handle,
             method.encode(),
             request,
             len(request),
@@ -81,7 +89,7 @@ class Engine:
 
         function = self._library.attnd_export
         try:
-            self._invoke(function, self._handle, request, len(request), _WRITE(take), None)
+            self._invoke(function, request, len(request), _WRITE(take), None)
         except errors.AttndError as problem:
             raise failures[0] if failures else problem from None
 
@@ -92,19 +100,26 @@ class Engine:
             ctypes.memmove(to, data := read(most), len(data))
             return len(data)
 
-        return self._invoke(self._library.attnd_import, self._handle, _READ(give), None)
+        return self._invoke(self._library.attnd_import, _READ(give), None)
 
     def _invoke(self, function: Any, *arguments: Any) -> bytes:
         if os.getpid() != self._process:
             raise RuntimeError("An embedded engine doesn't survive fork(). Connect in the child.")
-        code = function(*arguments, reply := _Bytes())
-        data = ctypes.string_at(reply.data, reply.size)
-        if code:
-            raise errors.from_refusal(pb.Refusal.FromString(data))
-        return data
+        if (handle := self._handle) is None:
+            raise errors.closed("embedded")
+        code = function(handle, *arguments, reply := _Bytes())
+        del handle  # Or a traceback would keep the engine's memory.
+        return _read(code, reply)
 
 
-def _close(library: ctypes.CDLL, handle: c_void_p, process: int) -> None:
+def _read(code: int, reply: _Bytes) -> bytes:
+    data = ctypes.string_at(reply.data, reply.size)
+    if code:
+        raise errors.from_refusal(pb.Refusal.FromString(data))
+    return data
+
+
+def _close(library: ctypes.CDLL, handle: int | None, process: int) -> None:
     if os.getpid() == process:
         library.attnd_close(handle)
 
