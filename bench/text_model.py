@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,7 +23,7 @@ MOST_MLP_TOKENS = 32768
 
 class Generation(NamedTuple):
     rate: float
-    """Tokens a second, over all rows, once it has warmed up."""
+    """Tokens a second, over all rows, at the median time from one token to the next."""
     first_token_seconds: float
 
 
@@ -54,8 +56,8 @@ class Llama:
             torch.cuda.synchronize()
             start = time.perf_counter()
             self._model.generate(ids, attention_mask=mask, pad_token_id=0, **options)
-        rate = rows * TIMED_TOKENS / (stamps[-1] - stamps[-1 - TIMED_TOKENS])
-        return Generation(rate, stamps[0] - start)
+        gaps = [end - begin for begin, end in itertools.pairwise(stamps[WARMUP_TOKENS - 1 :])]
+        return Generation(rows / statistics.median(gaps), stamps[0] - start)
 
 
 def _in_pieces(mlp: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

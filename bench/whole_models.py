@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import dataclasses
 import gc
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -63,13 +62,17 @@ def text_groups() -> Iterator[Group]:
 
 
 def measure(group: Group, clients: dict[str, attnd.Client]) -> dict[str, list[float]]:
-    """Each side's median for each row. The sides take turns, so that they share any drift."""
+    """Each side's best for each row, in turns: a shared host's speed can halve for seconds."""
     sides = {"local": None} | {x: clients[x] for x in clients if x in group.rows[0].targets}
     runs: dict[str, list[list[float]]] = {side: [] for side in sides}
     for _ in range(group.repeats):
         for side, client in sides.items():
             runs[side].append(group.run(client))
-    return {side: [statistics.median(x) for x in zip(*runs[side], strict=True)] for side in sides}
+    bests = [min if row.unit == "s" else max for row in group.rows]
+    return {
+        side: [best(run[index] for run in runs[side]) for index, best in enumerate(bests)]
+        for side in sides
+    }
 
 
 def report(row: Row, figures: dict[str, float]) -> bool:
@@ -113,9 +116,9 @@ def main() -> None:
             clients["server"] = stack.enter_context(attnd.connect(address))
         for model in options.models:
             for group in models[model]():
-                medians = measure(group, clients)
+                bests = measure(group, clients)
                 for index, row in enumerate(group.rows):
-                    holds &= report(row, {side: x[index] for side, x in medians.items()})
+                    holds &= report(row, {side: x[index] for side, x in bests.items()})
                 gc.collect()
                 torch.cuda.empty_cache()
     sys.exit(not holds)

@@ -224,7 +224,7 @@ class Rows(Store):
             current, autocast = PASS.get(), autocast_type(self.model)
             if self.length == 0:
                 layers = [replace(x, dtype=q.dtype) for x in self.block.layout.values()]
-                empty = replace(Past.empty(rows), state=ModelState(self.model), autocast=autocast)
+                empty = replace(Past.empty(rows), autocast=autocast)
                 self.become(self.block.owner.create(self, layers, rows), empty)
             elif self.past.is_outdated(autocast):
                 raise ValueError(
@@ -243,6 +243,8 @@ class Rows(Store):
 
     def _end(self, layer: int) -> None:
         if layer == len(self.block.layout) - 1:
+            if self.length == 0:  # Only now, while a GPU is still busy with the prompt.
+                self._next.state = ModelState(self.model)
             self.past, self._shared = self._next, {}
 
     def _ahead(self, layer: int, lengths: Sequence[int]) -> list[Session]:
