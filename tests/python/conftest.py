@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Tests and the server take turns, so neither's idle threads should spin on the other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -15,6 +16,8 @@ import attnd
 from servers import LIBRARY, has_gpu, serve
 
 os.environ["ATTND_LIBRARY"] = str(LIBRARY)
+# A shell's background job, as in .ci/run, starts with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
