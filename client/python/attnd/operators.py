@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from attnd._core._pytorch import needs_autograd
@@ -19,12 +19,16 @@ class Operator:
     scale: float | None = None
 
     def __post_init__(self) -> None:
-        if needs_autograd(vars(self).values()):
-            name = next(name for name, x in vars(self).items() if needs_autograd([x]))
+        if needs_autograd(self._fields().values()):
+            name = next(name for name, x in self._fields().items() if needs_autograd([x]))
             raise NotImplementedError(
                 f"{name} requires a gradient, but an operator's fields are constants. Pass a "
                 "number. To learn a scale, multiply q by it."
             )
+
+    def _fields(self) -> dict[str, Any]:
+        """As `vars`, which torch.compile can't always trace."""
+        return {x.name: getattr(self, x.name) for x in fields(self)}
 
     def _parameters(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -35,13 +35,15 @@ def forward(
     floats: list[float] = []
     if not isinstance(op, Operator) or any(name not in _NAMES for name in given):
         return None
-    spelling = _spell([op.kind, *vars(op).items()], ints, floats)
+    if torch.autograd.forward_ad._current_level >= 0:  # An operator would drop the tangents.
+        return None
+    spelling = _spell([op.kind, *op._fields().items()], ints, floats)
     tensors = {
         name: torch.tensor(x) if name in _work.INDICES and isinstance(x, list | tuple) else x
         for name, x in given.items()
         if x is not None
     }
-    if _UNKNOWN in spelling or not all(_is_plain(x) for x in tensors.values()):
+    if _UNKNOWN in spelling or not all(isinstance(x, Tensor) for x in tensors.values()):
         return None
     if any(name not in tensors or tensors[name].ndim != 4 for name in "qkv"):
         return None
@@ -51,11 +53,6 @@ def forward(
         key, spelling, ints, floats, " ".join(tensors), [*tensors.values()], lse or saves_lse, state
     )
     return Result(out, sums if lse else None, last if state else None, _NO_TIMES, "compiled")
-
-
-def _is_plain(x: object) -> bool:
-    """An operator would drop a forward-mode tangent, which a graph break refuses."""
-    return isinstance(x, Tensor) and torch.autograd.forward_ad.unpack_dual(x).tangent is None
 
 
 def _spell(x: object, ints: list[int], floats: list[float]) -> str:

@@ -48,7 +48,6 @@ def is_compiling() -> bool:
         torch is not None
         and torch.compiler.is_dynamo_compiling()
         and hasattr(torch.Tag, "cudagraph_unsafe")
-        and not torch.compiler.is_exporting()
     )
 
 
@@ -80,7 +79,9 @@ def autocast(inputs: dict[str, Any]) -> dict[str, Any]:
     if not all(is_torch(inputs[name]) for name in "qkv"):
         return inputs
     torch, device = sys.modules["torch"], inputs["q"].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    # torch.compile may not be able to trace the question.
+    is_available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    if not (is_available and torch.is_autocast_enabled(device)):
         return inputs
     dtype, floats = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
     return {
