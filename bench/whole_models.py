@@ -112,7 +112,8 @@ def main() -> None:
         if "embedded" in options.sides:
             clients["embedded"] = stack.enter_context(attnd.embed(device="cuda"))
         if "server" in options.sides:
-            _, address = stack.enter_context(steps.launch(options.bin, "--pool-bytes", "7GiB"))
+            flags = ["--pool-bytes", "7GiB", "--device-buffer-bytes", "4GiB"]
+            _, address = stack.enter_context(steps.launch(options.bin, *flags))
             clients["server"] = stack.enter_context(attnd.connect(address))
         for model in options.models:
             for group in models[model]():
