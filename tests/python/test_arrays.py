@@ -6,6 +6,7 @@ import torch
 import attnd
 from loads import LAYOUTS
 from oracle import TOLERANCE, qkv
+from servers import serve
 
 CAUSAL = attnd.Dense(causal=True)
 NUMPY = {torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
@@ -16,9 +17,12 @@ def to_numpy(x):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-def test_the_value_of_a_lone_key_comes_back_bit_for_bit(client, dtype):
+def test_the_value_of_a_lone_key_comes_back_bit_for_bit(device, dtype):
     q, k, v = qkv(1, batch=50, heads=2, dtype=dtype)
-    assert client.forward(CAUSAL, q * 0, k, v).out.equal(v)
+    # Tensor cores take a float32 as two TF32 numbers, which may lack its last bits.
+    flags = ["--code-path", "plain"] * (device == "cuda" and dtype == torch.float32)
+    with serve(*flags, device=device) as address, attnd.connect(address) as client:
+        assert client.forward(CAUSAL, q * 0, k, v).out.equal(v)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)

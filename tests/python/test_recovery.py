@@ -278,13 +278,13 @@ def test_a_forked_child_shares_no_arena_or_socket_and_deletes_nothing(address):
     program = f"""
 import os, sys
 import attnd, numpy
-layer = attnd.Layer(attnd.Dense(window=1), dtype="float32", query_heads=1, key_dim=64)
+layer = attnd.Layer(attnd.Dense(window=1), dtype="float16", query_heads=1, key_dim=64)
 client = attnd.connect("{address}")
 
 def work(value):
     with client.create_session([layer]) as session:
         for tokens in 20 * [1, 1000]:
-            x = numpy.full((1, tokens, 1, 64), value, "float32")
+            x = numpy.full((1, tokens, 1, 64), value, "float16")
             result = session.step(0, x, x, x)
             assert (result.out == value).all()
     assert result.path == "shared_memory"

@@ -34,14 +34,17 @@ class ModelState:
         self._counted = [x for x in parameters if not x.is_inference()]
         self._children = [(x._modules, dict(x._modules)) for x in model.modules() if x._modules]
         self._adapters = [vars(x) for x in model.modules() if _PEFT_SWITCHES[0] in vars(x)]
-        self._counts, self._details = copy.deepcopy(self._quick()), self._thorough()
-        self._hooks = _hooks(model)
+        self._counts, self._hooks = copy.deepcopy(self._quick()), _hooks(model)
+        self._details, self._bits = self._thorough()
 
     def has_changed(self, thorough: bool = False) -> bool:
         """Unless `thorough`, this only compares counters and flags, so every pass can ask."""
         if self._quick() != self._counts or any(now != then for now, then in self._children):
             return True
-        return thorough and self._thorough() != self._details
+        if not thorough:
+            return False
+        details, bits = self._thorough()
+        return details != self._details or bits.item() != self._bits.item()
 
     def has_other_hooks(self) -> bool:
         """A hook that steers the model looks just like one that only watches it."""
@@ -51,7 +54,7 @@ class ModelState:
         switches = [x.get(name) for x in self._adapters for name in _PEFT_SWITCHES]
         return [x._version for x in self._counted], switches
 
-    def _thorough(self) -> object:
+    def _thorough(self) -> tuple[object, Tensor]:
         """A write through `.data` leaves a tensor's version as it was, so read its values too."""
         model, offloaded = self._model, _offloaded(self._model)
         tensors: dict[str, Tensor] = dict(model.named_parameters())
@@ -62,7 +65,7 @@ class ModelState:
                     tensors[name] = buffer
         parts = (part for name, x in tensors.items() if name not in offloaded for part in _plain(x))
         sums = (y for x in parts if not x.is_meta for y in grid_sums(x))
-        return list(tensors), _settings(model), _digest(sums)
+        return (list(tensors), _settings(model)), checksums(_joined(sums))
 
 
 def fingerprint(model: PreTrainedModel) -> dict[str, str]:
@@ -164,9 +167,13 @@ def _plain(x: Tensor) -> list[Tensor]:
     return [inner for part in parts if isinstance(part, Tensor) for inner in _plain(part)]
 
 
-def _digest(tensors: Iterable[Tensor]) -> str:
-    """Of flat tensors of one type. It waits for their device once, unless they are on several."""
+def _joined(tensors: Iterable[Tensor]) -> Tensor:
+    """Flat int64 tensors as one. It waits for their devices only if they are on several."""
     parts = list(tensors)
     if len({x.device for x in parts}) > 1:
         parts = [x.cpu() for x in parts]
-    return hashlib.sha256(torch.cat(parts).cpu().numpy().tobytes() if parts else b"").hexdigest()
+    return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.long, device="cpu")
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
+    return hashlib.sha256(_joined(tensors).cpu().numpy().tobytes()).hexdigest()

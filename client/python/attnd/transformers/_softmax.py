@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -53,8 +54,8 @@ def attention(
     keys = key.shape[2] + (attention_mask.past if note else 0)
     if (query.shape[2], keys) != (attention_mask.spans.shape[1], attention_mask.real.shape[1]):
         refuse(f"{type(module).__name__}, which attends over other tokens than its mask's")
-    op = Dense(softcap=softcap or 0.0, scale=scaling)
-    q, k, v = same_type(*(x.transpose(1, 2) for x in (query, key, value)))
+    op = _operator(softcap or 0.0, scaling)
+    q, k, v = same_type(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     has_sinks = s_aux is not None
 
     if note is None:
@@ -70,6 +71,11 @@ def attention(
         # A learned sink adds exp(s) to the softmax's denominator, exp(lse), and has no value.
         out = (out * (lse - s_aux.float()).sigmoid()[..., None]).to(out.dtype)
     return out, None
+
+
+@functools.lru_cache(maxsize=256)
+def _operator(softcap: float, scale: float | None) -> Dense:
+    return Dense(softcap=softcap, scale=scale)
 
 
 def check_options(options: dict[str, object]) -> None:

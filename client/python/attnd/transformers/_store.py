@@ -144,4 +144,6 @@ def same_type(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Under autocast, rotary embeddings and norms leave some of them in float32."""
     device = v.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else v.dtype
+    if q.dtype == k.dtype == v.dtype == dtype:
+        return q, k, v
     return q.to(dtype), k.to(dtype), v.to(dtype)
