@@ -24,7 +24,8 @@ add_subdirectory(fuzz)
 # Everything that needs no socket.
 attnd_add_test(engine_test
   SOURCES common/text_test.cc server/engine/admission_test.cc server/engine/contention_test.cc
-          server/engine/engine_test.cc server/engine/options_test.cc server/engine/scheduler_test.cc
+          server/engine/embedded_test.cc server/engine/engine_test.cc
+          server/engine/options_test.cc server/engine/scheduler_test.cc
           server/engine/suspension_test.cc server/state/buffer_store_test.cc
           server/state/page_pool_test.cc server/state/session_store_test.cc
   LIBRARIES attnd_test_support)

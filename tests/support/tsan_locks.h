@@ -38,6 +38,7 @@ class Condition : public std::function<bool()> {
 class Mutex {
  public:
   void Lock() { mutex_.lock(); }
+  bool TryLock() { return mutex_.try_lock(); }
   void Unlock() {
     changed_.notify_all();
     mutex_.unlock();
