@@ -76,7 +76,7 @@ class Buffer {
 
  private:
   friend class Client;
-  friend class Shipper;
+  friend class Router;
 
   // Some bytes to move, one way or the other.
   struct Move {

@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "client/cpp/environment.h"
 #include "client/cpp/gpu.h"
-#include "client/cpp/shipper.h"
+#include "client/cpp/router.h"
 #include "common/error_info.h"
 #include "common/text.h"
 #include "kernels/refuse.h"
@@ -36,14 +36,14 @@ absl::StatusOr<std::string> DefaultReplica() {
 }
 
 template <typename Response>
-absl::StatusOr<AttentionResult> CallStateless(Shipper& shipper, const char* method,
+absl::StatusOr<AttentionResult> CallStateless(Router& router, const char* method,
                                               const google::protobuf::Message& request,
                                               const Manifest& manifest) {
   const auto send = [&](const std::string& replica,
                         const wire::Payloads& sent) -> absl::StatusOr<AttentionResult> {
     Response response;
     wire::Payloads received;
-    ATTND_RETURN_IF_ERROR(shipper.link()->main().Call(
+    ATTND_RETURN_IF_ERROR(router.link()->main().Call(
         method, request, response,
         {.replica = replica, .request_payloads = &sent, .reply_payloads = &received}));
     AttentionResult result{.times = wire::FromProto(response.times())};
@@ -54,15 +54,15 @@ absl::StatusOr<AttentionResult> CallStateless(Shipper& shipper, const char* meth
     }
     return result;
   };
-  return shipper.Ship(manifest, send);
+  return router.Call(manifest, send);
 }
 
 }  // namespace
 
-Client::Client(std::shared_ptr<Shipper> shipper, Path path)
-    : shipper_(std::move(shipper)), path_(path) {}
+Client::Client(std::shared_ptr<Router> router, Path path)
+    : router_(std::move(router)), path_(path) {}
 
-const Connection& Client::connection() const { return shipper_->link()->main(); }
+const Connection& Client::connection() const { return router_->link()->main(); }
 
 absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions options) {
   if (address.empty()) address = VariableOr("ATTND_ADDRESS", wire::kDefaultAddress);
@@ -75,8 +75,8 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
     const auto link = std::make_shared<Link>(address, credentials, replica, *options.fastest,
                                              options.retry, options.call_timeout);
     ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet("", options.timeout));
-    const auto shipper = std::make_shared<Shipper>(link, options.large_bytes);
-    return Client(shipper, shipper->BestPath(*peer));
+    const auto router = std::make_shared<Router>(link, options.large_bytes);
+    return Client(router, router->BestPath(*peer));
   };
   absl::StatusOr<Client> client = greet();
   // When threads connect at once, gRPC 1.51 can fail one with an errno that is not its socket's.
@@ -95,8 +95,8 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
 
 absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo() const {
   v1::GetServerInfoResponse info;
-  ATTND_RETURN_IF_ERROR(shipper_->link()->CallHome(wire::kGetServerInfo, v1::GetServerInfoRequest(),
-                                                   info, /*retry=*/false));
+  ATTND_RETURN_IF_ERROR(router_->link()->CallHome(wire::kGetServerInfo, v1::GetServerInfoRequest(),
+                                                  info, /*retry=*/false));
   return info;
 }
 
@@ -109,7 +109,7 @@ absl::StatusOr<AttentionResult> Client::Forward(const v1::Operator& op, const Fo
   Manifest manifest("", options.into, *request.mutable_into());
   manifest.Send(kForwardFields, inputs, *request.mutable_inputs());
   manifest.ExpectOutputs(op, inputs, {true, options.return_lse, options.return_state});
-  return CallStateless<v1::ForwardResponse>(*shipper_, wire::kForward, request, manifest);
+  return CallStateless<v1::ForwardResponse>(*router_, wire::kForward, request, manifest);
 }
 
 absl::StatusOr<AttentionResult> Client::Backward(const v1::Operator& op,
@@ -124,23 +124,23 @@ absl::StatusOr<AttentionResult> Client::Backward(const v1::Operator& op,
   manifest.Send(kBackwardFields, backward, request);
   manifest.ExpectGradients(inputs);
   if (options.return_outputs) manifest.ExpectOutputs(op, inputs, {true, true, true});
-  return CallStateless<v1::BackwardResponse>(*shipper_, wire::kBackward, request, manifest);
+  return CallStateless<v1::BackwardResponse>(*router_, wire::kBackward, request, manifest);
 }
 
 absl::StatusOr<Buffer> Client::CreateBuffer(int64_t size, const BufferOptions& options) const {
-  return Buffer::Create(shipper_->link(), size, v1::LOCATION_DEVICE, options);
+  return Buffer::Create(router_->link(), size, v1::LOCATION_DEVICE, options);
 }
 
 absl::StatusOr<Buffer> Client::MapBuffer(int64_t size, std::optional<int> gpu,
                                          const BufferOptions& options) const {
-  const std::shared_ptr<Link>& link = shipper_->link();
+  const std::shared_ptr<Link>& link = router_->link();
   std::string replica = options.replica;
   if (replica.empty()) {
     ATTND_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse home, GetServerInfo());
     replica = home.replica();
   }
   ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet(replica));
-  if (shipper_->BestPath(*peer) != Path::kSharedMemory) {
+  if (router_->BestPath(*peer) != Path::kSharedMemory) {
     return absl::FailedPreconditionError(
         "No buffer can be mapped: the server is on another host or has no local socket, or this "
         "client's fastest path rules it out. Use CreateBuffer.");
@@ -162,13 +162,13 @@ absl::StatusOr<Session> Client::CreateSession(absl::Span<const v1::LayerSpec> la
   for (const v1::LayerSpec& layer : layers) *request.add_layers() = layer;
   if (ttl) wire::PutDuration(*ttl, *request.mutable_ttl());
   v1::CreateSessionResponse response;
-  ATTND_RETURN_IF_ERROR(shipper_->link()->CallHome(wire::kCreateSession, request, response));
-  return Session(shipper_, response.session());
+  ATTND_RETURN_IF_ERROR(router_->link()->CallHome(wire::kCreateSession, request, response));
+  return Session(router_, response.session());
 }
 
 absl::StatusOr<Session> Client::ResumeSession(const std::string& id) const {
   ATTND_ASSIGN_OR_RETURN(const v1::Session session, GetSession(id));
-  return Session(shipper_, session);
+  return Session(router_, session);
 }
 
 absl::Status Client::ExportSession(const std::string& id, ByteSink sink) const {
@@ -207,7 +207,7 @@ absl::StatusOr<Session> Client::ImportSession(ByteSource source) const {
   if (!reply) return absl::InternalError("The server's reply is missing.");
   v1::ImportSessionResponse response;
   ATTND_RETURN_IF_ERROR(wire::Decode(*reply, response));
-  Session session(shipper_, response.session());
+  Session session(router_, response.session());
   ATTND_RETURN_IF_ERROR(stream.Read().status());
   return session;
 }
@@ -217,14 +217,14 @@ absl::StatusOr<v1::Session> Client::GetSession(const std::string& id) const {
   request.set_session_id(id);
   v1::GetSessionResponse response;
   ATTND_RETURN_IF_ERROR(
-      shipper_->link()->Call(wire::kGetSession, request, response, {.replica = ReplicaOf(id)}));
+      router_->link()->Call(wire::kGetSession, request, response, {.replica = ReplicaOf(id)}));
   return std::move(*response.mutable_session());
 }
 
 absl::StatusOr<std::vector<v1::Session>> Client::ListSessions() const {
   std::vector<v1::Session> sessions;
   v1::ListSessionsRequest request;
-  Link& link = *shipper_->link();
+  Link& link = *router_->link();
   do {
     v1::ListSessionsResponse page;
     // Behind a proxy, every page must come from the same server.
@@ -243,8 +243,8 @@ absl::Status Client::DeleteSessions(absl::Span<const std::string> ids) const {
   v1::DeleteSessionRequest request;
   for (const std::string& id : ids) request.add_session_ids(id);
   v1::DeleteSessionResponse response;
-  return shipper_->link()->Call(wire::kDeleteSession, request, response,
-                                {.replica = ReplicaOf(ids.front())});
+  return router_->link()->Call(wire::kDeleteSession, request, response,
+                               {.replica = ReplicaOf(ids.front())});
 }
 
 }  // namespace attnd

@@ -101,7 +101,7 @@ class Client {
   absl::Status ExportSession(const std::string& id, ByteSink sink) const;
   absl::StatusOr<Session> ImportSession(ByteSource source) const;
   // For steps that pack several sessions.
-  StepStream OpenStream() const { return StepStream(shipper_); }
+  StepStream OpenStream() const { return StepStream(router_); }
 
   absl::StatusOr<v1::Session> GetSession(const std::string& id) const;
   absl::StatusOr<std::vector<v1::Session>> ListSessions() const;
@@ -109,11 +109,11 @@ class Client {
   absl::Status DeleteSessions(absl::Span<const std::string> ids) const;
 
  private:
-  Client(std::shared_ptr<Shipper> shipper, Path path);
+  Client(std::shared_ptr<Router> router, Path path);
 
   const Connection& connection() const;
 
-  std::shared_ptr<Shipper> shipper_;
+  std::shared_ptr<Router> router_;
   Path path_;
 };
 

@@ -14,7 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "attnd/v1/attention_service.pb.h"
 #include "client/cpp/link.h"
-#include "client/cpp/shipper.h"
+#include "client/cpp/router.h"
 #include "client/cpp/timeout.h"
 #include "common/error_info.h"
 #include "kernels/refuse.h"
@@ -89,7 +89,7 @@ absl::Status Session::Progress::CheckTokens(std::optional<int64_t> kept) const {
       {.reason = "IN_DOUBT"});
 }
 
-StepStream::StepStream(std::shared_ptr<Shipper> shipper) : shipper_(std::move(shipper)) {}
+StepStream::StepStream(std::shared_ptr<Router> router) : router_(std::move(router)) {}
 
 absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const SessionStep> parts,
                                                  const StepInputs& inputs) {
@@ -124,7 +124,7 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
   manifest.ExpectOutputs(first.layers_[layer].spec, TokensOf(inputs), std::ssize(parts),
                          {attends, attends && inputs.return_lse, inputs.return_state});
   absl::StatusOr<AttentionResult> result =
-      shipper_->Ship(manifest, [&](const std::string& replica, const wire::Payloads& payloads) {
+      router_->Call(manifest, [&](const std::string& replica, const wire::Payloads& payloads) {
         return Send(replica, request, payloads);
       });
 
@@ -157,7 +157,7 @@ absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
     Disconnect();
     replica_ = replica;
     // Whatever is wrong with the local socket, gRPC either works or says why not.
-    Link& link = *shipper_->link();
+    Link& link = *router_->link();
     if (absl::StatusOr<wire::LocalChannel> local = link.OpenLocal(replica); local.ok()) {
       ATTND_ASSIGN_OR_RETURN(peer_, link.Meet(replica));
       local_ = *std::move(local);
@@ -183,7 +183,7 @@ absl::StatusOr<AttentionResult> StepStream::SendAlone(const v1::StepRequest& req
                                                       const wire::Payloads& payloads) const {
   v1::StepResponse response;
   wire::Payloads received;
-  ATTND_RETURN_IF_ERROR(shipper_->link()->main().Call(
+  ATTND_RETURN_IF_ERROR(router_->link()->main().Call(
       wire::kStep, request, response,
       {.replica = *replica_, .request_payloads = &payloads, .reply_payloads = &received}));
   return ResultOf(response, received, Path::kInline);
@@ -204,7 +204,7 @@ absl::StatusOr<absl::Cord> StepStream::Exchange(const absl::Cord& request, Path&
   }
   if (stream_ == nullptr) {
     stream_ =
-        std::make_unique<MessageStream>(shipper_->link()->main(), wire::kStreamSteps, *replica_);
+        std::make_unique<MessageStream>(router_->link()->main(), wire::kStreamSteps, *replica_);
   }
   return stream_->Exchange(request);
 }
@@ -215,11 +215,11 @@ void StepStream::Disconnect() {
   stream_ = nullptr;
 }
 
-Session::Session(std::shared_ptr<Shipper> shipper, const v1::Session& session)
+Session::Session(std::shared_ptr<Router> router, const v1::Session& session)
     : id_(session.id()),
       writer_(RandomId()),
-      hold_(shipper->link()->upkeep().Hold(session)),
-      stream_(std::move(shipper)) {
+      hold_(router->link()->upkeep().Hold(session)),
+      stream_(std::move(router)) {
   for (const v1::Layer& layer : session.layers()) {
     layers_.push_back({layer.spec(), layer.length(), layer.previous_start(), layer.version()});
     serial_ = std::max<uint64_t>(serial_, layer.serial());
@@ -290,7 +290,7 @@ absl::StatusOr<std::vector<Session>> Session::Fork(absl::Span<const Session* con
   v1::ForkSessionResponse response;
   ATTND_RETURN_IF_ERROR(sessions.front()->Call(wire::kForkSession, request, response));
   for (const v1::Session& fork : response.sessions())
-    forks.push_back({sessions.front()->stream_.shipper_, fork});
+    forks.push_back({sessions.front()->stream_.router_, fork});
   if (forks.size() != sessions.size())
     return absl::InternalError("The server's reply lacks a fork.");
   return forks;
@@ -369,7 +369,7 @@ absl::Status Session::CheckOpen(const Session* session) {
 
 absl::Status Session::Call(const char* method, const google::protobuf::Message& request,
                            google::protobuf::Message& response) const {
-  return stream_.shipper_->link()->Call(method, request, response, {.replica = ReplicaOf(id_)});
+  return stream_.router_->link()->Call(method, request, response, {.replica = ReplicaOf(id_)});
 }
 
 absl::Status Session::Close() {
@@ -389,7 +389,7 @@ void Session::Abandon() {
   v1::DeleteSessionRequest request;
   request.add_session_ids(Release());
   v1::DeleteSessionResponse response;
-  const Connection& connection = stream_.shipper_->link()->main();
+  const Connection& connection = stream_.router_->link()->main();
   connection.Call(wire::kDeleteSession, request, response, options).IgnoreError();
 }
 

@@ -32,7 +32,7 @@ namespace attnd {
 
 class Session;
 struct Peer;
-class Shipper;
+class Router;
 
 // As in `StepRequest`: without q a step only stores, and without k and v it only attends.
 struct StepInputs {
@@ -77,7 +77,7 @@ class StepStream {
   friend class Client;
   friend class Session;
 
-  explicit StepStream(std::shared_ptr<Shipper> shipper);
+  explicit StepStream(std::shared_ptr<Router> router);
 
   absl::StatusOr<AttentionResult> Send(const std::string& replica,
                                        const v1::StreamStepsRequest& request,
@@ -90,7 +90,7 @@ class StepStream {
   absl::StatusOr<absl::Cord> Exchange(const absl::Cord& request, Path& path);
   void Disconnect();
 
-  std::shared_ptr<Shipper> shipper_;
+  std::shared_ptr<Router> router_;
   std::optional<std::string> replica_;  // Once the local socket has been tried.
   std::optional<wire::LocalChannel> local_;
   std::shared_ptr<const Peer> peer_;  // If there is `local_`.
@@ -152,7 +152,7 @@ class Session {
   // A call's use of some sessions, for as long as it lives.
   class Claims;
 
-  Session(std::shared_ptr<Shipper> shipper, const v1::Session& session);
+  Session(std::shared_ptr<Router> router, const v1::Session& session);
 
   static absl::Status CheckOpen(const Session* session);
   // A forked process is another writer.

@@ -16,8 +16,8 @@ namespace {
 constexpr absl::Duration kStagingLifetime = absl::Seconds(10);
 
 bool MustWaitFor(const Job& job) {
-  return !job.buffers.empty() || std::ranges::any_of(job.payload, [](const Cargo& cargo) {
-    return cargo.to != nullptr || !cargo.from.empty();
+  return !job.buffers.empty() || std::ranges::any_of(job.payload, [](const Operand& operand) {
+    return operand.to != nullptr || !operand.from.empty();
   });
 }
 
@@ -46,7 +46,7 @@ absl::StatusOr<StageTimes> DirectExecutor::Run(Job job, const IsAbandoned& /*is_
   return times;
 }
 
-absl::Status DirectExecutor::Zero(const Job& job, const Cargo& result) {
+absl::Status DirectExecutor::Zero(const Job& job, const Operand& result) {
   const absl::MutexLock lock(&mutex_);
   ATTND_RETURN_IF_ERROR(backend_.UseStream(job.stream, *last_launch_));
   ATTND_RETURN_IF_ERROR(backend_.Fill(Lane::kCompute, result.in_buffer, 0, result.bytes));
@@ -86,12 +86,12 @@ absl::StatusOr<std::byte*> DirectExecutor::StagingFor(const Job& job) {
 }
 
 absl::Status DirectExecutor::CopyIn(const Layout& layout, std::byte* staging) {
-  for (const auto& [cargo, offset] : layout.inputs) {
+  for (const auto& [operand, offset] : layout.inputs) {
     std::byte* to = staging + offset;
-    if (cargo.in_buffer != nullptr) {
-      ATTND_RETURN_IF_ERROR(backend_.Copy(Lane::kCompute, to, cargo.in_buffer, cargo.bytes));
+    if (operand.in_buffer != nullptr) {
+      ATTND_RETURN_IF_ERROR(backend_.Copy(Lane::kCompute, to, operand.in_buffer, operand.bytes));
     }
-    for (const absl::string_view piece : cargo.from.Chunks()) {
+    for (const absl::string_view piece : operand.from.Chunks()) {
       ATTND_RETURN_IF_ERROR(backend_.Copy(Lane::kCompute, std::exchange(to, to + piece.size()),
                                           AsBytes(piece).data(), std::ssize(piece)));
     }
@@ -100,9 +100,9 @@ absl::Status DirectExecutor::CopyIn(const Layout& layout, std::byte* staging) {
 }
 
 absl::Status DirectExecutor::CopyOut(const Layout& layout, const std::byte* staging) {
-  for (const auto& [cargo, offset] : layout.outputs) {
-    std::byte* to = cargo.in_buffer != nullptr ? cargo.in_buffer : cargo.to;
-    ATTND_RETURN_IF_ERROR(backend_.Copy(Lane::kCompute, to, staging + offset, cargo.bytes));
+  for (const auto& [operand, offset] : layout.outputs) {
+    std::byte* to = operand.in_buffer != nullptr ? operand.in_buffer : operand.to;
+    ATTND_RETURN_IF_ERROR(backend_.Copy(Lane::kCompute, to, staging + offset, operand.bytes));
   }
   return absl::OkStatus();
 }

@@ -31,7 +31,7 @@ class DirectExecutor final : public Executor {
   ~DirectExecutor() override;
 
   absl::StatusOr<StageTimes> Run(Job job, const IsAbandoned& is_abandoned) override;
-  absl::Status Zero(const Job& job, const Cargo& result) override;
+  absl::Status Zero(const Job& job, const Operand& result) override;
   absl::Status AwaitLaunches() override;
   absl::StatusOr<std::set<int64_t>> LaunchesUnderWay(size_t most) override;
   void Shrink() override;

@@ -33,9 +33,9 @@ struct Dispatcher::Ticket : Job {
   SoloSlot* solo_slot = nullptr;
   absl::Time queued;
 
-  // The answer is a flight for this caller to land, or else the times.
+  // The answer is a batch for this caller to finish, or else the times.
   absl::Notification answered;
-  std::optional<Flight> flight;
+  std::optional<Batch> batch;
   absl::StatusOr<StageTimes> times;
 };
 
@@ -118,7 +118,7 @@ absl::StatusOr<StageTimes> Dispatcher::Compute(Ticket& ticket) {
   Nudge();
   while (!ticket.answered.WaitForNotificationWithTimeout(kAbandonmentCheck))
     DropIfAbandoned(ticket);
-  if (ticket.flight) Land(*ticket.flight);
+  if (ticket.batch) Finish(*ticket.batch);
   return ticket.times;
 }
 
@@ -133,8 +133,8 @@ void Dispatcher::DropIfAbandoned(Ticket& ticket) {
 
 absl::Status Dispatcher::AwaitLaunches() {
   const absl::MutexLock lock(&mutex_);
-  const auto have_landed = [this, begun = flights_] {
-    return aloft_.empty() || *aloft_.begin() >= begun;
+  const auto have_landed = [this, begun = batches_] {
+    return running_.empty() || *running_.begin() >= begun;
   };
   mutex_.Await(absl::Condition(&have_landed));
   return fault_;
@@ -142,10 +142,10 @@ absl::Status Dispatcher::AwaitLaunches() {
 
 absl::StatusOr<std::set<int64_t>> Dispatcher::LaunchesUnderWay(size_t most) {
   const absl::MutexLock lock(&mutex_);
-  const auto are_few = [this, most] { return aloft_.size() <= most; };
+  const auto are_few = [this, most] { return running_.size() <= most; };
   mutex_.Await(absl::Condition(&are_few));
   ATTND_RETURN_IF_ERROR(fault_);
-  return aloft_;
+  return running_;
 }
 
 void Dispatcher::Close(const absl::Status& why) {
@@ -175,130 +175,130 @@ int64_t Dispatcher::waiting() const {
 
 void Dispatcher::Drive() {
   for (;;) {
-    std::optional<Flight> flight;
+    std::optional<Batch> batch;
     {
       const absl::MutexLock lock(&mutex_);
-      while (closed_.ok() && !(flight = NextFlight())) changed_.Wait(&mutex_);
+      while (closed_.ok() && !(batch = NextBatch())) changed_.Wait(&mutex_);
     }
-    if (!flight) return;
-    Launch(*std::move(flight));
+    if (!batch) return;
+    Launch(*std::move(batch));
   }
 }
 
 void Dispatcher::Nudge() {
-  std::optional<Flight> flight;
+  std::optional<Batch> batch;
   {
     const absl::MutexLock lock(&mutex_);
     if (backend_.info().is_gpu) {
-      flight = NextFlight();
+      batch = NextBatch();
     } else {
       WakeDriverIfNeeded();
     }
   }
-  if (flight) Launch(*std::move(flight));
+  if (batch) Launch(*std::move(batch));
 }
 
-std::optional<Dispatcher::Flight> Dispatcher::NextFlight() {
+std::optional<Dispatcher::Batch> Dispatcher::NextBatch() {
   if (launching_) return std::nullopt;
-  Flight flight{.jobs = scheduler_.NextBatch(
-                    {.for_short = !free_batch_slots_.empty(), .for_long = !long_job_computes_})};
-  if (flight.jobs.empty()) return std::nullopt;
+  Batch batch{.jobs = scheduler_.NextBatch(
+                  {.for_short = !free_batch_slots_.empty(), .for_long = !long_job_computes_})};
+  if (batch.jobs.empty()) return std::nullopt;
   launching_ = true;
-  flight.started = clock_();
-  flight.number = *aloft_.insert(flights_++).first;
-  for (const Job* job : flight.jobs) {
+  batch.started = clock_();
+  batch.number = *running_.insert(batches_++).first;
+  for (const Job* job : batch.jobs) {
     if (job->step() == nullptr) continue;
     for (const SessionLease& lease : job->step()->layers.leases) {
-      lease.get().last_launch = flight.number;
+      lease.get().last_launch = batch.number;
     }
   }
-  flight.is_long = flight.jobs.front()->is_long;
-  if (flight.is_long) {
-    flight.slot = Ticket::Of(flight.jobs.front()).solo_slot;
+  batch.is_long = batch.jobs.front()->is_long;
+  if (batch.is_long) {
+    batch.slot = Ticket::Of(batch.jobs.front()).solo_slot;
     long_job_computes_ = true;
   } else {
-    flight.slot = free_batch_slots_.back();
+    batch.slot = free_batch_slots_.back();
     free_batch_slots_.pop_back();
   }
-  return flight;
+  return batch;
 }
 
-void Dispatcher::Launch(Flight flight) {
+void Dispatcher::Launch(Batch batch) {
   const absl::Status launched =
-      flight.jobs.front()->step() != nullptr ? LaunchSteps(flight) : LaunchStateless(flight);
+      batch.jobs.front()->step() != nullptr ? LaunchSteps(batch) : LaunchStateless(batch);
   if (!launched.ok()) {
     const absl::Status lost = Fault(launched);
-    for (Job* job : std::exchange(flight.jobs, {})) Ticket::Of(job).Refuse(lost);
+    for (Job* job : std::exchange(batch.jobs, {})) Ticket::Of(job).Refuse(lost);
   }
   {
     const absl::MutexLock lock(&mutex_);
     launching_ = false;
-    if (flight.jobs.empty()) Vacate(flight);
+    if (batch.jobs.empty()) Vacate(batch);
     WakeDriverIfNeeded();
   }
-  if (flight.jobs.empty()) return;
-  if (hooks_.on_batch) hooks_.on_batch(std::ssize(flight.jobs));
-  Ticket& first = Ticket::Of(flight.jobs.front());
-  first.flight = std::move(flight);
+  if (batch.jobs.empty()) return;
+  if (hooks_.on_batch) hooks_.on_batch(std::ssize(batch.jobs));
+  Ticket& first = Ticket::Of(batch.jobs.front());
+  first.batch = std::move(batch);
   first.answered.Notify();
 }
 
-absl::Status Dispatcher::LaunchStateless(Flight& flight) {
-  auto& work = std::get<StatelessWork>(flight.jobs.front()->work);
-  return flight.slot->Launch(flight.jobs, [&](const StagedParts& parts) {
+absl::Status Dispatcher::LaunchStateless(Batch& batch) {
+  auto& work = std::get<StatelessWork>(batch.jobs.front()->work);
+  return batch.slot->Launch(batch.jobs, [&](const StagedParts& parts) {
     return QueueStateless(backend_, std::move(work), parts);
   });
 }
 
-// The steps that the store refuses are answered here, and leave the flight.
-absl::Status Dispatcher::LaunchSteps(Flight& flight) {
-  const std::vector<Job*> batch = std::exchange(flight.jobs, {});
+// The steps that the store refuses are answered here, and leave the batch.
+absl::Status Dispatcher::LaunchSteps(Batch& batch) {
+  const std::vector<Job*> jobs = std::exchange(batch.jobs, {});
   std::vector<const CheckedStep*> steps;
-  steps.reserve(batch.size());
-  for (const Job* job : batch) steps.push_back(job->step());
+  steps.reserve(jobs.size());
+  for (const Job* job : jobs) steps.push_back(job->step());
 
   const std::vector<absl::StatusOr<PlacedStep>> placed =
       store_.Place(steps, [this](const StepCall& step) { return backend_.Admit(step); });
   std::vector<const PlacedStep*> accepted;
-  for (size_t i = 0; i < batch.size(); ++i) {
+  for (size_t i = 0; i < jobs.size(); ++i) {
     if (placed[i].ok()) {
-      flight.jobs.push_back(batch[i]);
+      batch.jobs.push_back(jobs[i]);
       accepted.push_back(&*placed[i]);
     } else {
-      Ticket::Of(batch[i]).Refuse(placed[i].status());
+      Ticket::Of(jobs[i]).Refuse(placed[i].status());
     }
   }
-  if (flight.jobs.empty()) return absl::OkStatus();
-  return flight.slot->Launch(flight.jobs, [&](const StagedParts& parts) {
-    return QueueSteps(backend_, *flight.jobs.front()->step(), accepted, pool_, parts);
+  if (batch.jobs.empty()) return absl::OkStatus();
+  return batch.slot->Launch(batch.jobs, [&](const StagedParts& parts) {
+    return QueueSteps(backend_, *batch.jobs.front()->step(), accepted, pool_, parts);
   });
 }
 
-void Dispatcher::Land(const Flight& flight) {
-  absl::StatusOr<StageTimes> times = flight.slot->Land();
+void Dispatcher::Finish(const Batch& batch) {
+  absl::StatusOr<StageTimes> times = batch.slot->Finish();
   if (!times.ok()) times = Fault(times.status());
   {
     const absl::MutexLock lock(&mutex_);
-    Vacate(flight);
+    Vacate(batch);
     WakeDriverIfNeeded();
   }
   // The lane is idle until the next long job is launched, and the driver takes a while to wake.
-  if (flight.is_long) Nudge();
-  for (Job* job : flight.jobs) {
+  if (batch.is_long) Nudge();
+  for (Job* job : batch.jobs) {
     Ticket& ticket = Ticket::Of(job);
-    if (times.ok()) times->queue = absl::ToDoubleSeconds(flight.started - ticket.queued);
+    if (times.ok()) times->queue = absl::ToDoubleSeconds(batch.started - ticket.queued);
     ticket.times = times;
-    if (job != flight.jobs.front()) ticket.answered.Notify();
+    if (job != batch.jobs.front()) ticket.answered.Notify();
   }
 }
 
-void Dispatcher::Vacate(const Flight& flight) {
-  aloft_.erase(flight.number);
-  if (flight.is_long) {
+void Dispatcher::Vacate(const Batch& batch) {
+  running_.erase(batch.number);
+  if (batch.is_long) {
     long_job_computes_ = false;
     scheduler_.NoteLongJobEnded();
   } else {
-    free_batch_slots_.push_back(flight.slot);
+    free_batch_slots_.push_back(batch.slot);
   }
 }
 

@@ -72,7 +72,7 @@ class Dispatcher final : public Executor {
   ~Dispatcher() override;
 
   absl::StatusOr<StageTimes> Run(Job job, const IsAbandoned& is_abandoned) override;
-  absl::Status Zero(const Job& /*job*/, const Cargo& result) override {
+  absl::Status Zero(const Job& /*job*/, const Operand& result) override {
     return mover_.Zero(result.in_buffer, result.bytes);
   }
   absl::Status AwaitLaunches() override;
@@ -84,8 +84,8 @@ class Dispatcher final : public Executor {
  private:
   struct Ticket;
 
-  // A batch, from when it is chosen until it has landed.
-  struct Flight {
+  // A batch, from when it is chosen until it has finished.
+  struct Batch {
     std::vector<Job*> jobs;
     Slot* slot = nullptr;
     bool is_long = false;
@@ -102,13 +102,13 @@ class Dispatcher final : public Executor {
   void Drive();
   // Launches the next batch on this thread, or has the driver do it.
   void Nudge();
-  // Whoever gets a flight must Launch it.
-  std::optional<Flight> NextFlight() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Launch(Flight flight);
-  absl::Status LaunchStateless(Flight& flight);
-  absl::Status LaunchSteps(Flight& flight);
-  void Land(const Flight& flight);
-  void Vacate(const Flight& flight) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Whoever gets a batch must Launch it.
+  std::optional<Batch> NextBatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Launch(Batch batch);
+  absl::Status LaunchStateless(Batch& batch);
+  absl::Status LaunchSteps(Batch& batch);
+  void Finish(const Batch& batch);
+  void Vacate(const Batch& batch) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeDriverIfNeeded() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Backend& backend_;
@@ -126,8 +126,8 @@ class Dispatcher final : public Executor {
   Scheduler scheduler_ ABSL_GUARDED_BY(mutex_);
   std::vector<Slot*> free_batch_slots_ ABSL_GUARDED_BY(mutex_);
   bool long_job_computes_ ABSL_GUARDED_BY(mutex_) = false;
-  int64_t flights_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::set<int64_t> aloft_ ABSL_GUARDED_BY(mutex_);  // By number.
+  int64_t batches_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<int64_t> running_ ABSL_GUARDED_BY(mutex_);  // By number.
   bool launching_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);
   absl::Status fault_ ABSL_GUARDED_BY(mutex_);

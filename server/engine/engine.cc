@@ -31,7 +31,7 @@ constexpr int64_t kShortJobBytes = 4 * kMiB;
 // One thread copies a batch, and this much takes it under a millisecond.
 constexpr int64_t kShortBatchBytes = 8 * kMiB;
 // It stays in a core's cache between the two copies.
-constexpr int64_t kFerryPieceBytes = kMiB;
+constexpr int64_t kBouncePieceBytes = kMiB;
 // Each is some minutes of dense attention, and more than a million-token prefill of an 8B model on
 // a GPU.
 constexpr double kGpuCallWork = 1e17;
@@ -133,7 +133,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::WithoutExecutor(std::unique_ptr<
       PlanMemory(options, free_bytes, backend->info().is_gpu, cpu::AvailableBytes()));
   DeviceMemory memory;
   ATTND_ASSIGN_OR_RETURN(memory.mover,
-                         Mover::Create(*backend, std::min(plan.batch_bytes, kFerryPieceBytes)));
+                         Mover::Create(*backend, std::min(plan.batch_bytes, kBouncePieceBytes)));
   const absl::Status reserved = [&] {
     if (is_embedded) {
       ATTND_ASSIGN_OR_RETURN(memory.growing_pool, backend->AllocateGrowing(plan.pool_bytes));
@@ -363,13 +363,13 @@ absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared
 
   AttentionResult result;
   for (auto& [part, field, tensor] : prepared->results) {
-    Cargo& cargo = job.cargo(part);
+    Operand& operand = job.operand(part);
     HostTensor& delivered = (result.*field.member).emplace(std::move(tensor));
     if (!delivered.buffer) {
-      delivered.bytes.resize(cargo.bytes);
-      cargo.to = AsWritableBytes(delivered.bytes).data();
+      delivered.bytes.resize(operand.bytes);
+      operand.to = AsWritableBytes(delivered.bytes).data();
     } else if (!prepared->needs_device) {
-      ATTND_RETURN_IF_ERROR(Watch(executor_->Zero(job, cargo)));
+      ATTND_RETURN_IF_ERROR(Watch(executor_->Zero(job, operand)));
     }
   }
   const absl::Time checked = clock_();
@@ -390,8 +390,8 @@ absl::Status Engine::CheckSize(const Job& job) const {
         "Split it by batch, heads or steps, use device buffers, or raise --max-call-bytes.");
   }
   int64_t result_bytes = 0;
-  for (const Cargo& cargo : job.payload) {
-    if (cargo.route == Route::kOut && cargo.in_buffer == nullptr) result_bytes += cargo.bytes;
+  for (const Operand& operand : job.payload) {
+    if (operand.route == Route::kOut && operand.in_buffer == nullptr) result_bytes += operand.bytes;
   }
   if (result_bytes <= max_result_bytes_) return absl::OkStatus();
   return TooLarge("outputs", result_bytes, max_result_bytes_,

@@ -29,7 +29,7 @@ class Executor {
   // Returns once the caller may use the job's outputs, with the times of the queue and the device.
   virtual absl::StatusOr<StageTimes> Run(Job job, const IsAbandoned& is_abandoned) = 0;
   // In place of Run, for a job with nothing to compute: zeros a result in a buffer or a loan.
-  virtual absl::Status Zero(const Job& job, const Cargo& result) = 0;
+  virtual absl::Status Zero(const Job& job, const Operand& result) = 0;
   // Blocks until the launches that have begun are done. An error if the device has failed.
   virtual absl::Status AwaitLaunches() = 0;
   // The numbers of the launches that are under way, once there are at most `most`. The same error.

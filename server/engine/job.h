@@ -68,7 +68,7 @@ inline const char* NameOf(Part part) {
 enum class Route : uint8_t { kIn, kOut, kDeviceOnly };
 
 // One part of one job.
-struct Cargo {
+struct Operand {
   Route route = Route::kIn;
   int64_t bytes = 0;
   // Ordinary host memory, for kIn and for kOut.
@@ -81,7 +81,7 @@ struct Cargo {
 };
 
 // By Part. Most are empty.
-using Payload = std::array<Cargo, kParts>;
+using Payload = std::array<Operand, kParts>;
 
 // A call with no session: one pass, or the forward one and then the backward.
 struct StatelessWork {
@@ -101,9 +101,9 @@ struct Job {
   void* stream = nullptr;  // An embedded caller's.
 
   const CheckedStep* step() const { return std::get_if<CheckedStep>(&work); }
-  Cargo& cargo(Part part) { return payload[static_cast<size_t>(part)]; }
-  const Cargo& cargo(Part part) const { return payload[static_cast<size_t>(part)]; }
-  bool returns(Part part) const { return cargo(part).route == Route::kOut; }
+  Operand& operand(Part part) { return payload[static_cast<size_t>(part)]; }
+  const Operand& operand(Part part) const { return payload[static_cast<size_t>(part)]; }
+  bool returns(Part part) const { return operand(part).route == Route::kOut; }
 };
 
 }  // namespace attnd

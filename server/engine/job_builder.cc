@@ -32,17 +32,17 @@ int64_t BytesOf(const TensorType& type) {
 
 void JobBuilder::Bring(Part part, const std::optional<TensorView>& tensor) {
   if (!tensor) return;
-  Cargo& cargo = prepared_.job.cargo(part);
-  cargo = {.route = Route::kIn, .bytes = BytesOf({tensor->dtype, tensor->shape})};
+  Operand& operand = prepared_.job.operand(part);
+  operand = {.route = Route::kIn, .bytes = BytesOf({tensor->dtype, tensor->shape})};
   if (tensor->buffer) {
     status_.Update(Locate(part, {tensor->dtype, tensor->shape}, *tensor->buffer));
   } else {
-    cargo.from = CordOf(*tensor);
+    operand.from = CordOf(*tensor);
   }
 }
 
 void JobBuilder::Return(Part part, const TensorType& type) {
-  prepared_.job.cargo(part) = {.route = Route::kOut, .bytes = BytesOf(type)};
+  prepared_.job.operand(part) = {.route = Route::kOut, .bytes = BytesOf(type)};
   const ResultField& field = ResultFieldOf(part);
   const std::optional<BufferRange>& range = into_.*field.destination;
   if (range) status_.Update(Locate(part, type, *range));
@@ -51,7 +51,7 @@ void JobBuilder::Return(Part part, const TensorType& type) {
 }
 
 void JobBuilder::KeepOnDevice(Part part, int64_t bytes) {
-  prepared_.job.cargo(part) = {.route = Route::kDeviceOnly, .bytes = bytes};
+  prepared_.job.operand(part) = {.route = Route::kDeviceOnly, .bytes = bytes};
 }
 
 absl::StatusOr<PreparedJob> JobBuilder::Finish(std::variant<StatelessWork, CheckedStep> work,
@@ -69,7 +69,7 @@ absl::StatusOr<PreparedJob> JobBuilder::Finish(std::variant<StatelessWork, Check
   Job& job = prepared_.job;
   job.work = std::move(work);
   if (loan_ != nullptr) job.stream = loan_->stream;
-  for (const Cargo& cargo : job.payload) job.bytes += cargo.bytes;
+  for (const Operand& operand : job.payload) job.bytes += operand.bytes;
   job.is_long = job.bytes > context_.most_short_bytes || multiply_adds > kShortJobMultiplyAdds;
   if (job.is_long) UseBuffersInPlace();
   return std::move(prepared_);
@@ -82,7 +82,7 @@ absl::Status JobBuilder::LocateInLoan(Part part, const TensorType& type, int64_t
     return Refuse(NameOf(part), " must be ", DTypeName(type.dtype), " ", ShapeString(type.shape),
                   ".");
   }
-  prepared_.job.cargo(part).in_buffer = loan_->tensors[index].data;
+  prepared_.job.operand(part).in_buffer = loan_->tensors[index].data;
   kernels_reach_[static_cast<size_t>(part)] = true;
   return absl::OkStatus();
 }
@@ -91,9 +91,9 @@ absl::Status JobBuilder::Locate(Part part, const TensorType& type, const BufferR
   if (loan_ != nullptr && range.buffer_id.empty()) return LocateInLoan(part, type, range.offset);
   ATTND_ASSIGN_OR_RETURN(BufferLease lease, context_.buffers.Lease(range.buffer_id));
   const BufferState& buffer = prepared_.job.buffers.emplace_back(std::move(lease)).get();
-  Cargo& cargo = prepared_.job.cargo(part);
-  const std::string name = absl::StrCat(cargo.route == Route::kOut ? "into." : "", NameOf(part));
-  ATTND_ASSIGN_OR_RETURN(cargo.in_buffer, buffer.At(name, range.offset, cargo.bytes));
+  Operand& operand = prepared_.job.operand(part);
+  const std::string name = absl::StrCat(operand.route == Route::kOut ? "into." : "", NameOf(part));
+  ATTND_ASSIGN_OR_RETURN(operand.in_buffer, buffer.At(name, range.offset, operand.bytes));
   kernels_reach_[static_cast<size_t>(part)] =
       buffer.kind == MemoryKind::kDevice || !context_.backend.info().is_gpu;
   return absl::OkStatus();
@@ -110,7 +110,7 @@ absl::Status JobBuilder::CheckDestinations() const {
   for (const WantedResult& result : results) {
     if (const std::optional<Part> other = Overlap(result.part, Route::kOut)) {
       return Refuse("into.", result.field.name, ", which takes ",
-                    prepared_.job.cargo(result.part).bytes, " bytes, overlaps into.",
+                    prepared_.job.operand(result.part).bytes, " bytes, overlaps into.",
                     NameOf(*other), ". Give each result a range of its own.");
     }
   }
@@ -118,10 +118,10 @@ absl::Status JobBuilder::CheckDestinations() const {
 }
 
 std::optional<Part> JobBuilder::Overlap(Part part, Route route) const {
-  const Cargo& own = prepared_.job.cargo(part);
+  const Operand& own = prepared_.job.operand(part);
   if (own.in_buffer == nullptr) return std::nullopt;
   for (size_t index = 0; index < kParts; ++index) {
-    const Cargo& other = prepared_.job.payload[index];
+    const Operand& other = prepared_.job.payload[index];
     if (&other == &own || other.route != route || other.in_buffer == nullptr) continue;
     if (std::max(own.in_buffer, other.in_buffer) <
         std::min(own.in_buffer + own.bytes, other.in_buffer + other.bytes)) {
@@ -134,12 +134,12 @@ std::optional<Part> JobBuilder::Overlap(Part part, Route route) const {
 void JobBuilder::UseBuffersInPlace() {
   for (size_t index = 0; index < kParts; ++index) {
     const auto part = static_cast<Part>(index);
-    Cargo& cargo = prepared_.job.cargo(part);
+    Operand& operand = prepared_.job.operand(part);
     // Kernels index by what a block map holds, and a client could change it under them.
-    cargo.in_place = kernels_reach_[index] && part != Part::kBlockMap &&
-                     reinterpret_cast<uintptr_t>(cargo.in_buffer) % kTensorAlignment == 0 &&
-                     !(cargo.route == Route::kOut && Overlap(part, Route::kIn));
-    if (cargo.in_place) prepared_.job.bytes -= cargo.bytes;
+    operand.in_place = kernels_reach_[index] && part != Part::kBlockMap &&
+                       reinterpret_cast<uintptr_t>(operand.in_buffer) % kTensorAlignment == 0 &&
+                       !(operand.route == Route::kOut && Overlap(part, Route::kIn));
+    if (operand.in_place) prepared_.job.bytes -= operand.bytes;
   }
 }
 

@@ -10,13 +10,13 @@ Layout::Layout(absl::Span<Job* const> jobs, std::byte* staging) {
   const auto pack = [&](Route route, std::vector<Staged>* list) {
     for (size_t part = 0; part < kParts; ++part) {
       for (const Job* job : jobs) {
-        const Cargo& cargo = job->payload[part];
-        if (cargo.route != route || cargo.bytes == 0) continue;
+        const Operand& operand = job->payload[part];
+        if (operand.route != route || operand.bytes == 0) continue;
         std::byte*& start = parts.starts_[part];
-        if (start == nullptr) start = cargo.in_place ? cargo.in_buffer : staging + end;
-        if (cargo.in_place) continue;
-        if (list != nullptr) list->push_back({cargo, end});
-        end += cargo.bytes;
+        if (start == nullptr) start = operand.in_place ? operand.in_buffer : staging + end;
+        if (operand.in_place) continue;
+        if (list != nullptr) list->push_back({operand, end});
+        end += operand.bytes;
       }
       end = RoundUp(end, kPageAlignment);
     }

@@ -45,7 +45,7 @@ class StagedParts {
 struct Layout {
   // A tensor that is not empty, and its place in the staging memory. It points into its job.
   struct Staged {
-    const Cargo& cargo;
+    const Operand& operand;
     int64_t offset = 0;
   };
 

@@ -12,7 +12,7 @@ namespace attnd {
 namespace {
 
 // A core copies about a quarter as fast as the GPU does, so these can fill the bus both ways.
-constexpr int kFerries = 16;
+constexpr int kBounceBuffers = 16;
 
 // Goes through some extents, any number of bytes at a time.
 class ExtentCursor {
@@ -39,18 +39,19 @@ class ExtentCursor {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Mover>> Mover::Create(Backend& backend, int64_t piece_bytes) {
-  std::vector<std::unique_ptr<Ferry>> ferries;
-  for (int i = 0; i < kFerries; ++i) {
-    for (Piece& piece : *ferries.emplace_back(std::make_unique<Ferry>())) {
+  std::vector<std::unique_ptr<BounceBuffer>> bounce_buffers;
+  for (int i = 0; i < kBounceBuffers; ++i) {
+    for (Piece& piece : *bounce_buffers.emplace_back(std::make_unique<BounceBuffer>())) {
       ATTND_ASSIGN_OR_RETURN(piece.pinned, backend.Allocate(MemoryKind::kPinnedHost, piece_bytes));
       ATTND_ASSIGN_OR_RETURN(piece.copied, backend.NewEvent());
     }
   }
-  return absl::WrapUnique(new Mover(backend, piece_bytes, std::move(ferries)));
+  return absl::WrapUnique(new Mover(backend, piece_bytes, std::move(bounce_buffers)));
 }
 
-Mover::Mover(Backend& backend, int64_t piece_bytes, std::vector<std::unique_ptr<Ferry>> ferries)
-    : backend_(backend), piece_bytes_(piece_bytes), ferries_(std::move(ferries)) {}
+Mover::Mover(Backend& backend, int64_t piece_bytes,
+             std::vector<std::unique_ptr<BounceBuffer>> bounce_buffers)
+    : backend_(backend), piece_bytes_(piece_bytes), bounce_buffers_(std::move(bounce_buffers)) {}
 
 absl::Status Mover::Upload(absl::Span<const Extent> to, const absl::Cord& from) {
   ExtentCursor cursor(to);
@@ -60,10 +61,10 @@ absl::Status Mover::Upload(absl::Span<const Extent> to, const absl::Cord& from) 
       return absl::OkStatus();
     });
   }
-  const Lender<Ferry>::Loan ferry = ferries_.Borrow();
+  const Lender<BounceBuffer>::Loan bounce = bounce_buffers_.Borrow();
   const int64_t pieces = CeilDiv(std::ssize(from), piece_bytes_);
   for (int64_t n = 0; n < pieces; ++n) {
-    const Piece& piece = (*ferry)[n % 2];
+    const Piece& piece = (*bounce)[n % 2];
     if (n >= 2) ATTND_RETURN_IF_ERROR(piece.copied->Wait());
     const absl::Cord bytes = from.Subcord(n * piece_bytes_, piece_bytes_);
     CopyBytes(bytes, piece.pinned.get());
@@ -72,7 +73,7 @@ absl::Status Mover::Upload(absl::Span<const Extent> to, const absl::Cord& from) 
     }));
     ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCopyIn, *piece.copied));
   }
-  return (*ferry)[(pieces - 1) % 2].copied->Wait();
+  return (*bounce)[(pieces - 1) % 2].copied->Wait();
 }
 
 absl::Status Mover::Download(std::byte* to, absl::Span<const Extent> from) {
@@ -83,12 +84,12 @@ absl::Status Mover::Download(std::byte* to, absl::Span<const Extent> from) {
   int64_t bytes = 0;
   for (const Extent some : from) bytes += std::ssize(some);
   ExtentCursor cursor(from);
-  const Lender<Ferry>::Loan ferry = ferries_.Borrow();
+  const Lender<BounceBuffer>::Loan bounce = bounce_buffers_.Borrow();
   const int64_t pieces = CeilDiv(bytes, piece_bytes_);
   const auto size = [&](int64_t n) { return std::min(piece_bytes_, bytes - n * piece_bytes_); };
   for (int64_t n = 0; n <= pieces; ++n) {
     if (n < pieces) {
-      const Piece& piece = (*ferry)[n % 2];
+      const Piece& piece = (*bounce)[n % 2];
       ATTND_RETURN_IF_ERROR(cursor.Take(size(n), [&](int64_t at, Extent some) {
         return backend_.Copy(Lane::kCopyOut, piece.pinned.get() + at, some.data(),
                              std::ssize(some));
@@ -96,7 +97,7 @@ absl::Status Mover::Download(std::byte* to, absl::Span<const Extent> from) {
       ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCopyOut, *piece.copied));
     }
     if (const int64_t last = n - 1; last >= 0) {
-      const auto& [pinned, copied] = (*ferry)[last % 2];
+      const auto& [pinned, copied] = (*bounce)[last % 2];
       ATTND_RETURN_IF_ERROR(copied->Wait());
       std::copy_n(pinned.get(), size(last), to + last * piece_bytes_);
     }
@@ -115,8 +116,8 @@ absl::Status Mover::Zero(std::byte* to, int64_t bytes) {
 }
 
 absl::Status Mover::Finish(Lane lane) {
-  const Lender<Ferry>::Loan ferry = ferries_.Borrow();
-  Event& done = *ferry->front().copied;
+  const Lender<BounceBuffer>::Loan bounce = bounce_buffers_.Borrow();
+  Event& done = *bounce->front().copied;
   ATTND_RETURN_IF_ERROR(backend_.Record(lane, done));
   return done.Wait();
 }

@@ -1,8 +1,8 @@
 // Copies to and from the device on the caller's thread, beside whatever the device is computing.
 //
-// Ordinary host memory crosses through a ferry: two pieces of pinned memory, of which the caller
-// fills or empties one while the GPU copies the other. So a tensor of any size takes one copy on
-// the host, and pins no memory of its own.
+// Ordinary host memory crosses through a bounce buffer: two pieces of pinned memory, of which the
+// caller fills or empties one while the GPU copies the other. So a tensor of any size takes one
+// copy on the host, and pins no memory of its own.
 //
 // Thread safety: any method may be called from any thread. Each blocks until its bytes have
 // arrived, and fails only if the device does.
@@ -30,7 +30,7 @@ using Extent = absl::Span<std::byte>;
 
 class Mover {
  public:
-  // Each ferry's pieces take at most `piece_bytes`.
+  // Each bounce buffer's pieces take at most `piece_bytes`.
   static absl::StatusOr<std::unique_ptr<Mover>> Create(Backend& backend, int64_t piece_bytes);
 
   absl::Status Upload(absl::Span<const Extent> to, const absl::Cord& from);
@@ -44,15 +44,16 @@ class Mover {
     Memory pinned;
     std::unique_ptr<Event> copied;
   };
-  using Ferry = std::array<Piece, 2>;
+  using BounceBuffer = std::array<Piece, 2>;
 
-  Mover(Backend& backend, int64_t piece_bytes, std::vector<std::unique_ptr<Ferry>> ferries);
+  Mover(Backend& backend, int64_t piece_bytes,
+        std::vector<std::unique_ptr<BounceBuffer>> bounce_buffers);
 
   absl::Status Finish(Lane lane);
 
   Backend& backend_;
   const int64_t piece_bytes_;
-  Lender<Ferry> ferries_;
+  Lender<BounceBuffer> bounce_buffers_;
 };
 
 }  // namespace attnd

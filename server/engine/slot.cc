@@ -10,7 +10,7 @@
 namespace attnd {
 namespace {
 
-bool IsInMessage(const Layout::Staged& tensor) { return tensor.cargo.in_buffer == nullptr; }
+bool IsInMessage(const Layout::Staged& tensor) { return tensor.operand.in_buffer == nullptr; }
 
 }  // namespace
 
@@ -29,7 +29,7 @@ absl::StatusOr<std::unique_ptr<BatchSlot>> BatchSlot::Create(Backend& backend, i
 
 absl::Status BatchSlot::Launch(absl::Span<Job* const> jobs, QueueKernels kernels) {
   layout_.emplace(jobs, device_.get());
-  for (const auto& [cargo, offset] : layout_->inputs) CopyBytes(cargo.from, host() + offset);
+  for (const auto& [operand, offset] : layout_->inputs) CopyBytes(operand.from, host() + offset);
   ATTND_RETURN_IF_ERROR(Record(kBegun));
   ATTND_RETURN_IF_ERROR(CopyIn());
   ATTND_RETURN_IF_ERROR(Record(kCopiedIn));
@@ -39,10 +39,10 @@ absl::Status BatchSlot::Launch(absl::Span<Job* const> jobs, QueueKernels kernels
   return Record(kCopiedOut);
 }
 
-absl::StatusOr<StageTimes> BatchSlot::Land() {
+absl::StatusOr<StageTimes> BatchSlot::Finish() {
   ATTND_RETURN_IF_ERROR(events_[kCopiedOut]->Wait());
-  for (const auto& [cargo, offset] : layout_->outputs) {
-    if (cargo.to != nullptr) std::copy_n(host() + offset, cargo.bytes, cargo.to);
+  for (const auto& [operand, offset] : layout_->outputs) {
+    if (operand.to != nullptr) std::copy_n(host() + offset, operand.bytes, operand.to);
   }
   const auto until = [this](Mark end) { return events_[end]->SecondsSince(*events_[end - 1]); };
   StageTimes times;
@@ -58,19 +58,19 @@ absl::Status BatchSlot::CopyIn() {
     ATTND_RETURN_IF_ERROR(
         backend_.Copy(Lane::kCompute, device_.get(), pinned_.get(), layout_->inputs_end));
   }
-  for (const auto& [cargo, offset] : layout_->inputs) {
-    if (cargo.in_buffer == nullptr) continue;
+  for (const auto& [operand, offset] : layout_->inputs) {
+    if (operand.in_buffer == nullptr) continue;
     ATTND_RETURN_IF_ERROR(
-        backend_.Copy(Lane::kCompute, device_.get() + offset, cargo.in_buffer, cargo.bytes));
+        backend_.Copy(Lane::kCompute, device_.get() + offset, operand.in_buffer, operand.bytes));
   }
   return absl::OkStatus();
 }
 
 absl::Status BatchSlot::CopyOut() {
-  for (const auto& [cargo, offset] : layout_->outputs) {
-    if (cargo.in_buffer == nullptr) continue;
+  for (const auto& [operand, offset] : layout_->outputs) {
+    if (operand.in_buffer == nullptr) continue;
     ATTND_RETURN_IF_ERROR(
-        backend_.Copy(Lane::kCompute, cargo.in_buffer, device_.get() + offset, cargo.bytes));
+        backend_.Copy(Lane::kCompute, operand.in_buffer, device_.get() + offset, operand.bytes));
   }
   if (pinned_ == nullptr || std::ranges::none_of(layout_->outputs, IsInMessage)) {
     return absl::OkStatus();
@@ -91,11 +91,11 @@ absl::StatusOr<std::unique_ptr<SoloSlot>> SoloSlot::Create(Backend& backend, int
 
 absl::Status SoloSlot::Load(Job& job, Mover& mover) {
   layout_.emplace(absl::Span<Job* const>({&job}), device_.get());
-  for (const auto& [cargo, offset] : layout_->inputs) {
+  for (const auto& [operand, offset] : layout_->inputs) {
     std::byte* staged = device_.get() + offset;
-    ATTND_RETURN_IF_ERROR(cargo.in_buffer != nullptr
-                              ? mover.Copy(Lane::kCopyIn, staged, cargo.in_buffer, cargo.bytes)
-                              : mover.Upload({Extent(staged, cargo.bytes)}, cargo.from));
+    ATTND_RETURN_IF_ERROR(operand.in_buffer != nullptr
+                              ? mover.Copy(Lane::kCopyIn, staged, operand.in_buffer, operand.bytes)
+                              : mover.Upload({Extent(staged, operand.bytes)}, operand.from));
   }
   return absl::OkStatus();
 }
@@ -106,18 +106,18 @@ absl::Status SoloSlot::Launch(absl::Span<Job* const> /*jobs*/, QueueKernels kern
   return backend_.Record(Lane::kCompute, *computed_);
 }
 
-absl::StatusOr<StageTimes> SoloSlot::Land() {
+absl::StatusOr<StageTimes> SoloSlot::Finish() {
   ATTND_RETURN_IF_ERROR(computed_->Wait());
   ATTND_ASSIGN_OR_RETURN(const double seconds, computed_->SecondsSince(*begun_));
   return StageTimes{.kernel = seconds};
 }
 
 absl::Status SoloSlot::Unload(Mover& mover) {
-  for (const auto& [cargo, offset] : layout_->outputs) {
+  for (const auto& [operand, offset] : layout_->outputs) {
     std::byte* staged = device_.get() + offset;
-    ATTND_RETURN_IF_ERROR(cargo.in_buffer != nullptr
-                              ? mover.Copy(Lane::kCopyOut, cargo.in_buffer, staged, cargo.bytes)
-                              : mover.Download(cargo.to, {Extent(staged, cargo.bytes)}));
+    ATTND_RETURN_IF_ERROR(operand.in_buffer != nullptr
+                              ? mover.Copy(Lane::kCopyOut, operand.in_buffer, staged, operand.bytes)
+                              : mover.Download(operand.to, {Extent(staged, operand.bytes)}));
   }
   return absl::OkStatus();
 }

@@ -30,21 +30,21 @@ class Slot {
  public:
   virtual ~Slot() = default;
 
-  // Queues the jobs' work on the compute lane. They must last until Land has returned.
+  // Queues the jobs' work on the compute lane. They must last until Finish has returned.
   virtual absl::Status Launch(absl::Span<Job* const> jobs, QueueKernels kernels) = 0;
   // Blocks until that is done, and gives the times of its stages.
-  virtual absl::StatusOr<StageTimes> Land() = 0;
+  virtual absl::StatusOr<StageTimes> Finish() = 0;
 };
 
 // For a batch of short jobs, which has too little copying to hide and stays on the compute lane.
-// Its layout is kept in pinned memory too, so that it takes one copy in and one copy out. Land
+// Its layout is kept in pinned memory too, so that it takes one copy in and one copy out. Finish
 // delivers the results.
 class BatchSlot final : public Slot {
  public:
   static absl::StatusOr<std::unique_ptr<BatchSlot>> Create(Backend& backend, int64_t bytes);
 
   absl::Status Launch(absl::Span<Job* const> jobs, QueueKernels kernels) override;
-  absl::StatusOr<StageTimes> Land() override;
+  absl::StatusOr<StageTimes> Finish() override;
 
  private:
   enum Mark : uint8_t { kBegun, kCopiedIn, kComputed, kCopiedOut, kMarks };
@@ -70,7 +70,7 @@ class SoloSlot final : public Slot {
 
   absl::Status Load(Job& job, Mover& mover);
   absl::Status Launch(absl::Span<Job* const> jobs, QueueKernels kernels) override;
-  absl::StatusOr<StageTimes> Land() override;
+  absl::StatusOr<StageTimes> Finish() override;
   absl::Status Unload(Mover& mover);
 
  private:

@@ -1,4 +1,4 @@
-#include "client/cpp/shipper.h"
+#include "client/cpp/router.h"
 
 #include <algorithm>
 #include <array>
@@ -35,30 +35,30 @@ bool IsAnswer(absl::StatusCode code) {
 
 }  // namespace
 
-Path Shipper::BestPath(const Peer& peer) const {
+Path Router::BestPath(const Peer& peer) const {
   if (peer.local && link_->fastest() >= Path::kSharedMemory) return Path::kSharedMemory;
   return std::min(link_->fastest(), Path::kStriped);
 }
 
-absl::StatusOr<AttentionResult> Shipper::Ship(const Manifest& manifest, Send send) {
+absl::StatusOr<AttentionResult> Router::Call(const Manifest& manifest, Send send) {
   ATTND_RETURN_IF_ERROR(manifest.status());
   const ScopedTimeout timeout(link_->main().timeout());
   // The server has let go of these, but a mapping keeps the memory.
   DropIdleArenas(kArenaTtl);
   absl::StatusOr<AttentionResult> result;
-  const auto ship = [&] {
+  const auto try_once = [&] {
     Attempt attempt;
-    result = ShipOnce(manifest, send, attempt);
-    if (attempt.should_repeat) result = ShipOnce(manifest, send, attempt);
+    result = CallOnce(manifest, send, attempt);
+    if (attempt.should_repeat) result = CallOnce(manifest, send, attempt);
     if (absl::IsUnavailable(result.status())) link_->ForgetPeers();
     return result.status();
   };
-  if (absl::Status shipped = manifest.MayOverwriteInputs() ? ship() : link_->Retry(ship);
-      !shipped.ok()) {
+  if (absl::Status sent = manifest.MayOverwriteInputs() ? try_once() : link_->Retry(try_once);
+      !sent.ok()) {
     for (const std::string& id : manifest.written_buffer_ids()) {
       if (link_->MappingOf(id)) link_->unanswered_writes().WithdrawOrSpoil(id);
     }
-    return shipped;
+    return sent;
   }
   for (const std::string& id : manifest.buffer_ids()) {
     result->path = std::max(result->path, link_->MappingOf(id).value_or(Path::kInline));
@@ -66,15 +66,15 @@ absl::StatusOr<AttentionResult> Shipper::Ship(const Manifest& manifest, Send sen
   return result;
 }
 
-absl::StatusOr<AttentionResult> Shipper::ShipOnce(const Manifest& manifest, Send send,
-                                                  Attempt& attempt) {
+absl::StatusOr<AttentionResult> Router::CallOnce(const Manifest& manifest, Send send,
+                                                 Attempt& attempt) {
   UnansweredWrites& unanswered = link_->unanswered_writes();
   for (const std::string& id : manifest.buffer_ids())
     ATTND_RETURN_IF_ERROR(unanswered.Withdraw(id));
   ATTND_ASSIGN_OR_RETURN(std::optional<Buffer> arena, TakeArena(manifest, attempt.may_share));
   const uint64_t call_id = manifest.written_buffer_ids().empty() ? 0 : RandomId();
   manifest.PutDestinations(arena ? arena->id() : "", call_id);
-  absl::StatusOr<AttentionResult> result = ShipThrough(arena ? &*arena : nullptr, manifest, send);
+  absl::StatusOr<AttentionResult> result = CallThrough(arena ? &*arena : nullptr, manifest, send);
   if (MayHaveBeenTaken(result.status())) {
     for (const std::string& id : manifest.written_buffer_ids()) unanswered.Add(id, call_id);
   }
@@ -94,7 +94,7 @@ absl::StatusOr<AttentionResult> Shipper::ShipOnce(const Manifest& manifest, Send
   return result;
 }
 
-absl::StatusOr<std::optional<Buffer>> Shipper::TakeArena(const Manifest& manifest, bool may_share) {
+absl::StatusOr<std::optional<Buffer>> Router::TakeArena(const Manifest& manifest, bool may_share) {
   const int64_t bytes = manifest.arena_bytes();
   if (link_->fastest() == Path::kInline || bytes <= large_bytes_.value_or(kLargeForSharing)) {
     return std::nullopt;
@@ -118,7 +118,7 @@ absl::StatusOr<std::optional<Buffer>> Shipper::TakeArena(const Manifest& manifes
   return std::nullopt;
 }
 
-absl::StatusOr<Buffer> Shipper::ArenaFor(const std::string& replica, Path path, int64_t bytes) {
+absl::StatusOr<Buffer> Router::ArenaFor(const std::string& replica, Path path, int64_t bytes) {
   if (std::optional<Buffer> idle = TakeIdleArena(replica, path, bytes)) return *std::move(idle);
   const auto create = [&](int64_t size) {
     const BufferOptions options{.ttl = kArenaTtl, .replica = replica};
@@ -134,7 +134,7 @@ absl::StatusOr<Buffer> Shipper::ArenaFor(const std::string& replica, Path path, 
 }
 
 // An arena that is too small makes way for its successor.
-std::optional<Buffer> Shipper::TakeIdleArena(const std::string& replica, Path path, int64_t bytes) {
+std::optional<Buffer> Router::TakeIdleArena(const std::string& replica, Path path, int64_t bytes) {
   std::list<IdleArena> deleted_after_unlocking;
   const absl::MutexLock lock(&mutex_);
   const auto found = std::ranges::find_if(idle_, [&](const IdleArena& idle) {
@@ -146,13 +146,13 @@ std::optional<Buffer> Shipper::TakeIdleArena(const std::string& replica, Path pa
   return std::move(found->buffer);
 }
 
-void Shipper::KeepArena(Buffer arena) {
+void Router::KeepArena(Buffer arena) {
   if (arena.size() > kLargestKeptArena) return;
   const absl::MutexLock lock(&mutex_);
   idle_.push_front({std::move(arena), absl::Now()});
 }
 
-void Shipper::DropIdleArenas(absl::Duration idle_for) {
+void Router::DropIdleArenas(absl::Duration idle_for) {
   std::list<IdleArena> deleted_after_unlocking;
   const absl::MutexLock lock(&mutex_);
   while (!idle_.empty() && absl::Now() - idle_.back().since > idle_for) {
@@ -160,8 +160,8 @@ void Shipper::DropIdleArenas(absl::Duration idle_for) {
   }
 }
 
-absl::StatusOr<AttentionResult> Shipper::ShipThrough(const Buffer* arena, const Manifest& manifest,
-                                                     Send send) const {
+absl::StatusOr<AttentionResult> Router::CallThrough(const Buffer* arena, const Manifest& manifest,
+                                                    Send send) const {
   const BorrowingScope borrowing;
   wire::Payloads payloads;
   std::vector<Buffer::Move> moves;

@@ -6,8 +6,8 @@
 //
 // Thread safety: any method may be called from any thread. Each call has an arena to itself.
 
-#ifndef ATTND_CLIENT_CPP_SHIPPER_H_
-#define ATTND_CLIENT_CPP_SHIPPER_H_
+#ifndef ATTND_CLIENT_CPP_ROUTER_H_
+#define ATTND_CLIENT_CPP_ROUTER_H_
 
 #include <cstdint>
 #include <list>
@@ -27,21 +27,21 @@
 
 namespace attnd {
 
-class Shipper {
+class Router {
  public:
   // Sends a request whose tensors and destinations are filled in. Of the results that went to
   // buffers it gives only the place, and as the path, what carried the message.
   using Send = absl::FunctionRef<absl::StatusOr<AttentionResult>(const std::string& replica,
                                                                  const wire::Payloads& payloads)>;
 
-  Shipper(std::shared_ptr<Link> link, std::optional<int64_t> large_bytes)
+  Router(std::shared_ptr<Link> link, std::optional<int64_t> large_bytes)
       : link_(std::move(link)), large_bytes_(large_bytes) {}
 
   const std::shared_ptr<Link>& link() const { return link_; }
   // The path that large tensors take to this server.
   Path BestPath(const Peer& peer) const;
 
-  absl::StatusOr<AttentionResult> Ship(const Manifest& manifest, Send send);
+  absl::StatusOr<AttentionResult> Call(const Manifest& manifest, Send send);
 
  private:
   struct IdleArena {
@@ -55,14 +55,14 @@ class Shipper {
     bool should_repeat = false;
   };
 
-  absl::StatusOr<AttentionResult> ShipOnce(const Manifest& manifest, Send send, Attempt& attempt);
+  absl::StatusOr<AttentionResult> CallOnce(const Manifest& manifest, Send send, Attempt& attempt);
   // Nothing if the call is better sent inline, or must be.
   absl::StatusOr<std::optional<Buffer>> TakeArena(const Manifest& manifest, bool may_share);
   absl::StatusOr<Buffer> ArenaFor(const std::string& replica, Path path, int64_t bytes);
   std::optional<Buffer> TakeIdleArena(const std::string& replica, Path path, int64_t bytes);
   void KeepArena(Buffer arena);
   void DropIdleArenas(absl::Duration idle_for);
-  absl::StatusOr<AttentionResult> ShipThrough(const Buffer* arena, const Manifest& manifest,
+  absl::StatusOr<AttentionResult> CallThrough(const Buffer* arena, const Manifest& manifest,
                                               Send send) const;
 
   const std::shared_ptr<Link> link_;
@@ -74,4 +74,4 @@ class Shipper {
 
 }  // namespace attnd
 
-#endif  // ATTND_CLIENT_CPP_SHIPPER_H_
+#endif  // ATTND_CLIENT_CPP_ROUTER_H_
