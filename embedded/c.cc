@@ -22,11 +22,13 @@ namespace {
 constexpr size_t kImportChunkBytes = 2 * attnd::kMiB;
 
 int Reply(const absl::StatusOr<absl::Cord>& outcome, attnd_bytes* reply) {
-  thread_local std::string bytes;
   if (reply != nullptr) {
-    bytes = outcome.ok() ? std::string(*outcome)
-                         : attnd::wire::ToRefusal(outcome.status()).SerializeAsString();
-    *reply = {bytes.data(), bytes.size()};
+    const std::string bytes = outcome.ok()
+                                  ? std::string(*outcome)
+                                  : attnd::wire::ToRefusal(outcome.status()).SerializeAsString();
+    auto data = std::make_unique_for_overwrite<char[]>(bytes.size());
+    bytes.copy(data.get(), bytes.size());
+    *reply = {data.release(), bytes.size()};
   }
   return static_cast<int>(outcome.status().code());
 }
@@ -44,6 +46,8 @@ attnd::KeepCurrentGpu KeepGpuFor(const attnd_engine* engine) {
 }
 
 }  // namespace
+
+void attnd_free(attnd_bytes* reply) { delete[] std::exchange(*reply, {}).data; }
 
 int attnd_open(const char* const* flags, size_t count, attnd_engine** engine, attnd_bytes* reply) {
   auto library = attnd::embedded::Library::Open({flags, flags + count});

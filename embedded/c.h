@@ -4,8 +4,8 @@
  * does in a server, and gives the same bits. Tensors travel beside the messages, as DLPack's.
  *
  * Each function that returns an int gives 0, or else a gRPC status code. It points `reply`, which
- * may be null, at the method's response, or else at a `Refusal`. Those bytes are the library's, and
- * last until the same thread next asks for a reply. No function changes the current CUDA device.
+ * may be null, at the method's response, or else at a `Refusal`, which attnd_free must then free.
+ * No function changes the current CUDA device.
  *
  * Thread safety: any function may be called from any thread, but attnd_close must be an engine's
  * last call. An engine doesn't survive fork(), and has no threads but the CPU kernels' workers.
@@ -29,6 +29,8 @@ typedef struct attnd_bytes {
   const char* data;
   size_t size;
 } attnd_bytes;
+
+void attnd_free(attnd_bytes* reply);
 
 /* It must be dense and row-major, in host memory or on the engine's GPU. Indices, such as
  * cu_seqlens, must be in host memory. */

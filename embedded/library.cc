@@ -1,6 +1,7 @@
 #include "embedded/library.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <iostream>
 #include <map>
 #include <type_traits>
@@ -137,10 +138,14 @@ absl::StatusOr<absl::Cord> ComputeWith(Method method, const absl::Cord& bytes,
   ATTND_ASSIGN_OR_RETURN(auto request, rpc::FromProto(proto, payloads));
   Binder binder(tensors, host.engine.device());
   ATTND_RETURN_IF_ERROR(binder.Bind(request));
-  ATTND_ASSIGN_OR_RETURN(AttentionResult result, (host.engine.*method)(std::move(request)));
-  ATTND_RETURN_IF_ERROR(binder.Deliver(result));
+  absl::StatusOr<AttentionResult> result = (host.engine.*method)(std::move(request));
+  if (!result.ok()) {
+    host.engine.Sweep();  // The pool may have grown in vain, by all of the GPU's free memory.
+    return result.status();
+  }
+  ATTND_RETURN_IF_ERROR(binder.Deliver(*result));
   wire::Payloads reply_payloads;
-  return wire::Encode(rpc::ResponseOf<Response>(result, reply_payloads), &reply_payloads);
+  return wire::Encode(rpc::ResponseOf<Response>(*result, reply_payloads), &reply_payloads);
 }
 
 // An embedded engine has no log of its own.
@@ -162,8 +167,9 @@ absl::StatusOr<std::unique_ptr<Library>> Library::Open(const std::vector<std::st
   auto library = absl::WrapUnique(new Library(std::move(engine), std::move(keyring)));
   if (flags.state_dir.value_or("off") == "off") return library;
   const auto report = [](const absl::Status& loss) { Report(loss.message()); };
-  ATTND_ASSIGN_OR_RETURN(library->state_dir_,
-                         StateDir::Open(*flags.state_dir, /*is_default=*/false, report));
+  std::error_code unknown;  // The path is then empty, and is refused.
+  const std::string path = std::filesystem::absolute(*flags.state_dir, unknown);
+  ATTND_ASSIGN_OR_RETURN(library->state_dir_, StateDir::Open(path, /*is_default=*/false, report));
   ATTND_RETURN_IF_ERROR(library->state_dir_->Restore(*library->engine_, absl::OkStatus));
   return library;
 }
@@ -176,8 +182,8 @@ absl::Status Library::Save() {
   absl::call_once(saving_, [&] {
     if (!state_dir_) return;
     engine_->sessions().StopExpiry();
-    saved =
-        std::exchange(state_dir_, std::nullopt)->Save(*engine_, [](const std::string& /*id*/) {});
+    saved = state_dir_->Save(*engine_, [](const std::string& /*id*/) {});
+    state_dir_->Unlock();
   });
   return saved;
 }
@@ -214,8 +220,10 @@ absl::Status Library::Export(const absl::Cord& request, ByteSink sink) {
 }
 
 absl::StatusOr<absl::Cord> Library::Import(ByteSource source) {
-  ATTND_ASSIGN_OR_RETURN(const v1::ImportSessionResponse response, rpc::Import(source, host_, {}));
-  return wire::Encode(response);
+  const absl::StatusOr<v1::ImportSessionResponse> response = rpc::Import(source, host_, {});
+  engine_->Sweep();
+  if (!response.ok()) return response.status();
+  return wire::Encode(*response);
 }
 
 }  // namespace attnd::embedded

@@ -26,15 +26,17 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenGpu([[maybe_unused]] int index,
 
 #ifdef ATTND_WITH_CUDA
 KeepCurrentGpu::KeepCurrentGpu(bool is_needed) {
-  if (is_needed) context_ = cuda::CurrentContext();
+  if (is_needed) before_ = ThreadState{cuda::CurrentContext(), cuda::RelaxCaptureMode()};
 }
 
 KeepCurrentGpu::~KeepCurrentGpu() {
-  if (context_) cuda::SetCurrentContext(*context_);
+  if (!before_) return;
+  cuda::SetCaptureMode(before_->capture_mode);
+  cuda::SetCurrentContext(before_->context);
 }
 #else
 KeepCurrentGpu::KeepCurrentGpu(bool /*is_needed*/) {}
-KeepCurrentGpu::~KeepCurrentGpu() { context_.reset(); }
+KeepCurrentGpu::~KeepCurrentGpu() { before_.reset(); }
 #endif
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(std::string_view device,

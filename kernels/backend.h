@@ -142,7 +142,8 @@ struct BackendOptions {
   CodePath code_path = CodePath::kBest;
 };
 
-// A backend makes its GPU the calling thread's current one. This puts back the one before.
+// A backend makes its GPU the calling thread's current one. This puts back the one before. Until
+// then the thread's calls can't spoil a CUDA graph that the process is capturing on another stream.
 class KeepCurrentGpu {
  public:
   explicit KeepCurrentGpu(bool is_needed);
@@ -150,7 +151,11 @@ class KeepCurrentGpu {
   ~KeepCurrentGpu();
 
  private:
-  std::optional<void*> context_;
+  struct ThreadState {
+    void* context;
+    int capture_mode;
+  };
+  std::optional<ThreadState> before_;
 };
 
 // `device` is "cpu", "cuda", "cuda:N", or "auto" for the first GPU if there is one and else the

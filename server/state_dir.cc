@@ -143,6 +143,8 @@ absl::StatusOr<StateDir> StateDir::Open(const std::string& path, bool is_default
   return StateDir(path, std::move(folder), is_default, std::move(report));
 }
 
+void StateDir::Unlock() const { flock(folder_.get(), LOCK_UN); }
+
 absl::Status StateDir::Restore(Engine& engine, absl::FunctionRef<absl::Status()> serve) const {
   ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> loaded, Load(engine));
   absl::Status started = [&] {

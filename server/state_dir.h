@@ -44,6 +44,8 @@ class StateDir {
   // Closes the engine, and saves as many sessions as it can, each as soon as no step is writing to
   // it. `settled` hears the id of each that has been saved, or reported as lost.
   absl::Status Save(Engine& engine, absl::FunctionRef<void(const std::string&)> settled) const;
+  // Lets another server have the folder, even while a forked child holds a copy of its descriptor.
+  void Unlock() const;
 
  private:
   StateDir(std::filesystem::path path, FileDescriptor folder, bool is_default, ReportLoss report);

@@ -278,6 +278,18 @@ void SetCurrentContext(void* context) {
   ATTND_CALL_DRIVER(cuCtxSetCurrent, static_cast<CUcontext>(context));
 }
 
+int RelaxCaptureMode() {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  // Before the driver has started this fails, and the mode is still the default.
+  const bool is_set = ATTND_CALL_DRIVER(cuThreadExchangeStreamCaptureMode, &mode) == CUDA_SUCCESS;
+  return is_set ? mode : CU_STREAM_CAPTURE_MODE_GLOBAL;
+}
+
+void SetCaptureMode(int mode) {
+  auto wanted = static_cast<CUstreamCaptureMode>(mode);
+  ATTND_CALL_DRIVER(cuThreadExchangeStreamCaptureMode, &wanted);
+}
+
 absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& options) {
   ATTND_ASSIGN_OR_RETURN(const cudaDeviceProp gpu, FindGpu(index));
   ATTND_RETURN_IF_ERROR(SelectGpu(index));

@@ -14,6 +14,9 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
 // The calling thread's CUcontext. Null if it has none, or there is no driver.
 void* CurrentContext();
 void SetCurrentContext(void* context);
+// Lets this thread wait and free while others capture graphs, and gives its mode before that.
+int RelaxCaptureMode();
+void SetCaptureMode(int mode);
 
 }  // namespace attnd::cuda
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import subprocess
 import sys
 import weakref
@@ -162,6 +163,17 @@ def test_a_stream_that_is_being_captured_is_refused_and_loses_nothing(on_gpu):
     assert all_same(got, generate(on_gpu, [first, second]))
 
 
+def test_memory_may_go_back_while_another_thread_captures_a_graph(on_gpu):
+    k = torch.randn(1, 1 << 18, 2, 64, device="cuda")
+    session, graph = on_gpu.create_session([LAYER]), torch.cuda.CUDAGraph()
+    session.store(0, k, k)
+    with torch.cuda.graph(graph), ThreadPoolExecutor(1) as pool:
+        pool.submit(session.delete).result()
+        twice = 2 * k
+    graph.replay()
+    assert twice.equal(2 * k)
+
+
 def test_memory_comes_with_a_session_and_goes_with_it(embedded, device):
     def used():
         if device == "cuda":
@@ -186,6 +198,18 @@ def test_pytorchs_spare_memory_goes_to_a_session_that_needs_it(on_gpu):
         assert session.info().layers[0].length == 1 << 18
 
 
+def test_a_step_that_finds_no_room_leaves_the_spare_memory_free(on_gpu):
+    k = torch.randn(1, 1 << 21, 2, 64, device="cuda")  # With v, 2 GiB.
+    torch.cuda.empty_cache()
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - 1024 * MIB, dtype=torch.uint8, device="cuda")
+    with on_gpu.create_session([LAYER]) as session:
+        with pytest.raises(attnd.ResourceExhaustedError):
+            session.store(0, k, k)
+        assert torch.cuda.mem_get_info()[0] > 800 * MIB
+    del taken
+    torch.cuda.empty_cache()
+
+
 def test_a_full_pool_is_refused_and_loses_nothing(device):
     q, k, v = (x.to(device) for x in qkv(600))
     with attnd.embed(device=device, pool_bytes=MIB) as client:
@@ -197,7 +221,8 @@ def test_a_full_pool_is_refused_and_loses_nothing(device):
             assert session.attend(0, q).out.equal(want)
 
 
-def test_clients_with_the_same_settings_share_their_sessions(embedded, device):
+def test_clients_with_the_same_settings_share_their_sessions(embedded, device, monkeypatch):
+    monkeypatch.setenv("ATTND_ADDRESS", "embedded")
     with (
         embedded.create_session([LAYER]) as session,
         attnd.embed(device=device) as twin,
@@ -216,24 +241,66 @@ def test_closing_the_last_client_frees_the_engine_whatever_still_points_to_it(de
     assert handle() is None
 
 
-def test_a_state_folder_keeps_sessions_from_one_process_to_the_next(tmp_path, device):
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("work()", 0),
+        ("work(); os.chdir('/')", 0),
+        ("work(); signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
+        ("multiprocessing.get_context('fork').Process(target=work).start()", 0),
+    ],
+    ids=["exit", "elsewhere", "signal", "worker"],
+)
+def test_a_state_folder_keeps_sessions_from_one_process_to_the_next(
+    tmp_path, monkeypatch, device, ending, status
+):
+    monkeypatch.chdir(tmp_path.parent)
     saved = python(
-        "import attnd, numpy\n"
-        "layer = attnd.Layer(attnd.Dense(), dtype='float32', query_heads=1, key_dim=8)\n"
-        "session = attnd.connect().create_session([layer])\n"
-        "session.store(0, *numpy.full((2, 1, 3, 1, 8), 7, 'f4'))\n"
-        "print(session.id)",
+        "import attnd, multiprocessing, numpy, os, signal\n"
+        "def work():\n"
+        "    global session\n"
+        "    layer = attnd.Layer(attnd.Dense(), dtype='float32', query_heads=1, key_dim=8)\n"
+        "    session = attnd.connect().create_session([layer])\n"
+        "    session.store(0, *numpy.full((2, 1, 3, 1, 8), 7, 'f4'))\n"
+        "    print(session.id, flush=True)\n" + ending,
         ATTND_ADDRESS="embedded",
         ATTND_DEVICE=device,
-        ATTND_STATE_DIR=str(tmp_path),
+        ATTND_STATE_DIR=tmp_path.name,
     )
-    assert (saved.returncode, saved.stderr) == (0, "")
+    assert (saved.returncode, saved.stderr) == (status, "")
     with (
         attnd.embed(device=device, state_dir=tmp_path) as client,
         client.resume_session(saved.stdout.strip()) as session,
     ):
         out = session.attend(0, torch.ones(1, 1, 1, 8)).out
     torch.testing.assert_close(out, torch.full_like(out, 7))
+
+
+def test_a_forked_child_does_not_keep_the_state_folder(tmp_path):
+    ran = python(
+        "import attnd, os\n"
+        f"settings = dict(device='cpu', state_dir={str(tmp_path)!r})\n"
+        "client, (ended, alive) = attnd.embed(**settings), os.pipe()\n"
+        "if not os.fork():\n"
+        "    os.close(alive)\n"
+        "    os._exit(len(os.read(ended, 1)))\n"
+        "client.close()\n"
+        "attnd.embed(**settings)"
+    )
+    assert ran.returncode == 0, ran.stderr
+
+
+def test_a_signal_handler_may_call_the_engine_during_a_step(embedded):
+    tensors, calls = qkv(300), []
+    want = embedded.forward(DENSE, *tensors).out
+    before = signal.signal(signal.SIGALRM, lambda *_: calls.append(embedded.info()))
+    signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+    try:
+        while len(calls) < 20:
+            assert embedded.forward(DENSE, *tensors).out.equal(want)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def test_a_forked_child_is_told_to_connect_again():
@@ -271,5 +338,5 @@ def test_without_the_library_it_says_what_to_install():
 def test_the_library_exports_its_interface_alone():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True)
     names = {line.split()[-1] for line in listing.splitlines()}
-    parts = ["open", "save", "close", "call", "compute", "export", "import", "main"]
+    parts = ["free", "open", "save", "close", "call", "compute", "export", "import", "main"]
     assert names == {f"attnd_{part}" for part in parts}

@@ -50,7 +50,8 @@ def test_a_c_program_opens_an_engine(prefix, tmp_path):
           attnd_bytes reply;
           if (attnd_open(flags, 1, &engine, NULL)) return 1;
           printf("%d ", attnd_call(engine, "ListSessions", "", 0, &reply));
-          printf("%d", attnd_call(engine, "Unheard", "", 0, &reply));
+          attnd_free(&reply);
+          printf("%d", attnd_call(engine, "Unheard", "", 0, NULL));
           attnd_close(engine);
         }
     """)

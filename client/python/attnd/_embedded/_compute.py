@@ -5,11 +5,10 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from attnd import errors
 from attnd._core import _arrays
 from attnd._core._executor import Answer
 from attnd._core._work import INDICES, Operand, Work
-from attnd._embedded import _dlpack
+from attnd._embedded import _dlpack, _memory
 from attnd._embedded._engines import SharedEngine
 from attnd.buffer import BufferTensor
 from attnd.v1 import attention_service_pb2 as pb
@@ -60,13 +59,7 @@ class Computation:
 
     def run(self) -> bytes:
         arguments = self._work.method, self._request, self._inputs, self._results, self._stream or 0
-        try:
-            return self._shared.engine.compute(*arguments)
-        except errors.ResourceExhaustedError:
-            if self._gpu < 0 or (torch := sys.modules.get("torch")) is None:
-                raise
-        torch.cuda.empty_cache()  # PyTorch keeps the memory that its tensors have left.
-        return self._shared.engine.compute(*arguments)
+        return _memory.with_room(self._shared.engine.compute, *arguments)
 
     def answer(self, reply: bytes) -> Answer:
         for target, source in self._copies:

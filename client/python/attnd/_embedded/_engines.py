@@ -8,26 +8,34 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
+import signal
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TypeAlias
 
 from attnd import errors
+from attnd._embedded import _memory
 from attnd._embedded._library import Engine
+from attnd.settings import EngineSettings
 from attnd.v1 import attention_service_pb2 as pb
 
 _SWEEP_SECONDS = 2.0
+_VARIABLES = {
+    f"--{x.replace('_', '-')}": f"ATTND_{x.upper()}" for x in EngineSettings.__annotations__
+}
 
 Flags: TypeAlias = Mapping[str, str]
 
 
 class SharedEngine:
-    def __init__(self, flags: list[str], has_state_dir: bool) -> None:
-        self.engine, self.has_state_dir = Engine(flags), has_state_dir
+    def __init__(self, flags: tuple[str, ...], has_state_dir: bool) -> None:
+        self.engine, self.flags, self.has_state_dir = Engine(flags), flags, has_state_dir
         self.clients: weakref.WeakSet[object] = weakref.WeakSet()
         kind, _, index = self.info().device.partition(":")
         self.gpu = int(index) if kind == "cuda" else -1
@@ -38,22 +46,25 @@ class SharedEngine:
 
 
 _lock = threading.RLock()
-_engines: dict[object, SharedEngine] = {}
+_engines: dict[tuple[str, ...], SharedEngine] = {}
 
 
 def join(client: object, settings: Flags) -> SharedEngine:
-    given = dict(settings)
-    if "--device" not in given and not os.environ.get("ATTND_DEVICE"):
+    given = {flag: x for flag, name in _VARIABLES.items() if (x := os.environ.get(name))}
+    given |= settings
+    if "--device" not in given:
         torch = sys.modules.get("torch")
         if torch is not None and torch.cuda.is_initialized() and torch.cuda.current_device():
             given["--device"] = f"cuda:{torch.cuda.current_device()}"
-    flags = [f"{name}={x}" for name, x in sorted(given.items())]
-    key = (*flags, *sorted(x for x in os.environ.items() if x[0].startswith("ATTND_")))
-    state_dir = given.get("--state-dir") or os.environ.get("ATTND_STATE_DIR") or "off"
+    if has_state_dir := given.get("--state-dir", "off") not in ("off", ""):
+        given["--state-dir"] = str(Path(given["--state-dir"]).absolute())
+    flags = tuple(f"{name}={x}" for name, x in sorted(given.items()))
     with _lock:
-        if (shared := _engines.get(key)) is None:
-            shared = _engines[key] = SharedEngine(flags, state_dir != "off")
-            threading.Thread(target=_sweep, args=[key], name="attnd-sweep", daemon=True).start()
+        if (shared := _engines.get(flags)) is None:
+            shared = _engines[flags] = _memory.with_room(SharedEngine, flags, has_state_dir)
+            threading.Thread(target=_sweep, args=[shared], name="attnd-sweep", daemon=True).start()
+            if has_state_dir:  # A worker of multiprocessing exits without atexit.
+                multiprocessing.util.Finalize(None, _save_all, exitpriority=0)
         shared.clients.add(client)
     return shared
 
@@ -61,36 +72,48 @@ def join(client: object, settings: Flags) -> SharedEngine:
 def leave(client: object, shared: SharedEngine) -> None:
     with _lock:
         shared.clients.discard(client)
-        for key in [key for key, x in _engines.items() if x is shared]:
-            _retire_if_unused(key)
+        _retire_if_unused(shared)
 
 
-def _retire_if_unused(key: object) -> bool:
-    """Whether the engine is gone."""
-    if (shared := _engines.get(key)) is None:
-        return True
+def save_on_signals() -> None:
+    """Where they would just end the process. Only the main thread can see to that."""
+
+    def save_and_end(number: int, frame: object) -> None:
+        try:
+            _save_all()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, save_and_end)
+
+
+def _retire_if_unused(shared: SharedEngine) -> None:
+    """The caller holds the lock, so no client can come and leave a session meanwhile."""
+    if shared.clients or _engines.get(shared.flags) is not shared:
+        return
     info = shared.info()
-    with _lock:
-        if shared.clients or ((info.sessions or info.buffers) and not shared.has_state_dir):
-            return False
-        if _engines.get(key) is shared:
-            _engines.pop(key).engine.close()
-    return True
+    if shared.has_state_dir or not (info.sessions or info.buffers):
+        _engines.pop(shared.flags).engine.close()
 
 
-def _sweep(key: object) -> None:
+def _sweep(shared: SharedEngine) -> None:
     with contextlib.suppress(errors.AttndError, ValueError):  # It is closed, or has logged a loss.
         while True:
             time.sleep(_SWEEP_SECONDS)
-            if _retire_if_unused(key):
-                return
+            shared.info()
+            with _lock:
+                _retire_if_unused(shared)
 
 
 @atexit.register
 def _save_all() -> None:
     with _lock, contextlib.ExitStack() as each:
-        for key in [key for key, x in _engines.items() if x.has_state_dir]:
-            each.callback(_engines.pop(key).engine.close)
+        for flags in [flags for flags, x in _engines.items() if x.has_state_dir]:
+            each.callback(_engines.pop(flags).engine.close)
 
 
 def _after_fork() -> None:

@@ -14,7 +14,7 @@ from attnd._core._snapshots import CHUNK_BYTES, Reader, Writer
 from attnd._core._upkeep import Upkeep
 from attnd._core._waiting import AsyncWaiter, Waiter
 from attnd._core._work import Work
-from attnd._embedded import _engines
+from attnd._embedded import _engines, _memory
 from attnd._embedded._compute import Computation
 from attnd._embedded._engines import Flags, SharedEngine
 from attnd._embedded._library import Engine
@@ -34,6 +34,8 @@ class EmbeddedExecutor(Executor):
     def __init__(self, settings: Flags, waiter: Waiter) -> None:
         self.address, self.closed, self.waiter = ADDRESS, False, waiter
         self._shared: SharedEngine | None = _threads.shielded(_engines.join, self, settings)
+        if self._shared.has_state_dir:
+            _engines.save_on_signals()
         self.upkeep = Upkeep(_UpkeepCalls(self._shared.engine))
         weakref.finalize(self, self.upkeep.stop)
 
@@ -64,6 +66,7 @@ class EmbeddedExecutor(Executor):
         )
 
     async def import_session(self, reader: Reader) -> session_pb2.Session:
+        _memory.reclaim()  # Beforehand, since a file may not be readable twice.
         reply = await self.waiter.block(_threads.shielded, self._open().engine.import_, reader.read)
         return pb.ImportSessionResponse.FromString(reply).session
 
@@ -74,6 +77,7 @@ class EmbeddedExecutor(Executor):
         with contextlib.suppress(errors.ResourceExhaustedError):
             return await self.call(call)
         await self.waiter.block(self.upkeep.flush)  # Collected tensors' buffers may be in the way.
+        _memory.reclaim()
         return await self.call(call)
 
     async def write_buffer(self, buffer: BaseBuffer, offset: int, array: AnyArray) -> None:

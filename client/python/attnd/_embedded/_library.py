@@ -46,7 +46,7 @@ class Engine:
     def __init__(self, flags: Sequence[str]) -> None:
         self._library, self._process, handle = _load(), os.getpid(), _Handle()
         encoded = (c_char_p * len(flags))(*map(os.fsencode, flags))
-        _read(self._library.attnd_open(encoded, len(flags), handle, reply := _Bytes()), reply)
+        self._read(self._library.attnd_open(encoded, len(flags), handle, reply := _Bytes()), reply)
         weakref.finalize(handle, _close, self._library, handle.value, self._process).atexit = False
         self._handle: _Handle | None = handle
 
@@ -109,14 +109,14 @@ class Engine:
             raise errors.closed("embedded")
         code = function(handle, *arguments, reply := _Bytes())
         del handle  # Or a traceback would keep the engine's memory.
-        return _read(code, reply)
+        return self._read(code, reply)
 
-
-def _read(code: int, reply: _Bytes) -> bytes:
-    data = ctypes.string_at(reply.data, reply.size)
-    if code:
-        raise errors.from_refusal(pb.Refusal.FromString(data))
-    return data
+    def _read(self, code: int, reply: _Bytes) -> bytes:
+        data = ctypes.string_at(reply.data, reply.size)
+        self._library.attnd_free(reply)
+        if code:
+            raise errors.from_refusal(pb.Refusal.FromString(data))
+        return data
 
 
 def _close(library: ctypes.CDLL, handle: int | None, process: int) -> None:
@@ -137,4 +137,5 @@ def _load() -> ctypes.CDLL:
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = (*arguments, POINTER(_Bytes))
     library.attnd_close.argtypes, library.attnd_close.restype = (c_void_p,), None
+    library.attnd_free.argtypes, library.attnd_free.restype = (POINTER(_Bytes),), None
     return library
