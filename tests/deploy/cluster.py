@@ -115,6 +115,7 @@ class Cluster(contextlib.ExitStack):
 
     def freeze_server(self, replica):
         self._servers[replica].send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._servers[replica].pid, os.WSTOPPED)  # For all its threads.
 
     def stop_server(self, replica, how=signal.SIGTERM):
         """Gives its exit status."""

@@ -121,8 +121,9 @@ def test_a_crash_in_mid_call_is_unavailable_and_then_its_sessions_are_not_found(
         )
         cluster.freeze_server(home)
         calls = [pool.submit(step, session, 0), pool.submit(session.info)]
-        assert not wait(calls, timeout=0.3).done
+        answered = wait(calls, timeout=0.3).done
         cluster.stop_server(home, signal.SIGKILL)
+        assert not answered
         for call in calls:
             with pytest.raises(attnd.UnavailableError):
                 call.result()

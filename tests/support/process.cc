@@ -100,6 +100,12 @@ void Process::Signal(int signal) const {
   if (pid_ > 0) kill(pid_, signal);
 }
 
+void Process::Freeze() const {
+  Signal(SIGSTOP);
+  siginfo_t stopped{};
+  waitid(P_PID, pid_, &stopped, WSTOPPED | WEXITED | WNOWAIT);
+}
+
 Outcome Process::Finish() {
   Outcome outcome{.status = -1};
   if (pid_ <= 0) return outcome;

@@ -51,6 +51,8 @@ class Process {
   std::string Errors() const;
   pid_t pid() const { return pid_; }
   void Signal(int signal) const;
+  // Returns once SIGSTOP has stopped all its threads.
+  void Freeze() const;
   // Waits for the end. `out` has what ReadLine didn't take.
   Outcome Finish();
 

@@ -177,8 +177,7 @@ class TimeoutTest : public testing::TestWithParam<Path> {
 
   // Makes the call while the server is frozen.
   absl::Status Unanswered(absl::FunctionRef<absl::Status()> call) const {
-    server_.Signal(SIGSTOP);
-    absl::SleepFor(absl::Milliseconds(100));  // For all its threads to stop.
+    server_.Freeze();
     const ScopedTimeout timeout(absl::Milliseconds(50));
     absl::Status status = call();
     server_.Signal(SIGCONT);
