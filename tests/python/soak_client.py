@@ -80,9 +80,11 @@ class Twin:
 
 @contextlib.contextmanager
 def refused(kind):
+    """Yields a list, which gets the refusal."""
     try:
-        yield
-    except kind:
+        yield (caught := [])
+    except kind as refusal:
+        caught.append(refusal)
         return
     raise AssertionError(f"a bad request was taken, where {kind.__name__} was due")
 
@@ -208,12 +210,13 @@ class User:
 
     async def misbehave(self, twin, layer):
         session, (q, k, v) = twin.session, self.qkv()
+        caught = []
         match self.chance.randrange(4):
             case 0:
-                with refused(attnd.InvalidArgumentError):
+                with refused(attnd.InvalidArgumentError) as caught:
                     await session.step(layer, q, k[..., 1:], v)
             case 1:
-                with refused(attnd.FailedPreconditionError):
+                with refused(attnd.FailedPreconditionError) as caught:
                     await session.truncate(twin.layers[layer].length + 1)
             case 2:
                 snapshot = await self.export(twin)
@@ -223,6 +226,9 @@ class User:
                 method = self.chance.choice(["Step", "Forward", "Backward", "CreateSession"])
                 code = await self.send(method, self.chance.randbytes(self.chance.randint(1, 200)))
                 assert code in (grpc.StatusCode.INVALID_ARGUMENT, *AWAY), f"{method} got {code}"
+        if caught and caught[0].retried:  # An attempt got no answer, so the handle is in doubt.
+            twin.session = await self.client.resume_session(session.id)
+            return "bad request, across a restart"
         return "bad request"
 
     async def time_out(self, twin, layer):
