@@ -41,3 +41,9 @@ def as_flags(settings: Mapping[str, object]) -> dict[str, str]:
             text = os.fsdecode(value) if isinstance(value, os.PathLike) else f"{value}{unit}"
             flags[f"--{name.replace('_', '-')}"] = text
     return flags
+
+
+def flags_from_environment() -> dict[str, str]:
+    """The settings that ATTND_* variables give, less those that are empty."""
+    names = EngineSettings.__annotations__
+    return as_flags({name: os.environ.get(f"ATTND_{name.upper()}") or None for name in names})

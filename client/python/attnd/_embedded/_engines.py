@@ -22,13 +22,10 @@ from typing import TypeAlias
 from attnd import errors
 from attnd._embedded import _memory
 from attnd._embedded._library import Engine
-from attnd.settings import EngineSettings
+from attnd.settings import flags_from_environment
 from attnd.v1 import attention_service_pb2 as pb
 
 _SWEEP_SECONDS = 2.0
-_VARIABLES = {
-    f"--{x.replace('_', '-')}": f"ATTND_{x.upper()}" for x in EngineSettings.__annotations__
-}
 
 Flags: TypeAlias = Mapping[str, str]
 
@@ -50,8 +47,7 @@ _engines: dict[tuple[str, ...], SharedEngine] = {}
 
 
 def join(client: object, settings: Flags) -> SharedEngine:
-    given = {flag: x for flag, name in _VARIABLES.items() if (x := os.environ.get(name))}
-    given |= settings
+    given = {**flags_from_environment(), **settings}
     if "--device" not in given:
         torch = sys.modules.get("torch")
         if torch is not None and torch.cuda.is_initialized() and torch.cuda.current_device():
