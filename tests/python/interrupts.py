@@ -4,10 +4,10 @@ import contextlib
 import gc
 import inspect
 import itertools
+import os
 import signal
 import sys
 import warnings
-from pathlib import Path
 
 LOCKS_IN_PYTHON = ("/grpc/", "/concurrent/futures/")
 
@@ -52,9 +52,7 @@ def interrupted_everywhere(call, every=1):
 def frozen(process):
     process.send_signal(signal.SIGSTOP)
     try:
-        threads = Path(f"/proc/{process.pid}/task")
-        while any(x.read_text().rpartition(") ")[2][0] != "T" for x in threads.glob("*/stat")):
-            pass
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)  # For all its threads.
         yield
     finally:
         process.send_signal(signal.SIGCONT)
