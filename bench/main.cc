@@ -20,7 +20,7 @@
 #include "bench/device.h"
 #include "bench/rows.h"
 #include "bench/scan_rows.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::bench {

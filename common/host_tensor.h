@@ -15,8 +15,8 @@
 #include "absl/types/span.h"
 #include "common/bytes.h"
 #include "common/path.h"
-#include "kernels/inputs.h"
-#include "kernels/tensor.h"
+#include "kernels/types/inputs.h"
+#include "kernels/types/tensor.h"
 
 namespace attnd {
 

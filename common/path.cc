@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "common/text.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 
 namespace attnd {
 namespace {

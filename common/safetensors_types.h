@@ -7,7 +7,7 @@
 #include <array>
 #include <utility>
 
-#include "kernels/dtype.h"
+#include "kernels/types/dtype.h"
 
 namespace attnd {
 

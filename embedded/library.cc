@@ -12,7 +12,7 @@
 #include "common/bytes.h"
 #include "common/text.h"
 #include "embedded/dlpack.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "server/flags.h"
 #include "server/rpc/answer.h"

@@ -8,8 +8,8 @@ find_package(hwy CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Tensors, operators and checks: all that a client needs.
-add_library(attnd_types calls.cc check.cc check_scan.cc check_softmax.cc check_tensor.cc convert.cc
-                        operator.cc tensor.cc)
+add_library(attnd_types calls.cc check/call.cc check/scan.cc check/softmax.cc check/tensor.cc
+                        convert.cc operator.cc types/tensor.cc)
 add_library(attnd::types ALIAS attnd_types)
 target_include_directories(attnd_types PUBLIC "$<BUILD_INTERFACE:${ATTND_ROOT}>")
 target_compile_features(attnd_types PUBLIC cxx_std_20)
@@ -18,6 +18,7 @@ target_link_libraries(attnd_types PUBLIC absl::cord absl::inlined_vector absl::s
 
 add_library(attnd_kernels
   backend.cc
+  check/device.cc
   cpu/attend.cc
   cpu/backward.cc
   cpu/block_math.cc
@@ -30,18 +31,17 @@ add_library(attnd_kernels
   cpu/scan_head.cc
   cpu/scan_math.cc
   cpu/select.cc
-  recurrent/problem.cc
-  self_check.cc
-  softmax/backward_problem.cc
-  softmax/block_runs.cc
-  softmax/kept_plans.cc
-  softmax/key_tiles.cc
-  softmax/launches.cc
-  softmax/means.cc
-  softmax/video_sparse.cc
-  softmax/plan.cc
-  softmax/plan_balance.cc
-  softmax/problem.cc)
+  plan/recurrent/problem.cc
+  plan/softmax/backward_problem.cc
+  plan/softmax/block_runs.cc
+  plan/softmax/kept_plans.cc
+  plan/softmax/key_tiles.cc
+  plan/softmax/launches.cc
+  plan/softmax/means.cc
+  plan/softmax/video_sparse.cc
+  plan/softmax/plan.cc
+  plan/softmax/plan_balance.cc
+  plan/softmax/problem.cc)
 add_library(attnd::kernels ALIAS attnd_kernels)
 target_link_libraries(attnd_kernels
   PUBLIC attnd::types absl::function_ref

@@ -2,8 +2,8 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "kernels/check/refuse.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "kernels/refuse.h"
 
 #ifdef ATTND_WITH_CUDA
 #include "kernels/cuda/cuda_backend.h"

@@ -27,7 +27,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/calls.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 
 namespace attnd {
 

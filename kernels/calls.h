@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "kernels/geometry.h"
 #include "kernels/operator.h"
-#include "kernels/scan_geometry.h"
+#include "kernels/types/geometry.h"
+#include "kernels/types/scan_geometry.h"
 
 namespace attnd {
 

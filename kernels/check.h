@@ -11,11 +11,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/calls.h"
-#include "kernels/geometry.h"
-#include "kernels/inputs.h"
 #include "kernels/operator.h"
-#include "kernels/scan_geometry.h"
-#include "kernels/tensor.h"
+#include "kernels/types/geometry.h"
+#include "kernels/types/inputs.h"
+#include "kernels/types/scan_geometry.h"
+#include "kernels/types/tensor.h"
 
 namespace attnd {
 

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/geometry.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/geometry.h"
 
 namespace attnd {
 namespace {

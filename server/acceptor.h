@@ -16,7 +16,7 @@
 
 #include "absl/base/call_once.h"
 #include "absl/status/status.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 #include "server/address.h"
 
 namespace attnd {

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 
 namespace attnd {
 

@@ -20,7 +20,7 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "kernels/backend.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 #include "server/daemon.h"

@@ -11,8 +11,8 @@
 #include <cstring>
 #include <vector>
 
-#include "kernels/file_descriptor.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/file_descriptor.h"
 #include "server/address.h"
 
 namespace attnd {

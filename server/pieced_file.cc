@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/bytes.h"
 #include "common/text.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd {

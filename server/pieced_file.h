@@ -17,7 +17,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "common/file.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 
 namespace attnd {
 

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "server/peer_user.h"
 
 namespace attnd {

@@ -19,7 +19,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 #include "server/engine/engine.h"
 
 namespace attnd {

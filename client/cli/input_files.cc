@@ -14,7 +14,7 @@
 #include "client/cli/tensor_file.h"
 #include "common/file.h"
 #include "common/text.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cli {

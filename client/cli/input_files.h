@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cli/saved_array.h"
-#include "kernels/inputs.h"
+#include "kernels/types/inputs.h"
 
 namespace attnd::cli {
 

@@ -6,10 +6,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/check_tensor.h"
-#include "kernels/inputs.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
+#include "kernels/check/tensor.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/inputs.h"
 
 namespace attnd::cli {
 namespace {

@@ -23,8 +23,8 @@
 #include "client/cpp/client.h"
 #include "common/file.h"
 #include "common/version.h"
-#include "kernels/geometry.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/geometry.h"
 
 namespace attnd::cli {
 namespace {

@@ -15,7 +15,7 @@
 #include "client/cli/npy.h"
 #include "common/bytes.h"
 #include "common/text.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cli {

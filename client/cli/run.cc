@@ -17,7 +17,7 @@
 #include "common/text.h"
 #include "google/protobuf/util/json_util.h"
 #include "kernels/check.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/kinds.h"
 #include "proto/wire/tensor.h"

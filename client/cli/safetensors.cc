@@ -14,9 +14,9 @@
 #include <vector>
 
 #include "common/text.h"
-#include "kernels/host_device.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/host_device.h"
 #include "nlohmann/json.hpp"
 
 namespace attnd::cli {

@@ -11,7 +11,7 @@
 
 #include "common/bytes.h"
 #include "common/text.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cli {

@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "kernels/tensor.h"
+#include "kernels/types/tensor.h"
 
 namespace attnd::cli {
 

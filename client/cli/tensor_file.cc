@@ -8,7 +8,7 @@
 #include "client/cli/npz.h"
 #include "client/cli/safetensors.h"
 #include "common/file.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cli {

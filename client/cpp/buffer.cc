@@ -13,7 +13,7 @@
 #include "client/cpp/link.h"
 #include "client/cpp/timeout.h"
 #include "common/text.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"

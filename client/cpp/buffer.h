@@ -27,7 +27,7 @@
 #include "attnd/v1/buffer.pb.h"
 #include "common/host_tensor.h"
 #include "common/path.h"
-#include "kernels/tensor.h"
+#include "kernels/types/tensor.h"
 
 namespace attnd {
 

@@ -14,7 +14,7 @@
 #include "client/cpp/router.h"
 #include "common/error_info.h"
 #include "common/text.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"

@@ -31,7 +31,7 @@
 #include "common/error_info.h"
 #include "common/file.h"
 #include "common/host_tensor.h"
-#include "kernels/inputs.h"
+#include "kernels/types/inputs.h"
 
 namespace attnd {
 

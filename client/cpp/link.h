@@ -23,7 +23,7 @@
 #include "client/cpp/unanswered_writes.h"
 #include "client/cpp/upkeep.h"
 #include "common/path.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 #include "proto/wire/local_channel.h"
 
 namespace attnd {

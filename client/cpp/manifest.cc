@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "client/cpp/connection.h"
-#include "kernels/host_device.h"
+#include "kernels/types/host_device.h"
 #include "proto/wire/kinds.h"
 
 namespace attnd {

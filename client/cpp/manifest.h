@@ -13,7 +13,7 @@
 #include "absl/status/status.h"
 #include "attnd/v1/attention_service.pb.h"
 #include "common/host_tensor.h"
-#include "kernels/inputs.h"
+#include "kernels/types/inputs.h"
 #include "proto/wire/tensor.h"
 
 namespace attnd {

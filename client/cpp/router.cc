@@ -9,8 +9,8 @@
 #include "client/cpp/timeout.h"
 #include "common/error_info.h"
 #include "common/text.h"
-#include "kernels/host_device.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/host_device.h"
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"
 

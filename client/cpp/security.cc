@@ -1,7 +1,7 @@
 #include "client/cpp/security.h"
 
 #include "client/cpp/environment.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 

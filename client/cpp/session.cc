@@ -17,7 +17,7 @@
 #include "client/cpp/router.h"
 #include "client/cpp/timeout.h"
 #include "common/error_info.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/status.h"
 #include "proto/wire/tensor.h"

@@ -25,7 +25,7 @@
 #include "attnd/v1/attention_service.pb.h"
 #include "client/cpp/connection.h"
 #include "common/host_tensor.h"
-#include "kernels/tensor.h"
+#include "kernels/types/tensor.h"
 #include "proto/wire/local_channel.h"
 
 namespace attnd {

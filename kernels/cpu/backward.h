@@ -1,7 +1,7 @@
 #ifndef ATTND_KERNELS_CPU_BACKWARD_H_
 #define ATTND_KERNELS_CPU_BACKWARD_H_
 
-#include "kernels/softmax/backward_work.h"
+#include "kernels/plan/softmax/backward_work.h"
 
 namespace attnd::cpu {
 

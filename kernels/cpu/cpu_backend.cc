@@ -14,9 +14,9 @@
 #include "kernels/cpu/pages.h"
 #include "kernels/cpu/scan.h"
 #include "kernels/cpu/select.h"
-#include "kernels/softmax/backward_problem.h"
-#include "kernels/softmax/launches.h"
-#include "kernels/softmax/video_sparse.h"
+#include "kernels/plan/softmax/backward_problem.h"
+#include "kernels/plan/softmax/launches.h"
+#include "kernels/plan/softmax/video_sparse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cpu {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/softmax/means.h"
+#include "kernels/plan/softmax/means.h"
 
 namespace attnd::cpu {
 

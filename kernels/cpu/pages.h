@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/softmax/problem.h"
+#include "kernels/plan/softmax/problem.h"
 
 namespace attnd::cpu {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/softmax/work.h"
+#include "kernels/plan/softmax/work.h"
 
 namespace attnd::cpu {
 

@@ -10,7 +10,7 @@
 
 #include "kernels/convert.h"
 #include "kernels/cpu/scan_head.h"
-#include "kernels/recurrent/checkpoints.h"
+#include "kernels/plan/recurrent/checkpoints.h"
 
 namespace attnd::cpu {
 namespace {

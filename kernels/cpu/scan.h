@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/recurrent/problem.h"
+#include "kernels/plan/recurrent/problem.h"
 
 namespace attnd::cpu {
 

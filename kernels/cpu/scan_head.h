@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "kernels/cpu/scan_math.h"
-#include "kernels/recurrent/problem.h"
+#include "kernels/plan/recurrent/problem.h"
 
 namespace attnd::cpu {
 

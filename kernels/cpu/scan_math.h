@@ -8,7 +8,7 @@
 
 #include <cstdint>
 
-#include "kernels/recurrent/work.h"
+#include "kernels/plan/recurrent/work.h"
 
 namespace attnd::cpu {
 

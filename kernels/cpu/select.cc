@@ -10,8 +10,8 @@
 #include "kernels/cpu/means.h"
 #include "kernels/cpu/pages.h"
 #include "kernels/cpu/top.h"
-#include "kernels/softmax/moba_view.h"
-#include "kernels/softmax/selection_view.h"
+#include "kernels/plan/softmax/moba_view.h"
+#include "kernels/plan/softmax/selection_view.h"
 
 namespace attnd::cpu {
 namespace {

@@ -1,7 +1,7 @@
 #ifndef ATTND_KERNELS_CPU_SELECT_H_
 #define ATTND_KERNELS_CPU_SELECT_H_
 
-#include "kernels/softmax/work.h"
+#include "kernels/plan/softmax/work.h"
 
 namespace attnd::cpu {
 

@@ -8,6 +8,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/check/device.h"
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/gpu_search.h"
 #include "kernels/cuda/growing_memory.h"
@@ -17,7 +18,6 @@
 #include "kernels/cuda/shared_memory.h"
 #include "kernels/cuda/softmax/band/runner.h"
 #include "kernels/cuda/softmax/runner.h"
-#include "kernels/self_check.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cuda {

@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/driver.h"
-#include "kernels/host_device.h"
+#include "kernels/types/host_device.h"
 
 namespace attnd::cuda {
 namespace {

@@ -11,9 +11,9 @@
 
 #include "kernels/cuda/chain.h"
 #include "kernels/cuda/softmax/band/work.h"
-#include "kernels/softmax/means.h"
-#include "kernels/softmax/page_write.h"
-#include "kernels/softmax/work.h"
+#include "kernels/plan/softmax/means.h"
+#include "kernels/plan/softmax/page_write.h"
+#include "kernels/plan/softmax/work.h"
 
 namespace attnd::cuda {
 

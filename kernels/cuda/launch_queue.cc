@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "kernels/softmax/plan.h"
+#include "kernels/plan/softmax/plan.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cuda {

@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/softmax/sequence.h"
+#include "kernels/plan/softmax/sequence.h"
 
 namespace attnd::cuda {
 

@@ -14,7 +14,7 @@
 #include "common/text.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/io/coded_stream.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "proto/wire/transport.h"
 
 namespace attnd::wire {

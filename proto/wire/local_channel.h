@@ -19,7 +19,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 
 namespace attnd::wire {
 

@@ -12,9 +12,9 @@
 #include "attnd/v1/attention_service.pb.h"
 #include "attnd/v1/tensor.pb.h"
 #include "common/host_tensor.h"
-#include "kernels/geometry.h"
-#include "kernels/scan_geometry.h"
-#include "kernels/tensor.h"
+#include "kernels/types/geometry.h"
+#include "kernels/types/scan_geometry.h"
+#include "kernels/types/tensor.h"
 #include "proto/wire/codec.h"
 
 namespace attnd::wire {

@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "common/file.h"
 #include "grpc/grpc.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 
 namespace attnd::wire {
 

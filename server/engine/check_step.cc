@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/check_tensor.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
+#include "kernels/check/tensor.h"
 #include "kernels/status_macros.h"
 
 namespace attnd {

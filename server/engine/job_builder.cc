@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "common/bytes.h"
 #include "common/error_info.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 
 namespace attnd {

@@ -1,6 +1,6 @@
 #include "server/engine/layout.h"
 
-#include "kernels/host_device.h"
+#include "kernels/types/host_device.h"
 
 namespace attnd {
 

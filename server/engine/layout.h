@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "kernels/geometry.h"
+#include "kernels/types/geometry.h"
 #include "server/engine/job.h"
 
 namespace attnd {

@@ -5,8 +5,8 @@
 
 #include "absl/memory/memory.h"
 #include "common/bytes.h"
-#include "kernels/host_device.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/host_device.h"
 
 namespace attnd {
 namespace {

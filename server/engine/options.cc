@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "common/text.h"
-#include "kernels/geometry.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
+#include "kernels/types/geometry.h"
 
 namespace attnd {
 namespace {

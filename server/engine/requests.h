@@ -13,9 +13,9 @@
 #include "absl/container/inlined_vector.h"
 #include "common/host_tensor.h"
 #include "kernels/check.h"
-#include "kernels/inputs.h"
 #include "kernels/operator.h"
-#include "kernels/tensor.h"
+#include "kernels/types/inputs.h"
+#include "kernels/types/tensor.h"
 #include "server/state/versions.h"
 
 namespace attnd {

@@ -14,7 +14,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 #include "server/acceptor.h"
 #include "server/address.h"
 

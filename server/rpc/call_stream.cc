@@ -11,7 +11,7 @@
 #include "common/bytes.h"
 #include "common/error_info.h"
 #include "common/text.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/answer.h"

@@ -14,7 +14,7 @@
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/security/server_credentials.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 #include "server/state/ids.h"

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/version.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"

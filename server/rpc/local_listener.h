@@ -16,7 +16,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "kernels/file_descriptor.h"
+#include "kernels/types/file_descriptor.h"
 #include "proto/wire/local_channel.h"
 #include "server/acceptor.h"
 #include "server/address.h"

@@ -3,7 +3,7 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/kinds.h"
 

@@ -10,8 +10,8 @@
 
 #include "common/bytes.h"
 #include "common/text.h"
-#include "kernels/host_device.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/host_device.h"
 #include "server/rpc/snapshot_header.h"
 
 namespace attnd::rpc {

@@ -9,9 +9,9 @@
 #include "absl/strings/str_format.h"
 #include "common/error_info.h"
 #include "common/text.h"
-#include "kernels/host_device.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/host_device.h"
 
 namespace attnd {
 namespace {

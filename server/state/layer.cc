@@ -11,9 +11,9 @@
 #include "common/error_info.h"
 #include "kernels/calls.h"
 #include "kernels/check.h"
-#include "kernels/host_device.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/host_device.h"
 
 namespace attnd {
 namespace {

@@ -25,9 +25,9 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "kernels/geometry.h"
 #include "kernels/operator.h"
-#include "kernels/scan_geometry.h"
+#include "kernels/types/geometry.h"
+#include "kernels/types/scan_geometry.h"
 #include "server/state/page_pool.h"
 #include "server/state/versions.h"
 

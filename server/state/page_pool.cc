@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "common/text.h"
-#include "kernels/host_device.h"
+#include "kernels/types/host_device.h"
 
 namespace attnd {
 namespace {

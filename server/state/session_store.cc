@@ -14,7 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "common/error_info.h"
-#include "kernels/refuse.h"
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "server/state/ids.h"
 

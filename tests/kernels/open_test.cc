@@ -2,8 +2,8 @@
 
 #include "gmock/gmock.h"
 #include "kernels/backend.h"
+#include "kernels/check/device.h"
 #include "kernels/cuda/gpu_search.h"
-#include "kernels/self_check.h"
 
 namespace attnd::kernel_test {
 namespace {

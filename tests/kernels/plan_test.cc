@@ -6,8 +6,8 @@
 
 #include "gtest/gtest.h"
 #include "kernels/cuda/softmax/hopper/shapes.h"
-#include "kernels/softmax/kept_plans.h"
-#include "kernels/softmax/launches.h"
+#include "kernels/plan/softmax/kept_plans.h"
+#include "kernels/plan/softmax/launches.h"
 #include "tests/kernels/shapes.h"
 
 namespace attnd::kernel_test {

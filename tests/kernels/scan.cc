@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "kernels/tensor.h"
+#include "kernels/types/tensor.h"
 #include "tests/kernels/arena.h"
 #include "tests/kernels/attention.h"
 

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <random>
 
-#include "kernels/recurrent/problem.h"
+#include "kernels/plan/recurrent/problem.h"
 #include "tests/kernels/fixture.h"
 #include "tests/kernels/scan_oracle.h"
 #include "tests/kernels/scan_shapes.h"

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/backend.h"
 #include "kernels/operator.h"
-#include "kernels/tensor.h"
+#include "kernels/types/tensor.h"
 
 namespace attnd::kernel_test {
 

@@ -10,9 +10,9 @@
 
 #include "common/host_tensor.h"
 #include "gtest/gtest.h"
-#include "kernels/geometry.h"
-#include "kernels/inputs.h"
-#include "kernels/scan_geometry.h"
+#include "kernels/types/geometry.h"
+#include "kernels/types/inputs.h"
+#include "kernels/types/scan_geometry.h"
 
 namespace attnd::test {
 

@@ -10,7 +10,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/chain.h"
-#include "kernels/recurrent/work.h"
+#include "kernels/plan/recurrent/work.h"
 
 namespace attnd::cuda {
 

@@ -1,7 +1,8 @@
 // A forward scan in true fp32, without tensor cores: any float types, any dims, any GPU. It also
 // checks the tuned kernels at sizes that the CPU can't reach.
 //
-// It follows the rule of kernels/recurrent/work.h token by token. strip.cuh says who does what.
+// It follows the rule of kernels/plan/recurrent/work.h token by token. strip.cuh says who does
+// what.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/recurrent/kernels.h"

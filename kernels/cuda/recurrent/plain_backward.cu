@@ -23,7 +23,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/recurrent/kernels.h"
 #include "kernels/cuda/recurrent/strip.cuh"
-#include "kernels/recurrent/checkpoints.h"
+#include "kernels/plan/recurrent/checkpoints.h"
 
 namespace attnd::cuda {
 namespace plain_scan {

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/recurrent/work.h"
+#include "kernels/plan/recurrent/work.h"
 
 namespace attnd::cuda {
 

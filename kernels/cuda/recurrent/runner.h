@@ -11,7 +11,7 @@
 #include "kernels/cuda/launch_queue.h"
 #include "kernels/cuda/recurrent/chunked/runner.h"
 #include "kernels/cuda/recurrent/kernels.h"
-#include "kernels/recurrent/problem.h"
+#include "kernels/plan/recurrent/problem.h"
 
 namespace attnd::cuda {
 

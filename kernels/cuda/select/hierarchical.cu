@@ -9,7 +9,7 @@
 #include "kernels/cuda/select/selectors.h"
 #include "kernels/cuda/select/top.cuh"
 #include "kernels/cuda/sweep.cuh"
-#include "kernels/softmax/selection_view.h"
+#include "kernels/plan/softmax/selection_view.h"
 
 namespace attnd::cuda {
 namespace {

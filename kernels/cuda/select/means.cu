@@ -11,7 +11,7 @@
 #include "kernels/cuda/select/product.cuh"
 #include "kernels/cuda/select/selectors.h"
 #include "kernels/cuda/select/top.cuh"
-#include "kernels/softmax/means.h"
+#include "kernels/plan/softmax/means.h"
 
 namespace attnd::cuda {
 namespace {

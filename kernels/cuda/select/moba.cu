@@ -13,7 +13,7 @@
 #include "kernels/cuda/select/product.cuh"
 #include "kernels/cuda/select/selectors.h"
 #include "kernels/cuda/select/top.cuh"
-#include "kernels/softmax/moba_view.h"
+#include "kernels/plan/softmax/moba_view.h"
 
 namespace attnd::cuda {
 namespace {

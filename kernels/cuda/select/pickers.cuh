@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/softmax/moba_view.h"
+#include "kernels/plan/softmax/moba_view.h"
 
 namespace attnd::cuda {
 

@@ -6,7 +6,7 @@
 #define ATTND_KERNELS_CUDA_SELECT_PRODUCT_CUH_
 
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/softmax/means.h"
+#include "kernels/plan/softmax/means.h"
 
 namespace attnd::cuda {
 

@@ -4,7 +4,7 @@
 #define ATTND_KERNELS_CUDA_SELECT_SELECTORS_H_
 
 #include "kernels/cuda/chain.h"
-#include "kernels/softmax/work.h"
+#include "kernels/plan/softmax/work.h"
 
 namespace attnd::cuda {
 

@@ -1,5 +1,6 @@
-// The passes of a softmax backward launch, as the host sees them. kernels/softmax/backward_work.h
-// says what each does, and kernels/cuda/kernels.h how they are called.
+// The passes of a softmax backward launch, as the host sees them.
+// kernels/plan/softmax/backward_work.h says what each does, and kernels/cuda/kernels.h how they are
+// called.
 
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_BACKWARD_KERNELS_H_
 #define ATTND_KERNELS_CUDA_SOFTMAX_BACKWARD_KERNELS_H_
@@ -9,7 +10,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/chain.h"
-#include "kernels/softmax/backward_work.h"
+#include "kernels/plan/softmax/backward_work.h"
 
 namespace attnd::cuda {
 

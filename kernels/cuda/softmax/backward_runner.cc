@@ -8,7 +8,7 @@
 #include "kernels/cuda/softmax/hopper/shapes.h"
 #include "kernels/cuda/softmax/portable/shapes.h"
 #include "kernels/cuda/softmax/runner.h"
-#include "kernels/softmax/launches.h"
+#include "kernels/plan/softmax/launches.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cuda {

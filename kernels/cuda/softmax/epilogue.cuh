@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/softmax/online_softmax.cuh"
-#include "kernels/softmax/backward_work.h"
+#include "kernels/plan/softmax/backward_work.h"
 
 namespace attnd::cuda {
 

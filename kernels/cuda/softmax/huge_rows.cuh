@@ -8,7 +8,7 @@
 #include "kernels/cuda/softmax/float32/matrix.cuh"
 #include "kernels/cuda/softmax/online_softmax.cuh"
 #include "kernels/cuda/softmax/portable/matrix.cuh"
-#include "kernels/softmax/backward_work.h"
+#include "kernels/plan/softmax/backward_work.h"
 
 namespace attnd::cuda {
 

@@ -12,7 +12,7 @@
 #include <numbers>
 
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/softmax/work.h"
+#include "kernels/plan/softmax/work.h"
 
 namespace attnd::cuda {
 

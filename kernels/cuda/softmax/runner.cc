@@ -6,7 +6,7 @@
 #include "kernels/cuda/softmax/float32/shapes.h"
 #include "kernels/cuda/softmax/hopper/shapes.h"
 #include "kernels/cuda/softmax/portable/shapes.h"
-#include "kernels/softmax/launches.h"
+#include "kernels/plan/softmax/launches.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cuda {

@@ -10,12 +10,12 @@
 #include "absl/types/span.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/launch_queue.h"
-#include "kernels/softmax/backward_problem.h"
-#include "kernels/softmax/kept_plans.h"
-#include "kernels/softmax/launches.h"
-#include "kernels/softmax/plan.h"
-#include "kernels/softmax/problem.h"
-#include "kernels/softmax/video_sparse.h"
+#include "kernels/plan/softmax/backward_problem.h"
+#include "kernels/plan/softmax/kept_plans.h"
+#include "kernels/plan/softmax/launches.h"
+#include "kernels/plan/softmax/plan.h"
+#include "kernels/plan/softmax/problem.h"
+#include "kernels/plan/softmax/video_sparse.h"
 
 namespace attnd::cuda {
 

@@ -10,7 +10,7 @@
 #include "common/error_info.h"
 #include "common/text.h"
 #include "gtest/gtest.h"
-#include "kernels/host_device.h"
+#include "kernels/types/host_device.h"
 #include "proto/wire/kinds.h"
 #include "proto/wire/transport.h"
 #include "tests/support/lazy_gpu.h"

@@ -24,7 +24,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/chain.h"
-#include "kernels/recurrent/work.h"
+#include "kernels/plan/recurrent/work.h"
 
 namespace attnd::cuda::chunked {
 

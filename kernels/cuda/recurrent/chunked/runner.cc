@@ -7,8 +7,8 @@
 #include "kernels/cuda/recurrent/chunked/job.h"
 #include "kernels/cuda/recurrent/chunked/layout.h"
 #include "kernels/cuda/recurrent/kernels.h"
-#include "kernels/geometry.h"
 #include "kernels/status_macros.h"
+#include "kernels/types/geometry.h"
 
 namespace attnd::cuda::chunked {
 namespace {

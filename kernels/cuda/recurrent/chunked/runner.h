@@ -10,7 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "kernels/cuda/launch_queue.h"
-#include "kernels/recurrent/problem.h"
+#include "kernels/plan/recurrent/problem.h"
 
 namespace attnd::cuda::chunked {
 

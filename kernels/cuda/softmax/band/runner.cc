@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/softmax/band/work.h"
-#include "kernels/softmax/problem.h"
+#include "kernels/plan/softmax/problem.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::cuda::band {

@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/geometry.h"
-#include "kernels/host_device.h"
-#include "kernels/softmax/grid_policy.h"
+#include "kernels/plan/softmax/grid_policy.h"
+#include "kernels/types/geometry.h"
+#include "kernels/types/host_device.h"
 
 namespace attnd::cuda::band {
 

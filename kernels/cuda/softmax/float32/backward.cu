@@ -1,5 +1,5 @@
 // The backward main loop in float32 on the tensor cores, at dims up to 128, on any GPU.
-// kernels/softmax/backward_work.h has its maths and its duties.
+// kernels/plan/softmax/backward_work.h has its maths and its duties.
 //
 // A thread block of four warps takes a block of keys, and steps through 32 queries at a time, or 16
 // at dim 128. A step has two phases, and the next queries arrive during the second:

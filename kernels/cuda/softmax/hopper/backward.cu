@@ -1,5 +1,5 @@
 // The backward main loop on Hopper, for bf16 and fp16 at dims up to 256.
-// kernels/softmax/backward_work.h has its duties. For each step, and each block that it sees:
+// kernels/plan/softmax/backward_work.h has its duties. For each step, and each block that it sees:
 //
 //   S' = K Q'      dP' = V dO'      dV += P' dO      dK += dS' Q      and then, once, dQ = dS K
 //

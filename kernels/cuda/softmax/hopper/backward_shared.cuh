@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/softmax/backward_kernels.h"
 #include "kernels/cuda/softmax/hopper/shared.cuh"
-#include "kernels/softmax/backward_work.h"
+#include "kernels/plan/softmax/backward_work.h"
 
 namespace attnd::cuda::hopper::backward {
 

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <numeric>
 
-#include "kernels/geometry.h"
-#include "kernels/softmax/work.h"
+#include "kernels/plan/softmax/work.h"
+#include "kernels/types/geometry.h"
 
 namespace attnd::cuda::hopper {
 

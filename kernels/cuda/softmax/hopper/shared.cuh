@@ -6,7 +6,7 @@
 #include "kernels/cuda/ptx/barrier.cuh"
 #include "kernels/cuda/softmax/hopper/shapes.h"
 #include "kernels/cuda/softmax/hopper/tensor_maps.h"
-#include "kernels/softmax/work.h"
+#include "kernels/plan/softmax/work.h"
 
 namespace attnd::cuda::hopper {
 

@@ -6,7 +6,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include "kernels/softmax/backward_work.h"
+#include "kernels/plan/softmax/backward_work.h"
 
 namespace attnd::cuda::hopper {
 

@@ -1,5 +1,5 @@
 // The backward main loop with mma.sync and cp.async, for bf16 and fp16 at dims up to 256.
-// kernels/softmax/backward_work.h has its maths and its duties.
+// kernels/plan/softmax/backward_work.h has its maths and its duties.
 //
 // A thread block of eight warps takes a tile of 128 keys, and steps through 64 queries at a time;
 // at dim 256 both are halved. K, Q, dO and dS fill 99 KB of shared memory, so V stays in registers,

@@ -11,8 +11,8 @@
 #include "kernels/cuda/ptx/async_copy.cuh"
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/softmax/key_mask.h"
-#include "kernels/softmax/sequence.h"
+#include "kernels/plan/softmax/key_mask.h"
+#include "kernels/plan/softmax/sequence.h"
 
 namespace attnd::cuda::portable {
 

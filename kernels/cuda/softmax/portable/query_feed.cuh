@@ -9,7 +9,7 @@
 #include "kernels/cuda/select/pickers.cuh"
 #include "kernels/cuda/softmax/portable/matrix.cuh"
 #include "kernels/cuda/softmax/portable/shapes.h"
-#include "kernels/softmax/backward_work.h"
+#include "kernels/plan/softmax/backward_work.h"
 
 namespace attnd::cuda::portable::backward {
 

@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "kernels/cuda/chain.h"
-#include "kernels/geometry.h"
-#include "kernels/softmax/work.h"
+#include "kernels/plan/softmax/work.h"
+#include "kernels/types/geometry.h"
 
 namespace attnd::cuda::portable {
 

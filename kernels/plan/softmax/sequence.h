@@ -1,0 +1,82 @@
+// One sequence of a softmax launch, and where its keys are. Shared by the CPU and the GPU.
+
+#ifndef ATTND_KERNELS_PLAN_SOFTMAX_SEQUENCE_H_
+#define ATTND_KERNELS_PLAN_SOFTMAX_SEQUENCE_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/types/geometry.h"
+#include "kernels/types/host_device.h"
+
+namespace attnd::softmax {
+
+struct Sequence {
+  int32_t queries = 0;
+  int32_t keys = 0;
+  int32_t first_query = 0;  // Its first token in q, out and lse.
+  int32_t first_key = 0;    // Its first token in k and v, or its first entry in the page table.
+
+  // The keys that a pattern counts may differ from those in memory by one run after the sinks:
+  // a dense layer counts keys whose pages are gone, and a hierarchical one skips keys that are
+  // still there. Keys from `jump_at` on lie `jump` tokens further along.
+  int32_t jump_at = 0;
+  int32_t jump = 0;
+
+  // The first keys, which the call does not write: they can be read while it stores the others.
+  int32_t settled_keys = 0;
+
+  int64_t pattern_offset = 0;    // Its first key range, or the first byte of its map or picks.
+  int64_t selection_offset = 0;  // Its bytes of scratch memory for selection.
+
+  ATTND_HOST_DEVICE int32_t key_blocks() const { return CeilDiv(keys, kPageTokens); }
+  ATTND_HOST_DEVICE int32_t Stored(int32_t key) const { return key < jump_at ? key : key + jump; }
+
+  bool operator==(const Sequence&) const = default;
+};
+
+// Consecutive tokens of one head.
+struct Rows {
+  const std::byte* first;
+  int64_t stride;
+
+  ATTND_HOST_DEVICE const std::byte* operator[](int32_t row) const { return first + row * stride; }
+};
+
+// One head of a packed [tokens, heads, dim] tensor, from `token` on.
+ATTND_HOST_DEVICE Rows HeadRows(const Geometry& g, const std::byte* tensor, int32_t heads,
+                                int32_t dim, int32_t token, int32_t head) {
+  return {tensor + token * g.Bytes(heads, dim) + g.Bytes(head, dim), g.Bytes(heads, dim)};
+}
+
+// Keys and values, in packed tensors or in pages.
+struct KeyStore {
+  const std::byte* k = nullptr;  // Both are the pool if there is a page table.
+  const std::byte* v = nullptr;
+  int64_t k_bytes = 0;
+  int64_t v_bytes = 0;
+  bool paged = false;
+  const uint32_t* pages = nullptr;  // Their pool offsets, in units of kPageAlignment.
+
+  // The pool offset of the page that holds a key.
+  ATTND_HOST_DEVICE int64_t PageOf(const Sequence& sequence, int32_t key) const {
+    return pages[sequence.first_key + sequence.Stored(key) / kPageTokens] * kPageAlignment;
+  }
+
+  // A head's rows from `key` on. In pages, `key` starts a block and the rows end with it.
+  ATTND_HOST_DEVICE Rows Keys(const Geometry& g, const Sequence& sequence, int32_t head,
+                              int32_t key) const {
+    if (paged) return {k + PageOf(sequence, key) + g.PageKeys(head), g.Bytes(1, g.key_dim)};
+    return HeadRows(g, k, g.kv_heads, g.key_dim, sequence.first_key + sequence.Stored(key), head);
+  }
+
+  ATTND_HOST_DEVICE Rows Values(const Geometry& g, const Sequence& sequence, int32_t head,
+                                int32_t key) const {
+    if (paged) return {v + PageOf(sequence, key) + g.PageValues(head), g.Bytes(1, g.value_dim)};
+    return HeadRows(g, v, g.kv_heads, g.value_dim, sequence.first_key + sequence.Stored(key), head);
+  }
+};
+
+}  // namespace attnd::softmax
+
+#endif  // ATTND_KERNELS_PLAN_SOFTMAX_SEQUENCE_H_

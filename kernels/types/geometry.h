@@ -1,0 +1,92 @@
+// How tokens lie in memory: in packed tensors, and in pages. Safe to include from device code.
+
+#ifndef ATTND_KERNELS_TYPES_GEOMETRY_H_
+#define ATTND_KERNELS_TYPES_GEOMETRY_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/types/dtype.h"
+#include "kernels/types/host_device.h"
+
+namespace attnd {
+
+inline constexpr int32_t kMaxDim = 512;
+inline constexpr int32_t kMaxHeads = 1024;
+inline constexpr int32_t kMaxSequences = 1 << 20;  // In a call.
+// Of a sequence, and of a whole call. It leaves room to add two positions in 32 bits.
+inline constexpr int32_t kMaxTokens = 1'000'000'000;
+
+// Keys are stored, fetched and masked in blocks of this many tokens. A page holds one block.
+inline constexpr int32_t kPageTokens = 64;
+// A page's offset in the pool is a multiple of this, and so is its size.
+inline constexpr int64_t kPageAlignment = 512;
+
+// The keys [start, end).
+struct KeyRange {
+  int32_t start = 0;
+  int32_t end = 0;
+};
+
+// The tokens of all a call's sequences, back to back, as [tokens, heads, dim].
+struct PackedTensors {
+  const std::byte* q = nullptr;
+  const std::byte* k = nullptr;
+  const std::byte* v = nullptr;
+  std::byte* out = nullptr;
+  float* lse = nullptr;  // Null if not wanted.
+};
+
+// What a softmax backward pass reads and writes, each laid out as the tensor that it is named for.
+struct PackedGradients {
+  const std::byte* d_out = nullptr;
+  const float* d_lse = nullptr;  // Null for zeros.
+  std::byte* d_q = nullptr;
+  std::byte* d_k = nullptr;
+  std::byte* d_v = nullptr;
+  std::byte* d_gate = nullptr;  // Null unless the call has a gate.
+};
+
+struct Geometry {
+  DType dtype = DType::kBFloat16;
+  int32_t query_heads = 0;
+  int32_t kv_heads = 0;
+  int32_t key_dim = 0;
+  int32_t value_dim = 0;
+
+  // Query heads that share a key head.
+  ATTND_HOST_DEVICE int32_t group() const { return query_heads / kv_heads; }
+
+  ATTND_HOST_DEVICE int32_t larger_dim() const { return key_dim > value_dim ? key_dim : value_dim; }
+
+  // Bytes that one token takes in each tensor.
+  ATTND_HOST_DEVICE int64_t q_bytes() const { return Bytes(query_heads, key_dim); }
+  ATTND_HOST_DEVICE int64_t k_bytes() const { return Bytes(kv_heads, key_dim); }
+  ATTND_HOST_DEVICE int64_t v_bytes() const { return Bytes(kv_heads, value_dim); }
+  ATTND_HOST_DEVICE int64_t out_bytes() const { return Bytes(query_heads, value_dim); }
+  ATTND_HOST_DEVICE int64_t lse_bytes() const { return int64_t{4} * query_heads; }
+
+  // A page is keys [kv_heads, 64, key_dim], then values [kv_heads, 64, value_dim], and then, in a
+  // hierarchical layer, the mean keys, float32 [kv_heads, mean_dim]. These are one head's offsets.
+  ATTND_HOST_DEVICE int64_t PageKeys(int32_t head) const {
+    return kPageTokens * Bytes(head, key_dim);
+  }
+  ATTND_HOST_DEVICE int64_t PageValues(int32_t head) const {
+    return PageKeys(kv_heads) + kPageTokens * Bytes(head, value_dim);
+  }
+  ATTND_HOST_DEVICE int64_t PageMean(int32_t head) const {
+    return PageValues(kv_heads) + int64_t{4} * head * mean_dim();
+  }
+  // Mean keys are padded with zeros to whole 16-byte vectors.
+  ATTND_HOST_DEVICE int32_t mean_dim() const { return RoundUp(key_dim, 4); }
+
+  ATTND_HOST_DEVICE int64_t Bytes(int32_t heads, int32_t dim) const {
+    return int64_t{SizeOf(dtype)} * heads * dim;
+  }
+
+  bool operator==(const Geometry&) const = default;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_TYPES_GEOMETRY_H_
