@@ -3,6 +3,7 @@
 #ifndef ATTND_COMMON_HOST_TENSOR_H_
 #define ATTND_COMMON_HOST_TENSOR_H_
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -92,26 +93,38 @@ struct Destinations {
   std::optional<BufferRange> d_initial_state;
 };
 
+// Which tensor of the table a member of each of those two structs is for.
 struct ResultField {
-  const char* name;
+  TensorId id;
   std::optional<HostTensor> AttentionResult::*member;
   std::optional<BufferRange> Destinations::*destination;
+  const char* name = NameOf(id);
 };
 
 inline constexpr std::array<ResultField, 10> kResultFields = {{
-    {"out", &AttentionResult::out, &Destinations::out},
-    {"lse", &AttentionResult::lse, &Destinations::lse},
-    {"state", &AttentionResult::state, &Destinations::state},
-    {"d_q", &AttentionResult::d_q, &Destinations::d_q},
-    {"d_k", &AttentionResult::d_k, &Destinations::d_k},
-    {"d_v", &AttentionResult::d_v, &Destinations::d_v},
-    {"d_gate", &AttentionResult::d_gate, &Destinations::d_gate},
-    {"d_g", &AttentionResult::d_g, &Destinations::d_g},
-    {"d_beta", &AttentionResult::d_beta, &Destinations::d_beta},
-    {"d_initial_state", &AttentionResult::d_initial_state, &Destinations::d_initial_state},
+    {TensorId::kOut, &AttentionResult::out, &Destinations::out},
+    {TensorId::kLse, &AttentionResult::lse, &Destinations::lse},
+    {TensorId::kState, &AttentionResult::state, &Destinations::state},
+    {TensorId::kDQ, &AttentionResult::d_q, &Destinations::d_q},
+    {TensorId::kDK, &AttentionResult::d_k, &Destinations::d_k},
+    {TensorId::kDV, &AttentionResult::d_v, &Destinations::d_v},
+    {TensorId::kDGate, &AttentionResult::d_gate, &Destinations::d_gate},
+    {TensorId::kDG, &AttentionResult::d_g, &Destinations::d_g},
+    {TensorId::kDBeta, &AttentionResult::d_beta, &Destinations::d_beta},
+    {TensorId::kDInitialState, &AttentionResult::d_initial_state, &Destinations::d_initial_state},
 }};
 inline constexpr absl::Span<const ResultField> kOutputFields = {kResultFields.data(), 3};
 inline constexpr absl::Span<const ResultField> kGradientFields = {kResultFields.data() + 3, 7};
+
+constexpr const ResultField& ResultFieldOf(TensorId id) {
+  return kResultFields[IndexOf(id) - IndexOf(TensorId::kOut)];
+}
+
+static_assert(std::ranges::all_of(kResultFields,
+                                  [](const ResultField& field) {
+                                    return &ResultFieldOf(field.id) == &field;
+                                  }),
+              "Results must be in the table's order.");
 
 }  // namespace attnd
 

@@ -1,6 +1,6 @@
 # libattnd, which exports only the functions of c.h, and the program attnd, which is one of them.
 
-add_library(attnd_library SHARED c.cc dlpack.cc library.cc)
+add_library(attnd_library SHARED appender.cc binder.cc c.cc dlpack.cc library.cc)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 set_target_properties(attnd_library PROPERTIES
   OUTPUT_NAME attnd LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/lib" LINK_DEPENDS "${exports}")

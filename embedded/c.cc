@@ -17,6 +17,10 @@ struct attnd_engine {
   std::unique_ptr<attnd::embedded::Library> library;
 };
 
+struct attnd_appender {
+  std::unique_ptr<attnd::embedded::Appender> steps;
+};
+
 namespace {
 
 constexpr size_t kImportChunkBytes = 2 * attnd::kMiB;
@@ -79,6 +83,27 @@ int attnd_compute(attnd_engine* engine, const char* method, const char* request,
                                         {{inputs, input_count}, {results, result_count}, stream}),
                reply);
 }
+
+int attnd_new_appender(attnd_engine* engine, const char* request, size_t size,
+                       const attnd_tensor* inputs, size_t input_count, const attnd_tensor* results,
+                       size_t result_count, attnd_appender** appender, attnd_bytes* reply) {
+  auto steps = engine->library->NewAppender(Borrowed(request, size),
+                                            {{inputs, input_count}, {results, result_count}});
+  *appender = steps.ok() ? new attnd_appender{std::move(*steps)} : nullptr;
+  return ReplyEmpty(steps.status(), reply);
+}
+
+int attnd_append(attnd_engine* engine, attnd_appender* appender, void* const* data, void* stream,
+                 attnd_bytes* reply) {
+  const auto keep = KeepGpuFor(engine);
+  return ReplyEmpty(engine->library->Append(*appender->steps, data, stream), reply);
+}
+
+uint64_t attnd_appended(attnd_appender* appender, size_t entry, uint64_t* version) {
+  return appender->steps->Appended(entry, *version);
+}
+
+void attnd_free_appender(attnd_appender* appender) { delete appender; }
 
 int attnd_export(attnd_engine* engine, const char* request, size_t size,
                  int (*write)(void* context, const char* data, size_t size), void* context,

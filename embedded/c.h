@@ -16,6 +16,7 @@
 
 #include <dlpack/dlpack.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -24,6 +25,7 @@ extern "C" {
 /* NOLINTBEGIN(readability-identifier-naming) */
 
 typedef struct attnd_engine attnd_engine;
+typedef struct attnd_appender attnd_appender;
 
 typedef struct attnd_bytes {
   const char* data;
@@ -61,6 +63,21 @@ int attnd_call(attnd_engine* engine, const char* method, const char* request, si
 int attnd_compute(attnd_engine* engine, const char* method, const char* request, size_t size,
                   const attnd_tensor* inputs, size_t input_count, const attnd_tensor* results,
                   size_t result_count, void* stream, attnd_bytes* reply);
+
+/* A "Step" that is parsed once and taken many times, each after the last, as in decoding. It must
+ * store tokens, and have no tensor or buffer of its own. All of its tensors, results included, are
+ * named here, on the engine's device. Only their types and shapes are kept. */
+int attnd_new_appender(attnd_engine* engine, const char* request, size_t size,
+                       const attnd_tensor* inputs, size_t input_count, const attnd_tensor* results,
+                       size_t result_count, attnd_appender** appender, attnd_bytes* reply);
+/* Takes the step as attnd_compute would, and moves its positions, serials and versions on. `data`
+ * has the address of each input, and then of each result. Only a refusal has a reply. */
+int attnd_append(attnd_engine* engine, attnd_appender* appender, void* const* data, void* stream,
+                 attnd_bytes* reply);
+/* How many steps it has taken. `version` gets the one on which that entry's next step builds. */
+uint64_t attnd_appended(attnd_appender* appender, size_t entry, uint64_t* version);
+/* It may come after attnd_close. */
+void attnd_free_appender(attnd_appender* appender);
 
 /* Takes an ExportSessionRequest, and hands `write` the snapshot. That returns 0, or else ends it.
  */

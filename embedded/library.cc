@@ -1,17 +1,13 @@
 #include "embedded/library.h"
 
-#include <algorithm>
 #include <filesystem>
 #include <iostream>
-#include <map>
-#include <type_traits>
 #include <utility>
 
 #include "absl/memory/memory.h"
 #include "absl/synchronization/mutex.h"
 #include "common/bytes.h"
 #include "common/text.h"
-#include "embedded/dlpack.h"
 #include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "server/flags.h"
@@ -22,122 +18,22 @@
 namespace attnd::embedded {
 namespace {
 
-// Puts a caller's tensors in a request. The kernels use those that they can reach where they lie.
-class Binder {
- public:
-  Binder(const Tensors& tensors, const DeviceInfo& device) : tensors_(tensors), device_(device) {
-    loan_.stream = tensors.stream;
-  }
-
-  template <typename Request>
-  absl::Status Bind(Request& request) {
-    request.loan = &loan_;
-    for (const attnd_tensor& input : tensors_.inputs) {
-      ATTND_RETURN_IF_ERROR(BindInput(input, FindInput(input.name, request)));
-    }
-    for (const attnd_tensor& result : tensors_.results) {
-      ATTND_RETURN_IF_ERROR(BindResult(result, request.into));
-    }
-    return absl::OkStatus();
-  }
-
-  // Copies out the results that a GPU couldn't write in place. It leaves those that the reply
-  // needs.
-  absl::Status Deliver(AttentionResult& result) const {
-    for (const auto& [field, to] : host_results_) {
-      const std::optional<HostTensor> from = std::exchange(result.*field->member, std::nullopt);
-      if (!from || from->dtype != to.type.dtype || from->shape != to.type.shape) {
-        return Refuse("The call ran, but has no ", field->name, " of that type and shape.");
-      }
-      std::ranges::copy(AsBytes(from->bytes), to.bytes.begin());
-    }
-    for (const ResultField& field : kResultFields) {
-      std::optional<HostTensor>& tensor = result.*field.member;
-      if (tensor && tensor->buffer && tensor->buffer->buffer_id.empty()) tensor.reset();
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  template <typename Owner, size_t N>
-  static std::optional<TensorView>* Find(absl::string_view name,
-                                         const std::array<TensorField<Owner>, N>& fields,
-                                         Owner& owner) {
-    for (const auto& [field, member] : fields) {
-      if (name == field) return &(owner.*member);
-    }
-    return nullptr;
-  }
-
-  static std::optional<TensorView>* FindInput(absl::string_view name, ForwardRequest& request) {
-    return Find(name, kForwardFields, request.inputs);
-  }
-  static std::optional<TensorView>* FindInput(absl::string_view name, BackwardRequest& request) {
-    std::optional<TensorView>* found = Find(name, kForwardFields, request.inputs);
-    return found != nullptr ? found : Find(name, kBackwardFields, request.backward);
-  }
-  static std::optional<TensorView>* FindInput(absl::string_view name, StepRequest& request) {
-    return Find(name, kStepFields<StepRequest>, request);
-  }
-
-  absl::Status BindInput(const attnd_tensor& input, std::optional<TensorView>* field) {
-    if (field == nullptr || field->has_value()) {
-      return Refuse("The call takes no input ", Quoted(input.name), ", or has it already.");
-    }
-    ATTND_ASSIGN_OR_RETURN(const CallerTensor tensor, FromDlpack(input, device_));
-    const bool is_index = std::ranges::any_of(kIndexFields, [&](const auto& index) {
-      return absl::string_view(input.name) == index.name;
-    });
-    if (is_index && tensor.is_on_gpu) return Refuse(input.name, " must be in host memory.");
-    TensorView& view = field->emplace(TensorView{tensor.type.dtype, tensor.type.shape});
-    if (is_index || !KernelsReach(tensor)) {
-      view.bytes = tensor.bytes;
-    } else {
-      view.buffer = Lend(tensor);
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status BindResult(const attnd_tensor& result, Destinations& into) {
-    const auto* const field =
-        std::ranges::find(kResultFields, absl::string_view(result.name), &ResultField::name);
-    if (field == kResultFields.end() || into.*field->destination) {
-      return Refuse("The call has no result ", Quoted(result.name), ", or a place for it already.");
-    }
-    ATTND_ASSIGN_OR_RETURN(const CallerTensor tensor, FromDlpack(result, device_));
-    if (KernelsReach(tensor)) {
-      into.*field->destination = Lend(tensor);
-    } else {
-      host_results_.emplace_back(field, tensor);
-    }
-    return absl::OkStatus();
-  }
-
-  bool KernelsReach(const CallerTensor& tensor) const {
-    return tensor.is_on_gpu || !device_.is_gpu;
-  }
-
-  BufferRange Lend(const CallerTensor& tensor) {
-    loan_.tensors.push_back({tensor.type, tensor.bytes.data()});
-    return {.offset = std::ssize(loan_.tensors) - 1};
-  }
-
-  const Tensors& tensors_;
-  const DeviceInfo& device_;
-  Loan loan_;
-  std::vector<std::pair<const ResultField*, CallerTensor>> host_results_;
-};
-
-template <typename Proto, typename Response, typename Method>
-absl::StatusOr<absl::Cord> ComputeWith(Method method, const absl::Cord& bytes,
-                                       const Tensors& tensors, const rpc::Host& host) {
+template <typename Proto>
+auto Decode(const absl::Cord& bytes, const rpc::Host& host)
+    -> decltype(rpc::FromProto(Proto(), {})) {
   Proto proto;
   wire::Payloads payloads;
   ATTND_RETURN_IF_ERROR(wire::Decode(bytes, proto, &payloads));
   ATTND_RETURN_IF_ERROR(rpc::CheckRequest(proto, {}, host.replica()));
-  ATTND_ASSIGN_OR_RETURN(auto request, rpc::FromProto(proto, payloads));
-  Binder binder(tensors, host.engine.device());
-  ATTND_RETURN_IF_ERROR(binder.Bind(request));
+  return rpc::FromProto(proto, payloads);
+}
+
+template <typename Proto, typename Response, typename Method>
+absl::StatusOr<absl::Cord> ComputeWith(Method method, const absl::Cord& bytes,
+                                       const Tensors& tensors, const rpc::Host& host) {
+  ATTND_ASSIGN_OR_RETURN(auto request, Decode<Proto>(bytes, host));
+  Binder binder(host.engine.device());
+  ATTND_RETURN_IF_ERROR(binder.Bind(tensors, request));
   absl::StatusOr<AttentionResult> result = (host.engine.*method)(std::move(request));
   if (!result.ok()) {
     host.engine.Sweep();  // The pool may have grown in vain, by all of the GPU's free memory.
@@ -212,6 +108,18 @@ absl::StatusOr<absl::Cord> Library::Compute(absl::string_view method, const absl
                                                                   tensors, host_);
   }
   return Refuse("The method is ", Quoted(method), ", but must be Forward, Backward or Step.");
+}
+
+absl::StatusOr<std::unique_ptr<Appender>> Library::NewAppender(const absl::Cord& request,
+                                                               const Tensors& tensors) {
+  ATTND_ASSIGN_OR_RETURN(StepRequest step, Decode<v1::StepRequest>(request, host_));
+  return Appender::Create(std::move(step), tensors, engine_->device());
+}
+
+absl::Status Library::Append(Appender& appender, void* const* data, void* stream) {
+  absl::Status status = appender.Append(*engine_, data, stream);
+  if (!status.ok()) engine_->Sweep();  // As after any step that is refused.
+  return status;
 }
 
 absl::Status Library::Export(const absl::Cord& request, ByteSink sink) {

@@ -13,21 +13,15 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/string_view.h"
-#include "absl/types/span.h"
 #include "common/file.h"
-#include "embedded/c.h"
+#include "embedded/appender.h"
+#include "embedded/binder.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/handlers.h"
 #include "server/state_dir.h"
 
 namespace attnd::embedded {
-
-struct Tensors {
-  absl::Span<const attnd_tensor> inputs;
-  absl::Span<const attnd_tensor> results;
-  void* stream = nullptr;
-};
 
 class Library {
  public:
@@ -39,6 +33,9 @@ class Library {
   absl::StatusOr<absl::Cord> Call(absl::string_view method, const absl::Cord& request);
   absl::StatusOr<absl::Cord> Compute(absl::string_view method, const absl::Cord& request,
                                      const Tensors& tensors);
+  absl::StatusOr<std::unique_ptr<Appender>> NewAppender(const absl::Cord& request,
+                                                        const Tensors& tensors);
+  absl::Status Append(Appender& appender, void* const* data, void* stream);
   absl::Status Export(const absl::Cord& request, ByteSink sink);
   absl::StatusOr<absl::Cord> Import(ByteSource source);
 

@@ -94,10 +94,10 @@ absl::StatusOr<FileTensors> ReadInputFiles(const std::vector<std::string>& argum
 
 CallInputs InputsFrom(const FileTensors& tensors) {
   CallInputs inputs;
-  for (const auto& [name, member] : kForwardFields) {
+  for (const auto& [id, member, name] : kForwardFields) {
     if (tensors.contains(name)) inputs.forward.*member = tensors.at(name);
   }
-  for (const auto& [name, member] : kBackwardFields) {
+  for (const auto& [id, member, name] : kBackwardFields) {
     if (!tensors.contains(name)) continue;
     if (!inputs.backward) inputs.backward.emplace();
     (*inputs.backward).*member = tensors.at(name);

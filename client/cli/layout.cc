@@ -21,9 +21,8 @@ enum class Role : uint8_t { kPerToken, kState, kIndices, kBlockMap };
 
 Role RoleOf(const std::string& name) {
   if (name == "block_map") return Role::kBlockMap;
-  if (std::ranges::count(kIndexFields, name, &TensorField<ForwardInputs>::name) != 0) {
-    return Role::kIndices;
-  }
+  const auto* const entry = std::ranges::find(kTensorTable, name, &TensorEntry::name);
+  if (entry != kTensorTable.end() && IsIndices(entry->id)) return Role::kIndices;
   return absl::EndsWith(name, "state") ? Role::kState : Role::kPerToken;
 }
 

@@ -16,8 +16,9 @@ constexpr int64_t kArenaAlignment = 256;
 constexpr int64_t kLargestResult = int64_t{1} << 56;
 
 bool IsIndex(std::string_view name) {
-  return std::ranges::any_of(kIndexFields,
-                             [name](const auto& field) { return name == field.name; });
+  return std::ranges::any_of(kTensorTable, [name](const TensorEntry& entry) {
+    return IsIndices(entry.id) && name == entry.name;
+  });
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ class Manifest {
   template <typename Tensors, size_t N>
   void Send(const std::array<TensorField<Tensors>, N>& fields, const Tensors& tensors,
             google::protobuf::Message& message) {
-    for (const auto& [name, member] : fields) {
+    for (const auto& [id, member, name] : fields) {
       if (const std::optional<TensorView>& tensor = tensors.*member) {
         Send(name, *tensor, wire::MutableFieldNamed<v1::Tensor>(message, name));
       }

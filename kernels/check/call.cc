@@ -60,7 +60,8 @@ absl::Status CheckNoneUnused(const Operator& op, const ForwardInputs& inputs) {
 absl::StatusOr<CheckedCall> CheckForward(const Operator& op, const ForwardInputs& inputs) {
   ATTND_RETURN_IF_ERROR(CheckOperator(op));
   ATTND_RETURN_IF_ERROR(CheckNoneUnused(op, inputs));
-  for (const auto& [name, member] : kIndexFields) {
+  for (const auto& [id, member, name] : kForwardFields) {
+    if (!IsIndices(id)) continue;
     const std::optional<TensorView>& indices = inputs.*member;
     if (indices && (indices->buffer || !indices->pieces.empty())) {
       return Refuse(name, " must be in one piece of host memory.");

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "kernels/types/tensor.h"
+#include "kernels/types/tensor_table.h"
 
 namespace attnd {
 
@@ -35,56 +36,48 @@ struct BackwardInputs {
   std::optional<TensorView> lse;
 };
 
-// A member of such a struct, and its name in messages and files.
+// Which tensor of the table a member of such a struct holds.
 template <typename Owner>
 struct TensorField {
-  const char* name;
+  TensorId id;
   std::optional<TensorView> Owner::*member;
+  const char* name = NameOf(id);
 };
 
 inline constexpr std::array<TensorField<ForwardInputs>, 13> kForwardFields = {{
-    {"q", &ForwardInputs::q},
-    {"k", &ForwardInputs::k},
-    {"v", &ForwardInputs::v},
-    {"cu_seqlens", &ForwardInputs::cu_seqlens},
-    {"cu_seqlens_k", &ForwardInputs::cu_seqlens_k},
-    {"key_ranges", &ForwardInputs::key_ranges},
-    {"block_map", &ForwardInputs::block_map},
-    {"block_sizes", &ForwardInputs::block_sizes},
-    {"query_block_sizes", &ForwardInputs::query_block_sizes},
-    {"gate", &ForwardInputs::gate},
-    {"g", &ForwardInputs::g},
-    {"beta", &ForwardInputs::beta},
-    {"initial_state", &ForwardInputs::initial_state},
-}};
-
-// Those that the host reads, and the device never sees.
-inline constexpr std::array<TensorField<ForwardInputs>, 5> kIndexFields = {{
-    {"cu_seqlens", &ForwardInputs::cu_seqlens},
-    {"cu_seqlens_k", &ForwardInputs::cu_seqlens_k},
-    {"key_ranges", &ForwardInputs::key_ranges},
-    {"block_sizes", &ForwardInputs::block_sizes},
-    {"query_block_sizes", &ForwardInputs::query_block_sizes},
+    {TensorId::kQ, &ForwardInputs::q},
+    {TensorId::kK, &ForwardInputs::k},
+    {TensorId::kV, &ForwardInputs::v},
+    {TensorId::kCuSeqlens, &ForwardInputs::cu_seqlens},
+    {TensorId::kCuSeqlensK, &ForwardInputs::cu_seqlens_k},
+    {TensorId::kKeyRanges, &ForwardInputs::key_ranges},
+    {TensorId::kBlockMap, &ForwardInputs::block_map},
+    {TensorId::kBlockSizes, &ForwardInputs::block_sizes},
+    {TensorId::kQueryBlockSizes, &ForwardInputs::query_block_sizes},
+    {TensorId::kGate, &ForwardInputs::gate},
+    {TensorId::kG, &ForwardInputs::g},
+    {TensorId::kBeta, &ForwardInputs::beta},
+    {TensorId::kInitialState, &ForwardInputs::initial_state},
 }};
 
 inline constexpr std::array<TensorField<BackwardInputs>, 5> kBackwardFields = {{
-    {"d_out", &BackwardInputs::d_out},
-    {"d_lse", &BackwardInputs::d_lse},
-    {"d_state", &BackwardInputs::d_state},
-    {"out", &BackwardInputs::out},
-    {"lse", &BackwardInputs::lse},
+    {TensorId::kDOut, &BackwardInputs::d_out},
+    {TensorId::kDLse, &BackwardInputs::d_lse},
+    {TensorId::kDState, &BackwardInputs::d_state},
+    {TensorId::kOut, &BackwardInputs::out},
+    {TensorId::kLse, &BackwardInputs::lse},
 }};
 
 // The tensors of any struct that describes a step.
 template <typename Step>
 inline constexpr std::array<TensorField<Step>, 7> kStepFields = {{
-    {"q", &Step::q},
-    {"k", &Step::k},
-    {"v", &Step::v},
-    {"g", &Step::g},
-    {"beta", &Step::beta},
-    {"initial_state", &Step::initial_state},
-    {"sink_k", &Step::sink_k},
+    {TensorId::kQ, &Step::q},
+    {TensorId::kK, &Step::k},
+    {TensorId::kV, &Step::v},
+    {TensorId::kG, &Step::g},
+    {TensorId::kBeta, &Step::beta},
+    {TensorId::kInitialState, &Step::initial_state},
+    {TensorId::kSinkK, &Step::sink_k},
 }};
 
 }  // namespace attnd

@@ -66,8 +66,8 @@ absl::Status DirectExecutor::Launch(Job& job) {
   ATTND_RETURN_IF_ERROR(CopyIn(layout, staging));
   ATTND_RETURN_IF_ERROR(
       placed
-          ? QueueSteps(backend_, *job.step(), {&*placed}, pool_, layout.parts)
-          : QueueStateless(backend_, std::get<StatelessWork>(std::move(job.work)), layout.parts));
+          ? QueueSteps(backend_, *job.step(), {&*placed}, pool_, layout.tensors)
+          : QueueStateless(backend_, std::get<StatelessWork>(std::move(job.work)), layout.tensors));
   ATTND_RETURN_IF_ERROR(CopyOut(layout, staging));
   return backend_.Record(Lane::kCompute, *last_launch_);
 }

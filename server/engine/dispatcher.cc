@@ -245,8 +245,8 @@ void Dispatcher::Launch(Batch batch) {
 
 absl::Status Dispatcher::LaunchStateless(Batch& batch) {
   auto& work = std::get<StatelessWork>(batch.jobs.front()->work);
-  return batch.slot->Launch(batch.jobs, [&](const StagedParts& parts) {
-    return QueueStateless(backend_, std::move(work), parts);
+  return batch.slot->Launch(batch.jobs, [&](const StagedTensors& tensors) {
+    return QueueStateless(backend_, std::move(work), tensors);
   });
 }
 
@@ -269,8 +269,8 @@ absl::Status Dispatcher::LaunchSteps(Batch& batch) {
     }
   }
   if (batch.jobs.empty()) return absl::OkStatus();
-  return batch.slot->Launch(batch.jobs, [&](const StagedParts& parts) {
-    return QueueSteps(backend_, *batch.jobs.front()->step(), accepted, pool_, parts);
+  return batch.slot->Launch(batch.jobs, [&](const StagedTensors& tensors) {
+    return QueueSteps(backend_, *batch.jobs.front()->step(), accepted, pool_, tensors);
   });
 }
 

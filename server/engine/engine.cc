@@ -190,9 +190,9 @@ template <typename Request>
 absl::StatusOr<PreparedJob> Engine::PrepareStateless(Request& request) {
   // A small request can name large indices, which count as the call's until they have been checked.
   int64_t total = 0;
-  for (const auto& [name, member] : kIndexFields) {
+  for (const auto& [id, member, name] : kForwardFields) {
     const std::optional<TensorView>& indices = request.inputs.*member;
-    if (!indices || !indices->buffer) continue;
+    if (!IsIndices(id) || !indices || !indices->buffer) continue;
     ATTND_ASSIGN_OR_RETURN(const int64_t bytes, TensorBytes(name, indices->dtype, indices->shape));
     total += std::min(bytes, std::numeric_limits<int64_t>::max() - total);
   }
@@ -202,11 +202,11 @@ absl::StatusOr<PreparedJob> Engine::PrepareStateless(Request& request) {
   ATTND_RETURN_IF_ERROR(admission_.Enter(total, total > kShortJobBytes));
   const absl::Cleanup leave = [this, total] { admission_.Leave(total); };
 
-  std::array<absl::Cord, kIndexFields.size()> copies;
+  std::array<absl::Cord, kForwardFields.size()> copies;
   for (size_t i = 0; i < copies.size(); ++i) {
-    const auto& [name, member] = kIndexFields[i];
+    const auto& [id, member, name] = kForwardFields[i];
     std::optional<TensorView>& indices = request.inputs.*member;
-    if (!indices) continue;
+    if (!IsIndices(id) || !indices) continue;
     copies[i] = CordOf(*indices);
     if (indices->buffer) {
       ATTND_ASSIGN_OR_RETURN(
@@ -362,9 +362,9 @@ absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared
   const absl::Cleanup leave = [this, bytes = job.bytes] { admission_.Leave(bytes); };
 
   AttentionResult result;
-  for (auto& [part, field, tensor] : prepared->results) {
-    Operand& operand = job.operand(part);
-    HostTensor& delivered = (result.*field.member).emplace(std::move(tensor));
+  for (auto& [id, tensor] : prepared->results) {
+    Operand& operand = job.operand(id);
+    HostTensor& delivered = (result.*ResultFieldOf(id).member).emplace(std::move(tensor));
     if (!delivered.buffer) {
       delivered.bytes.resize(operand.bytes);
       operand.to = AsWritableBytes(delivered.bytes).data();

@@ -11,77 +11,29 @@
 
 #include "absl/strings/cord.h"
 #include "kernels/calls.h"
+#include "kernels/types/tensor_table.h"
 #include "server/state/buffer_store.h"
 #include "server/state/step.h"
 
 namespace attnd {
 
-// Everything that a job can need in staging memory.
-enum class Part : uint8_t {
-  // Inputs.
-  kQ,
-  kK,
-  kV,
-  kBlockMap,
-  kGate,
-  kG,
-  kBeta,
-  kInitialState,
-  kSinkK,
-  // Outputs, of which a backward call may bring the first two, or keep them on the device.
-  kOut,
-  kLse,
-  kState,
-  // The gradients of outputs, and of inputs.
-  kDOut,
-  kDLse,
-  kDState,
-  kDQ,
-  kDK,
-  kDV,
-  kDGate,
-  kDG,
-  kDBeta,
-  kDInitialState,
-  kWorkspace,
-};
-
-inline constexpr size_t kParts = static_cast<size_t>(Part::kWorkspace) + 1;
-
-// As messages call it.
-inline const char* NameOf(Part part) {
-  static constexpr std::array<const char*, kParts> kNames = {"q",        "k",
-                                                             "v",        "block_map",
-                                                             "gate",     "g",
-                                                             "beta",     "initial_state",
-                                                             "sink_k",   "out",
-                                                             "lse",      "state",
-                                                             "d_out",    "d_lse",
-                                                             "d_state",  "d_q",
-                                                             "d_k",      "d_v",
-                                                             "d_gate",   "d_g",
-                                                             "d_beta",   "d_initial_state",
-                                                             "workspace"};
-  return kNames[static_cast<size_t>(part)];
-}
-
 enum class Route : uint8_t { kIn, kOut, kDeviceOnly };
 
-// One part of one job.
+// One tensor of one job.
 struct Operand {
   Route route = Route::kIn;
   int64_t bytes = 0;
   // Ordinary host memory, for kIn and for kOut.
   absl::Cord from;
   std::byte* to = nullptr;
-  // Or else the part's place in a buffer or a loan, and whether the kernels use it there, with no
+  // Or else the tensor's place in a buffer or a loan, and whether the kernels use it there, with no
   // staging.
   std::byte* in_buffer = nullptr;
   bool in_place = false;
 };
 
-// By Part. Most are empty.
-using Payload = std::array<Operand, kParts>;
+// By TensorId. Most are empty.
+using Payload = std::array<Operand, kDeviceTensors>;
 
 // A call with no session: one pass, or the forward one and then the backward.
 struct StatelessWork {
@@ -101,9 +53,9 @@ struct Job {
   void* stream = nullptr;  // An embedded caller's.
 
   const CheckedStep* step() const { return std::get_if<CheckedStep>(&work); }
-  Operand& operand(Part part) { return payload[static_cast<size_t>(part)]; }
-  const Operand& operand(Part part) const { return payload[static_cast<size_t>(part)]; }
-  bool returns(Part part) const { return operand(part).route == Route::kOut; }
+  Operand& operand(TensorId id) { return payload[IndexOf(id)]; }
+  const Operand& operand(TensorId id) const { return payload[IndexOf(id)]; }
+  bool returns(TensorId id) const { return operand(id).route == Route::kOut; }
 };
 
 }  // namespace attnd

@@ -1,4 +1,4 @@
-// Lists a job's parts, finds those that lie in buffers, and decides how each reaches the device.
+// Lists a job's tensors, finds those that lie in buffers, and decides how each reaches the device.
 
 #ifndef ATTND_SERVER_ENGINE_JOB_BUILDER_H_
 #define ATTND_SERVER_ENGINE_JOB_BUILDER_H_
@@ -32,8 +32,7 @@ struct JobContext {
 
 // A tensor that goes back to the caller. One that has no buffer gets memory once it is admitted.
 struct WantedResult {
-  Part part;
-  const ResultField& field;
+  TensorId id;
   HostTensor tensor;
 };
 
@@ -52,27 +51,28 @@ class JobBuilder {
   JobBuilder(const JobContext& context, const Destinations& into, const Loan* loan)
       : context_(context), into_(into), loan_(loan) {}
 
-  void Bring(Part part, const std::optional<TensorView>& tensor);
-  void Return(Part part, const TensorType& type);
-  void KeepOnDevice(Part part, int64_t bytes);
+  void Bring(TensorId id, const std::optional<TensorView>& tensor);
+  void Return(TensorId id, const TensorType& type);
+  void KeepOnDevice(TensorId id, int64_t bytes);
 
   absl::StatusOr<PreparedJob> Finish(std::variant<StatelessWork, CheckedStep> work,
                                      double multiply_adds) &&;
 
  private:
-  // Points a part at its place in a buffer, or at the tensor that was lent for it.
-  absl::Status Locate(Part part, const TensorType& type, const BufferRange& range);
-  absl::Status LocateInLoan(Part part, const TensorType& type, int64_t index);
+  // Points an operand at its place in a buffer, or at the tensor that was lent for it.
+  absl::Status Locate(TensorId id, const TensorType& type, const BufferRange& range);
+  absl::Status LocateInLoan(TensorId id, const TensorType& type, int64_t index);
   absl::Status CheckDestinations() const;
-  // The first other part with this route that shares bytes of a buffer with this one.
-  std::optional<Part> Overlap(Part part, Route route) const;
+  // The first other operand with this route that shares bytes of a buffer with this one.
+  std::optional<TensorId> Overlap(TensorId id, Route route) const;
   void UseBuffersInPlace();
 
   const JobContext& context_;
   const Destinations& into_;
   const Loan* const loan_;
   PreparedJob prepared_;
-  std::array<bool, kParts> kernels_reach_{};  // Whether a part lies in the device's own memory.
+  std::array<bool, kDeviceTensors>
+      kernels_reach_{};  // Whether each lies in the device's own memory.
   absl::Status status_;
 };
 

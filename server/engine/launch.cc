@@ -11,77 +11,78 @@
 namespace attnd {
 namespace {
 
-PackedTensors SoftmaxTensorsIn(const StagedParts& parts) {
-  return {.q = parts.At(Part::kQ),
-          .k = parts.At(Part::kK),
-          .v = parts.At(Part::kV),
-          .out = parts.At(Part::kOut),
-          .lse = parts.IfAny<float>(Part::kLse)};
+PackedTensors SoftmaxTensorsIn(const StagedTensors& tensors) {
+  return {.q = tensors.At(TensorId::kQ),
+          .k = tensors.At(TensorId::kK),
+          .v = tensors.At(TensorId::kV),
+          .out = tensors.At(TensorId::kOut),
+          .lse = tensors.IfAny<float>(TensorId::kLse)};
 }
 
-ScanTensors ScanTensorsIn(const StagedParts& parts) {
-  return {.q = parts.IfAny(Part::kQ),
-          .k = parts.At(Part::kK),
-          .v = parts.At(Part::kV),
-          .g = parts.IfAny(Part::kG),
-          .beta = parts.IfAny(Part::kBeta),
-          .out = parts.IfAny(Part::kOut)};
+ScanTensors ScanTensorsIn(const StagedTensors& tensors) {
+  return {.q = tensors.IfAny(TensorId::kQ),
+          .k = tensors.At(TensorId::kK),
+          .v = tensors.At(TensorId::kV),
+          .g = tensors.IfAny(TensorId::kG),
+          .beta = tensors.IfAny(TensorId::kBeta),
+          .out = tensors.IfAny(TensorId::kOut)};
 }
 
-// One of the states that a part holds back to back. Null if it has none.
-float* StateIn(const StagedParts& parts, Part part, const ScanCall& call, int64_t index) {
-  std::byte* first = parts.IfAny(part);
+// One of the states that a tensor holds back to back. Null if it has none.
+float* StateIn(const StagedTensors& tensors, TensorId id, const ScanCall& call, int64_t index) {
+  std::byte* first = tensors.IfAny(id);
   if (first == nullptr) return nullptr;
   return reinterpret_cast<float*>(first + index * StateBytes(call.op, call.geometry));
 }
 
 absl::Status QueuePasses(Backend& backend, const StatelessWork& work, ForwardCall call,
-                         const StagedParts& parts) {
-  call.tensors = SoftmaxTensorsIn(parts);
-  call.block_map = parts.IfAny<uint8_t>(Part::kBlockMap);
-  call.gate = parts.IfAny(Part::kGate);
+                         const StagedTensors& tensors) {
+  call.tensors = SoftmaxTensorsIn(tensors);
+  call.block_map = tensors.IfAny<uint8_t>(TensorId::kBlockMap);
+  call.gate = tensors.IfAny(TensorId::kGate);
   if (work.forward) ATTND_RETURN_IF_ERROR(backend.Forward(call));
   if (!work.backward) return absl::OkStatus();
   return backend.Backward(BackwardCall{.forward = std::move(call),
-                                       .gradients = {.d_out = parts.At(Part::kDOut),
-                                                     .d_lse = parts.IfAny<float>(Part::kDLse),
-                                                     .d_q = parts.At(Part::kDQ),
-                                                     .d_k = parts.At(Part::kDK),
-                                                     .d_v = parts.At(Part::kDV),
-                                                     .d_gate = parts.IfAny(Part::kDGate)},
-                                       .workspace = parts.At(Part::kWorkspace)});
+                                       .gradients = {.d_out = tensors.At(TensorId::kDOut),
+                                                     .d_lse = tensors.IfAny<float>(TensorId::kDLse),
+                                                     .d_q = tensors.At(TensorId::kDQ),
+                                                     .d_k = tensors.At(TensorId::kDK),
+                                                     .d_v = tensors.At(TensorId::kDV),
+                                                     .d_gate = tensors.IfAny(TensorId::kDGate)},
+                                       .workspace = tensors.At(TensorId::kWorkspace)});
 }
 
 absl::Status QueuePasses(Backend& backend, const StatelessWork& work, ScanCall call,
-                         const StagedParts& parts) {
-  call.tensors = ScanTensorsIn(parts);
+                         const StagedTensors& tensors) {
+  call.tensors = ScanTensorsIn(tensors);
   for (int64_t n = 0; n < std::ssize(call.sequences); ++n) {
-    call.sequences[n].initial_state = StateIn(parts, Part::kInitialState, call, n);
-    call.sequences[n].final_state = StateIn(parts, Part::kState, call, n);
+    call.sequences[n].initial_state = StateIn(tensors, TensorId::kInitialState, call, n);
+    call.sequences[n].final_state = StateIn(tensors, TensorId::kState, call, n);
   }
   if (work.forward) ATTND_RETURN_IF_ERROR(backend.Scan(call));
   if (!work.backward) return absl::OkStatus();
-  call.tensors.q = parts.At(Part::kQ);
-  return backend.Backward(
-      ScanBackwardCall{.forward = std::move(call),
-                       .gradients = {.d_out = parts.At(Part::kDOut),
-                                     .d_state = parts.IfAny<float>(Part::kDState),
-                                     .d_q = parts.At(Part::kDQ),
-                                     .d_k = parts.At(Part::kDK),
-                                     .d_v = parts.At(Part::kDV),
-                                     .d_g = parts.IfAny(Part::kDG),
-                                     .d_beta = parts.IfAny(Part::kDBeta),
-                                     .d_initial_state = parts.IfAny<float>(Part::kDInitialState)},
-                       .workspace = parts.At(Part::kWorkspace)});
+  call.tensors.q = tensors.At(TensorId::kQ);
+  return backend.Backward(ScanBackwardCall{
+      .forward = std::move(call),
+      .gradients = {.d_out = tensors.At(TensorId::kDOut),
+                    .d_state = tensors.IfAny<float>(TensorId::kDState),
+                    .d_q = tensors.At(TensorId::kDQ),
+                    .d_k = tensors.At(TensorId::kDK),
+                    .d_v = tensors.At(TensorId::kDV),
+                    .d_g = tensors.IfAny(TensorId::kDG),
+                    .d_beta = tensors.IfAny(TensorId::kDBeta),
+                    .d_initial_state = tensors.IfAny<float>(TensorId::kDInitialState)},
+      .workspace = tensors.At(TensorId::kWorkspace)});
 }
 
 absl::Status QueuePagedSteps(Backend& backend, StepCall call,
-                             absl::Span<const PlacedStep* const> steps, const StagedParts& parts) {
+                             absl::Span<const PlacedStep* const> steps,
+                             const StagedTensors& tensors) {
   for (const PlacedStep* step : steps) {
     call.sequences.insert(call.sequences.end(), step->sequences.begin(), step->sequences.end());
   }
-  call.tensors = SoftmaxTensorsIn(parts);
-  call.sink_k = parts.IfAny(Part::kSinkK);
+  call.tensors = SoftmaxTensorsIn(tensors);
+  call.sink_k = tensors.IfAny(TensorId::kSinkK);
   return call.sequences.empty() ? absl::OkStatus() : backend.Step(call);
 }
 
@@ -98,7 +99,7 @@ absl::Status QueueStateCopies(Backend& backend, const std::vector<PlacedScan>& s
 
 absl::Status QueueScanSteps(Backend& backend, ScanCall call,
                             absl::Span<const PlacedStep* const> steps, std::byte* pool,
-                            const StagedParts& parts) {
+                            const StagedTensors& tensors) {
   std::vector<PlacedScan> scans;
   for (const PlacedStep* step : steps)
     scans.insert(scans.end(), step->scans.begin(), step->scans.end());
@@ -108,26 +109,26 @@ absl::Status QueueScanSteps(Backend& backend, ScanCall call,
     if (tokens == 0) continue;
     call.sequences.push_back(
         {.tokens = tokens,
-         .initial_state = from ? slot(*from) : StateIn(parts, Part::kInitialState, call, n),
+         .initial_state = from ? slot(*from) : StateIn(tensors, TensorId::kInitialState, call, n),
          .final_state = slot(*to)});
   }
-  call.tensors = ScanTensorsIn(parts);
+  call.tensors = ScanTensorsIn(tensors);
   if (!call.sequences.empty()) ATTND_RETURN_IF_ERROR(backend.Scan(call));
-  std::byte* states = parts.IfAny(Part::kState);
+  std::byte* states = tensors.IfAny(TensorId::kState);
   if (states == nullptr) return absl::OkStatus();
   return QueueStateCopies(backend, scans, pool, StateBytes(call.op, call.geometry), states);
 }
 
 }  // namespace
 
-absl::Status QueueStateless(Backend& backend, StatelessWork work, const StagedParts& parts) {
-  return std::visit([&](auto& call) { return QueuePasses(backend, work, std::move(call), parts); },
-                    work.call);
+absl::Status QueueStateless(Backend& backend, StatelessWork work, const StagedTensors& tensors) {
+  return std::visit(
+      [&](auto& call) { return QueuePasses(backend, work, std::move(call), tensors); }, work.call);
 }
 
 absl::Status QueueSteps(Backend& backend, const CheckedStep& first,
                         absl::Span<const PlacedStep* const> steps, absl::Span<std::byte> pool,
-                        const StagedParts& parts) {
+                        const StagedTensors& tensors) {
   for (const PlacedStep* step : steps) {
     for (const auto [from, to] : step->copies) {
       ATTND_RETURN_IF_ERROR(
@@ -135,11 +136,12 @@ absl::Status QueueSteps(Backend& backend, const CheckedStep& first,
     }
   }
   if (const auto* scan = std::get_if<ScanGeometry>(&first.geometry)) {
-    return QueueScanSteps(backend, {.op = first.op, .geometry = *scan}, steps, pool.data(), parts);
+    return QueueScanSteps(backend, {.op = first.op, .geometry = *scan}, steps, pool.data(),
+                          tensors);
   }
   return QueuePagedSteps(
       backend, {.op = first.op, .geometry = std::get<Geometry>(first.geometry), .pool = pool},
-      steps, parts);
+      steps, tensors);
 }
 
 }  // namespace attnd

@@ -14,12 +14,12 @@
 
 namespace attnd {
 
-absl::Status QueueStateless(Backend& backend, StatelessWork work, const StagedParts& parts);
+absl::Status QueueStateless(Backend& backend, StatelessWork work, const StagedTensors& tensors);
 
 // The steps of a batch, which are all like `first`, in the order of their tensors.
 absl::Status QueueSteps(Backend& backend, const CheckedStep& first,
                         absl::Span<const PlacedStep* const> steps, absl::Span<std::byte> pool,
-                        const StagedParts& parts);
+                        const StagedTensors& tensors);
 
 }  // namespace attnd
 

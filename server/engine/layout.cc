@@ -5,14 +5,14 @@
 namespace attnd {
 
 Layout::Layout(absl::Span<Job* const> jobs, std::byte* staging) {
-  parts.staging_ = staging;
+  tensors.staging_ = staging;
   int64_t end = 0;
   const auto pack = [&](Route route, std::vector<Staged>* list) {
-    for (size_t part = 0; part < kParts; ++part) {
+    for (size_t index = 0; index < kDeviceTensors; ++index) {
       for (const Job* job : jobs) {
-        const Operand& operand = job->payload[part];
+        const Operand& operand = job->payload[index];
         if (operand.route != route || operand.bytes == 0) continue;
-        std::byte*& start = parts.starts_[part];
+        std::byte*& start = tensors.starts_[index];
         if (start == nullptr) start = operand.in_place ? operand.in_buffer : staging + end;
         if (operand.in_place) continue;
         if (list != nullptr) list->push_back({operand, end});

@@ -1,7 +1,7 @@
 // Where a batch's tensors lie in staging memory.
 //
-// They are packed part by part, [all q | all k | ... | all out | ...], which is how a launch wants
-// them: first the parts that come in, then those that go out, then those that stay on the device.
+// They are packed name by name, [all q | all k | ... | all out | ...], which is how a launch wants
+// them: first the tensors that come in, then those that go out, then those that stay on the device.
 
 #ifndef ATTND_SERVER_ENGINE_LAYOUT_H_
 #define ATTND_SERVER_ENGINE_LAYOUT_H_
@@ -18,28 +18,28 @@
 namespace attnd {
 
 // Staging for tensors of `n` bytes in all takes `n + kStagingPadding`.
-inline constexpr int64_t kStagingPadding = kParts * kPageAlignment;
+inline constexpr int64_t kStagingPadding = kDeviceTensors * kPageAlignment;
 
 // What a launch sees of a layout.
-class StagedParts {
+class StagedTensors {
  public:
-  // Never null, even for a part that is empty.
+  // Never null, even for a tensor that is empty.
   template <typename T = std::byte>
-  T* At(Part part) const {
-    T* start = IfAny<T>(part);
+  T* At(TensorId id) const {
+    T* start = IfAny<T>(id);
     return start != nullptr ? start : reinterpret_cast<T*>(staging_);
   }
-  // Null for a part that is empty.
+  // Null for a tensor that is empty.
   template <typename T = std::byte>
-  T* IfAny(Part part) const {
-    return reinterpret_cast<T*>(starts_[static_cast<size_t>(part)]);
+  T* IfAny(TensorId id) const {
+    return reinterpret_cast<T*>(starts_[IndexOf(id)]);
   }
 
  private:
   friend struct Layout;
 
   std::byte* staging_ = nullptr;
-  std::array<std::byte*, kParts> starts_{};
+  std::array<std::byte*, kDeviceTensors> starts_{};
 };
 
 struct Layout {
@@ -49,10 +49,10 @@ struct Layout {
     int64_t offset = 0;
   };
 
-  // Only a job that is alone may have parts in place. The others are aligned to kPageAlignment.
+  // Only a job that is alone may have tensors in place. The others are aligned to kPageAlignment.
   Layout(absl::Span<Job* const> jobs, std::byte* staging);
 
-  StagedParts parts;
+  StagedTensors tensors;
   std::vector<Staged> inputs;
   std::vector<Staged> outputs;
   int64_t inputs_end = 0;

@@ -48,34 +48,26 @@ absl::StatusOr<int64_t> WorkspaceFor(const ScanCall& call, const Backend& backen
   return backend.WorkspaceBytes(ScanBackwardCall{.forward = call});
 }
 
-void BringInputs(JobBuilder& job, const ForwardInputs& inputs) {
-  job.Bring(Part::kQ, inputs.q);
-  job.Bring(Part::kK, inputs.k);
-  job.Bring(Part::kV, inputs.v);
-  job.Bring(Part::kBlockMap, inputs.block_map);
-  job.Bring(Part::kGate, inputs.gate);
-  job.Bring(Part::kG, inputs.g);
-  job.Bring(Part::kBeta, inputs.beta);
-  job.Bring(Part::kInitialState, inputs.initial_state);
+template <typename Owner, size_t N>
+void BringAll(JobBuilder& job, const std::array<TensorField<Owner>, N>& fields,
+              const Owner& given) {
+  for (const TensorField<Owner>& field : fields) {
+    if (!IsIndices(field.id)) job.Bring(field.id, given.*field.member);
+  }
 }
 
 void ReturnOutputs(JobBuilder& job, const OutputTypes& outputs, bool out, bool lse, bool state) {
-  if (out) job.Return(Part::kOut, outputs.out);
-  if (lse) job.Return(Part::kLse, *outputs.lse);
-  if (state) job.Return(Part::kState, *outputs.state);
+  if (out) job.Return(TensorId::kOut, outputs.out);
+  if (lse) job.Return(TensorId::kLse, *outputs.lse);
+  if (state) job.Return(TensorId::kState, *outputs.state);
 }
 
 void ReturnGradients(JobBuilder& job, const ForwardInputs& inputs) {
-  const auto gradient = [&job](Part part, const std::optional<TensorView>& input) {
-    if (input) job.Return(part, {input->dtype, input->shape});
-  };
-  gradient(Part::kDQ, inputs.q);
-  gradient(Part::kDK, inputs.k);
-  gradient(Part::kDV, inputs.v);
-  gradient(Part::kDGate, inputs.gate);
-  gradient(Part::kDG, inputs.g);
-  gradient(Part::kDBeta, inputs.beta);
-  gradient(Part::kDInitialState, inputs.initial_state);
+  for (const TensorField<ForwardInputs>& field : kForwardFields) {
+    const std::optional<TensorView>& input = inputs.*field.member;
+    const std::optional<TensorId> gradient = EntryOf(field.id).gradient;
+    if (input && gradient) job.Return(*gradient, {input->dtype, input->shape});
+  }
 }
 
 // Asks the backend about each pass, and makes room for the backward one.
@@ -90,7 +82,7 @@ absl::StatusOr<PreparedJob> FinishStateless(JobBuilder job, StatelessWork work,
     ATTND_ASSIGN_OR_RETURN(
         const int64_t workspace,
         std::visit([&](const auto& call) { return WorkspaceFor(call, backend); }, work.call));
-    job.KeepOnDevice(Part::kWorkspace, workspace);
+    job.KeepOnDevice(TensorId::kWorkspace, workspace);
     multiply_adds *= kBackwardCost;
   }
   ATTND_ASSIGN_OR_RETURN(PreparedJob prepared,
@@ -106,7 +98,7 @@ absl::StatusOr<PreparedJob> Prepare(const ForwardRequest& request, const JobCont
   ATTND_ASSIGN_OR_RETURN(CheckedCall checked, CheckForward(request.op, request.inputs));
   ATTND_RETURN_IF_ERROR(CheckWanted(request.op, request.return_lse, request.return_state));
   JobBuilder job(context, request.into, request.loan);
-  BringInputs(job, request.inputs);
+  BringAll(job, kForwardFields, request.inputs);
   ReturnOutputs(job, checked.outputs, /*out=*/true, request.return_lse, request.return_state);
   return FinishStateless(std::move(job), {.call = std::move(checked.call)}, checked.outputs,
                          context.backend);
@@ -118,10 +110,10 @@ absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const JobCon
   const BackwardInputs& given = request.backward;
   ATTND_RETURN_IF_ERROR(CheckBackward(request.op, outputs, given));
   JobBuilder job(context, request.into, request.loan);
-  BringInputs(job, request.inputs);
-  job.Bring(Part::kDOut, given.d_out);
-  job.Bring(Part::kDLse, given.d_lse);
-  job.Bring(Part::kDState, given.d_state);
+  BringAll(job, kForwardFields, request.inputs);
+  job.Bring(TensorId::kDOut, given.d_out);
+  job.Bring(TensorId::kDLse, given.d_lse);
+  job.Bring(TensorId::kDState, given.d_state);
   ReturnGradients(job, request.inputs);
 
   StatelessWork work{.call = std::move(checked.call), .forward = true, .backward = true};
@@ -131,11 +123,11 @@ absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const JobCon
     work.forward = false;
   } else if (given.out && given.lse) {
     work.forward = false;
-    job.Bring(Part::kOut, given.out);
-    job.Bring(Part::kLse, given.lse);
+    job.Bring(TensorId::kOut, given.out);
+    job.Bring(TensorId::kLse, given.lse);
   } else {
-    job.KeepOnDevice(Part::kOut, BytesOf(outputs.out));
-    job.KeepOnDevice(Part::kLse, BytesOf(*outputs.lse));
+    job.KeepOnDevice(TensorId::kOut, BytesOf(outputs.out));
+    job.KeepOnDevice(TensorId::kLse, BytesOf(*outputs.lse));
   }
   return FinishStateless(std::move(job), std::move(work), outputs, context.backend);
 }
@@ -143,13 +135,7 @@ absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const JobCon
 absl::StatusOr<PreparedJob> Prepare(const StepRequest& request, const JobContext& context) {
   ATTND_ASSIGN_OR_RETURN(CheckedStep step, CheckStep(request, context.sessions));
   JobBuilder job(context, request.into, request.loan);
-  BringInputs(job, {.q = request.q,
-                    .k = request.k,
-                    .v = request.v,
-                    .g = request.g,
-                    .beta = request.beta,
-                    .initial_state = request.initial_state});
-  job.Bring(Part::kSinkK, request.sink_k);
+  BringAll(job, kStepFields<StepRequest>, request);
   ReturnOutputs(job, OutputsOf(step), step.mode.attends, request.return_lse, request.return_state);
 
   double multiply_adds = 0;

@@ -15,8 +15,8 @@ bool CanShareLaunch(const Job& first, const Job& other) {
   const CheckedStep* b = other.step();
   return a != nullptr && b != nullptr && !first.is_long && a->op == b->op &&
          a->geometry == b->geometry && a->mode == b->mode &&
-         first.returns(Part::kLse) == other.returns(Part::kLse) &&
-         first.returns(Part::kState) == other.returns(Part::kState);
+         first.returns(TensorId::kLse) == other.returns(TensorId::kLse) &&
+         first.returns(TensorId::kState) == other.returns(TensorId::kState);
 }
 
 // What the jobs earlier in the queue forbid to the later ones.

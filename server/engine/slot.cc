@@ -33,7 +33,7 @@ absl::Status BatchSlot::Launch(absl::Span<Job* const> jobs, QueueKernels kernels
   ATTND_RETURN_IF_ERROR(Record(kBegun));
   ATTND_RETURN_IF_ERROR(CopyIn());
   ATTND_RETURN_IF_ERROR(Record(kCopiedIn));
-  ATTND_RETURN_IF_ERROR(kernels(layout_->parts));
+  ATTND_RETURN_IF_ERROR(kernels(layout_->tensors));
   ATTND_RETURN_IF_ERROR(Record(kComputed));
   ATTND_RETURN_IF_ERROR(CopyOut());
   return Record(kCopiedOut);
@@ -102,7 +102,7 @@ absl::Status SoloSlot::Load(Job& job, Mover& mover) {
 
 absl::Status SoloSlot::Launch(absl::Span<Job* const> /*jobs*/, QueueKernels kernels) {
   ATTND_RETURN_IF_ERROR(backend_.Record(Lane::kCompute, *begun_));
-  ATTND_RETURN_IF_ERROR(kernels(layout_->parts));
+  ATTND_RETURN_IF_ERROR(kernels(layout_->tensors));
   return backend_.Record(Lane::kCompute, *computed_);
 }
 

@@ -24,7 +24,7 @@
 
 namespace attnd {
 
-using QueueKernels = absl::FunctionRef<absl::Status(const StagedParts&)>;
+using QueueKernels = absl::FunctionRef<absl::Status(const StagedTensors&)>;
 
 class Slot {
  public:

@@ -24,7 +24,7 @@ template <typename Tensors, size_t N>
 absl::Status ReadTensors(const std::array<TensorField<Tensors>, N>& fields,
                          const google::protobuf::Message& message, const wire::Payloads& payloads,
                          Tensors& tensors) {
-  for (const auto& [name, member] : fields) {
+  for (const auto& [id, member, name] : fields) {
     const auto* proto = wire::FieldNamed<v1::Tensor>(message, name);
     if (proto == nullptr) continue;
     ATTND_ASSIGN_OR_RETURN(tensors.*member, wire::ViewOf(name, *proto, payloads));

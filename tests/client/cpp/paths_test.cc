@@ -93,7 +93,7 @@ TEST_P(PathsTest, EveryResultOfAStatelessCallComesBackThroughAnArena) {
           call(Client::Connect(address(), {.fastest = path, .large_bytes = 0}).value()));
       EXPECT_EQ(got.path, path);
       EXPECT_TRUE(got.out == want.out && got.lse == want.lse && got.state == want.state) << json;
-      for (const auto& [name, member, destination] : kGradientFields) {
+      for (const auto& [id, member, destination, name] : kGradientFields) {
         ASSERT_EQ((got.*member).has_value(), (want.*member).has_value()) << name;
         if (!(want.*member)) continue;
         EXPECT_TRUE(IsNear(*(got.*member), *(want.*member), DType::kFloat32)) << json << name;

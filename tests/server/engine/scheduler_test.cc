@@ -61,8 +61,8 @@ TEST_F(SchedulerTest, UnlikeJobsGoApartInOrderOfArrival) {
   std::get<CheckedStep>(jobs[1]->work).op.scale = 2;
   std::get<CheckedStep>(jobs[2]->work).geometry = kTuned;
   std::get<CheckedStep>(jobs[3]->work).mode.stores = false;
-  jobs[4]->operand(Part::kLse).route = Route::kOut;
-  jobs[7]->operand(Part::kState).route = Route::kOut;
+  jobs[4]->operand(TensorId::kLse).route = Route::kOut;
+  jobs[7]->operand(TensorId::kState).route = Route::kOut;
   EXPECT_EQ(Next(), (Batch{jobs[0], jobs[8]}));
   for (int i = 1; i <= 7; ++i) EXPECT_EQ(Next(), Batch{jobs[i]}) << i;
 }

@@ -21,7 +21,7 @@ using NamedInputs = std::map<std::string, HostTensor>;
 template <typename Inputs, size_t N>
 Inputs ViewsOf(const std::array<TensorField<Inputs>, N>& fields, const NamedInputs& tensors) {
   Inputs inputs;
-  for (const auto& [name, member] : fields) {
+  for (const auto& [id, member, name] : fields) {
     if (tensors.contains(name)) inputs.*member = tensors.at(name).view();
   }
   return inputs;
@@ -73,14 +73,14 @@ class BackwardTest : public DeviceFixture {
   double Loss(const v1::Operator& op, const NamedInputs& tensors) const {
     const AttentionResult outputs = Outputs(op, tensors);
     double loss = 0;
-    for (const auto& [name, member, destination] : kOutputFields) {
+    for (const auto& [id, member, destination, name] : kOutputFields) {
       if (outputs.*member) loss += Dot(*(outputs.*member), tensors.at(std::string("d_") + name));
     }
     return loss;
   }
 
   void AddOutputGradients(const AttentionResult& outputs, NamedInputs& tensors) {
-    for (const auto& [name, member, destination] : kOutputFields) {
+    for (const auto& [id, member, destination, name] : kOutputFields) {
       if (outputs.*member) tensors[std::string("d_") + name] = Like(*(outputs.*member));
     }
   }
@@ -94,11 +94,11 @@ class BackwardTest : public DeviceFixture {
     ASSERT_OK_AND_ASSIGN(const AttentionResult result, Gradients(op, tensors));
     ASSERT_OK_AND_ASSIGN(const AttentionResult both,
                          Gradients(op, tensors, /*return_outputs=*/true));
-    for (const auto& [name, member, destination] : kOutputFields) {
+    for (const auto& [id, member, destination, name] : kOutputFields) {
       EXPECT_FALSE(result.*member) << name;
       EXPECT_TRUE(both.*member == outputs.*member) << name;
     }
-    for (const auto& [d_name, member, destination] : kGradientFields) {
+    for (const auto& [id, member, destination, d_name] : kGradientFields) {
       const std::string name = d_name + std::strlen("d_");
       ASSERT_EQ((result.*member).has_value(), tensors.contains(name)) << name;
       if (!tensors.contains(name)) continue;

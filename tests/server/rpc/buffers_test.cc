@@ -34,7 +34,7 @@ class Shelf {
 
   template <typename Tensors, size_t N>
   Tensors Put(const std::array<TensorField<Tensors>, N>& fields, Tensors tensors) {
-    for (const auto& [name, member] : fields) {
+    for (const auto& [id, member, name] : fields) {
       if (std::optional<TensorView>& tensor = tensors.*member) {
         tensor = buffer_.Put(*tensor, Take(std::ssize(tensor->bytes)).offset).value();
       }
@@ -44,7 +44,7 @@ class Shelf {
 
   Destinations RoomFor(const AttentionResult& like) {
     Destinations into;
-    for (const auto& [name, member, destination] : kResultFields) {
+    for (const auto& [id, member, destination, name] : kResultFields) {
       if (like.*member) into.*destination = Take(std::ssize((like.*member)->bytes));
     }
     return into;
@@ -53,7 +53,7 @@ class Shelf {
   // Gradients may differ in their last bits.
   void ExpectToHold(const absl::StatusOr<AttentionResult>& got, const AttentionResult& want) const {
     ASSERT_OK(got);
-    for (const auto& [name, member, destination] : kResultFields) {
+    for (const auto& [id, member, destination, name] : kResultFields) {
       ASSERT_EQ((*got.*member).has_value(), (want.*member).has_value()) << name;
       if (!(want.*member)) continue;
       EXPECT_EQ((*got.*member)->bytes, "") << name;
