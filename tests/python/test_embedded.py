@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -338,5 +339,5 @@ def test_without_the_library_it_says_what_to_install():
 def test_the_library_exports_its_interface_alone():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True)
     names = {line.split()[-1] for line in listing.splitlines()}
-    parts = ["free", "open", "save", "close", "call", "compute", "export", "import", "main"]
-    assert names == {f"attnd_{part}" for part in parts}
+    headers = "".join(x.read_text() for x in (Path(__file__).parents[2] / "embedded").glob("*.h"))
+    assert names == set(re.findall(r"^\w+ (attnd_\w+)\(", headers, re.MULTILINE))

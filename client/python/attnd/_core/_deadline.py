@@ -36,6 +36,10 @@ def check(name: str, seconds: float | None) -> None:
         raise ValueError(f"{name} is {seconds}, but must be a positive number of seconds, or None.")
 
 
+def is_limited() -> bool:
+    return _end.get() != math.inf
+
+
 def remaining() -> float:
     return _end.get() - time.monotonic()
 

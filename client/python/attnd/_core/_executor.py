@@ -56,6 +56,25 @@ class Answer(NamedTuple):
     """From a step: that of each session's layer after it."""
 
 
+class Appender(ABC):
+    """A step that has been described, and can be taken again and again, each after the last."""
+
+    @abstractmethod
+    def append(self, *tensors: Any) -> bool:
+        """Takes the inputs and then the results, contiguous and otherwise as they were described.
+
+        False if it changed nothing. An ordinary step will then do, or raise the reason.
+        """
+
+    @abstractmethod
+    def appended(self, entry: int) -> tuple[int, int]:
+        """How many steps it has taken, and the version of that session's layer after them."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """From now on `append` does nothing."""
+
+
 class Executor(ABC):
     """Thread-safe if its waiter blocks, and else for one event loop."""
 
@@ -63,6 +82,7 @@ class Executor(ABC):
     closed: bool
     waiter: Waiter
     upkeep: Upkeep
+    has_appenders = False
 
     @property
     @abstractmethod
@@ -89,6 +109,10 @@ class Executor(ABC):
 
     @abstractmethod
     async def read_buffer(self, buffer: BaseBuffer, offset: int, array: AnyArray) -> None: ...
+
+    def new_appender(self, work: Work) -> Appender | None:
+        """For a step, if it `has_appenders` and they take such tensors."""
+        return None
 
     async def mapped_array(self, dtype: DataType, shape: Shape, kind: Kind) -> AnyArray | None:
         """One in memory that a server shares, if there is a server that can."""

@@ -13,7 +13,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from attnd import errors
 from attnd._core import _pytorch
@@ -79,16 +79,27 @@ def async_operation(
     return call
 
 
+class Delegate(NamedTuple):
+    """What goes on changing a layer after its claim's operation, until the next claim."""
+
+    progress: Callable[[], Any]
+    stop: Callable[[], None]
+
+
 class Claim(Generic[_T]):
     """An operation's sole use of a layer. `progress` stands, unless it returns `if_returned`."""
 
-    __slots__ = ("if_returned", "operation", "progress")
+    __slots__ = ("delegate", "if_returned", "operation", "progress")
 
     def __init__(self, by: _Operation, progress: _T) -> None:
         self.operation, self.progress = by, progress
         self.if_returned: _T | None = None
+        self.delegate: Delegate | None = None
 
     def outcome(self) -> _T:
+        if self.delegate:
+            progress: _T = self.delegate.progress()
+            return progress
         if self.operation.returned and self.if_returned is not None:
             return self.if_returned
         return self.progress
@@ -126,6 +137,8 @@ class Cursor(Generic[_T]):
         with _claiming:
             if (last := self._claim).operation.running and last.shuts_out():
                 raise errors.layer_busy(self.index)
+            if last.delegate:
+                last.delegate.stop()
             self._claim = claim = Claim(_current.get(), last.outcome())
         return claim
 

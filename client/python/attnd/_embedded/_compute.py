@@ -25,10 +25,8 @@ class Computation:
 
     __slots__ = (
         "_copies",
-        "_gpu",
         "_inputs",
         "_kept",
-        "_reachable",
         "_request",
         "_results",
         "_shared",
@@ -39,15 +37,14 @@ class Computation:
     )
 
     def __init__(self, shared: SharedEngine, work: Work) -> None:
-        self._shared, self._gpu, self._work, self._request = shared, shared.gpu, work, work.head
-        self._reachable = -1, shared.gpu
+        self._shared, self._work, self._request = shared, work, work.head
         self._inputs: list[bytes] = []
         self._results: list[bytes] = []
         self._kept: list[object] = []  # What those point to.
         self._tensors: dict[str, Any] = {}
         self._copies: list[tuple[Any, Any]] = []
         self._stream: int | None = None
-        self.waits = self._gpu < 0
+        self.waits = shared.gpu < 0
         """Whether `run` waits for the kernels."""
         for x in work.inputs.values():
             self._add_input(x)
@@ -79,7 +76,7 @@ class Computation:
             self._add_fields(field if is_own else {"inputs": field})
             return
         address, gpu = _arrays.locate(array)
-        if not address or gpu not in self._reachable:
+        if not address or gpu not in (-1, self._shared.gpu):
             _arrays.copy(array := self._usable_like(x, array), x.value)
             address, gpu = _arrays.locate(array)
         self._inputs.append(self._describe(x, array, address, gpu))
@@ -92,7 +89,7 @@ class Computation:
             )
             return
         address, gpu = _arrays.locate(array)
-        if not address or gpu not in self._reachable:
+        if not address or gpu not in (-1, self._shared.gpu):
             self._copies.append((target, array := self._usable_like(x, target)))
             address, gpu = _arrays.locate(array)
         self._results.append(self._describe(x, array, address, gpu))
@@ -102,8 +99,8 @@ class Computation:
         self.waits = True
 
     def _usable_like(self, x: Operand, array: Any) -> Any:
-        if self._gpu >= 0 and _arrays.gpu_of(array) >= 0:
-            return _arrays.empty(x.dtype, x.shape, sys.modules["torch"].device("cuda", self._gpu))
+        if (gpu := self._shared.gpu) >= 0 and _arrays.gpu_of(array) >= 0:
+            return _arrays.empty(x.dtype, x.shape, sys.modules["torch"].device("cuda", gpu))
         return _arrays.plain_like(array)
 
     def _describe(self, x: Operand, array: Any, address: int, gpu: int) -> bytes:

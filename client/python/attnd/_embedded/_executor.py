@@ -9,12 +9,12 @@ from typing import TypeVar
 from attnd import errors
 from attnd._core import _arrays, _deadline, _threads
 from attnd._core._arrays import AnyArray
-from attnd._core._executor import Answer, Call, Executor
+from attnd._core._executor import Answer, Appender, Call, Executor
 from attnd._core._snapshots import CHUNK_BYTES, Reader, Writer
 from attnd._core._upkeep import Upkeep
 from attnd._core._waiting import AsyncWaiter, Waiter
 from attnd._core._work import Work
-from attnd._embedded import _engines, _memory
+from attnd._embedded import _appender, _engines, _memory
 from attnd._embedded._compute import Computation
 from attnd._embedded._engines import Flags, SharedEngine
 from attnd._embedded._library import Engine
@@ -30,6 +30,8 @@ _T = TypeVar("_T")
 
 class EmbeddedExecutor(Executor):
     """Nothing interrupts a call that has begun, so a timeout counts only before that."""
+
+    has_appenders = True
 
     def __init__(self, settings: Flags, waiter: Waiter) -> None:
         self.address, self.closed, self.waiter = ADDRESS, False, waiter
@@ -58,6 +60,14 @@ class EmbeddedExecutor(Executor):
             if any(x.value is not None for x in work.results):
                 gate.close()
         return computation.answer(replies[0])
+
+    def new_appender(self, work: Work) -> Appender | None:
+        shared = self._open()
+        return (
+            _appender.EmbeddedAppender(self, shared, work)
+            if _appender.takes(shared, work)
+            else None
+        )
 
     async def export_session(self, request: pb.ExportSessionRequest, writer: Writer) -> None:
         export = self._open().engine.export

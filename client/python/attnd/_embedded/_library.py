@@ -8,7 +8,7 @@ import importlib.util
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_ssize_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_ssize_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from attnd.v1 import attention_service_pb2 as pb
 
 _WRITE = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _READ = CFUNCTYPE(c_ssize_t, c_void_p, c_void_p, c_size_t)
+
+_process = os.getpid()  # Kept, since in a sandbox asking takes as long as a kernel's launch.
 
 
 class _Bytes(ctypes.Structure):
@@ -31,6 +33,8 @@ _ARGUMENTS: dict[str, tuple[Any, ...]] = {
     "attnd_save": (c_void_p,),
     "attnd_call": (c_void_p, c_char_p, *_MESSAGE),
     "attnd_compute": (c_void_p, c_char_p, *_MESSAGE, *_TENSORS, *_TENSORS, c_void_p),
+    "attnd_new_appender": (c_void_p, *_MESSAGE, *_TENSORS, *_TENSORS, POINTER(c_void_p)),
+    "attnd_append": (c_void_p, c_void_p, c_char_p, c_void_p),
     "attnd_export": (c_void_p, *_MESSAGE, _WRITE, c_void_p),
     "attnd_import": (c_void_p, _READ, c_void_p),
 }
@@ -44,7 +48,7 @@ class Engine:
     """Thread-safe. Every method blocks."""
 
     def __init__(self, flags: Sequence[str]) -> None:
-        self._library, self._process, handle = _load(), os.getpid(), _Handle()
+        self._library, self._process, handle = load(), _process, _Handle()
         encoded = (c_char_p * len(flags))(*map(os.fsencode, flags))
         self._read(self._library.attnd_open(encoded, len(flags), handle, reply := _Bytes()), reply)
         weakref.finalize(handle, _close, self._library, handle.value, self._process).atexit = False
@@ -77,6 +81,19 @@ class Engine:
             stream,
         )
 
+    def new_appender(self, request: bytes, inputs: list[bytes], results: list[bytes]) -> int | None:
+        """An attnd_appender, which the caller must free."""
+        tensors = b"".join(inputs), len(inputs), b"".join(results), len(results)
+        function = self._library.attnd_new_appender
+        self._invoke(function, request, len(request), *tensors, appender := c_void_p())
+        return appender.value
+
+    def append(self, appender: int | None, addresses: bytes, stream: int) -> bool:
+        """Whether the step was taken."""
+        if self._process != _process or (handle := self._handle) is None:
+            return False
+        return not self._library.attnd_append(handle, appender, addresses, stream, None)
+
     def export(self, request: bytes, write: Callable[[bytes], None]) -> None:
         failures: list[BaseException] = []
 
@@ -103,7 +120,7 @@ class Engine:
         return self._invoke(self._library.attnd_import, _READ(give), None)
 
     def _invoke(self, function: Any, *arguments: Any) -> bytes:
-        if os.getpid() != self._process:
+        if self._process != _process:
             raise RuntimeError("An embedded engine doesn't survive fork(). Connect in the child.")
         if (handle := self._handle) is None:
             raise errors.closed("embedded")
@@ -120,12 +137,12 @@ class Engine:
 
 
 def _close(library: ctypes.CDLL, handle: int | None, process: int) -> None:
-    if os.getpid() == process:
+    if process == _process:
         library.attnd_close(handle)
 
 
 @functools.cache
-def _load() -> ctypes.CDLL:
+def load() -> ctypes.CDLL:
     if not (path := os.environ.get("ATTND_LIBRARY")):
         if (package := importlib.util.find_spec("attnd_server")) is None or not package.origin:
             raise ImportError(
@@ -138,4 +155,16 @@ def _load() -> ctypes.CDLL:
         getattr(library, name).argtypes = (*arguments, POINTER(_Bytes))
     library.attnd_close.argtypes, library.attnd_close.restype = (c_void_p,), None
     library.attnd_free.argtypes, library.attnd_free.restype = (POINTER(_Bytes),), None
+    library.attnd_free_appender.argtypes, library.attnd_free_appender.restype = (c_void_p,), None
+    library.attnd_appended.argtypes = c_void_p, c_size_t, POINTER(c_uint64)
+    library.attnd_appended.restype = c_uint64
     return library
+
+
+def _after_fork() -> None:
+    global _process
+    _process = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -27,20 +27,26 @@ class Mask:
 
     real: Tensor
     """bool [rows, keys]: which keys are not padding."""
-    spans: Tensor
-    """[rows, queries, 2]: the start and end of what a query sees, counting real keys only."""
+    queries: int
     past: int
     """The number of keys before the first query's own."""
     window: int
     """The size of the model's sliding window or chunk, or 0."""
-    has_blind: bool
+    has_blind: bool = False
     """Whether some query sees no key, as padding on the left doesn't."""
+    _spans: Tensor | None = None
+    """None if each row has one real query, which sees all the real keys."""
     _irregular: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def spans(self) -> Tensor:
+        """[rows, queries, 2]: the start and end of what a query sees, counting real keys only."""
+        return _causal(self.real.sum(1, keepdim=True), 0) if self._spans is None else self._spans
 
     @property
     def new(self) -> Tensor:
         """bool [rows, queries]: which queries are not padding."""
-        return self.real[:, self.past : self.past + self.spans.shape[1]]
+        return self.real[:, self.past : self.past + self.queries]
 
     @property
     def blind(self) -> Tensor:
@@ -54,6 +60,13 @@ class Mask:
             differ = (self.spans != _causal(ends, window)).any(2)
             self._irregular[window] = torch.where(self.new, differ, ~self.blind)
         return self._irregular[window]
+
+    def only_appends(self, window: int) -> bool:
+        """Whether every query is real, and sees just what a causal step would show it."""
+        if self._spans is None and not window:
+            return True
+        has_no_others = self.real.shape[1] == self.past + self.queries
+        return has_no_others and bool(self.new.all()) and not self.irregular(window).any()
 
     def is_causal(self) -> bool:
         return not self.irregular(self.window).any()
@@ -98,6 +111,15 @@ def make_mask(
     q_offset, window = int(q_offset), local_size or 0
     keys = kv_offset + kv_length
     real = _real_keys(attention_mask, batch_size, keys, q_offset + q_length)[:, kv_offset:]
+    past, documents = q_offset - kv_offset, current_documents()
+    is_decoding = q_length == kv_length - past == 1 and mask_function is causal_mask_function
+    if (
+        is_decoding
+        and not window
+        and documents is None
+        and (attention_mask is None or real[:, past].all())
+    ):
+        return Mask(real, 1, past, 0)
     real_before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
     positions = torch.arange(q_offset, q_offset + q_length, device="cpu")
     columns = _causal(positions + 1, window)
@@ -115,9 +137,9 @@ def make_mask(
             for some in positions.split(_QUERIES_AT_ONCE)
         )
         spans = torch.cat([_spans(piece[:, 0], real_before) for piece in pieces], 1)
-    if (documents := current_documents()) is not None:
+    if documents is not None:
         spans = _within(documents, spans, real_before)
-    return Mask(real, spans, q_offset - kv_offset, window, bool((spans.diff() == 0).any()))
+    return Mask(real, q_length, past, window, bool((spans.diff() == 0).any()), spans)
 
 
 def _within(documents: Tensor, spans: Tensor, real_before: Tensor) -> Tensor:

@@ -17,9 +17,11 @@ from transformers import PreTrainedModel
 
 from attnd._core._owner import Owner
 from attnd._core._pytorch import untraced
+from attnd._core._repeats import appender_for
 from attnd.operators import Dense
 from attnd.session import Batch, Session
 from attnd.transformers import _marks, _masked_values
+from attnd.transformers._decoding import Decoder, form_of
 from attnd.transformers._identity import ModelState, autocast_type
 from attnd.transformers._layout import Layout
 from attnd.transformers._masks import REPEATS, Mask
@@ -27,7 +29,7 @@ from attnd.transformers._padding import PaddedPass
 from attnd.transformers._pass import PASS, Arguments
 from attnd.transformers._past import Past
 from attnd.transformers._remote import Attended, Remote
-from attnd.transformers._store import Scan, Store
+from attnd.transformers._store import Call, Scan, Store, same_type
 
 
 @dataclass(eq=False)
@@ -62,6 +64,9 @@ class Rows(Store):
         self.keeps_scans = False
         self._next = self.past  # What the pass under way will leave.
         self._shared: dict[tuple[Mask, Dense, int], _SharedStep] = {}
+        self._only_appends: dict[tuple[Mask, int], bool] = {}  # By mask and window, in this pass.
+        self._decoders: dict[int, Decoder] = {}
+        self._is_steady = False  # Whether the pass has the sessions of the one before.
 
     @property
     def length(self) -> int:
@@ -83,7 +88,7 @@ class Rows(Store):
         self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
     ) -> Attended:
         layer, remote = self._begin(index, q), self.block.remote
-        key = mask, op, cast(Dense, self.block.layout[index].op).window
+        key = mask, op, self._window_of(index)
         if (shared := self._shared.get(key)) is None:
             shared = self._shared[key] = self._prepare(*key)
         op, lengths, new, irregular, batch = shared
@@ -116,13 +121,56 @@ class Rows(Store):
         self._end(layer)
         return out, sums
 
-    def _prepare(self, mask: Mask, op: Dense, window: int) -> _SharedStep:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def decode(self, index: int, call: Call, mask: Mask) -> Tensor | None:
+        decoder, qkv = self._decoders.get(index), call[3:]
+        if not decoder or decoder.columns != mask.past or decoder.form != (call[:3], form_of(*qkv)):
+            return None
+        if decoder.layer == 0:
+            self._begin_pass(qkv[0].shape[0], 1, qkv[0].dtype)
+        if (only_appends := self._only_appends.get(key := (mask, decoder.window))) is None:
+            self._follow(mask)
+            only_appends = self._only_appends[key] = mask.only_appends(decoder.window)
+        if not only_appends or (out := decoder.step(*qkv)) is None:
+            return None
+        self.block.remote.paths[self.block.remote.client.path] += 1
+        self._end(decoder.layer)
+        return out
+
+    @untraced
+    def prepare_to_decode(self, index: int, call: Call, mask: Mask, op: Dense) -> None:
+        self._decoders.pop(index, None)
+        if not self._is_steady or self.block.remote.on_step:
+            return
+        layer, window = list(self.block.layout).index(index), self._window_of(index)
+        q, k, v = (x.transpose(0, 2).transpose(1, 2).contiguous() for x in same_type(*call[3:]))
+        op, shares = replace(op, causal=True, window=window), dict.fromkeys(self.sessions, 1)
+        if appender := appender_for(shares, layer, op, {"q": q, "k": k, "v": v}):
+            self._decoders[index] = Decoder(
+                appender,
+                (call[:3], form_of(*call[3:])),
+                layer,
+                window,
+                None if all(x.dtype == q.dtype for x in call[3:]) else q.dtype,
+                (len(shares), 1, q.shape[2], v.shape[3]),
+                mask.past + 1,
+            )
+
+    def _window_of(self, index: int) -> int:
+        return cast(Dense, self.block.layout[index].op).window
+
+    def _follow(self, mask: Mask) -> None:
+        """Takes the pass's padding from its mask."""
         if not mask.real[:, : mask.past].equal(self.past.real):
             raise ValueError(
                 f"attention_mask must begin with the one that the {self.length} cached tokens "
                 "had. Pass that with the new columns appended, or call the cache's reset()."
             )
-        self._next.real, new, irregular = mask.real, mask.new, mask.irregular(window)
+        self._next.real = mask.real
+
+    def _prepare(self, mask: Mask, op: Dense, window: int) -> _SharedStep:
+        self._follow(mask)
+        new, irregular = mask.new, mask.irregular(window)
         return _SharedStep(
             replace(op, causal=True, window=window),
             self.past.real.sum(1).tolist(),
@@ -177,7 +225,7 @@ class Rows(Store):
 
     def become(self, sessions: list[Session], past: Past) -> None:
         """Takes these, which the owner must have made for it, and deletes its others."""
-        self.sessions, self.past = sessions, past
+        self.sessions, self.past, self._decoders, self._is_steady = sessions, past, {}, False
         self.block.owner.delete_unused(self, sessions)
 
     def reset(self) -> None:
@@ -220,32 +268,37 @@ class Rows(Store):
         layer, (rows, tokens) = list(self.block.layout).index(index), q.shape[:2]
         self._check_rows(rows)
         if layer == 0:
-            self._shared = {}
-            current, autocast = PASS.get(), autocast_type(self.model)
-            if self.length == 0:
-                layers = [replace(x, dtype=q.dtype) for x in self.block.layout.values()]
-                empty = replace(Past.empty(rows), autocast=autocast)
-                self.become(self.block.owner.create(self, layers, rows), empty)
-            elif self.past.is_outdated(autocast):
-                raise ValueError(
-                    "The model's weights, its adapter or autocast have changed since the cache "
-                    "was filled. Call the cache's reset()."
-                )
-            elif current:
-                self._check_positions(current.outer)
-            self.past = replace(self.past, scans={})  # They are no longer the last steps.
-            marks = _marks.of_pass(current, self.length, rows, tokens)
-            self._next = self.past.resized(
-                torch.nn.functional.pad(self.past.real, (0, tokens), value=True),
-                torch.cat([self.past.marks.to(marks.device), marks], 1),
-            )
+            self._begin_pass(rows, tokens, q.dtype)
         return layer
+
+    def _begin_pass(self, rows: int, tokens: int, dtype: torch.dtype) -> None:
+        self._shared, self._only_appends = {}, {}
+        current, autocast = PASS.get(), autocast_type(self.model)
+        if self.length == 0:
+            layers = [replace(x, dtype=dtype) for x in self.block.layout.values()]
+            empty = replace(Past.empty(rows), autocast=autocast)
+            self.become(self.block.owner.create(self, layers, rows), empty)
+        elif self.past.is_outdated(autocast):
+            raise ValueError(
+                "The model's weights, its adapter or autocast have changed since the cache "
+                "was filled. Call the cache's reset()."
+            )
+        elif current:
+            self._check_positions(current.outer)
+        if self.past.scans:  # They are no longer the last steps.
+            self.past = replace(self.past, scans={})
+        marks = _marks.of_pass(current, self.length, rows, tokens)
+        self._next = self.past.resized(
+            torch.nn.functional.pad(self.past.real, (0, tokens), value=True),
+            torch.cat([self.past.marks.to(marks.device), marks], 1),
+        )
 
     def _end(self, layer: int) -> None:
         if layer == len(self.block.layout) - 1:
             if self.length == 0:  # Only now, while a GPU is still busy with the prompt.
                 self._next.state = ModelState(self.model)
-            self.past, self._shared = self._next, {}
+            self.past, self._shared, self._only_appends = self._next, {}, {}
+            self._is_steady = True
 
     def _ahead(self, layer: int, lengths: Sequence[int]) -> list[Session]:
         """The sessions in which this layer holds a step to replace, as of a pass that failed."""

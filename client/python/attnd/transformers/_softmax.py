@@ -51,8 +51,17 @@ def attention(
     if not isinstance(attention_mask, Mask):
         refuse("a custom attention mask", "Pass one of [batch, tokens], or none.")
     check_options(options)
+    call = module, scaling, softcap, query, key, value
+    decodes = attention_mask.queries == 1 and s_aux is None
+    decodes = decodes and note is not None and key is note.keys and value is note.values
+    if (
+        note
+        and decodes
+        and (out := note.store.decode(note.layer, call, attention_mask)) is not None
+    ):
+        return out, None
     keys = key.shape[2] + (attention_mask.past if note else 0)
-    if (query.shape[2], keys) != (attention_mask.spans.shape[1], attention_mask.real.shape[1]):
+    if (query.shape[2], keys) != (attention_mask.queries, attention_mask.real.shape[1]):
         refuse(f"{type(module).__name__}, which attends over other tokens than its mask's")
     op = _operator(softcap or 0.0, scaling)
     q, k, v = same_type(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
@@ -66,6 +75,8 @@ def attention(
         if (key is not note.keys or value is not note.values) and not hasattr(module, "kv_b_proj"):
             refuse(f"{type(module).__name__}, which changes its keys or values after caching them")
         out, lse = note.store.attend(note.layer, op, q, k, v, attention_mask, has_sinks)
+        if decodes:
+            note.store.prepare_to_decode(note.layer, call, attention_mask, op)
 
     if s_aux is not None and lse is not None:
         # A learned sink adds exp(s) to the softmax's denominator, exp(lse), and has no value.

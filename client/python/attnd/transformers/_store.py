@@ -24,6 +24,9 @@ from attnd.transformers._masks import Mask
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Attended
 
+Call = tuple[Module, float | None, float | None, Tensor, Tensor, Tensor]
+"""The module, scale, softcap, q, k and v that the attention function got."""
+
 
 class Scan(NamedTuple):
     """One pass's inputs to a Gated DeltaNet layer. Each is [rows, tokens, ...]."""
@@ -53,6 +56,13 @@ class Store(ABC):
         self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
     ) -> Attended: ...
 
+    def decode(self, index: int, call: Call, mask: Mask) -> Tensor | None:
+        """`attend`, if the layer's last step was like this one. If not, it gives None."""
+        return None
+
+    def prepare_to_decode(self, index: int, call: Call, mask: Mask, op: Dense) -> None:  # noqa: B027
+        """After `attend` has taken this call's step, of one token."""
+
     @abstractmethod
     def conv_state(self, index: int, rows: int) -> Tensor | None:
         """The latest inputs of the layer's convolution, [rows, tokens, channels]."""
@@ -80,8 +90,8 @@ _NOTE: ContextVar[Note | None] = ContextVar("attnd.transformers", default=None)
 
 
 def take_note() -> Note | None:
-    note = _NOTE.get()
-    _NOTE.set(None)
+    if (note := _NOTE.get()) is not None:
+        _NOTE.set(None)
     return note
 
 

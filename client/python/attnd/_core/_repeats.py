@@ -1,0 +1,57 @@
+"""A step that is described once and taken many times, as a layer's is while a model decodes.
+
+Describing a step, and noting each session's new position, cost more than its kernels' launch. So
+the executor moves the positions on, and a session's handle asks it when it needs one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from attnd._core import _writers
+from attnd._core._executor import Appender
+from attnd._core._steps import Progress, Tracked, describe_step
+from attnd.operators import Operator
+from attnd.v1 import attention_service_pb2 as pb
+
+
+@_writers.operation
+def appender_for(
+    shares: Mapping[Tracked, int], layer: int, op: Operator, tensors: Mapping[str, Any]
+) -> Appender | None:
+    """One for steps like this, or None if the executor has none. No step is taken yet.
+
+    Each session must have some of the tokens. Any other change to its layer closes the appender.
+    """
+    first, writer, head = next(iter(shares)), _writers.Writer().id, pb.StepRequest(layer=layer)
+    if not first._executor.has_appenders:
+        return None
+    claims = [session._cursor(layer).claim() for session in shares]
+    for claim, (session, tokens) in zip(claims, shares.items(), strict=True):
+        (before := claim.progress).check_known()
+        head.entries.add(
+            session_id=session.id,
+            position=before.length,
+            tokens=tokens,
+            serial=before.serial + 1,
+            version=before.version,
+            writer=writer,
+        )
+    work = describe_step(head, first._shapes[layer], tensors, op, None)
+    if appender := first._executor.new_appender(work):
+        for entry, (claim, tokens) in enumerate(zip(claims, shares.values(), strict=True)):
+            claim.delegate = _writers.Delegate(
+                functools.partial(_progress, appender, entry, claim.progress, tokens),
+                appender.close,
+            )
+    return appender
+
+
+def _progress(appender: Appender, entry: int, before: Progress, tokens: int) -> Progress:
+    steps, version = appender.appended(entry)
+    if not steps:
+        return before
+    length = before.length + steps * tokens
+    return Progress(length, length - tokens, before.serial + steps, version)

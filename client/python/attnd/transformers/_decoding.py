@@ -1,0 +1,45 @@
+"""A layer's steps of one token for each row, once the first has been checked.
+
+Decoding is bound by the host, so each later step only has to show that it is like that one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnd._core._executor import Appender
+
+
+def form_of(q: Tensor, k: Tensor, v: Tensor) -> object:
+    """All that the checks of a step read of its tensors."""
+    has_gradient = torch.is_grad_enabled() and (
+        q.requires_grad or k.requires_grad or v.requires_grad
+    )
+    return has_gradient, [(type(x), x.shape, x.dtype, x.device, x.is_neg()) for x in (q, k, v)]
+
+
+@dataclass(slots=True)
+class Decoder:
+    appender: Appender
+    form: object
+    """What the model's call of the attention function must have in common with the first."""
+    layer: int
+    window: int
+    cast: torch.dtype | None
+    """The type to which autocast narrows the tensors, if one has another."""
+    out_shape: tuple[int, ...]
+    columns: int
+    """How many tokens of each row, with its padding, the layer holds. -1 if that is unknown."""
+
+    def step(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+        """Takes [rows, heads, 1, dim]. None if it did nothing, and an ordinary step must."""
+        if self.cast is not None:
+            q, k, v = q.to(self.cast), k.to(self.cast), v.to(self.cast)
+        out, columns, self.columns = q.new_empty(self.out_shape), self.columns, -1
+        if not self.appender.append(q.contiguous(), k.contiguous(), v.contiguous(), out):
+            return None
+        self.columns = columns + 1
+        return out
