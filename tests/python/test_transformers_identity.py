@@ -93,6 +93,24 @@ def test_a_hook_that_comes_or_goes_makes_generate_start_again(client):
         assert cache.sessions[0].id == before
 
 
+@pytest.mark.parametrize("when", ["changed in place", "in one pass", "when saved"])
+def test_what_was_computed_under_a_hook_is_never_reused(client, when):
+    model, inputs, push = build(), prompts(9), [1.0]
+    want, mlp = generate(model, inputs), model.model.layers[0].mlp
+    with ServerCache(client, model) as cache:
+        model(inputs["input_ids"][:, :4], **cache.as_kwargs())
+        hook = mlp.register_forward_hook(lambda *given: given[-1] + push[0])
+        model(inputs["input_ids"][:, 4:8], **cache.as_kwargs())
+        if when == "when saved":
+            with cache.save()[0] as saved:
+                hook.remove()
+                cache.load([saved])
+        elif when == "in one pass":
+            hook.remove()
+        push[0] = 0.0
+        assert_same(generate(model, inputs, cache), want)
+
+
 def test_an_equal_model_loads_it_on_any_device_and_under_the_same_autocast(client, device):
     model, inputs = adapt(build(), 0), prompts(9)
     twin = copy.deepcopy(model).to(device).train()

@@ -22,6 +22,8 @@ _IRRELEVANT = frozenset(
     | {"bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"}
 )
 _PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+# Their hooks collect outputs, fetch weights, or do what the weights and adapters' settings say.
+_KNOWN_HOOKS = ("transformers.", "torch.", "peft.", "accelerate.")
 _BOOKKEEPING = ("training", "_is_hf_initialized")
 
 
@@ -34,7 +36,7 @@ class ModelState:
         self._counted = [x for x in parameters if not x.is_inference()]
         self._children = [(x._modules, dict(x._modules)) for x in model.modules() if x._modules]
         self._adapters = [vars(x) for x in model.modules() if _PEFT_SWITCHES[0] in vars(x)]
-        self._counts, self._hooks = copy.deepcopy(self._quick()), _hooks(model)
+        self._counts, self._hooks = copy.deepcopy(self._quick()), _hook_tables(model)
         self._details, self._bits = self._thorough()
 
     def has_changed(self, thorough: bool = False) -> bool:
@@ -46,9 +48,11 @@ class ModelState:
         details, bits = self._thorough()
         return details != self._details or bits.item() != self._bits.item()
 
-    def has_other_hooks(self) -> bool:
-        """A hook that steers the model looks just like one that only watches it."""
-        return _hooks(self._model) != self._hooks
+    def has_hooks(self) -> bool:
+        """Whether it now has a forward hook that may steer it. One that watches looks the same."""
+        hooks = (hook for table in filter(None, self._hooks) for hook in table.values())
+        modules = (getattr(getattr(x, "func", x), "__module__", "") for x in hooks)
+        return not all(str(name).startswith(_KNOWN_HOOKS) for name in modules)
 
     def _quick(self) -> object:
         switches = [x.get(name) for x in self._adapters for name in _PEFT_SWITCHES]
@@ -91,17 +95,10 @@ def autocast_type(model: PreTrainedModel) -> str:
     return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
 
 
-def _hooks(model: PreTrainedModel) -> list[int]:
-    """The ids of the forward hooks, less those with which transformers collects its outputs."""
+def _hook_tables(model: PreTrainedModel) -> list[dict[int, Any]]:
     everywhere = torch.nn.modules.module
     tables = [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
-    tables += [table for x in model.modules() for table in (x._forward_pre_hooks, x._forward_hooks)]
-    return [
-        number
-        for table in tables
-        for number, hook in table.items()
-        if not str(getattr(hook, "__module__", "")).startswith("transformers.")
-    ]
+    return tables + [y for x in model.modules() for y in (x._forward_pre_hooks, x._forward_hooks)]
 
 
 def _settings(model: PreTrainedModel) -> dict[str, str]:

@@ -104,8 +104,8 @@ def _go_back(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt
             0,
             "The model, its adapter or autocast has changed since the cache was filled",
         )
-    elif past.state and past.state.has_other_hooks():
-        kept, reason = 0, "The model's forward hooks have changed since the cache was filled"
+    elif not prompt.left_out and past.state and past.state.has_hooks():
+        kept, reason = 0, "The model has a forward hook, which may change what it computes"
     if (marks[sources, kept:, TOKEN] == TRUSTED).any():
         kept = 0  # The prompt doesn't go on from the trusted tokens, so it doesn't vouch for any.
     if prompt.supplied[:, kept:].any():  # The model takes all of the images it is given, or none.

@@ -297,6 +297,8 @@ class Rows(Store):
         if layer == len(self.block.layout) - 1:
             if self.length == 0:  # Only now, while a GPU is still busy with the prompt.
                 self._next.state = ModelState(self.model)
+            if self._next.state and self._next.state.has_hooks():
+                self._next.marks[:, self.length :, _marks.TOKEN] = _marks.UNKNOWN
             self.past, self._shared, self._only_appends = self._next, {}, {}
             self._is_steady = True
 
