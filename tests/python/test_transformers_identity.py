@@ -111,6 +111,26 @@ def test_what_was_computed_under_a_hook_is_never_reused(client, when):
         assert_same(generate(model, inputs, cache), want)
 
 
+def test_weights_that_change_during_generate_act_as_locally_and_the_next_starts_again(client):
+    model, inputs = build(), prompts(9)
+    twin = copy.deepcopy(model)
+
+    def train(x):
+        return {
+            "logits_processor": [
+                lambda _, scores: (x.model.layers[0].mlp.up_proj.weight.mul_(1.1), scores)[1]
+            ]
+        }
+
+    with ServerCache(client, model) as cache:
+        assert_same(
+            generate(model, inputs, cache, **train(model)), generate(twin, inputs, **train(twin))
+        )
+        with pytest.raises(ValueError, match="weights"):
+            model(inputs["input_ids"][:, :1], **cache.as_kwargs())
+        assert_same(generate(model, inputs, cache), generate(twin, inputs))
+
+
 def test_an_equal_model_loads_it_on_any_device_and_under_the_same_autocast(client, device):
     model, inputs = adapt(build(), 0), prompts(9)
     twin = copy.deepcopy(model).to(device).train()

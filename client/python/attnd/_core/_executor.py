@@ -59,6 +59,8 @@ class Answer(NamedTuple):
 class Appender(ABC):
     """A step that has been described, and can be taken again and again, each after the last."""
 
+    path: Path
+
     @abstractmethod
     def append(self, *tensors: Any) -> bool:
         """Takes the inputs and then the results, contiguous and otherwise as they were described.

@@ -30,6 +30,8 @@ def takes(shared: SharedEngine, work: Work) -> bool:
 
 
 class EmbeddedAppender(Appender):
+    path = "embedded"
+
     def __init__(self, executor: EmbeddedExecutor, shared: SharedEngine, work: Work) -> None:
         self._executor, self._engine, self._is_open = executor, shared.engine, True
         operands = [*work.inputs.values(), *work.results]
@@ -40,6 +42,7 @@ class EmbeddedAppender(Appender):
         self._library = _library.load()
         weakref.finalize(self, self._library.attnd_free_appender, self._handle).atexit = False
         self._pack = struct.Struct(f"{len(operands)}P").pack
+        self._address_of = sys.modules["torch"].Tensor.data_ptr
         self._stream: Any = int
         if shared.gpu >= 0:
             raw_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
@@ -48,7 +51,7 @@ class EmbeddedAppender(Appender):
     def append(self, *tensors: Any) -> bool:
         if not self._is_open or self._executor.closed or _deadline.is_limited():
             return False
-        addresses = self._pack(*[x.data_ptr() for x in tensors])
+        addresses = self._pack(*map(self._address_of, tensors))
         return self._engine.append(self._handle, addresses, self._stream())
 
     def appended(self, entry: int) -> tuple[int, int]:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from attnd.transformers._checksums import checksums, grid_sums
+from attnd.transformers._pass import GENERATION
 
 # A config's entries that say where a model came from, or change only what is done with its layers.
 _IRRELEVANT = frozenset(
@@ -36,13 +38,25 @@ class ModelState:
         self._counted = [x for x in parameters if not x.is_inference()]
         self._children = [(x._modules, dict(x._modules)) for x in model.modules() if x._modules]
         self._adapters = [vars(x) for x in model.modules() if _PEFT_SWITCHES[0] in vars(x)]
-        self._counts, self._hooks = copy.deepcopy(self._quick()), _hook_tables(model)
+        self._versions, self._switches = self._versions_now(), copy.deepcopy(self._switches_now())
+        self._hooks, self._hookless_at = _hook_tables(model), -1
+        self._generation = GENERATION.get()
         self._details, self._bits = self._thorough()
 
     def has_changed(self, thorough: bool = False) -> bool:
-        """Unless `thorough`, this only compares counters and flags, so every pass can ask."""
-        if self._quick() != self._counts or any(now != then for now, then in self._children):
+        """Unless `thorough`, this only compares counters and flags, so every pass can ask.
+
+        Within one `generate` the counters are read once. They only rise, so the next will see.
+        """
+        if self._switches_now() != self._switches:
             return True
+        if (generation := GENERATION.get()) and generation is self._generation and not thorough:
+            return False
+        if self._versions_now() != self._versions or any(
+            now != then for now, then in self._children
+        ):
+            return True
+        self._generation = generation
         if not thorough:
             return False
         details, bits = self._thorough()
@@ -50,13 +64,20 @@ class ModelState:
 
     def has_hooks(self) -> bool:
         """Whether it now has a forward hook that may steer it. One that watches looks the same."""
+        if (registered := RemovableHandle.next_id) == self._hookless_at:
+            return False
         hooks = (hook for table in filter(None, self._hooks) for hook in table.values())
         modules = (getattr(getattr(x, "func", x), "__module__", "") for x in hooks)
-        return not all(str(name).startswith(_KNOWN_HOOKS) for name in modules)
+        if not all(str(name).startswith(_KNOWN_HOOKS) for name in modules):
+            return True
+        self._hookless_at = registered
+        return False
 
-    def _quick(self) -> object:
-        switches = [x.get(name) for x in self._adapters for name in _PEFT_SWITCHES]
-        return [x._version for x in self._counted], switches
+    def _versions_now(self) -> list[int]:
+        return [x._version for x in self._counted]
+
+    def _switches_now(self) -> list[object]:
+        return [x.get(name) for x in self._adapters for name in _PEFT_SWITCHES]
 
     def _thorough(self) -> tuple[object, Tensor]:
         """A write through `.data` leaves a tensor's version as it was, so read its values too."""

@@ -29,6 +29,8 @@ class Pass(NamedTuple):
 
 
 PASS: ContextVar[Pass | None] = ContextVar("attnd.transformers.pass", default=None)
+GENERATION: ContextVar[object] = ContextVar("attnd.transformers.generation", default=None)
+"""Stands for the call of `generate` that is under way, if one is."""
 
 
 def current_documents() -> Tensor | None:

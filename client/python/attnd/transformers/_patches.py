@@ -14,7 +14,7 @@ from attnd.transformers import _delta_net, _prompts
 from attnd.transformers._binding import Patch, binding_of
 from attnd.transformers._documents import OFFSETS, find_documents
 from attnd.transformers._one_by_one import needs_own_passes, run_each
-from attnd.transformers._pass import DOCUMENTS, PASS, Pass, cache_of
+from attnd.transformers._pass import DOCUMENTS, GENERATION, PASS, Pass, cache_of
 from attnd.transformers._refusal import refuse
 
 
@@ -32,12 +32,21 @@ def patches(model: PreTrainedModel) -> Iterator[Patch]:
             names = list(inspect.signature(module.forward).parameters)
             yield Patch(module, "forward", functools.partial(_pass, names, of_text == [module]))
         if isinstance(module, GenerationMixin):
+            yield Patch(module, "generate", _generate)
             for name, hook in _prompts.HOOKS.items():
                 if not hasattr(module, name):
                     refuse(f"this version of transformers, whose `generate` has no `{name}`")
                 yield Patch(module, name, hook)
             if hasattr(module.config, "original_max_position_embeddings"):
                 yield Patch(module, "prepare_inputs_for_generation", _prompts.keep_cache)
+
+
+def _generate(module: Module, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = GENERATION.set(object())
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        GENERATION.reset(token)
 
 
 def _pass(
@@ -56,7 +65,8 @@ def _pass(
     documents = outer.documents
     if documents is None and outer.inner.get("position_ids") is None:
         documents = find_documents(arguments)
-    kwargs = {name: x for name, x in kwargs.items() if name not in OFFSETS}
+    if not OFFSETS.isdisjoint(kwargs):
+        kwargs = {name: x for name, x in kwargs.items() if name not in OFFSETS}
 
     if documents is not None:
         if cache_of(arguments) is not None:

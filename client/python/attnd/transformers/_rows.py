@@ -133,7 +133,7 @@ class Rows(Store):
             only_appends = self._only_appends[key] = mask.only_appends(decoder.window)
         if not only_appends or (out := decoder.step(*qkv)) is None:
             return None
-        self.block.remote.paths[self.block.remote.client.path] += 1
+        self.block.remote.paths[decoder.appender.path] += 1
         self._end(decoder.layer)
         return out
 
@@ -288,13 +288,14 @@ class Rows(Store):
         if self.past.scans:  # They are no longer the last steps.
             self.past = replace(self.past, scans={})
         marks = _marks.of_pass(current, self.length, rows, tokens)
-        self._next = self.past.resized(
-            torch.nn.functional.pad(self.past.real, (0, tokens), value=True),
-            torch.cat([self.past.marks.to(marks.device), marks], 1),
-        )
+        marks = torch.cat([self.past.marks.to(marks.device), marks], 1)
+        self._next = self.past.resized(self.past.real, marks)
 
     def _end(self, layer: int) -> None:
         if layer == len(self.block.layout) - 1:
+            if self._next.real is self.past.real:  # No layer has had a mask.
+                tokens = self._next.marks.shape[1] - self.length
+                self._next.real = torch.nn.functional.pad(self.past.real, (0, tokens), value=True)
             if self.length == 0:  # Only now, while a GPU is still busy with the prompt.
                 self._next.state = ModelState(self.model)
             if self._next.state and self._next.state.has_hooks():
