@@ -13,10 +13,10 @@
 #include <utility>
 #include <vector>
 
+#include "common/safetensors_header.h"
 #include "common/text.h"
 #include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
-#include "kernels/types/host_device.h"
 #include "nlohmann/json.hpp"
 
 namespace attnd::cli {
@@ -122,7 +122,7 @@ absl::StatusOr<FileTensors> ParseSafetensors(absl::string_view file) {
   const auto called = [](const std::string& key) { return "tensor " + Quoted(key); };
   std::map<std::string, SavedArray> arrays;
   for (const auto& entry : header.items()) {
-    if (entry.key() == "__metadata__") continue;
+    if (entry.key() == kSafetensorsMetadata) continue;
     ATTND_ASSIGN_OR_RETURN(arrays[entry.key()],
                            ReadEntry(called(entry.key()), entry.value(), file));
   }
@@ -136,18 +136,11 @@ absl::StatusOr<FileTensors> ParseSafetensors(absl::string_view file) {
 }
 
 std::string SafetensorsHeader(const NamedTensors& tensors) {
-  Json header = Json::object();
-  size_t offset = 0;
+  SafetensorsWriter writer;
   for (const auto& [name, tensor] : tensors) {
-    header[name] = {{"dtype", TypeFor(tensor.dtype).safetensors},
-                    {"shape", std::vector(tensor.shape.begin(), tensor.shape.end())},
-                    {"data_offsets", {offset, offset + tensor.bytes.size()}}};
-    offset += tensor.bytes.size();
+    writer.AddTensor(name, SafetensorsName(tensor.dtype), tensor.shape, std::ssize(tensor.bytes));
   }
-  std::string text = header.dump();
-  text.resize(RoundUp(text.size(), kLengthBytes), ' ');  // So that the data is aligned.
-  const uint64_t length = text.size();
-  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+  return writer.Header();
 }
 
 }  // namespace attnd::cli

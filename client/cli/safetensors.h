@@ -1,5 +1,4 @@
-// The safetensors format: the length of a header as 8 little-endian bytes, the header, which is
-// JSON that gives each tensor's dtype, shape and range of bytes, and then those bytes.
+// Files of tensors in the safetensors format, which common/safetensors_header.h describes.
 
 #ifndef ATTND_CLIENT_CLI_SAFETENSORS_H_
 #define ATTND_CLIENT_CLI_SAFETENSORS_H_

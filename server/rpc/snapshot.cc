@@ -183,10 +183,8 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
                         .renewable = frozen.renewable};
   const std::vector<SessionTensor> tensors = TensorsOf(header.layers);
   if (!places.empty()) header.own_bytes = OwnBytesOf(tensors, places);
-  ATTND_ASSIGN_OR_RETURN(std::string json, ToJson(header));
-  json.resize(RoundUp(json.size(), sizeof(uint64_t)), ' ');
-  absl::Cord start = CordOfNumbers<uint64_t>({json.size()});
-  start.Append(json);
+  ATTND_ASSIGN_OR_RETURN(const std::string encoded, EncodeSnapshotHeader(header));
+  absl::Cord start(encoded);
   if (!save.empty()) start.Append(CordOfNumbers(PageMarks(frozen)));
 
   Checksum checksum;

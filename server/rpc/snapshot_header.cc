@@ -4,15 +4,13 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "common/safetensors_types.h"
+#include "common/safetensors_header.h"
 #include "common/text.h"
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/json_util.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "google/protobuf/wrappers.pb.h"
 #include "kernels/status_macros.h"
 #include "server/engine/session_tensors.h"
 #include "server/rpc/convert.h"
@@ -26,7 +24,6 @@ using google::protobuf::Struct;
 constexpr char kSnapshotFormat[] = "attnd-session";
 constexpr char kForkFormat[] = "attnd-fork";
 constexpr char kSnapshotVersion[] = "1";
-constexpr char kMetadata[] = "__metadata__";
 constexpr double kLargestExactNumber = 0x1p53;
 
 // The numbers that the metadata's `versions` has for each layer. They are kept out of `session`, in
@@ -94,32 +91,25 @@ bool ParseJson(const std::string& json, google::protobuf::Message& message) {
   return IsModest(json) && google::protobuf::util::JsonStringToMessage(json, &message).ok();
 }
 
-// The members of the header's object, but for its metadata.
-std::string TensorTable(const SnapshotHeader& header) {
-  std::vector<std::string> members;
-  // A made-up header can describe more bytes than there are numbers, and no pool will hold those.
-  uint64_t end = 0;
-  const auto add = [&](const std::string& name, const char* dtype, const Shape& shape,
-                       int64_t bytes) {
-    members.push_back(absl::StrFormat(R"("%s":{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
-                                      name, dtype, absl::StrJoin(shape, ","), end, end + bytes));
-    end += bytes;
-  };
+// The header's tensors, with no metadata yet.
+SafetensorsWriter TensorTable(const SnapshotHeader& header) {
+  SafetensorsWriter table;
   if (const int64_t marks = header.PageMarkCount(); marks > 0) {
-    add("page_marks", "I64", {marks}, marks * int64_t{sizeof(int64_t)});
+    table.AddTensor("page_marks", "I64", {marks}, marks * int64_t{sizeof(int64_t)});
   }
   if (header.own_bytes) {
     const int64_t places = header.PartPlaceCount();
-    add("part_places", "I64", {places, 3}, places * int64_t{sizeof(PartPlace)});
-    add("own_parts", "U8", {*header.own_bytes}, *header.own_bytes);
+    table.AddTensor("part_places", "I64", {places, 3}, places * int64_t{sizeof(PartPlace)});
+    table.AddTensor("own_parts", "U8", {*header.own_bytes}, *header.own_bytes);
   } else {
     for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-      add(tensor.name, SafetensorsName(tensor.type.dtype), tensor.type.shape, BytesOf(tensor.type));
+      table.AddTensor(tensor.name, SafetensorsName(tensor.type.dtype), tensor.type.shape,
+                      BytesOf(tensor.type));
     }
   }
-  add("client_state", "U8", {header.client_state_bytes}, header.client_state_bytes);
-  add("checksum", "U8", {kChecksumBytes}, kChecksumBytes);
-  return absl::StrJoin(members, ",");
+  table.AddTensor("client_state", "U8", {header.client_state_bytes}, header.client_state_bytes);
+  table.AddTensor("checksum", "U8", {kChecksumBytes}, kChecksumBytes);
+  return table;
 }
 
 // Null if there is no such member.
@@ -174,28 +164,28 @@ int64_t SnapshotHeader::PartPlaceCount() const {
   return static_cast<int64_t>(parts);
 }
 
-absl::StatusOr<std::string> ToJson(const SnapshotHeader& header) {
+absl::StatusOr<std::string> EncodeSnapshotHeader(const SnapshotHeader& header) {
   SessionInfo described{.layers = header.layers, .ttl = header.ttl};
   for (LayerInfo& layer : described.layers) layer.last_change = {};
   v1::Session proto = ToProto(described);
   proto.clear_idle();
-  google::protobuf::StringValue text;
-  ATTND_ASSIGN_OR_RETURN(*text.mutable_value(), JsonOf(proto));
-  ATTND_ASSIGN_OR_RETURN(const std::string session, JsonOf(text));
-  std::string more = header.renewable ? "" : R"(,"fixed_ttl":"true")";
+  ATTND_ASSIGN_OR_RETURN(const std::string session, JsonOf(proto));
+  SafetensorsWriter writer = TensorTable(header);
+  writer.AddMetadata("format", header.own_bytes ? kForkFormat : kSnapshotFormat);
+  writer.AddMetadata("version", kSnapshotVersion);
+  writer.AddMetadata("session", session);
+  if (!header.renewable) writer.AddMetadata("fixed_ttl", "true");
   if (!header.save.empty()) {
-    absl::StrAppendFormat(&more, R"(,"save":"%s","versions":"%s")", header.save,
-                          VersionsText(header.layers));
+    writer.AddMetadata("save", header.save);
+    writer.AddMetadata("versions", VersionsText(header.layers));
   }
-  return absl::StrFormat(R"({"%s":{"format":"%s","version":"%s","session":%s%s},%s})", kMetadata,
-                         header.own_bytes ? kForkFormat : kSnapshotFormat, kSnapshotVersion,
-                         session, more, TensorTable(header));
+  return writer.Header();
 }
 
 absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
   Struct stated;
   if (!ParseJson(json, stated)) return NotSafetensors();
-  const Struct& metadata = MemberOf(stated, kMetadata).struct_value();
+  const Struct& metadata = MemberOf(stated, kSafetensorsMetadata).struct_value();
   ATTND_ASSIGN_OR_RETURN(SessionInfo session, SessionIn(metadata));
   SnapshotHeader header{std::move(session.layers), session.ttl,
                         BytesIn(stated, "client_state", kMaxClientStateBytes),
@@ -205,8 +195,8 @@ absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
   if (!ParseVersions(MemberOf(metadata, "versions").string_value(), header.layers)) {
     return BadSnapshot("its versions are not those of its layers.");
   }
-  stated.mutable_fields()->erase(kMetadata);
-  if (Struct table; !ParseJson(absl::StrCat("{", TensorTable(header), "}"), table) ||
+  stated.mutable_fields()->erase(kSafetensorsMetadata);
+  if (Struct table; !ParseJson(TensorTable(header).Json(), table) ||
                     !google::protobuf::util::MessageDifferencer::Equals(stated, table)) {
     return BadSnapshot("its tensors are not those of the session that it describes.");
   }

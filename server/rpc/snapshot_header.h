@@ -44,7 +44,8 @@ struct SnapshotHeader {
   std::optional<int64_t> own_bytes;
 };
 
-absl::StatusOr<std::string> ToJson(const SnapshotHeader& header);
+// The start of the file: the JSON, after its length.
+absl::StatusOr<std::string> EncodeSnapshotHeader(const SnapshotHeader& header);
 // Its layers have been checked, and its table of tensors is the one that they call for.
 absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json);
 

@@ -47,7 +47,7 @@ TEST(SafetensorsTest, WritesAnAlignedHeader) {
   const std::string data = "1234";
   const std::string header = cli::SafetensorsHeader(
       {{"out", {DType::kFloat16, {2}, {reinterpret_cast<const std::byte*>(data.data()), 4}}}});
-  EXPECT_EQ(header, File(R"({"out":{"data_offsets":[0,4],"dtype":"F16","shape":[2]}})", ""));
+  EXPECT_EQ(header, File(R"({"out":{"dtype":"F16","shape":[2],"data_offsets":[0,4]}})", ""));
   EXPECT_EQ(header.size() % 8, 0);
 }
 
