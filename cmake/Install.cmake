@@ -6,7 +6,7 @@ include(CMakePackageConfigHelpers)
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/attnd")
 
 install(TARGETS attnd attnctl attnd_library)
-install(FILES embedded/c.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/attnd")
+install(FILES embedded/c.h embedded/remote.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/attnd")
 
 # Each component has its own file, so that a user needs only that one's dependencies.
 function(attnd_export component)

@@ -1,12 +1,13 @@
-# libattnd, which exports only the functions of c.h, and the program attnd, which is one of them.
+# libattnd, which exports only the functions of c.h and remote.h, and the program attnd, which is one
+# of them.
 
-add_library(attnd_library SHARED appender.cc binder.cc c.cc dlpack.cc library.cc)
+add_library(attnd_library SHARED appender.cc binder.cc c.cc dlpack.cc library.cc remote.cc)
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 set_target_properties(attnd_library PROPERTIES
   OUTPUT_NAME attnd LIBRARY_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/lib" LINK_DEPENDS "${exports}")
 target_include_directories(attnd_library PUBLIC "$<BUILD_INTERFACE:${ATTND_ROOT}>")
 target_link_libraries(attnd_library PUBLIC $<BUILD_INTERFACE:dlpack::dlpack>
-                                    PRIVATE attnd::server attnd::wire)
+                                    PRIVATE attnd::client attnd::server attnd::wire)
 target_link_options(attnd_library PRIVATE "LINKER:--version-script=${exports}")
 attnd_unity(attnd_library)
 

@@ -23,8 +23,8 @@ target_include_directories(attnd_proto SYSTEM PUBLIC "$<BUILD_INTERFACE:${genera
 target_link_libraries(attnd_proto PUBLIC protobuf::libprotobuf)
 attnd_sanitize_lightly(attnd_proto)
 
-add_library(attnd_wire wire/codec.cc wire/kinds.cc wire/local_channel.cc wire/slices.cc
-                       wire/status.cc wire/tensor.cc wire/transport.cc)
+add_library(attnd_wire wire/codec.cc wire/kinds.cc wire/linger.cc wire/local_channel.cc
+                       wire/slices.cc wire/status.cc wire/tensor.cc wire/transport.cc)
 add_library(attnd::wire ALIAS attnd_wire)
 target_link_libraries(attnd_wire PUBLIC attnd::common attnd::proto gRPC::grpc++ PRIVATE absl::base)
 attnd_unity(attnd_wire)

@@ -3,16 +3,13 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
-#include <thread>
 #include <utility>
-#include <vector>
 
 #include "client/cpp/gpu.h"
 #include "client/cpp/link.h"
+#include "client/cpp/stripes.h"
 #include "client/cpp/timeout.h"
-#include "common/text.h"
 #include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
@@ -21,62 +18,7 @@
 namespace attnd {
 namespace {
 
-// Small enough that a video step's result is shared by every stripe, and large enough to hide a
-// call.
-constexpr int64_t kChunkBytes = 2 * kMiB;
 constexpr size_t kCopyingThreads = 8;
-
-// Calls work(worker, task) for each task, on that many threads with the caller's, until one fails.
-absl::Status InParallel(size_t workers, size_t tasks,
-                        absl::FunctionRef<absl::Status(size_t, size_t)> work) {
-  std::vector<absl::Status> ends(std::max<size_t>(std::min(workers, tasks), 1));
-  std::atomic<size_t> next = 0;
-  const auto run = [&, time_left = ScopedTimeout::TimeLeft()](size_t worker) {
-    const ScopedTimeout timeout(time_left);
-    for (size_t task = next++; task < tasks; task = next++) {
-      ends[worker].Update(work(worker, task));
-      if (!ends[worker].ok()) next = tasks;
-    }
-  };
-  {
-    std::vector<std::jthread> threads;
-    for (size_t worker = 1; worker < ends.size(); ++worker) threads.emplace_back(run, worker);
-    run(0);
-  }
-  for (const absl::Status& end : ends) ATTND_RETURN_IF_ERROR(end);
-  return absl::OkStatus();
-}
-
-absl::Status WriteChunk(const Connection& connection, const BufferRange& to,
-                        absl::Span<const std::byte> from, uint64_t call_id) {
-  const BorrowingScope borrowing;
-  wire::Payloads payloads;
-  v1::WriteBufferRequest request;
-  request.set_buffer_id(to.buffer_id);
-  request.set_offset(to.offset);
-  request.set_call_id(call_id);
-  request.set_data(payloads.Add(Borrow(from, borrowing.owner())));
-  v1::WriteBufferResponse response;
-  return connection.Call(wire::kWriteBuffer, request, response,
-                         {.replica = ReplicaOf(to.buffer_id), .request_payloads = &payloads});
-}
-
-absl::Status ReadChunk(const Connection& connection, const BufferRange& from,
-                       absl::Span<std::byte> to) {
-  v1::ReadBufferRequest request;
-  request.set_buffer_id(from.buffer_id);
-  request.set_offset(from.offset);
-  request.set_size(std::ssize(to));
-  v1::ReadBufferResponse response;
-  wire::Payloads payloads;
-  ATTND_RETURN_IF_ERROR(
-      connection.Call(wire::kReadBuffer, request, response,
-                      {.replica = ReplicaOf(from.buffer_id), .reply_payloads = &payloads}));
-  const absl::Cord bytes = payloads.Of(response.data());
-  if (bytes.size() != to.size()) return absl::InternalError("The server read another size.");
-  CopyBytes(bytes, to.data());
-  return absl::OkStatus();
-}
 
 absl::StatusOr<std::shared_ptr<std::byte>> MapOnHost(const FileDescriptor& file, size_t bytes) {
   void* start =
@@ -189,46 +131,30 @@ absl::Status Buffer::MoveAll(absl::Span<const Move> moves,
                              const std::function<void()>& meanwhile) const {
   if (link_ == nullptr) return absl::FailedPreconditionError("The buffer is closed.");
   // All are checked first, so that a refusal has written nothing.
-  std::vector<Move> chunks;
-  int64_t total = 0;
-  for (const auto& [offset, bytes, from, to] : moves) {
-    if (offset < 0 || bytes > size() - offset) {
-      return Refuse("The range takes ", bytes, " bytes at offset ", offset, ", but buffer ", id(),
-                    " has offsets 0 to ", size(), ".");
+  for (const Move& move : moves) {
+    if (move.offset < 0 || move.size > size() - move.offset) {
+      return Refuse("The range takes ", move.size, " bytes at offset ", move.offset,
+                    ", but buffer ", id(), " has offsets 0 to ", size(), ".");
     }
-    for (int64_t done = 0; done < bytes; done += kChunkBytes) {
-      chunks.push_back({offset + done, std::min(kChunkBytes, bytes - done),
-                        from != nullptr ? from + done : nullptr,
-                        from != nullptr ? nullptr : to + done});
-    }
-    total += bytes;
   }
 
   const ScopedTimeout timeout(link_->main().timeout());
   ATTND_RETURN_IF_ERROR(link_->unanswered_writes().Withdraw(id()));
+  if (path_ == Path::kSharedMemory) {
+    const auto copy = [this](size_t /*thread*/, const Move& chunk) {
+      std::byte* mapped = data() + chunk.offset;
+      std::copy_n(chunk.from != nullptr ? chunk.from : mapped, chunk.size,
+                  chunk.from != nullptr ? mapped : chunk.to);
+      return absl::OkStatus();
+    };
+    return ForEachChunk(moves, kCopyingThreads, copy, meanwhile);
+  }
   const uint64_t call_id = RandomId();
-  const bool copies = path_ == Path::kSharedMemory;
-  const bool stripes = !copies && total > kChunkBytes && !link_->stripes().empty();
-  const size_t workers = stripes  ? link_->stripes().size()
-                         : copies ? std::min<size_t>(kCopyingThreads, total / kChunkBytes)
-                                  : 1;
-  return InParallel(workers, chunks.size() + 1, [&](size_t worker, size_t task) {
-    if (task == 0) {
-      if (meanwhile) meanwhile();
-      return absl::OkStatus();
-    }
-    const auto& [offset, bytes, from, to] = chunks[task - 1];
-    if (copies) {
-      std::copy_n(from != nullptr ? from : data() + offset, bytes,
-                  from != nullptr ? data() + offset : to);
-      return absl::OkStatus();
-    }
-    const Connection& connection = stripes ? link_->stripes()[worker] : link_->main();
-    if (from == nullptr) return ReadChunk(connection, At(offset), absl::MakeSpan(to, bytes));
-    absl::Status written = WriteChunk(connection, At(offset), absl::MakeSpan(from, bytes), call_id);
-    if (MayHaveBeenTaken(written)) link_->unanswered_writes().Add(id(), call_id);
-    return written;
-  });
+  absl::Status moved =
+      link_->stripes().MoveAll(id(), moves, {.call_id = call_id, .meanwhile = meanwhile});
+  // Whatever one chunk's failure was, another chunk may have got no answer.
+  if (!moved.ok() && moves.front().from != nullptr) link_->unanswered_writes().Add(id(), call_id);
+  return moved;
 }
 
 }  // namespace attnd

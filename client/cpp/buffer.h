@@ -33,6 +33,7 @@ namespace attnd {
 
 class Gpu;
 class Link;
+struct Move;
 
 struct BufferOptions {
   // How long no call may name the buffer before it expires. Without one it lasts as long as the
@@ -77,14 +78,6 @@ class Buffer {
  private:
   friend class Client;
   friend class Router;
-
-  // Some bytes to move, one way or the other.
-  struct Move {
-    int64_t offset = 0;
-    int64_t size = 0;
-    const std::byte* from = nullptr;
-    std::byte* to = nullptr;
-  };
 
   static absl::StatusOr<Buffer> Create(std::shared_ptr<Link> link, int64_t size,
                                        v1::Location location, const BufferOptions& options);

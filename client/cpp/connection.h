@@ -1,7 +1,7 @@
 // A channel to one server, and calls and streams of messages over it. Only this part of the client
 // sees gRPC. Users want client.h.
 //
-// Thread safety: a Connection may be used from any thread, and a MessageStream from one at a time.
+// Thread safety: a Connection may be used from any thread, and a stream from one at a time.
 
 #ifndef ATTND_CLIENT_CPP_CONNECTION_H_
 #define ATTND_CLIENT_CPP_CONNECTION_H_
@@ -15,6 +15,7 @@
 #include "absl/strings/cord.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
+#include "client/cpp/cancellation.h"
 #include "client/cpp/security.h"
 #include "google/protobuf/message.h"
 #include "proto/wire/codec.h"
@@ -41,6 +42,7 @@ struct CallOptions {
   // As for wire::Encode and wire::Decode.
   const wire::Payloads* request_payloads = nullptr;
   wire::Payloads* reply_payloads = nullptr;
+  Cancellation* cancellation = nullptr;
 };
 
 // gRPC may still be sending from the caller's memory after a call has failed. Declared before the
@@ -63,7 +65,7 @@ class BorrowingScope {
 class Connection {
  public:
   // It connects when first used, and again after a failure. A call that names no replica names
-  // this one. No call or stream lasts beyond `timeout`, or its thread's ScopedTimeout.
+  // this one. No call or MessageStream lasts beyond `timeout`, or its thread's ScopedTimeout.
   explicit Connection(std::string address, Credentials credentials = {}, std::string replica = "",
                       absl::Duration timeout = absl::InfiniteDuration());
 
@@ -76,8 +78,10 @@ class Connection {
                     google::protobuf::Message& response, const CallOptions& options = {}) const;
 
  private:
+  friend class ExchangeStream;
   friend class MessageStream;
 
+  void AddMetadata(grpc::ClientContext& context, const std::string& replica) const;
   void Configure(grpc::ClientContext& context, const CallOptions& options) const;
 
   const std::string address_;
@@ -106,6 +110,29 @@ class MessageStream {
   absl::Status Finish();
 
   const std::unique_ptr<State> state_;
+};
+
+// A stream on which each request gets one reply. The stream has no deadline, but each wait does.
+class ExchangeStream {
+ public:
+  ExchangeStream(const Connection& connection, const char* method, const std::string& replica);
+  // Cancels the stream, and doesn't wait for the server.
+  ~ExchangeStream();
+
+  // Whether the server has ended the stream since its last reply.
+  bool HasEnded();
+  // Doesn't block. The last request must have had its reply.
+  void Send(const absl::Cord& request);
+  // Nothing if there is no reply yet after `patience`. After an error the stream is of no further
+  // use. With `lingers`, the wait begins with wire::Linger.
+  std::optional<absl::StatusOr<absl::Cord>> Receive(absl::Duration patience, bool lingers);
+  // Makes Receive fail. Any thread may call this.
+  void Cancel();
+
+ private:
+  struct State;
+
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace attnd

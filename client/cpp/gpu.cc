@@ -19,6 +19,7 @@ struct DeviceAccess {
   int read_and_write = 3;
 };
 
+constexpr unsigned kStreamIsNonBlocking = 1;
 constexpr uint64_t kZero = 0;
 
 }  // namespace
@@ -76,6 +77,32 @@ absl::StatusOr<std::shared_ptr<std::byte>> Gpu::Map(const FileDescriptor& file,
     return CallCuda("cuMemSetAccess", start, bytes, &access, size_t{1});
   }));
   return mapping;
+}
+
+absl::StatusOr<std::unique_ptr<BounceBuffer>> BounceBuffer::Create(int gpu, size_t bytes) {
+  std::unique_ptr<BounceBuffer> self(new BounceBuffer());
+  ATTND_ASSIGN_OR_RETURN(self->gpu_, Gpu::Open(gpu));
+  ATTND_RETURN_IF_ERROR(self->gpu_->InContext([&] {
+    ATTND_RETURN_IF_ERROR(CallCuda("cuMemHostAlloc", &self->data_, bytes, 0U));
+    return CallCuda("cuStreamCreate", &self->stream_, kStreamIsNonBlocking);
+  }));
+  return self;
+}
+
+BounceBuffer::~BounceBuffer() {
+  if (data_ == nullptr) return;
+  const auto release = [this] {
+    if (stream_ != nullptr) CallCuda("cuStreamDestroy_v2", stream_).IgnoreError();
+    return CallCuda("cuMemFreeHost", data_);
+  };
+  gpu_->InContext(release).IgnoreError();
+}
+
+absl::Status BounceBuffer::Copy(std::byte* to, const std::byte* from, size_t bytes) {
+  return gpu_->InContext([&] {
+    ATTND_RETURN_IF_ERROR(CallCuda("cuMemcpyAsync", to, from, bytes, stream_));
+    return CallCuda("cuStreamSynchronize", stream_);
+  });
 }
 
 }  // namespace attnd

@@ -54,6 +54,28 @@ class Gpu : public std::enable_shared_from_this<Gpu> {
   std::string uuid_;
 };
 
+// Pinned host memory through which a GPU's bytes cross, on a stream of its own. Its copies block.
+// One thread at a time may use it.
+class BounceBuffer {
+ public:
+  static absl::StatusOr<std::unique_ptr<BounceBuffer>> Create(int gpu, size_t bytes);
+  BounceBuffer(const BounceBuffer&) = delete;
+  ~BounceBuffer();
+
+  std::byte* data() const { return data_; }
+  absl::Status CopyFromGpu(const std::byte* from, size_t bytes) { return Copy(data_, from, bytes); }
+  absl::Status CopyToGpu(std::byte* to, size_t bytes) { return Copy(to, data_, bytes); }
+
+ private:
+  BounceBuffer() = default;
+
+  absl::Status Copy(std::byte* to, const std::byte* from, size_t bytes);
+
+  std::shared_ptr<Gpu> gpu_;
+  std::byte* data_ = nullptr;
+  void* stream_ = nullptr;
+};
+
 }  // namespace attnd
 
 #endif  // ATTND_CLIENT_CPP_GPU_H_

@@ -16,8 +16,6 @@
 namespace attnd {
 namespace {
 
-// On 16 cores, four are half as slow again, and twelve are no faster.
-constexpr int kStripes = 8;
 constexpr absl::Duration kLocalGreetingTime = absl::Seconds(10);
 constexpr absl::Duration kFirstPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
@@ -58,15 +56,6 @@ absl::StatusOr<wire::LocalChannel> Greet(const Peer& peer, const std::string& bu
 bool MayHaveBeenTaken(const absl::Status& status) {
   return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
          status.GetPayload(kRetriedKey).has_value();
-}
-
-const std::vector<Connection>& Link::stripes() {
-  absl::call_once(striping_, [this] {
-    for (int i = 0; fastest_ >= Path::kStriped && i < kStripes; ++i) {
-      stripes_.emplace_back(main_.address(), main_.credentials());
-    }
-  });
-  return stripes_;
 }
 
 absl::Status Link::Retry(absl::FunctionRef<absl::Status()> call) const {

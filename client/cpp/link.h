@@ -10,9 +10,7 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
-#include "absl/base/call_once.h"
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -20,6 +18,7 @@
 #include "absl/time/time.h"
 #include "attnd/v1/attention_service.pb.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/stripes.h"
 #include "client/cpp/unanswered_writes.h"
 #include "client/cpp/upkeep.h"
 #include "common/path.h"
@@ -48,8 +47,7 @@ class Link {
   // The fastest path that the client may take.
   Path fastest() const { return fastest_; }
   const Connection& main() const { return main_; }
-  // Further connections, since one moves only about a gigabyte a second. None below kStriped.
-  const std::vector<Connection>& stripes();
+  Stripes& stripes() { return stripes_; }
 
   Upkeep& upkeep() { return upkeep_; }
   UnansweredWrites& unanswered_writes() { return unanswered_writes_; }
@@ -92,8 +90,7 @@ class Link {
   const Connection main_;
   const Path fastest_;
   const absl::Duration retry_;
-  absl::once_flag striping_;
-  std::vector<Connection> stripes_;
+  Stripes stripes_{main_, fastest_ >= Path::kStriped};
   Upkeep upkeep_{main_};
   UnansweredWrites unanswered_writes_{main_};
 

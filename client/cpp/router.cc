@@ -164,7 +164,7 @@ absl::StatusOr<AttentionResult> Router::CallThrough(const Buffer* arena, const M
                                                     Send send) const {
   const BorrowingScope borrowing;
   wire::Payloads payloads;
-  std::vector<Buffer::Move> moves;
+  std::vector<Move> moves;
   for (const auto& [tensor, field, offset] : manifest.inputs()) {
     if (arena == nullptr || !offset) {
       field = wire::ToProto(tensor, &payloads, borrowing.owner());

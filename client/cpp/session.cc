@@ -155,16 +155,12 @@ absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
   ATTND_ASSIGN_OR_RETURN(const absl::Cord sent, wire::Encode(request, &payloads));
   if (replica_ != replica) {
     Disconnect();
-    replica_ = replica;
     // Whatever is wrong with the local socket, gRPC either works or says why not.
     Link& link = *router_->link();
-    if (absl::StatusOr<wire::LocalChannel> local = link.OpenLocal(replica); local.ok()) {
-      ATTND_ASSIGN_OR_RETURN(peer_, link.Meet(replica));
-      local_ = *std::move(local);
-    }
-  }
-  if (!TakesLocalSocket(sent) && ScopedTimeout::TimeLeft() != absl::InfiniteDuration()) {
-    return SendAlone(request.step(), payloads);
+    absl::StatusOr<wire::LocalChannel> local = link.OpenLocal(replica);
+    ATTND_ASSIGN_OR_RETURN(peer_, link.Meet(replica));
+    if (local.ok()) local_ = *std::move(local);
+    replica_ = replica;
   }
   Path path = Path::kInline;
   const absl::StatusOr<absl::Cord> reply = Exchange(sent, path);
@@ -179,34 +175,26 @@ absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
   return ResultOf(response.step(), received, path);
 }
 
-absl::StatusOr<AttentionResult> StepStream::SendAlone(const v1::StepRequest& request,
-                                                      const wire::Payloads& payloads) const {
-  v1::StepResponse response;
-  wire::Payloads received;
-  ATTND_RETURN_IF_ERROR(router_->link()->main().Call(
-      wire::kStep, request, response,
-      {.replica = *replica_, .request_payloads = &payloads, .reply_payloads = &received}));
-  return ResultOf(response, received, Path::kInline);
-}
-
 bool StepStream::TakesLocalSocket(const absl::Cord& request) const {
   return local_ && std::ssize(request) <= peer_->info.local_socket().max_message_bytes();
 }
 
 absl::StatusOr<absl::Cord> StepStream::Exchange(const absl::Cord& request, Path& path) {
+  const bool lingers = !peer_->info.gpu_uuid().empty();  // A server with no GPU needs the cores.
   if (TakesLocalSocket(request)) {
     path = Path::kLocalSocket;
     local_->SetTimeout(ScopedTimeout::TimeLeft());
     ATTND_RETURN_IF_ERROR(local_->Send(request));
-    // A server with no GPU needs the cores.
-    if (!peer_->info.gpu_uuid().empty()) local_->Linger();
+    if (lingers) local_->Linger();
     return local_->Receive(wire::kMaxMessageBytes);
   }
-  if (stream_ == nullptr) {
+  if (stream_ == nullptr || stream_->HasEnded()) {
     stream_ =
-        std::make_unique<MessageStream>(router_->link()->main(), wire::kStreamSteps, *replica_);
+        std::make_unique<ExchangeStream>(router_->link()->main(), wire::kStreamSteps, *replica_);
   }
-  return stream_->Exchange(request);
+  stream_->Send(request);
+  return stream_->Receive(ScopedTimeout::TimeLeft(), lingers)
+      .value_or(absl::DeadlineExceededError("The step ran out of time."));
 }
 
 void StepStream::Disconnect() {

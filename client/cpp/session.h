@@ -82,9 +82,6 @@ class StepStream {
   absl::StatusOr<AttentionResult> Send(const std::string& replica,
                                        const v1::StreamStepsRequest& request,
                                        const wire::Payloads& payloads);
-  // The stream can't time a step, so one that has a timeout is a call of its own.
-  absl::StatusOr<AttentionResult> SendAlone(const v1::StepRequest& request,
-                                            const wire::Payloads& payloads) const;
   bool TakesLocalSocket(const absl::Cord& request) const;
   // Sets `path` to what carried the request.
   absl::StatusOr<absl::Cord> Exchange(const absl::Cord& request, Path& path);
@@ -93,8 +90,8 @@ class StepStream {
   std::shared_ptr<Router> router_;
   std::optional<std::string> replica_;  // Once the local socket has been tried.
   std::optional<wire::LocalChannel> local_;
-  std::shared_ptr<const Peer> peer_;  // If there is `local_`.
-  std::unique_ptr<MessageStream> stream_;
+  std::shared_ptr<const Peer> peer_;  // If there is `replica_`.
+  std::unique_ptr<ExchangeStream> stream_;
 };
 
 // Deletes its session when it is destroyed, or assigned another.

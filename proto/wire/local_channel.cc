@@ -4,18 +4,16 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <bit>
 #include <cerrno>
-#include <chrono>
 #include <cstring>
 #include <system_error>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "common/bytes.h"
 #include "common/error_info.h"
 #include "kernels/status_macros.h"
+#include "proto/wire/linger.h"
 
 namespace attnd::wire {
 namespace {
@@ -23,9 +21,6 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "Lengths and tensors are little-endian.");
 
 constexpr size_t kPiecesAtOnce = 64;
-// Long enough for a video step, or for a model's layer between two steps.
-constexpr std::chrono::milliseconds kLingering(2);
-constexpr unsigned kCoresForEachLingerer = 4;
 
 // Room for one file descriptor beside a message.
 struct alignas(cmsghdr) FileSlip {
@@ -135,16 +130,8 @@ absl::StatusOr<absl::Cord> LocalChannel::Receive(
 }
 
 void LocalChannel::Linger() const {
-  static const unsigned most = std::thread::hardware_concurrency() / kCoresForEachLingerer;
-  static std::atomic<unsigned> lingerers = 0;
-  if (++lingerers <= most) {
-    const auto end = std::chrono::steady_clock::now() + kLingering;
-    pollfd state{.fd = socket_.get(), .events = POLLIN};
-    while (poll(&state, 1, /*timeout=*/0) == 0 && std::chrono::steady_clock::now() < end) {
-      std::this_thread::yield();
-    }
-  }
-  --lingerers;
+  pollfd state{.fd = socket_.get(), .events = POLLIN};
+  wire::Linger([&state] { return poll(&state, 1, /*timeout=*/0) != 0; });
 }
 
 bool LocalChannel::HasHungUp() const {

@@ -55,8 +55,7 @@ class LocalChannel {
   absl::StatusOr<absl::Cord> Receive(int64_t most_bytes, FileDescriptor* file = nullptr,
                                      const std::function<absl::Status(int64_t)>& make_room = {});
 
-  // Stays on its core for a moment, or until there is something to receive. To sleep and wake again
-  // takes as long as a decode step. It returns at once if several threads are at it already.
+  // As wire::Linger, until there is something to receive.
   void Linger() const;
 
   // Who listens, or has connected.

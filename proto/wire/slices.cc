@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "common/bytes.h"
@@ -13,6 +14,15 @@ namespace {
 
 // Up to this size, one copy costs less than keeping track of pieces.
 constexpr size_t kMostCopiedBytes = 32 << 10;
+
+absl::Cord CordOfSlices(std::vector<grpc::Slice> slices) {
+  const auto kept = std::make_shared<std::vector<grpc::Slice>>(std::move(slices));
+  absl::Cord bytes;
+  for (const grpc::Slice& slice : *kept) {
+    bytes.Append(Borrow({reinterpret_cast<const std::byte*>(slice.begin()), slice.size()}, kept));
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -33,15 +43,19 @@ grpc::ByteBuffer ToSlices(const absl::Cord& bytes) {
 }
 
 absl::Cord TakeSlices(grpc::ByteBuffer& slices) {
-  const auto kept = std::make_shared<std::vector<grpc::Slice>>();
-  absl::Cord bytes;
-  if (slices.Valid() && slices.Dump(kept.get()).ok()) {
-    for (const grpc::Slice& slice : *kept) {
-      bytes.Append(Borrow({reinterpret_cast<const std::byte*>(slice.begin()), slice.size()}, kept));
-    }
-  }
+  std::vector<grpc::Slice> taken;
+  if (slices.Valid() && !slices.Dump(&taken).ok()) taken.clear();
   slices.Clear();
-  return bytes;
+  return CordOfSlices(std::move(taken));
+}
+
+absl::Cord ShareSlices(const grpc_slice_buffer& slices) {
+  std::vector<grpc::Slice> shared;
+  shared.reserve(slices.count);
+  for (size_t i = 0; i < slices.count; ++i) {
+    shared.emplace_back(slices.slices[i], grpc::Slice::ADD_REF);
+  }
+  return CordOfSlices(std::move(shared));
 }
 
 }  // namespace attnd::wire

@@ -11,6 +11,8 @@ namespace attnd::wire {
 grpc::ByteBuffer ToSlices(const absl::Cord& bytes);
 // Empties `slices`.
 absl::Cord TakeSlices(grpc::ByteBuffer& slices);
+// The same from gRPC's C interface. It leaves the slices where they are.
+absl::Cord ShareSlices(const grpc_slice_buffer& slices);
 
 }  // namespace attnd::wire
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -11,8 +12,12 @@
 #include "common/bytes.h"
 #include "common/error_info.h"
 #include "common/text.h"
+#include "grpc/byte_buffer.h"
+#include "grpc/grpc.h"
 #include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
+#include "proto/wire/linger.h"
+#include "proto/wire/slices.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/answer.h"
 
@@ -75,12 +80,34 @@ absl::StatusOr<absl::Cord> Unpack(const absl::Cord& packed, Engine& engine) {
   return unpacked;
 }
 
+using Received = std::unique_ptr<grpc_byte_buffer, decltype(&grpc_byte_buffer_destroy)>;
+
+// The call's next message, or null. This is through gRPC's C interface, since the C++ one can't
+// poll, and doesn't show whether a message is compressed.
+Received ReceiveMessage(const grpc::internal::Call& call, bool lingers) {
+  grpc_byte_buffer* message = nullptr;
+  grpc_op receive{.op = GRPC_OP_RECV_MESSAGE};
+  receive.data.recv_message.recv_message = &message;
+  const auto has_ended_by = [&](gpr_timespec deadline) {
+    return grpc_completion_queue_pluck(call.cq()->cq(), &receive, deadline, nullptr).type !=
+           GRPC_QUEUE_TIMEOUT;
+  };
+  const auto has_ended = [&] { return has_ended_by(gpr_inf_past(GPR_CLOCK_MONOTONIC)); };
+  if (grpc_call_start_batch(call.call(), &receive, 1, &receive, nullptr) == GRPC_CALL_OK &&
+      !(lingers && wire::Linger(has_ended))) {
+    has_ended_by(gpr_inf_future(GPR_CLOCK_MONOTONIC));
+  }
+  return {message, &grpc_byte_buffer_destroy};
+}
+
 }  // namespace
 
-std::optional<absl::StatusOr<absl::Cord>> CallStream::Read() const {
-  RawRequest request;
-  if (!raw_.Read(&request)) return std::nullopt;
-  return request.is_compressed ? Unpack(request.bytes, engine_) : std::move(request.bytes);
+std::optional<absl::StatusOr<absl::Cord>> CallStream::Read(bool lingers) const {
+  const Received request = ReceiveMessage(call_, lingers);
+  if (request == nullptr) return std::nullopt;
+  absl::Cord bytes = wire::ShareSlices(request->data.raw.slice_buffer);
+  if (request->data.raw.compression == GRPC_COMPRESS_NONE) return bytes;
+  return Unpack(bytes, engine_);
 }
 
 absl::StatusOr<absl::Cord> CallStream::ReadOne() const {

@@ -53,6 +53,26 @@ struct Stream {
   const std::function<void()>& count;  // Counts a request.
 };
 
+// As gRPC's handler of a stream in both directions, but it gives its function a CallStream.
+class StreamHandler final : public grpc::internal::MethodHandler {
+ public:
+  using Serve = std::function<grpc::Status(const ServerContext&, const CallStream&)>;
+
+  StreamHandler(Serve serve, Engine& engine) : serve_(std::move(serve)), engine_(engine) {}
+
+  void RunHandler(const HandlerParameter& parameter) override {
+    const auto serve = [&](ServerContext* context, CallStream::Raw* raw) {
+      return serve_(*context, {*raw, *parameter.call, engine_});
+    };
+    grpc::internal::TemplatedBidiStreamingHandler<CallStream::Raw, false>(serve).RunHandler(
+        parameter);
+  }
+
+ private:
+  const Serve serve_;
+  Engine& engine_;
+};
+
 // It registers its methods just as a generated service does, but for bytes.
 class Service : public grpc::Service {
  public:
@@ -72,22 +92,19 @@ class Service : public grpc::Service {
   void AddStream(const char* path, absl::Status (Service::*method)(const Stream&) const) {
     // Idle streams can take every place, and their sessions must still be renewed.
     const int places = absl::string_view(path) == wire::kRenew ? 0 : 1;
-    auto serve = [count = CounterFor(path), method, places](Service* self, ServerContext* context,
-                                                            CallStream::Raw* raw) {
-      const bool has_room = (self->open_calls_ += places) <= self->max_calls_ || places == 0;
-      const absl::Cleanup leave = [self, places] { self->open_calls_ -= places; };
-      const absl::StatusOr<Caller> caller = self->Admit(*context, has_room);
+    auto serve = [this, count = CounterFor(path), method, places](const ServerContext& context,
+                                                                  const CallStream& messages) {
+      const bool has_room = (open_calls_ += places) <= max_calls_ || places == 0;
+      const absl::Cleanup leave = [this, places] { open_calls_ -= places; };
+      const absl::StatusOr<Caller> caller = Admit(context, has_room);
       if (!caller.ok()) count();
       const absl::Status status =
-          caller.ok() ? (self->*method)({*context, *caller, {*raw, self->host_.engine}, count})
-                      : caller.status();
-      self->host_.metrics.CountError(status.code());
+          caller.ok() ? (this->*method)({context, *caller, messages, count}) : caller.status();
+      host_.metrics.CountError(status.code());
       return wire::ToGrpc(status);
     };
-    AddMethod(new grpc::internal::RpcServiceMethod(
-        path, grpc::internal::RpcMethod::BIDI_STREAMING,
-        new grpc::internal::BidiStreamingHandler<Service, RawRequest, grpc::ByteBuffer>(serve,
-                                                                                        this)));
+    AddMethod(new grpc::internal::RpcServiceMethod(path, grpc::internal::RpcMethod::BIDI_STREAMING,
+                                                   new StreamHandler(serve, host_.engine)));
   }
 
   template <typename Request>
@@ -104,7 +121,8 @@ class Service : public grpc::Service {
 
   absl::Status StreamSteps(const Stream& stream) const {
     const IsAbandoned is_abandoned = AbandonmentOf(stream.context);
-    while (std::optional<absl::StatusOr<absl::Cord>> request = stream.messages.Read()) {
+    const bool lingers = host_.engine.device().is_gpu;  // Without one, the kernels need the cores.
+    while (std::optional<absl::StatusOr<absl::Cord>> request = stream.messages.Read(lingers)) {
       stream.count();
       const absl::Cord reply =
           request->ok() ? AnswerStreamedStep(**request, host_, stream.caller, is_abandoned)

@@ -4,6 +4,7 @@ import signal
 # Tests and the server take turns, so neither's idle threads should spin on the other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.pop("ATTND_PATH", None)
+os.environ.pop("ATTND_NATIVE", None)
 os.environ.pop("ATTND_TOKEN", None)
 os.environ.pop("ATTND_TLS_CA", None)
 os.environ.pop("ATTND_CLIENT_CERT", None)
@@ -49,6 +50,13 @@ def address(request, device, monkeypatch):
         return request.getfixturevalue("server")
     monkeypatch.setenv("ATTND_DEVICE", device)
     return "embedded"
+
+
+@pytest.fixture(params=["native", "grpcio"])
+def grpc_library(request, monkeypatch):
+    """What carries the steps and stripes of the clients that a test connects. Others are native."""
+    monkeypatch.setenv("ATTND_NATIVE", "on" if request.param == "native" else "off")
+    return request.param
 
 
 @pytest.fixture

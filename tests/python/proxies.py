@@ -21,6 +21,7 @@ class Relay(grpc.GenericRpcHandler):
         self.channel, self.edit_info = channel, edit_info
         self.address = ""
         self.calls = []
+        self.agents = []  # The method and user agent of each call.
         self.requests = []  # The method, bytes and connection of each unary call.
         self.lose = []  # The next reply of each of these methods is lost.
         self.before_reply = {}  # By method, a function to call.
@@ -28,7 +29,9 @@ class Relay(grpc.GenericRpcHandler):
 
     def service(self, details):
         method = details.method.rpartition("/")[2]
-        self.calls.append((method, dict(details.invocation_metadata).get("attnd-replica")))
+        metadata = dict(details.invocation_metadata)
+        self.calls.append((method, metadata.get("attnd-replica")))
+        self.agents.append((method, metadata["user-agent"]))
 
         def pass_on(reply, context):
             self.before_reply.get(method, lambda: None)()
@@ -62,7 +65,7 @@ class Relay(grpc.GenericRpcHandler):
 def relay(address, edit_info=lambda info: None):
     with grpc.insecure_channel(address, _OPTIONS) as channel:
         handler = Relay(channel, edit_info)
-        proxy = grpc.server(ThreadPoolExecutor(8), [handler], options=_OPTIONS)
+        proxy = grpc.server(ThreadPoolExecutor(32), [handler], options=_OPTIONS)
         handler.address = f"127.0.0.1:{proxy.add_insecure_port('127.0.0.1:0')}"
         proxy.start()
         try:

@@ -67,6 +67,7 @@ def test_a_closed_client_says_so(address):
         client.info()
 
 
+@pytest.mark.usefixtures("grpc_library")
 def test_a_server_that_has_gone():
     with serve() as address:
         client = attnd.connect(address, retry=0)
@@ -91,6 +92,7 @@ def test_sessions_of_two_replicas_cannot_share_a_batch():
             left.resume_session(b.id)
 
 
+@pytest.mark.usefixtures("grpc_library")
 def test_steps_share_one_stream_and_a_sessions_calls_name_its_replica(address):
     with relay(address) as proxy, attnd.connect(proxy.address, path="inline") as client:
         replica = client.info().replica

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import attnd
-from attnd._remote import _cuda
+from attnd._remote import _copies, _cuda
 from loads import (
     DENSE,
     LAYER,
+    LAYOUTS,
     WINDOW,
     assert_same,
     delete_behind_its_back,
@@ -62,11 +63,11 @@ def test_steps_of_both_families_give_the_bits_that_they_do_from_the_host(client)
     scan = dataclasses.replace(LAYER, op=attnd.GatedLinear(), kv_heads=4)
     layers = [dataclasses.replace(LAYER, op=WINDOW, kv_heads=4), scan]
     with client.create_session(layers) as first, client.create_session(layers) as second:
-        for tokens, path in [(900, "cuda_ipc"), (1, "local_socket")]:
+        for tokens in (900, 1):
             for layer in (0, 1):
                 tensors = qkv(tokens, kv_heads=4)
                 got = first.step(layer, *on_gpu(tensors))
-                assert (got.path, got.out.is_cuda) == (path, True)
+                assert (got.path, got.out.is_cuda) == ("cuda_ipc", True)
                 assert_same(got, second.step(layer, *tensors))
 
 
@@ -159,6 +160,77 @@ def test_another_gpu_falls_back_to_shared_memory(address):
 def test_a_failed_import_falls_back_to_shared_memory(client):
     with mock.patch.object(_cuda, "_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR", 0):
         check_falls_back(client, "shared_memory")
+
+
+@pytest.mark.parametrize("has_context_wait", [True, False])
+def test_results_are_ready_on_every_stream_and_outlast_the_next_call(client, has_context_wait):
+    tensors, queue = [qkv(1), qkv(16)], _copies.queue
+    want = [client.forward(DENSE, *x).out for x in tensors]
+    first, second = on_gpu(tensors[0]), [mapped(client, x) for x in on_gpu(tensors[1])]
+    side, wait = torch.cuda.Stream(), _cuda.make_all_streams_wait
+
+    def queue_late(pairs):
+        if torch.cuda.current_stream() != side:
+            keep_the_stream_busy()
+        queue(pairs)
+
+    for read_at_once in (True, False):
+        with (
+            mock.patch.object(_copies, "queue", queue_late),
+            mock.patch.object(
+                _cuda, "make_all_streams_wait", lambda *x: has_context_wait and wait(*x)
+            ),
+        ):
+            into = torch.zeros_like(first[0])
+            client.forward(DENSE, *first, into=into)
+            with torch.cuda.stream(side):
+                assert not read_at_once or same(into, want[0])
+                # No copy of an input makes this call wait, and its result covers the arena.
+                assert same(client.forward(DENSE, *second).out, want[1])
+        assert same(into, want[0])
+
+
+def test_a_small_call_waits_for_the_gpu_once(address):
+    tensors = qkv(2)
+    strided = [LAYOUTS["transposed"](x) for x in on_gpu(tensors)]
+    for path, taken in [("cuda_ipc", "cuda_ipc"), ("striped", "inline")]:
+        with attnd.connect(address, path=path) as client, client.create_session([LAYER]) as session:
+            want = session.step(0, *tensors)
+            drain = torch.cuda.Stream.synchronize
+            with mock.patch.object(
+                torch.cuda.Stream, "synchronize", autospec=True, side_effect=drain
+            ) as waits:
+                keep_the_stream_busy()
+                got = session.step(0, *(x.neg().neg_() for x in strided), replace=True)
+            assert (got.path, waits.call_count) == (taken, 1)
+            assert_same(got, want)
+
+
+def test_small_calls_go_inline_if_the_server_has_no_room_for_an_arena(device):
+    tensors = qkv(2)
+    with (
+        serve("--max-buffers", "1", device=device) as address,
+        attnd.connect(address) as client,
+        client.create_buffer(8),
+    ):
+        got = client.forward(DENSE, *on_gpu(tensors))
+        assert got.path == "inline"
+        assert_same(got, client.forward(DENSE, *tensors))
+
+
+@pytest.mark.usefixtures("grpc_library")
+@pytest.mark.parametrize("layout", ["transposed", "strided", "offset", "lazily-negated"])
+def test_stripes_take_cuda_tensors_of_any_layout_after_their_kernels(address, layout):
+    tensors = large()
+    with attnd.connect(address, path="striped") as client:
+        want, sources = client.forward(DENSE, *tensors, return_lse=True), on_gpu(tensors)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            keep_the_stream_busy()
+            *inputs, out = [LAYOUTS[layout](x + 0) for x in (*sources, sources[0])]
+            got = client.forward(DENSE, *inputs, into=out, return_lse=True)
+            assert client.download(client.upload(inputs[0])).equal(sources[0])
+        assert (got.path, got.out is out, got.lse.is_cuda) == ("striped", True, True)
+        assert_same(dataclasses.replace(got, out=out.resolve_neg()), want)
 
 
 @pytest.mark.parametrize("path", ["striped", "shared_memory"])

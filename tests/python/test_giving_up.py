@@ -33,6 +33,7 @@ def timed_out():
 
 
 @pytest.mark.parametrize("path", ["inline", "striped", "shared_memory"])
+@pytest.mark.usefixtures("grpc_library")
 def test_every_call_ends_at_its_timeout_and_a_step_can_be_sent_again(path):
     token, big = qkv(1), large()
     with launch() as (server, address), attnd.connect(address, path=path) as client:
@@ -62,8 +63,11 @@ def test_every_call_ends_at_its_timeout_and_a_step_can_be_sent_again(path):
         assert session.info().layers[0].length == 2
 
 
-@pytest.mark.parametrize("path", ["inline", "local_socket"])
-def test_a_client_can_give_each_call_a_timeout(path):
+@pytest.mark.parametrize(
+    ("path", "native"), [("inline", "on"), ("inline", "off"), ("local_socket", "on")]
+)
+def test_a_client_can_give_each_call_a_timeout(path, native, monkeypatch):
+    monkeypatch.setenv("ATTND_NATIVE", native)
     token = qkv(1)
 
     async def main():
@@ -167,7 +171,8 @@ def test_a_mapped_array_is_taken_back_from_a_server_that_does_not_answer(device,
 
 
 @pytest.mark.parametrize("path", ["striped", "shared_memory"])
-def test_no_thread_goes_on_copying_after_a_cancellation(address, path):
+def test_no_thread_goes_on_copying_after_a_cancellation(address, path, monkeypatch):
+    monkeypatch.setenv("ATTND_NATIVE", "off")  # The copies that are slowed here are Python's.
     q, k, v = large()
     out, copying, ended = torch.zeros_like(q), threading.Event(), []
 
@@ -248,6 +253,7 @@ def test_what_an_interrupted_call_was_making_is_deleted(client):
 
 
 @pytest.mark.parametrize("code", [grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN], ids=str)
+@pytest.mark.usefixtures("grpc_library")
 def test_a_stream_that_a_proxy_resets_is_retried(client, code):
     with relay(client.address) as proxy, attnd.connect(proxy.address, path="inline") as other:
         proxy.loss = code

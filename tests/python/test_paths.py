@@ -30,6 +30,12 @@ def clients(server):
         client.close()
 
 
+@pytest.fixture
+def by_path(server, path, grpc_library):
+    with attnd.connect(server, path=path) as client:
+        yield client
+
+
 def converted(convert, tensors):
     return {name: convert(x) for name, x in tensors.items()}
 
@@ -129,26 +135,26 @@ def test_a_batch_gets_each_sessions_state_through_an_arena(clients):
 
 
 @pytest.mark.parametrize("path", STAGED)
-def test_the_layout_in_memory_changes_nothing(clients, path):
+def test_the_layout_in_memory_changes_nothing(clients, path, by_path):
     tensors = large()
     want = clients["inline"].forward(DENSE, *tensors).out
     for name, layout in LAYOUTS.items():
-        got = clients[path].forward(DENSE, *map(layout, tensors))
+        got = by_path.forward(DENSE, *map(layout, tensors))
         assert got.path == path
         assert same(got.out, want), name
 
 
 @pytest.mark.parametrize("path", ["inline", *STAGED])
-def test_results_go_into_ordinary_arrays_of_any_layout(clients, path):
+def test_results_go_into_ordinary_arrays_of_any_layout(clients, by_path):
     tensors = large()
     want = clients["inline"].forward(DENSE, *tensors, return_lse=True)
     for name in ("transposed", "offset", "fortran", "reversed", "big-endian"):
         out, lse = LAYOUTS[name](torch.zeros_like(want.out)), np.zeros(want.lse.shape, "f4")
-        got = clients[path].forward(DENSE, *tensors, into={"out": out, "lse": lse})
+        got = by_path.forward(DENSE, *tensors, into={"out": out, "lse": lse})
         assert got.out is out
         assert got.lse is lse
         assert_same(got, want)
-    assert clients[path].forward(DENSE, *tensors, into=tensors[0]).out.equal(want.out)
+    assert by_path.forward(DENSE, *tensors, into=tensors[0]).out.equal(want.out)
 
 
 def test_a_result_is_not_the_arenas_memory(clients):
@@ -213,6 +219,7 @@ def elsewhere(info):
     info.local_socket.name += "-on-another-host"
 
 
+@pytest.mark.usefixtures("grpc_library")
 def test_a_remote_server_gets_stripes_that_name_its_replica_and_indices_inline(address):
     q, k, v = qkv(8192, 48)
     ranges = torch.tensor([0, 48]).expand(1, 8192, 1, 2)
@@ -288,10 +295,10 @@ def test_arenas_are_reused_and_grown_and_deleted_on_close(client, address, monke
 
 
 @pytest.mark.parametrize("path", STAGED)
-def test_threads_get_an_arena_each(clients, path):
+def test_threads_get_an_arena_each(clients, by_path):
     work = [large() for _ in range(8)]
     with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda x: clients[path].forward(DENSE, *x), work))
+        together = list(pool.map(lambda x: by_path.forward(DENSE, *x), work))
     for tensors, got in zip(work, together, strict=True):
         assert_same(got, clients["inline"].forward(DENSE, *tensors))
 

@@ -43,6 +43,7 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize("path", ["striped", "shared_memory"])
+@pytest.mark.usefixtures("grpc_library")
 def test_a_lost_arena_is_replaced(address, path):
     q, k, v = large()
     with attnd.connect(address, path=path) as client, client.create_session([LAYER]) as session:
@@ -233,6 +234,7 @@ def test_the_arena_of_an_interrupted_call_is_never_used_again(client):
 
 
 @pytest.mark.parametrize("path", ["striped", "shared_memory"])
+@pytest.mark.usefixtures("grpc_library")
 def test_a_step_cancelled_at_any_point_can_be_sent_again(client, path):
     layer = attnd.Layer(
         attnd.Dense(causal=True, window=4), dtype="float32", query_heads=4, kv_heads=2, key_dim=64

@@ -54,6 +54,7 @@ def pauses(monkeypatch):
 
 
 @pytest.mark.parametrize("path", ["inline", "shared_memory"])
+@pytest.mark.usefixtures("grpc_library")
 def test_a_generation_gives_the_same_bits_across_restarts(client, device, tmp_path, path):
     steps = [(index, qkv(tokens)) for tokens in (300, 1, 300) for index in (0, 1)]
     steps = [(index, q, k, q if index else v) for index, (q, k, v) in steps]
@@ -115,7 +116,9 @@ def test_an_export_and_an_import_wait_for_the_server(tmp_path):
 
 
 @pytest.mark.parametrize("code", [grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED], ids=str)
-def test_a_call_whose_reply_is_lost_is_sent_again_unchanged(client, code):
+def test_a_call_whose_reply_is_lost_is_sent_again_unchanged(client, code, monkeypatch):
+    monkeypatch.setenv("ATTND_NATIVE", "off")  # So that a step is a call, whose bytes are noted.
+
     async def main(address):
         async with (
             await attnd.aio.connect(address, path="inline") as aio,
@@ -200,6 +203,7 @@ def test_a_transfer_that_has_begun_is_not_retried(client, pauses):
         ("striped", lambda client, x: x.clone(), "ReadBuffer", True),
     ],
 )
+@pytest.mark.usefixtures("grpc_library")
 def test_a_call_that_may_have_overwritten_its_input_is_not_retried(
     client, path, place, lost, spoils
 ):

@@ -51,6 +51,7 @@ def guarded(files):
 
 
 @pytest.mark.parametrize("path", attnd.PATHS[:4])
+@pytest.mark.usefixtures("grpc_library")
 def test_every_path_and_call_carries_the_token(guarded, files, path):
     options = {"path": path, "token": MINE, "tls_ca": files / "ca.pem", "retry": 0}
     small, big = qkv(2), large()
@@ -117,6 +118,7 @@ def test_tls_needs_the_right_authority(guarded, files, monkeypatch):
         assert client.list_sessions() == []
 
 
+@pytest.mark.usefixtures("grpc_library")
 def test_mutual_tls_from_the_environment(files, monkeypatch):
     with serve(*tls_flags(files), "--tls-client-ca", files / "ca.pem") as address:
         monkeypatch.setenv("ATTND_TLS_CA", str(files / "ca.pem"))

@@ -132,9 +132,18 @@ def from_refusal(refusal: attention_service_pb2.Refusal) -> AttndError:
 
 
 def from_rpc(failure: grpc.RpcError, address: str) -> AttndError:
-    code, message = _CODES[failure.code().value[0]], failure.details() or ""
     trailers: Any = failure.trailing_metadata() or ()
     reason, metadata = _read_error_info(dict(trailers).get("grpc-status-details-bin", b""))
+    status = attention_service_pb2.Refusal(
+        code=failure.code().value[0], message=failure.details(), reason=reason, metadata=metadata
+    )
+    return from_status(status, address)
+
+
+def from_status(status: attention_service_pb2.Refusal, address: str) -> AttndError:
+    """For the status of a gRPC call, which may be the server's or gRPC's own."""
+    code, message = _CODES.get(status.code, grpc.StatusCode.UNKNOWN), status.message
+    reason, metadata = status.reason, status.metadata
     if not reason and code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
         # The server's own errors all have a reason. gRPC makes these up when a proxy that has lost
         # its server resets the call, or ends it with no status.

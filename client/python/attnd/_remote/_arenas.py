@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import threading
 import time
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+from attnd._core import _arrays
 from attnd._core._upkeep import Upkeep
+from attnd._remote._mapping import Mapped
 from attnd.paths import Path
 from attnd.v1 import buffer_pb2
 
 TTL_SECONDS = 60.0
-MAX_KEPT_BYTES = 256 << 20
+MAX_KEPT_BYTES = 1 << 30
 ALIGNMENT = 256
 
 _MIN_BYTES = 1 << 20
 _GROWTH_BYTES = 16 << 20
+_MOST_VIEWS = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(NamedTuple):
     """A path, with the sort of arena that it needs."""
 
     path: Path
@@ -33,9 +35,26 @@ class Arena:
     id: str
     size: int
     route: Route
-    array: Any
-    """Its bytes, if it is mapped."""
+    mapped: Mapped | None
     idle_since: float = 0.0
+    copied: Any = None
+    """In GPU memory, a CUDA event for the end of its last call's copies."""
+    _views: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+
+    def view(self, offset: int, like: Any) -> Any:
+        """The tensor at that offset of its mapping. A model's calls use the same few."""
+        key = (offset, like.dtype, like.shape)
+        if (view := self._views.get(key)) is None:
+            assert self.mapped
+            if len(self._views) == _MOST_VIEWS:
+                self._views.clear()
+            memory = self.mapped.array[offset : offset + like.nbytes]
+            view = self._views[key] = _arrays.view(memory, like, like.shape)
+        return view
+
+    def unmap(self) -> None:
+        self.mapped = None
+        self._views.clear()
 
 
 def capacity_for(size: int) -> int:
@@ -52,10 +71,14 @@ class Arenas:
         self._upkeep = upkeep
         self._lock = threading.Lock()
         self._idle: list[Arena] = []
+        self.full_until = 0.0
+        """Once the server has had no room for one, small calls ask for none until this time."""
 
     def take(self, route: Route, size: int) -> Arena | None:
         """If it gives none, it drops one that is too small, which the caller's will replace."""
         with self._lock:
+            if (idle := self._idle) and idle[-1].route == route and idle[-1].size >= size:
+                return idle.pop()
             alike = [x for x in reversed(self._idle) if x.route == route]
             if not alike:
                 return None
@@ -76,7 +99,7 @@ class Arenas:
             self._idle.append(arena)
 
     def discard(self, arena: Arena) -> None:
-        arena.array = None
+        arena.unmap()
         self._upkeep.drop(arena.id)
 
     def sweep(self, idle_seconds: float = 0.0) -> None:

@@ -18,7 +18,6 @@ from attnd._core import _deadline, _threads
 from attnd._remote._dialer import Dialer
 
 SERVICE = "/attnd.v1.AttentionService/"
-MAX_MESSAGE_BYTES = 2**31 - 1
 
 _T = TypeVar("_T")
 Undo: TypeAlias = Callable[[bytes], None] | None
@@ -176,9 +175,13 @@ class Stream:
         running.append(rpc(send(), metadata=dialer.metadata(replica)))
         running[0].add_done_callback(end)
 
-    def exchange(self, request: bytes) -> bytes:
-        timeout = _deadline.for_wait()
+    def send(self, request: bytes) -> None:
+        _deadline.for_wait()
         self._requests.put(request)
+
+    def receive(self, *, linger: bool = False) -> bytes:
+        """It can't `linger`, since gRPC's threads need the GIL."""
+        timeout = _deadline.for_wait()
         try:
             reply: bytes = _threads.unpack(self._outcomes.get(timeout=timeout))
         except queue.Empty:

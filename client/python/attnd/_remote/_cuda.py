@@ -1,4 +1,4 @@
-"""Maps a device buffer into this process, through the CUDA driver's virtual memory API."""
+"""What PyTorch lacks of the CUDA driver, above all mapping a device buffer into this process."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1
 _ALLOCATION_TYPE_PINNED = 1
 _LOCATION_TYPE_DEVICE = 1
 _ACCESS_READ_WRITE = 3
+_PINNED_FOR_ALL_GPUS = 1
 _UUID_BYTES = 16
 
 
@@ -40,6 +41,23 @@ def find_gpu(uuid: str) -> int:
     if not uuid or torch is None or not torch.cuda.is_available():
         return -1
     return _indices().get(uuid, -1)
+
+
+def make_all_streams_wait(gpu: int, event: Any) -> bool:
+    """Puts this process's later work on that GPU after a recorded event. False if it can't.
+
+    That takes a driver of CUDA 12.5.
+    """
+    wait = getattr(_driver(), "cuCtxWaitEvent", None)
+    return wait is not None and wait(_primary_context(gpu), c_void_p(event.cuda_event)) == 0
+
+
+def pin(owner: object, address: int, size: int, gpu: int) -> None:
+    """Pins host memory for as long as `owner` lives, if the driver will. Blocks."""
+    with contextlib.suppress(OSError), _current(gpu), contextlib.ExitStack() as undo:
+        _call("cuMemHostRegister_v2", c_void_p(address), c_size_t(size), _PINNED_FOR_ALL_GPUS)
+        undo.callback(_call, "cuMemHostUnregister", c_void_p(address))
+        weakref.finalize(owner, _unmap, gpu, os.getpid(), undo.pop_all()).atexit = False
 
 
 class DeviceMemory:

@@ -64,8 +64,11 @@ class Dialer:
             *_OPTIONS.items(),
             ("grpc.enable_http_proxy", int(not is_local(self.address))),
         ]
-        self._authorization = _authorization(_setting(token, "ATTND_TOKEN"))
-        self._replica = _replica(_setting(None, "ATTND_REPLICA"))
+        self.token = _token(_setting(token, "ATTND_TOKEN"))
+        self._authorization = (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        self.replica = _replica(_setting(None, "ATTND_REPLICA"))
+        """For the calls that name none."""
+        self.allows_native = _is_on("ATTND_NATIVE")
         ca = _setting(tls_ca, "ATTND_TLS_CA")
         cert, key = _setting(tls_cert, "ATTND_CLIENT_CERT"), _setting(tls_key, "ATTND_CLIENT_KEY")
         if bool(cert) != bool(key):
@@ -79,8 +82,11 @@ class Dialer:
                 "authority that signed the server's certificate, or to 'system'."
             )
         self._tls = None
+        self.pems: tuple[bytes, bytes, bytes] | None = None
+        """With TLS: the roots, and the client's certificate and key. Each may be empty."""
         if ca and not self.address.startswith(_UNIX):
-            self._tls = grpc.ssl_channel_credentials(_roots(ca), *_identity(cert, key))
+            roots, chain, secret = self.pems = (_roots(ca), *_identity(cert, key))
+            self._tls = grpc.ssl_channel_credentials(roots or None, secret or None, chain or None)
 
     def channel(self) -> grpc.Channel:
         if self._tls is None:
@@ -94,7 +100,7 @@ class Dialer:
 
     def metadata(self, replica: str) -> tuple[tuple[str, str], ...]:
         """What every call must carry."""
-        if not (replica := replica or self._replica):
+        if not (replica := replica or self.replica):
             return self._authorization
         return (("attnd-replica", replica), *self._authorization)
 
@@ -111,31 +117,37 @@ def _replica(name: str) -> str:
     return name
 
 
-def _authorization(token: str) -> tuple[tuple[str, str], ...]:
+def _is_on(variable: str) -> bool:
+    if (value := os.environ.get(variable) or "on") not in ("on", "off"):
+        raise ValueError(f"${variable} is {value!r}, but must be on or off.")
+    return value == "on"
+
+
+def _token(token: str) -> str:
     # gRPC's own complaint would quote the token.
     if not re.fullmatch("[!-~]*", token):
         raise ValueError(
             "The token must be printable ASCII with no spaces. Does it end in a line break?"
         )
-    return (("authorization", f"Bearer {token}"),) if token else ()
+    return token
 
 
-def _roots(ca: str) -> bytes | None:
+def _roots(ca: str) -> bytes:
     """Left to itself, gRPC would trust the roots in its wheel instead of the system's."""
     if ca == "system":
         roots = ssl.create_default_context().get_ca_certs(binary_form=True)
-        return "".join(map(ssl.DER_cert_to_PEM_cert, roots)).encode() or None
+        return "".join(map(ssl.DER_cert_to_PEM_cert, roots)).encode()
     pem = Path(ca).read_bytes()
     if b"-----BEGIN CERTIFICATE-----" not in pem:
         raise ValueError(f"tls_ca is {ca}, which holds no PEM certificate.")
     return pem
 
 
-def _identity(cert: str, key: str) -> tuple[bytes | None, bytes | None]:
-    """The key and the chain. If they were unfit, gRPC would only say that it can't connect."""
+def _identity(cert: str, key: str) -> tuple[bytes, bytes]:
+    """The chain and the key. If they were unfit, gRPC would only say that it can't connect."""
     if not cert:
-        return None, None
-    pems = Path(key).read_bytes(), Path(cert).read_bytes()
+        return b"", b""
+    pems = Path(cert).read_bytes(), Path(key).read_bytes()
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, password="")
     except ssl.SSLError as problem:

@@ -92,7 +92,6 @@ class RemoteExecutor(Transport):
             mapped = None
             if "shared_memory" in peer.paths and reachable and worthwhile:
                 mapped = await self.map(peer, buffer._message, gpu, populate=False)
-            await self.link.drain(_arrays.streams([array]))
             await copy(mapped.array if mapped else None)
 
         await self.with_peer(replica_of(buffer.id), attempt)

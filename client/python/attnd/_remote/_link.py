@@ -5,35 +5,52 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import queue
 import select
 import socket
-import threading
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 
 from attnd import errors
-from attnd._core import _deadline, _threads
+from attnd._core import _deadline, _threads, _wire
 from attnd._core._waiting import AsyncWaiter, Waiter
-from attnd._remote import _channel
-from attnd._remote._channel import Channel, Stream, Undo
+from attnd._remote import _channel, _messages, _native
+from attnd._remote._channel import Channel, Undo
 from attnd._remote._dialer import Dialer
+from attnd._remote._streams import Streams
 
 _LINGERING_SECONDS = 0.002
 _UNDOING_SECONDS = 1.0
+# Each of an asyncio client's streams keeps a thread here, and one in the server.
+_MOST_ASYNC_STREAMS = 8
 
+_T = TypeVar("_T")
 Submit: TypeAlias = Callable[[], Sequence[concurrent.futures.Future[None]]]
 
 
 class Link(Waiter, ABC):
     """Every failure of gRPC's is raised as an AttndError. Waits for the server heed `_deadline`."""
 
-    streams_steps: bool
-    """Whether `step` takes and gives the messages of StreamSteps, rather than those of Step."""
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer, self._address = dialer, dialer.address
+        self._native: _native.Connection | None = None
+        self._may_be_native = dialer.allows_native
+
+    async def native(self) -> _native.Connection | None:
+        """The native library's connection, or None if this process has no use of the library."""
+        if (connection := self._native) is None and self._may_be_native:
+            connection = self._native = await self.in_thread(lambda: _native.connect(self._dialer))
+            self._may_be_native = connection is not None
+        return connection
+
+    def forget_native(self, connection: _native.Connection) -> None:
+        """After a failure, which each of its stripes would otherwise have to meet in turn."""
+        if self._native is connection:
+            self._native = None
 
     @abstractmethod
     async def call(
@@ -46,7 +63,12 @@ class Link(Waiter, ABC):
     ) -> bytes: ...
 
     @abstractmethod
-    async def step(self, request: bytes, replica: str) -> bytes: ...
+    async def step(self, request: _wire.Parts, replica: str, linger: bool) -> tuple[bytes, bool]:
+        """Gives the reply, and whether that is a message of StreamSteps rather than of Step."""
+
+    @abstractmethod
+    async def in_thread(self, function: Callable[[], _T]) -> _T:
+        """Calls it in a helper thread, where it runs on if the wait for it is given up."""
 
     @abstractmethod
     async def send(self, sock: socket.socket, data: bytes) -> None: ...
@@ -72,13 +94,10 @@ class Link(Waiter, ABC):
 class BlockingLink(Link):
     """Thread-safe."""
 
-    streams_steps = True
-
     def __init__(self, dialer: Dialer) -> None:
+        super().__init__(dialer)
         self._channel = Channel(dialer)
-        self._lock = threading.Lock()
-        self._idle_streams: dict[str, list[Stream]] = defaultdict(list)
-        self._closed = False
+        self._streams = Streams[_channel.Stream | _native.Stream](dialer.address)
 
     async def call(
         self,
@@ -90,21 +109,28 @@ class BlockingLink(Link):
     ) -> bytes:
         return self._channel.call(method, request, replica, timeout, undo)
 
-    async def step(self, request: bytes, replica: str) -> bytes:
-        """Each step has a stream to itself while it lasts, so threads don't wait for each other."""
-        stream = self._take_stream(replica)
+    async def step(self, request: _wire.Parts, replica: str, linger: bool) -> tuple[bytes, bool]:
+        message, reply = _messages.join(_messages.for_stream(request)), None
+        if (stream := self._streams.take_idle(replica)) is None:
+            native = await self.native()
+            stream = _native.Stream(native, replica) if native else self._channel.stream(replica)
         try:
-            reply = stream.exchange(request)
-        except BaseException:
-            # After an interrupt the reply is still to come, and the next step would take it.
-            stream.close()
-            raise
-        with self._lock:
-            if self._closed:
-                stream.close()
-            else:
-                self._idle_streams[replica].append(stream)
-        return reply
+            self._streams.begin(stream)
+            stream.send(message)
+            reply = stream.receive(linger=linger)
+        finally:
+            self._streams.end(stream, replica, answered=reply is not None)
+        return reply, True
+
+    async def in_thread(self, function: Callable[[], _T]) -> _T:
+        outcomes: _threads.Outcomes = queue.SimpleQueue()
+        seconds = _deadline.for_wait()
+        _threads.start(lambda: outcomes.put(_threads.outcome_of(function)))
+        try:
+            result: _T = _threads.unpack(outcomes.get(timeout=seconds))
+        except queue.Empty:
+            raise errors.timed_out() from None
+        return result
 
     async def send(self, sock: socket.socket, data: bytes) -> None:
         _limit_waits(sock)
@@ -133,31 +159,18 @@ class BlockingLink(Link):
         time.sleep(seconds)
 
     async def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for streams in self._idle_streams.values():
-                while streams:
-                    streams.pop().close()
+        self._native = None
+        self._streams.close()
         self._channel.close()
-
-    def _take_stream(self, replica: str) -> Stream:
-        with self._lock:
-            idle = self._idle_streams[replica]
-            while idle:
-                stream = idle.pop()
-                if stream.is_open():
-                    return stream
-                stream.close()
-        return self._channel.stream(replica)
 
 
 class AsyncLink(Link, AsyncWaiter):
-    """For one event loop. A step is a call of its own, which can be cancelled like any other."""
-
-    streams_steps = False
+    """For one event loop. A step takes one of a few native streams, or is a call of its own."""
 
     def __init__(self, dialer: Dialer) -> None:
-        self._dialer, self._address = dialer, dialer.address
+        super().__init__(dialer)
+        self._streams = Streams[_native.Stream](dialer.address)
+        self._streamed_steps = 0
         self._channel: grpc.aio.Channel | None = None
         self._undoing: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -200,8 +213,48 @@ class AsyncLink(Link, AsyncWaiter):
             raise errors.from_rpc(failure, self._address) from None
         return reply
 
-    async def step(self, request: bytes, replica: str) -> bytes:
-        return await self.call("Step", request, replica)
+    async def step(self, request: _wire.Parts, replica: str, linger: bool) -> tuple[bytes, bool]:
+        connection = await self.native()
+        if connection is None or self._streamed_steps == _MOST_ASYNC_STREAMS:
+            return await self.call("Step", _messages.join(request), replica), False
+        self._streamed_steps += 1
+        try:
+            message = _messages.join(_messages.for_stream(request))
+            return await self._stream_step(connection, message, replica), True
+        finally:
+            self._streamed_steps -= 1
+
+    async def _stream_step(
+        self, connection: _native.Connection, message: bytes, replica: str
+    ) -> bytes:
+        stream, reply = self._streams.take_idle(replica), None
+        if stream is None:
+            stream = await self.in_thread(lambda: _native.Stream(connection, replica))
+        try:
+            self._streams.begin(stream)
+            stream.send(message)
+            reply = await self.in_thread(stream.receive)
+        finally:
+            self._streams.end(stream, replica, answered=reply is not None)
+        return reply
+
+    async def in_thread(self, function: Callable[[], _T]) -> _T:
+        loop, seconds = asyncio.get_running_loop(), _deadline.for_wait()
+        settled: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+        def settle(outcome: tuple[Any, BaseException | None]) -> None:
+            if not settled.done():
+                settled.set_result(outcome)
+
+        def run() -> None:
+            outcome = _threads.outcome_of(function)
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(settle, outcome)
+
+        _threads.start(run)
+        with _when_late(seconds, lambda: settle((None, errors.timed_out()))):
+            result: _T = _threads.unpack(await settled)
+        return result
 
     async def send(self, sock: socket.socket, data: bytes) -> None:
         if sock.getblocking():
@@ -225,21 +278,26 @@ class AsyncLink(Link, AsyncWaiter):
     async def close(self) -> None:
         if self._undoing:
             await asyncio.wait(self._undoing, timeout=_UNDOING_SECONDS)
-        self._closed = True
+        self._closed, self._native = True, None
+        self._streams.close()
         if self._channel is not None:
             await self._channel.close(None)
 
 
-@contextlib.contextmanager
-def _shut_down_when_late(sock: socket.socket) -> Iterator[None]:
+def _shut_down_when_late(sock: socket.socket) -> contextlib.AbstractContextManager[None]:
     """Ends the event loop's wait for the socket at the call's deadline, as a lost server would."""
 
     def shut_down() -> None:
         with contextlib.suppress(OSError):
             sock.shutdown(socket.SHUT_RDWR)
 
-    seconds = _deadline.for_wait()
-    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, shut_down)
+    return _when_late(_deadline.for_wait(), shut_down)
+
+
+@contextlib.contextmanager
+def _when_late(seconds: float | None, action: Callable[[], None]) -> Iterator[None]:
+    """Has the event loop call `action`, if the block takes that long."""
+    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, action)
     try:
         yield
     finally:

@@ -32,7 +32,11 @@ _BUSY_ERRORS = (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
-class GoneError(Exception):
+class OutdatedError(Exception):
+    """The client knew something that no longer holds, and has now forgotten it. Nothing changed."""
+
+
+class GoneError(OutdatedError):
     """The socket is no longer that of the server that was greeted. Nothing reached a server."""
 
 

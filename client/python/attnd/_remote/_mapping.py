@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from attnd._remote import _local
+from attnd._remote import _cuda, _local
 from attnd._remote._cuda import DeviceMemory
 from attnd.v1 import buffer_pb2
 
@@ -30,11 +30,17 @@ class HostMemory:
 
     gpu = -1
     shared = True
+    pinned = False
 
     def __init__(self, descriptor: int, size: int, *, populate: bool) -> None:
         flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
         self.address, self.size = _map(size, flags, descriptor), size
         weakref.finalize(self, _libc().munmap, self.address, size).atexit = False
+
+    def pin(self, gpu: int) -> None:
+        """So that GPUs copy it at full speed. It is unpinned just before it is unmapped."""
+        self.pinned = True
+        _cuda.pin(self, self.address, self.size, gpu)
 
     def unshare(self) -> None:
         """Puts private memory, with the same bytes, at the same address."""

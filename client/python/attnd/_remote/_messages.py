@@ -6,6 +6,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import grpc
+
 from attnd import errors
 from attnd._core import _arrays, _wire
 from attnd._core._arrays import Shape
@@ -33,10 +35,16 @@ _NUMBERS = {
 }
 # Up to here, Protobuf's copies of a reply take less time than going round them in Python.
 _QUICK_PARSE_BYTES = 256 << 10
+_MAX_MESSAGE_BYTES = 2**31 - 1
 
 
-def encode(work: Work, places: Places, call_id: int = 0) -> _wire.Parts:
-    """Each input goes in the request's field of its name, or else in that of its `inputs`."""
+def encode(
+    work: Work, places: Places, call_id: int = 0, on_host: Mapping[Operand, Any] | None = None
+) -> _wire.Parts:
+    """Each input goes in the request's field of its name, or else in that of its `inputs`.
+
+    `on_host` has any copies of inputs that are to be sent in their stead.
+    """
     numbers = _NUMBERS[work.method]
     request: _wire.Parts = [work.head]
     inside: _wire.Parts = []
@@ -48,7 +56,8 @@ def encode(work: Work, places: Places, call_id: int = 0) -> _wire.Parts:
         if x in places:
             parts.append(_reference(number, x.dtype, x.shape, *places[x]))
         else:
-            parts += (_before_data(number, x.dtype, x.shape), _arrays.to_bytes(x.value))
+            data = _arrays.to_bytes(on_host.get(x, x.value) if on_host else x.value)
+            parts += (_before_data(number, x.dtype, x.shape), data)
     if inside:
         request += _wire.nest(numbers["inputs"], inside)
     if places and (into := [x for x in work.results if x in places]):
@@ -61,6 +70,16 @@ def encode(work: Work, places: Places, call_id: int = 0) -> _wire.Parts:
 
 def for_stream(step: _wire.Parts) -> _wire.Parts:
     return _wire.nest(pb.StreamStepsRequest.STEP_FIELD_NUMBER, step)
+
+
+def join(request: _wire.Parts) -> bytes:
+    if (size := sum(map(len, request))) > _MAX_MESSAGE_BYTES:
+        raise errors.ResourceExhaustedError(
+            f"The request has {size} bytes, but a message holds less than 2 GiB. "
+            "Connect with a faster path than 'inline', or split the call.",
+            grpc.StatusCode.RESOURCE_EXHAUSTED,
+        )
+    return b"".join(request)
 
 
 def parse(method: str, reply: bytes, *, streamed: bool) -> tuple[Any, _wire.Payloads]:

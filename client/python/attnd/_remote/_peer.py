@@ -27,6 +27,8 @@ class Peer:
         self.replica = info.replica
         self.key = info.local_socket.key
         self.gpu_uuid = info.gpu_uuid
+        self.lingers = bool(info.gpu_uuid)
+        """Whether to poll briefly for a step's reply. A server with no GPU needs the cores."""
         self.max_call_bytes = info.limits.max_call_bytes
         self.max_message_bytes = info.limits.max_message_bytes
         self.arenas = Arenas(upkeep)
@@ -36,6 +38,7 @@ class Peer:
         self.endpoint: _local.Endpoint | None = None
         self.stale = False
         """Whether to greet it again before the next call."""
+        self._gpu = -1  # PyTorch's index of the server's, once a call has found it.
         self._busy_until = 0.0
         self._lock = threading.Lock()
         self._idle: list[_local.Connection] = []
@@ -47,12 +50,19 @@ class Peer:
         self.paths = {x for x in allowed if endpoint or x in ("inline", "striped")}
         self.stale = False
 
+    def shared_gpu(self) -> int:
+        """PyTorch's index of the GPU on which its device buffers can be mapped, or -1."""
+        if "cuda_ipc" not in self.paths:
+            return -1
+        if self._gpu < 0:
+            self._gpu = _cuda.find_gpu(self.gpu_uuid)
+        return self._gpu
+
     def shares_gpu(self, gpu: int) -> bool:
-        """Whether its device buffers can be mapped on PyTorch's GPU of that index."""
-        return gpu >= 0 and "cuda_ipc" in self.paths and gpu == _cuda.find_gpu(self.gpu_uuid)
+        return gpu >= 0 and gpu == self.shared_gpu()
 
     async def step(
-        self, link: Link, endpoint: _local.Endpoint, request: _wire.Parts, *, linger: bool
+        self, link: Link, endpoint: _local.Endpoint, request: _wire.Parts
     ) -> bytes | None:
         """On a connection to the local socket, which it has to itself. None if there is no room."""
         try:
@@ -68,7 +78,7 @@ class Peer:
             with self._lock:
                 self._connections.add(connection)
         try:
-            reply = await connection.exchange(link, request, linger=linger)
+            reply = await connection.exchange(link, request, linger=self.lingers)
         except BaseException:
             # After an interrupt the reply is still to come, and the next step would take it.
             connection.close()

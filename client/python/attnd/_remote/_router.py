@@ -1,11 +1,13 @@
 """Chooses the path of a call that has tensors, and makes the call.
 
-A tensor that already lies in a buffer travels as a reference. The others are loose: if they are
-large they go through an arena, and else inside the messages.
+A tensor that already lies in a buffer travels as a reference. The others are loose: they go through
+an arena if they are large or on the server's GPU, and else inside the messages.
 """
 
 from __future__ import annotations
 
+import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,22 +17,24 @@ from attnd import errors
 from attnd._core import _arrays, _wire
 from attnd._core._executor import Answer, encode_ttl
 from attnd._core._work import INDICES, Operand, Work
-from attnd._remote import _arenas, _copies, _messages, _withdrawal
+from attnd._remote import _arenas, _copies, _cuda, _messages, _withdrawal
 from attnd._remote._arenas import Arena, Route
-from attnd._remote._channel import MAX_MESSAGE_BYTES
-from attnd._remote._mapping import Region
+from attnd._remote._local import OutdatedError
+from attnd._remote._mapping import HostMemory, Region
 from attnd._remote._peer import Peer
+from attnd._remote._stripes import Placed
 from attnd._remote._transport import Transport, is_full
 from attnd.buffer import BufferTensor
 from attnd.paths import Path
 from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1.buffer_pb2 import LOCATION_DEVICE, LOCATION_HOST
 
-# A smaller tensor is always inline.
+# A smaller tensor is inline, unless it is on the server's GPU.
 MIN_STAGED_BYTES = 16 << 10
 # What a call's loose tensors must come to, for a mapped arena and for a striped one.
 MIN_MAPPED_BYTES = 256 << 10
 MIN_STRIPED_BYTES = 4 << 20
+_FULL_SECONDS = 1.0
 
 # After one of these from the server, it has changed nothing and is done with the call.
 _REFUSALS = (
@@ -48,28 +52,36 @@ async def compute(transport: Transport, work: Work) -> Answer:
 
 
 async def _compute(transport: Transport, peer: Peer, work: Work) -> Answer:
-    """Starts again if a buffer that the caller doesn't know of is gone, and nothing has changed."""
-    lost_arena = False
-    while True:
-        attempt = _Attempt(transport, peer, work)
-        try:
-            return await attempt.run()
-        except errors.UnavailableError:
-            work.repeatable = not attempt.may_have_changed_an_input()
+    attempt = _Attempt(transport, peer, work)
+    try:
+        return await attempt.run()
+    except errors.UnavailableError:
+        work.repeatable = not attempt.may_have_changed_an_input()
+        raise
+    except errors.NotFoundError as problem:
+        # The caller knows nothing of the buffers of arenas and mapped arrays.
+        lost = problem.metadata.get("buffer_id", "")
+        if any(region.buffer_id == lost for region in attempt.mapped.values()):
+            peer.regions.remove(lost)
+        elif lost and lost == attempt.arena_id:
+            peer.arenas.sweep()
+        else:
             raise
-        except errors.NotFoundError as problem:
-            lost = problem.metadata.get("buffer_id", "")
-            if any(region.buffer_id == lost for region in attempt.mapped.values()):
-                peer.regions.remove(lost)
-            elif lost and lost == attempt.arena_id and not lost_arena:
-                lost_arena = True
-                peer.arenas.sweep()
-            else:
-                raise
+        raise OutdatedError from problem
 
 
 class _Attempt:
-    __slots__ = ("arena_id", "mapped", "peer", "places", "receiving", "transport", "work")
+    __slots__ = (
+        "arena_id",
+        "gpu",
+        "mapped",
+        "peer",
+        "places",
+        "receiving",
+        "streams",
+        "transport",
+        "work",
+    )
 
     def __init__(self, transport: Transport, peer: Peer, work: Work) -> None:
         self.transport, self.peer, self.work = transport, peer, work
@@ -78,6 +90,10 @@ class _Attempt:
         self.arena_id = ""
         self.receiving = False
         """Whether results have begun to come out of the arena."""
+        self.gpu = _arrays.gpu_of(next(iter(work.inputs.values())).value) if work.inputs else -1
+        """That of the first input, or -1. Calls are quickest with all their tensors on one."""
+        self.streams: list[Any] = []
+        """The CUDA streams whose work must end before the request goes."""
 
     async def run(self) -> Answer:
         loose, oversize = self._sort()
@@ -86,7 +102,8 @@ class _Attempt:
             for x in self.places:
                 if type(x.value) is BufferTensor:
                     await _withdrawal.withdraw_unanswered(self.transport.link, x.value.buffer)
-        if loose and (oversize or sum([x.size for x in loose]) >= MIN_MAPPED_BYTES):
+            self.streams = _arrays.streams(x.value for x in self.mapped)
+        if loose:
             offsets, size = _lay_out(loose)
             if arena := await self._find_arena(loose, size, oversize):
                 return await self._run_through(arena, offsets)
@@ -115,6 +132,7 @@ class _Attempt:
         regions = peer.regions or None
         loose = []
         counted = 0
+        shared_gpu = self.gpu if peer.shares_gpu(self.gpu) else None
         for x in (*self.work.inputs.values(), *self.work.results):
             value = x.value
             if type(value) is BufferTensor:
@@ -128,7 +146,11 @@ class _Attempt:
                     counted += x.size if peer.gpu_uuid and region.gpu < 0 else 0
                     continue
             counted += x.size
-            if x.size >= MIN_STAGED_BYTES and x.name not in INDICES:
+            if not x.size or x.name in INDICES:
+                continue
+            if x.size >= MIN_STAGED_BYTES or (
+                shared_gpu is not None and self._gpu_of(x) == shared_gpu
+            ):
                 loose.append(x)
         if counted > peer.max_call_bytes and peer.gpu_uuid:
             # The server would refuse so much host memory, so it must go through the device's.
@@ -137,18 +159,26 @@ class _Attempt:
                 loose.append(x)
         return loose, counted > peer.max_call_bytes // 2
 
+    def _gpu_of(self, x: Operand) -> int:
+        return _arrays.gpu_in(self.work.kind) if x.value is None else _arrays.gpu_of(x.value)
+
     def _routes(self, loose: list[Operand], size: int, oversize: bool) -> Iterator[Route]:
         """Best first."""
-        peer, new = self.peer, _arrays.gpu_in(self.work.kind) if self.work.results else -1
-        gpus = {new if x.value is None else _arrays.gpu_of(x.value) for x in loose}
-        if len(gpus) == 1 and peer.shares_gpu(gpu := gpus.pop()):
+        peer, is_large = self.peer, oversize or size >= MIN_MAPPED_BYTES
+        gpu = self._gpu_of(loose[0])
+        is_shared = peer.shares_gpu(gpu) and all(self._gpu_of(x) == gpu for x in loose[1:])
+        if is_shared and (is_large or time.monotonic() >= peer.arenas.full_until):
             yield Route("cuda_ipc", LOCATION_DEVICE, gpu)
-        if "striped" in peer.paths and oversize and peer.gpu_uuid:
-            yield Route("striped", LOCATION_DEVICE)
+        if not is_large:
+            return
+        # In a device buffer each chunk reaches the GPU as it comes, and the server stages nothing.
+        striped = [Route("striped", LOCATION_DEVICE)] if peer.gpu_uuid else []
+        if "striped" in peer.paths and oversize and striped:
+            yield striped.pop()
         if "shared_memory" in peer.paths:
             yield Route("shared_memory", LOCATION_HOST)
         if "striped" in peer.paths and (oversize or size >= MIN_STRIPED_BYTES):
-            yield Route("striped", LOCATION_HOST)
+            yield from (*striped, Route("striped", LOCATION_HOST))
 
     async def _find_arena(self, loose: list[Operand], size: int, oversize: bool) -> Arena | None:
         """None if the call should go inline."""
@@ -162,6 +192,7 @@ class _Attempt:
                 if not is_full(problem):
                     raise
                 refusal = refusal or problem
+                self.peer.arenas.full_until = time.monotonic() + _FULL_SECONDS
         if refusal and self._largest_message() > self.peer.max_message_bytes:
             raise refusal
         return None
@@ -181,10 +212,10 @@ class _Attempt:
         finally:
             if mapped is None:
                 transport.upkeep.drop(buffer.id)
-        return Arena(buffer.id, capacity, route, mapped.array) if mapped else None
+        return Arena(buffer.id, capacity, route, mapped) if mapped else None
 
     async def _run_through(self, arena: Arena, offsets: dict[Operand, int]) -> Answer:
-        transport, work = self.transport, self.work
+        work = self.work
         # The server, or a thread of ours, may still be using an arena whose call was cut short.
         reusable = False
         try:
@@ -195,8 +226,7 @@ class _Attempt:
                 for x in work.results
                 if x in offsets
             }
-            await self._drain([*(x for _, x in sent), *staged.values()])
-            await _copies.put(transport, arena.id, arena.array, sent)
+            await self._put(arena, sent)
             try:
                 response, payloads, _ = await self._send()
             except _REFUSALS as refusal:
@@ -205,7 +235,7 @@ class _Attempt:
             received = [(offsets[x], array) for x, array in staged.items()]
             self.receiving = True
             try:
-                await _copies.get(transport, arena.id, arena.array, received)
+                await self._get(arena, received)
             except _REFUSALS as refusal:
                 # A refusal would tell the caller that nothing had changed.
                 message = f"The call ran, but its results were lost. Make it again. ({refusal})"
@@ -218,11 +248,33 @@ class _Attempt:
                 self.peer.arenas.discard(arena)
         return self._answer(response, payloads, staged, arena.route.path)
 
-    async def _drain(self, staged: list[Any]) -> None:
-        """Waits for the kernels that write the call's inputs, or still read its destinations."""
-        on_gpu = [x.value for x, region in self.mapped.items() if region.gpu >= 0]
-        if on_gpu or staged:
-            await self.transport.link.drain(_arrays.streams(on_gpu + staged))
+    async def _put(self, arena: Arena, sent: Placed) -> None:
+        if (gpu := arena.route.gpu) >= 0:
+            _copies.queue([(arena.view(offset, x), x) for offset, x in sent])
+            if not sent and arena.copied:  # No copy of this call's waits for the last call's.
+                arena.copied.wait(sys.modules["torch"].cuda.current_stream(gpu))
+            if (stream := sys.modules["torch"].cuda.current_stream(gpu)) not in self.streams:
+                self.streams.append(stream)
+            return
+        memory, mapping = arena.mapped or (None, None)
+        is_kept = arena.size <= _arenas.MAX_KEPT_BYTES  # Or pinning wouldn't repay its time.
+        if self.gpu >= 0 and type(memory) is HostMemory and not memory.pinned and is_kept:
+            await self.transport.link.block(memory.pin, self.gpu)
+        await _copies.put(self.transport, arena.id, mapping, sent)
+
+    async def _get(self, arena: Arena, received: Placed) -> None:
+        if (gpu := arena.route.gpu) < 0:
+            mapping = arena.mapped.array if arena.mapped else None
+            await _copies.get(self.transport, arena.id, mapping, received)
+        elif received:
+            # To wait for the copies would be to wait while the server hands the GPU back. The
+            # caller can spend that time on queueing its next kernels, on any stream.
+            _copies.queue([(x, arena.view(offset, x)) for offset, x in received])
+            cuda = sys.modules["torch"].cuda
+            arena.copied = arena.copied or cuda.Event()
+            arena.copied.record(stream := cuda.current_stream(gpu))
+            if not _cuda.make_all_streams_wait(gpu, arena.copied):
+                await self.transport.link.drain([stream])
 
     async def _send(self) -> tuple[Any, _wire.Payloads, Path]:
         """Gives the response, and what carried it. If there is none, the server writes no more."""
@@ -247,28 +299,35 @@ class _Attempt:
 
     async def _exchange(self, call_id: int) -> tuple[Any, _wire.Payloads, Path]:
         peer, work, link = self.peer, self.work, self.transport.link
-        request = _messages.encode(work, self.places, call_id)
-        # Only now, so that the request is made while the caller's kernels run.
-        on_gpu = any(region.gpu >= 0 for region in self.mapped.values())
-        if on_gpu:
-            await self._drain([])
+        request = _messages.encode(work, self.places, call_id, await self._fetch_inline_inputs())
         replica = peer.replica if self.places and not work.replica else work.replica
         path: Path = "inline"
         reply: bytes | None = None
-        streamed = work.method == "Step"
-        if not streamed:
-            reply = await link.call(work.method, _join(request), replica)
+        streamed, endpoint = work.method == "Step", peer.endpoint
+        local = _messages.for_stream(request) if streamed and endpoint else None
+        if self.streams:  # Only now, so that the request is made while the caller's kernels run.
+            await link.drain(self.streams)
+        if local and endpoint and sum(map(len, local)) <= endpoint.max_message_bytes:
+            reply = await peer.step(link, endpoint, local)
+        if reply is not None:
+            path = "local_socket"
+        elif streamed:
+            reply, streamed = await link.step(request, replica, peer.lingers)
         else:
-            message, endpoint = _messages.for_stream(request), peer.endpoint
-            if endpoint and sum(map(len, message)) <= endpoint.max_message_bytes:
-                reply = await peer.step(link, endpoint, message, linger=on_gpu)
-            if reply is not None:
-                path = "local_socket"
-            else:
-                streamed = link.streams_steps
-                reply = await link.step(_join(message if streamed else request), replica)
+            reply = await link.call(work.method, _messages.join(request), replica)
         response, payloads = _messages.parse(work.method, reply, streamed=streamed)
         return response, payloads, path
+
+    async def _fetch_inline_inputs(self) -> dict[Operand, Any]:
+        """Copies those that are on the call's GPU to the host, with one wait for them all."""
+        if self.gpu < 0:
+            return {}
+        inline = [x for x in self.work.inputs.values() if x not in self.places]
+        on_gpu = [x for x in inline if _arrays.gpu_of(x.value) == self.gpu]
+        copies = {x: _copies.queue_to_host(x.value) for x in on_gpu}
+        if copies:
+            await self.transport.link.drain([sys.modules["torch"].cuda.current_stream(self.gpu)])
+        return copies
 
     def _answer(
         self, response: Any, payloads: _wire.Payloads, staged: dict[Operand, Any], path: Path
@@ -294,13 +353,3 @@ def _lay_out(loose: list[Operand]) -> tuple[dict[Operand, int], int]:
         offsets[x] = end
         end += x.size + -x.size % _arenas.ALIGNMENT
     return offsets, end
-
-
-def _join(request: _wire.Parts) -> bytes:
-    if (size := sum(map(len, request))) > MAX_MESSAGE_BYTES:
-        raise errors.ResourceExhaustedError(
-            f"The request has {size} bytes, but a message holds less than 2 GiB. "
-            "Connect with a faster path than 'inline', or split the call.",
-            grpc.StatusCode.RESOURCE_EXHAUSTED,
-        )
-    return b"".join(request)

@@ -18,7 +18,7 @@ from attnd._core import _arrays, _deadline
 from attnd._core._arrays import AnyArray
 from attnd._core._executor import Call, Executor
 from attnd._core._upkeep import Upkeep
-from attnd._remote import _arenas, _cuda, _local, _mapping
+from attnd._remote import _arenas, _local, _mapping
 from attnd._remote._channel import Channel
 from attnd._remote._dialer import Dialer
 from attnd._remote._link import AsyncLink, BlockingLink, Link
@@ -30,6 +30,8 @@ from attnd.v1 import buffer_pb2
 
 _FIRST_PAUSE_SECONDS = 0.01
 _LONGEST_PAUSE_SECONDS = 0.5
+# More than a call has tensors, each of which may be in a mapped buffer that has gone.
+_MOST_FRESH_STARTS = 32
 # Behind a proxy, a call's sessions and buffers must be on one replica. So a client has a home, the
 # one that first greeted it, where it makes them and which it asks about them.
 _HOME_METHODS = ("CreateSession", "ListSessions", "GetServerInfo")
@@ -81,7 +83,7 @@ class Transport(Executor):
     @property
     def path(self) -> Path:
         peer = self._home
-        if "cuda_ipc" in peer.paths and _cuda.find_gpu(peer.gpu_uuid) >= 0:
+        if peer.shared_gpu() >= 0:
             return "cuda_ipc"
         return max((x for x in paths.PATHS[:-1] if x in peer.paths), key=paths.PATHS.index)
 
@@ -93,13 +95,23 @@ class Transport(Executor):
     async def retrying(
         self, attempt: Callable[[], Awaitable[_T]], repeatable: Callable[[], bool] | None = None
     ) -> _T:
-        """Repeats `attempt` while the server is away, unless `repeatable` says that it mustn't."""
+        """Repeats `attempt` while the server is away, unless `repeatable` says that it mustn't.
+
+        An attempt that finds the client's knowledge outdated is repeated at once, in any case.
+        """
         self.upkeep.resume()
-        deadline, pause = None, _FIRST_PAUSE_SECONDS
+        deadline, pause, fresh_starts = None, _FIRST_PAUSE_SECONDS, 0
         with _deadline.timeout(self._call_timeout):
             while True:
                 try:
                     return await attempt()
+                except _local.OutdatedError as problem:
+                    if (fresh_starts := fresh_starts + 1) <= _MOST_FRESH_STARTS:
+                        continue
+                    message = (
+                        f"{self.address} keeps losing its local socket or this call's buffers."
+                    )
+                    raise errors.UnavailableError(message, grpc.StatusCode.UNAVAILABLE) from problem
                 except errors.UnavailableError as problem:
                     if _deadline.remaining() <= 0:
                         raise errors.timed_out() from problem
@@ -188,22 +200,16 @@ class Transport(Executor):
         return await self.retrying(lambda: self._with_peer(replica, use, more), repeatable)
 
     async def _with_peer(self, replica: str, use: Callable[..., Awaitable[_T]], more: Any) -> _T:
-        """Tries once more if the server turns out to be new."""
-        for _ in range(2):
-            if self.closed:
-                raise errors.closed(self.address)
-            peer = self._peers.get(replica)
-            if peer is None or peer.stale:
-                peer = await self.greet(replica)
-            try:
-                return await use(self, peer, *more)
-            except _local.GoneError:
-                peer.stale = True
-            except errors.UnavailableError:
-                peer.stale = True
-                raise
-        message = f"The local socket of {self.address} keeps closing. Send the call again."
-        raise errors.UnavailableError(message, grpc.StatusCode.UNAVAILABLE)
+        if self.closed:
+            raise errors.closed(self.address)
+        peer = self._peers.get(replica)
+        if peer is None or peer.stale:
+            peer = await self.greet(replica)
+        try:
+            return await use(self, peer, *more)
+        except (_local.GoneError, errors.UnavailableError):
+            peer.stale = True
+            raise
 
     async def create_buffer_at(
         self, peer: Peer, request: pb.CreateBufferRequest
