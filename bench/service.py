@@ -8,29 +8,36 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import baseline
 import steps
-from steps import DECODE, VIDEO, Load, Step
+from steps import DECODE, PREFILL, VIDEO, Load, Step
 
 import attnd
 
 FORK = multiprocessing.get_context("fork")
 IPC_ALLOWANCE_MS = 0.7
 FAIRNESS_ALLOWANCE_MS = 4.0
+# Python's targets by gRPC alone.
+DECODE_SPEED_UP = 2.5
+VIDEO_TIMES_CPP = 1.25
+CUDA_VIDEO_TIMES_CPP = 1.7
+PREFILL_BYTES_PER_SECOND = 3e9
 
 Opener = Callable[[], AbstractContextManager[tuple[Step, str]]]
 
@@ -41,16 +48,18 @@ class Row:
     load: Load
     clients: int = 1
     path: attnd.Path = "cuda_ipc"  # The fastest allowed.
-    tensors: str = "ordinary"
+    tensors: str = "ordinary"  # Or mapped, in "host" or "gpu" memory.
     musts: tuple[float, float] | None = None  # The speed-ups of the C++ and the Python client.
 
 
+REMOTE_DECODE = Row("the same, by gRPC alone", DECODE, path="striped")
+REMOTE_VIDEO = Row("A video step, by gRPC alone", VIDEO, path="striped", musts=(8, 2))
 ROWS = [
     Row("A decode step", DECODE, musts=(4, 2)),
-    Row("the same, by gRPC alone", DECODE, path="striped"),
+    REMOTE_DECODE,
     Row("Decode steps from 12 clients", DECODE, clients=12, musts=(8, 2)),
     Row("the same, by gRPC alone", DECODE, clients=12, path="striped"),
-    Row("A video step, by gRPC alone", VIDEO, path="striped", musts=(8, 2)),
+    REMOTE_VIDEO,
     Row("the same, in one message", VIDEO, path="inline"),
     Row("the same, from ordinary memory", VIDEO),
     Row("the same, in mapped host memory", VIDEO, tensors="host", musts=(30, 30)),
@@ -73,6 +82,12 @@ class Timing:
         return f"{self.p50:.3g} ms" if row.clients == 1 else f"{self.rate:,.0f} steps/s"
 
 
+class Sides(NamedTuple):
+    peer: Timing
+    cpp: Timing
+    python: Timing
+
+
 class Bench:
     def __init__(self, binaries: Path, seconds: float, address: str, peer_address: str) -> None:
         self._attnctl = binaries / "attnctl"
@@ -90,14 +105,17 @@ class Bench:
     def cpp(self, row: Row) -> Timing:
         return finish_cpp(self.start_cpp(row, self._seconds))
 
-    def python(self, row: Row) -> Timing:
+    def python(self, row: Row, device: str = "cpu", *, native: bool = True) -> Timing:
+        """`device` is that of ordinary tensors."""
+
         @contextlib.contextmanager
         def opened() -> Iterator[tuple[Step, str]]:
+            os.environ["ATTND_NATIVE"] = "on" if native else "off"
             with (
                 attnd.connect(self._address, path=row.path) as client,
-                steps.filled_session(client, row.load) as session,
+                steps.filled_session(client, row.load, device) as session,
             ):
-                q, k, v = row.load.random("cuda" if row.tensors == "gpu" else "cpu")
+                q, k, v = row.load.random("cuda" if row.tensors == "gpu" else device)
                 out = None
                 if row.tensors != "ordinary":
                     q, k, v, out = (client.empty_like(x).copy_(x) for x in (q, k, v, q))
@@ -159,18 +177,23 @@ def fork(main: Callable[..., None], *arguments: Any) -> Iterator[Connection]:
         child.join()
 
 
-def report_speed(bench: Bench, rounds: int) -> bool:
+def median(row: Row, timings: Sequence[Timing]) -> Timing:
+    return sorted(timings, key=lambda x: x.cost(row))[len(timings) // 2]
+
+
+def report_speed(bench: Bench, rounds: int) -> tuple[bool, dict[Row, Sides]]:
     print("| Work | Path | Peer | C++ | Speed-up | Python | Speed-up | Targets |")
     print("| --- " * 8 + "|")
     peers: dict[tuple[Load, int], Timing] = {}
-    passed = True
+    measured, passed = {}, True
     for row in ROWS:
         sides = [bench.cpp, bench.python] + [bench.peer] * ((row.load, row.clients) not in peers)
         by_side = zip(*([side(row) for side in sides] for _ in range(rounds)), strict=True)
-        cpp, python, *new = (sorted(x, key=lambda t: t.cost(row))[rounds // 2] for x in by_side)
+        cpp, python, *new = (median(row, x) for x in by_side)
         if new:
             peers[row.load, row.clients] = new[0]
         peer = peers[row.load, row.clients]
+        measured[row] = Sides(peer, cpp, python)
         speed_ups = [peer.cost(row) / ours.cost(row) for ours in (cpp, python)]
 
         target = ""
@@ -186,7 +209,40 @@ def report_speed(bench: Bench, rounds: int) -> bool:
         for ours, speed_up in zip((cpp, python), speed_ups, strict=True):
             cells += [ours.show(row), f"{speed_up:.1f}"]
         print(f"| {' | '.join(cells)} | {target} |", flush=True)
-    return passed
+    return passed, measured
+
+
+def report_remote_python(bench: Bench, rounds: int, measured: dict[Row, Sides]) -> bool:
+    print("\n| From Python, by gRPC alone | ms | Target | Its ms | With grpcio alone, ms |")
+    print("| --- " * 5 + "|")
+    decode, video = measured[REMOTE_DECODE], measured[REMOTE_VIDEO]
+    prefill = Row("", dataclasses.replace(PREFILL, tokens=32768), path="striped")
+
+    def report(work: str, row: Row, device: str, target: str, most_ms: float) -> bool:
+        if device == "cpu":
+            ours = measured[row].python
+        else:
+            ours = median(row, [bench.python(row, device) for _ in range(rounds)])
+        alone = bench.python(row, device, native=False)
+        cells = [work, f"{ours.p50:.3g}", target, f"{most_ms:.3g}", f"{alone.p50:.3g}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        return ours.p50 <= most_ms
+
+    target, most_ms = f"{DECODE_SPEED_UP} × the peer's speed", decode.peer.p50 / DECODE_SPEED_UP
+    passed = report("A decode step", REMOTE_DECODE, "cpu", target, most_ms)
+    for work, device, factor in (
+        ("A video step", "cpu", VIDEO_TIMES_CPP),
+        ("the same, from CUDA tensors", "cuda", CUDA_VIDEO_TIMES_CPP),
+    ):
+        passed &= report(
+            work, REMOTE_VIDEO, device, f"{factor} × C++'s time", factor * video.cpp.p50
+        )
+    work = f"A prefill step of {prefill.load.bytes / 1e6:.0f} MB, from CUDA tensors"
+    most_ms = 1e3 * prefill.load.bytes / PREFILL_BYTES_PER_SECOND
+    return (
+        report(work, prefill, "cuda", f"{PREFILL_BYTES_PER_SECOND / 1e9:g} GB/s", most_ms)
+        and passed
+    )
 
 
 def report_fairness(bench: Bench, seconds: float) -> bool:
@@ -219,9 +275,11 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=1.0, help="of each timing")
     parser.add_argument("--rounds", type=int, default=3, help="of which each side keeps its median")
     options = parser.parse_args()
+    steps.use_library_beside(options.bin)
     with steps.launch(options.bin) as (_, address), fork(baseline.serve) as peer:
         bench = Bench(options.bin, options.seconds, address, peer.recv())
-        passed = report_speed(bench, options.rounds)
+        passed, measured = report_speed(bench, options.rounds)
+        passed &= report_remote_python(bench, options.rounds, measured)
         passed &= report_fairness(bench, options.seconds)
     if not passed:
         print("A row missed its target.", file=sys.stderr)

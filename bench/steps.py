@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import statistics
 import subprocess
 import time
@@ -29,6 +30,11 @@ class Load:
     kv_heads: int
     causal: bool
     dim: int = 128
+
+    @property
+    def bytes(self) -> int:
+        """Those of a step's q, k, v and result, in bf16."""
+        return 2 * self.tokens * 2 * (self.heads + self.kv_heads) * self.dim
 
     def shapes(self, tokens: int | None = None) -> list[tuple[int, int, int, int]]:
         heads = (self.heads, self.kv_heads, self.kv_heads)
@@ -66,8 +72,8 @@ class LocalCache:
         ).transpose(1, 2)
 
 
-def filled_session(client: attnd.Client, load: Load) -> attnd.Session:
-    """A session that has the load's history, and one step after it."""
+def filled_session(client: attnd.Client, load: Load, device: str = "cpu") -> attnd.Session:
+    """A session that has the load's history, and one step after it, from tensors on `device`."""
     layer = attnd.Layer(
         attnd.Dense(causal=load.causal),
         dtype=torch.bfloat16,
@@ -77,7 +83,7 @@ def filled_session(client: attnd.Client, load: Load) -> attnd.Session:
     )
     session = client.create_session([layer])
     most = max(load.tokens, min(load.cached, 4096))
-    k = torch.randn(load.shapes(most)[1], dtype=torch.bfloat16)
+    k = torch.randn(load.shapes(most)[1], dtype=torch.bfloat16, device=device)
     for tokens in [min(most, load.cached - x) for x in range(0, load.cached, most)] + [load.tokens]:
         session.store(0, k[:, :tokens], k[:, :tokens])
     return session
@@ -113,6 +119,10 @@ def round_trips(step: Step, seconds: float) -> list[float]:
 
 def median_ms(step: Step, seconds: float) -> float:
     return 1e3 * statistics.median(round_trips(step, seconds))
+
+
+def use_library_beside(binaries: Path) -> None:
+    os.environ.setdefault("ATTND_LIBRARY", str(binaries.resolve().parent / "lib/libattnd.so"))
 
 
 @contextlib.contextmanager
