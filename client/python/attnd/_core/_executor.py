@@ -61,6 +61,11 @@ class Appender(ABC):
 
     path: Path
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the step after those that it has `appended` got no answer. It takes no more."""
+        return False
+
     @abstractmethod
     def append(self, *tensors: Any) -> bool:
         """Takes the inputs and then the results, contiguous and otherwise as they were described.
@@ -85,6 +90,7 @@ class Executor(ABC):
     waiter: Waiter
     upkeep: Upkeep
     has_appenders = False
+    can_lose_answers = False
 
     @property
     @abstractmethod

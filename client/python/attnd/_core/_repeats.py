@@ -37,7 +37,8 @@ def appender_for(
             tokens=tokens,
             serial=before.serial + 1,
             version=before.version,
-            writer=writer,
+            # Only the same writer's next step can take the place of one that got no answer.
+            writer=session._writer.id if first._executor.can_lose_answers else writer,
         )
     work = describe_step(head, first._shapes[layer], tensors, op, None)
     if appender := first._executor.new_appender(work):
@@ -51,7 +52,7 @@ def appender_for(
 
 def _progress(appender: Appender, entry: int, before: Progress, tokens: int) -> Progress:
     steps, version = appender.appended(entry)
-    if not steps:
-        return before
-    length = before.length + steps * tokens
-    return Progress(length, length - tokens, before.serial + steps, version)
+    after, length = before, before.length + steps * tokens
+    if steps:
+        after = Progress(length, length - tokens, before.serial + steps, version)
+    return after.sent(after.serial + 1, length) if appender.is_in_doubt else after

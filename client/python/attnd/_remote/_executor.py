@@ -9,11 +9,13 @@ from typing import Any
 from attnd import errors
 from attnd._core import _arrays, _wire
 from attnd._core._arrays import AnyArray, Kind, Shape
-from attnd._core._executor import Answer, replica_of
+from attnd._core._executor import Answer, Appender, replica_of
 from attnd._core._snapshots import CHUNK_BYTES, Reader, Writer
 from attnd._core._work import Work
 from attnd._remote import _copies, _router, _withdrawal
+from attnd._remote._appender import RemoteAppender
 from attnd._remote._channel import Channel
+from attnd._remote._link import BlockingLink
 from attnd._remote._peer import Peer
 from attnd._remote._transport import Transport, is_full
 from attnd.buffer import BaseBuffer
@@ -28,6 +30,8 @@ _MIN_MAPPED_BYTES = 1 << 20
 class RemoteExecutor(Transport):
     """A snapshot has its own connection, so it holds up no step, and closing that cancels it."""
 
+    has_appenders = can_lose_answers = True
+
     async def open(self, timeout: float) -> RemoteExecutor:
         """Greets the server, or else closes."""
         try:
@@ -39,6 +43,10 @@ class RemoteExecutor(Transport):
 
     async def compute(self, work: Work) -> Answer:
         return await _router.compute(self, work)
+
+    def new_appender(self, work: Work) -> Appender | None:
+        takes = all(_arrays.is_torch(x.value) for x in work.inputs.values())
+        return RemoteAppender(self, work) if takes and isinstance(self.link, BlockingLink) else None
 
     async def export_session(self, request: pb.ExportSessionRequest, writer: Writer) -> None:
         async def attempt() -> None:
