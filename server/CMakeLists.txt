@@ -21,7 +21,7 @@ add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc f
                          rpc/call_stream.cc rpc/check_request.cc rpc/convert.cc rpc/grpc_server.cc
                          rpc/handlers.cc rpc/keyring.cc rpc/listener.cc rpc/local_listener.cc
                          rpc/operators.cc rpc/reflection.cc rpc/service.cc rpc/snapshot.cc
-                         rpc/snapshot_header.cc)
+                         rpc/snapshot_header.cc rpc/unread_replies.cc)
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine
                                    PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::core

@@ -92,6 +92,7 @@ class Engine {
   const DeviceInfo& device() const { return backend_->info(); }
   const MemoryPlan& memory() const { return plan_; }
   double max_call_work() const { return context_.most_multiply_adds; }
+  absl::Time Now() const { return clock_(); }
   Admission& admission() { return admission_; }
   int64_t bytes_in_flight() const { return admission_.bytes_in_flight(); }
   // Calls that are yet to go to the device.

@@ -33,12 +33,6 @@ template <typename Request>
 inline constexpr bool kWaitsForUnreadReplies = std::is_same_v<Request, v1::GetSessionRequest> ||
                                                std::is_same_v<Request, v1::ForkSessionRequest>;
 
-// To be held until the reply has been sent. Null if it doesn't count.
-inline Admission::Transfer CountUnread(const absl::Cord& reply, Engine& engine) {
-  if (std::ssize(reply) < Admission::kLeastCountedBytes) return nullptr;
-  return engine.admission().CountTransfer(std::ssize(reply));
-}
-
 template <typename Request>
 absl::StatusOr<absl::Cord> Answer(const absl::Cord& bytes, const Host& host, const Caller& caller,
                                   const IsAbandoned& is_abandoned,

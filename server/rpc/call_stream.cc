@@ -19,7 +19,6 @@
 #include "proto/wire/linger.h"
 #include "proto/wire/slices.h"
 #include "proto/wire/transport.h"
-#include "server/rpc/answer.h"
 
 namespace attnd::rpc {
 namespace {
@@ -117,11 +116,12 @@ absl::StatusOr<absl::Cord> CallStream::ReadOne() const {
 
 absl::Status CallStream::Write(const absl::Cord& reply, bool is_last,
                                Admission::Transfer room) const {
-  const Admission::Transfer unread =
-      room != nullptr ? std::move(room) : CountUnread(reply, engine_);
   grpc::WriteOptions options;
-  if (is_last && unread == nullptr) options.set_last_message();  // Write then returns at once.
-  if (raw_.Write(wire::ToSlices(reply), options)) return absl::OkStatus();
+  // gRPC's Write then returns at once.
+  if (is_last && !UnreadReplies::Counts(std::ssize(reply))) options.set_last_message();
+  const auto send = [&] { return raw_.Write(wire::ToSlices(reply), options); };
+  const auto cancel = [this] { context_.TryCancel(); };
+  if (unread_.Send(std::ssize(reply), send, cancel, std::move(room))) return absl::OkStatus();
   return absl::CancelledError("The client has gone.");
 }
 

@@ -11,9 +11,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "grpcpp/impl/call.h"
+#include "grpcpp/server_context.h"
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/sync_stream.h"
 #include "server/engine/engine.h"
+#include "server/rpc/unread_replies.h"
 
 namespace attnd::rpc {
 
@@ -21,9 +23,10 @@ class CallStream {
  public:
   using Raw = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-  // `raw` and `call` are two views of one call.
-  CallStream(Raw& raw, const grpc::internal::Call& call, Engine& engine)
-      : raw_(raw), call_(call), engine_(engine) {}
+  // The first three are views of one call.
+  CallStream(const grpc::ServerContext& context, Raw& raw, const grpc::internal::Call& call,
+             Engine& engine, UnreadReplies& unread)
+      : context_(context), raw_(raw), call_(call), engine_(engine), unread_(unread) {}
 
   // Nothing once the client has ended or gone. A compressed request is unpacked, or is an error if
   // it outgrows a call's limit or the room in flight. With `lingers`, the wait begins with
@@ -39,9 +42,11 @@ class CallStream {
                      Admission::Transfer room = nullptr) const;
 
  private:
+  const grpc::ServerContext& context_;
   Raw& raw_;
   const grpc::internal::Call& call_;
   Engine& engine_;
+  UnreadReplies& unread_;
 };
 
 }  // namespace attnd::rpc

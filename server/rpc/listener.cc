@@ -14,6 +14,7 @@
 #include "server/rpc/grpc_server.h"
 #include "server/rpc/local_listener.h"
 #include "server/rpc/service.h"
+#include "server/rpc/unread_replies.h"
 
 namespace attnd::rpc {
 namespace {
@@ -35,19 +36,21 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> a
   self.addresses_ = std::move(addresses);
   ATTND_ASSIGN_OR_RETURN(Keyring keyring, Keyring::Load(security.token_file));
   self.host_ = std::make_unique<Host>(Host{engine, metrics, std::move(keyring)});
-  ATTND_ASSIGN_OR_RETURN(self.server_,
-                         GrpcServer::Start(MakeService(*self.host_, max_calls), security,
-                                           {max_calls, engine.memory().request_bytes}));
+  self.unread_ = std::make_unique<UnreadReplies>(engine);
+  ATTND_ASSIGN_OR_RETURN(
+      self.server_, GrpcServer::Start(MakeService(*self.host_, *self.unread_, max_calls), security,
+                                      {max_calls, engine.memory().request_bytes}));
   if (security.admits_by_user() && !std::ranges::all_of(self.addresses_, &Address::is_unix)) {
-    ATTND_ASSIGN_OR_RETURN(self.for_other_users_,
-                           GrpcServer::Start(MakeService(*self.host_, kLimitsForOtherUsers.calls,
-                                                         RefusalOfOtherUsers()),
-                                             security, kLimitsForOtherUsers));
+    ATTND_ASSIGN_OR_RETURN(
+        self.for_other_users_,
+        GrpcServer::Start(MakeService(*self.host_, *self.unread_, kLimitsForOtherUsers.calls,
+                                      RefusalOfOtherUsers()),
+                          security, kLimitsForOtherUsers));
   }
   for (Address& address : self.addresses_) ATTND_RETURN_IF_ERROR(self.Bind(address));
   if (max_local > 0) {
-    ATTND_ASSIGN_OR_RETURN(self.local_,
-                           LocalListener::Start(self.addresses_, max_local, *self.host_));
+    ATTND_ASSIGN_OR_RETURN(
+        self.local_, LocalListener::Start(self.addresses_, max_local, *self.host_, *self.unread_));
   }
   ATTND_RETURN_IF_ERROR(self.tcp_.Start(
       Acceptor::kFilesLeftByClients,

@@ -26,6 +26,7 @@ namespace attnd::rpc {
 struct Host;
 class GrpcServer;
 class LocalListener;
+class UnreadReplies;
 
 class Listener {
  public:
@@ -56,6 +57,7 @@ class Listener {
 
   std::vector<Address> addresses_;
   std::unique_ptr<Host> host_;
+  std::unique_ptr<UnreadReplies> unread_;
   std::unique_ptr<LocalListener> local_;  // Or null.
   std::unique_ptr<GrpcServer> server_;
   std::unique_ptr<GrpcServer> for_other_users_;  // Or null.

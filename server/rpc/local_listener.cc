@@ -27,13 +27,14 @@ constexpr absl::Duration kGreetingTime = absl::Seconds(5);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LocalListener>> LocalListener::Start(
-    const std::vector<Address>& grpc_addresses, int max_connections, Host& host) {
+    const std::vector<Address>& grpc_addresses, int max_connections, Host& host,
+    UnreadReplies& unread) {
   v1::LocalSocket& described = host.local_socket.emplace();
   ATTND_ASSIGN_OR_RETURN(const std::string name, RandomToken());
   described.set_name(wire::kLocalNamePrefix + name);
   described.set_max_message_bytes(kLocalMessageBytes);
 
-  auto listener = absl::WrapUnique(new LocalListener(max_connections, host));
+  auto listener = absl::WrapUnique(new LocalListener(max_connections, host, unread));
   ATTND_RETURN_IF_ERROR(listener->ListenByName(described.name()));
   for (const Address& address : grpc_addresses) {
     const std::optional<wire::LocalAddress> beside = wire::LocalAddress::Beside(address.path);
@@ -47,9 +48,10 @@ absl::StatusOr<std::unique_ptr<LocalListener>> LocalListener::Start(
   return listener;
 }
 
-LocalListener::LocalListener(int max_connections, const Host& host)
+LocalListener::LocalListener(int max_connections, const Host& host, UnreadReplies& unread)
     : max_connections_(max_connections),
       host_(host),
+      unread_(unread),
       count_step_(host.metrics.RequestCounter("LocalStep")),
       count_mapping_(host.metrics.RequestCounter("LocalMap")) {}
 
@@ -131,11 +133,10 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
   }
   channel.SetTimeout(absl::InfiniteDuration());
   const IsAbandoned is_abandoned = [&channel] { return channel.HasHungUp(); };
+  const auto cancel = [&channel] { channel.Interrupt(); };
   for (absl::Cord reply;;) {
-    if (const Admission::Transfer unread = CountUnread(reply, host_.engine);
-        !channel.Send(std::exchange(reply, {})).ok()) {
-      return absl::OkStatus();
-    }
+    const auto send = [&] { return channel.Send(std::exchange(reply, {})).ok(); };
+    if (!unread_.Send(std::ssize(reply), send, cancel)) return absl::OkStatus();
     if (host_.engine.device().is_gpu) channel.Linger();
     const absl::StatusOr<absl::Cord> step = ReceiveStep(channel, is_abandoned);
     if (!step.ok()) return unless_gone(step.status());

@@ -21,15 +21,17 @@
 #include "server/acceptor.h"
 #include "server/address.h"
 #include "server/rpc/handlers.h"
+#include "server/rpc/unread_replies.h"
 
 namespace attnd::rpc {
 
 class LocalListener {
  public:
   // Describes itself in `host.local_socket`. `grpc_addresses` must be free, or else this server's.
-  // The host must outlive the listener.
+  // The host and `unread` must outlive the listener.
   static absl::StatusOr<std::unique_ptr<LocalListener>> Start(
-      const std::vector<Address>& grpc_addresses, int max_connections, Host& host);
+      const std::vector<Address>& grpc_addresses, int max_connections, Host& host,
+      UnreadReplies& unread);
   ~LocalListener();
 
   void StopAccepting() { acceptor_.Stop(); }
@@ -37,7 +39,7 @@ class LocalListener {
   void Drain(absl::Duration patience);
 
  private:
-  LocalListener(int max_connections, const Host& host);
+  LocalListener(int max_connections, const Host& host, UnreadReplies& unread);
 
   absl::Status ListenByName(const std::string& name);
   // Starts the connection's thread, or else refuses it at once, with nothing read.
@@ -51,6 +53,7 @@ class LocalListener {
 
   const int max_connections_;
   const Host& host_;
+  UnreadReplies& unread_;
   const std::function<void()> count_step_;
   const std::function<void()> count_mapping_;
 

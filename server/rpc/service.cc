@@ -58,11 +58,12 @@ class StreamHandler final : public grpc::internal::MethodHandler {
  public:
   using Serve = std::function<grpc::Status(const ServerContext&, const CallStream&)>;
 
-  StreamHandler(Serve serve, Engine& engine) : serve_(std::move(serve)), engine_(engine) {}
+  StreamHandler(Serve serve, Engine& engine, UnreadReplies& unread)
+      : serve_(std::move(serve)), engine_(engine), unread_(unread) {}
 
   void RunHandler(const HandlerParameter& parameter) override {
     const auto serve = [&](ServerContext* context, CallStream::Raw* raw) {
-      return serve_(*context, {*raw, *parameter.call, engine_});
+      return serve_(*context, {*context, *raw, *parameter.call, engine_, unread_});
     };
     grpc::internal::TemplatedBidiStreamingHandler<CallStream::Raw, false>(serve).RunHandler(
         parameter);
@@ -71,13 +72,14 @@ class StreamHandler final : public grpc::internal::MethodHandler {
  private:
   const Serve serve_;
   Engine& engine_;
+  UnreadReplies& unread_;
 };
 
 // It registers its methods just as a generated service does, but for bytes.
 class Service : public grpc::Service {
  public:
-  Service(const Host& host, int max_calls, absl::Status refusal)
-      : host_(host), max_calls_(max_calls), refusal_(std::move(refusal)) {
+  Service(const Host& host, UnreadReplies& unread, int max_calls, absl::Status refusal)
+      : host_(host), unread_(unread), max_calls_(max_calls), refusal_(std::move(refusal)) {
     ForEachUnaryMethod([this]<typename Request>(const char* path, Request* /*type*/) {
       AddStream(path, &Service::Unary<Request>);
     });
@@ -103,8 +105,9 @@ class Service : public grpc::Service {
       host_.metrics.CountError(status.code());
       return wire::ToGrpc(status);
     };
-    AddMethod(new grpc::internal::RpcServiceMethod(path, grpc::internal::RpcMethod::BIDI_STREAMING,
-                                                   new StreamHandler(serve, host_.engine)));
+    AddMethod(
+        new grpc::internal::RpcServiceMethod(path, grpc::internal::RpcMethod::BIDI_STREAMING,
+                                             new StreamHandler(serve, host_.engine, unread_)));
   }
 
   template <typename Request>
@@ -204,6 +207,7 @@ class Service : public grpc::Service {
   }
 
   const Host& host_;
+  UnreadReplies& unread_;
   const int max_calls_;
   const absl::Status refusal_;
   std::atomic<int> open_calls_ = 0;
@@ -211,8 +215,9 @@ class Service : public grpc::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(const Host& host, int max_calls, absl::Status refusal) {
-  return std::make_unique<Service>(host, max_calls, std::move(refusal));
+std::unique_ptr<grpc::Service> MakeService(const Host& host, UnreadReplies& unread, int max_calls,
+                                           absl::Status refusal) {
+  return std::make_unique<Service>(host, unread, max_calls, std::move(refusal));
 }
 
 }  // namespace attnd::rpc

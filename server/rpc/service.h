@@ -12,12 +12,13 @@
 #include "absl/status/status.h"
 #include "grpcpp/impl/service_type.h"
 #include "server/rpc/handlers.h"
+#include "server/rpc/unread_replies.h"
 
 namespace attnd::rpc {
 
-// The host must outlive the service. `max_calls` may be open at once, besides renewals. With a
-// `refusal`, that is the answer to every call.
-std::unique_ptr<grpc::Service> MakeService(const Host& host, int max_calls,
+// The host and `unread` must outlive the service. `max_calls` may be open at once, besides
+// renewals. With a `refusal`, that is the answer to every call.
+std::unique_ptr<grpc::Service> MakeService(const Host& host, UnreadReplies& unread, int max_calls,
                                            absl::Status refusal = absl::OkStatus());
 
 }  // namespace attnd::rpc

@@ -124,6 +124,36 @@ TEST_F(OverloadTest, UnreadRepliesCountAsInFlightOnEveryPath) {
   WaitUntil([&] { return InFlight() == 0; });
 }
 
+TEST_F(OverloadTest, OverdueRepliesMakeWayForOtherClientsButForAnEighthOfTheRoom) {
+  const auto step_of = [this](const Tokens& tokens) {
+    return StepOf(client_->CreateSession({LayerOf(op_, kSmall)}).value().Release(), 0, tokens);
+  };
+  const auto await_growth = [this](int64_t before) {
+    // A call that still runs holds its request too, which is larger than its reply.
+    WaitUntil([&] { return InFlight() > before && InFlight() < before + 2 * kMiB; });
+  };
+  RawCall small(RawChannel(address()), wire::kStep);
+  small.Send(step_of(Random(4000)).SerializeAsString());
+  WaitUntil([&] { return InFlight() > 0 && InFlight() < kMiB; });
+  const int64_t small_bytes = InFlight();
+  RawCall large(RawChannel(address()), wire::kStep);
+  large.Send(step_of(tokens_).SerializeAsString());
+  await_growth(small_bytes);
+  wire::LocalChannel local = OpenLocal();
+  const int64_t before = InFlight();
+  ASSERT_OK(local.Send(absl::Cord(LargeStep().SerializeAsString())));
+  await_growth(before);
+  v1::StepResponse response;
+  EXPECT_EQ(GetErrorInfo(raw_->Call(wire::kStep, step_of(tokens_), response)).reason, "OVERLOADED");
+
+  clock_.Advance(absl::Seconds(11));
+  WaitUntil([&] { return InFlight() == small_bytes; });
+  EXPECT_OK(raw_->Call(wire::kStep, step_of(tokens_), response));
+  EXPECT_OK(small.Read());
+  EXPECT_FALSE(large.Read().ok());
+  EXPECT_ERROR(local.Receive(4 * kMiB), kUnavailable, "closed");
+}
+
 TEST_F(OverloadTest, UnreadChunksOfABufferWaitTheirTurnAndHoldUpNoShortCall) {
   ASSERT_OK_AND_ASSIGN(const Buffer buffer, client_->CreateBuffer(4 * kMiB));
   v1::ReadBufferRequest request;
