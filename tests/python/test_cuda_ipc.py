@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import attnd
+from attnd._core._pytorch import stream_ordered
 from attnd._remote import _copies, _cuda
 from loads import (
     DENSE,
@@ -162,35 +163,26 @@ def test_a_failed_import_falls_back_to_shared_memory(client):
         check_falls_back(client, "shared_memory")
 
 
-@pytest.mark.parametrize("has_context_wait", [True, False])
-def test_results_are_ready_on_every_stream_and_outlast_the_next_call(client, has_context_wait):
-    tensors, queue = [qkv(1), qkv(16)], _copies.queue
+@pytest.mark.parametrize("in_model", [False, True])
+def test_results_are_complete_on_return_or_at_least_outlast_the_next_call(client, in_model):
+    tensors, queue, side = [qkv(1), qkv(16)], _copies.queue, torch.cuda.Stream()
     want = [client.forward(DENSE, *x).out for x in tensors]
     first, second = on_gpu(tensors[0]), [mapped(client, x) for x in on_gpu(tensors[1])]
-    side, wait = torch.cuda.Stream(), _cuda.make_all_streams_wait
+    into = torch.zeros_like(first[0])
 
     def queue_late(pairs):
-        if torch.cuda.current_stream() != side:
-            keep_the_stream_busy()
+        torch.cuda._sleep(1_000_000_000 if pairs[0][0] is into else 0)
         queue(pairs)
 
-    for read_at_once in (True, False):
-        with (
-            mock.patch.object(_copies, "queue", queue_late),
-            mock.patch.object(
-                _cuda, "make_all_streams_wait", lambda *x: has_context_wait and wait(*x)
-            ),
-        ):
-            into = torch.zeros_like(first[0])
-            client.forward(DENSE, *first, into=into)
-            with torch.cuda.stream(side):
-                assert not read_at_once or same(into, want[0])
-                # No copy of an input makes this call wait, and its result covers the arena.
-                assert same(client.forward(DENSE, *second).out, want[1])
-        assert same(into, want[0])
+    with mock.patch.object(_copies, "queue", queue_late):
+        (stream_ordered(client.forward) if in_model else client.forward)(DENSE, *first, into=into)
+    assert torch.cuda.current_stream().query() != in_model
+    with torch.cuda.stream(side):  # This call's result covers that one's place in the arena.
+        assert same(client.forward(DENSE, *second).out, want[1])
+    assert same(into, want[0])
 
 
-def test_a_small_call_waits_for_the_gpu_once(address):
+def test_a_models_small_call_waits_for_the_gpu_once(address):
     tensors = qkv(2)
     strided = [LAYOUTS["transposed"](x) for x in on_gpu(tensors)]
     for path, taken in [("cuda_ipc", "cuda_ipc"), ("striped", "inline")]:
@@ -201,7 +193,9 @@ def test_a_small_call_waits_for_the_gpu_once(address):
                 torch.cuda.Stream, "synchronize", autospec=True, side_effect=drain
             ) as waits:
                 keep_the_stream_busy()
-                got = session.step(0, *(x.neg().neg_() for x in strided), replace=True)
+                got = stream_ordered(session.step)(
+                    0, *(x.neg().neg_() for x in strided), replace=True
+                )
             assert (got.path, waits.call_count) == (taken, 1)
             assert_same(got, want)
 

@@ -5,6 +5,7 @@ As in `_arrays`, PyTorch is never imported here.
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -17,6 +18,21 @@ _T = TypeVar("_T")
 
 # The inputs that share a type. Gates and states keep theirs, which is often wider on purpose.
 _CAST = ("q", "k", "v", "gate", "d_out")
+
+STREAM_ORDERED = contextvars.ContextVar("attnd_stream_ordered", default=False)
+"""Whether a call may return once its results' copies are queued on the current CUDA stream."""
+
+
+def stream_ordered(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a model's layer, which uses its calls' results on the stream that it made them on."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        context = contextvars.copy_context()
+        context.run(STREAM_ORDERED.set, True)
+        return context.run(function, *args, **kwargs)
+
+    return call
 
 
 def untraced(function: Callable[_P, _T]) -> Callable[_P, _T]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from attnd import errors
 from attnd._core._executor import Appender
+from attnd._core._pytorch import stream_ordered
 from attnd._core._waiting import finish
 from attnd._core._work import Work
 from attnd._remote import _router
@@ -58,6 +59,7 @@ class RemoteAppender(Appender):
         if self._is_running:
             raise errors.layer_busy(self._head.layer)
 
+    @stream_ordered
     def _step(self, tensors: Sequence[Any]) -> bool:
         work, (steps, versions, _) = self._work, self._taken
         for (entry, position, tokens, serial), version in zip(

@@ -37,8 +37,8 @@ class Arena:
     route: Route
     mapped: Mapped | None
     idle_since: float = 0.0
-    copied: Any = None
-    """In GPU memory, a CUDA event for the end of its last call's copies."""
+    stream: Any = None
+    """In GPU memory, the CUDA stream on which its last call's results may still be copied out."""
     _views: dict[tuple[Any, ...], Any] = field(default_factory=dict)
 
     def view(self, offset: int, like: Any) -> Any:

@@ -43,15 +43,6 @@ def find_gpu(uuid: str) -> int:
     return _indices().get(uuid, -1)
 
 
-def make_all_streams_wait(gpu: int, event: Any) -> bool:
-    """Puts this process's later work on that GPU after a recorded event. False if it can't.
-
-    That takes a driver of CUDA 12.5.
-    """
-    wait = getattr(_driver(), "cuCtxWaitEvent", None)
-    return wait is not None and wait(_primary_context(gpu), c_void_p(event.cuda_event)) == 0
-
-
 def pin(owner: object, address: int, size: int, gpu: int) -> None:
     """Pins host memory for as long as `owner` lives, if the driver will. Blocks."""
     with contextlib.suppress(OSError), _current(gpu), contextlib.ExitStack() as undo:

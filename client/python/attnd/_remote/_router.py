@@ -16,8 +16,9 @@ import grpc
 from attnd import errors
 from attnd._core import _arrays, _wire
 from attnd._core._executor import Answer, encode_ttl
+from attnd._core._pytorch import STREAM_ORDERED
 from attnd._core._work import INDICES, Operand, Work
-from attnd._remote import _arenas, _copies, _cuda, _messages, _withdrawal
+from attnd._remote import _arenas, _copies, _messages, _withdrawal
 from attnd._remote._arenas import Arena, Route
 from attnd._remote._local import OutdatedError
 from attnd._remote._mapping import HostMemory, Region
@@ -250,10 +251,12 @@ class _Attempt:
 
     async def _put(self, arena: Arena, sent: Placed) -> None:
         if (gpu := arena.route.gpu) >= 0:
+            stream = sys.modules["torch"].cuda.current_stream(gpu)
+            if arena.stream is not None and arena.stream != stream:
+                stream.wait_stream(arena.stream)
+            arena.stream = stream
             _copies.queue([(arena.view(offset, x), x) for offset, x in sent])
-            if not sent and arena.copied:  # No copy of this call's waits for the last call's.
-                arena.copied.wait(sys.modules["torch"].cuda.current_stream(gpu))
-            if (stream := sys.modules["torch"].cuda.current_stream(gpu)) not in self.streams:
+            if stream not in self.streams:
                 self.streams.append(stream)
             return
         memory, mapping = arena.mapped or (None, None)
@@ -263,18 +266,16 @@ class _Attempt:
         await _copies.put(self.transport, arena.id, mapping, sent)
 
     async def _get(self, arena: Arena, received: Placed) -> None:
-        if (gpu := arena.route.gpu) < 0:
+        if arena.route.gpu < 0:
             mapping = arena.mapped.array if arena.mapped else None
             await _copies.get(self.transport, arena.id, mapping, received)
         elif received:
-            # To wait for the copies would be to wait while the server hands the GPU back. The
-            # caller can spend that time on queueing its next kernels, on any stream.
             _copies.queue([(x, arena.view(offset, x)) for offset, x in received])
-            cuda = sys.modules["torch"].cuda
-            arena.copied = arena.copied or cuda.Event()
-            arena.copied.record(stream := cuda.current_stream(gpu))
-            if not _cuda.make_all_streams_wait(gpu, arena.copied):
-                await self.transport.link.drain([stream])
+            # The copies wait until the server has handed the GPU back. A model can spend that time
+            # on queueing its next kernels.
+            if not STREAM_ORDERED.get():
+                await self.transport.link.drain(_arrays.streams([received[0][1]]))
+                arena.stream = None
 
     async def _send(self) -> tuple[Any, _wire.Payloads, Path]:
         """Gives the response, and what carried it. If there is none, the server writes no more."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from attnd._core._owner import Owner
-from attnd._core._pytorch import untraced
+from attnd._core._pytorch import stream_ordered, untraced
 from attnd._core._repeats import appender_for
 from attnd.operators import Dense
 from attnd.session import Batch, Session
@@ -84,6 +84,7 @@ class Rows(Store):
             raise ValueError("A ServerCache works only inside its `with` block.")
 
     @untraced
+    @stream_ordered
     def attend(
         self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
     ) -> Attended:
@@ -210,6 +211,7 @@ class Rows(Store):
         return self.past.conv.get(index)
 
     @untraced
+    @stream_ordered
     def scan(self, index: int, inputs: Scan) -> Tensor:
         layer, (rows, tokens) = self._begin(index, inputs.q), inputs.q.shape[:2]
         q, k, v, g, beta = (x.flatten(0, 1)[None] for x in inputs[:5])
