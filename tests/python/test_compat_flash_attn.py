@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from agreement import assert_agree, assert_padding_is_idle, served  # noqa: F401
+from attnd import compat
 from attnd.compat import flash_attn_func, flash_attn_varlen_func
 from oracle import attention, qkv
 
-pytestmark = pytest.mark.also_embedded
-
-pytestmark = pytest.mark.usefixtures("served")
+pytestmark = [pytest.mark.also_embedded, pytest.mark.usefixtures("served")]
 
 OF_Q, OF_K = (torch.tensor(x, dtype=torch.int32) for x in ([0, 4, 4, 13, 16], [0, 9, 11, 20, 22]))
 PACKING = {"cu_seqlens_q": OF_Q, "cu_seqlens_k": OF_K, "max_seqlen_q": 9, "max_seqlen_k": 9}
@@ -123,6 +122,35 @@ def test_paged_keys():
     assert flash_attn_varlen_func(**inputs, **PACKING, causal=True, block_table=table).equal(want)
     with pytest.raises(ValueError, match=r"block_table is \[4, 2\], but the keys need \[4, 3\]"):
         flash_attn_varlen_func(**inputs, **PACKING, block_table=table[:, :2])
+    with pytest.raises(ValueError, match="block_table names the page -1, but there are 12"):
+        flash_attn_varlen_func(**inputs, **PACKING, block_table=table * 0 - 1)
+
+
+def test_the_packed_functions():
+    options = (0, 0.7, False, (2, 1), 1.5, None, False, True)
+    qkv, q = torch.randn(2, 22, 3, 2, 8), torch.randn(2, 16, 4, 8)
+    kv, both, own = qkv[:, :, 1:], (*PACKING.values(), *options), (OF_K, OF_K, 9, 9, *options)
+    for got, want in [
+        (
+            compat.flash_attn_qkvpacked_func(qkv, *options),
+            flash_attn_func(*qkv.unbind(2), *options),
+        ),
+        (
+            compat.flash_attn_kvpacked_func(q, kv, *options),
+            flash_attn_func(q, *kv.unbind(2), *options),
+        ),
+        (
+            compat.flash_attn_varlen_qkvpacked_func(qkv[0], OF_K, 9, *options),
+            flash_attn_varlen_func(*qkv[0].unbind(1), *own),
+        ),
+        (
+            compat.flash_attn_varlen_kvpacked_func(q[0], kv[0], *both),
+            flash_attn_varlen_func(q[0], *kv[0].unbind(1), *both),
+        ),
+    ]:
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"must be \[batch, tokens, 3, heads, dim\]"):
+        compat.flash_attn_qkvpacked_func(kv)
 
 
 def test_autocast_changes_nothing():
@@ -142,7 +170,7 @@ def test_autocast_changes_nothing():
         ({"cu_seqlens_q": OF_Q + OF_Q // 16}, ValueError, "ends at 17, but there are 16"),
         ({"v": torch.zeros(23, 2, 8)}, ValueError, "k has 22 tokens, but v has 23"),
         ({"cu_seqlens_q": OF_Q.flip(0)}, ValueError, "rise from 0"),
-        ({"cu_seqlens_q": OF_Q.unique()}, ValueError, "has 4 offsets"),
+        ({"cu_seqlens_q": OF_Q.unique()}, ValueError, "q has 3 sequences, but k has 4"),
         ({"q": torch.zeros(1, 16, 4, 8)}, ValueError, r"must be \[tokens, heads, dim\]"),
     ],
 )

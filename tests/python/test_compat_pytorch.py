@@ -10,9 +10,7 @@ from agreement import assert_agree, served  # noqa: F401
 from attnd.compat import scaled_dot_product_attention as sdpa
 from oracle import TOLERANCE, error
 
-pytestmark = pytest.mark.also_embedded
-
-pytestmark = pytest.mark.usefixtures("served")
+pytestmark = [pytest.mark.also_embedded, pytest.mark.usefixtures("served")]
 
 GQA = {"enable_gqa": True}
 ROW, KEY = torch.arange(12)[:, None], torch.arange(20)

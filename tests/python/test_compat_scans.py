@@ -12,9 +12,7 @@ from agreement import assert_agree, assert_padding_is_idle, served  # noqa: F401
 from attnd import compat
 from oracle import TOLERANCE, error, scan
 
-pytestmark = pytest.mark.also_embedded
-
-pytestmark = pytest.mark.usefixtures("served")
+pytestmark = [pytest.mark.also_embedded, pytest.mark.usefixtures("served")]
 
 OFFSETS = torch.tensor([0, 4, 11])
 HEADS, CHANNELS = (1, 11, 4), (1, 11, 4, 8)

@@ -9,9 +9,7 @@ from agreement import assert_agree, assert_padding_is_idle, served  # noqa: F401
 from attnd import compat
 from oracle import attention
 
-pytestmark = pytest.mark.also_embedded
-
-pytestmark = pytest.mark.usefixtures("served")
+pytestmark = [pytest.mark.also_embedded, pytest.mark.usefixtures("served")]
 
 SIZES = torch.tensor([64, 20, 41], dtype=torch.int32)
 FILLED = (torch.arange(64) < SIZES[:, None]).flatten()

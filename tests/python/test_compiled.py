@@ -65,6 +65,22 @@ def test_one_function_follows_other_operators_sizes_and_clients(client):
         compiled(*qkv(12), tiles, other)
 
 
+def test_gradients_that_the_caller_asks_for(client, device):
+    def block(q, k, v, g):
+        found = client.backward(
+            attnd.GatedLinear(), q, k, v, v * 2, g=-g, cu_seqlens=[0, len(q[0])]
+        )
+        return found.d_q + 1, found.d_k, found.d_v, found.d_g, found.d_beta
+
+    compiled = whole(block, dynamic=True)
+    for tokens in 5, 9:
+        tensors = [x.to(device) for x in (*qkv(tokens, heads=2), torch.rand(1, tokens, 2))]
+        torch.testing.assert_close(compiled(*tensors), block(*tensors))
+    tensors[0].requires_grad_()
+    with pytest.raises(NotImplementedError, match="q requires a gradient"):
+        whole(lambda *x: client.backward(CAUSAL, *x).d_q, fullgraph=False)(*tensors[:3], tensors[2])
+
+
 def test_autocast_narrows_the_inputs(client):
     def block(q, k, v):
         with torch.autocast("cpu"):

@@ -115,8 +115,8 @@ class Client:
         if into is None and _pytorch.is_compiling():
             from attnd._core import _compiled  # It imports PyTorch.
 
-            given = {"q": q, "k": k, "v": v, **inputs}
-            result = _compiled.forward(self._key, op, given, return_lse, return_state)
+            runner, given = [_compiled.Runner, self._key], _calls.forward_tensors(q, k, v, inputs)
+            result = _compiled.forward(runner, op, given, return_lse, return_state)
             if result is not None:
                 return result
         return self._forward_now(op, (q, k, v), inputs, into, return_lse, return_state)
@@ -138,7 +138,6 @@ class Client:
             return _autograd.forward(self._executor, op, tensors, into, return_lse, return_state)
         return finish(_calls.forward(self._executor, op, tensors, into, return_lse, return_state))
 
-    @_pytorch.untraced
     def backward(
         self,
         op: Operator,
@@ -157,6 +156,16 @@ class Client:
             inputs: Those of `forward`; `d_lse` and `d_state`; and `out` and `lse`, to save time.
         """
         tensors = _calls.backward_tensors(q, k, v, d_out, inputs)
+        if into is None and _pytorch.is_compiling():
+            from attnd._core import _compiled  # It imports PyTorch.
+
+            gradients = _compiled.backward([_compiled.Runner, self._key], op, tensors)
+            if gradients is not None:
+                return gradients
+        return self._backward_now(op, tensors, into)
+
+    @_pytorch.untraced
+    def _backward_now(self, op: Operator, tensors: dict[str, Any], into: Into) -> Gradients[Any]:
         return finish(_calls.backward(self._executor, op, tensors, into))
 
     def create_session(

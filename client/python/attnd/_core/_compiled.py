@@ -1,12 +1,15 @@
 """A stateless call as operators of torch.library, which torch.compile keeps inside its graph.
 
 It is imported by the first call that is compiled. A graph holds only numbers, text and tensors, so
-it names the executor by its key, and the tensors in one string.
+it names the executor by its key, code by its import path, and the tensors in one string.
 """
 
 from __future__ import annotations
 
+import functools
 import json
+import pkgutil
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,29 +18,71 @@ from torch import Tensor
 from attnd import errors, operators
 from attnd._core import _autograd, _calls, _executor, _pytorch, _work
 from attnd._core._waiting import finish
-from attnd.inputs import Inputs
 from attnd.operators import Operator
-from attnd.result import Result
+from attnd.result import Gradients, Result
 from attnd.times import StageTimes
 
 # Every call is planned on the host, so a CUDA graph couldn't replay it.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
-_NAMES = ("q", "k", "v", *Inputs.__annotations__)
+TAGS = (torch.Tag.cudagraph_unsafe,)
 _NO_TIMES = StageTimes(*[0.0] * len(StageTimes._fields))
 _UNKNOWN = "?"
 
+find = functools.cache(pkgutil.resolve_name)
+
+
+class Runner:
+    """Carries out a graph's call when the graph runs. A gradient goes by its input's name."""
+
+    def __init__(self, key: int) -> None:
+        if (executor := _executor.BY_KEY.get(key)) is None:
+            raise errors.closed("this graph")
+        self._executor = executor
+
+    def forward(
+        self, op: Operator, given: dict[str, Any], lse: bool, state: bool
+    ) -> dict[str, Any]:
+        result = finish(_calls.forward(self._executor, op, given, None, lse, state))
+        return {"out": result.out, "lse": result.lse, "state": result.state}
+
+    def backward(self, op: Operator, given: dict[str, Any]) -> dict[str, Any]:
+        gradients = finish(_calls.backward(self._executor, op, given, None))
+        return {x: getattr(gradients, f"d_{x}") for x in _work.DIFFERENTIABLE if x in given}
+
 
 def forward(
-    key: int, op: Operator, given: dict[str, Any], lse: bool, state: bool
+    runner: list[Any], op: Operator, given: dict[str, Any], lse: bool, state: bool
 ) -> Result[Any] | None:
-    """None if the call has to be a graph break, as when it is malformed."""
+    """None if the call has to be a graph break, as when it is malformed.
+
+    `runner` is a `Runner` class, and then its arguments.
+    """
+    if (call := _describe(runner, op, given)) is None:
+        return None
+    saves_lse = op.has_lse and _pytorch.needs_autograd(call[-1])
+    out, sums, last = _forward(*call, lse or saves_lse, state)
+    return Result(out, sums if lse else None, last if state else None, _NO_TIMES, "compiled")
+
+
+def backward(runner: list[Any], op: Operator, given: dict[str, Any]) -> Gradients[Any] | None:
+    """As `forward`, for a caller that asks for gradients itself."""
+    if (call := _describe(runner, op, given)) is None or _pytorch.needs_autograd(call[-1]):
+        return None
+    names = [name for name, x in given.items() if x is not None and name in _work.DIFFERENTIABLE]
+    found = dict(zip(names, _backward(*call, False), strict=True))
+    fields: dict[str, Any] = {f"d_{name}": found.get(name) for name in _work.DIFFERENTIABLE}
+    return Gradients(**fields, times=_NO_TIMES, path="compiled")
+
+
+def _describe(
+    runner: list[Any], op: Operator, given: dict[str, Any]
+) -> tuple[str, list[int], list[float], str, list[Tensor]] | None:
+    """The arguments that both operators begin with."""
     ints: list[int] = []
     floats: list[float] = []
-    if not isinstance(op, Operator) or any(name not in _NAMES for name in given):
+    # An operator would drop a forward-mode tangent.
+    if not isinstance(op, Operator) or torch.autograd.forward_ad._current_level >= 0:
         return None
-    if torch.autograd.forward_ad._current_level >= 0:  # An operator would drop the tangents.
-        return None
-    spelling = _spell([op.kind, *op._fields().items()], ints, floats)
+    spelling = _spell([op.kind, [*op._fields().items()], *runner], ints, floats)
     tensors = {
         name: torch.tensor(x) if name in _work.INDICES and isinstance(x, list | tuple) else x
         for name, x in given.items()
@@ -47,12 +92,7 @@ def forward(
         return None
     if any(name not in tensors or tensors[name].ndim != 4 for name in "qkv"):
         return None
-    tensors = _pytorch.autocast(tensors)
-    saves_lse = op.has_lse and _pytorch.needs_autograd(tensors.values())
-    out, sums, last = _forward(
-        key, spelling, ints, floats, " ".join(tensors), [*tensors.values()], lse or saves_lse, state
-    )
-    return Result(out, sums if lse else None, last if state else None, _NO_TIMES, "compiled")
+    return spelling, ints, floats, " ".join(tensors), [*tensors.values()]
 
 
 def _spell(x: object, ints: list[int], floats: list[float]) -> str:
@@ -69,24 +109,20 @@ def _spell(x: object, ints: list[int], floats: list[float]) -> str:
         return f"{{1[{len(floats) - 1}]}}"
     if isinstance(x, list | tuple):
         return "[" + ",".join([_spell(y, ints, floats) for y in x]) + "]"
+    if isinstance(x, type | FunctionType):
+        return f'"{x.__module__}:{x.__name__}"'
     return _UNKNOWN
 
 
-def _read(spelling: str, ints: list[int], floats: list[float]) -> Operator:
-    kind, *fields = json.loads(spelling.format(ints, [json.dumps(x) for x in floats]))
-    return operators.KINDS[kind](**dict(fields))
+def _read(spelling: str, ints: list[int], floats: list[float]) -> tuple[Runner, Operator]:
+    text = spelling.format(ints, [json.dumps(x) for x in floats])
+    kind, fields, runner, *arguments = json.loads(text)
+    return find(runner)(*arguments), operators.KINDS[kind](**dict(fields))
 
 
-def _find(key: int) -> _executor.Executor:
-    if (executor := _executor.BY_KEY.get(key)) is None:
-        raise errors.closed("this graph")
-    return executor
-
-
-@torch.library.custom_op("attnd::forward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("attnd::forward", mutates_args=(), tags=TAGS)
 def _forward(
-    key: int,
-    op: str,
+    call: str,
     ints: list[int],
     floats: list[float],
     names: str,
@@ -95,20 +131,18 @@ def _forward(
     state: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A result that wasn't asked for is empty."""
-    given = dict(zip(names.split(), tensors, strict=True))
-    result = finish(_calls.forward(_find(key), _read(op, ints, floats), given, None, lse, state))
-    out, sums, last = (
-        result.out.new_empty(0) if x is None else x for x in (result.out, result.lse, result.state)
-    )
+    runner, op = _read(call, ints, floats)
+    results = runner.forward(op, dict(zip(names.split(), tensors, strict=True)), lse, state)
+    out, sums, last = (results["out"].new_empty(0) if x is None else x for x in results.values())
     return out, sums, last
 
 
 @_forward.register_fake
 def _(
-    key: int, op: str, ints: Any, floats: Any, names: str, tensors: Any, lse: bool, state: bool
+    call: str, ints: Any, floats: Any, names: str, tensors: Any, lse: bool, state: bool
 ) -> tuple[Tensor, ...]:
     given = dict(zip(names.split(), tensors, strict=True))
-    q, v, kind = given["q"], given["v"], op.split('"')[1]
+    q, v, kind = given["q"], given["v"], call.split('"')[1]
     sequences = given["cu_seqlens"].numel() - 1 if "cu_seqlens" in given else v.shape[0]
     shapes = _work.output_shapes(q.shape, v.shape, kind * (kind in operators.RECURRENT), sequences)
     sums = q.new_empty(shapes["lse"], dtype=torch.float32) if lse else q.new_empty(0)
@@ -116,25 +150,39 @@ def _(
     return q.new_empty(shapes["out"]), sums, last
 
 
-@torch.library.custom_op("attnd::backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("attnd::backward", mutates_args=(), tags=TAGS)
 def _backward(
-    key: int, op: str, ints: list[int], floats: list[float], names: str, tensors: list[Tensor]
+    call: str,
+    ints: list[int],
+    floats: list[float],
+    names: str,
+    tensors: list[Tensor],
+    for_autograd: bool,
 ) -> list[Tensor]:
-    """The gradients of those of the tensors that have one, in their order."""
-    _autograd.obey_deterministic_mode()
+    """The gradients of those of the tensors that have one, in their order.
+
+    Autograd wants each on its tensor's device. `Client.backward` gives all on q's.
+    """
+    if for_autograd:
+        _autograd.obey_deterministic_mode()
     given = dict(zip(names.split(), tensors, strict=True))
-    gradients = finish(_calls.backward(_find(key), _read(op, ints, floats), given, None))
+    runner, op = _read(call, ints, floats)
+    gradients = runner.backward(op, given)
     return [
-        getattr(gradients, f"d_{name}").to(x.device)
+        gradients[name].to((x if for_autograd else given["q"]).device)
         for name, x in given.items()
         if name in _work.DIFFERENTIABLE
     ]
 
 
 @_backward.register_fake
-def _(key: int, op: str, ints: Any, floats: Any, names: str, tensors: Any) -> list[Tensor]:
-    given = zip(names.split(), tensors, strict=True)
-    return [x.new_empty(x.shape) for name, x in given if name in _work.DIFFERENTIABLE]
+def _(call: str, ints: Any, floats: Any, names: str, tensors: Any, for_autograd: bool) -> Any:
+    given = dict(zip(names.split(), tensors, strict=True))
+    return [
+        x.new_empty(x.shape, device=(x if for_autograd else given["q"]).device)
+        for name, x in given.items()
+        if name in _work.DIFFERENTIABLE
+    ]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -150,11 +198,11 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, d_state: Tensor) -> t
         given["d_lse"] = d_lse
     if ctx.has_state:
         given["d_state"] = d_state
-    found = iter(_backward(*ctx.call, " ".join(given), [*given.values()]))
+    found = iter(_backward(*ctx.call, " ".join(given), [*given.values()], True))
     gradients = [next(found) if name in _work.DIFFERENTIABLE else None for name in ctx.names]
     # An empty list counts as a list of tensors, which needs a list of gradients.
-    for_numbers: list[Any] = [None if numbers else [] for numbers in ctx.call[2:]]
-    return None, None, *for_numbers, None, gradients, None, None
+    for_numbers: list[Any] = [None if numbers else [] for numbers in ctx.call[1:]]
+    return None, *for_numbers, None, gradients, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -26,8 +26,17 @@ from attnd.compat.fla import (
     fused_recurrent_kda,
     fused_recurrent_simple_gla,
 )
-from attnd.compat.flash_attn import flash_attn_func, flash_attn_varlen_func
+from attnd.compat.flash_attn import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+)
 from attnd.compat.liger import liger_fused_neighborhood_attention
+from attnd.compat.natten import na1d, na2d, na3d
 from attnd.compat.pytorch import scaled_dot_product_attention
 
 __all__ = [
@@ -39,7 +48,12 @@ __all__ = [
     "chunk_kda",
     "chunk_simple_gla",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_gla",
@@ -49,6 +63,9 @@ __all__ = [
     "liger_fused_neighborhood_attention",
     "linear_attention",
     "moba_attn_varlen",
+    "na1d",
+    "na2d",
+    "na3d",
     "scaled_dot_product_attention",
     "set_client",
     "sliding_tile_attention",

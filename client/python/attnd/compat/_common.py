@@ -1,20 +1,15 @@
-"""The call that the functions end in, and the checks that they share."""
+"""The checks that the functions share."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 import numpy.typing as npt
-import torch
 from torch import Tensor
 
 from attnd._core._arrays import as_int32
-from attnd.compat._client import get_client
-from attnd.operators import Operator
-from attnd.result import Result
 
 TOKEN_MAJOR = ("batch", "tokens", "heads", "dim")
 HEAD_MAJOR = ("batch", "heads", "tokens", "dim")
@@ -23,6 +18,13 @@ PACKED = ("tokens", "heads", "dim")
 
 def refuse(what: str, way_out: str) -> NoReturn:
     raise NotImplementedError(f"attnd can't honour {what}. {way_out}")
+
+
+def check_unused(**options: object) -> None:
+    """Refuses options that attnd has nothing for, unless they are off."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            refuse(name, "Leave it out, or call the original function here.")
 
 
 def check_no_dropout(dropout_p: float) -> None:
@@ -38,13 +40,24 @@ def check_layout(axes: tuple[str, ...], **tensors: object) -> None:
             raise ValueError(f"{name} is {list(x.shape)}, but must be [{', '.join(axes)}].")
 
 
+def unpack(name: str, x: Tensor, axes: int) -> tuple[Tensor, ...]:
+    """The parts of "kv" or "qkv", which lie along the axis before the heads."""
+    layout = (*TOKEN_MAJOR[5 - axes : 2], str(len(name)), *TOKEN_MAJOR[2:])
+    check_layout(layout, **{name: x})
+    if x.shape[-3] != len(name):
+        raise ValueError(f"{name} is {list(x.shape)}, but must be [{', '.join(layout)}].")
+    return x.unbind(-3)
+
+
+def check_broadcasts(name: str, x: Tensor, shape: Sequence[int]) -> None:
+    sizes = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.ndim > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise ValueError(f"{name} is {list(x.shape)}, which doesn't broadcast to {list(shape)}.")
+
+
 def broadcast(name: str, x: Tensor, *shape: int) -> Tensor:
-    try:
-        return x.expand(shape)
-    except RuntimeError:
-        raise ValueError(
-            f"{name} is {list(x.shape)}, which doesn't broadcast to {list(shape)}."
-        ) from None
+    check_broadcasts(name, x, shape)
+    return x.expand(shape)
 
 
 def offsets(
@@ -59,40 +72,18 @@ def offsets(
         raise ValueError(f"{name} is {cuts}, but must be a list of offsets that rise from 0.")
     if tokens is not None and cuts[-1] > tokens:
         raise ValueError(f"{name} ends at {cuts[-1]}, but there are {tokens} tokens.")
-    if longest is not None and (length := np.diff(cuts).max(initial=0)) > int(longest):
-        raise ValueError(f"{name} has a sequence of {length}, but its max_seqlen is {longest}.")
+    check_longest(name, np.diff(cuts), longest)
     return cuts
 
 
-def padded(x: Tensor, tokens: int, value: float = 0.0) -> Tensor:
-    """[batch, tokens, ...] filled up to so many tokens."""
-    if x.shape[1] == tokens:
-        return x
-    return torch.cat([x, x.new_full((len(x), tokens - x.shape[1], *x.shape[2:]), value)], 1)
+def check_longest(name: str, lengths: npt.NDArray[np.int64], longest: int | None) -> None:
+    if longest is not None and (length := lengths.max(initial=0)) > int(longest):
+        raise ValueError(f"{name} has a sequence of {length}, but its max_seqlen is {longest}.")
 
 
-def attend_packed(
-    op: Operator, q: Tensor, k: Tensor, v: Tensor, queries: int, keys: int, **more: Any
-) -> tuple[Tensor, Tensor | None]:
-    """`out` and `lse` for [tokens, heads, dim], of which the first `queries` and `keys` count.
-
-    The rest is padding. It sees nothing, and is never sent, so its gradients are zeros.
-    """
-    if len(k) != len(v):
-        raise ValueError(f"k has {len(k)} tokens, but v has {len(v)}.")
-    result = attend(op, q[None, :queries], k[None, :keys], v[None, :keys], **more)
-    lse = None if result.lse is None else padded(result.lse, len(q), -math.inf).squeeze(0)
-    return padded(result.out, len(q)).squeeze(0), lse
-
-
-def attend(op: Operator, q: Tensor, k: Tensor, v: Tensor, **more: Any) -> Result[Tensor]:
-    """`Client.forward` in the tensors' own type: only PyTorch's own function obeys autocast."""
-    with torch.autocast(q.device.type, enabled=False):
-        return get_client().forward(op, q, k, v, **more)
-
-
-def attend_head_major(op: Operator, q: Tensor, k: Tensor, v: Tensor, **more: Any) -> Result[Tensor]:
-    """`out` and `lse` are head-major too, and contiguous, so that callers may `view` them."""
-    result = attend(op, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **more)
-    lse = None if result.lse is None else result.lse.transpose(1, 2).contiguous()
-    return dataclasses.replace(result, out=result.out.transpose(1, 2).contiguous(), lse=lse)
+def check_pair(k: Tensor, v: Tensor, axis: int) -> None:
+    """A plan takes the same tokens of both, so the server would never see that they differ."""
+    if k.shape[axis] != v.shape[axis]:
+        raise ValueError(f"k has {k.shape[axis]} tokens, but v has {v.shape[axis]}.")
+    if k.shape[:axis] != v.shape[:axis]:
+        raise ValueError(f"k has a batch of {len(k)}, but v has one of {len(v)}.")

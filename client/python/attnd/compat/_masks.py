@@ -28,8 +28,6 @@ def from_additive(mask: Tensor) -> tuple[Tensor, Tensor]:
     A softmax ignores what is added to a whole row. So where a finite number hides every key,
     PyTorch attends them all, and equally if that number swamps the scores.
     """
-    if mask.requires_grad and torch.is_grad_enabled():
-        refuse("an attn_mask that requires a gradient", "It has no learned bias.")
     most = mask.amax(-1, keepdim=True)
     visible = (mask == most) & (most > -math.inf)
     if not (visible | (mask == -math.inf) | (mask - most <= _HIDING)).all():

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+import math
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from torch.nn import functional
 
-from attnd.compat._common import TOKEN_MAJOR, attend, check_layout, offsets, padded, refuse
+from attnd.compat._call import Plan, Tokens, attend
+from attnd.compat._common import TOKEN_MAJOR, check_layout, offsets, refuse
 from attnd.operators import Operator
 
 Scanned: TypeAlias = tuple[Tensor, Tensor | None]
@@ -38,32 +39,38 @@ def scan(
     **gates: Tensor | None,
 ) -> Scanned:
     """`gates` are `g` and `beta`, as the server takes them."""
-    tensors = dict(zip("qkv", qkv, strict=True))
+    q, k, v = qkv
+    tensors = {"q": q, "k": k, "v": v}
     check_layout(TOKEN_MAJOR, **tensors)
-    dtype = functools.reduce(torch.promote_types, (x.dtype for x in qkv))
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
     tensors = {name: x.to(dtype) for name, x in tensors.items()}
     tensors |= {name: x for name, x in gates.items() if x is not None}
-    tokens = qkv[0].shape[1]
+    tokens = q.shape[1]
     for name, x in tensors.items():
         if x.shape[1:2] != (tokens,):
             raise ValueError(f"{name} is {list(x.shape)}, but q has {tokens} tokens.")
-    cuts = None if cu_seqlens is None else offsets("cu_seqlens", cu_seqlens, tokens)
-    if cuts is not None:  # What follows the last offset is padding.
-        tensors = {name: x[:, : cuts[-1]] for name, x in tensors.items()}
-    if reverse:
-        order = _reversal([0, tokens] if cuts is None else cuts.tolist())
-        tensors = {name: x[:, order] for name, x in tensors.items()}
     if initial_state is not None:
         tensors["initial_state"] = (initial_state.mT if state_v_first else initial_state).float()
 
-    result = attend(op, **tensors, cu_seqlens=cuts, return_state=bool(output_final_state))
-    scanned = padded(result.out[:, order] if reverse else result.out, tokens).to(qkv[0].dtype)
+    layout = {"cu_seqlens": cu_seqlens, "reverse": bool(reverse)}
+    q, k, v = (tensors.pop(name) for name in "qkv")
+    result = attend(op, q, k, v, _plan, layout, inputs=tensors, state=bool(output_final_state))
+    scanned = result.out.to(qkv[0].dtype)
     if out is not None:
         if out.shape != scanned.shape:
             raise ValueError(f"out is {list(out.shape)}, but must be {list(scanned.shape)}.")
         scanned = out.copy_(scanned)
     state = result.state
     return scanned, state.mT.contiguous() if state_v_first and state is not None else state
+
+
+def _plan(op: Operator, q: Size, k: Size, cu_seqlens: Tensor | None, reverse: bool) -> Plan:
+    cuts = None if cu_seqlens is None else offsets("cu_seqlens", cu_seqlens, q[1])
+    tokens: Tokens = None if cuts is None else slice(int(cuts[-1]))  # The rest is padding.
+    if reverse:
+        rows = torch.arange(q[0], device="cpu")[:, None]
+        tokens = rows, _reversal([0, q[1]] if cuts is None else cuts.tolist())
+    return Plan(op, {"cu_seqlens": cuts}, tokens, tokens)
 
 
 def _reversal(cuts: list[int]) -> Tensor:
@@ -78,7 +85,9 @@ def zero_padding(gate: Tensor | None, cu_seqlens: Tensor | None) -> Tensor | Non
     """Padding may hold NaN, which the computing of a raw gate would carry into the gradients."""
     if gate is None or cu_seqlens is None or not torch.is_grad_enabled():
         return gate
-    return padded(gate[:, : offsets("cu_seqlens", cu_seqlens, gate.shape[1])[-1]], gate.shape[1])
+    end = torch.as_tensor(cu_seqlens, device=gate.device).flatten()[-1:].sum()
+    is_padding = torch.arange(gate.shape[1], device=gate.device) >= end
+    return gate.masked_fill(is_padding.view(-1, *[1] * (gate.ndim - 2)), 0)
 
 
 def joint_decay(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -103,7 +112,7 @@ def computed_decay(
 
 
 def _parameter(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if x.numel() != (size := torch.Size(shape).numel()):
+    if x.numel() != (size := math.prod(shape)):
         raise ValueError(f"{name} is {list(x.shape)}, but this g needs {size} values.")
     return x.float().reshape(shape)
 
@@ -129,10 +138,3 @@ def read_keywords(keywords: dict[str, Any], state_v_first: bool = False) -> bool
     if unknown := sorted(keywords.keys() - _BYSTANDERS):
         raise TypeError(f"Unexpected keyword arguments: {', '.join(unknown)}.")
     return state_v_first
-
-
-def check_unused(**options: object) -> None:
-    """Refuses those of FLA's options that attnd has nothing for, unless they are off."""
-    for name, value in options.items():
-        if value is not None and value is not False:
-            refuse(name, "Leave it out, or call FLA itself here.")

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from attnd._core._pytorch import untraced
-from attnd.compat._common import HEAD_MAJOR, attend_head_major, check_layout
+from attnd.compat._call import attend_head_major
+from attnd.compat._common import HEAD_MAJOR, check_layout
 from attnd.operators import Linear
 
 
-@untraced
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, chunk_size: int = 64) -> Tensor:
     """Causal and normalised, over [batch, heads, tokens, dim]. Any `chunk_size` gives the same.
 

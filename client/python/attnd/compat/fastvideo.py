@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Size, Tensor
 
-from attnd._core._pytorch import untraced
 from attnd.compat import _common
-from attnd.compat._common import HEAD_MAJOR, PACKED, attend_head_major, check_layout
+from attnd.compat._call import Plan, attend, attend_head_major
+from attnd.compat._common import HEAD_MAJOR, PACKED, check_layout
 from attnd.operators import BlockSparse, Dense, Moba, Operator, SlidingTile, VideoSparse
 
 _BLOCK_TOKENS = 64
 _TILE = (6, 8, 8)
 
 
-@untraced
 def block_sparse_attn(
     q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -27,13 +25,13 @@ def block_sparse_attn(
     """
     check_layout(HEAD_MAJOR, q=q, k=k, v=v)
     op = BlockSparse(block_size=_BLOCK_TOKENS)
-    inputs = {"block_map": block_map.bool(), "block_sizes": variable_block_sizes}
-    result = attend_head_major(op, q, k, v, return_lse=True, **inputs)
+    result = attend_head_major(
+        op, q, k, v, lse=True, block_map=block_map.bool(), block_sizes=variable_block_sizes
+    )
     assert result.lse is not None
     return result.out, result.lse / math.log(2)
 
 
-@untraced
 def video_sparse_attn(
     q: Tensor,
     k: Tensor,
@@ -61,7 +59,6 @@ def video_sparse_attn(
     return attend_head_major(op, q, k, v, gate=gate, **sizes).out
 
 
-@untraced
 def sliding_tile_attention(
     q: Tensor,
     k: Tensor,
@@ -90,7 +87,6 @@ def sliding_tile_attention(
     return attend_head_major(op, q, k, v).out
 
 
-@untraced
 def moba_attn_varlen(
     q: Tensor,
     k: Tensor,
@@ -117,13 +113,21 @@ def moba_attn_varlen(
         op = Dense() if moba_topk in (0, 1) else Moba(chunk_tokens=moba_chunk_size, top_k=moba_topk)
     else:
         raise ValueError(f"select_mode is {select_mode!r}, but must be 'threshold' or 'topk'.")
-    offsets = _common.offsets("cu_seqlens", cu_seqlens, len(q), max_seqlen)
-    return _common.attend_packed(op, q, k, v, offsets[-1], offsets[-1], cu_seqlens=offsets)[0]
+    _common.check_pair(k, v, 0)
+    layout = {"cu_seqlens": cu_seqlens, "longest": max_seqlen}
+    return attend(op, q[None], k[None], v[None], _plan_packed, layout).out.squeeze(0)
+
+
+def _plan_packed(op: Operator, q: Size, k: Size, cu_seqlens: Tensor, longest: int) -> Plan:
+    offsets = _common.offsets("cu_seqlens", cu_seqlens, q[1], longest)
+    used = slice(int(offsets[-1]))
+    return Plan(op, {"cu_seqlens": offsets}, used, used)
 
 
 def _grid(seq_shape: str) -> list[int]:
-    if match := re.fullmatch(r"(\d+)x(\d+)x(\d+)", seq_shape):
-        tiles = [divmod(int(side), tile) for side, tile in zip(match.groups(), _TILE, strict=True)]
+    sides = seq_shape.split("x")
+    if len(sides) == len(_TILE) and all(side.isdecimal() for side in sides):
+        tiles = [divmod(int(side), tile) for side, tile in zip(sides, _TILE, strict=True)]
         if not any(rest for _, rest in tiles):
             return [count for count, _ in tiles]
     raise ValueError(

@@ -15,11 +15,9 @@ from typing import Any
 
 from torch import Tensor
 
-from attnd._core._pytorch import untraced
-from attnd.compat._common import broadcast
+from attnd.compat._common import broadcast, check_unused
 from attnd.compat._scans import (
     Scanned,
-    check_unused,
     computed_decay,
     joint_decay,
     read_keywords,
@@ -30,7 +28,6 @@ from attnd.compat._scans import (
 from attnd.operators import DeltaRule, GatedLinear
 
 
-@untraced
 def chunk_simple_gla(
     q: Tensor,
     k: Tensor,
@@ -50,7 +47,6 @@ def chunk_simple_gla(
     return fused_recurrent_simple_gla(q, k, v, g, g_gamma, scale, *state, cu_seqlens)
 
 
-@untraced
 def fused_recurrent_simple_gla(
     q: Tensor,
     k: Tensor,
@@ -73,7 +69,6 @@ def fused_recurrent_simple_gla(
     return scan(GatedLinear(scale=scale), (q, k, v), *state, g=g, reverse=reverse, out=out)
 
 
-@untraced
 def chunk_gla(
     q: Tensor,
     k: Tensor,
@@ -93,7 +88,6 @@ def chunk_gla(
     return scan(GatedLinear(scale=scale), (q, k, v), *state, g=g)
 
 
-@untraced
 def fused_recurrent_gla(
     q: Tensor,
     k: Tensor,
@@ -115,7 +109,6 @@ def fused_recurrent_gla(
     return scan(GatedLinear(scale=scale), (q, k, v), *state, g=gk, reverse=reverse, out=out)
 
 
-@untraced
 def chunk_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -135,7 +128,6 @@ def chunk_delta_rule(
     return scan(op, (q, k, v), *state, beta=write_strength(beta, v))
 
 
-@untraced
 def fused_recurrent_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -152,7 +144,6 @@ def fused_recurrent_delta_rule(
     return chunk_delta_rule(q, k, v, write_strength(beta, v), *rest)
 
 
-@untraced
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -192,7 +183,6 @@ def chunk_gated_delta_rule(
     return fused_recurrent_gated_delta_rule(q, k, v, g, None, None, beta, *rest, **kwargs)
 
 
-@untraced
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -229,7 +219,6 @@ def fused_recurrent_gated_delta_rule(
     return scan(op, (q, k, v), *state, g=g, beta=beta)
 
 
-@untraced
 def chunk_kda(
     q: Tensor,
     k: Tensor,
@@ -278,7 +267,6 @@ def chunk_kda(
     return fused_recurrent_kda(q, k, v, g, beta, **kwargs)
 
 
-@untraced
 def fused_recurrent_kda(
     q: Tensor,
     k: Tensor,

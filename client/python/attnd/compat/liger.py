@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from attnd._core._pytorch import untraced
-from attnd.compat._common import HEAD_MAJOR, attend_head_major, check_layout
+from attnd.compat._call import attend_head_major
+from attnd.compat._common import HEAD_MAJOR, check_layout
 from attnd.operators import Neighborhood
 
 
-@untraced
 def liger_fused_neighborhood_attention(
     query: Tensor,
     key: Tensor,

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 
-from attnd._core._pytorch import untraced
+from attnd._core._pytorch import autocast
+from attnd.client import Client
 from attnd.compat import _masks
-from attnd.compat._client import get_client
-from attnd.compat._common import broadcast, check_no_dropout, refuse
+from attnd.compat._call import Plan, Planner, attend
+from attnd.compat._common import check_broadcasts, check_no_dropout, refuse
 from attnd.operators import BlockSparse, Dense, Operator
+from attnd.paths import Path
 
 
-@untraced
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -32,6 +34,23 @@ def scaled_dot_product_attention(
 
     `attn_mask` may be any bool mask, or an additive one that only hides keys.
     """
+    rest = attn_mask, dropout_p, is_causal, scale, enable_gqa
+    return attend_as_pytorch(None, None, query, key, value, *rest)[0]
+
+
+def attend_as_pytorch(
+    client: Client | None,
+    op: Operator | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Tensor, Path]:
+    """The same through any client. An `op` says which keys a query sees, in place of a mask."""
     check_no_dropout(dropout_p)
     for name, x in {"query": query, "key": key, "value": value}.items():
         _check(name, x, enable_gqa)
@@ -43,24 +62,29 @@ def scaled_dot_product_attention(
     queries, keys = q.shape[2], k.shape[2]
     leading = (*batch, heads) if has_heads else batch
 
-    op: Operator
+    planner: Planner | None = None
+    layout: dict[str, Any] = {}
     if (offset := _causal_offset(attn_mask, is_causal, queries, keys)) is not None:
-        op, inputs = _causal(offset, len(q), queries, keys, scale)
-    elif attn_mask is None:
-        op, inputs = Dense(scale=scale), {}
-    else:
-        mask = broadcast("attn_mask", attn_mask, *leading, queries, keys)
-        visible, even = _read_mask(mask if has_heads else mask.unsqueeze(-3), is_causal, q.device)
-        if even is not None and even.any():
-            q = q.masked_fill(_fold(even, batch, even.shape[-3]).to(q.device), 0)
-        op, inputs = _masked(visible, batch, (heads, queries, keys), scale)
+        planner, layout = _plan_causal, {"offset": offset}
+    elif attn_mask is not None:
+        check_broadcasts("attn_mask", attn_mask, (*leading, queries, keys))
+        mask = _prepared(attn_mask, len(leading) + 2, q.device)
+        mask = mask if has_heads else mask.unsqueeze(-3)
+        planner, layout = _plan_mask, {"mask": mask, "batch": batch, "is_causal": is_causal}
+    if op is None:
+        op = Dense(scale=scale)
+    elif planner is not None:
+        refuse(f"{type(op).__name__} together with a mask", "Leave this layer dense.")
+    elif op.scale is None:
+        op = dataclasses.replace(op, scale=scale)
 
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = get_client().forward(op, q, k, v, **inputs).out.transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in autocast({"q": q, "k": k, "v": v}).values())
+    result = attend(op, q, k, v, planner, layout, client=client)
+    out = result.out.transpose(1, 2)
     # As in PyTorch's fused kernels, heads and tokens keep the order that they had in memory.
     if not (query.ndim == 4 and query.stride(1) < query.stride(2)):
         out = out.contiguous()
-    return out.view(*leading, queries, v.shape[3])
+    return out.view(*leading, queries, v.shape[3]), result.path
 
 
 def _check(name: str, x: object, enable_gqa: bool) -> None:
@@ -73,22 +97,26 @@ def _check(name: str, x: object, enable_gqa: bool) -> None:
         raise ValueError(f"{name} is {list(x.shape)}, but must be [..., {axes}].")
 
 
-def _sizes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[torch.Size, int, int]:
+def _sizes(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[list[int], int, int]:
     """The batch's shape, and the heads of the queries and of the keys and values."""
     counts = [x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v)]
     heads = counts[0] if enable_gqa else max(counts)
     if not all(n and heads % n == 0 if enable_gqa else n in (1, heads) for n in counts):
         rule = "divide the first" if enable_gqa else "be equal or 1, unless enable_gqa=True"
         raise ValueError(f"query, key and value have {counts} heads, which must {rule}.")
-    batches = [x.shape[:-3] for x in (q, k, v)]
-    try:
-        return torch.broadcast_shapes(*batches), heads, math.lcm(*counts[1:])
-    except RuntimeError:
-        shapes = [list(shape) for shape in batches]
-        raise ValueError(f"query, key and value have batches {shapes}: they must match.") from None
+    batches = [list(x.shape[:-3]) for x in (q, k, v)]
+    batch = [1] * max(len(shape) for shape in batches)
+    for shape in batches:
+        for axis, size in enumerate(shape, len(batch) - len(shape)):
+            if batch[axis] == 1:
+                batch[axis] = size
+            elif size != 1 and size != batch[axis]:
+                raise ValueError(f"query, key and value have batches {batches}: they must match.")
+    _, of_k, of_v = counts
+    return batch, heads, of_k if of_k == of_v else math.lcm(of_k, of_v)
 
 
-def _fold(x: Tensor, batch: torch.Size, heads: int) -> Tensor:
+def _fold(x: Tensor, batch: list[int], heads: int) -> Tensor:
     """[..., its heads, rows, columns] as [batch, heads, rows, columns]."""
     if x.ndim > 2 and 1 < x.shape[-3] < heads:
         x = x.repeat_interleave(heads // x.shape[-3], -3)
@@ -115,35 +143,45 @@ def _causal_offset(mask: Any, is_causal: bool, queries: int, keys: int) -> int |
     return keys - queries
 
 
-def _causal(
-    offset: int, batch: int, queries: int, keys: int, scale: float | None
-) -> tuple[Operator, dict[str, Any]]:
-    if offset == keys - queries:
-        return Dense(causal=True, scale=scale), {}
-    ends = (torch.arange(queries) + offset + 1).clamp(min=0)
-    ranges = torch.stack([torch.zeros_like(ends), ends], -1)
-    return Dense(scale=scale), {"key_ranges": ranges[:, None].expand(batch, -1, -1, -1)}
-
-
-def _read_mask(mask: Tensor, is_causal: bool, device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """Which keys are visible, and any queries that weigh them equally. Both still broadcast."""
+def _prepared(mask: Tensor, axes: int, device: torch.device) -> Tensor:
+    """It gets so many axes, and still broadcasts."""
     if not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError(f"attn_mask has the type {mask.dtype}, but must be bool or a float type.")
-    queries, keys = mask.shape[-2:]
-    mask = _masks.unexpanded(mask)
+    if mask.requires_grad and torch.is_grad_enabled():
+        refuse("an attn_mask that requires a gradient", "It has no learned bias.")
+    mask = _masks.unexpanded(mask)[(None,) * (axes - mask.ndim)]
     # Autocast narrows the mask too, which turns float32's least value into -inf.
     if torch.is_autocast_enabled(device.type) and mask.dtype not in (torch.bool, torch.float64):
-        mask = mask.to(torch.get_autocast_dtype(device.type))
+        return mask.to(torch.get_autocast_dtype(device.type))
+    return mask
+
+
+def _plan_causal(op: Operator, q: Size, k: Size, offset: int) -> Plan:
+    if offset == k[1] - q[1]:
+        return Plan(Dense(causal=True, scale=op.scale), {})
+    ends = (torch.arange(q[1]) + offset + 1).clamp(min=0)
+    ranges = torch.stack([torch.zeros_like(ends), ends], -1)
+    return Plan(op, {"key_ranges": ranges[:, None].expand(q[0], -1, -1, -1)})
+
+
+def _plan_mask(
+    op: Operator, q: Size, k: Size, mask: Tensor, batch: list[int], is_causal: bool
+) -> Plan:
+    shape = q[2], q[1], k[1]
+    if 0 in (q[0], *shape):
+        return Plan(op, {})
     if is_causal:
-        earlier = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
+        earlier = torch.ones(shape[1:], dtype=torch.bool, device=mask.device).tril()
         mask = mask.where(earlier, False if mask.dtype == torch.bool else -math.inf)
-    if mask.dtype == torch.bool or not mask.numel():
-        return mask.bool(), None
-    return _masks.from_additive(mask)
+    if mask.dtype == torch.bool:
+        return Plan(*_masked(mask, batch, shape, op.scale))
+    visible, even = _masks.from_additive(mask)
+    zeroed = _fold(even, batch, even.shape[-3]).transpose(1, 2) if even.any() else None
+    return Plan(*_masked(visible, batch, shape, op.scale), zeroed=zeroed)
 
 
 def _masked(
-    visible: Tensor, batch: torch.Size, shape: tuple[int, int, int], scale: float | None
+    visible: Tensor, batch: list[int], shape: tuple[int, int, int], scale: float | None
 ) -> tuple[Operator, dict[str, Any]]:
     heads, queries, keys = shape
     if visible.all():
