@@ -74,7 +74,8 @@ absl::StatusOr<Client> Client::Connect(std::string address, ClientOptions option
   const auto greet = [&]() -> absl::StatusOr<Client> {
     const auto link = std::make_shared<Link>(address, credentials, replica, *options.fastest,
                                              options.retry, options.call_timeout);
-    ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet("", options.timeout));
+    ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer,
+                           link->PeerOf("", options.timeout));
     const auto router = std::make_shared<Router>(link, options.large_bytes);
     return Client(router, router->BestPath(*peer));
   };
@@ -139,7 +140,7 @@ absl::StatusOr<Buffer> Client::MapBuffer(int64_t size, std::optional<int> gpu,
     ATTND_ASSIGN_OR_RETURN(const v1::GetServerInfoResponse home, GetServerInfo());
     replica = home.replica();
   }
-  ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->Meet(replica));
+  ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link->PeerOf(replica));
   if (router_->BestPath(*peer) != Path::kSharedMemory) {
     return absl::FailedPreconditionError(
         "No buffer can be mapped: the server is on another host or has no local socket, or this "

@@ -76,7 +76,7 @@ void PollIdleConnections() {
 }
 
 // A call fails at once on a channel that is waiting to try again. This gives the next try a moment.
-grpc::Channel* Revived(grpc::Channel& channel) {
+grpc::Channel* OnceReconnected(grpc::Channel& channel) {
   if (channel.GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
     channel.WaitForConnected(std::chrono::system_clock::now() + std::chrono::milliseconds(100));
   }
@@ -164,7 +164,7 @@ absl::Status Connection::Call(const char* method, const google::protobuf::Messag
   ByteBuffer received;
   const auto call = [&] {
     return StatusOf(grpc::internal::BlockingUnaryCall<ByteBuffer, ByteBuffer>(
-        Revived(*channel_), RpcMethod(method, RpcMethod::NORMAL_RPC), &context,
+        OnceReconnected(*channel_), RpcMethod(method, RpcMethod::NORMAL_RPC), &context,
         wire::ToSlices(sent), &received));
   };
   ATTND_RETURN_IF_ERROR(
@@ -184,7 +184,7 @@ MessageStream::MessageStream(const Connection& connection, const char* method,
     : state_(std::make_unique<State>()) {
   connection.Configure(state_->context, {.replica = replica});
   state_->stream.reset(grpc::internal::ClientReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
-      Revived(*connection.channel_), RpcMethod(method, RpcMethod::BIDI_STREAMING),
+      OnceReconnected(*connection.channel_), RpcMethod(method, RpcMethod::BIDI_STREAMING),
       &state_->context));
 }
 
@@ -276,8 +276,9 @@ ExchangeStream::ExchangeStream(const Connection& connection, const char* method,
   // The metadata goes with the first request, so starting the call is no operation of its own.
   state.context.set_initial_metadata_corked(true);
   state.stream.reset(grpc::internal::ClientAsyncReaderWriterFactory<ByteBuffer, ByteBuffer>::Create(
-      Revived(*connection.channel_), &state.queue, RpcMethod(method, RpcMethod::BIDI_STREAMING),
-      &state.context, /*start=*/true, /*tag=*/nullptr));
+      OnceReconnected(*connection.channel_), &state.queue,
+      RpcMethod(method, RpcMethod::BIDI_STREAMING), &state.context, /*start=*/true,
+      /*tag=*/nullptr));
 }
 
 ExchangeStream::~ExchangeStream() {

@@ -86,7 +86,7 @@ absl::Status Link::CallHome(const char* method, const google::protobuf::Message&
   if (!IsWrongReplica(status) && !(retry && absl::IsUnavailable(status))) return status;
 
   ForgetPeers();
-  if (const auto other = Meet(""); other.ok()) {
+  if (const auto other = PeerOf(""); other.ok()) {
     const absl::MutexLock lock(&mutex_);
     if (home_ == old_home) home_ = (*other)->info.replica();
   }
@@ -98,8 +98,8 @@ std::string Link::home() {
   return home_;
 }
 
-absl::StatusOr<std::shared_ptr<const Peer>> Link::Meet(const std::string& replica,
-                                                       absl::Duration timeout) {
+absl::StatusOr<std::shared_ptr<const Peer>> Link::PeerOf(const std::string& replica,
+                                                         absl::Duration timeout) {
   {
     const absl::MutexLock lock(&mutex_);
     if (const auto known = peers_.find(replica); known != peers_.end()) return known->second;
@@ -122,12 +122,12 @@ absl::StatusOr<wire::LocalChannel> Link::OpenLocal(const std::string& replica,
                                                    const std::string& buffer_id,
                                                    FileDescriptor* file) {
   const ScopedTimeout timeout(main_.timeout());
-  ATTND_ASSIGN_OR_RETURN(std::shared_ptr<const Peer> peer, Meet(replica));
+  ATTND_ASSIGN_OR_RETURN(std::shared_ptr<const Peer> peer, PeerOf(replica));
   absl::StatusOr<wire::LocalChannel> channel = Greet(*peer, buffer_id, file);
   if (!absl::IsUnavailable(channel.status())) return channel;
   // A server that has restarted has another socket and key.
   ForgetPeers();
-  ATTND_ASSIGN_OR_RETURN(peer, Meet(replica));
+  ATTND_ASSIGN_OR_RETURN(peer, PeerOf(replica));
   return Greet(*peer, buffer_id, file);
 }
 

@@ -68,7 +68,7 @@ class Link {
                         google::protobuf::Message& response, bool retry = true);
 
   // Greets the replica if it is new. An empty name is for whichever answers.
-  absl::StatusOr<std::shared_ptr<const Peer>> Meet(
+  absl::StatusOr<std::shared_ptr<const Peer>> PeerOf(
       const std::string& replica, absl::Duration timeout = absl::InfiniteDuration());
   // For when a server may have restarted or gone.
   void ForgetPeers();

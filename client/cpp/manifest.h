@@ -27,7 +27,7 @@ class Manifest {
     std::optional<int64_t> offset;  // Unless it never goes in an arena.
   };
 
-  // One that the caller wants in host memory.
+  // A result that the caller wants in host memory.
   struct Result {
     size_t index;  // In kResultFields.
     int64_t bytes;
@@ -64,13 +64,13 @@ class Manifest {
   const std::vector<Result>& results() const { return results_; }
   // The caller's own buffers.
   const std::vector<std::string>& buffer_ids() const { return buffer_ids_; }
-  // Those of them that get results.
+  // The caller's buffers that get results.
   absl::Span<const std::string> written_buffer_ids() const {
     return absl::MakeConstSpan(buffer_ids_).first(written_buffers_);
   }
   int64_t input_bytes() const { return input_bytes_; }
   int64_t arena_bytes() const { return arena_bytes_; }
-  // If so, to make the call twice could give a wrong result.
+  // A call that may overwrite its inputs could give a wrong result if it were made twice.
   bool MayOverwriteInputs() const;
 
   // Fills in the request's `into`: the caller's, and the rest in this arena unless its id is empty.

@@ -56,7 +56,7 @@ absl::StatusOr<AttentionResult> Router::Call(const Manifest& manifest, Send send
   if (absl::Status sent = manifest.MayOverwriteInputs() ? try_once() : link_->Retry(try_once);
       !sent.ok()) {
     for (const std::string& id : manifest.written_buffer_ids()) {
-      if (link_->MappingOf(id)) link_->unanswered_writes().WithdrawOrSpoil(id);
+      if (link_->MappingOf(id)) link_->unanswered_writes().WithdrawOrBar(id);
     }
     return sent;
   }
@@ -99,7 +99,7 @@ absl::StatusOr<std::optional<Buffer>> Router::TakeArena(const Manifest& manifest
   if (link_->fastest() == Path::kInline || bytes <= large_bytes_.value_or(kLargeForSharing)) {
     return std::nullopt;
   }
-  ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link_->Meet(manifest.replica()));
+  ATTND_ASSIGN_OR_RETURN(const std::shared_ptr<const Peer> peer, link_->PeerOf(manifest.replica()));
   // Unless they are in a device buffer, tensors are staged, and count towards this.
   const int64_t most_staged = peer->info.limits().max_call_bytes();
   if (may_share && BestPath(*peer) == Path::kSharedMemory &&

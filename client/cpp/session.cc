@@ -158,7 +158,7 @@ absl::StatusOr<AttentionResult> StepStream::Send(const std::string& replica,
     // Whatever is wrong with the local socket, gRPC either works or says why not.
     Link& link = *router_->link();
     absl::StatusOr<wire::LocalChannel> local = link.OpenLocal(replica);
-    ATTND_ASSIGN_OR_RETURN(peer_, link.Meet(replica));
+    ATTND_ASSIGN_OR_RETURN(peer_, link.PeerOf(replica));
     if (local.ok()) local_ = *std::move(local);
     replica_ = replica;
   }

@@ -34,7 +34,7 @@ absl::Status UnansweredWrites::Withdraw(const std::string& buffer_id) {
       calls = found->second;
     }
   }
-  if (calls.spoiled) {
+  if (calls.is_barred) {
     return WithErrorInfo(absl::FailedPreconditionError(absl::StrCat(
                              "A call that got no answer may have written to the mapped buffer ",
                              buffer_id, " at any time since. Map another.")),
@@ -53,11 +53,11 @@ absl::Status UnansweredWrites::Withdraw(const std::string& buffer_id) {
   return absl::OkStatus();
 }
 
-void UnansweredWrites::WithdrawOrSpoil(const std::string& buffer_id) {
+void UnansweredWrites::WithdrawOrBar(const std::string& buffer_id) {
   const auto timeout = ScopedTimeout::Afresh(kWithdrawalTime);
   if (Withdraw(buffer_id).ok()) return;
   const absl::MutexLock lock(&mutex_);
-  by_buffer_[buffer_id].spoiled = true;
+  by_buffer_[buffer_id].is_barred = true;
 }
 
 void UnansweredWrites::Forget(const std::string& buffer_id) {

@@ -30,14 +30,14 @@ class UnansweredWrites {
   absl::Status Withdraw(const std::string& buffer_id);
   // For a mapped buffer, whose owner may fill it at any time: withdraws its calls now, or else
   // makes every later Withdraw fail, so that nothing is computed from what they overwrite.
-  void WithdrawOrSpoil(const std::string& buffer_id);
+  void WithdrawOrBar(const std::string& buffer_id);
   // For a buffer that the client no longer has.
   void Forget(const std::string& buffer_id);
 
  private:
   struct Calls {
     std::set<uint64_t> ids;
-    bool spoiled = false;
+    bool is_barred = false;
   };
 
   const Connection& connection_;

@@ -23,7 +23,7 @@ static_assert(std::endian::native == std::endian::little, "Lengths and tensors a
 constexpr size_t kPiecesAtOnce = 64;
 
 // Room for one file descriptor beside a message.
-struct alignas(cmsghdr) FileSlip {
+struct alignas(cmsghdr) DescriptorRoom {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
 
   void AttachTo(msghdr& message) {
@@ -94,9 +94,9 @@ absl::Status LocalChannel::Send(const absl::Cord& message, const FileDescriptor*
       pieces[some.msg_iovlen] = {const_cast<char*>(piece.data()), piece.size()};
       if (++some.msg_iovlen == pieces.size()) break;
     }
-    FileSlip slip;
+    DescriptorRoom room;
     if (file != nullptr) {
-      slip.AttachTo(some);
+      room.AttachTo(some);
       cmsghdr& header = *CMSG_FIRSTHDR(&some);
       header = {.cmsg_len = some.msg_controllen, .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
       const int number = file->get();
@@ -143,8 +143,8 @@ bool LocalChannel::HasHungUp() const {
 absl::Status LocalChannel::ReceiveAll(void* to, size_t size, FileDescriptor* file) {
   for (iovec unfilled{to, size}; unfilled.iov_len > 0;) {
     msghdr some{.msg_iov = &unfilled, .msg_iovlen = 1};
-    FileSlip slip;
-    if (file != nullptr) slip.AttachTo(some);
+    DescriptorRoom room;
+    if (file != nullptr) room.AttachTo(some);
     const ssize_t got = recvmsg(socket_.get(), &some, MSG_CMSG_CLOEXEC);
     if (got < 0 && errno == EINTR) continue;
     if (got <= 0) return SocketError(got == 0 ? 0 : errno);

@@ -65,17 +65,17 @@ def capacity_for(size: int) -> int:
 
 
 class Arenas:
-    """Those in one server that no call is using. Thread-safe."""
+    """One server's arenas that no call is using. Thread-safe."""
 
     def __init__(self, upkeep: Upkeep) -> None:
         self._upkeep = upkeep
         self._lock = threading.Lock()
         self._idle: list[Arena] = []
         self.full_until = 0.0
-        """Once the server has had no room for one, small calls ask for none until this time."""
+        """Once the server has had no room for an arena, small calls ask for none until then."""
 
     def take(self, route: Route, size: int) -> Arena | None:
-        """If it gives none, it drops one that is too small, which the caller's will replace."""
+        """If no arena fits, this drops one that is too small, for the caller to replace."""
         with self._lock:
             if (idle := self._idle) and idle[-1].route == route and idle[-1].size >= size:
                 return idle.pop()
@@ -90,7 +90,7 @@ class Arenas:
         return None
 
     def give_back(self, arena: Arena) -> None:
-        """The server must be done with it."""
+        """The server must be done with the arena."""
         if arena.size > MAX_KEPT_BYTES:
             self.discard(arena)
             return
@@ -103,7 +103,7 @@ class Arenas:
         self._upkeep.drop(arena.id)
 
     def sweep(self, idle_seconds: float = 0.0) -> None:
-        """Discards those that are idle this long: a mapping holds an expired buffer's memory."""
+        """Discards arenas that are idle this long: a mapping holds an expired buffer's memory."""
         with self._lock:
             limit = time.monotonic() - idle_seconds
             old = [x for x in self._idle if x.idle_since <= limit]

@@ -21,7 +21,7 @@ SERVICE = "/attnd.v1.AttentionService/"
 
 _T = TypeVar("_T")
 Undo: TypeAlias = Callable[[bytes], None] | None
-"""With one, a call that is given up runs on, and this gets its reply, to delete what it made."""
+"""Gets the reply of a call that was given up, to delete what it made. Such a call runs on."""
 
 
 class Channel:

@@ -134,7 +134,7 @@ def _current(gpu: int) -> Iterator[None]:
 
 @functools.cache
 def _primary_context(gpu: int) -> c_void_p:
-    """The one that PyTorch uses."""
+    """The context that PyTorch uses."""
     context = c_void_p()
     _call("cuDevicePrimaryCtxRetain", byref(context), _device(gpu))
     return context

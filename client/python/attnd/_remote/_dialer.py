@@ -67,7 +67,7 @@ class Dialer:
         self.token = _token(_setting(token, "ATTND_TOKEN"))
         self._authorization = (("authorization", f"Bearer {self.token}"),) if self.token else ()
         self.replica = _replica(_setting(None, "ATTND_REPLICA"))
-        """For the calls that name none."""
+        """The replica of the calls that name none."""
         self.allows_native = _is_on("ATTND_NATIVE")
         ca = _setting(tls_ca, "ATTND_TLS_CA")
         cert, key = _setting(tls_cert, "ATTND_CLIENT_CERT"), _setting(tls_key, "ATTND_CLIENT_KEY")

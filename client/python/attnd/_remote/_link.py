@@ -48,7 +48,7 @@ class Link(Waiter, ABC):
         return connection
 
     def forget_native(self, connection: _native.Connection) -> None:
-        """After a failure, which each of its stripes would otherwise have to meet in turn."""
+        """Call this once the server has gone, or each stripe would have to fail in turn."""
         if self._native is connection:
             self._native = None
 
@@ -68,7 +68,7 @@ class Link(Waiter, ABC):
 
     @abstractmethod
     async def in_thread(self, function: Callable[[], _T]) -> _T:
-        """Calls it in a helper thread, where it runs on if the wait for it is given up."""
+        """Calls the function in a helper thread, where it runs on if the wait is given up."""
 
     @abstractmethod
     async def send(self, sock: socket.socket, data: bytes) -> None: ...

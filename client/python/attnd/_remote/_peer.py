@@ -34,11 +34,11 @@ class Peer:
         self.arenas = Arenas(upkeep)
         self.regions = Regions()
         self.paths: set[Path] = set()
-        """Those that the client may take, less any that are known not to work."""
+        """The paths that the client may take, less any that are known not to work."""
         self.endpoint: _local.Endpoint | None = None
         self.stale = False
         """Whether to greet it again before the next call."""
-        self._gpu = -1  # PyTorch's index of the server's, once a call has found it.
+        self._gpu = -1  # PyTorch's index of the server's GPU, once a call has found it.
         self._busy_until = 0.0
         self._lock = threading.Lock()
         self._idle: list[_local.Connection] = []
@@ -64,7 +64,7 @@ class Peer:
     async def step(
         self, link: Link, endpoint: _local.Endpoint, request: _wire.Parts
     ) -> bytes | None:
-        """On a connection to the local socket, which it has to itself. None if there is no room."""
+        """Sends a step on a local connection of its own. None if the socket has no room."""
         try:
             connection = self._idle.pop()
         except IndexError:

@@ -7,37 +7,28 @@ an arena if they are large or on the server's GPU, and else inside the messages.
 from __future__ import annotations
 
 import sys
-import time
-from collections.abc import Iterator
 from typing import Any
 
 import grpc
 
 from attnd import errors
 from attnd._core import _arrays, _wire
-from attnd._core._executor import Answer, encode_ttl
-from attnd._core._pytorch import STREAM_ORDERED
+from attnd._core._executor import Answer
 from attnd._core._work import INDICES, Operand, Work
-from attnd._remote import _arenas, _copies, _messages, _withdrawal
-from attnd._remote._arenas import Arena, Route
+from attnd._remote import _copies, _messages, _withdrawal
+from attnd._remote._arenas import Arena
 from attnd._remote._local import OutdatedError
-from attnd._remote._mapping import HostMemory, Region
+from attnd._remote._mapping import Region
 from attnd._remote._peer import Peer
-from attnd._remote._stripes import Placed
-from attnd._remote._transport import Transport, is_full
+from attnd._remote._staging import Staging, gpu_of
+from attnd._remote._transport import Transport
 from attnd.buffer import BufferTensor
 from attnd.paths import Path
-from attnd.v1 import attention_service_pb2 as pb
-from attnd.v1.buffer_pb2 import LOCATION_DEVICE, LOCATION_HOST
 
 # A smaller tensor is inline, unless it is on the server's GPU.
 MIN_STAGED_BYTES = 16 << 10
-# What a call's loose tensors must come to, for a mapped arena and for a striped one.
-MIN_MAPPED_BYTES = 256 << 10
-MIN_STRIPED_BYTES = 4 << 20
-_FULL_SECONDS = 1.0
 
-# After one of these from the server, it has changed nothing and is done with the call.
+# A server that gives one of these errors has changed nothing, and is done with the call.
 _REFUSALS = (
     errors.InvalidArgumentError,
     errors.NotFoundError,
@@ -72,13 +63,15 @@ async def _compute(transport: Transport, peer: Peer, work: Work) -> Answer:
 
 
 class _Attempt:
+    """One try at a call."""
+
     __slots__ = (
-        "arena_id",
         "gpu",
         "mapped",
         "peer",
         "places",
         "receiving",
+        "staging",
         "streams",
         "transport",
         "work",
@@ -88,13 +81,17 @@ class _Attempt:
         self.transport, self.peer, self.work = transport, peer, work
         self.places: dict[Operand, tuple[str, int]] = {}
         self.mapped: dict[Operand, Region] = {}
-        self.arena_id = ""
+        self.staging: Staging | None = None
         self.receiving = False
         """Whether results have begun to come out of the arena."""
         self.gpu = _arrays.gpu_of(next(iter(work.inputs.values())).value) if work.inputs else -1
-        """That of the first input, or -1. Calls are quickest with all their tensors on one."""
+        """The GPU that holds the first input, or -1."""
         self.streams: list[Any] = []
         """The CUDA streams whose work must end before the request goes."""
+
+    @property
+    def arena_id(self) -> str:
+        return self.staging.arena_id if self.staging else ""
 
     async def run(self) -> Answer:
         loose, oversize = self._sort()
@@ -105,9 +102,11 @@ class _Attempt:
                     await _withdrawal.withdraw_unanswered(self.transport.link, x.value.buffer)
             self.streams = _arrays.streams(x.value for x in self.mapped)
         if loose:
-            offsets, size = _lay_out(loose)
-            if arena := await self._find_arena(loose, size, oversize):
-                return await self._run_through(arena, offsets)
+            staging = self.staging = Staging(self.transport, self.peer, self.work, loose)
+            if arena := await staging.find_arena(oversize):
+                return await self._run_through(staging, arena)
+            if staging.refusal and self._largest_message() > self.peer.max_message_bytes:
+                raise staging.refusal
         response, payloads, path = await self._send()
         if self.mapped:
             path = "cuda_ipc" if any(x.gpu >= 0 for x in self.mapped.values()) else "shared_memory"
@@ -150,7 +149,7 @@ class _Attempt:
             if not x.size or x.name in INDICES:
                 continue
             if x.size >= MIN_STAGED_BYTES or (
-                shared_gpu is not None and self._gpu_of(x) == shared_gpu
+                shared_gpu is not None and gpu_of(self.work, x) == shared_gpu
             ):
                 loose.append(x)
         if counted > peer.max_call_bytes and peer.gpu_uuid:
@@ -160,83 +159,22 @@ class _Attempt:
                 loose.append(x)
         return loose, counted > peer.max_call_bytes // 2
 
-    def _gpu_of(self, x: Operand) -> int:
-        return _arrays.gpu_in(self.work.kind) if x.value is None else _arrays.gpu_of(x.value)
-
-    def _routes(self, loose: list[Operand], size: int, oversize: bool) -> Iterator[Route]:
-        """Best first."""
-        peer, is_large = self.peer, oversize or size >= MIN_MAPPED_BYTES
-        gpu = self._gpu_of(loose[0])
-        is_shared = peer.shares_gpu(gpu) and all(self._gpu_of(x) == gpu for x in loose[1:])
-        if is_shared and (is_large or time.monotonic() >= peer.arenas.full_until):
-            yield Route("cuda_ipc", LOCATION_DEVICE, gpu)
-        if not is_large:
-            return
-        # In a device buffer each chunk reaches the GPU as it comes, and the server stages nothing.
-        striped = [Route("striped", LOCATION_DEVICE)] if peer.gpu_uuid else []
-        if "striped" in peer.paths and oversize and striped:
-            yield striped.pop()
-        if "shared_memory" in peer.paths:
-            yield Route("shared_memory", LOCATION_HOST)
-        if "striped" in peer.paths and (oversize or size >= MIN_STRIPED_BYTES):
-            yield from (*striped, Route("striped", LOCATION_HOST))
-
-    async def _find_arena(self, loose: list[Operand], size: int, oversize: bool) -> Arena | None:
-        """None if the call should go inline."""
-        refusal = None
-        for route in self._routes(loose, size, oversize):
-            try:
-                if arena := self.peer.arenas.take(route, size) or await self._make(route, size):
-                    self.arena_id = arena.id
-                    return arena
-            except errors.ResourceExhaustedError as problem:
-                if not is_full(problem):
-                    raise
-                refusal = refusal or problem
-                self.peer.arenas.full_until = time.monotonic() + _FULL_SECONDS
-        if refusal and self._largest_message() > self.peer.max_message_bytes:
-            raise refusal
-        return None
-
-    async def _make(self, route: Route, size: int) -> Arena | None:
-        transport, peer, capacity = self.transport, self.peer, _arenas.capacity_for(size)
-        request = pb.CreateBufferRequest(
-            size=capacity, location=route.location, ttl=encode_ttl(_arenas.TTL_SECONDS)
-        )
-        buffer = await transport.create_buffer_at(peer, request)
-        transport.upkeep.own(buffer.id)
-        if route.path == "striped":
-            return Arena(buffer.id, capacity, route, None)
-        mapped, self.arena_id = None, buffer.id
-        try:
-            mapped = await transport.map(peer, buffer, route.gpu)
-        finally:
-            if mapped is None:
-                transport.upkeep.drop(buffer.id)
-        return Arena(buffer.id, capacity, route, mapped) if mapped else None
-
-    async def _run_through(self, arena: Arena, offsets: dict[Operand, int]) -> Answer:
-        work = self.work
+    async def _run_through(self, staging: Staging, arena: Arena) -> Answer:
         # The server, or a thread of ours, may still be using an arena whose call was cut short.
         reusable = False
         try:
-            self.places.update({x: (arena.id, offset) for x, offset in offsets.items()})
-            sent = [(offsets[x], x.value) for x in work.inputs.values() if x in offsets]
-            staged = {
-                x: _arrays.empty(x.dtype, x.shape, work.kind) if x.value is None else x.value
-                for x in work.results
-                if x in offsets
-            }
-            await self._put(arena, sent)
+            self.places.update({x: (arena.id, offset) for x, offset in staging.offsets.items()})
+            await staging.put(arena)
+            if arena.stream is not None and arena.stream not in self.streams:
+                self.streams.append(arena.stream)
             try:
                 response, payloads, _ = await self._send()
             except _REFUSALS as refusal:
                 reusable = bool(refusal.reason) and refusal.metadata.get("buffer_id") != arena.id
                 raise
-            received = [(offsets[x], array) for x, array in staged.items()]
             self.receiving = True
             try:
-                await self._get(arena, received)
+                await staging.get(arena)
             except _REFUSALS as refusal:
                 # A refusal would tell the caller that nothing had changed.
                 message = f"The call ran, but its results were lost. Make it again. ({refusal})"
@@ -247,35 +185,7 @@ class _Attempt:
                 self.peer.arenas.give_back(arena)
             else:
                 self.peer.arenas.discard(arena)
-        return self._answer(response, payloads, staged, arena.route.path)
-
-    async def _put(self, arena: Arena, sent: Placed) -> None:
-        if (gpu := arena.route.gpu) >= 0:
-            stream = sys.modules["torch"].cuda.current_stream(gpu)
-            if arena.stream is not None and arena.stream != stream:
-                stream.wait_stream(arena.stream)
-            arena.stream = stream
-            _copies.queue([(arena.view(offset, x), x) for offset, x in sent])
-            if stream not in self.streams:
-                self.streams.append(stream)
-            return
-        memory, mapping = arena.mapped or (None, None)
-        is_kept = arena.size <= _arenas.MAX_KEPT_BYTES  # Or pinning wouldn't repay its time.
-        if self.gpu >= 0 and type(memory) is HostMemory and not memory.pinned and is_kept:
-            await self.transport.link.block(memory.pin, self.gpu)
-        await _copies.put(self.transport, arena.id, mapping, sent)
-
-    async def _get(self, arena: Arena, received: Placed) -> None:
-        if arena.route.gpu < 0:
-            mapping = arena.mapped.array if arena.mapped else None
-            await _copies.get(self.transport, arena.id, mapping, received)
-        elif received:
-            _copies.queue([(x, arena.view(offset, x)) for offset, x in received])
-            # The copies wait until the server has handed the GPU back. A model can spend that time
-            # on queueing its next kernels.
-            if not STREAM_ORDERED.get():
-                await self.transport.link.drain(_arrays.streams([received[0][1]]))
-                arena.stream = None
+        return self._answer(response, payloads, staging.results, arena.route.path)
 
     async def _send(self) -> tuple[Any, _wire.Payloads, Path]:
         """Gives the response, and what carried it. If there is none, the server writes no more."""
@@ -320,7 +230,7 @@ class _Attempt:
         return response, payloads, path
 
     async def _fetch_inline_inputs(self) -> dict[Operand, Any]:
-        """Copies those that are on the call's GPU to the host, with one wait for them all."""
+        """Copies the inline inputs that are on the call's GPU to the host, with one wait."""
         if self.gpu < 0:
             return {}
         inline = [x for x in self.work.inputs.values() if x not in self.places]
@@ -346,11 +256,3 @@ class _Attempt:
     def _largest_message(self) -> int:
         sides = (self.work.inputs.values(), self.work.results)
         return max([sum([x.size for x in side if x not in self.places]) for side in sides])
-
-
-def _lay_out(loose: list[Operand]) -> tuple[dict[Operand, int], int]:
-    offsets, end = {}, 0
-    for x in loose:
-        offsets[x] = end
-        end += x.size + -x.size % _arenas.ALIGNMENT
-    return offsets, end

@@ -91,7 +91,7 @@ class Stripes:
     async def _move_natively(
         self, buffer_id: str, arrays: Placed, move: Callable[[_native.Transfer], None]
     ) -> bool:
-        """False, with nothing done, if that isn't for the native library."""
+        """False, with nothing done, if the arrays are small or there is no native library."""
         if not self.are_striped(arrays) or (connection := await self._link.native()) is None:
             return False
         transfer = _native.Transfer(connection, buffer_id, arrays)

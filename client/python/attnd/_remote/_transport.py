@@ -75,7 +75,7 @@ class Transport(Executor):
         self.stripes = Stripes(self._dialer, self.link, parallel="striped" in self._allowed)
         self.upkeep = upkeep
         self._spares: set[Channel] = set()
-        # By replica. The one under "" takes the large calls that any could.
+        # By replica. The peer under "" takes the large calls that any could.
         self._peers: dict[str, Peer] = {}
         self.upkeep.chore = functools.partial(_sweep, self._peers)
         weakref.finalize(self, self.upkeep.stop)
@@ -129,7 +129,7 @@ class Transport(Executor):
                 pause = min(pause * _jitter.uniform(1.5, 2.5), _LONGEST_PAUSE_SECONDS)
 
     async def call(self, call: Call[_T], *, retry: bool = True) -> _T:
-        """One that has a timeout of its own is made only once."""
+        """A call that has a timeout of its own is made only once."""
         is_for_home = not call.replica and call.method in _HOME_METHODS
         if not retry or call.timeout is not None:
             self.upkeep.resume()
@@ -235,7 +235,7 @@ class Transport(Executor):
     async def map(
         self, peer: Peer, buffer: buffer_pb2.Buffer, gpu: int, *, populate: bool = True
     ) -> _mapping.Mapped | None:
-        """On that GPU, or with -1 in host memory. None if this process can't."""
+        """Maps the buffer on that GPU, or with -1 in host memory. None if this process can't."""
         if (endpoint := peer.endpoint) is None:
             return None
         try:
