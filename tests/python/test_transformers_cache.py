@@ -158,8 +158,8 @@ def test_only_what_was_saved_for_the_model_can_be_loaded(client):
             cache.load(cache.sessions)
         with cache.save()[0] as short:
             run(model, inputs, cache, 4)
-            with cache.save()[0] as long, pytest.raises(ValueError, match=r"have \[4, 9\]"):
-                cache.load([short, long])
+            with pytest.raises(ValueError, match="at least one"):
+                cache.load([])
             with pytest.raises(ValueError, match="another model"):
                 other.load([short])
             short.truncate(2)
@@ -202,17 +202,13 @@ def test_a_mask_must_agree_with_the_cache(client):
 @pytest.mark.parametrize(
     ("family", "options", "words"),
     [
-        ("llama", {"layer_types": 2 * ["chunked_attention"]}, "chunked_attention"),
+        ("llama", {"layer_types": 2 * ["indexed_attention"]}, "indexed_attention"),
         ("bloom", {}, "attention code of its own"),
         ("diffllama", GROUPED, "changes its keys or values"),
-        (
-            "olmo_hybrid",
-            GROUPED | {"layer_types": ["linear_attention", "full_attention"]},
-            "recurr",
-        ),
+        ("mamba", {}, "recurrent layer"),
         ("llama", {"sliding_window": 6}, "that its mask lacks"),
         ("llama", {"output_attentions": True}, "output_attentions"),
-        ("t5", {}, "encoder-decoder"),
+        ("t5", {}, "position_bias|of its own"),
     ],
 )
 def test_models_that_cannot_be_honoured_raise_at_once_and_stay_local(
@@ -272,7 +268,6 @@ def test_passes_that_cannot_be_honoured_raise(client):
         for options, words in [
             ({"attention_mask": torch.zeros(1, 1, 9, 9)}, "custom attention mask"),
             ({"output_attentions": True}, "output_attentions"),
-            ({"is_causal": False}, "not simply causal"),
         ]:
             with pytest.raises(NotImplementedError, match=words):
                 model(ids, **options, **cache.as_kwargs())

@@ -4,19 +4,17 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, Gemma3Config, StaticCache
+from transformers import StaticCache
 from transformers.masking_utils import create_causal_mask
 
 from attnd.transformers import ServerAttention, ServerCache
 from tiny_models import (
-    FAMILIES,
     GROUPED,
     KINDS,
     assert_close,
     assert_same,
     build,
     columns,
-    configure,
     generate,
     prompts,
 )
@@ -96,23 +94,10 @@ def test_bidirectional_and_chunked_masks_are_honoured(client, family, options):
 
 
 @torch.no_grad()
-def test_the_tokens_of_an_image_see_each_other_but_not_in_a_cache(client):
-    tower = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    config = Gemma3Config(text_config=configure("gemma3_text"), vision_config=tower)
-    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
-    inputs = prompts(9) | {"token_type_ids": torch.tensor([[0, 0, 1, 1, 1, 1, 0, 0, 0]])}
-    want = model(**inputs).logits
-    with ServerCache(client, model) as cache:
-        assert_close(model(**inputs).logits, want)
-        with pytest.raises(NotImplementedError, match="not simply causal"):
-            model(**inputs, **cache.as_kwargs())
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [
         ("doge", GROUPED),
-        ("deepseek_v32", FAMILIES["deepseek_v3"] | {"index_n_heads": 2, "index_head_dim": 16}),
         (
             "deepseek_v4",  # It appends compressed keys.
             {"layer_types": 2 * ["compressed_sparse_attention"], "moe_intermediate_size": 16}

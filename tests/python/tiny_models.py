@@ -38,6 +38,30 @@ FAMILIES = {
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | EXPERTS,
 }
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+MAMBA |= {"mamba_n_groups": 2, "intermediate_size": 48, "num_key_value_heads": 2}
+HYBRIDS = {
+    "mamba2": {"num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 2, "chunk_size": 8},
+    "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64, "ssm_in_multiplier": 0.5},
+    "nemotron_h": GROUPED
+    | {"num_hidden_layers": 3, "hybrid_override_pattern": "M-*", "mamba_num_heads": 8}
+    | {"mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 8},
+    "kimi_linear": LATENT
+    | {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": 2 * ["dense"]}
+    | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+    | {"linear_num_heads": 2, "linear_head_dim": 16},
+    "olmo_hybrid": HYBRID,
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
+}
+# Layers that use an earlier one's keys, and attention in chunks.
+BORROWING = {"num_hidden_layers": 4, "layer_types": 2 * MIXED["layer_types"]}
+BORROWING |= {"num_kv_shared_layers": 2, "global_head_dim": 32, "vocab_size_per_layer_input": 97}
+UNUSUAL = {
+    "gemma4_text": MIXED | BORROWING | {"hidden_size_per_layer_input": 8},
+    "llama4_text": GROUPED
+    | {"intermediate_size_mlp": 32, "moe_layers": [], "attention_chunk_size": 4},
+}
 # One with every option of a softmax layer but sinks, one with sinks, and a hybrid.
 KINDS = ["gemma2", "gpt_oss", "qwen3_next"]
 # Settings under which the rotary frequencies change after 18 tokens.
@@ -63,7 +87,9 @@ LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 
 def configure(family, **options):
-    return AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | options)
+    return AutoConfig.for_model(
+        family, **SMALL | (FAMILIES | HYBRIDS | UNUSUAL).get(family, {}) | options
+    )
 
 
 def build(family="llama", **options):

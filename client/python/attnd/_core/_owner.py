@@ -37,6 +37,9 @@ class Owner:
         self._users.update(dict.fromkeys(forks, self._watch(user)))
         return forks
 
+    def hand_over(self, sessions: Iterable[Session], user: object) -> None:
+        self._users.update(dict.fromkeys(sessions, self._watch(user)))
+
     def release(self, sessions: Iterable[Session]) -> None:
         """Leaves them to the caller."""
         for session in sessions:

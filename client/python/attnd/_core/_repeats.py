@@ -12,14 +12,14 @@ from typing import Any
 
 from attnd._core import _writers
 from attnd._core._executor import Appender
-from attnd._core._steps import Progress, Tracked, describe_step
+from attnd._core._steps import Progress, describe_step
 from attnd.operators import Operator
 from attnd.v1 import attention_service_pb2 as pb
 
 
 @_writers.operation
 def appender_for(
-    shares: Mapping[Tracked, int], layer: int, op: Operator, tensors: Mapping[str, Any]
+    shares: Mapping[Any, int], layer: int, op: Operator, tensors: Mapping[str, Any]
 ) -> Appender | None:
     """One for steps like this, or None if the executor has none. No step is taken yet.
 

@@ -36,6 +36,8 @@ class Binding:
     def __init__(self, model: PreTrainedModel, patches: Patches) -> None:
         self.model = model
         self.remotes: list[Remote] = []
+        self.was_reached = False
+        """Whether a layer has called attnd."""
         with contextlib.ExitStack() as undo:
             undo.enter_context(_switched_configs(model))
             for module in model.modules():
@@ -83,8 +85,6 @@ def unwrap(model: Module) -> PreTrainedModel:
     inner = next((x for x in modules if isinstance(x, PreTrainedModel)), None)
     if inner is None:
         raise TypeError(f"model is a {type(model).__name__}, not a model of transformers.")
-    if inner.config.is_encoder_decoder:
-        refuse("encoder-decoder models")
     return inner
 
 

@@ -26,7 +26,6 @@ class Decoder:
     appender: Appender
     form: object
     """What the model's call of the attention function must have in common with the first."""
-    layer: int
     window: int
     cast: torch.dtype | None
     """The type to which autocast narrows the tensors, if one has another."""

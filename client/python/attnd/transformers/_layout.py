@@ -6,24 +6,39 @@ its own way. So the model is run on one token, with a cache that only takes note
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
 
 from attnd.layer import Layer
 from attnd.operators import Dense, Operator
 from attnd.transformers._masks import Mask
 from attnd.transformers._refusal import refuse
-from attnd.transformers._remote import DELTA_RULE, Attended
+from attnd.transformers._remote import Attended
 from attnd.transformers._store import Scan, Store, StoreCache, take_note
 
 Layout = dict[int, Layer]
 """The layers by the model's numbers for them, in the order in which they run."""
 
-_KINDS = {"full_attention", "sliding_attention", "linear_attention"}
+_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
+_KINDS |= {"linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 
-def find_layout(model: PreTrainedModel, rollback_tokens: int) -> Layout:
+class Schedule(NamedTuple):
+    """How a pass goes through the cache."""
+
+    first: int = 0
+    """The layer that comes first."""
+    calls: int = 0
+    """How many times its layers attend, scan or convolve."""
+    lenders: frozenset[int] = frozenset()
+    """The layers whose keys and values later ones use."""
+
+
+def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, Schedule]:
     """The model must be bound."""
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
     if others := set(getattr(config, "layer_types", None) or ()) - _KINDS:
@@ -33,48 +48,77 @@ def find_layout(model: PreTrainedModel, rollback_tokens: int) -> Layout:
     token = torch.zeros(1, 1, dtype=torch.long, device="cpu")
     if model.device.type != "meta":  # Else its weights are offloaded, and hooks move its inputs.
         token = token.to(model.device)
+    inputs: dict[str, Any] = {"input_ids": token}
+    if model.config.is_encoder_decoder:
+        width = model.config.get_text_config(encoder=True).hidden_size
+        encoded = torch.zeros(1, 1, width, dtype=model.dtype, device=token.device)
+        inputs = {"decoder_input_ids": token, "encoder_outputs": BaseModelOutput(encoded)}
     try:
         model.eval()
         with torch.no_grad():
-            model(input_ids=token, use_cache=True, **StoreCache(probe).as_kwargs())
+            model(**inputs, use_cache=True, **StoreCache(probe).as_kwargs())
     except (AttributeError, TypeError, ValueError) as problem:
         refuse(f"{name}, which uses its cache or its mask in ways of its own ({problem})")
     finally:
         for module in training:
             module.training = True
-    if take_note() or len(probe.layout) < config.num_hidden_layers:
-        refuse(f"{name}, some of whose layers share a cache or use none")
+    idle = sum(x in ("mlp", "moe") for x in getattr(config, "layer_types", None) or ())
+    if take_note() or len(probe.calls) < config.num_hidden_layers - idle or not probe.layout:
+        refuse(f"{name}, some of whose layers keep a past of their own, or none")
     slides = any(isinstance(x.op, Dense) and x.op.window for x in probe.layout.values())
     if not slides and any(DynamicCache(config=config).is_sliding):
         refuse(
             f"{name}, whose own cache has a sliding window that its mask lacks",
             "To attend over every token, set its config's sliding_window to None.",
         )
-    return probe.layout
+    return probe.layout, Schedule(probe.calls[0], len(probe.calls), frozenset(probe.borrowed))
 
 
 class _Probe(Store):
     def __init__(self, model: PreTrainedModel, rollback_tokens: int) -> None:
         super().__init__(model)
         self.layout: Layout = {}
+        self.calls: list[int] = []
+        self.borrowed: set[int] = set()
         self._rollback_tokens = rollback_tokens
 
     def check_open(self) -> None:
         pass
 
     def attend(
-        self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
+        self,
+        index: int,
+        op: Dense,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Mask,
+        lse: bool,
+        *,
+        borrows: bool = False,
     ) -> Attended:
-        rollback_tokens = self._rollback_tokens if mask.window else 0
-        self._add(index, Dense(causal=True, window=mask.window), q, k, v, None, rollback_tokens)
+        self.calls.append(index)
+        if not borrows:
+            rollback_tokens = self._rollback_tokens if mask.window else 0
+            self._add(index, Dense(causal=True, window=mask.window), q, k, v, None, rollback_tokens)
+        elif (lender := self.layout[index]).query_heads == q.shape[2] and lender.op == Dense(
+            causal=True, window=mask.window
+        ):
+            self.borrowed.add(index)
+        else:
+            refuse("layers that share a cache, but differ in their heads or their window")
         return q.new_zeros(*q.shape[:3], v.shape[3]), None
 
     def conv_state(self, index: int, rows: int) -> None:
         return None
 
-    def scan(self, index: int, inputs: Scan) -> Tensor:
-        self._add(index, DELTA_RULE, inputs.q, inputs.k, inputs.v, inputs.v.shape[2], 0)
-        return torch.zeros_like(inputs.v)
+    def scan(self, index: int, op: Operator | None, scan: Scan) -> Tensor | None:
+        self.calls.append(index)
+        if op is None:
+            return None
+        q, k, v = (scan.inputs[name] for name in "qkv")
+        self._add(index, op, q, k, v, v.shape[2], 0)
+        return torch.zeros_like(v)
 
     def _add(
         self,

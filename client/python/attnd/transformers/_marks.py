@@ -21,8 +21,9 @@ TOKEN, CONTENT, POSITION, CONTEXT = range(4)
 """A token's id; its embedding's checksum, if the id doesn't give that, or else 0; its position; and
 a checksum of its type and of the pass's other inputs, such as an encoder's states."""
 
-EMBEDDING, UNKNOWN, TRUSTED = -1, -2, -3
-"""Stand in for an id. An unknown token matches none, and a trusted one matches any."""
+EMBEDDING, UNKNOWN, TRUSTED, PADDING = -1, -2, -3, -4
+"""Stand in for an id. An unknown token matches none, and a trusted one matches any. Padding that
+the model never saw matches any masked token."""
 
 MEDIA = {
     "image": re.compile("pixel_values(?!_video)|image_patches|image_embeds|image_hidden|flattened"),
@@ -58,6 +59,8 @@ def of_pass(current: Pass | None, past: int, rows: int, tokens: int) -> Tensor:
     if current is None or given is None or given.shape[:2] != (rows, tokens):
         return filled(rows, tokens, UNKNOWN)
     config, embeddings = current.model.config, current.inner.get("inputs_embeds")
+    if config.is_encoder_decoder:  # Its keys follow from the encoder's input too.
+        return filled(rows, tokens, UNKNOWN)
     marks = of_inputs(
         {**current.outer, "position_ids": current.inner.get("position_ids")}, past, config
     )

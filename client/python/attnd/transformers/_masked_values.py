@@ -6,6 +6,7 @@ are kept on the CPU, and a run of equal ones, as padding on the left has, is kep
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -51,6 +52,18 @@ class MaskedValues:
 
     def before(self, end: int) -> MaskedValues:
         return MaskedValues({index: self._between(index, 0, end) for index in self.layers})
+
+    def shifted(self, columns: int) -> MaskedValues:
+        """With so many more columns before them. If that is negative, the first ones go."""
+        return MaskedValues(
+            {
+                index: tuple(
+                    x._replace(columns=x.columns + columns)
+                    for x in self._between(index, -columns, sys.maxsize)
+                )
+                for index in self.layers
+            }
+        )
 
     def total(self, index: int, columns: Tensor) -> Tensor | None:
         """The sum for these masked tokens, with none left out between them. None if unknown."""

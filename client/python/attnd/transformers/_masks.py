@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -68,6 +68,11 @@ class Mask:
         has_no_others = self.real.shape[1] == self.past + self.queries
         return has_no_others and bool(self.new.all()) and not self.irregular(window).any()
 
+    def looks_ahead(self) -> Tensor:
+        """bool [rows, queries]: which see a later token, as those of an image may."""
+        ends = self.real[:, : self.past].sum(1, keepdim=True) + self.new.cumsum(1)
+        return self.spans[..., 1] > ends
+
     def is_causal(self) -> bool:
         return not self.irregular(self.window).any()
 
@@ -79,8 +84,24 @@ class Mask:
         mean = mean.repeat_interleave(out.shape[2] // mean.shape[1], 1)[:, None].to(out.dtype)
         return torch.where(self.blind.to(out.device)[..., None, None], mean, out)
 
-    def __getitem__(self, index: object) -> NoReturn:
+    def __getitem__(self, index: Any) -> Mask | LastQueries:
+        """Only `[:, :, -n:, :]`, as Gemma 4 has for layers whose other results aren't needed."""
+        every = slice(None)
+        start = (
+            getattr(index[2], "start", None) if type(index) is tuple and len(index) == 4 else None
+        )
+        if (
+            type(start) is not int
+            or start > 0
+            or index != (every, every, slice(start, None), every)
+        ):
+            self.__add__(index)
+        return LastQueries(self, -start) if 0 < -start < self.queries else self
+
+    def __add__(self, other: object) -> NoReturn:
         refuse("a model that reads its mask's elements")
+
+    __radd__ = __add__
 
     def __getattr__(self, name: str) -> NoReturn:
         way_out = " If that is for a static cache, pass cache_implementation=None."
@@ -88,6 +109,13 @@ class Mask:
             f"attnd.transformers doesn't support a model that reads its mask's `{name}`."
             + (way_out if name == "ndim" else "")
         )
+
+
+class LastQueries(NamedTuple):
+    """A mask for only so many of its last queries."""
+
+    mask: Mask
+    queries: int
 
 
 class _NotATensorError(NotImplementedError, AttributeError):
@@ -126,7 +154,7 @@ def make_mask(
 
     # The flag promises a causal mask, a window or chunks. Only chunks hide a window's start.
     device = options.get("device", "cpu")
-    if allow_is_causal_skip and _sees(mask_function, positions, columns[:, 0], device):
+    if allow_is_causal_skip and _sees(mask_function, batch_size, positions, columns[:, 0], device):
         spans = real_before[:, (columns - kv_offset).clamp(min=0)]
     else:
         options |= {"mask_function": mask_function, "attention_mask": attention_mask}
@@ -151,12 +179,14 @@ def _within(documents: Tensor, spans: Tensor, real_before: Tensor) -> Tensor:
     return spans.clamp(first, end)
 
 
-def _sees(mask_function: Callable[..., Any], queries: Tensor, keys: Tensor, device: Any) -> bool:
-    """Whether each query sees its key. The function may hold tensors on the model's device."""
+def _sees(
+    mask_function: Callable[..., Any], rows: int, queries: Tensor, keys: Tensor, device: Any
+) -> bool:
+    """Whether each query sees its key, in every row. The function may hold tensors on `device`."""
     if mask_function is causal_mask_function:
         return True
-    zero = torch.zeros((), dtype=torch.long, device=device)
-    return bool(mask_function(zero, zero, queries.to(device), keys.to(device)).all())
+    each = torch.arange(rows, device=device)[:, None]
+    return bool(mask_function(each, each[0], queries.to(device), keys.to(device)).all())
 
 
 def _real_keys(attention_mask: Tensor | None, rows: int, keys: int, tokens: int) -> Tensor:

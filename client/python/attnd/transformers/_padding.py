@@ -1,7 +1,8 @@
-"""Attention for the queries that a session's causal step can't serve, because of padding.
+"""Attention for the queries that a session's causal step can't serve, because of their mask.
 
 A session stores no masked token. But such a token's query still sees the real ones before it, and
-it takes up room in a sliding window. For these queries, the attention over the cached tokens and
+it takes up room in a sliding window. The tokens of an image may see later ones, and those of a
+chunk see less than a window. For these queries, the attention over the cached tokens and
 over this pass's are computed apart, and joined by their lse.
 """
 
@@ -48,8 +49,8 @@ class PaddedPass:
         first = (cached - window).clamp(min=0) if window else 0
         looks_back = picked & (starts < cached)
         fits = (ends >= cached) & (starts >= first if window else starts == 0)
-        if (ends > cached + mask.new.cumsum(1))[picked].any() or not fits[looks_back].all():
-            refuse("caching under a mask that is not simply causal")
+        if not fits[looks_back].all():
+            refuse("caching under a mask that hides some of a window's cached tokens")
 
         op = replace(self.op, causal=False, window=0)
         ranges = (mask.spans - cached[..., None]).clamp(min=0) * picked[..., None]

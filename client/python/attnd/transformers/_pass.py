@@ -7,10 +7,12 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.nn import Module
+from transformers import PreTrainedModel
 
 Arguments = Mapping[str, Any]
 
+CACHES = ("cache", "past_key_values", "cache_params")
+"""The cache's name varies with the model, and with the version of transformers."""
 DOCUMENTS = "attnd_documents"
 """The keyword that carries `Pass.documents` to recurrent layers."""
 
@@ -18,7 +20,7 @@ DOCUMENTS = "attnd_documents"
 class Pass(NamedTuple):
     """Models nest: one with a head or a vision tower calls the one that has the text's layers."""
 
-    model: Module
+    model: PreTrainedModel
     """The bound model."""
     outer: Arguments
     """What the caller passed, by name."""
@@ -47,6 +49,4 @@ def tokens_of(arguments: Arguments) -> Tensor | None:
 
 
 def cache_of(arguments: Arguments) -> Any:
-    """Its name varies with the model, and with the version of transformers."""
-    caches = (arguments.get(name) for name in ("cache", "past_key_values", "cache_params"))
-    return next((x for x in caches if x is not None), None)
+    return next((x for x in map(arguments.get, CACHES) if x is not None), None)

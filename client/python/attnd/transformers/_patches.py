@@ -10,7 +10,7 @@ from typing import Any
 from torch.nn import Module
 from transformers import GenerationMixin, PreTrainedModel
 
-from attnd.transformers import _delta_net, _prompts
+from attnd.transformers import _mixers, _prompts
 from attnd.transformers._binding import Patch, binding_of
 from attnd.transformers._documents import OFFSETS, find_documents
 from attnd.transformers._one_by_one import needs_own_passes, run_each
@@ -21,7 +21,7 @@ from attnd.transformers._refusal import refuse
 def patches(model: PreTrainedModel) -> Iterator[Patch]:
     text = type(model.config.get_text_config(decoder=True))
     for module in model.modules():
-        if forward := _delta_net.FORWARDS.get(type(module).__name__):
+        if forward := _mixers.forward_for(module):
             # Where accelerate has wrapped `forward` to fetch the weights, replace what it calls.
             name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
             yield Patch(module, name, forward)
@@ -58,9 +58,10 @@ def _pass(
     **kwargs: Any,
 ) -> Any:
     """Notes the arguments of a model's `forward`, and keeps its packed documents apart."""
-    model, outer = binding_of(module).model, PASS.get()
+    model, outer = (binding := binding_of(module)).model, PASS.get()
     arguments = dict(zip(names, args, strict=False)) | kwargs
-    if outer is None or outer.model is not model:
+    is_outermost = outer is None or outer.model is not model
+    if outer is None or is_outermost:
         outer = Pass(model, arguments, {}, None)
     documents = outer.documents
     if documents is None and outer.inner.get("position_ids") is None:
@@ -77,7 +78,7 @@ def _pass(
         if "use_cache" in names:  # A cache of the model's own would go on from all the documents.
             kwargs["use_cache"] = False
         if is_innermost:
-            scans = [x for x in module.modules() if type(x).__name__ in _delta_net.FORWARDS]
+            scans = [x for x in module.modules() if _mixers.forward_for(x)]
             if needs_own_passes(module, kwargs, scans):
                 forward, args, kwargs = run_each, (forward, kwargs, documents), {}
                 documents = None
@@ -86,6 +87,9 @@ def _pass(
 
     token = PASS.set(Pass(model, outer.outer, arguments, documents))
     try:
-        return forward(*args, **kwargs)
+        result = forward(*args, **kwargs)
     finally:
         PASS.reset(token)
+    if is_outermost and not binding.was_reached:
+        refuse(f"{type(model).__name__}, none of whose layers attends or scans in a way it knows")
+    return result

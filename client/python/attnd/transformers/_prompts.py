@@ -18,7 +18,7 @@ from attnd.errors import FailedPreconditionError
 from attnd.transformers import _marks, _rotary
 from attnd.transformers._checksums import checksums
 from attnd.transformers._identity import autocast_type
-from attnd.transformers._marks import CONTENT, CONTEXT, POSITION, TOKEN, TRUSTED, UNKNOWN
+from attnd.transformers._marks import CONTENT, CONTEXT, PADDING, POSITION, TOKEN, TRUSTED, UNKNOWN
 from attnd.transformers._pass import Arguments, cache_of, tokens_of
 from attnd.transformers._rows import Rows
 from attnd.transformers._store import StoreCache
@@ -87,7 +87,7 @@ class _Prompt:
         ours = self.marks[at]
         equal, trusted = ours == marks, marks[..., TOKEN] == TRUSTED
         same = equal[..., TOKEN] & equal[..., CONTEXT] & (equal[..., CONTENT] | self.missing[at])
-        same |= trusted | (ours[..., TOKEN] == TRUSTED)
+        same |= trusted | (marks[..., TOKEN] == PADDING) | (ours[..., TOKEN] == TRUSTED)
         same &= equal[..., POSITION] | ~self.positioned[at] | trusted
         same &= (self.real[at] == real) & (ours[..., TOKEN] != UNKNOWN)
         return same.cumprod(1).sum(1)
@@ -110,6 +110,9 @@ def _go_back(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt
         kept = 0  # The prompt doesn't go on from the trusted tokens, so it doesn't vouch for any.
     if prompt.supplied[:, kept:].any():  # The model takes all of the images it is given, or none.
         kept = min(kept, int(prompt.supplied.any(0).byte().argmax()))
+
+    if _has_blocks(model, arguments, prompt.marks.shape[1] - kept):
+        kept, reason = 0, "The prompt has new tokens that see each other"
 
     needed = prompt.left_out
     if prompt.missing.any() and marks[..., CONTENT].any():
@@ -139,6 +142,17 @@ def _go_back(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt
         _continue_positions(model, arguments, prompt, marks)
     if not needed:  # From now on, what was taken on trust is known.
         store.past = replace(store.past, marks=prompt.marks[:, :kept].to(past.marks.device))
+
+
+def _has_blocks(model: Any, arguments: Arguments, tokens: int) -> bool:
+    """Whether some of the last tokens are an image's that see each other.
+
+    After cached tokens, transformers 5.17 puts such a block in the wrong place.
+    """
+    config, types = model.config, arguments.get("token_type_ids")
+    if getattr(config.get_text_config(decoder=True), "use_bidirectional_attention", None):
+        types = arguments.get("mm_token_type_ids", types)
+    return types is not None and bool(_marks.placeholder_ids(config) and types[:, -tokens:].any())
 
 
 def _best_rows(prompt: _Prompt, marks: Tensor, real: Tensor) -> tuple[list[int], int]:
@@ -217,7 +231,11 @@ def _prefill(
     model_kwargs: dict[str, Any],
     **options: Any,
 ) -> Any:
-    if store := _store_of(model_kwargs):
+    if (store := _store_of(model_kwargs)) and model.config.is_encoder_decoder:
+        store.check_user(model)
+        store.reset()
+        _forget_encoder(cache_of(model_kwargs))
+    elif store:
         store.check_user(model)
         arguments = {**model_kwargs, "input_ids": input_ids}
         given, mask = tokens_of(arguments), arguments.get("attention_mask")
@@ -244,12 +262,13 @@ def _drafter(model: PreTrainedModel, drafter: Callable[..., Any], **arguments: A
     given = {**arguments["model_kwargs"], "input_ids": arguments["input_ids"]}
     if store := _store_of(given):
         store.check_user(model)
-        tokens = getattr(
-            arguments["generation_config"], "_mask_length", given["input_ids"].shape[1]
-        )
-        prompt = _Prompt(model, given, tokens, store.length)
-        if prompt.left_out or (prompt.missing.any() and store.past.marks[..., CONTENT].any()):
-            _refuse("Assisted decoding starts from an empty cache", prompt)
+        if not model.config.is_encoder_decoder:
+            tokens = getattr(
+                arguments["generation_config"], "_mask_length", given["input_ids"].shape[1]
+            )
+            prompt = _Prompt(model, given, tokens, store.length)
+            if prompt.left_out or (prompt.missing.any() and store.past.marks[..., CONTENT].any()):
+                _refuse("Assisted decoding starts from an empty cache", prompt)
         store.reset()
         _forget_encoder(cache_of(given))
     return drafter(**arguments)

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnd.client import Client
-from attnd.operators import DeltaRule, Dense
+from attnd.compat import _masks as tensor_masks
+from attnd.operators import BlockSparse, Dense, Operator
 from attnd.paths import Path
 from attnd.result import Result
 from attnd.times import StageTimes
 from attnd.transformers._masks import Mask
-
-DELTA_RULE = DeltaRule(normalize_qk=True)
+from attnd.transformers._refusal import refuse
 
 Attended = tuple[Tensor, Tensor | None]
 """`out`, and `lse` if it was asked for."""
@@ -46,6 +47,39 @@ class Remote:
             return result.out, result.lse
         return mask.fill_blind(result.out, v.mean(1)), result.lse
 
+    def attend_under(
+        self, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, lse: bool
+    ) -> Attended:
+        """Under a bool or additive [rows, heads, queries, keys] mask, which broadcasts, or none."""
+        inputs: dict[str, Any] = {}
+        masked: Operator = op
+        if mask is not None:
+            shape = (len(q), q.shape[2], q.shape[1], k.shape[1])
+            if mask.ndim != 4 or any(
+                n not in (1, full) for n, full in zip(mask.shape, shape, strict=True)
+            ):
+                raise ValueError(f"The mask is {list(mask.shape)}, but must be {list(shape)}.")
+            visible = tensor_masks.unexpanded(mask)
+            if visible.dtype != torch.bool:
+                visible, even = tensor_masks.from_additive(visible)
+                if even.any():
+                    if lse:
+                        refuse("a mask that hides every key of a query, beside learned sinks")
+                    q = q.masked_fill(even.transpose(1, 2).to(q.device), 0)
+            visible = visible.expand(*visible.shape[:3], shape[3])
+            if (
+                visible.shape[1] == 1
+                and (ranges := tensor_masks.key_ranges(visible[:, 0])) is not None
+            ):
+                inputs["key_ranges"] = ranges.expand(*q.shape[:2], -1, -1)
+            elif op.softcap:
+                refuse("a softcap under a mask in which a token sees over two spans of tokens")
+            else:
+                masked = BlockSparse(block_size=1, scale=op.scale)
+                inputs["block_map"] = visible.expand(shape)
+        result = self.count(self.client.forward(masked, q, k, v, return_lse=lse, **inputs))
+        return result.out, result.lse
+
     def attend_ranges(
         self, op: Dense, q: Tensor, k: Tensor, v: Tensor, real: Tensor, spans: Tensor, lse: bool
     ) -> Result[Tensor]:
@@ -56,9 +90,9 @@ class Remote:
         ranges = spans[:, :, None]
         return self.count(self.client.forward(op, q, k, v, key_ranges=ranges, return_lse=lse))
 
-    def scan(self, q: Tensor, k: Tensor, v: Tensor, **inputs: Any) -> Result[Tensor]:
+    def scan(self, op: Operator, q: Tensor, k: Tensor, v: Tensor, **inputs: Any) -> Result[Tensor]:
         self._check_past(inputs.get("initial_state") is not None)
-        return self.count(self.client.forward(DELTA_RULE, q, k, v, **inputs))
+        return self.count(self.client.forward(op, q, k, v, **inputs))
 
     def count(self, result: Result[Tensor]) -> Result[Tensor]:
         self.paths[result.path] += 1

@@ -18,18 +18,23 @@ from transformers import PreTrainedModel
 from attnd._core._owner import Owner
 from attnd._core._pytorch import stream_ordered, untraced
 from attnd._core._repeats import appender_for
-from attnd.operators import Dense
+from attnd.operators import Dense, Operator
 from attnd.session import Batch, Session
 from attnd.transformers import _marks, _masked_values
 from attnd.transformers._decoding import Decoder, form_of
 from attnd.transformers._identity import ModelState, autocast_type
-from attnd.transformers._layout import Layout
+from attnd.transformers._layout import Layout, Schedule
 from attnd.transformers._masks import REPEATS, Mask
 from attnd.transformers._padding import PaddedPass
 from attnd.transformers._pass import PASS, Arguments
 from attnd.transformers._past import Past
 from attnd.transformers._remote import Attended, Remote
 from attnd.transformers._store import Call, Scan, Store, same_type
+
+_OUTDATED = (
+    "The model's weights, its adapter or autocast have changed since the cache was filled. Call "
+    "the cache's reset()."
+)
 
 
 @dataclass(eq=False)
@@ -40,6 +45,7 @@ class Block:
     owner: Owner
     layout: Layout = field(default_factory=dict)
     """Empty outside the `with` block."""
+    schedule: Schedule = field(default_factory=Schedule)
 
 
 class _SharedStep(NamedTuple):
@@ -58,11 +64,12 @@ class _SharedStep(NamedTuple):
 class Rows(Store):
     def __init__(self, model: PreTrainedModel, block: Block) -> None:
         super().__init__(model)
-        self.block = block
+        self.block, self.lenders = block, block.schedule.lenders
         self.sessions: list[Session] = []
         self.past = Past.empty()
         self.keeps_scans = False
         self._next = self.past  # What the pass under way will leave.
+        self._calls_left = 0  # In that pass.
         self._shared: dict[tuple[Mask, Dense, int], _SharedStep] = {}
         self._only_appends: dict[tuple[Mask, int], bool] = {}  # By mask and window, in this pass.
         self._decoders: dict[int, Decoder] = {}
@@ -77,7 +84,7 @@ class Rows(Store):
         """How many tokens the recurrent layers can take back, which without any is all."""
         if not self.past.conv:
             return self.length
-        return min((scan.q.shape[1] for scan in self.past.scans.values()), default=0)
+        return min((scan.tokens for scan in self.past.scans.values()), default=0)
 
     def check_open(self) -> None:
         if not self.block.layout:
@@ -86,9 +93,20 @@ class Rows(Store):
     @untraced
     @stream_ordered
     def attend(
-        self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
+        self,
+        index: int,
+        op: Dense,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Mask,
+        lse: bool,
+        *,
+        borrows: bool = False,
     ) -> Attended:
-        layer, remote = self._begin(index, q), self.block.remote
+        if not borrows:  # A layer that does takes its lender's step again, with its own queries.
+            self._begin(index, len(q), q.shape[1], q.dtype)
+        layer, remote = self._layer_of(index), self.block.remote
         key = mask, op, self._window_of(index)
         if (shared := self._shared.get(key)) is None:
             shared = self._shared[key] = self._prepare(*key)
@@ -116,10 +134,10 @@ class Rows(Store):
                 sums[irregular] = apart[1]
         if mean is not None:
             out = mask.fill_blind(out, mean)
-        if new is not None and not lse:
+        if new is not None and not lse and not borrows:
             masked = self._next.masked
             self._next.masked = _masked_values.with_pass(masked, index, v, mask.real, op.window)
-        self._end(layer)
+        self._end()
         return out, sums
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -127,7 +145,7 @@ class Rows(Store):
         decoder, qkv = self._decoders.get(index), call[3:]
         if not decoder or decoder.columns != mask.past or decoder.form != (call[:3], form_of(*qkv)):
             return None
-        if decoder.layer == 0:
+        if index == self.block.schedule.first:
             self._begin_pass(qkv[0].shape[0], 1, qkv[0].dtype)
         if (only_appends := self._only_appends.get(key := (mask, decoder.window))) is None:
             self._follow(mask)
@@ -135,27 +153,30 @@ class Rows(Store):
         if not only_appends or (out := decoder.step(*qkv)) is None:
             return None
         self.block.remote.paths[decoder.appender.path] += 1
-        self._end(decoder.layer)
+        self._end()
         return out
 
     @untraced
     def prepare_to_decode(self, index: int, call: Call, mask: Mask, op: Dense) -> None:
         self._decoders.pop(index, None)
-        if not self._is_steady or self.block.remote.on_step:
+        if not self._is_steady or self.block.remote.on_step or index in self.block.schedule.lenders:
             return
-        layer, window = list(self.block.layout).index(index), self._window_of(index)
+        layer, window = self._layer_of(index), self._window_of(index)
         q, k, v = (x.transpose(0, 2).transpose(1, 2).contiguous() for x in same_type(*call[3:]))
         op, shares = replace(op, causal=True, window=window), dict.fromkeys(self.sessions, 1)
         if appender := appender_for(shares, layer, op, {"q": q, "k": k, "v": v}):
             self._decoders[index] = Decoder(
                 appender,
                 (call[:3], form_of(*call[3:])),
-                layer,
                 window,
                 None if all(x.dtype == q.dtype for x in call[3:]) else q.dtype,
                 (len(shares), 1, q.shape[2], v.shape[3]),
                 mask.past + 1,
             )
+
+    def _layer_of(self, index: int) -> int:
+        """The sessions' number for a layer of the model."""
+        return list(self.block.layout).index(index)
 
     def _window_of(self, index: int) -> int:
         return cast(Dense, self.block.layout[index].op).window
@@ -172,6 +193,10 @@ class Rows(Store):
     def _prepare(self, mask: Mask, op: Dense, window: int) -> _SharedStep:
         self._follow(mask)
         new, irregular = mask.new, mask.irregular(window)
+        if irregular.any() and (looks_ahead := mask.looks_ahead()).any():
+            # Another prompt that has such a token may go on otherwise, and so give it other keys.
+            tokens = self._next.marks[:, mask.past :, _marks.TOKEN]
+            tokens.masked_fill_(looks_ahead.to(tokens.device), _marks.UNKNOWN)
         return _SharedStep(
             replace(op, causal=True, window=window),
             self.past.real.sum(1).tolist(),
@@ -207,23 +232,24 @@ class Rows(Store):
         )
 
     def conv_state(self, index: int, rows: int) -> Tensor | None:
-        self._check_rows(rows)
+        self.check_rows(rows)
         return self.past.conv.get(index)
 
     @untraced
     @stream_ordered
-    def scan(self, index: int, inputs: Scan) -> Tensor:
-        layer, (rows, tokens) = self._begin(index, inputs.q), inputs.q.shape[:2]
-        q, k, v, g, beta = (x.flatten(0, 1)[None] for x in inputs[:5])
-        batch = Batch(dict.fromkeys(self.sessions, tokens))
-        ahead = self._ahead(layer, [self.length] * rows)
-        result = batch.step(layer, q, k, v, g=g, beta=beta, replace=ahead)
-        self.block.remote.count(result)
-        self._next.conv[index] = inputs.conv[:, tokens:].clone()
+    def scan(self, index: int, op: Operator | None, scan: Scan) -> Tensor | None:
+        out, v = None, scan.inputs.get("v", scan.conv)
+        self._begin(index, len(v), scan.tokens, v.dtype)
+        if op is not None:
+            layer, batch = self._layer_of(index), Batch(dict.fromkeys(self.sessions, scan.tokens))
+            ahead = self._ahead(layer, self.past.scanned())
+            result = self.block.remote.count(batch.step(layer, **scan.packed(), replace=ahead))
+            out = result.out.view(v.shape)
+        self._next.conv[index] = scan.conv_state()
         if self.keeps_scans:
-            self._next.scans[index] = inputs
-        self._end(layer)
-        return result.out.view_as(inputs.v)
+            self._next.scans[index] = scan
+        self._end()
+        return out
 
     def become(self, sessions: list[Session], past: Past) -> None:
         """Takes these, which the owner must have made for it, and deletes its others."""
@@ -242,6 +268,18 @@ class Rows(Store):
             sessions[at] = fork
         self.become(sessions, past)
 
+    def join(self, other: Rows) -> None:
+        """Takes its rows, and leaves it empty."""
+        if not other.length:
+            return
+        pasts, autocast = [x.past for x in (self, other) if x.length], other.past.autocast
+        if any(past.is_outdated(autocast) for past in pasts):
+            raise ValueError(_OUTDATED)
+        self.block.owner.hand_over(other.sessions, self)
+        sessions, past = (self.sessions if self.length else []) + other.sessions, Past.joined(pasts)
+        other.reset()
+        self.become(sessions, past)
+
     def take_back(self, tokens: int) -> None:
         """A recurrent state can't forget, so its last step is replaced by the part that stays."""
         slots = {index: layer for layer, index in enumerate(self.block.layout)}
@@ -258,33 +296,28 @@ class Rows(Store):
         if softmax := [layer for index, layer in slots.items() if index not in scans]:
             self.block.remote.client.truncate_sessions(lengths, softmax)
         for index, scan in scans.items():
-            kept = past.scans[index] = Scan(*(x[:, :-tokens] for x in scan))
-            past.conv[index] = kept.conv[:, kept.q.shape[1] :].clone()
-            k, v, g, beta = (x.flatten(0, 1)[None] for x in kept[1:5])
-            batch = Batch(dict.fromkeys(self.sessions, kept.q.shape[1]))
-            batch.store(slots[index], k, v, g=g, beta=beta, replace=True)
+            kept = past.scans[index] = scan.map(lambda x: x[:, :-tokens], scan.tokens - tokens)
+            past.conv[index] = kept.conv_state()
+            if inputs := {name: x for name, x in kept.packed().items() if name != "q"}:
+                batch = Batch(dict.fromkeys(self.sessions, kept.tokens))
+                batch.store(slots[index], **inputs, replace=True)
         self.past = past
 
-    def _begin(self, index: int, q: Tensor) -> int:
-        """Readies the sessions for a layer of the model, and gives their number for it."""
-        layer, (rows, tokens) = list(self.block.layout).index(index), q.shape[:2]
-        self._check_rows(rows)
-        if layer == 0:
-            self._begin_pass(rows, tokens, q.dtype)
-        return layer
+    def _begin(self, index: int, rows: int, tokens: int, dtype: torch.dtype) -> None:
+        """Readies the sessions for a layer of the model."""
+        self.check_rows(rows)
+        if index == self.block.schedule.first:
+            self._begin_pass(rows, tokens, dtype)
 
     def _begin_pass(self, rows: int, tokens: int, dtype: torch.dtype) -> None:
-        self._shared, self._only_appends = {}, {}
+        self._shared, self._only_appends, self._calls_left = {}, {}, self.block.schedule.calls
         current, autocast = PASS.get(), autocast_type(self.model)
         if self.length == 0:
             layers = [replace(x, dtype=dtype) for x in self.block.layout.values()]
             empty = replace(Past.empty(rows), autocast=autocast)
             self.become(self.block.owner.create(self, layers, rows), empty)
         elif self.past.is_outdated(autocast):
-            raise ValueError(
-                "The model's weights, its adapter or autocast have changed since the cache "
-                "was filled. Call the cache's reset()."
-            )
+            raise ValueError(_OUTDATED)
         elif current:
             self._check_positions(current.outer)
         if self.past.scans:  # They are no longer the last steps.
@@ -293,17 +326,27 @@ class Rows(Store):
         marks = torch.cat([self.past.marks.to(marks.device), marks], 1)
         self._next = self.past.resized(self.past.real, marks)
 
-    def _end(self, layer: int) -> None:
-        if layer == len(self.block.layout) - 1:
-            if self._next.real is self.past.real:  # No layer has had a mask.
-                tokens = self._next.marks.shape[1] - self.length
-                self._next.real = torch.nn.functional.pad(self.past.real, (0, tokens), value=True)
-            if self.length == 0:  # Only now, while a GPU is still busy with the prompt.
-                self._next.state = ModelState(self.model)
-            if self._next.state and self._next.state.has_hooks():
-                self._next.marks[:, self.length :, _marks.TOKEN] = _marks.UNKNOWN
-            self.past, self._shared, self._only_appends = self._next, {}, {}
-            self._is_steady = True
+    def _end(self) -> None:
+        """After each layer's call. The last makes the pass count."""
+        self._calls_left -= 1
+        if self._calls_left:
+            return
+        if self._next.real is self.past.real:  # No layer has had a mask.
+            self._next.real = torch.cat([self.past.real, self._real_by_arguments()], 1)
+        if self.length == 0:  # Only now, while a GPU is still busy with the prompt.
+            self._next.state = ModelState(self.model)
+        if self._next.state and self._next.state.has_hooks():
+            self._next.marks[:, self.length :, _marks.TOKEN] = _marks.UNKNOWN
+        self.past, self._shared, self._only_appends = self._next, {}, {}
+        self.lent, self._is_steady = {}, True
+
+    def _real_by_arguments(self) -> Tensor:
+        """Which of the pass's tokens are not padding."""
+        rows, tokens = len(self.sessions), self._next.marks.shape[1] - self.length
+        mask = current.outer.get("attention_mask") if (current := PASS.get()) else None
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            return mask[:, -tokens:].cpu().bool()
+        return torch.ones(rows, tokens, dtype=torch.bool, device="cpu")
 
     def _ahead(self, layer: int, lengths: Sequence[int]) -> list[Session]:
         """The sessions in which this layer holds a step to replace, as of a pass that failed."""
@@ -315,7 +358,7 @@ class Rows(Store):
             )
         return [session for session, tokens in excess.items() if tokens]
 
-    def _check_rows(self, rows: int) -> None:
+    def check_rows(self, rows: int) -> None:
         if self.length and rows != len(self.sessions):
             raise ValueError(
                 f"The batch has {rows} rows, but the cache holds {len(self.sessions)}. Call its "

@@ -3,7 +3,8 @@
 The state is a safetensors file. It has `real`, a `conv.N` for each recurrent layer, and two zlib
 streams: `marks`, the differences from token to token of each kind of mark in turn, and `model`, the
 JSON of the model's fingerprint. A softmax layer whose next pass may need the mean of its masked
-tokens' values has that as `masked.N`. A file from attnd 0.1.0 has only `real` and `conv.N`.
+tokens' values has that as `masked.N`, and a row whose padding has changed has `unscanned`, as in
+`Past`. A file from attnd 0.1.0 has only `real` and `conv.N`.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ def encode(past: Past, layout: Layout, model: PreTrainedModel) -> list[bytes]:
         safetensors.torch.save(
             {name: x[row].contiguous() for name, x in tensors.items()}
             | {"marks": _compress(steps[row].tobytes()), "model": record}
+            | ({"unscanned": torch.tensor(past.unscanned[row])} if past.unscanned[row] else {})
             | _masked_means(past.masked[row], past.real[row], layout)
         )
         for row in range(len(steps))
@@ -53,10 +55,8 @@ def decode(
     infos: Sequence[SessionInfo], layout: Layout, model: PreTrainedModel, trust: bool
 ) -> Past:
     rows = [_read(info, layout) for info in infos]
-    if len(lengths := {len(row["real"]) for row in rows}) != 1:
-        raise ValueError(
-            f"A cache needs sessions of one padded length, but these have {sorted(lengths)}."
-        )
+    if not rows:
+        raise ValueError("A cache needs at least one session.")
     autocast = autocast_type(model)
     ours = fingerprint(model) | {"autocast": autocast}
     for info, row in zip(infos, rows, strict=True):
@@ -71,11 +71,17 @@ def decode(
                 f"Session {info.id} has no record of the model and the tokens that filled it. If "
                 "it was this model, with the beginning of your next prompt, pass trust=True."
             )
-    masked = tuple(_take_masked_means(row, layout) for row in rows)
-    tensors = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
-    real, marks = tensors.pop("real"), tensors.pop("marks")
-    conv = {int(name.removeprefix("conv.")): x for name, x in tensors.items()}
-    return Past(real, marks, masked, ModelState(model), autocast, conv)
+    pasts = [_past_of(row, layout) for row in rows]
+    return replace(
+        Past.joined(pasts, keeps_padding=True), state=ModelState(model), autocast=autocast
+    )
+
+
+def _past_of(row: dict[str, Tensor], layout: Layout) -> Past:
+    masked, unscanned = _take_masked_means(row, layout), int(row.pop("unscanned", 0))
+    real, marks = row.pop("real"), row.pop("marks")
+    conv = {int(name.removeprefix("conv.")): x[None] for name, x in row.items()}
+    return Past(real[None], marks[None], (masked,), (unscanned,), conv=conv)
 
 
 def _masked_means(masked: MaskedValues, real: Tensor, layout: Layout) -> dict[str, Tensor]:
@@ -126,8 +132,9 @@ def _read(info: SessionInfo, layout: Layout) -> dict[str, Tensor]:
         for ours, spec in zip(layout.values(), theirs, strict=True)
     ):
         raise ValueError(f"Session {info.id} has the layers of another model.")
+    scanned = len(real) - int(tensors.get("unscanned", 0))
     for layer in info.layers:
-        length = int(real.sum()) if isinstance(layer.spec.op, Dense) else len(real)
+        length = int(real.sum()) if isinstance(layer.spec.op, Dense) else scanned
         if length not in (layer.length, layer.previous_start):  # A failed pass may have stepped.
             raise ValueError(f"Session {info.id} has changed since a ServerCache saved it.")
     return tensors

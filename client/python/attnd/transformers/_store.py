@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -16,11 +17,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, EncoderDecoderCache
 
-from attnd.operators import Dense
+from attnd.operators import Dense, Operator
 from attnd.transformers._binding import binding_of
 from attnd.transformers._masks import Mask
+from attnd.transformers._pass import CACHES
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Attended
 
@@ -29,15 +31,22 @@ Call = tuple[Module, float | None, float | None, Tensor, Tensor, Tensor]
 
 
 class Scan(NamedTuple):
-    """One pass's inputs to a Gated DeltaNet layer. Each is [rows, tokens, ...]."""
+    """One pass's inputs to a recurrent layer. Each tensor is [rows, tokens, ...]."""
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    g: Tensor
-    beta: Tensor
+    tokens: int
     conv: Tensor
     """What the convolution read: its state, and then these tokens."""
+    inputs: dict[str, Tensor]
+    """Those of its step, by name. A layer that only convolves has none."""
+
+    def map(self, function: Callable[[Tensor], Tensor], tokens: int) -> Scan:
+        return Scan(tokens, function(self.conv), {n: function(x) for n, x in self.inputs.items()})
+
+    def conv_state(self) -> Tensor:
+        return self.conv[:, self.tokens :].clone()
+
+    def packed(self) -> dict[str, Any]:
+        return {name: x.flatten(0, 1)[None] for name, x in self.inputs.items()}
 
 
 class Store(ABC):
@@ -45,6 +54,10 @@ class Store(ABC):
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
+        self.lenders: Collection[int] | None = None
+        """The layers whose keys and values later ones use. None if any may."""
+        self.lent: dict[int, Note] = {}
+        """What those gave the cache in this pass."""
 
     @property
     def length(self) -> int:
@@ -53,8 +66,18 @@ class Store(ABC):
 
     @abstractmethod
     def attend(
-        self, index: int, op: Dense, q: Tensor, k: Tensor, v: Tensor, mask: Mask, lse: bool
-    ) -> Attended: ...
+        self,
+        index: int,
+        op: Dense,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Mask,
+        lse: bool,
+        *,
+        borrows: bool = False,
+    ) -> Attended:
+        """If a later layer `borrows` this one's keys, it has had its own step in this pass."""
 
     def decode(self, index: int, call: Call, mask: Mask) -> Tensor | None:
         """`attend`, if the layer's last step was like this one. If not, it gives None."""
@@ -68,7 +91,8 @@ class Store(ABC):
         """The latest inputs of the layer's convolution, [rows, tokens, channels]."""
 
     @abstractmethod
-    def scan(self, index: int, inputs: Scan) -> Tensor: ...
+    def scan(self, index: int, op: Operator | None, scan: Scan) -> Tensor | None:
+        """Without an operator, it only keeps the convolution's state."""
 
     @abstractmethod
     def check_open(self) -> None: ...
@@ -95,6 +119,12 @@ def take_note() -> Note | None:
     return note
 
 
+def borrowed_note(cache: object, keys: Tensor, values: Tensor) -> Note | None:
+    """That of the earlier layer of this pass whose keys and values these are, if there is one."""
+    notes = cache.store.lent.values() if isinstance(cache, StoreCache) else ()
+    return next((x for x in notes if x.keys is keys and x.values is values), None)
+
+
 class StoreCache(Cache):
     """A store, as transformers wants a cache."""
 
@@ -105,8 +135,12 @@ class StoreCache(Cache):
 
     def as_kwargs(self) -> dict[str, Any]:
         """The cache as an argument of the model or its `generate`, whose name varies by version."""
-        parameters = inspect.signature(self.store.model.forward).parameters
-        return {"cache" if "cache" in parameters else "past_key_values": self}
+        model = self.store.model
+        parameters = inspect.signature(model.forward).parameters
+        name = next((x for x in CACHES if x in parameters), "past_key_values")
+        if model.config.is_encoder_decoder:
+            return {name: EncoderDecoderCache(self, DynamicCache())}
+        return {name: self}
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -114,7 +148,9 @@ class StoreCache(Cache):
         self.store.check_open()
         if take_note():  # Only the new keys came back, so any attention but ours was wrong.
             refuse("a layer that uses the cache but attends by itself", "Is it the cache's model?")
-        _NOTE.set(Note(self.store, layer_idx, key_states, value_states))
+        _NOTE.set(note := Note(self.store, layer_idx, key_states, value_states))
+        if self.store.lenders is None or layer_idx in self.store.lenders:
+            self.store.lent[layer_idx] = note
         return key_states, value_states
 
     def has_previous_state(self, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from attnd.times import StageTimes
 from attnd.transformers import _saving
 from attnd.transformers._binding import bind, unwrap
 from attnd.transformers._layout import find_layout
+from attnd.transformers._past import Past
 from attnd.transformers._patches import patches
 from attnd.transformers._remote import Remote
 from attnd.transformers._rows import Block, Rows
@@ -27,7 +28,7 @@ from attnd.transformers._store import StoreCache
 
 
 class ServerCache(StoreCache):
-    """The cache of a decoder-only model: one session for each row of the batch.
+    """The cache of a model's decoder: one session for each row of the batch.
 
     It knows what its tokens were made from, so `generate` goes on from the part of a prompt that
     it holds, and drops the rest.
@@ -67,7 +68,10 @@ class ServerCache(StoreCache):
             raise ValueError("This ServerCache is in its `with` block already, as are its copies.")
         with contextlib.ExitStack() as undo:
             undo.enter_context(bind(self.store.model, self._block.remote, patches))
-            self._block.layout = find_layout(self.store.model, self._rollback_tokens)
+            self._block.layout, self._block.schedule = find_layout(
+                self.store.model, self._rollback_tokens
+            )
+            self.store.lenders = self._block.schedule.lenders
             undo.callback(self.reset)
             self._exit = undo.pop_all()
         return self
@@ -95,6 +99,45 @@ class ServerCache(StoreCache):
         if self.store.length:
             rows = torch.arange(self.batch_size, device="cpu")
             self.store.select(rows[torch.as_tensor(indices, device="cpu")].tolist())
+
+    def new(self) -> Self:
+        """An empty cache for the same model. It lasts as a copy does."""
+        twin = copy.copy(self)
+        StoreCache.__init__(twin, Rows(self.store.model, self._block))
+        return twin
+
+    def join(self, other: ServerCache) -> None:
+        """Moves the rows of a copy, or of a cache from `new`, to after this one's.
+
+        Rows are padded on the left to one length, so get the next pass's mask from `inputs_for`.
+        """
+        self.store.check_open()
+        if not isinstance(other, ServerCache) or other._block is not self._block or other is self:
+            raise ValueError("A cache can join only another of its `with` block, as from new().")
+        self.store.join(other.store)
+
+    def leave(self, rows: Iterable[int]) -> None:
+        """Drops these rows, and the padding that all the others begin with."""
+        every = range(len(self.store.sessions))
+        gone = {every[row] for row in rows}
+        if len(gone) == len(every):
+            self.reset()
+        elif gone:
+            self.store.select([row for row in every if row not in gone])
+            self.store.become(self.store.sessions, Past.joined([self.store.past]))
+
+    def inputs_for(self, input_ids: Tensor) -> dict[str, Any]:
+        """The arguments of a pass that appends these [rows, tokens] ids, the cache among them."""
+        mask = torch.ones(input_ids.shape, dtype=torch.long, device="cpu")
+        if self.store.length:
+            self.store.check_rows(len(mask))
+            mask = torch.cat([self.store.past.real.long(), mask], 1)
+        positions = mask.cumsum(1)[:, self.store.length :] - 1
+        return self.as_kwargs() | {
+            "input_ids": input_ids,
+            "attention_mask": mask.to(input_ids.device),
+            "position_ids": positions.to(input_ids.device),
+        }
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -130,6 +173,8 @@ class ServerCache(StoreCache):
     def load(self, sessions: Iterable[Session], *, trust: bool = False) -> None:
         """Goes on from forks of these sessions, which `save` gave for the same model.
 
+        Shorter ones are padded on the left.
+
         Args:
             trust: Also take sessions with no record of their model and tokens, from attnd 0.1.0.
                 You vouch that this model filled them, with the beginning of the next prompt.
@@ -145,8 +190,7 @@ class ServerCache(StoreCache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks the sessions. The copy lasts until it is collected, or this cache's block ends."""
-        rows, twin = Rows(self.store.model, self._block), copy.copy(self)
-        StoreCache.__init__(twin, rows)
+        rows = (twin := self.new()).store
         rows.keeps_scans = self.store.keeps_scans
         rows.become(self._block.owner.fork(rows, self.sessions), self.store.past)
         return twin

@@ -1,0 +1,195 @@
+"""Recurrent layers of other kinds, layers that share keys, chunks, images, and encoder-decoders."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
+
+from attnd.transformers import ServerAttention, ServerCache
+from tiny_models import (
+    GREEDY,
+    HYBRIDS,
+    UNUSUAL,
+    assert_close,
+    assert_generates_as_locally,
+    assert_same,
+    build,
+    columns,
+    generate,
+    prompts,
+    seeing,
+)
+
+pytestmark = pytest.mark.also_embedded
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # It rounds to TF32.
+        yield
+
+
+def on(device, inputs):
+    return {name: x.to(device) for name, x in inputs.items()}
+
+
+@pytest.mark.parametrize("family", HYBRIDS | UNUSUAL)
+def test_beams_from_padded_rows(client, device, family):
+    model, inputs = build(family).to(device), on(device, prompts(13, 7))
+    assert_generates_as_locally(client, model, inputs)
+    assert_generates_as_locally(client, model, inputs, num_beams=2)
+    want = generate(model, inputs)
+    with ServerAttention(client, model):
+        assert_same(generate(model, inputs), want)
+
+
+@pytest.mark.parametrize(
+    ("family", "kinds"),
+    [
+        ("mamba2", ["gated_linear", "gated_linear"]),
+        ("falcon_h1", 2 * ["gated_linear", "dense"]),
+        ("kimi_linear", ["delta_rule", "dense"]),
+        ("lfm2", ["dense"]),
+        ("gemma4_text", ["dense", "dense"]),
+    ],
+)
+def test_what_the_server_holds(client, family, kinds):
+    (info,) = assert_generates_as_locally(client, build(family), prompts(5))
+    assert [layer.spec.op.kind for layer in info.layers] == kinds
+
+
+@pytest.mark.parametrize("family", HYBRIDS | UNUSUAL)
+def test_a_failed_pass_a_crop_and_a_load(client, family):
+    model, inputs = build(family), prompts(14, 11)
+    want, last = (
+        model(**inputs).logits,
+        next(x for x in model.modules() if hasattr(x, "layers")).layers[-1],
+    )
+
+    def run(start, end):
+        positions = torch.arange(start, end)[None]  # Bamba's own start from 0 in every pass.
+        return model(
+            **columns(inputs, start, end), position_ids=positions, **cache.as_kwargs()
+        ).logits
+
+    def fail(*_):
+        raise MemoryError
+
+    with ServerCache(client, model) as cache:
+        run(0, 6)
+        cache.activate_past_recording()
+        with last.register_forward_pre_hook(fail), pytest.raises(MemoryError):
+            run(6, 9)
+        run(6, 11)
+        cache.crop(-2)
+        saved = cache.save()
+    with saved[0], saved[1], ServerCache(client, model) as cache:
+        cache.load(saved)
+        assert_close(run(9, 14), want[:, 9:])
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_gradients_of_packed_documents(client, family):
+    model, ids = build(family), prompts(12)["input_ids"]
+    positions = torch.tensor([[*range(7), *range(5)]])
+
+    def gradients(logits):
+        found = torch.autograd.grad(logits.sin().sum(), list(model.parameters()), allow_unused=True)
+        return torch.cat([x.flatten() for x in found if x is not None])
+
+    with torch.enable_grad():
+        want = torch.cat([model(x, use_cache=False).logits for x in ids.split([7, 5], 1)], 1)
+        with ServerAttention(client, model):
+            got = model(ids, position_ids=positions).logits
+            assert_close(got, want)
+            assert_close(gradients(got), gradients(want))
+
+
+def test_a_model_with_no_mask_of_its_own_still_knows_its_padding(client):
+    model, inputs = build("mamba2"), prompts(9)
+    hidden = inputs | {"attention_mask": (torch.arange(9) > 2).long()[None]}
+    want = generate(model, inputs)
+    with ServerCache(client, model) as cache:
+        model(**columns(hidden, 0, 6), **cache.as_kwargs())
+        assert_same(generate(model, inputs, cache), want)
+
+
+def test_a_model_that_never_reaches_attnd_raises(client):
+    model = build("mamba")
+    with ServerAttention(client, model), pytest.raises(NotImplementedError, match="none of whose"):
+        model(**prompts(5))
+
+
+def test_tokens_that_see_later_ones_are_cached_but_not_reused(client):
+    model, ids = seeing("gemma3"), prompts(12)["input_ids"]
+    kinds = torch.tensor([[0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0]])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": kinds}
+    edited = copy.deepcopy(inputs)
+    edited["input_ids"][0, 5] = ids[0, 5] % 90 + 1
+    want = [generate(model, x) for x in (inputs, edited)]
+    with ServerCache(client, model) as cache:
+        assert_same(generate(model, inputs, cache), want[0])
+        assert_same(generate(model, edited, cache), want[1])
+
+
+@pytest.mark.parametrize("kind", ["one span", "two spans", "each head its own", "a blind query"])
+@pytest.mark.parametrize("least", [None, -torch.inf, torch.finfo(torch.float32).min])
+def test_a_mask_of_four_axes(client, device, kind, least):
+    model, ids = build().to(device), prompts(9, 9)["input_ids"].to(device)
+    seen = torch.ones(2, 4 if kind == "each head its own" else 1, 9, 9).tril().bool()
+    if kind == "two spans":
+        seen[0, :, 7:, 3:5] = False
+    elif kind == "each head its own":
+        seen &= (torch.rand(seen.shape) < 0.5) | torch.eye(9).bool()
+    elif kind == "a blind query" and least not in (None, -torch.inf):
+        seen[1, :, 2] = False
+    additive = torch.zeros(seen.shape).masked_fill(~seen, least or -torch.inf).to(device)
+    want = model(ids, attention_mask=additive).logits
+    with ServerAttention(client, model):
+        mask = seen.to(device) if least is None else additive
+        assert_close(model(ids, attention_mask=mask, use_cache=False).logits, want)
+        with pytest.raises(NotImplementedError, match="biases the scores"):
+            model(ids, attention_mask=torch.rand_like(additive))
+
+
+def translator(family):
+    sizes = {"d_model": 32, "vocab_size": 97, "init_std": 0.2, "tie_word_embeddings": False}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 32}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "decoder_start_token_id": 1, "eos_token_id": 96}
+    if family == "bart":
+        config, auto = AutoConfig.for_model(family, **sizes), AutoModelForSeq2SeqLM
+        inputs = prompts(9, 6, side="right")
+    else:
+        sizes |= {"max_source_positions": 10, "num_mel_bins": 8, "begin_suppress_tokens": None}
+        config, auto = AutoConfig.for_model(family, **sizes), AutoModelForSpeechSeq2Seq
+        inputs = {"input_features": torch.randn(2, 8, 20)}
+    return auto.from_config(config, attn_implementation="eager").eval(), inputs
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("family", ["bart", "whisper"])
+def test_an_encoder_and_a_decoder(client, family, beams):
+    (model, inputs), others = translator(family), translator(family)[1]
+    options = GREEDY | {"num_beams": beams, "min_new_tokens": 8}
+    want = [model.generate(**x, **options) for x in (inputs, others)]
+    assert not want[0].equal(want[1])
+    with ServerAttention(client, model):
+        assert model.generate(**inputs, **options).equal(want[0])
+    with ServerCache(client, model) as cache:
+        for x, tokens in zip((inputs, others), want, strict=True):
+            assert model.generate(**x, **options, **cache.as_kwargs()).equal(tokens)
+            assert len(cache.sessions) == 2 * beams
+
+
+@pytest.mark.parametrize("family", ["bart", "whisper"])
+def test_an_encoder_and_a_decoder_by_hand(client, family):
+    (model, inputs), ids = translator(family), prompts(7, 7)["input_ids"]
+    want = model(**inputs, decoder_input_ids=ids).logits
+    with ServerCache(client, model) as cache:
+        got = [
+            model(**inputs, decoder_input_ids=x, **cache.as_kwargs()).logits
+            for x in ids.split([4, 1, 1, 1], 1)
+        ]
+    assert_close(torch.cat(got, 1), want)
