@@ -17,7 +17,9 @@ from torch import Tensor
 
 from attnd.operators import Dense
 from attnd.session import Batch, Session
+from attnd.transformers import _masked_values
 from attnd.transformers._masks import Mask
+from attnd.transformers._past import Past
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Remote
 
@@ -67,7 +69,24 @@ class PaddedPass:
             lse[queries] = torch.logaddexp(lse[queries], cached_lse)
         return out[picked], lse[picked]
 
-    def sum_of_last(self, counts: Tensor) -> Tensor:
+    def mean_value(self, past: Past, index: int, mask: Mask) -> Tensor:
+        """For each row with a blind query, that of the pass's values and of the cached ones."""
+        window, rows = self.op.window, mask.blind.any(1)
+        held = past.real[:, _masked_values.first_held(mask.past, window) :]
+        total = self.v.sum(1, dtype=torch.float32)
+        for row in (rows & ~held.all(1)).nonzero()[:, 0].tolist():
+            columns = _masked_values.held_columns(past.real[row], window)
+            if (masked := past.masked[row].total(index, columns)) is None:
+                raise ValueError(
+                    f"A masked token in row {row} sees no real one, and so gets the mean of the "
+                    "values. That needs those of cached padding, which save() didn't keep one by "
+                    "one. Call the cache's reset(), and pass the whole text."
+                )
+            total[row] += masked.to(total.device)
+        total += self._sum_of_last(held.sum(1) * rows)
+        return total / (held.shape[1] + self.v.shape[1])
+
+    def _sum_of_last(self, counts: Tensor) -> Tensor:
         """[rows, kv heads, dim]: that of so many cached values, fewer than the window, in each row.
 
         A query of zeros weighs all that it sees equally. This too may leave a step to replace.

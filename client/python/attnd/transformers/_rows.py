@@ -1,37 +1,25 @@
 """A batch's past: a session for each row, and the little that stays on this side.
 
-Softmax layers store no padding, so their lengths differ from row to row. A pass counts only once
-its last layer has run. Until then, running it again replaces the steps that it took.
+Softmax layers store no padding, so their lengths differ from row to row.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, cast
+from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from attnd._core._owner import Owner
-from attnd._core._pytorch import stream_ordered, untraced
-from attnd._core._repeats import appender_for
-from attnd.operators import Dense, Operator
+from attnd.operators import Dense
 from attnd.session import Batch, Session
-from attnd.transformers import _marks, _masked_values
-from attnd.transformers._decoding import Decoder, form_of
-from attnd.transformers._identity import ModelState, autocast_type
+from attnd.transformers import _masked_values
 from attnd.transformers._layout import Layout, Schedule
-from attnd.transformers._masks import REPEATS, Mask
-from attnd.transformers._padding import PaddedPass
-from attnd.transformers._pass import PASS, Arguments
 from attnd.transformers._past import Past
-from attnd.transformers._remote import Attended, Remote
-from attnd.transformers._store import Call, Scan, Store, same_type
+from attnd.transformers._remote import Remote
+from attnd.transformers._store import Store
 
-_OUTDATED = (
+OUTDATED = (
     "The model's weights, its adapter or autocast have changed since the cache was filled. Call "
     "the cache's reset()."
 )
@@ -48,32 +36,15 @@ class Block:
     schedule: Schedule = field(default_factory=Schedule)
 
 
-class _SharedStep(NamedTuple):
-    """What the layers of a pass that have the same mask and operator work out only once."""
-
-    op: Dense
-    lengths: list[int]
-    """The real tokens that each row has cached."""
-    new: Tensor | None
-    """`Mask.new`, or None if the pass has no padding."""
-    irregular: Tensor | None
-    """`Mask.irregular`, or None if no query is."""
-    batch: Batch
-
-
 class Rows(Store):
+    """What can be done to the rows between passes. `SteppedRows` runs the passes."""
+
     def __init__(self, model: PreTrainedModel, block: Block) -> None:
         super().__init__(model)
         self.block, self.lenders = block, block.schedule.lenders
         self.sessions: list[Session] = []
         self.past = Past.empty()
         self.keeps_scans = False
-        self._next = self.past  # What the pass under way will leave.
-        self._calls_left = 0  # In that pass.
-        self._shared: dict[tuple[Mask, Dense, int], _SharedStep] = {}
-        self._only_appends: dict[tuple[Mask, int], bool] = {}  # By mask and window, in this pass.
-        self._decoders: dict[int, Decoder] = {}
-        self._is_steady = False  # Whether the pass has the sessions of the one before.
 
     @property
     def length(self) -> int:
@@ -90,138 +61,6 @@ class Rows(Store):
         if not self.block.layout:
             raise ValueError("A ServerCache works only inside its `with` block.")
 
-    @untraced
-    @stream_ordered
-    def attend(
-        self,
-        index: int,
-        op: Dense,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Mask,
-        lse: bool,
-        *,
-        borrows: bool = False,
-    ) -> Attended:
-        if not borrows:  # A layer that does takes its lender's step again, with its own queries.
-            self._begin(index, len(q), q.shape[1], q.dtype)
-        layer, remote = self._layer_of(index), self.block.remote
-        key = mask, op, self._window_of(index)
-        if (shared := self._shared.get(key)) is None:
-            shared = self._shared[key] = self._prepare(*key)
-        op, lengths, new, irregular, batch = shared
-        ahead = self._ahead(layer, lengths)
-        # Only learned sinks need `lse`, and they take all of a blind query's weight.
-        has_blind, apart, mean = mask.has_blind and not lse, None, None
-        if has_blind or irregular is not None:
-            if ahead:
-                remote.client.truncate_sessions(
-                    dict(zip(self.sessions, lengths, strict=True)), [layer]
-                )
-            padded_pass = PaddedPass(remote, self.sessions, layer, op, q, k, v, lengths)
-            apart = None if irregular is None else padded_pass.attend(mask)
-            mean = self._mean_value(index, padded_pass, mask) if has_blind else None
-            ahead = self._ahead(layer, lengths)
-
-        packed = _pack(q, new), _pack(k, new), _pack(v, new)
-        result = remote.count(batch.step(layer, *packed, op=op, replace=ahead, return_lse=lse))
-        out = _unpack(result.out, q, new, 0)
-        sums = None if result.lse is None else _unpack(result.lse, q, new, -math.inf)
-        if apart:
-            out[irregular] = apart[0]
-            if sums is not None:
-                sums[irregular] = apart[1]
-        if mean is not None:
-            out = mask.fill_blind(out, mean)
-        if new is not None and not lse and not borrows:
-            masked = self._next.masked
-            self._next.masked = _masked_values.with_pass(masked, index, v, mask.real, op.window)
-        self._end()
-        return out, sums
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def decode(self, index: int, call: Call, mask: Mask) -> Tensor | None:
-        decoder, qkv = self._decoders.get(index), call[3:]
-        if not decoder or decoder.columns != mask.past or decoder.form != (call[:3], form_of(*qkv)):
-            return None
-        if index == self.block.schedule.first:
-            self._begin_pass(qkv[0].shape[0], 1, qkv[0].dtype)
-        if (only_appends := self._only_appends.get(key := (mask, decoder.window))) is None:
-            self._follow(mask)
-            only_appends = self._only_appends[key] = mask.only_appends(decoder.window)
-        if not only_appends or (out := decoder.step(*qkv)) is None:
-            return None
-        self.block.remote.paths[decoder.appender.path] += 1
-        self._end()
-        return out
-
-    @untraced
-    def prepare_to_decode(self, index: int, call: Call, mask: Mask, op: Dense) -> None:
-        self._decoders.pop(index, None)
-        if not self._is_steady or self.block.remote.on_step or index in self.block.schedule.lenders:
-            return
-        layer, window = self._layer_of(index), self._window_of(index)
-        q, k, v = (x.transpose(0, 2).transpose(1, 2).contiguous() for x in same_type(*call[3:]))
-        op, shares = replace(op, causal=True, window=window), dict.fromkeys(self.sessions, 1)
-        if appender := appender_for(shares, layer, op, {"q": q, "k": k, "v": v}):
-            self._decoders[index] = Decoder(
-                appender,
-                (call[:3], form_of(*call[3:])),
-                window,
-                None if all(x.dtype == q.dtype for x in call[3:]) else q.dtype,
-                (len(shares), 1, q.shape[2], v.shape[3]),
-                mask.past + 1,
-            )
-
-    def _layer_of(self, index: int) -> int:
-        """The sessions' number for a layer of the model."""
-        return list(self.block.layout).index(index)
-
-    def _window_of(self, index: int) -> int:
-        return cast(Dense, self.block.layout[index].op).window
-
-    def _follow(self, mask: Mask) -> None:
-        """Takes the pass's padding from its mask."""
-        if not mask.real[:, : mask.past].equal(self.past.real):
-            raise ValueError(
-                f"attention_mask must begin with the one that the {self.length} cached tokens "
-                "had. Pass that with the new columns appended, or call the cache's reset()."
-            )
-        self._next.real = mask.real
-
-    def _prepare(self, mask: Mask, op: Dense, window: int) -> _SharedStep:
-        self._follow(mask)
-        new, irregular = mask.new, mask.irregular(window)
-        if irregular.any() and (looks_ahead := mask.looks_ahead()).any():
-            # Another prompt that has such a token may go on otherwise, and so give it other keys.
-            tokens = self._next.marks[:, mask.past :, _marks.TOKEN]
-            tokens.masked_fill_(looks_ahead.to(tokens.device), _marks.UNKNOWN)
-        return _SharedStep(
-            replace(op, causal=True, window=window),
-            self.past.real.sum(1).tolist(),
-            None if new.all() else new,
-            irregular if irregular.any() else None,
-            Batch(dict(zip(self.sessions, new.sum(1).tolist(), strict=True))),
-        )
-
-    def _mean_value(self, index: int, current: PaddedPass, mask: Mask) -> Tensor:
-        """For each row with a blind query, that of the pass's values and of the cached ones."""
-        window, rows = current.op.window, mask.blind.any(1)
-        held = self.past.real[:, _masked_values.first_held(self.length, window) :]
-        total = current.v.sum(1, dtype=torch.float32)
-        for row in (rows & ~held.all(1)).nonzero()[:, 0].tolist():
-            columns = _masked_values.held_columns(self.past.real[row], window)
-            if (masked := self.past.masked[row].total(index, columns)) is None:
-                raise ValueError(
-                    f"A masked token in row {row} sees no real one, and so gets the mean of the "
-                    "values. That needs those of cached padding, which save() didn't keep one by "
-                    "one. Call the cache's reset(), and pass the whole text."
-                )
-            total[row] += masked.to(total.device)
-        total += current.sum_of_last(held.sum(1) * rows)
-        return total / (held.shape[1] + current.v.shape[1])
-
     def knows_padding(self, row: int, tokens: int) -> bool:
         """False if the row's first tokens are all padding, and `load` left out their values."""
         real, masked = self.past.real[row, :tokens], self.past.masked[row]
@@ -231,29 +70,9 @@ class Rows(Store):
             if isinstance(layer.op, Dense) and layer.op.window != 1
         )
 
-    def conv_state(self, index: int, rows: int) -> Tensor | None:
-        self.check_rows(rows)
-        return self.past.conv.get(index)
-
-    @untraced
-    @stream_ordered
-    def scan(self, index: int, op: Operator | None, scan: Scan) -> Tensor | None:
-        out, v = None, scan.inputs.get("v", scan.conv)
-        self._begin(index, len(v), scan.tokens, v.dtype)
-        if op is not None:
-            layer, batch = self._layer_of(index), Batch(dict.fromkeys(self.sessions, scan.tokens))
-            ahead = self._ahead(layer, self.past.scanned())
-            result = self.block.remote.count(batch.step(layer, **scan.packed(), replace=ahead))
-            out = result.out.view(v.shape)
-        self._next.conv[index] = scan.conv_state()
-        if self.keeps_scans:
-            self._next.scans[index] = scan
-        self._end()
-        return out
-
     def become(self, sessions: list[Session], past: Past) -> None:
         """Takes these, which the owner must have made for it, and deletes its others."""
-        self.sessions, self.past, self._decoders, self._is_steady = sessions, past, {}, False
+        self.sessions, self.past = sessions, past
         self.block.owner.delete_unused(self, sessions)
 
     def reset(self) -> None:
@@ -274,7 +93,7 @@ class Rows(Store):
             return
         pasts, autocast = [x.past for x in (self, other) if x.length], other.past.autocast
         if any(past.is_outdated(autocast) for past in pasts):
-            raise ValueError(_OUTDATED)
+            raise ValueError(OUTDATED)
         self.block.owner.hand_over(other.sessions, self)
         sessions, past = (self.sessions if self.length else []) + other.sessions, Past.joined(pasts)
         other.reset()
@@ -303,95 +122,9 @@ class Rows(Store):
                 batch.store(slots[index], **inputs, replace=True)
         self.past = past
 
-    def _begin(self, index: int, rows: int, tokens: int, dtype: torch.dtype) -> None:
-        """Readies the sessions for a layer of the model."""
-        self.check_rows(rows)
-        if index == self.block.schedule.first:
-            self._begin_pass(rows, tokens, dtype)
-
-    def _begin_pass(self, rows: int, tokens: int, dtype: torch.dtype) -> None:
-        self._shared, self._only_appends, self._calls_left = {}, {}, self.block.schedule.calls
-        current, autocast = PASS.get(), autocast_type(self.model)
-        if self.length == 0:
-            layers = [replace(x, dtype=dtype) for x in self.block.layout.values()]
-            empty = replace(Past.empty(rows), autocast=autocast)
-            self.become(self.block.owner.create(self, layers, rows), empty)
-        elif self.past.is_outdated(autocast):
-            raise ValueError(_OUTDATED)
-        elif current:
-            self._check_positions(current.outer)
-        if self.past.scans:  # They are no longer the last steps.
-            self.past = replace(self.past, scans={})
-        marks = _marks.of_pass(current, self.length, rows, tokens)
-        marks = torch.cat([self.past.marks.to(marks.device), marks], 1)
-        self._next = self.past.resized(self.past.real, marks)
-
-    def _end(self) -> None:
-        """After each layer's call. The last makes the pass count."""
-        self._calls_left -= 1
-        if self._calls_left:
-            return
-        if self._next.real is self.past.real:  # No layer has had a mask.
-            self._next.real = torch.cat([self.past.real, self._real_by_arguments()], 1)
-        if self.length == 0:  # Only now, while a GPU is still busy with the prompt.
-            self._next.state = ModelState(self.model)
-        if self._next.state and self._next.state.has_hooks():
-            self._next.marks[:, self.length :, _marks.TOKEN] = _marks.UNKNOWN
-        self.past, self._shared, self._only_appends = self._next, {}, {}
-        self.lent, self._is_steady = {}, True
-
-    def _real_by_arguments(self) -> Tensor:
-        """Which of the pass's tokens are not padding."""
-        rows, tokens = len(self.sessions), self._next.marks.shape[1] - self.length
-        mask = current.outer.get("attention_mask") if (current := PASS.get()) else None
-        if isinstance(mask, Tensor) and mask.ndim == 2:
-            return mask[:, -tokens:].cpu().bool()
-        return torch.ones(rows, tokens, dtype=torch.bool, device="cpu")
-
-    def _ahead(self, layer: int, lengths: Sequence[int]) -> list[Session]:
-        """The sessions in which this layer holds a step to replace, as of a pass that failed."""
-        excess = {x: x.length(layer) - n for x, n in zip(self.sessions, lengths, strict=True)}
-        if min(excess.values()) < 0:
-            raise ValueError(
-                "The cache's sessions have lost tokens, as after a crop() that failed. "
-                "Repeat that, or call the cache's reset()."
-            )
-        return [session for session, tokens in excess.items() if tokens]
-
     def check_rows(self, rows: int) -> None:
         if self.length and rows != len(self.sessions):
             raise ValueError(
                 f"The batch has {rows} rows, but the cache holds {len(self.sessions)}. Call its "
                 "batch_repeat_interleave() for more of the same, or reset() for other prompts."
             )
-
-    def _check_positions(self, arguments: Arguments) -> None:
-        """`generate` drops a mask that hides nothing, and then only these show a repeated token."""
-        positions = arguments.get("position_ids")
-        if positions is None or arguments.get("attention_mask") is not None:
-            return
-        if positions.ndim == 3 and len(positions) != 4:  # Only a fourth axis counts the tokens.
-            return
-        if (least := int((positions[0] if positions.ndim == 3 else positions).min())) < self.length:
-            raise ValueError(
-                f"position_ids go back to {least}, but the cache holds {self.length} tokens. "
-                f"{REPEATS} If those positions are meant, pass an attention_mask too."
-            )
-
-
-def _pack(x: Tensor, real: Tensor | None) -> Tensor:
-    """[rows, tokens, heads, dim] as [1, real tokens, heads, dim]."""
-    if real is not None:
-        return x[real][None]
-    rows, tokens, heads, dim = x.shape
-    return x if rows == 1 else x.reshape(1, rows * tokens, heads, dim)
-
-
-def _unpack(x: Tensor, q: Tensor, real: Tensor | None, padding: float) -> Tensor:
-    """[1, real tokens, ...] with the rows and tokens of `q`."""
-    rows, tokens, _, _ = q.shape
-    if real is None:
-        return x if rows == 1 else x.view(rows, tokens, *x.shape[2:])
-    padded = x.new_full((rows, tokens, *x.shape[2:]), padding)
-    padded[real] = x[0]
-    return padded

@@ -24,6 +24,7 @@ from attnd.transformers._past import Past
 from attnd.transformers._patches import patches
 from attnd.transformers._remote import Remote
 from attnd.transformers._rows import Block, Rows
+from attnd.transformers._stepping import SteppedRows
 from attnd.transformers._store import StoreCache
 
 
@@ -61,7 +62,7 @@ class ServerCache(StoreCache):
         self._rollback_tokens = rollback_tokens
         self._exit = contextlib.ExitStack()
         self.paths = self._block.remote.paths
-        super().__init__(Rows(unwrap(model), self._block))
+        super().__init__(SteppedRows(unwrap(model), self._block))
 
     def __enter__(self) -> Self:
         if self._block.layout:
@@ -103,7 +104,7 @@ class ServerCache(StoreCache):
     def new(self) -> Self:
         """An empty cache for the same model. It lasts as a copy does."""
         twin = copy.copy(self)
-        StoreCache.__init__(twin, Rows(self.store.model, self._block))
+        StoreCache.__init__(twin, SteppedRows(self.store.model, self._block))
         return twin
 
     def join(self, other: ServerCache) -> None:
