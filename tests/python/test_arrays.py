@@ -36,6 +36,54 @@ def test_numpy_gets_the_bits_that_torch_gets(client, dtype):
         assert array.flags.aligned
 
 
+class Foreign:
+    """An array of another library, which offers DLPack and nothing else."""
+
+    def __init__(self, x):
+        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+
+class OlderForeign(Foreign):
+    """It knows only DLPack's first kind of capsule."""
+
+    def __init__(self, x):
+        super().__init__(x)
+        self.__dlpack__ = lambda stream=None: x.__dlpack__(stream=stream)
+
+
+@pytest.mark.also_embedded
+@pytest.mark.parametrize("foreign", [Foreign, OlderForeign])
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_any_array_that_offers_dlpack_is_an_input(client, device, dtype, foreign):
+    def assert_same(got, want):
+        assert torch.is_tensor(got) == (device == "cuda")
+        assert got.equal(want) if device == "cuda" else np.array_equal(got, to_numpy(want))
+
+    tensors = [LAYOUTS["transposed"](x.to(device)) for x in qkv(9, dtype=dtype)]
+    cuts, arrays = torch.tensor([0, 4, 9], device=device), [foreign(x) for x in tensors]
+    want = client.forward(CAUSAL, *tensors, cu_seqlens=cuts).out
+    assert_same(client.forward(CAUSAL, *arrays, cu_seqlens=foreign(cuts)).out, want)
+    assert_same(client.download(client.upload(arrays[0])), tensors[0])
+    layer = attnd.Layer(CAUSAL, dtype=dtype, query_heads=4, kv_heads=2, key_dim=64)
+    with client.create_session([layer]) as ours, client.create_session([layer]) as theirs:
+        for _ in range(3):
+            assert_same(ours.step(0, *arrays).out, theirs.step(0, *tensors).out)
+    with pytest.raises(TypeError, match="into is a"):
+        client.forward(CAUSAL, *tensors, into=foreign(want))
+    with pytest.raises(TypeError, match=r"k is a \w+ that attnd can't read through DLPack"):
+        client.forward(CAUSAL, arrays[0], foreign(tensors[1].requires_grad_()), arrays[2])
+
+
+@pytest.mark.also_embedded
+def test_a_backward_pass_sees_a_foreign_input_as_it_was(client, device):
+    q, k, v = (x.to(device) for x in qkv(9))
+    q.requires_grad_()
+    want = torch.autograd.grad(client.forward(CAUSAL, q, k, v).out.sum(), q)
+    out = client.forward(CAUSAL, q, Foreign(k), v).out
+    k.zero_()
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), q), want)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_layout_in_memory_changes_nothing(client, layout):
     tensors = qkv(17)

@@ -115,6 +115,7 @@ class BaseBuffer:
             )
 
     async def _write(self, data: Data, offset: int) -> None:
+        data = _arrays.adopt("data", data)
         array = data if _arrays.is_array(data) else np.frombuffer(cast(bytes, data), np.uint8)
         # Checked here, or the first chunks would be written before the last was refused.
         self._check_range(offset, array.nbytes)

@@ -54,6 +54,7 @@ async def upload(
     location: Location,
     into: BufferTensor[Any] | None,
 ) -> BufferTensor[Any]:
+    x = _arrays.adopt("The tensor", x)
     dtype = _arrays.check("The tensor", x)
     if into is None:
         into = await allocate(executor, cls, x.shape, x.dtype, location, _arrays.kind_of(x))

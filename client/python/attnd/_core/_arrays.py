@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from attnd._core import _foreign
 from attnd.v1 import tensor_pb2
 from attnd.v1.tensor_pb2 import DataType
 
@@ -83,6 +84,14 @@ def is_array(x: object) -> TypeGuard[AnyArray]:
     return isinstance(x, np.ndarray) or is_torch(x)
 
 
+def adopt(name: str, x: Any) -> Any:
+    """Another library's array as a view that is NumPy's or PyTorch's. Anything else as it is."""
+    if is_array(x) or not hasattr(x, "__dlpack__"):
+        return x
+    array, is_bfloat = _foreign.view(name, x)
+    return array.view(_numpy_type(tensor_pb2.DATA_TYPE_BFLOAT16)) if is_bfloat else array
+
+
 def kind_of(x: AnyArray) -> Kind:
     return None if isinstance(x, np.ndarray) else x.device
 
@@ -125,6 +134,7 @@ def check_writable(name: str, x: AnyArray) -> None:
 
 def as_int32(name: str, indices: AnyArray | Sequence[Any]) -> npt.NDArray[np.int32]:
     """Offsets are often lists, or int64, the default of NumPy and PyTorch."""
+    indices = adopt(name, indices)
     given = np.asarray(indices.numpy(force=True) if is_torch(indices) else indices)
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"{name} has the type {given.dtype}, but must hold integers.")

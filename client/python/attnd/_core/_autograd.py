@@ -53,12 +53,19 @@ def forward(
             f"q is a {type(given['q']).__name__}, but another input requires a gradient. Pass a "
             "PyTorch tensor, so that autograd can follow the results."
         )
+    given = {name: _snapshot_if_foreign(name, x) for name, x in given.items()}
     tensors = {n: x for n, x in given.items() if _arrays.is_torch(x) and n not in _work.INDICES}
     constants = {name: _frozen(name, x) for name, x in given.items() if name not in tensors}
     operators.encode(op)  # It says what an operator is, if this is none.
     call = _Call(executor, op, list(tensors), constants)
     out, lse, state, rest = _Forward.apply(call, return_lse, return_state, *tensors.values())
     return Result(out, lse if return_lse else None, state, *rest)
+
+
+def _snapshot_if_foreign(name: str, x: Any) -> Any:
+    """Autograd can't see a change that another library makes, even through a PyTorch view."""
+    adopted = _arrays.adopt(name, x)
+    return adopted.clone() if adopted is not x and _arrays.is_torch(adopted) else adopted
 
 
 def _frozen(name: str, x: Any) -> Any:

@@ -64,8 +64,7 @@ def inputs(tensors: Mapping[str, Any]) -> dict[str, Operand]:
         if type(x) is BufferTensor:
             operands[name] = Operand(name, x, x._data_type, x.shape)
         elif x is not None:
-            if name in INDICES:
-                x = _arrays.as_int32(name, x)
+            x = _arrays.as_int32(name, x) if name in INDICES else _arrays.adopt(name, x)
             operands[name] = Operand(name, x, _arrays.check(name, x), x.shape)
     return operands
 

@@ -56,7 +56,7 @@ def video_sparse_attn(
         gate = gate.transpose(1, 2)
     op = VideoSparse(top_k=topk, block_size=block_size)
     sizes = {"block_sizes": variable_block_sizes, "query_block_sizes": q_variable_block_sizes}
-    return attend_head_major(op, q, k, v, gate=gate, **sizes).out
+    return attend_head_major(op, q, k, v, lse=False, gate=gate, **sizes).out
 
 
 def sliding_tile_attention(
