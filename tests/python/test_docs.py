@@ -30,6 +30,11 @@ def test_the_snippets_of_the_compat_manual_run(client, monkeypatch):
         compat.get_client().close()
 
 
+def test_the_snippets_of_the_diffusers_manual_run(client, monkeypatch):
+    monkeypatch.setenv("ATTND_ADDRESS", client.address)
+    run_snippets("docs/diffusers.md")["client"].close()
+
+
 def test_the_snippets_of_the_embedded_manual_run(device, monkeypatch):
     monkeypatch.setenv("ATTND_DEVICE", device)
     run_snippets("docs/embedded.md")["client"].close()

@@ -6,8 +6,8 @@
 Tensors are NumPy arrays or PyTorch tensors, laid out as [batch, tokens, heads, dim].
 `attnd.connect("embedded")` runs the same calls in this process, with no server.
 `attnd.aio` is this client for asyncio, and `attnd.compat` has other packages' attention functions.
-`attnd.transformers` and `attnd.wan` keep a model's cache in the server, and `attnd.split` spreads a
-session over several servers.
+`attnd.transformers` and `attnd.wan` keep a model's cache in the server, `attnd.diffusers` moves a
+pipeline's attention there, and `attnd.split` spreads a session over several servers.
 """
 
 from attnd import aio
