@@ -1,4 +1,4 @@
-"""Moves the self-attention cache of Self-Forcing and Light Forcing into the server.
+"""Moves the self-attention cache of Self-Forcing, Light Forcing and LongLive into the server.
 
     cache = WanCache(attnd.connect(), pipeline)
 
@@ -22,7 +22,7 @@ from typing_extensions import Self
 from attnd._core._owner import Owner
 from attnd.client import Client
 from attnd.paths import Path
-from attnd.wan._attention import forward
+from attnd.wan._attention import replacement_for
 from attnd.wan._check import Rules, check_pipeline
 from attnd.wan._kv_cache import KVCache, Shared, Videos
 
@@ -55,14 +55,15 @@ class WanCache:
         self._pipeline = pipeline
         owner, modules = Owner(client, ttl), _find_self_attention(pipeline)
         names = [name for name in _CACHE_NAMES if hasattr(pipeline, name)]
-        rules = Rules(client, modules)
+        rules = Rules(client, pipeline, modules)
         check_pipeline(pipeline, names, modules[0])
         self._shared = Shared(owner, modules, self.paths, rules.find)
         self._videos: weakref.WeakSet[Videos] = weakref.WeakSet()
 
         self._patches = contextlib.ExitStack()
         for module in self._shared.modules:
-            self._patch(module, "forward", functools.partial(forward, module, module.forward))
+            forward = functools.partial(replacement_for(module), module, module.forward)
+            self._patch(module, "forward", forward)
         self._named = {name: self.new_kv_cache() for name in names}
         if self._named:
             self._patch(pipeline, "_initialize_kv_cache", self._initialize)
@@ -130,8 +131,8 @@ def _find_self_attention(pipeline: torch.nn.Module) -> list[Any]:
     if not modules:
         raise TypeError(
             f"The {type(pipeline).__name__} has no CausalWanSelfAttention. Pass the pipeline or "
-            "the model of Self-Forcing or Light Forcing."
+            "the model of Self-Forcing, Light Forcing or LongLive."
         )
-    if any(getattr(x.forward, "func", None) is forward for x in modules):
+    if any(getattr(x.forward, "func", None) is replacement_for(x) for x in modules):
         raise ValueError("The pipeline already has a WanCache. Close that one first.")
     return modules

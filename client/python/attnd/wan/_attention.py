@@ -10,6 +10,12 @@ import torch
 from attnd._core import _pytorch
 from attnd.wan._frames import Grid
 from attnd.wan._kv_cache import LayerCache
+from attnd.wan._pattern import is_longlive
+
+
+def replacement_for(module: Any) -> Callable[..., Any]:
+    """It takes the module and its own `forward`, and then that one's arguments."""
+    return longlive_forward if is_longlive(module) else forward
 
 
 def forward(
@@ -26,9 +32,46 @@ def forward(
 ) -> torch.Tensor:
     if kv_cache is None:  # A whole video at once, as in training.
         return local_forward(x, seq_lens, grid_sizes, freqs, block_mask)
+    return _cached(module, x, grid_sizes, freqs, kv_cache, current_start, False)
+
+
+def longlive_forward(
+    module: Any,
+    local_forward: Callable[..., torch.Tensor],
+    x: torch.Tensor,
+    seq_lens: torch.Tensor,
+    grid_sizes: torch.Tensor,
+    freqs: torch.Tensor,
+    block_mask: object,
+    kv_cache: Any = None,
+    current_start: int = 0,
+    cache_start: int | None = None,
+    sink_recache_after_switch: bool = False,
+) -> Any:
+    """With a cache it also returns the two end indices, and None for what is left to write."""
+    if kv_cache is None:
+        return local_forward(x, seq_lens, grid_sizes, freqs, block_mask)
+    out = _cached(module, x, grid_sizes, freqs, kv_cache, current_start, sink_recache_after_switch)
+    return out, _end_indices(kv_cache)
+
+
+@_pytorch.untraced
+def _end_indices(kv_cache: LayerCache) -> tuple[int, int, None]:
+    return int(kv_cache["global_end_index"]), int(kv_cache["local_end_index"]), None
+
+
+def _cached(
+    module: Any,
+    x: torch.Tensor,
+    grid_sizes: torch.Tensor,
+    freqs: torch.Tensor,
+    kv_cache: object,
+    current_start: int,
+    renews_sinks: bool,
+) -> torch.Tensor:
     q, k, v = module.norm_q(module.q(x)), module.norm_k(module.k(x)), module.v(x)
     q, k, v = (y.unflatten(2, (module.num_heads, module.head_dim)) for y in (q, k, v))
-    out = _attend(kv_cache, q, k, v, grid_sizes, freqs, current_start)
+    out = _attend(kv_cache, q, k, v, grid_sizes, freqs, current_start, renews_sinks)
     projected: torch.Tensor = module.o(out.flatten(2))
     return projected
 
@@ -42,6 +85,7 @@ def _attend(
     grid_sizes: torch.Tensor,
     freqs: torch.Tensor,
     current_start: int,
+    renews_sinks: bool,
 ) -> torch.Tensor:
     if not isinstance(kv_cache, LayerCache):
         raise TypeError(
@@ -53,4 +97,5 @@ def _attend(
             "Gradients don't pass through the server's cache. Generate under torch.no_grad(), and "
             "close the WanCache to train."
         )
-    return kv_cache.attend(q, k, v, Grid.of(grid_sizes, q.shape[1]), freqs, int(current_start))
+    grid = Grid.of(grid_sizes, q.shape[1])
+    return kv_cache.attend(q, k, v, grid, freqs, int(current_start), bool(renews_sinks))

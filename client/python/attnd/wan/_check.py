@@ -16,12 +16,12 @@ from torch import Tensor
 
 from attnd._core._owner import Owner
 from attnd.client import Client
-from attnd.wan._pattern import Pattern, Rule, block_size
-from attnd.wan._trial import Chunk, Trial, rolling_video
+from attnd.wan._pattern import RENEWS_SINKS, Pattern, Rule, block_size, is_longlive
+from attnd.wan._trial import Chunk, Trial, recaching_video, rolling_video
 
 _PARAMETERS = (
     *("x", "seq_lens", "grid_sizes", "freqs", "block_mask"),
-    *("kv_cache", "current_start", "cache_start"),
+    *("kv_cache", "current_start", "cache_start", RENEWS_SINKS),
 )
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # With no `local_attn_size`, Wan's `max_attention_size` is this many frames.
@@ -34,11 +34,15 @@ _MOST_NEAR_TIES = 0.15
 class Rules:
     """Checks the modules at once, and again for any video with other settings or frames."""
 
-    def __init__(self, client: Client, modules: Sequence[Any]) -> None:
+    def __init__(self, client: Client, pipeline: torch.nn.Module, modules: Sequence[Any]) -> None:
         self._client, self._forwards = client, {x: x.forward for x in modules}
         self._found: dict[object, Rule] = {}
+        writers = (getattr(x, "_apply_cache_updates", None) for x in pipeline.modules())
+        self._write = next(filter(None, writers), None)
         for module in modules:
             _check_interface(module)
+            if is_longlive(module) and self._write is None:
+                _refuse(module, "the model that writes its cache is not among what it was given")
             frames = _USUAL_FRAMES if module.local_attn_size == -1 else module.local_attn_size
             weights = (x for x in module.parameters() if x.dtype in _TYPES and not x.is_meta)
             like = next(weights, torch.empty(0, device="cpu"))
@@ -48,7 +52,8 @@ class Rules:
         key = _description(module, self._forwards[module]), frame_tokens, like.dtype, like.device
         if key not in self._found:
             with torch.no_grad():
-                check = _Check(self._client, module, self._forwards[module], frame_tokens, like)
+                own = self._forwards[module], self._write if is_longlive(module) else None
+                check = _Check(self._client, module, *own, frame_tokens, like)
                 self._found[key] = check.rule()
         return self._found[key]
 
@@ -72,7 +77,7 @@ def check_pipeline(pipeline: Any, names: Sequence[str], module: Any) -> None:
 def _check_interface(module: Any) -> None:
     parameters = inspect.signature(module.forward).parameters.values()
     named = [x.name for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
-    if others := named[len(_PARAMETERS) :] + [x for x in named[5:8] if x not in _PARAMETERS]:
+    if others := [x for x in named[5:] if x not in _PARAMETERS]:
         _refuse(module, f"its forward also takes `{others[0]}`")
     for name in ("num_heads", "head_dim", "local_attn_size", "sink_size", "max_attention_size"):
         if not isinstance(getattr(module, name, None), int):
@@ -96,15 +101,16 @@ def _description(module: Any, forward: Callable[..., Any]) -> object:
 def _refuse(module: Any, reason: str) -> NoReturn:
     raise NotImplementedError(
         f"WanCache can't reproduce this {type(module).__name__}: {reason}. It has the cache rules "
-        "of Self-Forcing and Light Forcing. Run this model with its own cache."
+        "of Self-Forcing, Light Forcing and LongLive. Run this model with its own cache."
     )
 
 
 class _Check:
     def __init__(
-        self, client: Client, module: Any, forward: Any, frame_tokens: int, like: Tensor
+        self, client: Client, module: Any, forward: Any, write: Any, frame_tokens: int, like: Tensor
     ) -> None:
         self._client, self._module, self._forward, self._like = client, module, forward, like
+        self._write = write
         most, local = module.max_attention_size // frame_tokens, module.local_attn_size
         self._most_frames = min(most, _USUAL_FRAMES if local == -1 else 2 * local)
         self._window = self._most_frames if local == -1 else local
@@ -130,7 +136,25 @@ class _Check:
             _refuse(self._module, differences[0])
         if self._is_sparse:
             rule = rule._replace(selects=self._selects(rule, sinks))
-        return self._with_empty_sinks(rule) if sinks > 1 else rule
+        if sinks > 1:
+            rule = self._with_empty_sinks(rule)
+        if self._is_sparse or self._module.local_attn_size == -1:
+            return rule
+        return self._with_recache(rule, sinks)
+
+    def _with_recache(self, rule: Rule, sinks: int) -> Rule:
+        """LongLive's videos need it. Few others do, so refuse only those."""
+        is_needed, recaching = self._write is not None, rule._replace(recaches=True)
+        fills_slowly = is_needed and sinks > 1 and rule.empty_sinks != "unknown"
+        try:
+            trial, want = self._run(recaching_video(self._window, sinks, is_needed, fills_slowly))
+            if (difference := self._compare(trial, recaching, want)) is not None:
+                _refuse(self._module, difference)
+        except NotImplementedError:
+            if is_needed:
+                raise
+            return rule
+        return recaching
 
     def _with_empty_sinks(self, rule: Rule) -> Rule:
         """Few videos begin with a chunk that is shorter than the sinks, so refuse only those."""
@@ -182,7 +206,8 @@ class _Check:
         trial = Trial(self._module, self._forward, settings | sizes, tokens, self._like, video)
         Pattern(trial.module, tokens, self._like.device, self._declared)
         try:
-            want = trial.run_locally("cache_start" in inspect.signature(self._forward).parameters)
+            parameters = inspect.signature(self._forward).parameters
+            want = trial.run_locally("cache_start" in parameters, self._write)
         except Exception as problem:
             if hasattr(self._module, "sparse_config") and not self._is_sparse:
                 self._is_sparse = True  # Light Forcing's code needs a list, even to be dense.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from attnd.operators import Dense, Hierarchical
 
 # Light Forcing's default block is 128 tokens on these GPUs, and 64 on others.
 _LARGE_BLOCK_GPUS = ((9, 0), (10, 0))
+RENEWS_SINKS = "sink_recache_after_switch"
 
 
 class Rule(NamedTuple):
@@ -23,11 +25,18 @@ class Rule(NamedTuple):
     """What queries see of the sinks that the video has yet to fill."""
     selects: bool = True
     """Whether it heeds a `sparsity_list`."""
+    recaches: bool = False
+    """Whether a pass over all the window's frames takes their place."""
+
+
+def is_longlive(module: Any) -> bool:
+    """LongLive's module keeps its sinks when their frames come again, unless it is told not to."""
+    return RENEWS_SINKS in inspect.signature(type(module).forward).parameters
 
 
 class Pattern:
     def __init__(self, module: Any, frame_tokens: int, device: torch.device, rule: Rule) -> None:
-        self._frame_tokens, self._rule = frame_tokens, rule
+        self.frame_tokens, self._rule = frame_tokens, rule
         self._frames = _cached_frames(module, frame_tokens)
         rolls = module.local_attn_size != -1
         self._sink_frames: int = module.sink_size if rolls or rule.moves_sinks else 0
@@ -36,21 +45,23 @@ class Pattern:
                 f"sink_size is {self._sink_frames}, but must be less than the window's "
                 f"{self._frames} frames, which include the sinks."
             )
-        self.moving_sink_tokens = self._sink_frames * frame_tokens if rule.moves_sinks else 0
+        self.sink_tokens = self._sink_frames * frame_tokens
+        self.moving_sink_tokens = self.sink_tokens if rule.moves_sinks else 0
+        self.keeps_sinks = is_longlive(module)
 
         config = getattr(module, "sparse_config", None) or {}
         self._sparsities: Sequence[float] = (rule.selects and config.get("sparsity_list")) or ()
         dense = Dense(
             scale=config.get("softmax_scale"),
             window=(self._frames - self._sink_frames) * frame_tokens,
-            sink_tokens=self._sink_frames * frame_tokens,
+            sink_tokens=self.sink_tokens,
         )
         self.op = _sparse(dense, config, frame_tokens, device) if self._sparsities else dense
 
     @property
     def capacity(self) -> int:
         """The most tokens that a query sees."""
-        return self._frames * self._frame_tokens
+        return self._frames * self.frame_tokens
 
     def sink_frame(self, end_frame: int) -> int:
         """The rotary position of the first sink, when the video has this many frames.
@@ -72,7 +83,16 @@ class Pattern:
                 f"WanCache can't reproduce this model while its {self._sink_frames} sink frames "
                 "are partly empty. Make the first chunk at least that long."
             )
-        return (self._sink_frames - end_frame) * self._frame_tokens
+        return (self._sink_frames - end_frame) * self.frame_tokens
+
+    def is_recache(self, tokens: int, renews_sinks: bool) -> bool:
+        """Whether a pass over so many of a full cache's latest tokens can take their place.
+
+        It must cover the window. LongLive's also covers as many frames again as there are sinks.
+        """
+        window = self.capacity - self.sink_tokens
+        most = self.capacity if self.keeps_sinks and not renews_sinks else window
+        return self._rule.recaches and window <= tokens <= most
 
     def op_for(self, first_frame: int, frames: int) -> Dense | Hierarchical:
         room = self._frames - self._sink_frames

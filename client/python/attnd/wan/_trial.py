@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from attnd._core._owner import Owner
-from attnd.wan._attention import forward
+from attnd.wan._attention import replacement_for
 from attnd.wan._kv_cache import LayerCache, Shared, Videos
-from attnd.wan._pattern import Rule
+from attnd.wan._pattern import RENEWS_SINKS, Rule
 
 _CHUNK_FRAMES = (3, 1, 2)
 # Makes scores spread enough for a key's position to show, but not so far that rounding does.
@@ -33,6 +33,7 @@ class Chunk(NamedTuple):
     is_loud: bool = False
     """Its values are huge, so that any trace shows which they leave once they have rolled out."""
     is_repeat: bool = False
+    renews_sinks: bool = False
 
 
 def rolling_video(window: int, sinks: int) -> list[Chunk]:
@@ -48,6 +49,23 @@ def rolling_video(window: int, sinks: int) -> list[Chunk]:
             chunks.append(chunks[-1]._replace(is_repeat=True))
         if is_loud:
             loud_end = first + chunks[-1].frames
+    return chunks
+
+
+def recaching_video(window: int, sinks: int, is_longlive: bool, fills_slowly: bool) -> list[Chunk]:
+    """It rolls the window, and then passes over that again in each way that the module should know.
+
+    If it `fills_slowly`, a chunk that is partly sinks comes twice.
+    """
+    room, end = window - sinks, max(1, sinks)
+    chunks = [Chunk(0, end)]
+    if fills_slowly:
+        chunks, end = [Chunk(0, 1), Chunk(1, sinks), Chunk(1, sinks, is_repeat=True)], sinks + 1
+    chunks += [Chunk(end, room), Chunk(end + room, 1)]
+    end += room + 1
+    for frames, renews_sinks in [(room, False), *[(window, False), (window, True)] * is_longlive]:
+        chunks += [Chunk(end - frames, frames, renews_sinks=renews_sinks), Chunk(end, 1)]
+        end += 1
     return chunks
 
 
@@ -89,8 +107,11 @@ class Trial:
         for name, stand_in in {"norm_q": _Norm(), "norm_k": _Norm(), "o": _Negate()}.items():
             setattr(twin, name, stand_in)
 
-    def run_locally(self, passes_cache_start: bool) -> list[Any]:
-        """The module's own results, from a cache such as Self-Forcing's pipelines make."""
+    def run_locally(self, passes_cache_start: bool, write: Callable[..., Any] | None) -> list[Any]:
+        """The module's own results, from a cache such as Self-Forcing's pipelines make.
+
+        LongLive's module only says what to change in the cache. Its model then calls `write`.
+        """
         twin = self.module
         frames = self._frames if twin.local_attn_size == -1 else twin.local_attn_size
         shape = 1, frames * self._frame_tokens, twin.num_heads, twin.head_dim
@@ -99,15 +120,22 @@ class Trial:
         for name in ("global_end_index", "local_end_index"):
             cache[name] = self._like.new_zeros(1, dtype=torch.long)
         # Pipelines pass any `cache_start`, so it must make no difference.
-        return [
-            self._own_forward(*arguments, *[0] * (passes_cache_start and chunk.is_repeat))
-            for chunk, arguments in zip(self.chunks, self._passes(cache), strict=True)
-        ]
+        results = []
+        for chunk, arguments in zip(self.chunks, self._passes(cache), strict=True):
+            cache_start = [0] * (passes_cache_start and chunk.is_repeat)
+            result = self._own_forward(*arguments, *cache_start, **_keywords(chunk))
+            if write is not None:
+                result, change = result
+                write([cache], [(0, change)])
+            results.append(result)
+        return results
 
     def run_in_server(self, owner: Owner, rule: Rule) -> Iterator[Tensor]:
         videos = Videos(Shared(owner, [self.module], Counter(), lambda *_: rule))
-        for arguments in self._passes(LayerCache(videos, 0)):
-            yield forward(self.module, self._own_forward, *arguments)
+        forward = functools.partial(replacement_for(self.module), self.module, self._own_forward)
+        for chunk, arguments in zip(self.chunks, self._passes(LayerCache(videos, 0)), strict=True):
+            result = forward(*arguments, **_keywords(chunk))
+            yield result if isinstance(result, Tensor) else result[0]
 
     def _passes(self, cache: object) -> Iterator[tuple[Any, ...]]:
         """The arguments of each pass. They are the same in every run."""
@@ -122,6 +150,10 @@ class Trial:
             sizes = (torch.tensor(y, device="cpu") for y in ([x.shape[:2].numel()], grid))
             start = chunk.first_frame * self._frame_tokens
             yield x.flatten(0, 1)[None].to(self._like), *sizes, self._freqs, None, cache, start
+
+
+def _keywords(chunk: Chunk) -> dict[str, bool]:
+    return {RENEWS_SINKS: True} if chunk.renews_sinks else {}
 
 
 class _Norm(nn.Module):
