@@ -193,3 +193,37 @@ def test_an_encoder_and_a_decoder_by_hand(client, family):
             for x in ids.split([4, 1, 1, 1], 1)
         ]
     assert_close(torch.cat(got, 1), want)
+
+
+@pytest.mark.parametrize("change", ["reset", "select"])
+def test_arguments_that_are_used_again_hold_no_stale_keys_of_the_encoder(client, change):
+    (model, inputs), ids = translator("bart"), prompts(5, 5)["input_ids"]
+    swapped = {name: x.flip(0) for name, x in inputs.items()}
+    want = model(**swapped, decoder_input_ids=ids.flip(0)).logits
+    with ServerCache(client, model) as cache:
+        model(**inputs, decoder_input_ids=ids[:, :3], **(kept := cache.as_kwargs()))
+        cache.reset() if change == "reset" else cache.batch_select_indices([1, 0])
+        start = cache.get_seq_length()
+        got = model(**swapped, decoder_input_ids=ids.flip(0)[:, start:], **kept).logits
+    assert_close(got, want[:, start:])
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_layer_that_is_taken_out_within_the_block(client, place):
+    model, inputs = build(num_hidden_layers=3), prompts(9)
+    layer = model.model.layers[place]
+    with ServerCache(client, model) as cache:
+        layer.forward = lambda x, *_, **__: x
+        if place != 1:
+            with pytest.raises(ValueError, match="left out"):
+                generate(model, inputs, cache)
+            return
+        got = generate(model, inputs, cache)
+    assert_same(got, generate(model, inputs, use_cache=False))
+
+
+def test_a_mask_that_lowers_a_whole_row_is_refused_beside_sinks(client):
+    model, mask = build("gpt_oss"), torch.full((1, 1, 5, 5), -1e4).triu(1)
+    mask[..., 2, :] = -1e4
+    with ServerAttention(client, model), pytest.raises(NotImplementedError, match="sinks"):
+        model(prompts(5)["input_ids"], attention_mask=mask)

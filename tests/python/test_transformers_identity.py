@@ -93,13 +93,19 @@ def test_a_hook_that_comes_or_goes_makes_generate_start_again(client):
         assert cache.sessions[0].id == before
 
 
-@pytest.mark.parametrize("when", ["changed in place", "in one pass", "when saved"])
+@pytest.mark.parametrize("when", ["changed in place", "in one pass", "when saved", "once"])
 def test_what_was_computed_under_a_hook_is_never_reused(client, when):
     model, inputs, push = build(), prompts(9), [1.0]
     want, mlp = generate(model, inputs), model.model.layers[0].mlp
+
+    def steer(*given):
+        if when == "once":
+            hook.remove()
+        return given[-1] + push[0]
+
     with ServerCache(client, model) as cache:
         model(inputs["input_ids"][:, :4], **cache.as_kwargs())
-        hook = mlp.register_forward_hook(lambda *given: given[-1] + push[0])
+        hook = mlp.register_forward_hook(steer)
         model(inputs["input_ids"][:, 4:8], **cache.as_kwargs())
         if when == "when saved":
             with cache.save()[0] as saved:

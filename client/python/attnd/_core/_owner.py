@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import queue
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from attnd._core._executor import Call
 from attnd._core._waiting import finish
@@ -37,8 +38,9 @@ class Owner:
         self._users.update(dict.fromkeys(forks, self._watch(user)))
         return forks
 
-    def hand_over(self, sessions: Iterable[Session], user: object) -> None:
-        self._users.update(dict.fromkeys(sessions, self._watch(user)))
+    def handing_over(self, sessions: Iterable[Session], user: object) -> Callable[[], None]:
+        """What makes them that user's. It runs no Python, so it can't be interrupted."""
+        return functools.partial(self._users.update, dict.fromkeys(sessions, self._watch(user)))
 
     def release(self, sessions: Iterable[Session]) -> None:
         """Leaves them to the caller."""

@@ -10,13 +10,17 @@ from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Remote
 
 IMPLEMENTATION = "attnd"
+# Their hooks collect outputs, fetch weights, or do what the weights and adapters' settings say.
+_KNOWN_HOOKS = ("transformers.", "torch.", "peft.", "accelerate.")
 
 
 class Patch(NamedTuple):
@@ -38,6 +42,7 @@ class Binding:
         self.remotes: list[Remote] = []
         self.was_reached = False
         """Whether a layer has called attnd."""
+        self._hookless_at = -1
         with contextlib.ExitStack() as undo:
             undo.enter_context(_switched_configs(model))
             for module in model.modules():
@@ -46,6 +51,21 @@ class Binding:
             for patch in patches(model):
                 undo.enter_context(_patched(*patch))
             self.restore = undo.pop_all().close
+
+    def has_hooks(self) -> bool:
+        """Whether a forward hook may steer the model. One that only watches looks the same."""
+        if (registered := RemovableHandle.next_id) == self._hookless_at:
+            return False
+        everywhere = torch.nn.modules.module
+        tables = [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
+        tables += [
+            y for x in self.model.modules() for y in (x._forward_pre_hooks, x._forward_hooks)
+        ]
+        hooks = (getattr(x, "func", x) for table in tables for x in table.values())
+        if not all(str(getattr(x, "__module__", "")).startswith(_KNOWN_HOOKS) for x in hooks):
+            return True
+        self._hookless_at = registered
+        return False
 
 
 _BINDINGS: dict[Module, Binding] = {}

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from attnd.transformers._checksums import checksums, grid_sums
@@ -24,8 +23,6 @@ _IRRELEVANT = frozenset(
     | {"bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id"}
 )
 _PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-# Their hooks collect outputs, fetch weights, or do what the weights and adapters' settings say.
-_KNOWN_HOOKS = ("transformers.", "torch.", "peft.", "accelerate.")
 _BOOKKEEPING = ("training", "_is_hf_initialized")
 
 
@@ -39,7 +36,6 @@ class ModelState:
         self._children = [(x._modules, dict(x._modules)) for x in model.modules() if x._modules]
         self._adapters = [vars(x) for x in model.modules() if _PEFT_SWITCHES[0] in vars(x)]
         self._versions, self._switches = self._versions_now(), copy.deepcopy(self._switches_now())
-        self._hooks, self._hookless_at = _hook_tables(model), -1
         self._generation = GENERATION.get()
         self._details, self._bits = self._thorough()
 
@@ -62,16 +58,11 @@ class ModelState:
         details, bits = self._thorough()
         return details != self._details or bits.item() != self._bits.item()
 
-    def has_hooks(self) -> bool:
-        """Whether it now has a forward hook that may steer it. One that watches looks the same."""
-        if (registered := RemovableHandle.next_id) == self._hookless_at:
-            return False
-        hooks = (hook for table in filter(None, self._hooks) for hook in table.values())
-        modules = (getattr(getattr(x, "func", x), "__module__", "") for x in hooks)
-        if not all(str(name).startswith(_KNOWN_HOOKS) for name in modules):
-            return True
-        self._hookless_at = registered
-        return False
+    def is_as(self, other: ModelState) -> bool:
+        """Whether the two found the same weights, adapters and config."""
+        return self is other or (
+            self._details == other._details and self._bits.item() == other._bits.item()
+        )
 
     def _versions_now(self) -> list[int]:
         return [x._version for x in self._counted]
@@ -114,12 +105,6 @@ def autocast_type(model: PreTrainedModel) -> str:
     if device == "meta":  # Its weights are offloaded.
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
-
-
-def _hook_tables(model: PreTrainedModel) -> list[dict[int, Any]]:
-    everywhere = torch.nn.modules.module
-    tables = [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
-    return tables + [y for x in model.modules() for y in (x._forward_pre_hooks, x._forward_hooks)]
 
 
 def _settings(model: PreTrainedModel) -> dict[str, str]:

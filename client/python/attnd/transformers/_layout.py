@@ -32,8 +32,9 @@ class Schedule(NamedTuple):
 
     first: int = 0
     """The layer that comes first."""
-    calls: int = 0
-    """How many times its layers attend, scan or convolve."""
+    last: int = 0
+    last_calls: int = 0
+    """The layer whose cache is used last, and how many times it is in a pass."""
     lenders: frozenset[int] = frozenset()
     """The layers whose keys and values later ones use."""
 
@@ -71,7 +72,8 @@ def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, S
             f"{name}, whose own cache has a sliding window that its mask lacks",
             "To attend over every token, set its config's sliding_window to None.",
         )
-    return probe.layout, Schedule(probe.calls[0], len(probe.calls), frozenset(probe.borrowed))
+    first, last = probe.calls[0], probe.calls[-1]
+    return probe.layout, Schedule(first, last, probe.calls.count(last), frozenset(probe.borrowed))
 
 
 class _Probe(Store):

@@ -16,6 +16,7 @@ from torch.nn.functional import silu, softplus
 from transformers.activations import ACT2FN
 
 from attnd.operators import DeltaRule, GatedLinear
+from attnd.transformers._binding import binding_of
 from attnd.transformers._pass import CACHES
 from attnd.transformers._recurrence import Recurrence
 
@@ -123,6 +124,7 @@ def _forward(
         cache = options.pop(name, cache)
     if cache is not None and getattr(cache.layers[layer.layer_idx], "record_past", False):
         # The model's own cache then wants the state after each token.
+        binding_of(layer).was_reached = True
         return own_forward(hidden_states, cache, attention_mask=attention_mask, **options)
     # These models' blocks attend too, under the same number.
     index = ~layer.layer_idx if type(layer).__name__ in _BESIDE_ATTENTION else layer.layer_idx

@@ -28,6 +28,8 @@ class Pass(NamedTuple):
     """What reached the innermost model so far, where images have become embeddings."""
     documents: Tensor | None
     """If rows are packed: [rows, tokens] on the CPU, each token's document, from 0 in each row."""
+    has_hooks: bool = False
+    """Whether a forward hook may steer it. Only a pass with a cache is asked."""
 
 
 PASS: ContextVar[Pass | None] = ContextVar("attnd.transformers.pass", default=None)

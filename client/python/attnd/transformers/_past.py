@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnd.transformers import _marks
+from attnd.transformers import _marks, _rotary
 from attnd.transformers._identity import ModelState
 from attnd.transformers._masked_values import MaskedValues
 from attnd.transformers._store import Scan
@@ -73,6 +74,17 @@ class Past:
             masked=tuple(x.shifted(columns) for x in self.masked),
             unscanned=tuple(x + columns for x in self.unscanned),
         )
+
+    def cut_from(self, whole: Past, config: Any) -> Past:
+        """This part of `whole`, never to be reused if its own length would rotate it otherwise."""
+        if not _rotary.follows_length(config):
+            return self
+        ours, theirs = (_rotary.stage(config, int(x.real.sum(1).max())) for x in (self, whole))
+        if ours == theirs:
+            return self
+        marks = self.marks.clone()
+        marks[..., _marks.TOKEN] = _marks.UNKNOWN
+        return replace(self, marks=marks)
 
     def scanned(self) -> list[int]:
         """The length of each row's recurrent layers."""

@@ -16,6 +16,7 @@ from attnd.transformers._documents import OFFSETS, find_documents
 from attnd.transformers._one_by_one import needs_own_passes, run_each
 from attnd.transformers._pass import DOCUMENTS, GENERATION, PASS, Pass, cache_of
 from attnd.transformers._refusal import refuse
+from attnd.transformers._store import store_of
 
 
 def patches(model: PreTrainedModel) -> Iterator[Patch]:
@@ -60,9 +61,10 @@ def _pass(
     """Notes the arguments of a model's `forward`, and keeps its packed documents apart."""
     model, outer = (binding := binding_of(module)).model, PASS.get()
     arguments = dict(zip(names, args, strict=False)) | kwargs
-    is_outermost = outer is None or outer.model is not model
+    store, is_outermost = None, outer is None or outer.model is not model
     if outer is None or is_outermost:
-        outer = Pass(model, arguments, {}, None)
+        store = store_of(cache_of(arguments))
+        outer = Pass(model, arguments, {}, None, store is not None and binding.has_hooks())
     documents = outer.documents
     if documents is None and outer.inner.get("position_ids") is None:
         documents = find_documents(arguments)
@@ -85,11 +87,13 @@ def _pass(
             elif scans:  # An argument, since a checkpointed layer runs again after this returns.
                 kwargs[DOCUMENTS] = documents
 
-    token = PASS.set(Pass(model, outer.outer, arguments, documents))
+    token = PASS.set(Pass(model, outer.outer, arguments, documents, outer.has_hooks))
     try:
         result = forward(*args, **kwargs)
     finally:
         PASS.reset(token)
+    if store:
+        store.check_finished()
     if is_outermost and not binding.was_reached:
         refuse(f"{type(model).__name__}, none of whose layers attends or scans in a way it knows")
     return result

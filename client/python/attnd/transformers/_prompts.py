@@ -12,16 +12,17 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from attnd.errors import FailedPreconditionError
 from attnd.transformers import _marks, _rotary
+from attnd.transformers._binding import binding_of
 from attnd.transformers._checksums import checksums
 from attnd.transformers._identity import autocast_type
 from attnd.transformers._marks import CONTENT, CONTEXT, PADDING, POSITION, TOKEN, TRUSTED, UNKNOWN
 from attnd.transformers._pass import Arguments, cache_of, tokens_of
 from attnd.transformers._rows import Rows
-from attnd.transformers._store import StoreCache
+from attnd.transformers._store import StoreCache, store_of
 
 
 class _Prompt:
@@ -104,7 +105,7 @@ def _go_back(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt
             0,
             "The model, its adapter or autocast has changed since the cache was filled",
         )
-    elif not prompt.left_out and past.state and past.state.has_hooks():
+    elif not prompt.left_out and binding_of(model).has_hooks():
         kept, reason = 0, "The model has a forward hook, which may change what it computes"
     if (marks[sources, kept:, TOKEN] == TRUSTED).any():
         kept = 0  # The prompt doesn't go on from the trusted tokens, so it doesn't vouch for any.
@@ -112,7 +113,7 @@ def _go_back(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt
         kept = min(kept, int(prompt.supplied.any(0).byte().argmax()))
 
     if _has_blocks(model, arguments, prompt.marks.shape[1] - kept):
-        kept, reason = 0, "The prompt has new tokens that see each other"
+        kept, reason = 0, "The tokens of an image see each other, and so are never reused"
 
     needed = prompt.left_out
     if prompt.missing.any() and marks[..., CONTENT].any():
@@ -211,16 +212,8 @@ def _refuse(reason: str, prompt: _Prompt) -> NoReturn:
 
 def _store_of(arguments: Arguments) -> Rows | None:
     """That of a ServerCache that holds tokens."""
-    cache = cache_of(arguments)
-    store = getattr(getattr(cache, "self_attention_cache", cache), "store", None)
+    store = store_of(cache_of(arguments))
     return store if isinstance(store, Rows) and store.length else None
-
-
-def _forget_encoder(cache: object) -> None:
-    """Cross-attention's keys stay local and have no marks, so they are computed again."""
-    if isinstance(cache, EncoderDecoderCache):
-        cache.cross_attention_cache = DynamicCache()
-        cache.is_updated = dict.fromkeys(cache.is_updated, False)
 
 
 def _prefill(
@@ -234,7 +227,6 @@ def _prefill(
     if (store := _store_of(model_kwargs)) and model.config.is_encoder_decoder:
         store.check_user(model)
         store.reset()
-        _forget_encoder(cache_of(model_kwargs))
     elif store:
         store.check_user(model)
         arguments = {**model_kwargs, "input_ids": input_ids}
@@ -244,7 +236,7 @@ def _prefill(
         tokens = getattr(generation_config, "_mask_length", given.shape[1])
         tokens = tokens if mask is None else mask.shape[1]
         _go_back(model, store, model_kwargs, _Prompt(model, arguments, tokens, store.length))
-        _forget_encoder(cache_of(model_kwargs))
+        store.forget_encoder()
     return prefill(input_ids, generation_config, model_kwargs, **options)
 
 
@@ -270,7 +262,6 @@ def _drafter(model: PreTrainedModel, drafter: Callable[..., Any], **arguments: A
             if prompt.left_out or (prompt.missing.any() and store.past.marks[..., CONTENT].any()):
                 _refuse("Assisted decoding starts from an empty cache", prompt)
         store.reset()
-        _forget_encoder(cache_of(given))
     return drafter(**arguments)
 
 

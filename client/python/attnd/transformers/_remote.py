@@ -61,10 +61,10 @@ class Remote:
                 raise ValueError(f"The mask is {list(mask.shape)}, but must be {list(shape)}.")
             visible = tensor_masks.unexpanded(mask)
             if visible.dtype != torch.bool:
+                if lse and visible.amax(-1).nan_to_num(neginf=0).any():
+                    refuse("a mask that adds to all of a query's scores, beside learned sinks")
                 visible, even = tensor_masks.from_additive(visible)
                 if even.any():
-                    if lse:
-                        refuse("a mask that hides every key of a query, beside learned sinks")
                     q = q.masked_fill(even.transpose(1, 2).to(q.device), 0)
             visible = visible.expand(*visible.shape[:3], shape[3])
             if (

@@ -5,17 +5,20 @@ Softmax layers store no padding, so their lengths differ from row to row.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from transformers import PreTrainedModel
 
 from attnd._core._owner import Owner
+from attnd.errors import UnavailableError
 from attnd.operators import Dense
 from attnd.session import Batch, Session
 from attnd.transformers import _masked_values
 from attnd.transformers._layout import Layout, Schedule
 from attnd.transformers._past import Past
+from attnd.transformers._positions import Positioning
 from attnd.transformers._remote import Remote
 from attnd.transformers._store import Store
 
@@ -34,6 +37,7 @@ class Block:
     layout: Layout = field(default_factory=dict)
     """Empty outside the `with` block."""
     schedule: Schedule = field(default_factory=Schedule)
+    positioning: Positioning = field(init=False)
 
 
 class Rows(Store):
@@ -45,6 +49,7 @@ class Rows(Store):
         self.sessions: list[Session] = []
         self.past = Past.empty()
         self.keeps_scans = False
+        self._config = model.config.get_text_config(decoder=True)
 
     @property
     def length(self) -> int:
@@ -76,11 +81,14 @@ class Rows(Store):
         self.block.owner.delete_unused(self, sessions)
 
     def reset(self) -> None:
+        self.forget_encoder()
         self.become([], Past.empty())
 
     def select(self, rows: Sequence[int]) -> None:
         """A row's session goes on where it is first named, and is forked wherever it is again."""
-        past, sessions = self.past.select(rows), [self.sessions[row] for row in rows]
+        self.forget_encoder()
+        past = self.past.select(rows).cut_from(self.past, self._config)
+        sessions = [self.sessions[row] for row in rows]
         repeats = [at for at, session in enumerate(sessions) if sessions.index(session) < at]
         forks = self.block.owner.fork(self, [sessions[at] for at in repeats])
         for at, fork in zip(repeats, forks, strict=True):
@@ -92,12 +100,29 @@ class Rows(Store):
         if not other.length:
             return
         pasts, autocast = [x.past for x in (self, other) if x.length], other.past.autocast
-        if any(past.is_outdated(autocast) for past in pasts):
+        self.block.positioning.check_independent(max(self.length, other.length))
+        ours, theirs = pasts[0].state, other.past.state
+        if any(x.is_outdated(autocast) for x in pasts) or (
+            ours and theirs and not ours.is_as(theirs)
+        ):
             raise ValueError(OUTDATED)
-        self.block.owner.hand_over(other.sessions, self)
-        sessions, past = (self.sessions if self.length else []) + other.sessions, Past.joined(pasts)
-        other.reset()
-        self.become(sessions, past)
+        self.become(self.sessions if self.length else [], self.past)
+        other.become(other.sessions, other.past)
+        after = self.sessions + other.sessions, Past.joined(pasts), [], Past.empty()
+        hand_over = self.block.owner.handing_over(other.sessions, self)
+        # No Ctrl-C can come between these two.
+        self.sessions, self.past, other.sessions, other.past = after
+        hand_over()
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Drops the other rows, and the padding that all of these begin with."""
+        past = Past.empty()
+        if rows:
+            self.block.positioning.check_independent(self.length)
+            past = Past.joined([self.past.select(rows)])
+        # The rows are gone by then, so this mustn't seem to have failed. The next deletion retries.
+        with contextlib.suppress(UnavailableError):
+            self.become([self.sessions[row] for row in rows], past)
 
     def take_back(self, tokens: int) -> None:
         """A recurrent state can't forget, so its last step is replaced by the part that stays."""
@@ -120,7 +145,7 @@ class Rows(Store):
             if inputs := {name: x for name, x in kept.packed().items() if name != "q"}:
                 batch = Batch(dict.fromkeys(self.sessions, kept.tokens))
                 batch.store(slots[index], **inputs, replace=True)
-        self.past = past
+        self.past = past.cut_from(self.past, self._config)
 
     def check_rows(self, rows: int) -> None:
         if self.length and rows != len(self.sessions):

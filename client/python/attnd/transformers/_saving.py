@@ -39,7 +39,11 @@ def encode(past: Past, layout: Layout, model: PreTrainedModel) -> list[bytes]:
         )
     record = _compress(json.dumps(fingerprint(model) | {"autocast": past.autocast}).encode())
     tensors = {"real": past.real} | {f"conv.{index}": x for index, x in past.conv.items()}
-    steps = np.diff(past.marks.mT.cpu().numpy(), prepend=0).astype("<i8")
+    config = model.config.get_text_config(decoder=True)
+    marks = torch.cat(
+        [past.select([row]).cut_from(past, config).marks for row in range(len(past.real))]
+    )
+    steps = np.diff(marks.mT.cpu().numpy(), prepend=0).astype("<i8")
     return [
         safetensors.torch.save(
             {name: x[row].contiguous() for name, x in tensors.items()}

@@ -30,6 +30,11 @@ from attnd.transformers._remote import Attended
 from attnd.transformers._rows import OUTDATED, Block, Rows
 from attnd.transformers._store import Call, Scan, same_type
 
+_SKIPPED = (
+    "The pass has left out the model's first or last layer. Change a model's layers before "
+    "entering the ServerCache's block."
+)
+
 
 class _SharedStep(NamedTuple):
     """What the layers of a pass that have the same mask and operator work out only once."""
@@ -48,7 +53,7 @@ class SteppedRows(Rows):
     def __init__(self, model: PreTrainedModel, block: Block) -> None:
         super().__init__(model, block)
         self._next = self.past  # What the pass under way will leave.
-        self._calls_left = 0  # In that pass.
+        self._calls_left = 0  # To the last layer, in that pass. It is 0 between passes.
         self._shared: dict[tuple[Mask, Dense, int], _SharedStep] = {}
         self._only_appends: dict[tuple[Mask, int], bool] = {}  # By mask and window, in this pass.
         self._decoders: dict[int, Decoder] = {}
@@ -105,7 +110,7 @@ class SteppedRows(Rows):
         if new is not None and not lse and not borrows:
             masked = self._next.masked
             self._next.masked = _masked_values.with_pass(masked, index, v, mask.real, op.window)
-        self._end()
+        self._end(index)
         return out, sums
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -115,13 +120,15 @@ class SteppedRows(Rows):
             return None
         if index == self.block.schedule.first:
             self._begin_pass(qkv[0].shape[0], 1, qkv[0].dtype)
+        elif not self._calls_left:
+            return None
         if (only_appends := self._only_appends.get(key := (mask, decoder.window))) is None:
             self._follow(mask)
             only_appends = self._only_appends[key] = mask.only_appends(decoder.window)
         if not only_appends or (out := decoder.step(*qkv)) is None:
             return None
         self.block.remote.paths[decoder.appender.path] += 1
-        self._end()
+        self._end(index)
         return out
 
     @untraced
@@ -141,6 +148,10 @@ class SteppedRows(Rows):
                 (len(shares), 1, q.shape[2], v.shape[3]),
                 mask.past + 1,
             )
+
+    def check_finished(self) -> None:
+        if self._calls_left:
+            raise ValueError(_SKIPPED)
 
     def _layer_of(self, index: int) -> int:
         """The sessions' number for a layer of the model."""
@@ -190,7 +201,7 @@ class SteppedRows(Rows):
         self._next.conv[index] = scan.conv_state()
         if self.keeps_scans:
             self._next.scans[index] = scan
-        self._end()
+        self._end(index)
         return out
 
     def _begin(self, index: int, rows: int, tokens: int, dtype: torch.dtype) -> None:
@@ -198,9 +209,11 @@ class SteppedRows(Rows):
         self.check_rows(rows)
         if index == self.block.schedule.first:
             self._begin_pass(rows, tokens, dtype)
+        elif not self._calls_left:
+            raise ValueError(_SKIPPED)
 
     def _begin_pass(self, rows: int, tokens: int, dtype: torch.dtype) -> None:
-        self._shared, self._only_appends, self._calls_left = {}, {}, self.block.schedule.calls
+        self._shared, self._only_appends, self._calls_left = {}, {}, self.block.schedule.last_calls
         current, autocast = PASS.get(), autocast_type(self.model)
         if self.length == 0:
             layers = [replace(x, dtype=dtype) for x in self.block.layout.values()]
@@ -213,20 +226,20 @@ class SteppedRows(Rows):
         if self.past.scans:  # They are no longer the last steps.
             self.past = replace(self.past, scans={})
         marks = _marks.of_pass(current, self.length, rows, tokens)
+        if current and current.has_hooks:
+            marks[..., _marks.TOKEN] = _marks.UNKNOWN
         marks = torch.cat([self.past.marks.to(marks.device), marks], 1)
         self._next = self.past.resized(self.past.real, marks)
 
-    def _end(self) -> None:
+    def _end(self, index: int) -> None:
         """After each layer's call. The last makes the pass count."""
-        self._calls_left -= 1
+        self._calls_left -= index == self.block.schedule.last
         if self._calls_left:
             return
         if self._next.real is self.past.real:  # No layer has had a mask.
             self._next.real = torch.cat([self.past.real, self._real_by_arguments()], 1)
         if self.length == 0:  # Only now, while a GPU is still busy with the prompt.
             self._next.state = ModelState(self.model)
-        if self._next.state and self._next.state.has_hooks():
-            self._next.marks[:, self.length :, _marks.TOKEN] = _marks.UNKNOWN
         self.past, self._shared, self._only_appends = self._next, {}, {}
         self.lent, self._is_steady = {}, True
 

@@ -8,6 +8,7 @@ that names the layer. Our attention function takes the note, and sends q, k and 
 from __future__ import annotations
 
 import inspect
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
@@ -58,6 +59,8 @@ class Store(ABC):
         """The layers whose keys and values later ones use. None if any may."""
         self.lent: dict[int, Note] = {}
         """What those gave the cache in this pass."""
+        self.wrappers: weakref.WeakSet[EncoderDecoderCache] = weakref.WeakSet()
+        """The caches that hold an encoder's keys beside this store's."""
 
     @property
     def length(self) -> int:
@@ -96,6 +99,15 @@ class Store(ABC):
 
     @abstractmethod
     def check_open(self) -> None: ...
+
+    def check_finished(self) -> None:  # noqa: B027
+        """After the model's pass has returned."""
+
+    def forget_encoder(self) -> None:
+        """Cross-attention's keys stay local and have no marks, so they are computed again."""
+        for cache in self.wrappers:
+            cache.cross_attention_cache = DynamicCache()
+            cache.is_updated = dict.fromkeys(cache.is_updated, False)
 
     def check_user(self, module: Module) -> None:
         self.check_open()
@@ -139,7 +151,7 @@ class StoreCache(Cache):
         parameters = inspect.signature(model.forward).parameters
         name = next((x for x in CACHES if x in parameters), "past_key_values")
         if model.config.is_encoder_decoder:
-            return {name: EncoderDecoderCache(self, DynamicCache())}
+            return {name: _WithEncoder(self, DynamicCache())}
         return {name: self}
 
     def update(
@@ -159,6 +171,25 @@ class StoreCache(Cache):
         refuse("this kind of recurrent layer", "Is it the cache's model?")
 
     get_conv_state = get_recurrent_state = update_conv_state = has_previous_state
+
+
+class _WithEncoder(EncoderDecoderCache):
+    def reorder_cache(self, beam_idx: Any) -> None:
+        """Any other change to the rows drops the encoder's keys, but beams change every token."""
+        cross, is_updated = self.cross_attention_cache, self.is_updated
+        self.self_attention_cache.reorder_cache(beam_idx)
+        cross.reorder_cache(beam_idx)
+        self.cross_attention_cache, self.is_updated = cross, is_updated
+
+
+def store_of(cache: Any) -> Store | None:
+    """That of one of our caches, which may be the first half of an encoder-decoder's."""
+    inner = getattr(cache, "self_attention_cache", cache)
+    if not isinstance(inner, StoreCache):
+        return None
+    if inner is not cache:
+        inner.store.wrappers.add(cache)
+    return inner.store
 
 
 class _Layer(CacheLayerMixin):

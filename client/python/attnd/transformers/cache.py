@@ -15,13 +15,14 @@ from typing_extensions import Self
 
 from attnd._core._owner import Owner
 from attnd.client import Client
+from attnd.operators import Dense
 from attnd.session import Session
 from attnd.times import StageTimes
 from attnd.transformers import _saving
 from attnd.transformers._binding import bind, unwrap
 from attnd.transformers._layout import find_layout
-from attnd.transformers._past import Past
 from attnd.transformers._patches import patches
+from attnd.transformers._positions import Positioning
 from attnd.transformers._remote import Remote
 from attnd.transformers._rows import Block, Rows
 from attnd.transformers._stepping import SteppedRows
@@ -72,6 +73,8 @@ class ServerCache(StoreCache):
             self._block.layout, self._block.schedule = find_layout(
                 self.store.model, self._rollback_tokens
             )
+            has_softmax = any(isinstance(x.op, Dense) for x in self._block.layout.values())
+            self._block.positioning = Positioning(self.store.model, has_softmax)
             self.store.lenders = self._block.schedule.lenders
             undo.callback(self.reset)
             self._exit = undo.pop_all()
@@ -119,25 +122,25 @@ class ServerCache(StoreCache):
 
     def leave(self, rows: Iterable[int]) -> None:
         """Drops these rows, and the padding that all the others begin with."""
-        every = range(len(self.store.sessions))
-        gone = {every[row] for row in rows}
-        if len(gone) == len(every):
-            self.reset()
-        elif gone:
-            self.store.select([row for row in every if row not in gone])
-            self.store.become(self.store.sessions, Past.joined([self.store.past]))
+        every, named = range(len(self.store.sessions)), list(rows)
+        if torch.as_tensor(named).dtype == torch.bool:
+            raise TypeError("rows holds bools, but must hold the numbers of the rows to drop.")
+        if gone := {every[row] for row in named}:
+            self.store.keep([row for row in every if row not in gone])
 
     def inputs_for(self, input_ids: Tensor) -> dict[str, Any]:
         """The arguments of a pass that appends these [rows, tokens] ids, the cache among them."""
-        mask = torch.ones(input_ids.shape, dtype=torch.long, device="cpu")
+        self.store.check_open()
+        self.store.check_rows(len(input_ids))
+        past, positioning = self.store.past, self._block.positioning
+        positioning.check_independent(self.store.length + input_ids.shape[1])
+        mask = torch.ones(input_ids.shape, dtype=torch.bool, device="cpu")
         if self.store.length:
-            self.store.check_rows(len(mask))
-            mask = torch.cat([self.store.past.real.long(), mask], 1)
-        positions = mask.cumsum(1)[:, self.store.length :] - 1
+            mask = torch.cat([past.real, mask], 1)
         return self.as_kwargs() | {
             "input_ids": input_ids,
-            "attention_mask": mask.to(input_ids.device),
-            "position_ids": positions.to(input_ids.device),
+            "attention_mask": mask.to(input_ids.device).long(),
+            "position_ids": positioning.following(past, input_ids),
         }
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -184,6 +187,9 @@ class ServerCache(StoreCache):
         sessions = list(sessions)
         infos = [session.info() for session in sessions]
         past = _saving.decode(infos, self._block.layout, self.store.model, trust)
+        if len(set(past.unscanned)) > 1:  # Some have been padded.
+            self._block.positioning.check_independent(past.real.shape[1])
+        self.store.forget_encoder()
         forks = self._block.owner.fork(self.store, sessions)
         for fork in forks:  # They will come to hold other tokens than their record names.
             fork.set_client_state(b"")
