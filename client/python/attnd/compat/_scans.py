@@ -135,6 +135,6 @@ def read_keywords(keywords: dict[str, Any], state_v_first: bool = False) -> bool
     if keywords.pop("head_first", False):
         refuse("head_first=True", "As in today's FLA, pass [batch, tokens, heads, dim].")
     state_v_first = keywords.pop("transpose_state_layout", False) or state_v_first
-    if unknown := sorted(keywords.keys() - _BYSTANDERS):
+    if unknown := sorted([name for name in keywords if name not in _BYSTANDERS]):
         raise TypeError(f"Unexpected keyword arguments: {', '.join(unknown)}.")
     return state_v_first

@@ -102,4 +102,6 @@ class _Redirect(TorchFunctionMode):
     ) -> Any:
         if func is torch.nn.functional.scaled_dot_product_attention:
             func = self._layer.attend
+        elif func is Tensor.unflatten:  # PyTorch 2.11 can't compile that method from in here.
+            func = torch.unflatten
         return func(*args, **kwargs or {})
