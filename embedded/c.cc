@@ -64,6 +64,10 @@ int attnd_save(attnd_engine* engine, attnd_bytes* reply) {
   return ReplyEmpty(engine->library->Save(), reply);
 }
 
+void attnd_on_device_full(attnd_engine* engine, void (*callback)()) {
+  engine->library->OnDeviceFull(callback);
+}
+
 void attnd_close(attnd_engine* engine) {
   const auto keep = KeepGpuFor(engine);
   delete engine;

@@ -42,10 +42,14 @@ typedef struct attnd_tensor {
 } attnd_tensor;
 
 /* `flags` are the server's, such as "--device=cuda:1", and its ATTND_* variables are read too.
- * Sessions take memory as they grow, up to --pool-bytes. A --state-dir is loaded now. */
+ * Sessions take memory as they grow, up to --pool-bytes. A --state-dir is opened now. */
 int attnd_open(const char* const* flags, size_t count, attnd_engine** engine, attnd_bytes* reply);
 /* With a --state-dir, saves the sessions there, and refuses every later call. Else does nothing. */
 int attnd_save(attnd_engine* engine, attnd_bytes* reply);
+/* When the GPU has no memory for the pool to grow by, a step calls `callback` on its own thread
+ * before it parks anything or is refused. That may free memory, but not call the engine.
+ */
+void attnd_on_device_full(attnd_engine* engine, void (*callback)(void));
 /* Frees the engine and its sessions. */
 void attnd_close(attnd_engine* engine);
 

@@ -56,17 +56,24 @@ absl::StatusOr<std::unique_ptr<Library>> Library::Open(const std::vector<std::st
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   EngineOptions options = flags.server.engine;
   options.hooks.on_expiry = [](const Expiry& expiry) { Report(expiry.ToString()); };
+  const auto report = [](const absl::Status& loss) { Report(loss.message()); };
+  options.hooks.on_damage = report;
+  const auto on_device_full = std::make_shared<std::atomic<void (*)()>>();
+  options.hooks.on_device_full = [on_device_full] {
+    if (const auto callback = on_device_full->load()) callback();
+  };
   ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, OpenDevice(flags));
   ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Engine> engine,
                          Engine::CreateEmbedded(std::move(backend), options));
   ATTND_ASSIGN_OR_RETURN(rpc::Keyring keyring, rpc::Keyring::Load(""));
   auto library = absl::WrapUnique(new Library(std::move(engine), std::move(keyring)));
+  library->on_device_full_ = on_device_full;
   if (flags.state_dir.value_or("off") == "off") return library;
-  const auto report = [](const absl::Status& loss) { Report(loss.message()); };
   std::error_code unknown;  // The path is then empty, and is refused.
   const std::string path = std::filesystem::absolute(*flags.state_dir, unknown);
   ATTND_ASSIGN_OR_RETURN(library->state_dir_, StateDir::Open(path, /*is_default=*/false, report));
-  ATTND_RETURN_IF_ERROR(library->state_dir_->Restore(*library->engine_, absl::OkStatus));
+  ATTND_RETURN_IF_ERROR(
+      library->state_dir_->Restore(*library->engine_, flags.server.state_bytes, absl::OkStatus));
   return library;
 }
 

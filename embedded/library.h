@@ -4,6 +4,7 @@
 #ifndef ATTND_EMBEDDED_LIBRARY_H_
 #define ATTND_EMBEDDED_LIBRARY_H_
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,6 +28,7 @@ class Library {
  public:
   static absl::StatusOr<std::unique_ptr<Library>> Open(const std::vector<std::string>& arguments);
   absl::Status Save();
+  void OnDeviceFull(void (*callback)()) { *on_device_full_ = callback; }
 
   bool is_on_gpu() const { return engine_->device().is_gpu; }
 
@@ -46,6 +48,7 @@ class Library {
   Metrics metrics_;
   const rpc::Host host_;
   std::optional<StateDir> state_dir_;
+  std::shared_ptr<std::atomic<void (*)()>> on_device_full_;
   absl::once_flag saving_;
 };
 

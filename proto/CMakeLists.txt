@@ -1,7 +1,7 @@
 set(generated_dir "${CMAKE_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated_dir}")
 
-set(protos attnd/errors/v1/status attnd/v1/attention_service attnd/v1/buffer attnd/v1/local
+set(protos attnd/errors/v1/status attnd/storage/v1/checkpoint attnd/v1/attention_service attnd/v1/buffer attnd/v1/local
            attnd/v1/operator attnd/v1/session attnd/v1/tensor)
 set(generated)
 foreach(proto IN LISTS protos)

@@ -1,32 +1,37 @@
 # Each layer links only the one below it: rpc -> engine -> state -> kernels.
 
 add_library(attnd_state state/buffer_store.cc state/clock.cc state/ids.cc state/layer.cc
-                        state/page_marks.cc state/page_pool.cc state/save_order.cc
-                        state/session_store.cc state/step.cc)
+                        state/page_marks.cc state/page_pool.cc state/page_table.cc state/residency.cc
+                        state/session.cc state/session_limits.cc state/session_store.cc
+                        state/step.cc)
 add_library(attnd::state ALIAS attnd_state)
 target_link_libraries(attnd_state PUBLIC attnd::common absl::flat_hash_map absl::flat_hash_set
                                          absl::function_ref absl::synchronization)
 
 add_library(attnd_engine engine/admission.cc engine/check_step.cc engine/direct_executor.cc
-                         engine/dispatcher.cc engine/engine.cc engine/job_builder.cc engine/launch.cc engine/layout.cc
-                         engine/mover.cc engine/options.cc engine/prepare.cc
+                         engine/dispatcher.cc engine/engine.cc engine/evictor.cc
+                         engine/job_builder.cc engine/launch.cc engine/layout.cc engine/mover.cc
+                         engine/options.cc engine/page_copier.cc engine/page_files.cc
+                         engine/pager.cc engine/prepare.cc
                          engine/scheduler.cc engine/session_tensors.cc engine/slot.cc)
 add_library(attnd::engine ALIAS attnd_engine)
 target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
-                                   PRIVATE absl::cleanup absl::memory)
+                                   PRIVATE absl::cleanup absl::memory PkgConfig::xxHash)
 
 add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc flags.cc log.cc
-                         page_files.cc peer_user.cc pieced_file.cc security.cc server.cc
+                         peer_user.cc security.cc server.cc
                          state_dir.cc metrics/http_page.cc metrics/metrics.cc
                          rpc/call_stream.cc rpc/check_request.cc rpc/convert.cc rpc/grpc_server.cc
                          rpc/handlers.cc rpc/keyring.cc rpc/listener.cc rpc/local_listener.cc
                          rpc/operators.cc rpc/reflection.cc rpc/service.cc rpc/snapshot.cc
-                         rpc/snapshot_header.cc rpc/unread_replies.cc)
+                         rpc/snapshot_header.cc rpc/unread_replies.cc storage/catalogue.cc
+                         storage/checkpoint.cc storage/checkpointer.cc storage/disk_space.cc
+                         storage/format1.cc)
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine
                                    PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::core
                                            OpenSSL::Crypto PkgConfig::xxHash spdlog::spdlog ZLIB::ZLIB
-                                           CLI11::CLI11)
+                                           CLI11::CLI11 SQLite::SQLite3)
 
 attnd_unity(attnd_state attnd_engine attnd_server)
 # Its time is mostly CLI11's, which only it includes.

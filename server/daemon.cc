@@ -11,11 +11,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <ctime>
-#include <filesystem>
 #include <iostream>
 #include <memory>
 #include <string>
-#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -87,30 +85,25 @@ absl::StatusOr<std::unique_ptr<Server>> Start(const BackendOpener& open_backend,
   return Server::Start(std::move(backend), options);
 }
 
-void WarnOfLittleRoom(const std::string& state_dir, int64_t pool_bytes, const Log& log) {
-  std::error_code unknown;
-  const auto room = static_cast<int64_t>(std::filesystem::space(state_dir, unknown).available);
-  if (unknown || room >= pool_bytes) return;
-  log.Warn(
-      absl::StrFormat("The disk of %s has %s free, less than the pool's %s, so a stop may lose "
-                      "sessions. Free some, "
-                      "give --state-dir a larger disk, or lower --pool-bytes",
-                      state_dir, FormatBytes(room), FormatBytes(pool_bytes)));
-}
-
 // Scripts read the lines on standard output.
 void Announce(Server& server, const ServerOptions& options, const Log& log) {
   Engine& engine = server.engine();
-  log.Info(absl::StrFormat("attnd %s on %s (%s, %s kernels): a pool of %s, calls of up to %s",
-                           Version(), engine.device().device, engine.device().name,
-                           engine.device().code_path, FormatBytes(engine.memory().pool_bytes),
-                           FormatBytes(engine.memory().max_call_bytes)));
+  log.Info(absl::StrFormat(
+      "attnd %s on %s (%s, %s kernels): a pool of %s, a host cache of %s, calls of up to %s",
+      Version(), engine.device().device, engine.device().name, engine.device().code_path,
+      FormatBytes(engine.memory().pool_bytes), FormatBytes(engine.memory().host_cache_bytes),
+      FormatBytes(engine.memory().max_call_bytes)));
   if (options.state_dir.empty()) {
     log.Info("There is no --state-dir, so sessions end when the server does");
   } else {
-    log.Info(absl::StrFormat("Restored %d sessions from %s, where a stop saves them",
-                             engine.sessions().Usage().sessions, options.state_dir));
-    WarnOfLittleRoom(options.state_dir, engine.memory().pool_bytes, log);
+    const StoreUsage usage = engine.sessions().Usage();
+    log.Info(absl::StrFormat("Restored %d sessions from %s, where they may take %s", usage.sessions,
+                             options.state_dir, FormatBytes(usage.state_bytes)));
+    if (usage.state_bytes < usage.pool_bytes) {
+      log.Warn(
+          "The state folder has less room than the pool, and the server takes no more than it can "
+          "save. Give --state-dir a larger disk, or raise --state-bytes");
+    }
   }
   for (const Address& address : server.addresses()) {
     log.Info(DescribeAccess(address, options.security));
@@ -201,7 +194,10 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
   // Each buffer and each connection holds a file open, and the usual soft limit is 1,024.
   RaiseToHardLimit(RLIMIT_NOFILE);
   const bool saves = !options.state_dir.empty();
-  if (saves) KeepProcessorTimeForSaving();
+  if (saves) {
+    KeepProcessorTimeForSaving();
+    RaiseToHardLimit(RLIMIT_FSIZE);
+  }
   const Log log;
 
   std::atomic<int> exit_status = EXIT_SUCCESS;
@@ -225,7 +221,6 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
   log.Info(absl::StrFormat("Stopping on signal %d (%s), with %d sessions open", stop_signal,
                            strsignal(stop_signal),
                            (*server)->engine().sessions().Usage().sessions));
-  RaiseToHardLimit(RLIMIT_FSIZE);  // So that sessions take as few pieces as they can.
   stopper.StopAndExit(signals);
 }
 

@@ -105,6 +105,12 @@ void DefineFlags(CLI::App& app, Flags& flags) {
                  "The name that begins session and buffer ids");
   size("--pool-bytes", engine.pool_bytes,
        "Memory for sessions, such as 8GiB [half a GPU's free memory, or a quarter of the host's]");
+  size("--host-cache-bytes", engine.host_cache_bytes,
+       "Host memory for what the pool can't hold, or 0 [up to a quarter of what is free]");
+  size("--state-bytes", flags.server.state_bytes,
+       "What sessions may take of the state folder, or 0 for no folder [half of the disk's room]");
+  duration("--unclaimed-ttl", engine.sessions.unclaimed_ttl,
+           "How long the state folder keeps a session whose client has gone silent");
   duration("--session-ttl", engine.sessions.default_ttl,
            "How long a session or buffer may stay idle");
   count("--max-sessions", engine.sessions.max_sessions, "Sessions open at once");
@@ -138,7 +144,7 @@ void DefineFlags(CLI::App& app, Flags& flags) {
          "A GPU's kernels: the fastest, those for any GPU, or the fp32 ones [auto]")
       ->check(CLI::IsMember(code_paths));
   AddParsed(app, "--state-dir", flags.state_dir, ParseFileName,
-            "A folder in which sessions wait out a restart, or off [one in ~/.local/state/attnd]",
+            "A folder in which sessions are parked and saved, or off [one in ~/.local/state/attnd]",
             flags.error)
       ->type_name("FOLDER");
   AddParsed(app, "--shutdown-grace", flags.grace, ParseDuration,
@@ -177,6 +183,7 @@ absl::Status Finish(Flags& flags) {
   for (const std::string& text : flags.listen) {
     ATTND_ASSIGN_OR_RETURN(flags.server.listen.emplace_back(), Address::Parse(text));
   }
+  if (flags.server.state_bytes == 0) flags.state_dir = "off";
   if (!flags.state_dir) {
     ATTND_ASSIGN_OR_RETURN(
         flags.server.state_dir,
@@ -210,6 +217,7 @@ absl::StatusOr<Flags> ParseEngineFlags(const std::vector<std::string>& arguments
     return Refuse(error.what());
   }
   ATTND_RETURN_IF_ERROR(flags.error);
+  if (flags.server.state_bytes == 0) flags.state_dir = "off";
   return flags;
 }
 

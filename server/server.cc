@@ -3,7 +3,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <limits>
 #include <memory>
 #include <set>
 #include <string>
@@ -16,6 +15,7 @@
 #include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
+#include "server/state/ids.h"
 
 namespace attnd {
 namespace {
@@ -83,20 +83,22 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(std::unique_ptr<Backend> b
     self->OnFault();
     if (next) next(fault);
   };
+  engine.hooks.on_damage = options.report_loss;
   ATTND_ASSIGN_OR_RETURN(server->engine_, Engine::Create(std::move(backend), engine));
-  if (options.metrics) {
-    ATTND_ASSIGN_OR_RETURN(
-        server->metrics_page_,
-        HttpPage::Start(server->metrics_address_.emplace(*options.metrics), "/metrics",
-                        [&self = *server] { return self.metrics_.Render(*self.engine_); }));
-  }
-  const auto listen = [&] { return server->Listen(options); };
-  ATTND_RETURN_IF_ERROR(state_dir ? state_dir->Restore(*server->engine_, listen) : listen());
   server->state_dir_ = std::move(state_dir);
+  const auto listen = [&] { return server->Listen(options); };
+  ATTND_RETURN_IF_ERROR(server->state_dir_ ? server->state_dir_->Restore(
+                                                 *server->engine_, options.state_bytes, listen)
+                                           : listen());
   return server;
 }
 
 absl::Status Server::Listen(const ServerOptions& options) {
+  if (options.metrics) {
+    ATTND_ASSIGN_OR_RETURN(metrics_page_,
+                           HttpPage::Start(metrics_address_.emplace(*options.metrics), "/metrics",
+                                           [this] { return metrics_.Render(*engine_); }));
+  }
   const int max_local = options.local_socket ? ShareOfFiles(options.max_calls, 4) : 0;
   const absl::MutexLock lock(&starting_);
   ATTND_ASSIGN_OR_RETURN(listener_,
@@ -129,9 +131,9 @@ absl::Status Server::Stop(absl::Duration patience) {
 
 void Server::ReportUnsaved(absl::string_view why) {
   const absl::MutexLock lock(&mutex_);
-  for (const SessionInfo& session :
-       engine_->sessions().List("", std::numeric_limits<int64_t>::max())) {
-    if (settled_.insert(session.id).second) report_loss_(SessionLost(session.id, why));
+  for (const SessionPtr& session : engine_->sessions().All()) {
+    if (!settled_.insert(session->id).second) continue;
+    report_loss_((state_dir_ ? SessionUnsaved : SessionLost)(session->id, why));
   }
 }
 

@@ -38,6 +38,7 @@ struct ServerOptions {
   EngineOptions engine;
   std::string state_dir;  // Empty for none.
   bool state_dir_is_default = false;
+  std::optional<int64_t> state_bytes;  // As in StateDir::Restore.
   StateDir::ReportLoss report_loss = [](const absl::Status&) {};
 };
 
@@ -71,12 +72,12 @@ class Server {
   void OnFault();
 
   const StateDir::ReportLoss report_loss_;
-  std::optional<StateDir> state_dir_;  // From when its sessions are restored.
   absl::once_flag saving_;
   absl::Mutex mutex_;
   std::set<std::string> settled_ ABSL_GUARDED_BY(mutex_);  // Saved, or reported as lost.
   Metrics metrics_;
   std::unique_ptr<Engine> engine_;
+  std::optional<StateDir> state_dir_;
   std::optional<Address> metrics_address_;
   std::unique_ptr<HttpPage> metrics_page_;
   absl::Mutex starting_;  // Held until `listener_` is set, which is after it has begun to serve.

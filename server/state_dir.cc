@@ -2,38 +2,27 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <limits>
-#include <optional>
-#include <set>
 #include <system_error>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "common/file.h"
 #include "common/text.h"
 #include "kernels/status_macros.h"
-#include "server/page_files.h"
-#include "server/pieced_file.h"
-#include "server/rpc/snapshot.h"
 #include "server/state/ids.h"
-#include "server/state/save_order.h"
+#include "server/storage/checkpointer.h"
+#include "server/storage/format1.h"
 
 namespace attnd {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr char kSavedSuffix[] = ".session";
-constexpr char kDamagedSuffix[] = ".damaged";
-// Under a lower limit on the size of files, a session would take too many pieces.
-constexpr int64_t kLeastFileSizeLimit = 4 * kKiB;
 
 absl::Status CannotUse(const fs::path& path, int error) {
   return absl::FailedPreconditionError(absl::StrCat(
@@ -58,21 +47,6 @@ bool MakeEmptyFile(const std::string& path) {
   return FileDescriptor(open(path.c_str(), flags, S_IRUSR | S_IWUSR)).is_open();
 }
 
-void MakePrivate(const fs::path& file) {
-  std::error_code ignored;  // It may be another user's, or on a disk that has no permissions.
-  if (fs::is_symlink(file, ignored)) return;
-  fs::permissions(file, fs::perms::group_all | fs::perms::others_all, fs::perm_options::remove,
-                  ignored);
-}
-
-bool IsSnapshotName(const fs::path& file) {
-  return file.extension() == kSavedSuffix && IsId(file.stem().string());
-}
-
-bool IsSnapshotOrDamaged(const fs::path& file) {
-  return IsSnapshotName(file.extension() == kDamagedSuffix ? file.stem() : file);
-}
-
 absl::StatusOr<std::vector<fs::path>> FilesIn(const fs::path& folder) {
   std::vector<fs::path> files;
   std::error_code error;
@@ -84,33 +58,22 @@ absl::StatusOr<std::vector<fs::path>> FilesIn(const fs::path& folder) {
   return files;
 }
 
-absl::StatusOr<DetachedSession> ReadSession(const fs::path& file, Engine& engine,
-                                            LoadedPages& pages) {
-  ATTND_RETURN_IF_ERROR(ReadPieces(file, rpc::VerifySnapshot));
-  PageFileReader page_files(file.parent_path());
-  DetachedSession session;
-  ATTND_RETURN_IF_ERROR(ReadPieces(file, [&](ByteSource source) {
-    ATTND_ASSIGN_OR_RETURN(session,
-                           rpc::RestoreSnapshot(engine, source, pages, [&](const auto&... part) {
-                             return page_files.Read(part...);
-                           }));
-    return absl::OkStatus();
-  }));
-  return session;
-}
+bool IsChunk(const fs::path& file) { return PageFiles::ChunkOf(file).has_value(); }
 
-absl::Status WriteSession(const fs::path& file, Engine& engine, const SessionState& session,
-                          const std::string& save, PageFileWriter& page_files) {
-  ATTND_ASSIGN_OR_RETURN(const std::vector<rpc::PartPlace> places, page_files.WriteShared(session));
-  return WritePieces(
-      file, [&](ByteSink sink) { return rpc::WriteSnapshot(engine, session, sink, save, places); });
+// Half of the disk's room, or up to nine tenths if the pool and the host cache need that.
+int64_t DefaultStateBytes(const fs::path& folder, const std::vector<fs::path>& files,
+                          const MemoryPlan& memory) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(folder, unknown);
+  const int64_t held = std::ranges::count_if(files, IsChunk) * kTierChunkBytes;
+  const int64_t room =
+      held + static_cast<int64_t>(std::min<uintmax_t>(space.available, kDiskRangeBytes / 2));
+  const int64_t bytes =
+      std::clamp(memory.pool_bytes + memory.host_cache_bytes, room / 2, room / 10 * 9);
+  return std::max({bytes - bytes % kTierChunkBytes, held, kTierChunkBytes});
 }
 
 }  // namespace
-
-absl::Status SessionLost(const std::string& id, absl::string_view why) {
-  return absl::DataLossError(absl::StrCat("Session ", id, " is lost. ", why));
-}
 
 StateDir::StateDir(fs::path path, FileDescriptor folder, bool is_default, ReportLoss report)
     : path_(std::move(path)),
@@ -118,12 +81,16 @@ StateDir::StateDir(fs::path path, FileDescriptor folder, bool is_default, Report
       is_default_(is_default),
       report_(std::move(report)) {}
 
+StateDir::StateDir(StateDir&&) noexcept = default;
+StateDir& StateDir::operator=(StateDir&&) noexcept = default;
+StateDir::~StateDir() = default;
+
 absl::StatusOr<StateDir> StateDir::Open(const std::string& path, bool is_default,
                                         ReportLoss report) {
-  if (FileSizeLimit() < kLeastFileSizeLimit) {
+  if (rlimit size{}; getrlimit(RLIMIT_FSIZE, &size) == 0 && size.rlim_cur < kTierChunkBytes) {
     return absl::FailedPreconditionError(
-        "Cannot keep sessions in files of under 4 KiB. Raise ulimit -f, or give --state-dir off to "
-        "lose them at each stop.");
+        absl::StrCat("Cannot keep sessions in files of under ", FormatBytes(kTierChunkBytes),
+                     ". Raise ulimit -f, or give --state-dir off to lose them at each stop."));
   }
   if (!MakeFolders(path)) return CannotUse(path, errno);
   FileDescriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -145,148 +112,89 @@ absl::StatusOr<StateDir> StateDir::Open(const std::string& path, bool is_default
 
 void StateDir::Unlock() const { flock(folder_.get(), LOCK_UN); }
 
-absl::Status StateDir::Restore(Engine& engine, absl::FunctionRef<absl::Status()> serve) const {
-  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> loaded, Load(engine));
-  absl::Status started = [&] {
-    for (const fs::path& file : loaded) {
-      if (rename(file.c_str(), DraftOf(file).c_str()) != 0) return CannotUse(path_, errno);
-    }
-    ATTND_RETURN_IF_ERROR(Sync());
-    return serve();
-  }();
-  for (const fs::path& file : loaded) {
-    const std::string draft = DraftOf(file);
-    started.ok() ? unlink(draft.c_str()) : rename(draft.c_str(), file.c_str());
+absl::Status StateDir::Restore(Engine& engine, std::optional<int64_t> bytes,
+                               absl::FunctionRef<absl::Status()> serve) {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> files, FilesIn(path_));
+  std::error_code missing;
+  if ((fs::file_size(path_ / Catalogue::kFileName, missing) == 0 || missing) &&
+      std::ranges::any_of(files, IsChunk)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "Cannot restore the sessions in ", path_.string(), ": it has .chunk files, but its ",
+        Catalogue::kFileName, " is missing or empty. Put that back, or remove them."));
   }
-  if (started.ok()) RemoveUnneeded();
-  Sync().IgnoreError();
+  ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Catalogue> catalogue, Catalogue::Open(path_));
+  ATTND_RETURN_IF_ERROR(Sync());
+  checkpointer_ = std::make_unique<Checkpointer>(
+      engine, path_, std::move(catalogue),
+      std::min(bytes.value_or(DefaultStateBytes(path_, files, engine.memory())),
+               kDiskRangeBytes / 2),
+      report_);
+  ATTND_ASSIGN_OR_RETURN(const std::vector<Recovery::Damaged> damaged, checkpointer_->Load());
+  for (const auto& [id, why] : damaged) report_(SessionLost(IsId(id) ? id : Quoted(id), why));
+  for (const fs::path& file : files) {
+    const std::optional<int64_t> chunk = PageFiles::ChunkOf(file);
+    if (!chunk || SessionStore::Locked(engine.sessions()).pages.disk().HasChunk(*chunk)) continue;
+    unlink(file.c_str());
+  }
+  ATTND_RETURN_IF_ERROR(Migrate(engine, files));
+  ATTND_RETURN_IF_ERROR(checkpointer_->Start(damaged));
+  absl::Status started = serve();
+  if (!started.ok()) Save(engine, [](const std::string& /*id*/) {}).IgnoreError();
   return started;
 }
 
-absl::Status StateDir::Save(Engine& engine,
-                            absl::FunctionRef<void(const std::string&)> settled) const {
-  engine.Close();
-  ATTND_ASSIGN_OR_RETURN(const std::string save, RandomToken());
-  const auto file_of = [this](const std::string& id) { return path_ / (id + kSavedSuffix); };
-  MakeFolders(path_);  // A cleaner may have removed it, since it was empty.
-  const std::vector<SessionInfo> listed =
-      engine.sessions().List("", std::numeric_limits<int64_t>::max());
-  for (const SessionInfo& session : listed) MakeEmptyFile(DraftOf(file_of(session.id)));
-
-  // The files name pages by their place in the pool, so none may be reused until all are written.
-  std::vector<DetachedSession> written;
-  PageFileWriter page_files(engine, path_, save);
-  int64_t lost = 0;
-  ATTND_RETURN_IF_ERROR(engine.FreezeAll([&](std::vector<DetachedSession> sessions) {
-    SortForSaving(sessions);
-    for (const DetachedSession& session : sessions) page_files.Note(*session);
-    for (const DetachedSession& session : sessions) {
-      const absl::Status saved =
-          WriteSession(file_of(session->id), engine, *session, save, page_files);
-      if (!saved.ok()) {
-        report_(SessionLost(session->id, saved.message()));
-        ++lost;
-      }
-      settled(written.emplace_back(session)->id);
+absl::Status StateDir::Migrate(Engine& engine, const std::vector<fs::path>& files) {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> loaded,
+                         format1::Load(files, engine, /*may_leave=*/is_default_, report_));
+  if (!loaded.empty()) {
+    absl::Status written;
+    checkpointer_->Write(engine.sessions().All(), /*is_last=*/true,
+                         [&](const SessionPtr&, const absl::Status& one) { written.Update(one); });
+    ATTND_RETURN_IF_ERROR(written);
+    // A file that outlived its session's deletion would bring it back.
+    for (const fs::path& file : loaded) {
+      if (unlink(file.c_str()) != 0) return CannotUse(path_, errno);
     }
-  }));
-  // A draft that is left is of a session that was deleted meanwhile.
-  for (const SessionInfo& session : listed) unlink(DraftOf(file_of(session.id)).c_str());
-  ATTND_RETURN_IF_ERROR(Sync());
-  if (lost == 0) return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat(lost, " of the sessions could not be saved."));
-}
-
-absl::StatusOr<std::vector<fs::path>> StateDir::List() const {
-  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> all, FilesIn(path_));
-  std::vector<fs::path> files;
-  for (const fs::path& file : all) {
-    if (IsSnapshotOrDamaged(file)) MakePrivate(file);
-    if (IsSnapshotName(file)) files.push_back(file);
-    const fs::path unfinished = FileOfDraft(file).value_or("");
-    if (!IsSnapshotName(unfinished)) continue;
-    if (unlink(file.c_str()) != 0) return CannotUse(path_, errno);
-    report_(SessionLost(unfinished.stem(), "The last server ended before it had saved it."));
+    ATTND_RETURN_IF_ERROR(Sync());
   }
-  std::error_code error;
-  std::ranges::sort(files, std::greater(),
-                    [&error](const fs::path& file) { return fs::last_write_time(file, error); });
-  return files;
-}
-
-absl::StatusOr<std::vector<fs::path>> StateDir::Load(Engine& engine) const {
-  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> files, List());
-  // No session joins the store until all are read, so that none expires meanwhile.
-  std::vector<std::pair<fs::path, DetachedSession>> sessions;
-  LoadedPages pages;
-  const std::string& replica = engine.sessions().options().replica;
-  for (const fs::path& file : files) {
-    if (!absl::StartsWith(file.stem().string(), replica + ".")) {
-      ATTND_RETURN_IF_ERROR(
-          KeepOrRefuse(file, absl::StrCat("It is not of --replica ", replica, ".")));
-      continue;
-    }
-    const absl::StatusOr<DetachedSession> session = ReadSession(file, engine, pages);
-    if (session.ok()) {
-      sessions.emplace_back(file, *session);
-      continue;
-    }
-    const absl::Status& why = session.status();
-    if (absl::IsInternal(why)) return why;
-    if (!absl::IsInvalidArgument(why)) {
-      ATTND_RETURN_IF_ERROR(KeepOrRefuse(file, why.message()));
-      continue;
-    }
-    const std::string aside = file.string() + kDamagedSuffix;
-    if (rename(file.c_str(), aside.c_str()) != 0) return CannotUse(path_, errno);
-    report_(absl::DataLossError(absl::StrCat(why.message(), " The file is now ", aside, ".")));
-  }
-  std::vector<fs::path> loaded;
-  for (const auto& [file, session] : sessions) {
-    const absl::Status adopted = engine.sessions().Adopt(*session, file.stem()).status();
-    if (adopted.ok()) {
-      loaded.push_back(file);
-    } else {
-      ATTND_RETURN_IF_ERROR(KeepOrRefuse(file, adopted.message()));
-    }
-  }
-  return loaded;
-}
-
-void StateDir::RemoveUnneeded() const {
-  const std::vector<fs::path> files = FilesIn(path_).value_or(std::vector<fs::path>());
-  std::set<fs::path> snapshots;
-  std::set<std::string> saves;
-  for (const fs::path& file : files) {
-    if (!IsSnapshotOrDamaged(file)) continue;
-    snapshots.insert(IsSnapshotName(file) ? file : path_ / file.stem());
-    const absl::Status read = ReadPieces(file, [&saves](ByteSource source) {
-      ATTND_ASSIGN_OR_RETURN(std::string save, rpc::SaveNeededBy(source));
-      saves.insert(std::move(save));
-      return absl::OkStatus();
-    });
-    if (!read.ok() && !absl::IsInvalidArgument(read)) return;  // It could need any page file.
-  }
-  for (const fs::path& file : files) {
-    const fs::path whole = FileOfPiece(FileOfDraft(file).value_or(file));
-    const std::optional<std::string> save = SaveOfPageFile(whole);
-    if (save ? !saves.contains(*save) : IsSnapshotName(whole) && !snapshots.contains(whole)) {
-      unlink(file.c_str());
-    }
-  }
-}
-
-absl::Status StateDir::KeepOrRefuse(const fs::path& file, absl::string_view why) const {
-  const std::string cause = absl::StrCat("Cannot restore ", file.string(), ": ", why);
-  if (!is_default_) {
-    return absl::FailedPreconditionError(
-        absl::StrCat(cause,
-                     " Start with the flags of the last run, or move the file away, with a copy of "
-                     "any .pages and .piece files."));
-  }
-  report_(absl::FailedPreconditionError(
-      absl::StrCat(cause, " The file is kept, for a start that has room for it.")));
+  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> left, FilesIn(path_));
+  format1::RemoveUnneeded(left);
   return absl::OkStatus();
+}
+
+absl::Status StateDir::Save(Engine& engine, absl::FunctionRef<void(const std::string&)> settled) {
+  int64_t unsaved = 0;
+  const auto note = [&](const SessionPtr& session, const absl::Status& saved) {
+    if (!saved.ok()) {
+      report_(SessionUnsaved(session->id, saved.message()));
+      ++unsaved;
+    }
+    settled(session->id);
+  };
+  const absl::Status has_settled = engine.SettleAll([&](std::vector<SessionPtr> sessions) {
+    {  // Should time run out, those that have nothing new to write are done.
+      const SessionStore::Locked locked(engine.sessions());
+      std::ranges::partition(sessions, [](const SessionPtr& session) {
+        return session->changes == session->saved_changes;
+      });
+    }
+    checkpointer_->Write(sessions, /*is_last=*/true, note);
+  });
+  if (checkpointer_->Close() && unsaved == 0) RemoveEmptyCatalogue();
+  ATTND_RETURN_IF_ERROR(has_settled);
+  if (unsaved == 0) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat(unsaved, " of the sessions could not be saved."));
+}
+
+void StateDir::RemoveEmptyCatalogue() const {
+  for (const fs::path& file : FilesIn(path_).value_or(std::vector<fs::path>())) {
+    if (IsChunk(file) || file.filename() == DiskSpace::kReserveName) unlink(file.c_str());
+  }
+  // A log that is left has changes that the catalogue itself lacks.
+  const fs::path catalogue = path_ / Catalogue::kFileName;
+  if (Sync().ok() && access((catalogue.string() + "-wal").c_str(), F_OK) != 0) {
+    unlink(catalogue.c_str());
+  }
 }
 
 absl::Status StateDir::Sync() const {

@@ -25,7 +25,8 @@ add_subdirectory(fuzz)
 attnd_add_test(engine_test
   SOURCES common/text_test.cc server/engine/admission_test.cc server/engine/contention_test.cc
           server/engine/embedded_test.cc server/engine/engine_test.cc
-          server/engine/options_test.cc server/engine/scheduler_test.cc
+          server/engine/options_test.cc server/engine/parking_test.cc
+          server/engine/scheduler_test.cc
           server/engine/suspension_test.cc server/state/buffer_store_test.cc
           server/state/page_pool_test.cc server/state/session_store_test.cc
   LIBRARIES attnd_test_support)
@@ -39,8 +40,9 @@ attnd_add_test(service_test
           server/rpc/local_listener_test.cc server/rpc/malformed_test.cc
           server/rpc/model_test.cc server/rpc/security_test.cc server/rpc/snapshot_test.cc
           server/rpc/recurrent_test.cc server/rpc/sessions_test.cc server/server_test.cc
-          server/state_dir_test.cc server/stop_test.cc
-  LIBRARIES attnd_service_support attnd::cli nlohmann_json::nlohmann_json)
+          server/state_dir_test.cc server/stop_test.cc server/storage/checkpoint_test.cc
+          server/storage/migration_test.cc
+  LIBRARIES attnd_service_support attnd::cli nlohmann_json::nlohmann_json SQLite::SQLite3)
 target_compile_definitions(service_test PRIVATE ATTND_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(service_test attnd attnctl)
 

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/cli/table.h"
 #include "common/text.h"
 #include "google/protobuf/util/json_util.h"
@@ -42,6 +43,24 @@ std::string Heads(const v1::LayerSpec& spec) {
   return spec.value_heads() == 0 ? heads : StrCat(heads, "/", spec.value_heads());
 }
 
+std::string UseOfTier(int64_t used, int64_t bytes) {
+  return bytes == 0 ? "off" : StrCat(FormatBytes(used), " of at most ", FormatBytes(bytes));
+}
+
+// The highest tier of each of its pages, such as "pool+host".
+std::string Tiers(const v1::Session& session) {
+  std::vector<std::string> tiers;
+  const int64_t parked = session.host_bytes() + session.disk_bytes();
+  if (parked == 0 || parked < session.pool_bytes()) tiers.emplace_back("pool");
+  if (session.host_bytes() > 0) tiers.emplace_back("host");
+  if (session.disk_bytes() > 0) tiers.emplace_back("disk");
+  return absl::StrJoin(tiers, "+");
+}
+
+std::string Ttl(const v1::Session& session) {
+  return session.unclaimed() ? "unclaimed" : Time(session.ttl());
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) {
@@ -57,6 +76,8 @@ absl::StatusOr<std::string> DescribeServer(const Client& client, Format format) 
       {"kernels", info.code_path()},
       {"pool",
        StrCat(FormatBytes(info.pool_free_bytes()), " free of ", FormatBytes(info.pool_bytes()))},
+      {"host cache", UseOfTier(info.host_cache_used_bytes(), info.host_cache_bytes())},
+      {"state folder", UseOfTier(info.state_used_bytes(), info.state_bytes())},
       {"sessions", StrCat(info.sessions(), " of at most ", limits.max_sessions())},
       {"outside the pool", StrCat("at most ", FormatBytes(limits.max_session_host_bytes()))},
       {"buffers", StrCat(info.buffers(), " of at most ", limits.max_buffers())},
@@ -84,10 +105,11 @@ absl::StatusOr<std::string> DescribeSessions(const Client& client, Format format
     all.mutable_sessions()->Add(sessions.begin(), sessions.end());
     return JsonLine(all);
   }
-  Rows rows = {{"ID", "LAYERS", "TOKENS", "MEMORY", "IDLE", "TTL"}};
+  Rows rows = {{"ID", "LAYERS", "TOKENS", "MEMORY", "IDLE", "TTL", "UNSHARED", "TIER"}};
   for (const v1::Session& session : sessions) {
     rows.push_back({session.id(), StrCat(session.layer_count()), StrCat(session.tokens()),
-                    FormatBytes(session.pool_bytes()), Time(session.idle()), Time(session.ttl())});
+                    FormatBytes(session.pool_bytes()), Time(session.idle()), Ttl(session),
+                    FormatBytes(session.unshared_bytes()), Tiers(session)});
   }
   return Table(rows);
 }
@@ -109,6 +131,8 @@ absl::StatusOr<std::string> DescribeSession(const Client& client, const std::str
   }
   return StrCat(Table({{"id", session.id()},
                        {"memory", FormatBytes(session.pool_bytes())},
+                       {"unshared", FormatBytes(session.unshared_bytes())},
+                       {"tier", Tiers(session)},
                        {"idle", StrCat(Time(session.idle()), " of ", Time(session.ttl()))}}),
                 "\n", Table(layers));
 }

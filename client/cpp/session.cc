@@ -350,6 +350,16 @@ absl::Status Session::SetClientState(std::string bytes) const {
   return Call(wire::kUpdateSession, request, response);
 }
 
+absl::Status Session::Sync() const {
+  Claims claims(/*changes=*/false);
+  ATTND_RETURN_IF_ERROR(claims.Add(this));
+  v1::SyncSessionRequest request;
+  PutVersions(*request.mutable_versions());
+  request.set_session_id(id_);
+  v1::SyncSessionResponse response;
+  return Call(wire::kSyncSession, request, response);
+}
+
 absl::Status Session::CheckOpen(const Session* session) {
   if (session != nullptr && !session->id_.empty()) return absl::OkStatus();
   return absl::FailedPreconditionError("The session is closed.");

@@ -122,6 +122,8 @@ class Session {
 
   // Bytes that go with the session into its forks and snapshots. Client::GetSession has them.
   absl::Status SetClientState(std::string bytes) const;
+  // Returns once the session, as it is now, would survive a crash. It needs a state folder.
+  absl::Status Sync() const;
 
   // Deletes the session now, and says whether that worked.
   absl::Status Close();

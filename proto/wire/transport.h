@@ -25,6 +25,7 @@ inline constexpr char kListSessions[] = "/attnd.v1.AttentionService/ListSessions
 inline constexpr char kDeleteSession[] = "/attnd.v1.AttentionService/DeleteSession";
 inline constexpr char kUpdateSession[] = "/attnd.v1.AttentionService/UpdateSession";
 inline constexpr char kForkSession[] = "/attnd.v1.AttentionService/ForkSession";
+inline constexpr char kSyncSession[] = "/attnd.v1.AttentionService/SyncSession";
 inline constexpr char kTruncateSession[] = "/attnd.v1.AttentionService/TruncateSession";
 inline constexpr char kExportSession[] = "/attnd.v1.AttentionService/ExportSession";
 inline constexpr char kImportSession[] = "/attnd.v1.AttentionService/ImportSession";

@@ -6,8 +6,8 @@
 BUILD_PACKAGES=(
   ca-certificates ccache cmake g++ ninja-build pkg-config python3-venv
   libabsl-dev libcivetweb-dev libcli11-dev libdlpack-dev libgrpc++-dev libhwy-dev libjemalloc-dev libprotobuf-dev
-  libspdlog-dev libssl-dev libxxhash-dev libzip-dev nlohmann-json3-dev prometheus-cpp-dev
-  protobuf-compiler protobuf-compiler-grpc zlib1g-dev
+  libspdlog-dev libsqlite3-dev libssl-dev libxxhash-dev libzip-dev nlohmann-json3-dev
+  prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc zlib1g-dev
 )
 # shellcheck disable=SC2034
 TEST_PACKAGES=(libgmock-dev libgtest-dev openssl patchelf)

@@ -108,9 +108,13 @@ absl::Status DirectExecutor::CopyOut(const Layout& layout, const std::byte* stag
 }
 
 absl::Status DirectExecutor::AwaitLaunches() {
-  const absl::MutexLock lock(&mutex_);
-  ATTND_RETURN_IF_ERROR(fault_);
-  return Watch(last_launch_->Wait());
+  {
+    const absl::MutexLock lock(&mutex_);
+    ATTND_RETURN_IF_ERROR(fault_);
+  }
+  // Others may launch meanwhile. The event then marks a later point, which does as well.
+  const absl::Status waited = last_launch_->Wait();
+  return waited.ok() ? waited : Fault(waited);
 }
 
 absl::StatusOr<std::set<int64_t>> DirectExecutor::LaunchesUnderWay(size_t /*most*/) {

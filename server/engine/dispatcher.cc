@@ -140,6 +140,13 @@ absl::Status Dispatcher::AwaitLaunches() {
   return fault_;
 }
 
+absl::Status Dispatcher::AwaitLaunch(int64_t number) {
+  const absl::MutexLock lock(&mutex_);
+  const auto has_landed = [this, number] { return !running_.contains(number); };
+  mutex_.Await(absl::Condition(&has_landed));
+  return fault_;
+}
+
 absl::StatusOr<std::set<int64_t>> Dispatcher::LaunchesUnderWay(size_t most) {
   const absl::MutexLock lock(&mutex_);
   const auto are_few = [this, most] { return running_.size() <= most; };
@@ -166,6 +173,11 @@ absl::Status Dispatcher::Fault(const absl::Status& cause) {
   }
   if (first && hooks_.on_fault) hooks_.on_fault(lost);
   return lost;
+}
+
+bool Dispatcher::MayHaveShortJob() const {
+  const absl::MutexLock lock(&mutex_);
+  return free_batch_slots_.size() < reservation_.batch_slots.size();
 }
 
 int64_t Dispatcher::waiting() const {

@@ -63,6 +63,11 @@ struct EngineHooks {
   std::function<void(const absl::Status&)> on_fault;
   // For each session or buffer that expires, within a second.
   std::function<void(const Expiry&)> on_expiry;
+  // For each call that finds a damaged page.
+  std::function<void(const absl::Status&)> on_damage;
+  // When an embedded engine's pool can't grow, before it parks anything or refuses a step.
+  // The process may have memory to give back.
+  std::function<void()> on_device_full;
 };
 
 class Dispatcher final : public Executor {
@@ -76,9 +81,11 @@ class Dispatcher final : public Executor {
     return mover_.Zero(result.in_buffer, result.bytes);
   }
   absl::Status AwaitLaunches() override;
+  absl::Status AwaitLaunch(int64_t number) override;
   absl::StatusOr<std::set<int64_t>> LaunchesUnderWay(size_t most) override;
   void Close(const absl::Status& why) override;
   absl::Status Fault(const absl::Status& cause) override;
+  bool MayHaveShortJob() const override;
   int64_t waiting() const override;
 
  private:

@@ -85,8 +85,9 @@ absl::Duration LongestIdleGap(const EngineOptions& options) {
   return std::clamp(options.sessions.default_ttl / 4, absl::Milliseconds(10), absl::Seconds(3));
 }
 
-SessionOptions WithHostLimit(SessionOptions options, const MemoryPlan& plan) {
+SessionOptions WithHostLimits(SessionOptions options, const MemoryPlan& plan) {
   options.max_host_bytes = plan.session_host_bytes;
+  options.host_cache_bytes = plan.host_cache_bytes;
   return options;
 }
 
@@ -97,9 +98,10 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> 
   ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Engine> engine,
                          WithoutExecutor(std::move(backend), options, /*is_embedded=*/false));
   ATTND_ASSIGN_OR_RETURN(Reservation staging, ReserveStaging(*engine->backend_, engine->plan_));
-  engine->executor_ = std::make_unique<Dispatcher>(
-      *engine->backend_, engine->store_, engine->pool(), *engine->memory_.mover, std::move(staging),
-      options.clock, options.hooks);
+  engine->Start(std::make_unique<Dispatcher>(*engine->backend_, engine->store_, engine->pool(),
+                                             *engine->memory_.mover, std::move(staging),
+                                             options.clock, options.hooks),
+                options.hooks);
   const absl::Duration period = LongestIdleGap(options) / 3;
   engine->sweeper_ = std::thread([&self = *engine, period] {
     while (!self.destroyed_.WaitForNotificationWithTimeout(period)) self.Sweep();
@@ -115,11 +117,14 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::CreateEmbedded(std::unique_ptr<B
   }
   options.max_call_bytes = options.max_call_bytes.value_or(kNoLimitBytes);
   options.max_bytes_in_flight = kNoLimitBytes;
+  options.host_cache_bytes =
+      options.host_cache_bytes.value_or(cpu::AvailableBytes() / 4 / kMiB * kMiB);
   ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Engine> engine,
                          WithoutExecutor(std::move(backend), options, /*is_embedded=*/true));
   ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Event> last_launch, engine->backend_->NewEvent());
-  engine->executor_ = std::make_unique<DirectExecutor>(
-      *engine->backend_, engine->store_, engine->pool(), std::move(last_launch), options.clock);
+  engine->Start(std::make_unique<DirectExecutor>(*engine->backend_, engine->store_, engine->pool(),
+                                                 std::move(last_launch), options.clock),
+                options.hooks);
   return engine;
 }
 
@@ -157,8 +162,9 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
       idle_clock_(options.idle_clock ? options.idle_clock
                                      : WithoutSuspensions(options.clock, LongestIdleGap(options))),
       on_expiry_(options.hooks.on_expiry),
+      on_damage_(options.hooks.on_damage),
       admission_(plan.max_bytes_in_flight),
-      store_(plan.pool_bytes, WithHostLimit(options.sessions, plan), idle_clock_,
+      store_(plan.pool_bytes, WithHostLimits(options.sessions, plan), idle_clock_,
              memory_.growing_pool.get()),
       buffers_(*backend_,
                {.replica = options.sessions.replica,
@@ -173,6 +179,12 @@ Engine::Engine(std::unique_ptr<Backend> backend, const EngineOptions& options,
           memory_.growing_pool ? -1 : std::min(plan.batch_bytes, kShortJobBytes),
           options.max_call_work.value_or(backend_->info().is_gpu ? kGpuCallWork : kCpuCallWork)} {}
 
+void Engine::Start(std::unique_ptr<Executor> executor, const EngineHooks& hooks) {
+  executor_ = std::move(executor);
+  pager_ = std::make_unique<Pager>(*backend_, store_, *executor_, *memory_.mover, pool(),
+                                   hooks.on_device_full);
+}
+
 Engine::~Engine() {
   destroyed_.Notify();
   if (sweeper_.joinable()) sweeper_.join();
@@ -184,6 +196,7 @@ void Engine::Sweep() {
     if (on_expiry_) std::ranges::for_each(expiries, on_expiry_);
   }
   executor_->Shrink();
+  pager_->Tend();
 }
 
 template <typename Request>
@@ -229,13 +242,45 @@ absl::StatusOr<AttentionResult> Engine::Backward(BackwardRequest request) {
 
 absl::StatusOr<AttentionResult> Engine::Step(const StepRequest& request) {
   const absl::Time received = clock_();
-  ATTND_ASSIGN_OR_RETURN(PreparedJob prepared, Prepare(request, context_));
-  std::vector<uint64_t> versions;
-  std::get<CheckedStep>(prepared.job.work).versions = &versions;
-  absl::StatusOr<AttentionResult> result =
-      Run(std::move(prepared), received, request.is_abandoned, request.call_id);
-  if (result.ok()) result->versions = std::move(versions);
-  return result;
+  double paging_seconds = 0;
+  // A step that finds no room when its turn comes has changed nothing, and starts again.
+  for (bool lacked_room = false;; lacked_room = true) {
+    ATTND_ASSIGN_OR_RETURN(PreparedJob prepared, Prepare(request, context_));
+    CheckedStep& step = std::get<CheckedStep>(prepared.job.work);
+    std::unique_ptr<Pager::Claim> claim;
+    // A server's long step asks first, so that its tensors are not copied in twice.
+    if (lacked_room || step.layers.has_parked || (prepared.job.is_long && !memory_.growing_pool)) {
+      const absl::Time start = clock_();
+      ATTND_ASSIGN_OR_RETURN(claim, MakeReady(prepared.job, request.is_abandoned));
+      paging_seconds += absl::ToDoubleSeconds(clock_() - start);
+    }
+    if (step.layers.precedes_parked) pager_->Prefetch(step.layers);
+    std::vector<uint64_t> versions;
+    step.versions = &versions;
+    absl::StatusOr<AttentionResult> result =
+        Run(std::move(prepared), received, request.is_abandoned, request.call_id);
+    if (!result.ok()) {
+      if (IsPoolFull(result.status())) continue;
+      return result;
+    }
+    result->versions = std::move(versions);
+    result->times.receive -= paging_seconds;
+    result->times.queue += paging_seconds;
+    return result;
+  }
+}
+
+absl::StatusOr<std::unique_ptr<Pager::Claim>> Engine::MakeReady(Job& job,
+                                                                const IsAbandoned& is_abandoned) {
+  ATTND_RETURN_IF_ERROR(CheckSize(job));
+  CheckedStep& step = std::get<CheckedStep>(job.work);
+  absl::StatusOr<std::unique_ptr<Pager::Claim>> claim = pager_->MakeReady(step, [&] {
+    if (!is_abandoned || !is_abandoned()) return CheckOpen();
+    return absl::CancelledError("The call was cancelled, or ran out of time, while it waited.");
+  });
+  ATTND_RETURN_IF_ERROR(Watch(claim.status()));
+  if (*claim != nullptr) step.reserved_slots = &(*claim)->slots();
+  return claim;
 }
 
 absl::StatusOr<BufferLease> Engine::CreateBuffer(int64_t size, MemoryKind kind,
@@ -311,12 +356,12 @@ absl::StatusOr<DetachedSession> Engine::Reserve(absl::Span<const LayerInfo> laye
 }
 
 absl::Status Engine::Read(const SessionTensor& tensor, const SessionState& session, ByteSink sink) {
-  return Watch(ReadTensor(tensor, session, memory_.pool(), *memory_.mover, sink));
+  return Watch(ReadTensor(tensor, session, *pager_, sink));
 }
 
 absl::Status Engine::Write(const SessionTensor& tensor, const SessionState& session,
                            const PageSet& filled, TakeBytes take) {
-  return Watch(WriteTensor(tensor, session, filled, memory_.pool(), *memory_.mover, take));
+  return Watch(WriteTensor(tensor, session, filled, *pager_, take));
 }
 
 void Engine::Close() {
@@ -330,20 +375,28 @@ absl::Status Engine::CheckOpen() const {
                        {.reason = "SHUTTING_DOWN"});
 }
 
-absl::Status Engine::FreezeAll(absl::FunctionRef<void(std::vector<DetachedSession>)> take) {
+absl::Status Engine::SettleAll(absl::FunctionRef<void(std::vector<SessionPtr>)> take) {
   Close();
-  std::set<std::string> frozen;
-  for (size_t most = std::numeric_limits<size_t>::max();;) {
+  std::vector<SessionPtr> left = store_.All();
+  for (size_t most = std::numeric_limits<size_t>::max(); !left.empty();) {
     ATTND_ASSIGN_OR_RETURN(const std::set<int64_t> launches, executor_->LaunchesUnderWay(most));
-    bool any_busy = false;
-    take(store_.FreezeEach([&](const SessionState& session) {
-      const bool is_busy = launches.contains(session.last_launch);
-      any_busy |= is_busy;
-      return !is_busy && frozen.insert(session.id).second;
-    }));
-    if (!any_busy) return absl::OkStatus();
+    const auto idle = std::partition(left.begin(), left.end(), [&](const SessionPtr& session) {
+      return launches.contains(session->last_launch);
+    });
+    take({idle, left.end()});
+    left.erase(idle, left.end());
     most = launches.size() - 1;
   }
+  return absl::OkStatus();
+}
+
+void Engine::AttachDisk(std::shared_ptr<PageFiles> files) {
+  pager_->copier().AttachDisk(std::move(files));
+}
+
+absl::Status Engine::WriteToDisk(PageIds pages, absl::Span<const int64_t> launches) {
+  for (const int64_t launch : launches) ATTND_RETURN_IF_ERROR(executor_->AwaitLaunch(launch));
+  return Watch(pager_->copier().ToDisk(pages));
 }
 
 absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared,
@@ -399,6 +452,7 @@ absl::Status Engine::CheckSize(const Job& job) const {
 }
 
 absl::Status Engine::Watch(const absl::Status& status) {
+  if (absl::IsDataLoss(status) && on_damage_) on_damage_(status);
   return absl::IsInternal(status) ? executor_->Fault(status) : status;
 }
 

@@ -29,6 +29,7 @@
 #include "server/engine/executor.h"
 #include "server/engine/mover.h"
 #include "server/engine/options.h"
+#include "server/engine/pager.h"
 #include "server/engine/prepare.h"
 #include "server/engine/requests.h"
 #include "server/engine/session_tensors.h"
@@ -43,8 +44,8 @@ class Engine {
   // touch it. Its calls are batched, and block until their results are ready.
   static absl::StatusOr<std::unique_ptr<Engine>> Create(std::unique_ptr<Backend> backend,
                                                         const EngineOptions& options = {});
-  // For a caller in the same process. It has no threads, and takes memory as it needs it. Its calls
-  // are queued on the stream of their Loan.
+  // For a caller in the same process. It takes memory as it needs it, and its calls are queued on
+  // the stream of their Loan.
   static absl::StatusOr<std::unique_ptr<Engine>> CreateEmbedded(std::unique_ptr<Backend> backend,
                                                                 EngineOptions options = {});
   ~Engine();
@@ -85,9 +86,15 @@ class Engine {
   void Close();
   // Unavailable once Close has been called.
   absl::Status CheckOpen() const;
-  // Closes, and hands `take` a frozen copy of every session: the idle ones at once, and each other
-  // when its launched step has ended. An error if the device fails before that.
-  absl::Status FreezeAll(absl::FunctionRef<void(std::vector<DetachedSession>)> take);
+  // Closes, and hands `take` every session: the idle ones at once, and each other when its launched
+  // step has ended. An error if the device fails before that.
+  absl::Status SettleAll(absl::FunctionRef<void(std::vector<SessionPtr>)> take);
+
+  // These three are for the sessions' Storage, and the first must come before any page.
+  void AttachDisk(std::shared_ptr<PageFiles> files);
+  // Writes those of the pages that the disk lacks, once these launches have ended.
+  absl::Status WriteToDisk(PageIds pages, absl::Span<const int64_t> launches);
+  const TierTraffic& traffic() const { return pager_->copier().traffic(); }
 
   const DeviceInfo& device() const { return backend_->info(); }
   const MemoryPlan& memory() const { return plan_; }
@@ -114,17 +121,22 @@ class Engine {
   Engine(std::unique_ptr<Backend> backend, const EngineOptions& options, const MemoryPlan& plan,
          DeviceMemory memory);
 
+  void Start(std::unique_ptr<Executor> executor, const EngineHooks& hooks);
   absl::Span<std::byte> pool() const { return absl::MakeSpan(memory_.pool(), plan_.pool_bytes); }
 
   absl::StatusOr<absl::Cord> ReadRange(const char* name, const BufferRange& from, int64_t bytes);
   // Copies a request's indices into host memory, and then prepares it.
   template <typename Request>
   absl::StatusOr<PreparedJob> PrepareStateless(Request& request);
+  // Returns once the step could be placed. The claim must last until it has been.
+  absl::StatusOr<std::unique_ptr<Pager::Claim>> MakeReady(Job& job,
+                                                          const IsAbandoned& is_abandoned);
   // Admits a job, makes its results, and runs it.
   absl::StatusOr<AttentionResult> Run(absl::StatusOr<PreparedJob> prepared, absl::Time received,
                                       const IsAbandoned& is_abandoned, uint64_t call_id);
   absl::Status CheckSize(const Job& job) const;
-  // Passes on a status. If it is the device's failure, it first closes the engine.
+  // Passes on a status. If it is the device's failure, it first closes the engine. Damage is
+  // reported.
   absl::Status Watch(const absl::Status& status);
 
   const std::unique_ptr<Backend> backend_;
@@ -134,11 +146,13 @@ class Engine {
   const Clock clock_;
   const Clock idle_clock_;
   const std::function<void(const Expiry&)> on_expiry_;
+  const std::function<void(const absl::Status&)> on_damage_;
   Admission admission_;
   SessionStore store_;
   BufferStore buffers_;
   const JobContext context_;
   std::unique_ptr<Executor> executor_;
+  std::unique_ptr<Pager> pager_;
   std::atomic<bool> closed_ = false;
   absl::Notification destroyed_;
   std::thread sweeper_;

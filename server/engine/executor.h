@@ -32,6 +32,8 @@ class Executor {
   virtual absl::Status Zero(const Job& job, const Operand& result) = 0;
   // Blocks until the launches that have begun are done. An error if the device has failed.
   virtual absl::Status AwaitLaunches() = 0;
+  // The same for the launch of this number, and perhaps for others.
+  virtual absl::Status AwaitLaunch(int64_t /*number*/) { return AwaitLaunches(); }
   // The numbers of the launches that are under way, once there are at most `most`. The same error.
   virtual absl::StatusOr<std::set<int64_t>> LaunchesUnderWay(size_t most) = 0;
   // Gives back to the system what memory it can.
@@ -42,13 +44,16 @@ class Executor {
   // Closes for good, and returns the error for the calls that were lost.
   virtual absl::Status Fault(const absl::Status& cause) = 0;
 
+  // Whether a step that should take a fraction of a millisecond may be on the device.
+  virtual bool MayHaveShortJob() const { return true; }
   // Jobs that are yet to go to the compute lane.
   virtual int64_t waiting() const { return 0; }
 
  protected:
   static absl::Status DeviceFailed(absl::StatusCode code, const absl::Status& cause) {
     return WithErrorInfo(
-        {code, absl::StrCat("The device failed, and all its sessions are lost: ", cause.message())},
+        {code, absl::StrCat("The device failed, and what no checkpoint holds is lost: ",
+                            cause.message())},
         {.reason = "DEVICE_FAILED"});
   }
 };

@@ -28,10 +28,13 @@ struct HostShares {
   int64_t sessions = 8;
   int64_t arriving = 32;
 };
-// 81% in all, which leaves room for CUDA's own memory and for pinned staging.
+// 81% in all.
 constexpr HostShares kSharesBesideGpu = {.call = 6, .in_flight = 5, .buffers = 4};
 // 90% in all, with the pool's quarter, the scratch's sixteenth, and staging.
 constexpr HostShares kSharesOnCpu = {.call = 12, .in_flight = 10, .buffers = 8};
+// The host cache gets what the others leave of this much, and a quarter at most. The rest is for
+// CUDA's own memory and for pinned staging.
+constexpr int64_t kPlannedHostPercent = 92;
 
 int64_t ShareOf(int64_t bytes, int64_t divisor) {
   return std::max(kMiB, bytes / divisor / kMiB * kMiB);
@@ -66,6 +69,15 @@ absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free
   plan.request_bytes =
       plan.max_bytes_in_flight +
       std::clamp(of_host(shares.arriving), kLeastArrivingBytes, kMostArrivingBytes);
+
+  const int64_t on_cpu = plan.pool_bytes + plan.max_call_bytes +
+                         (kSoloSlots + kBatchSlots) * plan.batch_bytes +
+                         CpuScratchBytes(BackendOptions().scratch_bytes, free_host_bytes);
+  const int64_t left = free_host_bytes / 100 * kPlannedHostPercent - (is_gpu ? 0 : on_cpu) -
+                       plan.request_bytes - plan.max_bytes_in_flight - plan.host_buffer_bytes -
+                       plan.session_host_bytes;
+  plan.host_cache_bytes =
+      options.host_cache_bytes.value_or(std::clamp<int64_t>(left / kMiB * kMiB, 0, of_host(4)));
 
   if (std::min({plan.pool_bytes, plan.batch_bytes}) < kPageAlignment) {
     return Refuse("--pool-bytes, --batch-bytes, --max-call-bytes and --max-bytes-in-flight must ",

@@ -26,6 +26,7 @@ struct EngineOptions {
   // Unset sizes follow the free memory of the device and the host. MemoryPlan says what each is
   // for.
   std::optional<int64_t> pool_bytes;
+  std::optional<int64_t> host_cache_bytes;
   std::optional<int64_t> batch_bytes;
   std::optional<int64_t> max_call_bytes;
   std::optional<int64_t> max_bytes_in_flight;
@@ -46,6 +47,7 @@ struct EngineOptions {
 
 struct MemoryPlan {
   int64_t pool_bytes = 0;           // Sessions' pages and states.
+  int64_t host_cache_bytes = 0;     // Those that are parked in the host. It grows as it fills.
   int64_t batch_bytes = 0;          // Each slot's staging.
   int64_t max_call_bytes = 0;       // One call's tensors and workspace, and so the oversize slot.
   int64_t max_bytes_in_flight = 0;  // The same for all the calls that wait or run, in host memory.

@@ -14,6 +14,7 @@ namespace {
 
 // Parts are moved in runs of about this size, or one at a time if they are larger.
 constexpr int64_t kRunBytes = 2 * kMiB;
+constexpr int64_t kRunPages = 4096;
 
 std::string TensorName(size_t layer, const char* name) {
   return absl::StrCat("layers.", layer, ".", name);
@@ -64,31 +65,18 @@ void AddStateTensors(size_t index, const LayerInfo& layer, std::vector<SessionTe
   if (layer.progress.SavesEndState()) add("end_state", 1);
 }
 
-// Calls move(first, extents) for each run of the tensor's parts.
+// Calls move(first, pages) for each run of the tensor's parts.
 template <typename Move>
-absl::Status ForEachRun(const SessionTensor& tensor, const SessionState& session, std::byte* pool,
-                        Move move) {
+absl::Status ForEachRun(const SessionTensor& tensor, const SessionState& session, Move move) {
   const auto pages = session.layers[tensor.layer].pages().subspan(tensor.first_page, tensor.pages);
-  const size_t most = std::max<int64_t>(kRunBytes / tensor.part_bytes, 1);
+  const size_t most = std::clamp<int64_t>(kRunBytes / tensor.part_bytes, 1, kRunPages);
   for (size_t first = 0; first < pages.size(); first += most) {
-    std::vector<Extent> extents;
-    for (const int64_t page : pages.subspan(first, most)) {
-      extents.emplace_back(pool + page + tensor.offset, tensor.part_bytes);
-    }
-    ATTND_RETURN_IF_ERROR(move(first, extents));
+    ATTND_RETURN_IF_ERROR(move(first, pages.subspan(first, most)));
   }
   return absl::OkStatus();
 }
 
 }  // namespace
-
-SessionTensor SessionTensor::Slice(size_t first, size_t count) const {
-  SessionTensor slice = *this;
-  slice.first_page += first;
-  slice.pages = count;
-  slice.first_padded -= std::min(first_padded, first);
-  return slice;
-}
 
 std::vector<SessionTensor> TensorsOf(const std::vector<LayerInfo>& layers) {
   std::vector<SessionTensor> all;
@@ -98,11 +86,13 @@ std::vector<SessionTensor> TensorsOf(const std::vector<LayerInfo>& layers) {
   return all;
 }
 
-absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session, std::byte* pool,
-                        Mover& mover, ByteSink sink) {
-  return ForEachRun(tensor, session, pool, [&](size_t first, const std::vector<Extent>& extents) {
-    const auto [run, bytes] = UninitializedCord(extents.size() * tensor.part_bytes);
-    ATTND_RETURN_IF_ERROR(mover.Download(bytes, extents));
+absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session, Pager& pager,
+                        ByteSink sink) {
+  return ForEachRun(tensor, session, [&](size_t first, PageIds pages) {
+    const auto [run, bytes] = UninitializedCord(pages.size() * tensor.part_bytes);
+    const absl::Status read = pager.copier().Read(pages, tensor.offset, tensor.part_bytes, bytes);
+    if (absl::IsDataLoss(read)) return InSession(read, session, static_cast<int32_t>(tensor.layer));
+    ATTND_RETURN_IF_ERROR(read);
     const size_t unpadded = (std::max(tensor.first_padded, first) - first) * tensor.part_bytes;
     for (size_t row = unpadded; row < run.size(); row += tensor.row_bytes) {
       std::fill(bytes + row + tensor.used_bytes, bytes + row + tensor.row_bytes, std::byte{0});
@@ -112,19 +102,18 @@ absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session
 }
 
 absl::Status WriteTensor(const SessionTensor& tensor, const SessionState& session,
-                         const PageSet& filled, std::byte* pool, Mover& mover, TakeBytes take) {
-  return ForEachRun(tensor, session, pool,
-                    [&](size_t /*first*/, const std::vector<Extent>& extents) {
-                      std::vector<Extent> wanted;
-                      absl::Cord run;
-                      for (const Extent extent : extents) {
-                        ATTND_ASSIGN_OR_RETURN(absl::Cord part, take(tensor.part_bytes));
-                        if (filled.contains(extent.data() - tensor.offset - pool)) continue;
-                        wanted.push_back(extent);
-                        run.Append(std::move(part));
-                      }
-                      return mover.Upload(wanted, run);
-                    });
+                         const PageSet& filled, Pager& pager, TakeBytes take) {
+  return ForEachRun(tensor, session, [&](size_t /*first*/, PageIds pages) {
+    std::vector<PageId> wanted;
+    absl::Cord run;
+    for (const PageId page : pages) {
+      ATTND_ASSIGN_OR_RETURN(absl::Cord part, take(tensor.part_bytes));
+      if (filled.contains(page)) continue;
+      wanted.push_back(page);
+      run.Append(std::move(part));
+    }
+    return pager.Write(wanted, tensor.offset, run);
+  });
 }
 
 }  // namespace attnd

@@ -15,7 +15,7 @@
 #include "absl/strings/cord.h"
 #include "common/file.h"
 #include "kernels/check.h"
-#include "server/engine/mover.h"
+#include "server/engine/pager.h"
 #include "server/state/page_marks.h"
 #include "server/state/session.h"
 
@@ -23,9 +23,6 @@ namespace attnd {
 
 // The same part of each of some pages, back to back.
 struct SessionTensor {
-  // Some of its parts, to read or write. `name` and `type` remain those of the whole.
-  SessionTensor Slice(size_t first, size_t count) const;
-
   std::string name;
   TensorType type;
   size_t layer = 0;
@@ -44,15 +41,15 @@ struct SessionTensor {
 std::vector<SessionTensor> TensorsOf(const std::vector<LayerInfo>& layers);
 
 // No kernel may be writing to the pages. What was never written comes out as zeros.
-absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session, std::byte* pool,
-                        Mover& mover, ByteSink sink);
+absl::Status ReadTensor(const SessionTensor& tensor, const SessionState& session, Pager& pager,
+                        ByteSink sink);
 
 // Gives exactly as many bytes as it is asked for.
 using TakeBytes = absl::FunctionRef<absl::StatusOr<absl::Cord>(int64_t)>;
 
 // No kernel may be using the pages. The bytes for those that are already `filled` are dropped.
 absl::Status WriteTensor(const SessionTensor& tensor, const SessionState& session,
-                         const PageSet& filled, std::byte* pool, Mover& mover, TakeBytes take);
+                         const PageSet& filled, Pager& pager, TakeBytes take);
 
 }  // namespace attnd
 

@@ -29,8 +29,9 @@ std::vector<prometheus::MetricFamily> StateOf(Engine& engine, int64_t started) {
     prometheus::BuildGauge().Name(name).Help(help).Register(now).Add(labels).Set(
         static_cast<double>(value));
   };
-  const auto counter = [&now](const char* name, const char* help, int64_t value) {
-    prometheus::BuildCounter().Name(name).Help(help).Register(now).Add({}).Increment(
+  const auto counter = [&now](const char* name, const char* help, int64_t value,
+                              const prometheus::Labels& labels = {}) {
+    prometheus::BuildCounter().Name(name).Help(help).Register(now).Add(labels).Increment(
         static_cast<double>(value));
   };
   const DeviceInfo& device = engine.device();
@@ -47,6 +48,36 @@ std::vector<prometheus::MetricFamily> StateOf(Engine& engine, int64_t started) {
   gauge("attnd_waiting_requests", "Requests that wait for the device.", engine.waiting_calls());
   counter("attnd_sessions_expired_total", "Sessions deleted for being idle.",
           usage.expired_sessions);
+
+  gauge("attnd_session_bytes", "Sessions' pages in all the tiers, each counted once.",
+        usage.page_bytes);
+  gauge("attnd_capacity_bytes", "The most that they may take.",
+        usage.state_bytes > 0 ? usage.state_bytes : usage.pool_bytes + usage.host_cache_bytes);
+  const TierTraffic& traffic = engine.traffic();
+  for (const auto& [tier, limit, used, written, read] :
+       {std::tuple("host", usage.host_cache_bytes, usage.host_cache_used_bytes,
+                   traffic.to_host_bytes.load(), traffic.from_host_bytes.load()),
+        std::tuple("disk", usage.state_bytes, usage.state_used_bytes, traffic.to_disk_bytes.load(),
+                   traffic.from_disk_bytes.load())}) {
+    const prometheus::Labels labels = {{"tier", tier}};
+    gauge("attnd_tier_bytes", "The most that pages may take of a tier below the pool.", limit,
+          labels);
+    gauge("attnd_tier_used_bytes", "What pages take of it.", used, labels);
+    counter("attnd_tier_written_bytes_total", "Pages written to it.", written, labels);
+    counter("attnd_tier_read_bytes_total", "Pages read from it.", read, labels);
+  }
+  gauge("attnd_unclaimed_sessions", "Sessions kept on disk for clients that have gone silent.",
+        usage.unclaimed_sessions);
+  counter("attnd_damaged_reads_total", "Reads of the disk that found a damaged page.",
+          traffic.damaged_reads);
+  const Storage* storage = engine.sessions().storage();
+  const StorageUsage saved = storage != nullptr ? storage->Usage() : StorageUsage();
+  counter("attnd_checkpoints_total", "Checkpoints of sessions.", saved.checkpoints,
+          {{"result", "committed"}});
+  counter("attnd_checkpoints_total", "Checkpoints of sessions.", saved.failed_checkpoints,
+          {{"result", "failed"}});
+  gauge("attnd_checkpoint_lag_seconds", "The age of the oldest change that no checkpoint has.",
+        absl::ToInt64Seconds(saved.oldest_change));
 
   const BufferUsage buffers = engine.buffers().Usage();
   gauge("attnd_buffers", "Buffers.", buffers.buffers);

@@ -143,11 +143,16 @@ v1::Session ToProto(const SessionInfo& session) {
     layer.set_version(last_change.version);
     layer.set_writer(last_change.writer);
     layer.set_sink_stamp(last_change.sink_stamp);
+    layer.set_recovered(last_change.is_recovered);
   }
   proto.set_layer_count(session.layer_count);
   proto.set_renewable(session.renewable);
   proto.set_tokens(session.tokens);
   proto.set_pool_bytes(session.pool_bytes);
+  proto.set_unclaimed(session.is_unclaimed);
+  proto.set_host_bytes(session.host_bytes);
+  proto.set_disk_bytes(session.disk_bytes);
+  proto.set_unshared_bytes(session.unshared_bytes);
   wire::PutDuration(session.ttl, *proto.mutable_ttl());
   wire::PutDuration(session.idle, *proto.mutable_idle());
   return proto;

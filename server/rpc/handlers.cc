@@ -52,8 +52,17 @@ absl::StatusOr<DetachedSession> FreezeForExport(const absl::Cord& bytes, const H
   ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request));
   ATTND_RETURN_IF_ERROR(CheckRequest(request, caller, host.replica()));
   ATTND_RETURN_IF_ERROR(CheckClientStateSize(request.client_state().size()));
-  ATTND_ASSIGN_OR_RETURN(DetachedSession frozen,
-                         host.engine.Freeze(request.session_id(), FromProto(request.versions())));
+  const Versions versions = FromProto(request.versions());
+  const bool is_strict = !request.only_if_recovered();
+  ATTND_ASSIGN_OR_RETURN(
+      DetachedSession frozen,
+      host.engine.Freeze(request.session_id(), is_strict ? versions : Versions()));
+  for (size_t i = 0; i < std::min(versions.size(), frozen->layers.size()); ++i) {
+    const Layer& layer = frozen->layers[i];
+    if (!layer.last_change().is_recovered) continue;
+    const absl::Status same = layer.CheckVersion(versions[i]);
+    if (!same.ok()) return InSession(same, *frozen, static_cast<int32_t>(i));
+  }
   if (request.has_client_state()) frozen->client_state = request.client_state();
   return frozen;
 }
@@ -150,6 +159,12 @@ absl::StatusOr<v1::UpdateSessionResponse> Handle(const v1::UpdateSessionRequest&
       request.session_id(), call.request_payloads.Of(request.client_state()),
       FromProto(request.versions())));
   return v1::UpdateSessionResponse();
+}
+
+absl::StatusOr<v1::SyncSessionResponse> Handle(const v1::SyncSessionRequest& request, Call& call) {
+  ATTND_RETURN_IF_ERROR(
+      call.host.engine.sessions().Sync(request.session_id(), FromProto(request.versions())));
+  return v1::SyncSessionResponse();
 }
 
 absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& request, Call& call) {
@@ -252,6 +267,10 @@ absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest&
   info.set_code_path(engine.device().code_path);
   info.set_pool_bytes(usage.pool_bytes);
   info.set_pool_free_bytes(usage.pool_free_bytes);
+  info.set_host_cache_bytes(usage.host_cache_bytes);
+  info.set_host_cache_used_bytes(usage.host_cache_used_bytes);
+  info.set_state_bytes(usage.state_bytes);
+  info.set_state_used_bytes(usage.state_used_bytes);
   info.set_sessions(usage.sessions);
   const BufferUsage buffers = engine.buffers().Usage();
   info.set_buffers(buffers.buffers);

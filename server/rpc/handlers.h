@@ -66,6 +66,7 @@ void ForEachUnaryMethod(Visit visit) {
   visit(wire::kListSessions, static_cast<v1::ListSessionsRequest*>(nullptr));
   visit(wire::kDeleteSession, static_cast<v1::DeleteSessionRequest*>(nullptr));
   visit(wire::kUpdateSession, static_cast<v1::UpdateSessionRequest*>(nullptr));
+  visit(wire::kSyncSession, static_cast<v1::SyncSessionRequest*>(nullptr));
   visit(wire::kForkSession, static_cast<v1::ForkSessionRequest*>(nullptr));
   visit(wire::kTruncateSession, static_cast<v1::TruncateSessionRequest*>(nullptr));
   visit(wire::kStep, static_cast<v1::StepRequest*>(nullptr));
@@ -96,6 +97,7 @@ absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest&
                                                  Call& call);
 absl::StatusOr<v1::UpdateSessionResponse> Handle(const v1::UpdateSessionRequest& request,
                                                  Call& call);
+absl::StatusOr<v1::SyncSessionResponse> Handle(const v1::SyncSessionRequest& request, Call& call);
 absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& request, Call& call);
 absl::StatusOr<v1::TruncateSessionResponse> Handle(const v1::TruncateSessionRequest& request,
                                                    Call& call);

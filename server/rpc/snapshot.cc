@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -89,12 +88,6 @@ class SnapshotReader {
   Checksum checksum_;
 };
 
-template <typename Number>
-absl::Cord CordOfNumbers(const std::vector<Number>& numbers) {
-  return absl::Cord(absl::string_view(reinterpret_cast<const char*>(numbers.data()),
-                                      numbers.size() * sizeof(Number)));
-}
-
 absl::StatusOr<SnapshotHeader> ReadHeader(SnapshotReader& reader) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<uint64_t> size, reader.TakeNumbers<uint64_t>(1));
   if (size[0] > kLongestHeader) return NotSafetensors();
@@ -120,7 +113,7 @@ absl::Status FillForkPages(Engine& engine, SnapshotReader& reader, const Snapsho
                          reader.TakeNumbers<PartPlace>(header.PartPlaceCount()));
   auto next_place = places.begin();
   for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-    const int64_t* next_page = &session.layers[tensor.layer].pages()[tensor.first_page];
+    const PageId* next_page = &session.layers[tensor.layer].pages()[tensor.first_page];
     const auto take = [&](int64_t size) -> absl::StatusOr<absl::Cord> {
       const PartPlace& place = *next_place++;
       const bool is_filled = filled.contains(*next_page++);
@@ -141,51 +134,15 @@ absl::Status FillRest(SnapshotReader& reader, const SnapshotHeader& header, Sess
   return reader.Finish();
 }
 
-int64_t OwnBytesOf(const std::vector<SessionTensor>& tensors, absl::Span<const PartPlace> places) {
-  int64_t bytes = 0;
-  for (const SessionTensor& tensor : tensors) {
-    bytes +=
-        tensor.part_bytes * std::ranges::count_if(places.first(tensor.pages), &PartPlace::is_own);
-    places.remove_prefix(tensor.pages);
-  }
-  return bytes;
-}
-
 }  // namespace
 
-absl::Status ReadParts(Engine& engine, const SessionState& frozen, const std::vector<bool>& wanted,
-                       ByteSink sink) {
-  auto begin = wanted.begin();
-  for (const SessionTensor& tensor : TensorsOf(LayersOf(frozen))) {
-    const auto split = [&](const absl::Cord& parts) {
-      for (size_t at = 0; at < parts.size(); at += tensor.part_bytes) {
-        ATTND_RETURN_IF_ERROR(sink(parts.Subcord(at, tensor.part_bytes)));
-      }
-      return absl::OkStatus();
-    };
-    const auto end = begin + static_cast<ptrdiff_t>(tensor.pages);
-    for (auto run = std::find(begin, end, true); run != end;) {
-      const auto after = std::find(run, end, false);
-      ATTND_RETURN_IF_ERROR(engine.Read(tensor.Slice(run - begin, after - run), frozen, split));
-      run = std::find(after, end, true);
-    }
-    begin = end;
-  }
-  return absl::OkStatus();
-}
-
-absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink,
-                           const std::string& save, const std::vector<PartPlace>& places) {
-  SnapshotHeader header{.layers = LayersOf(frozen),
-                        .ttl = frozen.ttl,
-                        .client_state_bytes = std::ssize(frozen.client_state),
-                        .save = save,
-                        .renewable = frozen.renewable};
-  const std::vector<SessionTensor> tensors = TensorsOf(header.layers);
-  if (!places.empty()) header.own_bytes = OwnBytesOf(tensors, places);
+absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink) {
+  const SnapshotHeader header{.layers = LayersOf(frozen),
+                              .ttl = frozen.ttl,
+                              .client_state_bytes = std::ssize(frozen.client_state),
+                              .renewable = frozen.renewable};
   ATTND_ASSIGN_OR_RETURN(const std::string encoded, EncodeSnapshotHeader(header));
-  absl::Cord start(encoded);
-  if (!save.empty()) start.Append(CordOfNumbers(PageMarks(frozen)));
+  const absl::Cord start(encoded);
 
   Checksum checksum;
   const auto write = [&](const absl::Cord& bytes) {
@@ -193,15 +150,8 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
     return sink(bytes);
   };
   ATTND_RETURN_IF_ERROR(write(start));
-  if (header.own_bytes) {
-    std::vector<bool> is_own(places.size());
-    std::transform(places.begin(), places.end(), is_own.begin(), std::mem_fn(&PartPlace::is_own));
-    ATTND_RETURN_IF_ERROR(write(CordOfNumbers(places)));
-    ATTND_RETURN_IF_ERROR(ReadParts(engine, frozen, is_own, write));
-  } else {
-    for (const SessionTensor& tensor : tensors) {
-      ATTND_RETURN_IF_ERROR(engine.Read(tensor, frozen, write));
-    }
+  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+    ATTND_RETURN_IF_ERROR(engine.Read(tensor, frozen, write));
   }
   ATTND_RETURN_IF_ERROR(write(frozen.client_state));
   return sink(absl::Cord(checksum.Digest()));
@@ -215,8 +165,9 @@ absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source
         "it is a fork from a state folder, and other files there have its shared pages. "
         "Start a server on that folder, and export the session.");
   }
-  // The session is a new one, which no writer has changed.
-  for (LayerInfo& layer : header.layers) layer.last_change = {};
+  // The session is a new one, which no writer has changed. Its sinks are the same.
+  for (LayerInfo& layer : header.layers)
+    layer.last_change = {.sink_stamp = layer.last_change.sink_stamp};
   ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers));
   // A client's marks could name anyone's pages.
   ATTND_RETURN_IF_ERROR(reader.Skip(header.PageMarkCount() * sizeof(int64_t)));

@@ -20,28 +20,21 @@
 
 namespace attnd::rpc {
 
-// Gives `sink` each wanted part by itself. `wanted` has the parts of each tensor in turn.
-absl::Status ReadParts(Engine& engine, const SessionState& frozen, const std::vector<bool>& wanted,
-                       ByteSink sink);
-
-// Sessions that were frozen together may be given the same `save`, which no others may have. Then
-// RestoreSnapshot shares what they shared. With `places`, one for each part, it writes a fork's
-// file, which leaves out the parts that lie elsewhere.
-absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink,
-                           const std::string& save = "", const std::vector<PartPlace>& places = {});
+absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink sink);
 
 // For all of these, bytes that are not a whole snapshot are InvalidArgument.
 
 // For bytes from a client. The session's pages are all its own.
 absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source);
-// Only reads them.
+
+// The rest are for the files of a format 1 state folder. This one only reads them.
 absl::Status VerifySnapshot(ByteSource source);
 // The save whose page files a fork's file needs. Empty for any other snapshot.
 absl::StatusOr<std::string> SaveNeededBy(ByteSource source);
 // Gives a part that lies in a page file, and has its checksum.
 using ReadSharedPart = absl::FunctionRef<absl::StatusOr<absl::Cord>(
     const std::string& save, const PartPlace& place, int64_t bytes)>;
-// For the server's own files, which must have been verified: this may complete a page that another
+// The file must have been verified: this may complete a page that another
 // session has, and adds the session's pages to `loaded`.
 absl::StatusOr<DetachedSession> RestoreSnapshot(Engine& engine, ByteSource source,
                                                 LoadedPages& loaded, ReadSharedPart read_shared);

@@ -1,5 +1,6 @@
 #include "server/rpc/snapshot_header.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -26,27 +27,22 @@ constexpr char kForkFormat[] = "attnd-fork";
 constexpr char kSnapshotVersion[] = "1";
 constexpr double kLargestExactNumber = 0x1p53;
 
-// The numbers that the metadata's `versions` has for each layer. They are kept out of `session`, in
-// which a server that is rolled back to would refuse them.
+// The numbers that the metadata's `versions` and `sink_stamps` have for each layer. They are kept
+// out of `session`, in which a server that is rolled back to would refuse them.
 constexpr std::array kVersionFields = {&LastChange::version, &LastChange::writer,
                                        &LastChange::base_version, &LastChange::kept_tokens,
                                        &LastChange::sink_stamp};
 
-std::string VersionsText(const std::vector<LayerInfo>& layers) {
-  std::vector<uint64_t> numbers;
-  for (const LayerInfo& layer : layers) {
-    for (const auto field : kVersionFields) numbers.push_back(layer.last_change.*field);
-  }
-  return absl::StrJoin(numbers, " ");
-}
+constexpr std::array kSinkStampField = {&LastChange::sink_stamp};
 
-// An empty text leaves the layers with no versions.
-bool ParseVersions(const std::string& text, std::vector<LayerInfo>& layers) {
+// Reads these numbers for each layer. An empty text leaves them as they are.
+bool ParseNumbers(const std::string& text, absl::Span<uint64_t LastChange::*const> fields,
+                  std::vector<LayerInfo>& layers) {
   if (text.empty()) return true;
   const auto words = absl::StrSplit(text, ' ');
   auto word = words.begin();
   for (LayerInfo& layer : layers) {
-    for (const auto field : kVersionFields) {
+    for (const auto field : fields) {
       if (word == words.end() || !absl::SimpleAtoi(*word, &(layer.last_change.*field)))
         return false;
       ++word;
@@ -171,13 +167,15 @@ absl::StatusOr<std::string> EncodeSnapshotHeader(const SnapshotHeader& header) {
   proto.clear_idle();
   ATTND_ASSIGN_OR_RETURN(const std::string session, JsonOf(proto));
   SafetensorsWriter writer = TensorTable(header);
-  writer.AddMetadata("format", header.own_bytes ? kForkFormat : kSnapshotFormat);
+  writer.AddMetadata("format", kSnapshotFormat);
   writer.AddMetadata("version", kSnapshotVersion);
   writer.AddMetadata("session", session);
   if (!header.renewable) writer.AddMetadata("fixed_ttl", "true");
-  if (!header.save.empty()) {
-    writer.AddMetadata("save", header.save);
-    writer.AddMetadata("versions", VersionsText(header.layers));
+  std::vector<uint64_t> stamps;
+  stamps.reserve(header.layers.size());
+  for (const LayerInfo& layer : header.layers) stamps.push_back(layer.last_change.sink_stamp);
+  if (std::ranges::count(stamps, 0) < std::ssize(stamps)) {
+    writer.AddMetadata("sink_stamps", absl::StrJoin(stamps, " "));
   }
   return writer.Header();
 }
@@ -192,7 +190,9 @@ absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
                         MemberOf(metadata, "save").string_value(),
                         MemberOf(metadata, "fixed_ttl").string_value() != "true"};
   if (IsFork(metadata)) header.own_bytes = BytesIn(stated, "own_parts", kLargestExactNumber);
-  if (!ParseVersions(MemberOf(metadata, "versions").string_value(), header.layers)) {
+  if (!ParseNumbers(MemberOf(metadata, "versions").string_value(), kVersionFields, header.layers) ||
+      !ParseNumbers(MemberOf(metadata, "sink_stamps").string_value(), kSinkStampField,
+                    header.layers)) {
     return BadSnapshot("its versions are not those of its layers.");
   }
   stated.mutable_fields()->erase(kSafetensorsMetadata);

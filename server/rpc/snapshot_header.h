@@ -44,7 +44,7 @@ struct SnapshotHeader {
   std::optional<int64_t> own_bytes;
 };
 
-// The start of the file: the JSON, after its length.
+// The start of a file that has no `save`: the JSON, after its length.
 absl::StatusOr<std::string> EncodeSnapshotHeader(const SnapshotHeader& header);
 // Its layers have been checked, and its table of tensors is the one that they call for.
 absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json);

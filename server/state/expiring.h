@@ -1,5 +1,8 @@
 // What sessions and buffers have in common: an id, and an end once they have been idle too long
 // with no client renewing them.
+//
+// A client that doesn't renew may only be suspended. So a table can keep a renewable entry whose
+// time is up for some time more, as unclaimed.
 
 #ifndef ATTND_SERVER_STATE_EXPIRING_H_
 #define ATTND_SERVER_STATE_EXPIRING_H_
@@ -37,6 +40,7 @@ struct Expiring {
   // Its table's.
   absl::Time next_expiry_check;
   absl::Time last_renewed = absl::InfinitePast();
+  std::optional<absl::Time> unclaimed_since;
 
   // Leases change these with no lock.
   std::atomic<int> leases = 0;
@@ -59,16 +63,24 @@ struct Expiring {
   }
 };
 
-// A session or buffer that has expired, for the log.
+// A session or buffer whose time is up, for the log.
 struct Expiry {
+  enum class Kind : uint8_t { kExpired, kUnclaimed, kDisplaced };
+
   std::string ToString() const {
-    return absl::StrCat("The ", noun, " ", id, " expired, after ", absl::FormatDuration(ttl),
-                        " with no use");
+    const std::string idle = absl::FormatDuration(absl::Trunc(unused, absl::Milliseconds(1)));
+    return absl::StrCat(
+        "The ", noun, " ", id, kind == Kind::kUnclaimed ? " is unclaimed" : " expired", ", after ",
+        idle, " with no use",
+        kind == Kind::kUnclaimed   ? ". It is parked on disk, in case its client comes back"
+        : kind == Kind::kDisplaced ? ". It was unclaimed, and others needed its room"
+                                   : "");
   }
 
   const char* noun;
   std::string id;
-  absl::Duration ttl;
+  absl::Duration unused;
+  Kind kind = Kind::kExpired;
 };
 
 // Keeps something from expiring while a call waits or runs, and restarts its idle time at the end.
@@ -90,6 +102,7 @@ class LeaseOf {
   }
 
   T& get() const { return *held_; }
+  const std::shared_ptr<T>& pointer() const { return held_; }
 
  private:
   std::shared_ptr<T> held_;
@@ -109,6 +122,10 @@ class ExpiringTable {
   int64_t size() const { return std::ssize(by_id_); }
   // Since the start.
   int64_t expired() const { return expired_; }
+  // The longest unclaimed first.
+  const std::set<std::pair<absl::Time, Pointer>>& unclaimed() const { return unclaimed_; }
+
+  void KeepUnclaimedFor(absl::Duration ttl) { unclaimed_ttl_ = ttl; }
 
   void Add(const Pointer& entry, absl::Time now) {
     entry->set_last_used(now);
@@ -117,7 +134,29 @@ class ExpiringTable {
     ScheduleCheck(entry, now + entry->ttl);
   }
 
+  void MarkUnclaimed(const Pointer& entry, absl::Time since) {
+    entry->unclaimed_since = since;
+    unclaimed_.emplace(since, entry);
+    ScheduleCheck(entry, since + unclaimed_ttl_);
+  }
+
+  // For every use of an entry that may be unclaimed.
+  void Claim(const Pointer& entry, absl::Time now) {
+    if (!entry->unclaimed_since) return;
+    unclaimed_.erase({*std::exchange(entry->unclaimed_since, std::nullopt), entry});
+    ScheduleCheck(entry, now + entry->ttl);
+  }
+
+  // Removes an entry as expired.
+  void Expire(const Pointer& entry, absl::Time now, Expiry::Kind kind) {
+    const absl::Duration unclaimed = now - entry->unclaimed_since.value_or(now);
+    expiries_.push_back({kind_.noun, entry->id, entry->ttl + unclaimed, kind});
+    ++expired_;
+    Remove(entry);
+  }
+
   void Remove(const Pointer& entry) {
+    if (entry->unclaimed_since) unclaimed_.erase({*entry->unclaimed_since, entry});
     checks_.erase({entry->next_expiry_check, entry});
     hashed_.erase(entry->id);
     by_id_.erase(entry->id);
@@ -143,12 +182,16 @@ class ExpiringTable {
   void Renew(absl::Span<const std::string> ids, absl::Time now) {
     for (const std::string& id : ids) {
       const auto entry = hashed_.find(id);
-      if (entry != hashed_.end() && entry->second->renewable) entry->second->last_renewed = now;
+      if (entry == hashed_.end() || !entry->second->renewable) continue;
+      entry->second->last_renewed = now;
+      Claim(entry->second, now);
     }
   }
 
-  // Those that have expired since the last call.
+  // Those that have expired or become unclaimed since the last call.
   std::vector<Expiry> TakeExpiries() { return std::exchange(expiries_, {}); }
+  // Those that have become unclaimed since the last call, and may have been claimed or removed.
+  std::vector<Pointer> TakeNewlyUnclaimed() { return std::exchange(newly_unclaimed_, {}); }
 
   // Removes those whose time is up.
   std::vector<Pointer> TakeExpired(absl::Time now) {
@@ -160,12 +203,14 @@ class ExpiringTable {
           entry->ttl;
       if (expiry > now) {
         ScheduleCheck(entry, expiry);
+      } else if (entry->renewable && !entry->unclaimed_since &&
+                 unclaimed_ttl_ > absl::ZeroDuration()) {
+        MarkUnclaimed(newly_unclaimed_.emplace_back(entry), expiry);
+        expiries_.push_back({kind_.noun, entry->id, entry->ttl, Expiry::Kind::kUnclaimed});
       } else {
-        Remove(taken.emplace_back(entry));
-        expiries_.push_back({kind_.noun, entry->id, entry->ttl});
+        Expire(taken.emplace_back(entry), now, Expiry::Kind::kExpired);
       }
     }
-    expired_ += std::ssize(taken);
     return taken;
   }
 
@@ -184,6 +229,9 @@ class ExpiringTable {
   // Each entry, at a time no later than its expiry. Use doesn't move it: a check that comes too
   // early schedules another.
   std::set<std::pair<absl::Time, Pointer>> checks_;
+  absl::Duration unclaimed_ttl_;
+  std::set<std::pair<absl::Time, Pointer>> unclaimed_;
+  std::vector<Pointer> newly_unclaimed_;
   int64_t expired_ = 0;
   std::vector<Expiry> expiries_;
 };

@@ -73,6 +73,15 @@ absl::Status CheckRightReplica(absl::string_view wanted, absl::string_view repli
       {"WRONG_REPLICA", {{"replica", std::string(replica)}}});
 }
 
+absl::Status SessionLost(const std::string& id, absl::string_view why) {
+  return absl::DataLossError(absl::StrCat("Session ", id, " is lost. ", why));
+}
+
+absl::Status SessionUnsaved(const std::string& id, absl::string_view why) {
+  return absl::DataLossError(absl::StrCat(
+      "Session ", id, " is not saved, and has lost what came after its last checkpoint. ", why));
+}
+
 absl::Status NoSuch(const IdKind& kind, absl::string_view id, absl::string_view replica) {
   if (id.empty()) {
     return absl::InvalidArgumentError(absl::StrCat(

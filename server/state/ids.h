@@ -41,6 +41,10 @@ bool IsId(absl::string_view text);
 // Unavailable if a call that was meant for the replica `wanted` has reached another.
 absl::Status CheckRightReplica(absl::string_view wanted, absl::string_view replica);
 
+// The reports of a session that is gone, and of one that a stop leaves at its last checkpoint.
+absl::Status SessionLost(const std::string& id, absl::string_view why);
+absl::Status SessionUnsaved(const std::string& id, absl::string_view why);
+
 // The error for an id that `replica` doesn't hold.
 absl::Status NoSuch(const IdKind& kind, absl::string_view id, absl::string_view replica);
 

@@ -121,14 +121,40 @@ int64_t LayerSpec::page_bytes() const {
   return PageBytes(op, std::get<Geometry>(geometry));
 }
 
-std::optional<int64_t> Layer::StateAtPreviousStart() const {
+std::optional<PageId> Layer::StateAtPreviousStart() const {
   if (progress_.previous_start == 0) return std::nullopt;
   return pages_.front();
 }
 
-std::optional<int64_t> Layer::StateAtLength() const {
+std::optional<PageId> Layer::StateAtLength() const {
   // An empty replacement writes nothing.
   return progress_.length == progress_.previous_start ? StateAtPreviousStart() : pages_.back();
+}
+
+bool Layer::TryResident(PageTable& table) {
+  if (is_resident()) return true;
+  if (!std::ranges::all_of(pages(), [&table](PageId id) { return table.IsInPool(id); })) {
+    return false;
+  }
+  if (is_parked()) table.AddResident(pages_);
+  residence_ = Residence::kResident;
+  return true;
+}
+
+void Layer::Park(int64_t due, PageTable& table) {
+  if (!is_parked()) table.RemoveResident(pages_, due);
+  residence_ = Residence::kParked;
+}
+
+void Layer::Claim(PageTable& table) {
+  ++claims_;
+  if (!is_parked()) return;
+  table.AddResident(pages_);
+  residence_ = Residence::kArriving;
+}
+
+void Layer::Unclaim(PageTable& table) {
+  if (--claims_ == 0 && !TryResident(table)) Park(/*due=*/0, table);
 }
 
 absl::StatusOr<LayerChange> Layer::Plan(const Operator& op, StepMode mode,
@@ -161,13 +187,19 @@ absl::StatusOr<LayerChange> Layer::Plan(const Operator& op, StepMode mode,
 }
 
 absl::Status Layer::CheckVersion(uint64_t expected) const {
-  if (expected == 0 || expected == last_change_.version) return absl::OkStatus();
+  const bool is_recovered = last_change_.is_recovered;
+  if (expected == 0 ? !is_recovered : expected == last_change_.version) return absl::OkStatus();
+  const char* cause = is_recovered ? "the server crashed, and took it back to its last checkpoint"
+                                   : "another writer has changed it";
+  const char* other_way = !is_recovered   ? ", or give each writer a fork of its own"
+                          : expected == 0 ? ", or send the layer's version from GetSession"
+                                          : "";
   return WithErrorInfo(
-      absl::FailedPreconditionError(absl::StrFormat(
-          "another writer has changed it, and it now has %d tokens. Resume the session to go on "
-          "from there, or give each writer a fork of its own.",
-          progress_.length)),
-      {"WRONG_VERSION", {{"length", absl::StrCat(progress_.length)}}});
+      absl::FailedPreconditionError(
+          absl::StrFormat("%s, and it now has %d tokens. Resume the session to go on from there%s.",
+                          cause, progress_.length, other_way)),
+      {expected == 0 ? "RECOVERED" : "WRONG_VERSION",
+       {{"length", absl::StrCat(progress_.length)}}});
 }
 
 absl::Status Layer::CheckAuthor(const Authorship& author, int64_t kept) const {
@@ -175,7 +207,7 @@ absl::Status Layer::CheckAuthor(const Authorship& author, int64_t kept) const {
   if (author.writer == last_change_.writer) {
     ATTND_RETURN_IF_ERROR(CheckSerial(progress_, author.serial));
   }
-  if (!last_change_.IsRedoneBy(author, kept)) {
+  if (author.base_version == 0 || !last_change_.IsRedoneBy(author, kept)) {
     ATTND_RETURN_IF_ERROR(CheckVersion(author.base_version));
   }
   return CheckSerial(progress_, author.serial);
@@ -281,22 +313,28 @@ void Layer::ForEachWritten(const LayerChange& change, int64_t kept, Visit visit)
   }
 }
 
-int64_t Layer::PagesNeeded(const LayerChange& change, const PagePool& pool) const {
+PageNeeds Layer::PagesNeeded(const LayerChange& change, const PageTable& table) const {
   const Shedding shed = SheddingOf(spec_, progress_, change.next);
-  int64_t needed = HeldPages(spec_, change.next) - shed.kept;
-  const auto frees = [&](int64_t index) { return pool.IsShared(pages_[index]) ? 0 : 1; };
-  for (int64_t i = 0; i < shed.leaving; ++i) needed -= frees(shed.sinks + i);
-  for (int64_t i = shed.kept + shed.leaving; i < std::ssize(pages_); ++i) needed -= frees(i);
+  const int64_t added = HeldPages(spec_, change.next) - shed.kept;
+  PageNeeds needs{added, added, HeldPages(spec_, change.next) - HeldPages(spec_, progress_)};
+  const auto release = [&](int64_t index) {
+    needs.in_pool -= table.LeavesPoolOnRelease(pages_[index]) ? 1 : 0;
+    needs.in_all -= table.IsShared(pages_[index]) ? 0 : 1;
+  };
+  for (int64_t i = 0; i < shed.leaving; ++i) release(shed.sinks + i);
+  for (int64_t i = shed.kept + shed.leaving; i < std::ssize(pages_); ++i) release(i);
   ForEachWritten(change, shed.kept, [&](int64_t index, bool /*must_be_copied*/) {
-    needed += 1 - frees(index < shed.sinks ? index : index + shed.leaving);
+    ++needs.in_pool;
+    ++needs.in_all;
+    release(index < shed.sinks ? index : index + shed.leaving);
   });
-  return needed;
+  return needs;
 }
 
-void Layer::Shed(const LayerChange& change, PagePool& pool) {
+void Layer::Shed(const LayerChange& change, PageTable& table) {
   const auto release = [&](int64_t first, int64_t last) {
     if (first >= last) return;
-    pool.Release(absl::MakeConstSpan(pages_).subspan(first, last - first));
+    table.Release(absl::MakeConstSpan(pages_).subspan(first, last - first), !is_parked());
     pages_.erase(pages_.begin() + first, pages_.begin() + last);
   };
   const Shedding shed = SheddingOf(spec_, progress_, change.next);
@@ -307,52 +345,52 @@ void Layer::Shed(const LayerChange& change, PagePool& pool) {
   }
 }
 
-std::vector<PageCopy> Layer::Advance(const LayerChange& change, uint64_t version, PagePool& pool) {
-  const int64_t page_bytes = spec_.page_bytes();
+std::vector<PageCopy> Layer::Advance(const LayerChange& change, uint64_t version,
+                                     PageTable& table) {
   std::vector<PageCopy> copies;
   ForEachWritten(change, std::ssize(pages_), [&](int64_t index, bool must_be_copied) {
-    if (!pool.IsShared(pages_[index])) return;
-    const int64_t shared = std::exchange(pages_[index], pool.Take(page_bytes));
-    pool.Release({shared});
-    if (must_be_copied) copies.push_back({shared, pages_[index]});
+    const PageCopy copy = table.MakeWritable(pages_[index]);
+    if (must_be_copied && copy.from != copy.to) copies.push_back(copy);
   });
   while (std::ssize(pages_) < HeldPages(spec_, change.next))
-    pages_.push_back(pool.Take(page_bytes));
+    pages_.push_back(table.Add(spec_.page_bytes()));
   if (IsRecurrent(spec_.op) && Swaps(progress_, change.next))
     std::swap(pages_.front(), pages_.back());
   Record(change, version);
   return copies;
 }
 
-int64_t Layer::ReleaseSurplus(PagePool& pool) {
+int64_t Layer::ReleaseSurplus(PageTable& table) {
   const int64_t before = std::ssize(pages_);
-  Shed({progress_}, pool);
+  Shed({progress_}, table);
   return before - std::ssize(pages_);
 }
 
-Layer Layer::Fork(PagePool& pool) const {
+Layer Layer::Fork(bool may_be_resident, PageTable& table) const {
   Layer fork(spec_, last_change_);
   fork.progress_ = progress_;
   fork.pages_.assign(pages().begin(), pages().end());
-  pool.AddReferences(fork.pages_);
+  if (!may_be_resident || !is_resident()) fork.residence_ = Residence::kParked;
+  table.Hold(fork.pages_, fork.is_resident());
   return fork;
 }
 
-void Layer::Resume(const LayerProgress& progress, SharedPages shared, PagePool& pool) {
+void Layer::Resume(const LayerProgress& progress, SharedPages shared, PageTable& table) {
   progress_ = progress;
+  residence_ = Residence::kParked;
   pages_.resize(HeldPages(spec_, progress));
   int64_t to_take = std::ssize(pages_) - CountShared(shared);
   for (size_t i = 0; i < pages_.size(); ++i) {
-    const std::optional<int64_t> page = i < shared.size() ? shared[i] : std::nullopt;
-    if (page) pool.AddReferences({*page});
-    pages_[i] = page ? *page : pool.Take(spec_.page_bytes(), to_take--);
+    const std::optional<PageId> page = i < shared.size() ? shared[i] : std::nullopt;
+    if (page) table.Hold({*page}, /*is_resident=*/false);
+    pages_[i] = page ? *page : table.AddBlank(spec_.page_bytes(), to_take--);
   }
 }
 
-int64_t Layer::Clear(PagePool& pool) {
+int64_t Layer::Clear(PageTable& table) {
   progress_ = {};
-  const std::vector<int64_t> pages = std::exchange(pages_, {});
-  pool.Release(pages);
+  const std::vector<PageId> pages = std::exchange(pages_, {});
+  table.Release(pages, !is_parked());
   return std::ssize(pages);
 }
 

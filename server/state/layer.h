@@ -4,8 +4,12 @@
 // end. A step reads the first and writes the second, and an append first swaps them. The state at
 // position 0 is never kept, since a step there brings its own or starts from zeros.
 //
-// A page that a fork shares is never written. The layer that would write to it takes another first,
-// and has the old one's contents copied there unless it will overwrite them all.
+// A page that a fork or a checkpoint shares is never written. The layer that would write to it
+// takes another first, and has the old one's contents copied there unless it will overwrite them
+// all.
+//
+// Only a resident layer, whose pages are all in the pool, can take a step. A parked layer's pages
+// may be in any tier.
 //
 // A step has two halves, so that a request can change all its sessions or none. Plan decides what
 // the layer would become, or refuses, and changes nothing. Shed and Advance then make it so, and
@@ -28,7 +32,7 @@
 #include "kernels/operator.h"
 #include "kernels/types/geometry.h"
 #include "kernels/types/scan_geometry.h"
-#include "server/state/page_pool.h"
+#include "server/state/page_table.h"
 #include "server/state/versions.h"
 
 namespace attnd {
@@ -89,14 +93,15 @@ struct LayerChange {
   std::optional<LastChange> record;  // Less its version. Nothing if the layer stays as it is.
 };
 
-// Offsets in the pool.
-struct PageCopy {
-  int64_t from = 0;
-  int64_t to = 0;
+// The pages that a change adds, less those that it frees.
+struct PageNeeds {
+  int64_t in_pool = 0;
+  int64_t in_all = 0;     // Of the tiers together.
+  int64_t in_layers = 0;  // Of the layers' lists, whatever they share.
 };
 
 // For each page that is wanted, one to share if there is one. Those left out have none.
-using SharedPages = absl::Span<const std::optional<int64_t>>;
+using SharedPages = absl::Span<const std::optional<PageId>>;
 int64_t CountShared(SharedPages shared);
 
 int64_t HeldPages(const LayerSpec& spec, const LayerProgress& progress);
@@ -114,40 +119,53 @@ class Layer {
   const LayerProgress& progress() const { return progress_; }
   const LastChange& last_change() const { return last_change_; }
   // As PagedSequence lists them.
-  absl::Span<const int64_t> pages() const {
-    return absl::MakeConstSpan(pages_).first(HeldPages(spec_, progress_));
-  }
+  PageIds pages() const { return absl::MakeConstSpan(pages_).first(HeldPages(spec_, progress_)); }
   // The slots that hold a recurrent layer's state at these two positions, unless that is 0.
-  std::optional<int64_t> StateAtPreviousStart() const;
-  std::optional<int64_t> StateAtLength() const;
+  std::optional<PageId> StateAtPreviousStart() const;
+  std::optional<PageId> StateAtLength() const;
+
+  bool is_parked() const { return residence_ == Residence::kParked; }
+  bool is_resident() const { return residence_ == Residence::kResident; }
+  bool is_claimed() const { return claims_ > 0; }
+  // Makes it resident if its pages are all in the pool.
+  bool TryResident(PageTable& table);
+  // `due` is as in Page.
+  void Park(int64_t due, PageTable& table);
+  // Between these two it is not parked, and those of its pages that are in the pool stay there.
+  void Claim(PageTable& table);
+  void Unclaim(PageTable& table);
 
   // `op` is the layer's operator, or one that may stand in for it.
   absl::StatusOr<LayerChange> Plan(const Operator& op, StepMode mode, const LayerStep& step) const;
   absl::StatusOr<LayerChange> PlanTruncation(int64_t length, const Authorship& author) const;
-  // For a call that reads the layer. Zero passes.
+  // For a call that builds on the layer. Zero passes, unless the layer is recovered.
   absl::Status CheckVersion(uint64_t expected) const;
 
-  // The pages that Advance would take, less those that Shed would free.
-  int64_t PagesNeeded(const LayerChange& change, const PagePool& pool) const;
+  // The pages that Advance would take, less those that Shed would free. `in_pool` holds only for a
+  // resident layer.
+  PageNeeds PagesNeeded(const LayerChange& change, const PageTable& table) const;
 
   // Releases the pages that the change doesn't keep. Advance must follow.
-  void Shed(const LayerChange& change, PagePool& pool);
-  // Takes the pages that it adds or unshares, which the pool must have. The copies must be made
-  // before anything is written.
-  std::vector<PageCopy> Advance(const LayerChange& change, uint64_t version, PagePool& pool);
+  void Shed(const LayerChange& change, PageTable& table);
+  // Takes the pages that it adds or unshares, for which the table must have room. The copies must
+  // be made before anything is written.
+  std::vector<PageCopy> Advance(const LayerChange& change, uint64_t version, PageTable& table);
 
   // Takes on a change's progress and version, which is all that a truncation needs. The pages that
   // it drops stay taken until the next step, or ReleaseSurplus, which says how many there were.
   void Record(const LayerChange& change, uint64_t version);
-  int64_t ReleaseSurplus(PagePool& pool);
+  int64_t ReleaseSurplus(PageTable& table);
 
-  Layer Fork(PagePool& pool) const;
-  // Puts a new layer at this point. The pool must have the pages that it doesn't share.
-  void Resume(const LayerProgress& progress, SharedPages shared, PagePool& pool);
+  Layer Fork(bool may_be_resident, PageTable& table) const;
+  // Puts a new layer at this point, parked. The table must have room for the pages that it doesn't
+  // share, which hold anything.
+  void Resume(const LayerProgress& progress, SharedPages shared, PageTable& table);
   // Empties the layer, and says how many pages it had.
-  int64_t Clear(PagePool& pool);
+  int64_t Clear(PageTable& table);
 
  private:
+  enum class Residence : uint8_t { kParked, kArriving, kResident };
+
   // For a change that keeps the first `kept` tokens.
   absl::Status CheckAuthor(const Authorship& author, int64_t kept) const;
   LastChange RecordOf(const Authorship& author, int64_t kept) const;
@@ -162,7 +180,9 @@ class Layer {
   LayerSpec spec_;
   LayerProgress progress_;
   LastChange last_change_;
-  std::vector<int64_t> pages_;
+  std::vector<PageId> pages_;
+  Residence residence_ = Residence::kResident;
+  int32_t claims_ = 0;
 };
 
 }  // namespace attnd

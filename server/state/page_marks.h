@@ -1,7 +1,7 @@
-// How forks that are saved one by one come to share their pages again.
+// How the forks of a format 1 state folder, which were saved one by one, share their pages again.
 //
-// Each is saved with a mark for each page. A mark says which page it was, and how much of it was
-// saved: a fork that has been truncated saves less of a page than the others that share it.
+// Each has a mark for each page. A mark says which page it was, and how much of it was saved: a
+// fork that had been truncated saved less of a page than the others that shared it.
 
 #ifndef ATTND_SERVER_STATE_PAGE_MARKS_H_
 #define ATTND_SERVER_STATE_PAGE_MARKS_H_
@@ -20,12 +20,7 @@
 
 namespace attnd {
 
-int64_t PageMark(const Layer& layer, size_t index);
-// For each page of each layer, in order.
-std::vector<int64_t> PageMarks(const SessionState& session);
-
-// By their offsets in the pool.
-using PageSet = absl::flat_hash_set<int64_t>;
+using PageSet = absl::flat_hash_set<PageId>;
 
 // The pages of the sessions that have been loaded so far, which must keep them meanwhile.
 //
@@ -33,8 +28,8 @@ using PageSet = absl::flat_hash_set<int64_t>;
 class LoadedPages {
  public:
   struct Found {
-    std::vector<std::optional<int64_t>> shared;  // For each mark.
-    PageSet filled;                              // Those of them that lack nothing.
+    std::vector<std::optional<PageId>> shared;  // For each mark.
+    PageSet filled;                             // Those of them that lack nothing.
   };
 
   Found Find(const std::string& save, absl::Span<const int64_t> marks,
@@ -42,14 +37,14 @@ class LoadedPages {
   void Add(const std::string& save, absl::Span<const int64_t> marks, const SessionState& session);
 
  private:
-  struct Page {
-    int64_t offset = 0;
+  struct Loaded {
+    PageId id = kNoPage;
     int64_t part = 0;
   };
 
   // By save and size of page, and then by the page that it was. The size keeps a made-up mark
   // within bounds.
-  std::map<std::pair<std::string, int64_t>, absl::flat_hash_map<int64_t, Page>> pages_;
+  std::map<std::pair<std::string, int64_t>, absl::flat_hash_map<int64_t, Loaded>> pages_;
 };
 
 }  // namespace attnd

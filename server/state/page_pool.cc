@@ -15,62 +15,71 @@ namespace {
 // it too has room for many sizes of page.
 constexpr int64_t kSlabBytes = 2 * kMiB;
 constexpr int64_t kFewestSlabs = 64;
-constexpr int64_t kPoolChunkBytes = GrowingMemory::kChunkBytes;
 
 }  // namespace
 
+PagePool::PagePool(int64_t bytes, int64_t chunk_bytes, GrowingMemory* memory)
+    : bytes_(bytes),
+      chunk_bytes_(chunk_bytes),
+      slab_bytes_(std::min(kSlabBytes, bytes / kFewestSlabs)),
+      memory_(memory) {}
+
 PagePool::PagePool(int64_t bytes, GrowingMemory* memory)
-    : bytes_(bytes), slab_bytes_(std::min(kSlabBytes, bytes / kFewestSlabs)), memory_(memory) {
-  if (memory == nullptr) {
-    AddGap(0, bytes);
-    return;
+    : PagePool(bytes, memory == nullptr ? bytes : GrowingMemory::kChunkBytes, memory) {
+  if (memory == nullptr || memory->Commit(0)) AddChunk(0);
+}
+
+PagePool PagePool::InChunks(int64_t bytes, int64_t chunk_bytes) {
+  return {bytes, chunk_bytes, nullptr};
+}
+
+int64_t PagePool::GrowFor(int64_t page_bytes, int64_t wanted) {
+  for (;;) {
+    const int64_t free = FreePages(page_bytes, wanted);
+    if (free == wanted || memory_ == nullptr || !NextChunk() || !memory_->Commit(next_chunk_)) {
+      return free;
+    }
+    AddChunk(next_chunk_);
   }
-  for (int64_t offset = 0; offset < bytes; offset += kPoolChunkBytes) uncommitted_.insert(offset);
-  Grow();
 }
 
 int64_t PagePool::Provide(int64_t page_bytes, int64_t wanted) {
-  int64_t free = FreePages(page_bytes, wanted);
-  if (free < wanted && wanted > free_bytes() / page_bytes) {  // No growth would do.
-    return uncommitted_.empty() ? free : free_bytes() / page_bytes;
-  }
-  while (free < wanted && Grow()) free = FreePages(page_bytes, wanted);
-  return free;
+  const int64_t most = free_bytes() / page_bytes;
+  return wanted > most && NextChunk() ? most : GrowFor(page_bytes, wanted);
 }
 
-bool PagePool::Grow() {
-  if (uncommitted_.empty() || !memory_->Commit(*uncommitted_.begin())) return false;
-  const int64_t offset = uncommitted_.extract(uncommitted_.begin()).value();
-  AddGap(offset, std::min(kPoolChunkBytes, bytes_ - offset));
-  return true;
+std::optional<int64_t> PagePool::NextChunk() const {
+  return next_chunk_ < bytes_ ? std::optional(next_chunk_) : std::nullopt;
 }
 
-std::vector<int64_t> PagePool::SpareChunks() const {
+void PagePool::AddChunk(int64_t offset) {
+  committed_.insert(offset);
+  committed_bytes_ += ChunkBytes(offset);
+  AddGap(offset, ChunkBytes(offset));
+  while (HasChunk(next_chunk_)) next_chunk_ += chunk_bytes_;
+}
+
+std::vector<int64_t> PagePool::SpareChunks(int64_t kept) const {
   std::vector<int64_t> chunks;
-  if (memory_ == nullptr) return chunks;
-  for (const auto& [offset, bytes] : gaps_) {
-    for (int64_t chunk = RoundUp(offset, kPoolChunkBytes);
-         chunk < bytes_ && std::min(chunk + kPoolChunkBytes, bytes_) <= offset + bytes;
-         chunk += kPoolChunkBytes) {
+  const int64_t smallest = (bytes_ - 1) % chunk_bytes_ + 1;
+  for (auto gap = gaps_by_size_.lower_bound({smallest, 0}); gap != gaps_by_size_.end(); ++gap) {
+    const auto [bytes, offset] = *gap;
+    for (int64_t chunk = RoundUp(offset, chunk_bytes_);
+         chunk < bytes_ && chunk + ChunkBytes(chunk) <= offset + bytes; chunk += chunk_bytes_) {
       chunks.push_back(chunk);
     }
   }
-  // The first one stays, so that a fork and a delete for each token don't map and unmap it. The
-  // pool's own first chunk therefore never goes.
-  if (!chunks.empty()) chunks.erase(chunks.begin());
+  std::ranges::sort(chunks);
+  chunks.erase(chunks.begin(), chunks.begin() + std::min<int64_t>(kept, std::ssize(chunks)));
   return chunks;
 }
 
-void PagePool::Shrink() {
-  for (const int64_t chunk : SpareChunks()) {
-    const auto [offset, bytes] = *std::prev(gaps_.upper_bound(chunk));
-    const int64_t end = std::min(chunk + kPoolChunkBytes, bytes_);
-    RemoveGap(offset, bytes);
-    AddGap(offset, chunk - offset);
-    AddGap(end, offset + bytes - end);
-    memory_->Release(chunk);
-    uncommitted_.insert(chunk);
-  }
+void PagePool::RemoveChunk(int64_t offset) {
+  CutFromGap(offset, ChunkBytes(offset));
+  if (memory_ != nullptr) memory_->Release(offset);
+  committed_.erase(offset);
+  committed_bytes_ -= ChunkBytes(offset);
+  next_chunk_ = std::min(next_chunk_, offset);
 }
 
 int64_t PagePool::FreePages(int64_t page_bytes, int64_t at_most) const {
@@ -83,14 +92,14 @@ int64_t PagePool::FreePages(int64_t page_bytes, int64_t at_most) const {
   return std::min(pages, at_most);
 }
 
-int64_t PagePool::Take(int64_t page_bytes, int64_t expected) {
+int64_t PagePool::Take(int64_t page_bytes, PageId owner, int64_t expected) {
   if (!open_.contains(page_bytes)) CutSlab(page_bytes, expected);
   OpenSlabs& open = open_[page_bytes];
   const int64_t offset = *open.offsets.begin();
   Slab& slab = slabs_[offset];
   const int32_t index = slab.free.back();
   slab.free.pop_back();
-  slab.references[index] = 1;
+  slab.owners[index] = owner;
   used_bytes_ += page_bytes;
 
   if (slab.free.empty()) open.offsets.erase(offset);
@@ -98,59 +107,95 @@ int64_t PagePool::Take(int64_t page_bytes, int64_t expected) {
   return offset + index * page_bytes;
 }
 
-PagePool::SlabIterator PagePool::SlabOf(int64_t page, SlabIterator hint) {
-  if (hint != slabs_.end()) {
-    const auto& [offset, slab] = *hint;
-    if (page >= offset && page < offset + std::ssize(slab.references) * slab.page_bytes)
-      return hint;
+bool PagePool::TakeAt(int64_t offset, int64_t page_bytes, absl::Span<const PageId> owners) {
+  if (!CutFromGap(offset, std::ssize(owners) * page_bytes)) return false;
+  used_bytes_ += std::ssize(owners) * page_bytes;
+  while (!owners.empty()) {
+    const auto some = owners.subspan(0, std::max<int64_t>(slab_bytes_ / page_bytes, 1));
+    slabs_[offset] = {.page_bytes = page_bytes, .owners = {some.begin(), some.end()}};
+    offset += std::ssize(some) * page_bytes;
+    owners.remove_prefix(some.size());
   }
-  return std::prev(slabs_.upper_bound(page));
+  return true;
 }
 
-void PagePool::AddReferences(absl::Span<const int64_t> pages) {
-  auto found = slabs_.end();
-  for (const int64_t page : pages) {
-    found = SlabOf(page, found);
-    auto& [offset, slab] = *found;
-    ++slab.references[(page - offset) / slab.page_bytes];
-  }
-  shared_references_ += std::ssize(pages);
+void PagePool::SetOwner(int64_t slot, PageId owner) {
+  auto& [offset, slab] = *std::prev(slabs_.upper_bound(slot));
+  slab.owners[(slot - offset) / slab.page_bytes] = owner;
 }
 
-bool PagePool::IsShared(int64_t page) const {
-  const auto& [offset, slab] = *std::prev(slabs_.upper_bound(page));
-  return slab.references[(page - offset) / slab.page_bytes] > 1;
-}
-
-void PagePool::Release(absl::Span<const int64_t> pages) {
-  auto found = slabs_.end();
-  for (const int64_t page : pages) {
-    found = SlabOf(page, found);
-    auto& [offset, slab] = *found;
-    const auto index = static_cast<int32_t>((page - offset) / slab.page_bytes);
-    if (--slab.references[index] > 0) {
-      --shared_references_;
-    } else if (Free(found, index)) {
-      found = slabs_.end();
-    }
-  }
-}
-
-bool PagePool::Free(SlabIterator found, int32_t index) {
+void PagePool::Release(int64_t slot) {
+  const auto found = std::prev(slabs_.upper_bound(slot));
   auto& [offset, slab] = *found;
+  const auto index = static_cast<int32_t>((slot - offset) / slab.page_bytes);
   used_bytes_ -= slab.page_bytes;
+  slab.owners[index] = kNoPage;
   slab.free.push_back(index);
   OpenSlabs& open = open_[slab.page_bytes];
   open.offsets.insert(offset);
   ++open.free_pages;
-  if (slab.free.size() < slab.references.size()) return false;
+  if (slab.free.size() < slab.owners.size()) return;
 
-  open.offsets.erase(offset);
-  open.free_pages -= std::ssize(slab.free);
-  if (open.free_pages == 0) open_.erase(slab.page_bytes);
-  AddGap(offset, std::ssize(slab.free) * slab.page_bytes);
+  CloseSlab(offset, slab);
+  AddGap(offset, slab.bytes());
   slabs_.erase(found);
-  return true;
+}
+
+std::optional<std::pair<int64_t, int64_t>> PagePool::EmptiestStretch(int64_t page_bytes,
+                                                                     int64_t bytes) const {
+  struct Piece {
+    int64_t offset;
+    int64_t bytes;
+    int64_t used;
+  };
+  std::vector<Piece> pieces;
+  for (const auto& [offset, slab] : slabs_) {
+    if (slab.page_bytes == page_bytes) continue;
+    pieces.push_back(
+        {offset, slab.bytes(), slab.bytes() - std::ssize(slab.free) * slab.page_bytes});
+  }
+  for (const auto& [offset, size] : gaps_) pieces.push_back({offset, size, 0});
+  std::ranges::inplace_merge(pieces, pieces.end() - std::ssize(gaps_), {}, &Piece::offset);
+
+  std::optional<std::pair<int64_t, int64_t>> best;
+  int64_t least_used = std::numeric_limits<int64_t>::max();
+  int64_t used = 0;
+  int64_t end = 0;
+  auto first = pieces.begin();
+  for (auto last = first; last != pieces.end(); ++last) {
+    if (last->offset != end) {
+      first = last;
+      used = 0;
+    }
+    used += last->used;
+    end = last->offset + last->bytes;
+    while (end - first->offset - first->bytes >= bytes) used -= (first++)->used;
+    if (end - first->offset < bytes || used >= least_used) continue;
+    best = {first->offset, end};
+    least_used = used;
+  }
+  return best;
+}
+
+std::optional<PagePool::Stretch> PagePool::Fence(int64_t page_bytes, int64_t count) {
+  const auto bounds = EmptiestStretch(page_bytes, count * page_bytes);
+  if (!bounds) return std::nullopt;
+  Stretch stretch;
+  for (int64_t offset = bounds->first; offset < bounds->second; offset += slabs_[offset].bytes()) {
+    if (const auto gap = gaps_.find(offset); gap != gaps_.end()) {
+      TakeAt(offset, gap->second, {kNoPage});
+      stretch.fences.push_back(offset);
+      continue;
+    }
+    Slab& slab = slabs_[offset];
+    std::ranges::remove_copy(slab.owners, std::back_inserter(stretch.pages), kNoPage);
+    if (!slab.free.empty()) CloseSlab(offset, slab);
+    for (const int32_t index : std::exchange(slab.free, {})) {
+      stretch.fences.push_back(offset + index * slab.page_bytes);
+      used_bytes_ += slab.page_bytes;
+    }
+  }
+  return stretch;
 }
 
 // Uses the smallest gap that holds a whole slab, or else as much as it can of the largest.
@@ -160,15 +205,32 @@ void PagePool::CutSlab(int64_t page_bytes, int64_t most_pages) {
   if (gap == gaps_by_size_.end()) --gap;
   const auto [gap_bytes, offset] = *gap;
   pages = std::min(pages, gap_bytes / page_bytes);
-  RemoveGap(offset, gap_bytes);
-  AddGap(offset + pages * page_bytes, gap_bytes - pages * page_bytes);
+  CutFromGap(offset, pages * page_bytes);
 
   Slab& slab = slabs_[offset];
   slab.page_bytes = page_bytes;
-  slab.references.resize(pages);
+  slab.owners.assign(pages, kNoPage);
   slab.free.resize(pages);
   std::iota(slab.free.rbegin(), slab.free.rend(), 0);
   open_[page_bytes] = {.offsets = {offset}, .free_pages = pages};
+}
+
+void PagePool::CloseSlab(int64_t offset, const Slab& slab) {
+  OpenSlabs& open = open_[slab.page_bytes];
+  open.offsets.erase(offset);
+  open.free_pages -= std::ssize(slab.free);
+  if (open.free_pages == 0) open_.erase(slab.page_bytes);
+}
+
+bool PagePool::CutFromGap(int64_t offset, int64_t bytes) {
+  const auto after = gaps_.upper_bound(offset);
+  if (after == gaps_.begin()) return false;
+  const auto [start, size] = *std::prev(after);
+  if (offset + bytes > start + size) return false;
+  RemoveGap(start, size);
+  AddGap(start, offset - start);
+  AddGap(offset + bytes, start + size - offset - bytes);
+  return true;
 }
 
 void PagePool::AddGap(int64_t offset, int64_t bytes) {

@@ -1,20 +1,23 @@
-// Hands out reference-counted pages of any size from one range of bytes.
+// Hands out slots for pages of any size from one range of bytes. Each tier has one.
 //
-// The pool only keeps the books: a page is an offset, and the memory is never touched. Pages of one
+// The pool only keeps the books: a slot is an offset, and the memory is never touched. Slots of one
 // size are cut from slabs, so that the small pages of one model don't splinter the room that the
-// large pages of another need. A slab is a whole number of pages, and so wastes nothing. When its
-// last page is released it rejoins the free bytes around it.
+// large pages of another need. A slab is a whole number of slots, and so wastes nothing. When its
+// last slot is released it rejoins the free bytes around it.
 //
-// A pool over GrowingMemory commits chunks as it needs them, and can release those that are empty.
+// The range may come in chunks, of which only those that are committed have memory behind them. A
+// pool over GrowingMemory commits them by itself. In any other, its owner adds them.
 //
-// Thread safety: none. SessionStore guards its pool.
+// Thread safety: none. SessionStore guards its pools.
 
 #ifndef ATTND_SERVER_STATE_PAGE_POOL_H_
 #define ATTND_SERVER_STATE_PAGE_POOL_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -24,69 +27,98 @@
 
 namespace attnd {
 
+// A page of a PageTable.
+using PageId = int32_t;
+inline constexpr PageId kNoPage = -1;
+
 class PagePool {
  public:
   explicit PagePool(int64_t bytes, GrowingMemory* memory = nullptr);
+  // With no chunk committed.
+  static PagePool InChunks(int64_t bytes, int64_t chunk_bytes);
 
   int64_t bytes() const { return bytes_; }
-  // What no page takes. FreePages says how much of it one size of page can use.
+  int64_t used_bytes() const { return used_bytes_; }
+  int64_t committed_bytes() const { return committed_bytes_; }
+  // What no slot takes. FreePages says how much of it one size of page can use.
   int64_t free_bytes() const { return bytes_ - used_bytes_; }
+  int64_t free_committed_bytes() const { return committed_bytes_ - used_bytes_; }
 
-  // How many pages of this size could be taken, or `at_most` if that is fewer.
+  // How many slots of this size could be taken, or `at_most` if that is fewer.
   int64_t FreePages(int64_t page_bytes, int64_t at_most) const;
-  // FreePages, once the pool has grown to have `wanted` of them, or as far as it can.
+  // FreePages, once a pool over GrowingMemory has grown to have `wanted`, or as far as it can.
+  int64_t GrowFor(int64_t page_bytes, int64_t wanted);
+  // The same, but it doesn't grow for more than it could ever have.
   int64_t Provide(int64_t page_bytes, int64_t wanted);
-  // The offsets of the chunks that Shrink would release: the empty ones, but for a spare.
-  std::vector<int64_t> SpareChunks() const;
-  // No queued work may be using pages that have been released.
-  void Shrink();
 
-  // The references beyond each page's first.
-  int64_t shared_references() const { return shared_references_; }
+  // The offset of the first chunk that isn't committed.
+  std::optional<int64_t> NextChunk() const;
+  int64_t ChunkBytes(int64_t offset) const { return std::min(chunk_bytes_, bytes_ - offset); }
+  bool HasChunk(int64_t offset) const { return committed_.contains(offset); }
+  void AddChunk(int64_t offset);
+  // The offsets of the empty chunks, but for the first `kept`.
+  std::vector<int64_t> SpareChunks(int64_t kept) const;
+  // No queued work may be using its released slots.
+  void RemoveChunk(int64_t offset);
 
-  // A page with one reference. FreePages must have said that there is one. A caller that knows how
-  // many it will take, this one included, strands no room in a slab by saying so.
-  int64_t Take(int64_t page_bytes, int64_t expected = std::numeric_limits<int64_t>::max());
-  void AddReferences(absl::Span<const int64_t> pages);
-  // Drops a reference to each. A page's last one frees it.
-  void Release(absl::Span<const int64_t> pages);
-  bool IsShared(int64_t page) const;
+  // FreePages must have said that there is a slot. A caller that knows how many it will take, this
+  // one included, strands no room in a slab by saying so.
+  int64_t Take(int64_t page_bytes, PageId owner = kNoPage,
+               int64_t expected = std::numeric_limits<int64_t>::max());
+  // Takes consecutive slots at `offset`, one for each owner. False if they aren't all free.
+  bool TakeAt(int64_t offset, int64_t page_bytes, absl::Span<const PageId> owners);
+  void SetOwner(int64_t slot, PageId owner);
+  void Release(int64_t slot);
+
+  // Some neighbouring slabs and gaps. Once the pages have moved out and the fences are released,
+  // they are one gap.
+  struct Stretch {
+    std::vector<PageId> pages;
+    std::vector<int64_t> fences;  // Slots that take all that was free.
+  };
+  // The emptiest stretch that could hold `count` pages of a size, and has none of that size.
+  std::optional<Stretch> Fence(int64_t page_bytes, int64_t count);
 
  private:
   struct Slab {
+    int64_t bytes() const { return std::ssize(owners) * page_bytes; }
+
     int64_t page_bytes = 0;
-    std::vector<int32_t> references;  // By page.
-    std::vector<int32_t> free;        // The pages that have none.
+    std::vector<PageId> owners;  // By slot. A free slot has none.
+    std::vector<int32_t> free;
   };
 
-  // The slabs of one size of page that have any free.
+  // The slabs of one size of page that have any free slot.
   struct OpenSlabs {
     std::set<int64_t> offsets;
     int64_t free_pages = 0;
   };
 
-  using SlabIterator = std::map<int64_t, Slab>::iterator;
+  PagePool(int64_t bytes, int64_t chunk_bytes, GrowingMemory* memory);
 
-  // The slab of a page that is taken. A layer's next page is often in the same one, the `hint`.
-  SlabIterator SlabOf(int64_t page, SlabIterator hint);
-  // Frees a page that has no reference left. True if its slab has gone with it.
-  bool Free(SlabIterator found, int32_t index);
-  // Commits the first chunk that isn't, if it can.
-  bool Grow();
+  // The bounds of the stretch for Fence.
+  std::optional<std::pair<int64_t, int64_t>> EmptiestStretch(int64_t page_bytes,
+                                                             int64_t bytes) const;
   void CutSlab(int64_t page_bytes, int64_t most_pages);
+  // Takes a slab out of those that are open.
+  void CloseSlab(int64_t offset, const Slab& slab);
+  // False if the range is not within one gap.
+  bool CutFromGap(int64_t offset, int64_t bytes);
   void AddGap(int64_t offset, int64_t bytes);
   void RemoveGap(int64_t offset, int64_t bytes);
 
   const int64_t bytes_;
+  const int64_t chunk_bytes_;
   const int64_t slab_bytes_;
   GrowingMemory* const memory_;
-  std::set<int64_t> uncommitted_;  // The offsets of its chunks.
+  std::set<int64_t> committed_;  // The offsets of chunks.
+  int64_t next_chunk_ = 0;
+  int64_t committed_bytes_ = 0;
   int64_t used_bytes_ = 0;
-  int64_t shared_references_ = 0;
   std::map<int64_t, Slab> slabs_;      // By offset.
   std::map<int64_t, OpenSlabs> open_;  // By size of page.
 
-  // The ranges that no slab takes, of which no two touch.
+  // The committed ranges that no slab takes, of which no two touch.
   std::map<int64_t, int64_t> gaps_;                     // Offset to size.
   std::set<std::pair<int64_t, int64_t>> gaps_by_size_;  // Size and offset.
 };

@@ -17,16 +17,30 @@
 namespace attnd {
 
 struct SessionState : Expiring {
+  // How it has been stepped, in Residency's time.
+  struct Pace {
+    int64_t last_step = 0;
+    int32_t layer = 0;  // Of that step.
+    double pause = 1;   // The longest recent time between two of its steps.
+  };
+
   // Guarded by the store's mutex.
   std::vector<Layer> layers;
   absl::Cord client_state;
   int64_t counted_bytes = 0;
   bool deleted = false;
+  Pace pace;
+  bool may_be_resident = false;
+  int64_t changes = 0;         // It rises with each change that a checkpoint would hold.
+  int64_t saved_changes = -1;  // What `changes` was in its checkpoint.
+  bool is_noted_as_changed = false;
+  bool may_be_catalogued = false;
 
   // The dispatcher's number for the last launch that may write to its pages. A fork inherits it.
   std::atomic<int64_t> last_launch = -1;
 };
 
+using SessionPtr = std::shared_ptr<SessionState>;
 using SessionLease = LeaseOf<SessionState>;
 
 // One that holds pages but is in no store, so that nothing else can change it. It gives them back
@@ -39,6 +53,9 @@ struct LeasedLayers {
   LayerSpec spec;
   std::vector<SessionLease> leases;
   int32_t longest = 0;  // Of the layers' lengths when they were leased.
+  // Whether any of these layers, or of those that follow them, was parked then.
+  bool has_parked = false;
+  bool precedes_parked = false;
 };
 
 struct LayerInfo {
@@ -67,7 +84,27 @@ struct SessionInfo {
   absl::Duration ttl;
   absl::Duration idle;
   bool renewable = false;
+  bool is_unclaimed = false;
+  // Only from Get and List.
+  int64_t host_bytes = 0;
+  int64_t disk_bytes = 0;
+  int64_t unshared_bytes = 0;
 };
+
+// A layer's reference to a page, and its checkpoint's.
+inline constexpr int64_t kReferenceBytes = 2 * sizeof(PageId);
+
+// What a session keeps outside its pages, and that with the lists of its pages.
+int64_t OwnBytes(const SessionState& session);
+int64_t BytesOfCopy(const SessionState& session);
+int64_t PagesOf(const SessionState& session);
+int64_t PageBytesOf(const SessionState& session);
+
+// For a list, and that with its layers.
+SessionInfo Summarize(const SessionState& session, absl::Time now);
+SessionInfo Describe(const SessionState& session, absl::Time now);
+// Fills in where its pages are, and how many are its own.
+void AddTiers(const SessionState& session, const PageTable& table, SessionInfo& info);
 
 }  // namespace attnd
 

@@ -64,46 +64,9 @@ absl::Status CheckLayers(absl::Span<const LayerSpec> layers) {
   return absl::OkStatus();
 }
 
-int64_t OwnBytes(const SessionState& session) {
-  return static_cast<int64_t>(session.layers.size() * sizeof(Layer) + session.client_state.size());
-}
-
-constexpr int64_t kReferenceBytes = sizeof(int64_t);
-
-int64_t PagesOf(const SessionState& session) {
-  int64_t pages = 0;
-  for (const Layer& layer : session.layers) pages += std::ssize(layer.pages());
-  return pages;
-}
-
-int64_t BytesOfCopy(const SessionState& session) {
-  return OwnBytes(session) + PagesOf(session) * kReferenceBytes;
-}
-
 // Of copying or releasing it, in pages.
 int64_t WorkOf(const SessionState& session) {
   return PagesOf(session) + std::ssize(session.layers) * kPagesPerLayer;
-}
-
-SessionInfo Summarize(const SessionState& session, absl::Time now) {
-  SessionInfo info{.id = session.id,
-                   .layer_count = static_cast<int32_t>(session.layers.size()),
-                   .ttl = session.ttl,
-                   .renewable = session.renewable};
-  if (session.leases == 0) {
-    info.idle = std::max(now - session.last_used(), absl::ZeroDuration());
-  }
-  for (const Layer& layer : session.layers) {
-    info.tokens = std::max<int64_t>(info.tokens, layer.progress().length);
-    info.pool_bytes += std::ssize(layer.pages()) * layer.spec().page_bytes();
-  }
-  return info;
-}
-
-SessionInfo Describe(const SessionState& session, absl::Time now) {
-  SessionInfo info = Summarize(session, now);
-  info.layers = LayersOf(session);
-  return info;
 }
 
 }  // namespace
@@ -118,7 +81,7 @@ SessionStore::SessionStore(int64_t pool_bytes, SessionOptions options, Clock clo
                            GrowingMemory* memory)
     : options_(std::move(options)),
       clock_(std::move(clock)),
-      pool_(pool_bytes, memory),
+      pages_(pool_bytes, options_.host_cache_bytes, memory),
       sessions_(kSessionIds, options_.replica),
       last_version_(FirstVersion()) {}
 
@@ -136,9 +99,8 @@ absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> lay
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
   const LastChange creation{.version = ++last_version_};
   for (const LayerSpec& spec : layers) session->layers.emplace_back(spec, creation);
-  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(OwnBytes(*session)));
-  Recount(*session);
-  sessions_.Add(session, now);
+  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(OwnBytes(*session)));
+  Add(session, now);
   return Describe(*session, now);
 }
 
@@ -148,6 +110,7 @@ absl::StatusOr<SessionInfo> SessionStore::Get(const std::string& id) {
   ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
   SessionInfo info = Describe(*session, now);
   info.client_state = session->client_state;
+  AddTiers(*session, pages_, info);
   return info;
 }
 
@@ -157,44 +120,84 @@ std::vector<SessionInfo> SessionStore::List(const std::string& after, int64_t li
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   std::vector<SessionInfo> page;
-  for (auto next = sessions_.by_id().upper_bound(std::max(after, prefix));
-       next != sessions_.by_id().end() && next->first.starts_with(prefix) &&
-       std::ssize(page) < limit;
-       ++next) {
-    page.push_back(Summarize(*next->second, now));
+  while (std::ssize(page) < limit) {
+    const auto next =
+        sessions_.by_id().upper_bound(page.empty() ? std::max(after, prefix) : page.back().id);
+    if (next == sessions_.by_id().end() || !next->first.starts_with(prefix)) break;
+    AddTiers(*next->second, pages_, page.emplace_back(Summarize(*next->second, now)));
+    CountWork(WorkOf(*next->second));
   }
   return page;
 }
 
 absl::Status SessionStore::Delete(absl::Span<const std::string> ids) {
-  const absl::MutexLock lock(&mutex_);
-  Expire();
-  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
-  for (const SessionPtr& session : found) {
+  absl::StatusOr<std::vector<SessionPtr>> found;
+  {
+    const absl::MutexLock lock(&mutex_);
+    Expire();
+    found = sessions_.Find(ids);
+    if (storage_ == nullptr ||
+        (found.ok() && std::ranges::none_of(*found, &SessionState::may_be_catalogued))) {
+      if (found.ok()) DeleteAll(*found);
+      return found.status();
+    }
+  }
+  // A client takes NotFound for a delete too, so what has expired must then be gone for good.
+  const auto remove = [&] {
+    const absl::MutexLock lock(&mutex_);
+    if (found.ok()) DeleteAll(*found);
+  };
+  ATTND_RETURN_IF_ERROR(storage()->Forget(ids.first(found.ok() ? ids.size() : 0), remove));
+  return found.status();
+}
+
+void SessionStore::DeleteAll(absl::Span<const SessionPtr> sessions) {
+  for (const SessionPtr& session : sessions) {
+    if (session->deleted) continue;
     sessions_.Remove(session);
     Discard(*session);
   }
-  for (const SessionPtr& session : found) ReleasePages(*session);
-  return absl::OkStatus();
+  for (const SessionPtr& session : sessions) ReleasePages(*session);
+}
+
+absl::Status SessionStore::Sync(const std::string& id, const Versions& versions) {
+  std::optional<SessionLease> lease;
+  {
+    const absl::MutexLock lock(&mutex_);
+    ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Use(id, versions, Expire()));
+    lease.emplace(session, clock_);
+  }
+  if (storage_ != nullptr) return storage()->Sync(lease->pointer());
+  return WithErrorInfo(
+      absl::FailedPreconditionError(
+          "There is no state folder, so no session can survive a crash. Give --state-dir one."),
+      {.reason = "NO_STATE_DIR"});
 }
 
 StoreUsage SessionStore::Usage() {
   const absl::MutexLock lock(&mutex_);
   Expire();
-  return {.pool_bytes = pool_.bytes(),
-          .pool_free_bytes = pool_.free_bytes(),
+  return {.pool_bytes = pages_.pool().bytes(),
+          .pool_free_bytes = pages_.pool().free_bytes(),
+          .page_bytes = pages_.bytes(),
+          .host_cache_bytes = pages_.host().bytes(),
+          .host_cache_used_bytes = pages_.host().used_bytes(),
+          .state_bytes = pages_.disk_limit(),
+          .state_used_bytes = pages_.disk().used_bytes(),
           .sessions = sessions_.size(),
+          .unclaimed_sessions = std::ssize(sessions_.unclaimed()),
           .expired_sessions = sessions_.expired()};
 }
 
+// One empty chunk stays, so that a fork and a delete for each token don't map and unmap it.
 bool SessionStore::PoolCanShrink() {
   const absl::MutexLock lock(&mutex_);
-  return !pool_.SpareChunks().empty();
+  return !pages_.pool().SpareChunks(1).empty();
 }
 
 void SessionStore::ShrinkPool() {
   const absl::MutexLock lock(&mutex_);
-  pool_.Shrink();
+  for (const int64_t chunk : pages_.pool().SpareChunks(1)) pages_.pool().RemoveChunk(chunk);
 }
 
 void SessionStore::StopExpiry() {
@@ -220,11 +223,11 @@ absl::Status SessionStore::SetClientState(const std::string& id, const absl::Cor
   ATTND_ASSIGN_OR_RETURN(absl::Cord own, OwnClientState(client_state));
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id, versions));
-  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(std::ssize(own) - std::ssize(session->client_state)));
+  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Use(id, versions, now));
+  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(std::ssize(own) - std::ssize(session->client_state)));
   session->client_state = std::move(own);
   Recount(*session);
-  session->set_last_used(now);
+  NoteChange(session);
   return absl::OkStatus();
 }
 
@@ -255,7 +258,7 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::Fork(absl::Span<const std
     return described;
   }
   const absl::Time now = clock_();
-  for (const SessionPtr& fork : forks) sessions_.Add(fork, now);
+  for (const SessionPtr& fork : forks) Add(fork, now);
   return described;
 }
 
@@ -265,12 +268,11 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::FillForks(
     absl::Span<const SessionPtr> forks) {
   int64_t bytes = 0;
   for (const std::string& id : ids) {
-    ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Find(id));
-    original->set_last_used(clock_());
+    ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Use(id, {}, clock_()));
     bytes += BytesOfCopy(*original);
   }
   ATTND_RETURN_IF_ERROR(CheckRoomFor(std::ssize(ids)));
-  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(bytes));
+  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(bytes));
 
   std::vector<SessionInfo> described;
   // An original may take a step in a pause, so its later forks are copies of its first.
@@ -280,13 +282,14 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::FillForks(
     if (source == nullptr) {
       ATTND_ASSIGN_OR_RETURN(source, Find(ids[i], versions.empty() ? Versions() : versions[i]));
     }
-    ATTND_RETURN_IF_ERROR(CheckHostRoomFor(BytesOfCopy(*source)));
+    ATTND_RETURN_IF_ERROR(CheckRoomToKeep(BytesOfCopy(*source)));
     SessionState& fork = *forks[i];
     if (fork.renewable) {  // The call gave no ttl.
       fork.ttl = source->ttl;
       fork.renewable = source->renewable;
     }
-    CopyInto(fork, *source);
+    CopyInto(fork, *source, /*may_be_resident=*/true);
+    residency_.Add(fork);
     described.push_back(Describe(fork, fork.last_used()));
     CountWork(WorkOf(fork));
   }
@@ -306,6 +309,7 @@ absl::StatusOr<uint64_t> SessionStore::Truncate(absl::Span<const Truncation> tru
     const auto& [id, named, length, serial, versions, writer] = truncations[i];
     SessionState& session = *found[i];
     session.set_last_used(now);
+    sessions_.Claim(found[i], now);
     const size_t count = named.empty() ? session.layers.size() : named.size();
     ATTND_RETURN_IF_ERROR(CheckVersionCount(versions, count));
     for (size_t n = 0; n < count; ++n) {
@@ -320,31 +324,25 @@ absl::StatusOr<uint64_t> SessionStore::Truncate(absl::Span<const Truncation> tru
   }
   const uint64_t version = ++last_version_;
   for (const auto& [layer, change] : changes) layer->Record(change, version);
+  for (const SessionPtr& session : found) NoteChange(session);
   for (const auto& [layer, change] : changes) {
-    CountWork(layer->ReleaseSurplus(pool_) + kPagesPerLayer);
+    CountWork(layer->ReleaseSurplus(pages_) + kPagesPerLayer);
   }
   return version;
 }
 
 absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id,
                                                      const Versions& versions) {
+  const DetachedSession frozen = NewDetached();
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id, versions));
-  session->set_last_used(now);
+  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Use(id, versions, now));
   // A server that is at its limit must still let its sessions leave, one at a time.
   ATTND_RETURN_IF_ERROR(CheckHostRoomFor(0));
-  return FrozenCopy(*session);
-}
-
-std::vector<DetachedSession> SessionStore::FreezeEach(
-    absl::FunctionRef<bool(const SessionState&)> wanted) {
-  const absl::MutexLock lock(&mutex_);
-  Expire();
-  std::vector<DetachedSession> frozen;
-  for (const auto& [id, session] : sessions_.by_id()) {
-    if (wanted(*session)) frozen.push_back(FrozenCopy(*session));
-  }
+  frozen->id = session->id;
+  frozen->ttl = session->ttl;
+  frozen->renewable = session->renewable;
+  CopyInto(*frozen, *session, /*may_be_resident=*/false);
   return frozen;
 }
 
@@ -358,10 +356,23 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo
     const int64_t held = HeldPages(spec, progress);
     const SharedPages own = shared.subspan(0, held);
     shared.remove_prefix(own.size());
-    ATTND_RETURN_IF_ERROR(CheckFreePages(spec, held - CountShared(own), pool_));
+    const int64_t added = held - CountShared(own);
+    // Such a layer could take no step.
+    if (held > pages_.pool().bytes() / spec.page_bytes()) return NoRoomInPool(spec, held, pages_);
+    while (!pages_.CanAdd(spec.page_bytes(), added)) {
+      if (storage_ == nullptr) return NoRoomInAnyTier(spec, added, pages_);
+      mutex_.Unlock();
+      const absl::Status has_room = storage()->ReservePages(spec.page_bytes(), added);
+      mutex_.Lock();
+      ATTND_RETURN_IF_ERROR(has_room);
+    }
+    pages_.pool().GrowFor(spec.page_bytes(), added);
     const LastChange start =
-        last_change.version != 0 ? last_change : LastChange{.version = ++last_version_};
-    reserved->layers.emplace_back(spec, start).Resume(progress, own, pool_);
+        last_change.version != 0
+            ? last_change
+            : LastChange{.version = ++last_version_, .sink_stamp = last_change.sink_stamp};
+    reserved->layers.emplace_back(spec, start).Resume(progress, own, pages_);
+    CountWork(held + kPagesPerLayer);
   }
   return reserved;
 }
@@ -375,23 +386,26 @@ absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const st
   const absl::Time now = Expire();
   ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
   if (sessions_.by_id().contains(id)) return absl::AlreadyExistsError("Session " + id + " exists.");
-  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(OwnBytes(detached)));
+  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(OwnBytes(detached)));
   session->layers = std::exchange(detached.layers, {});
   session->client_state = detached.client_state;
-  Recount(*session);
-  sessions_.Add(session, now);
+  for (Layer& layer : session->layers) layer.TryResident(pages_);
+  session->pace.last_step = residency_.now();
+  residency_.Add(*session);
+  Add(session, now);
   return Describe(*session, now);
 }
 
 absl::StatusOr<LeasedLayers> SessionStore::Lease(absl::Span<const std::string> ids, int32_t layer) {
   const absl::MutexLock lock(&mutex_);
-  Expire();
+  const absl::Time now = Expire();
   ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
+  residency_.Tick();
   LeasedLayers leased{.index = layer};
   leased.leases.reserve(found.size());
   for (const SessionPtr& session : found) {
     ATTND_RETURN_IF_ERROR(CheckLayerIndex(*session, layer));
-    const Layer& state = session->layers[layer];
+    Layer& state = session->layers[layer];
     if (leased.leases.empty()) leased.spec = state.spec();
     if (state.spec() != leased.spec) {
       return absl::InvalidArgumentError(absl::StrFormat(
@@ -400,6 +414,10 @@ absl::StatusOr<LeasedLayers> SessionStore::Lease(absl::Span<const std::string> i
     }
     leased.longest = std::max(leased.longest, state.progress().length);
     leased.leases.emplace_back(session, clock_);
+    sessions_.Claim(session, now);
+    residency_.NoteStep(*session, layer);
+    leased.has_parked |= !state.TryResident(pages_);
+    leased.precedes_parked |= session->layers[(layer + 1) % session->layers.size()].is_parked();
   }
   return leased;
 }
@@ -411,29 +429,108 @@ std::vector<absl::StatusOr<PlacedStep>> SessionStore::Place(
   const absl::MutexLock lock(&mutex_);
   Expire();
   for (const CheckedStep* step : batch) {
-    placed.push_back(PlaceStep(*step, admit, ++last_version_, pool_));
+    placed.push_back(PlaceStep(*step, admit, ++last_version_, pages_));
+    for (const SessionLease& lease : step->layers.leases) {
+      SessionState& session = lease.get();
+      if (!session.deleted) residency_.Add(session);
+      const uint64_t version = session.layers[step->layers.index].last_change().version;
+      if (version == last_version_) NoteChange(lease.pointer());
+    }
   }
   return placed;
+}
+
+void SessionStore::Attach(Storage& storage, int64_t bytes) {
+  const absl::MutexLock lock(&mutex_);
+  storage_ = &storage;
+  pages_.AttachDisk(bytes);
+  pages_.AllowPages(0);
+  sessions_.KeepUnclaimedFor(options_.unclaimed_ttl);
+}
+
+void SessionStore::Detach() {
+  const absl::MutexLock lock(&mutex_);
+  storage_ = nullptr;
+}
+
+SessionPtr SessionStore::Restore(const SessionInfo& info, PageIds pages,
+                                 std::optional<absl::Duration> unclaimed_for) {
+  auto session = std::make_shared<SessionState>();
+  session->id = info.id;
+  session->ttl = info.ttl;
+  session->renewable = info.renewable;
+  session->client_state = info.client_state;
+  session->may_be_catalogued = true;
+  const absl::MutexLock lock(&mutex_);
+  for (const auto& [spec, progress, last_change] : info.layers) {
+    const PageIds own = pages.first(HeldPages(spec, progress));
+    pages.remove_prefix(own.size());
+    session->layers.emplace_back(spec, last_change)
+        .Resume(progress, std::vector<std::optional<PageId>>(own.begin(), own.end()), pages_);
+  }
+  Recount(*session);
+  const absl::Time now = clock_();
+  sessions_.Add(session, unclaimed_for ? now - *unclaimed_for - info.ttl : now);
+  if (unclaimed_for) sessions_.MarkUnclaimed(session, now - *unclaimed_for);
+  return session;
+}
+
+std::vector<SessionPtr> SessionStore::All() {
+  const absl::MutexLock lock(&mutex_);
+  std::vector<SessionPtr> all;
+  for (const auto& [id, session] : sessions_.by_id()) all.push_back(session);
+  return all;
+}
+
+SessionStore::News SessionStore::TakeNews() {
+  const absl::MutexLock lock(&mutex_);
+  Expire();
+  return {std::exchange(changed_, {}), sessions_.TakeNewlyUnclaimed()};
+}
+
+std::vector<std::string> SessionStore::TakeExpiredCheckpoints() {
+  const absl::MutexLock lock(&mutex_);
+  return std::exchange(expired_checkpoints_, {});
 }
 
 absl::Time SessionStore::Expire() {
   const absl::Time now = clock_();
   if (!expires_) return now;
-  // The callers count on keeping the lock, so this frees a slice at most.
   int64_t work = 0;
-  for (const SessionPtr& session : sessions_.TakeExpired(now)) {
-    Discard(*session);
-    if (work >= kSlicePages) {
-      unreleased_.push_back(session);
-      continue;
-    }
-    for (Layer& layer : session->layers) work += layer.Clear(pool_) + kPagesPerLayer;
-  }
+  for (const SessionPtr& session : sessions_.TakeExpired(now)) DiscardExpired(session, work);
   return now;
 }
 
-absl::StatusOr<SessionStore::SessionPtr> SessionStore::Find(const std::string& id,
-                                                            const Versions& versions) {
+// The callers count on keeping the lock, so this frees a slice at most.
+void SessionStore::DiscardExpired(const SessionPtr& session, int64_t& work) {
+  Discard(*session);
+  if (session->may_be_catalogued) expired_checkpoints_.push_back(session->id);
+  if (work >= kSlicePages) return unreleased_.push_back(session);
+  for (Layer& layer : session->layers) work += layer.Clear(pages_) + kPagesPerLayer;
+}
+
+void SessionStore::Add(const SessionPtr& session, absl::Time now) {
+  Recount(*session);
+  sessions_.Add(session, now);
+  NoteChange(session);
+}
+
+void SessionStore::NoteChange(const SessionPtr& session) {
+  ++session->changes;
+  if (storage_ != nullptr && !std::exchange(session->is_noted_as_changed, true)) {
+    changed_.push_back(session);
+  }
+}
+
+absl::StatusOr<SessionPtr> SessionStore::Use(const std::string& id, const Versions& versions,
+                                             absl::Time now) {
+  ATTND_ASSIGN_OR_RETURN(SessionPtr session, Find(id, versions));
+  session->set_last_used(now);
+  sessions_.Claim(session, now);
+  return session;
+}
+
+absl::StatusOr<SessionPtr> SessionStore::Find(const std::string& id, const Versions& versions) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find({&id, 1}));
   const SessionState& session = *found.front();
   ATTND_RETURN_IF_ERROR(CheckVersionCount(versions, session.layers.size()));
@@ -444,48 +541,15 @@ absl::StatusOr<SessionStore::SessionPtr> SessionStore::Find(const std::string& i
   return found.front();
 }
 
-absl::Status SessionStore::CheckRoomFor(int64_t sessions) const {
-  if (sessions_.size() + sessions <= options_.max_sessions) return absl::OkStatus();
-  return WithErrorInfo(absl::ResourceExhaustedError(absl::StrFormat(
-                           "The server has %d sessions, and its limit is %d. Delete some, or raise "
-                           "--max-sessions.",
-                           sessions_.size(), options_.max_sessions)),
-                       {.reason = "TOO_MANY_SESSIONS"});
-}
-
-absl::Status SessionStore::CheckHostRoomFor(int64_t bytes) const {
-  const int64_t used = counted_bytes_ + pool_.shared_references() * kReferenceBytes;
-  const int64_t free = options_.max_host_bytes - used;
-  if (bytes < 0 || bytes <= free) return absl::OkStatus();
-  return WithErrorInfo(
-      absl::ResourceExhaustedError(absl::StrFormat(
-          "Sessions keep %s in host memory, and the call needs %s more, over the limit of %s. "
-          "Delete some, or raise --session-host-bytes.",
-          FormatBytes(used), FormatBytes(bytes), FormatBytes(options_.max_host_bytes))),
-      {"HOST_MEMORY_FULL",
-       {{"needed_bytes", absl::StrCat(bytes)},
-        {"free_bytes", absl::StrCat(std::max<int64_t>(free, 0))}}});
-}
-
-void SessionStore::Recount(SessionState& session) {
-  const int64_t bytes = session.deleted ? 0 : OwnBytes(session);
-  counted_bytes_ += bytes - std::exchange(session.counted_bytes, bytes);
-}
-
-void SessionStore::CopyInto(SessionState& copy, const SessionState& original) {
+void SessionStore::CopyInto(SessionState& copy, const SessionState& original,
+                            bool may_be_resident) {
   copy.client_state = original.client_state;
   copy.last_launch = original.last_launch.load();
-  for (const Layer& layer : original.layers) copy.layers.push_back(layer.Fork(pool_));
+  copy.pace = original.pace;
+  for (const Layer& layer : original.layers) {
+    copy.layers.push_back(layer.Fork(may_be_resident, pages_));
+  }
   Recount(copy);
-}
-
-DetachedSession SessionStore::FrozenCopy(const SessionState& session) {
-  DetachedSession frozen = NewDetached();
-  frozen->id = session.id;
-  frozen->ttl = session.ttl;
-  frozen->renewable = session.renewable;
-  CopyInto(*frozen, session);
-  return frozen;
 }
 
 DetachedSession SessionStore::NewDetached() {
@@ -500,11 +564,12 @@ DetachedSession SessionStore::NewDetached() {
 void SessionStore::Discard(SessionState& session) {
   session.client_state.Clear();
   session.deleted = true;
+  residency_.Remove(session);
   Recount(session);
 }
 
 void SessionStore::ReleasePages(SessionState& session) {
-  for (Layer& layer : session.layers) CountWork(layer.Clear(pool_) + kPagesPerLayer);
+  for (Layer& layer : session.layers) CountWork(layer.Clear(pages_) + kPagesPerLayer);
 }
 
 void SessionStore::CountWork(int64_t pages) {

@@ -1,4 +1,4 @@
-// All of a server's sessions, and the pool that their pages come from.
+// All of a server's sessions, and the table of their pages.
 //
 // The store keeps books and never touches the device. A page that it frees may still be read by a
 // launch that is under way. That is safe because Place's caller runs the batches in the order in
@@ -14,6 +14,7 @@
 #ifndef ATTND_SERVER_STATE_SESSION_STORE_H_
 #define ATTND_SERVER_STATE_SESSION_STORE_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -30,9 +31,11 @@
 #include "common/text.h"
 #include "server/state/clock.h"
 #include "server/state/layer.h"
-#include "server/state/page_pool.h"
+#include "server/state/page_table.h"
+#include "server/state/residency.h"
 #include "server/state/session.h"
 #include "server/state/step.h"
+#include "server/state/storage.h"
 
 namespace attnd {
 
@@ -58,21 +61,51 @@ struct Truncation {
 struct SessionOptions {
   std::string replica = "local";  // Passes CheckReplicaName.
   absl::Duration default_ttl = absl::Minutes(10);
+  // With a Storage, how much longer a session that was given no ttl is kept once its time is up.
+  absl::Duration unclaimed_ttl = absl::Hours(7 * 24);
   int64_t max_sessions = 10'000;
   // For what sessions keep outside the pool: their layers' descriptions, their client_state, and
   // their lists of shared pages. A step never adds to it, and a restart leaves it the same.
   int64_t max_host_bytes = 4 * kGiB;
+  int64_t host_cache_bytes = 0;  // For parked pages.
 };
 
 struct StoreUsage {
   int64_t pool_bytes = 0;
   int64_t pool_free_bytes = 0;
+  int64_t page_bytes = 0;  // In any tier, each page once.
+  int64_t host_cache_bytes = 0;
+  int64_t host_cache_used_bytes = 0;
+  int64_t state_bytes = 0;
+  int64_t state_used_bytes = 0;
   int64_t sessions = 0;
+  int64_t unclaimed_sessions = 0;
   int64_t expired_sessions = 0;  // Since the start.
 };
 
 class SessionStore {
  public:
+  // Holds the store's lock, for those that move its pages and write its checkpoints.
+  class Locked {
+   public:
+    explicit Locked(SessionStore& store)
+        : lock_(&store.mutex_), pages(store.pages_), residency(store.residency_) {}
+
+   private:
+    const absl::MutexLock lock_;
+
+   public:
+    PageTable& pages;
+    Residency& residency;
+  };
+
+  // What has happened to sessions, for their Storage to act on.
+  struct News {
+    // Each is there once, and not again until its `is_noted_as_changed` has been cleared.
+    std::vector<std::weak_ptr<SessionState>> changed;
+    std::vector<SessionPtr> unclaimed;
+  };
+
   SessionStore(int64_t pool_bytes, SessionOptions options, Clock clock,
                GrowingMemory* memory = nullptr);
 
@@ -88,6 +121,8 @@ class SessionStore {
                                 const std::string& owner = "");
   // All or none. Their pages are free at once, and their waiting steps will be NotFound.
   absl::Status Delete(absl::Span<const std::string> ids);
+  // FailedPrecondition if there is no Storage.
+  absl::Status Sync(const std::string& id, const Versions& versions = {});
   StoreUsage Usage();
   // For a pool over GrowingMemory, as PagePool describes.
   bool PoolCanShrink();
@@ -106,9 +141,8 @@ class SessionStore {
                                                 absl::Span<const Versions> versions = {});
   absl::StatusOr<uint64_t> Truncate(absl::Span<const Truncation> truncations);
 
-  // A fork, whose pages may still be being written by launches that are under way.
+  // A parked fork, whose pages may still be being written by launches that are under way.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id, const Versions& versions = {});
-  std::vector<DetachedSession> FreezeEach(absl::FunctionRef<bool(const SessionState&)> wanted);
   // A session of these checked layers. The pages that it doesn't share hold anything, and may still
   // be in use by such launches. A layer with no version gets a new one.
   absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers, SharedPages shared);
@@ -123,9 +157,30 @@ class SessionStore {
   std::vector<absl::StatusOr<PlacedStep>> Place(absl::Span<const CheckedStep* const> batch,
                                                 AdmitStep admit);
 
- private:
-  using SessionPtr = std::shared_ptr<SessionState>;
+  // From now on sessions are kept in `storage`, where their pages may take `bytes`. The store must
+  // have none yet. No call may be under way at either of these.
+  void Attach(Storage& storage, int64_t bytes);
+  void Detach();
+  Storage* storage() const { return storage_; }
 
+  // The rest are for the Storage.
+
+  // Adds a session as its checkpoint describes it, whatever the limits.
+  SessionPtr Restore(const SessionInfo& info, PageIds pages,
+                     std::optional<absl::Duration> unclaimed_for);
+  std::vector<SessionPtr> All();
+  // Since the last call.
+  News TakeNews();
+  // The ids of those that have expired since the last call, and may have a checkpoint.
+  std::vector<std::string> TakeExpiredCheckpoints();
+  // Reserves the catalogue's room for all that there is, and for this many more pages.
+  absl::Status ReserveCatalogue(int64_t pages);
+  // Expires the longest unclaimed session, unless all of them have fewer pages than `bytes`.
+  bool DisplaceUnclaimed(int64_t bytes);
+  // The time by which sessions age.
+  absl::Time Now() const { return clock_(); }
+
+ private:
   // Deletes the sessions whose time is up, and returns the time.
   absl::Time Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<SessionPtr> Find(const std::string& id, const Versions& versions = {})
@@ -135,17 +190,33 @@ class SessionStore {
                                                      absl::Span<const Versions> versions,
                                                      absl::Span<const SessionPtr> forks)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status CheckRoomFor(int64_t sessions) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status CheckHostRoomFor(int64_t bytes) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Find, for a call that counts as use.
+  absl::StatusOr<SessionPtr> Use(const std::string& id, const Versions& versions, absl::Time now)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Add(const SessionPtr& session, absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NoteChange(const SessionPtr& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // For a session that the table has expired. It adds to `work`, and keeps the lock.
+  void DiscardExpired(const SessionPtr& session, int64_t& work)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Expires the longest unclaimed session, unless all of them have less than `wanted` of `size`.
+  bool Displace(int64_t wanted, absl::FunctionRef<int64_t(const SessionState&)> size)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These two displace unclaimed sessions if they must.
+  absl::Status CheckRoomFor(int64_t sessions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckHostRoomFor(int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // That, and the catalogue's room, for bytes that a checkpoint will hold.
+  absl::Status CheckRoomToKeep(int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  int64_t CatalogueBytes(int64_t more_bytes, int64_t pages) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Counts what the session now keeps towards `max_host_bytes`.
   void Recount(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void CopyInto(SessionState& copy, const SessionState& original)
+  void CopyInto(SessionState& copy, const SessionState& original, bool may_be_resident)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  DetachedSession FrozenCopy(const SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   DetachedSession NewDetached();
   // Marks a session that is in no table as deleted. Its pages stay taken until they are released.
   void Discard(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // These two let go of the lock for a moment whenever a slice of work is over.
+  // These three let go of the lock for a moment whenever a slice of work is over.
+  void DeleteAll(absl::Span<const SessionPtr> sessions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReleasePages(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CountWork(int64_t pages) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
@@ -153,7 +224,11 @@ class SessionStore {
   const Clock clock_;
 
   absl::Mutex mutex_;
-  PagePool pool_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<Storage*> storage_ = nullptr;
+  PageTable pages_ ABSL_GUARDED_BY(mutex_);
+  Residency residency_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<SessionState>> changed_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> expired_checkpoints_ ABSL_GUARDED_BY(mutex_);
   ExpiringTable<SessionState> sessions_ ABSL_GUARDED_BY(mutex_);
   int64_t counted_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool expires_ ABSL_GUARDED_BY(mutex_) = true;

@@ -43,12 +43,33 @@ bool NeedsDevice(const Change& change, StepMode mode) {
 
 // The pages that a step frees count towards those that it takes, so that a window can roll on in a
 // pool that is full.
-absl::Status CheckRoom(const std::vector<Change>& changes, const LayerSpec& spec, PagePool& pool) {
-  int64_t needed = 0;
+PageNeeds SumNeeds(const std::vector<Change>& changes, const PageTable& table) {
+  PageNeeds sum;
   for (const Change& change : changes) {
-    needed += change.layer->PagesNeeded(change, pool);
+    const PageNeeds needs = change.layer->PagesNeeded(change, table);
+    sum.in_pool += needs.in_pool;
+    sum.in_all += needs.in_all;
+    sum.in_layers += needs.in_layers;
   }
-  return CheckFreePages(spec, needed, pool);
+  return sum;
+}
+
+absl::Status CheckRoom(const std::vector<Change>& changes, const CheckedStep& step,
+                       PageTable& table) {
+  const LayerSpec& spec = step.layers.spec;
+  if (step.reserved_slots != nullptr) {
+    for (const int64_t slot : std::exchange(*step.reserved_slots, {})) table.pool().Release(slot);
+  }
+  for (const Change& change : changes) {
+    if (change.layer->TryResident(table)) continue;
+    return NoRoomInPool(spec, std::ssize(change.layer->pages()), table);
+  }
+  const auto [in_pool, in_all, in_layers] = SumNeeds(changes, table);
+  if (in_pool > 0 && table.pool().Provide(spec.page_bytes(), in_pool) < in_pool) {
+    return NoRoomInPool(spec, in_pool, table);
+  }
+  if (in_all <= 0 || table.CanAdd(spec.page_bytes(), in_all)) return absl::OkStatus();
+  return NoRoomInAnyTier(spec, in_all, table);
 }
 
 // The step's sequences, with their lengths but no pages yet.
@@ -67,26 +88,38 @@ absl::StatusOr<std::vector<PagedSequence>> AdmitSequences(const CheckedStep& ste
   return std::move(call.sequences);
 }
 
-void ListSlots(const std::vector<Change>& changes, PlacedStep& placed) {
+void ListSlots(const std::vector<Change>& changes, const PageTable& table, PlacedStep& placed) {
+  const auto slot = [&table](std::optional<PageId> page) {
+    return page ? std::optional(table.pool_slot(*page)) : std::nullopt;
+  };
   placed.scans.reserve(changes.size());
   for (const Change& change : changes) {
     placed.scans.push_back({.tokens = change.tokens,
-                            .from = change.layer->StateAtPreviousStart(),
-                            .to = change.layer->StateAtLength()});
+                            .from = slot(change.layer->StateAtPreviousStart()),
+                            .to = slot(change.layer->StateAtLength())});
   }
 }
 
-void ListPages(const std::vector<Change>& changes, StepMode mode, PlacedStep& placed) {
+void ListPages(const std::vector<Change>& changes, StepMode mode, const PageTable& table,
+               PlacedStep& placed) {
   size_t total = 0;
-  for (const Change& change : changes) total += change.layer->pages().size();
-  placed.pages.reserve(total);  // So that the spans below stay valid.
+  for (const Change& change : changes) {
+    if (NeedsDevice(change, mode)) total += change.layer->pages().size();
+  }
+  placed.pages.resize(total);
+  int64_t* next = placed.pages.data();
   auto sequence = placed.sequences.begin();
   for (const Change& change : changes) {
     if (!NeedsDevice(change, mode)) continue;
-    const absl::Span<const int64_t> pages = change.layer->pages();
-    placed.pages.insert(placed.pages.end(), pages.begin(), pages.end());
-    (sequence++)->pages = absl::MakeConstSpan(placed.pages).last(pages.size());
+    const PageIds pages = change.layer->pages();
+    (sequence++)->pages = {next, pages.size()};
+    for (const PageId page : pages) *next++ = table.pool_slot(page);
   }
+}
+
+std::string AdviceOn(const LayerSpec& spec, const char* flags) {
+  return absl::StrCat("Delete sessions", IsRecurrent(spec.op) ? "" : ", give the layer a window,",
+                      " or raise ", flags, ".");
 }
 
 }  // namespace
@@ -99,41 +132,64 @@ absl::Status InSession(const absl::Status& error, const SessionState& session, i
                        info);
 }
 
-absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, PagePool& pool) {
-  const int64_t page_bytes = spec.page_bytes();
-  const int64_t free = pool.Provide(page_bytes, needed);
-  if (free >= needed) return absl::OkStatus();
+absl::Status PoolFull(absl::string_view cause, int64_t needed_bytes, int64_t free_bytes,
+                      absl::string_view advice) {
   return WithErrorInfo(
       absl::ResourceExhaustedError(absl::StrFormat(
-          "The pool is full: the call needs %s more, and %s of %s is free for pages of its size. "
-          "Nothing changed. Delete sessions%s or raise --pool-bytes.",
-          FormatBytes(needed * page_bytes), FormatBytes(free * page_bytes),
-          FormatBytes(pool.bytes()), IsRecurrent(spec.op) ? "" : ", give the layer a window,")),
+          "%s: the call needs %s more, and %s is free for pages of its size. Nothing changed. %s",
+          cause, FormatBytes(needed_bytes), FormatBytes(free_bytes), advice)),
       {"POOL_FULL",
-       {{"needed_bytes", absl::StrCat(needed * page_bytes)},
-        {"free_bytes", absl::StrCat(free * page_bytes)}}});
+       {{"needed_bytes", absl::StrCat(needed_bytes)}, {"free_bytes", absl::StrCat(free_bytes)}}});
+}
+
+bool IsPoolFull(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) && GetErrorInfo(status).reason == "POOL_FULL";
+}
+
+absl::Status NoRoomInPool(const LayerSpec& spec, int64_t pages, PageTable& table) {
+  const int64_t page_bytes = spec.page_bytes();
+  return PoolFull("The pool is full", pages * page_bytes,
+                  table.pool().FreePages(page_bytes, pages) * page_bytes,
+                  AdviceOn(spec, "--pool-bytes"));
+}
+
+absl::Status NoRoomInAnyTier(const LayerSpec& spec, int64_t pages, PageTable& table) {
+  const int64_t page_bytes = spec.page_bytes();
+  const bool has_host = table.host().bytes() > 0;
+  return PoolFull(table.has_disk() ? "The state folder is full"
+                  : has_host       ? "The pool is full, and so is the host cache"
+                                   : "The pool is full",
+                  pages * page_bytes, table.SpareBytes(page_bytes) / page_bytes * page_bytes,
+                  AdviceOn(spec, table.has_disk() ? "--state-bytes"
+                                 : has_host       ? "--pool-bytes or --host-cache-bytes"
+                                                  : "--pool-bytes"));
+}
+
+absl::StatusOr<PageNeeds> NeedsOf(const CheckedStep& step, const PageTable& table) {
+  ATTND_ASSIGN_OR_RETURN(const std::vector<Change> changes, PlanChanges(step));
+  return SumNeeds(changes, table);
 }
 
 absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, uint64_t version,
-                                     PagePool& pool) {
+                                     PageTable& table) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<Change> changes, PlanChanges(step));
   PlacedStep placed;
   if (!IsRecurrent(step.op)) {
     ATTND_ASSIGN_OR_RETURN(placed.sequences, AdmitSequences(step, changes, admit));
   }
-  ATTND_RETURN_IF_ERROR(CheckRoom(changes, step.layers.spec, pool));
+  ATTND_RETURN_IF_ERROR(CheckRoom(changes, step, table));
 
   // Nothing fails from here on.
-  for (const Change& change : changes) change.layer->Shed(change, pool);
+  for (const Change& change : changes) change.layer->Shed(change, table);
   for (const Change& change : changes) {
-    const std::vector<PageCopy> copies = change.layer->Advance(change, version, pool);
+    const std::vector<PageCopy> copies = change.layer->Advance(change, version, table);
     placed.copies.insert(placed.copies.end(), copies.begin(), copies.end());
     if (step.versions != nullptr) step.versions->push_back(change.layer->last_change().version);
   }
   if (IsRecurrent(step.op)) {
-    ListSlots(changes, placed);
+    ListSlots(changes, table, placed);
   } else {
-    ListPages(changes, step.mode, placed);
+    ListPages(changes, step.mode, table, placed);
   }
   return placed;
 }

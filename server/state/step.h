@@ -13,7 +13,7 @@
 #include "kernels/calls.h"
 #include "kernels/operator.h"
 #include "server/state/layer.h"
-#include "server/state/page_pool.h"
+#include "server/state/page_table.h"
 #include "server/state/session.h"
 
 namespace attnd {
@@ -27,6 +27,8 @@ struct CheckedStep {
   std::vector<LayerStep> parts;  // One for each lease.
   // If it isn't null, it gets each layer's version when the step is placed.
   std::vector<uint64_t>* versions = nullptr;
+  // If it isn't null, it has slots of the pool that were set aside for the step, which takes them.
+  std::vector<int64_t>* reserved_slots = nullptr;
 };
 
 // A recurrent layer's part in a step. Its states are offsets in the pool, and none at position 0.
@@ -56,16 +58,25 @@ struct PlacedStep {
 
 // Says whose error it is.
 absl::Status InSession(const absl::Status& error, const SessionState& session, int32_t layer);
-// ResourceExhausted unless the pool has, or can grow to have, this many pages for such a layer.
-absl::Status CheckFreePages(const LayerSpec& spec, int64_t needed, PagePool& pool);
+// The refusal of a call that needs room for more pages than there is. `cause` is a sentence's
+// start.
+absl::Status PoolFull(absl::string_view cause, int64_t needed_bytes, int64_t free_bytes,
+                      absl::string_view advice);
+bool IsPoolFull(const absl::Status& status);
+// PoolFull, for pages of such a layer that the pool can't hold, or that no tier can.
+absl::Status NoRoomInPool(const LayerSpec& spec, int64_t pages, PageTable& table);
+absl::Status NoRoomInAnyTier(const LayerSpec& spec, int64_t pages, PageTable& table);
+
+// What the step would need of the table, or else its refusal.
+absl::StatusOr<PageNeeds> NeedsOf(const CheckedStep& step, const PageTable& table);
 
 // Has the last word on a softmax step, before anything changes. The call has lengths, but no pages.
 using AdmitStep = absl::FunctionRef<absl::Status(const StepCall&)>;
 
-// The caller must hold the lock that guards the sessions and the pool. The layers that change get
-// this version.
+// The caller must hold the lock that guards the sessions and the table. The layers that change get
+// this version. It is PoolFull if a layer is parked or room is short, which a Pager may mend.
 absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, uint64_t version,
-                                     PagePool& pool);
+                                     PageTable& table);
 
 }  // namespace attnd
 

@@ -32,6 +32,8 @@ struct LastChange {
   uint64_t base_version = 0;
   uint64_t kept_tokens = 0;  // A step's position, or a truncation's length.
   uint64_t sink_stamp = 0;   // As in session.proto. It outlasts changes that bring no sink_k.
+  // The layer came back from a checkpoint after a crash, so later changes may have been lost.
+  bool is_recovered = false;
 };
 
 }  // namespace attnd

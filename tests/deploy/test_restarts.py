@@ -109,10 +109,11 @@ def test_while_a_server_is_away_only_its_own_calls_fail(cluster):
         assert step(session, 0) == first
 
 
-def test_a_crash_in_mid_call_is_unavailable_and_then_its_sessions_are_not_found(cluster):
+def test_a_crash_in_mid_call_is_unavailable_and_then_a_synced_session_goes_on(cluster):
     with cluster.connect(retry=0) as client, ThreadPoolExecutor() as pool:
         session = client.create_session([WIDE])
         step(session, 0)
+        session.sync()
         home, before = owner(session), cluster.requests("StreamSteps")
         bench = ["bench", "decode", "--cached", "0", "--seconds", "30"]
         attnctl = pool.submit(cluster.attnctl, *bench, replica=home)
@@ -132,5 +133,5 @@ def test_a_crash_in_mid_call_is_unavailable_and_then_its_sessions_are_not_found(
 
         cluster.start_server(home)
         cluster.wait_until_reached(home)
-        with pytest.raises(attnd.NotFoundError):
-            step(session, 0)
+        assert session.info().layers[0].recovered
+        step(session, 0)

@@ -8,7 +8,7 @@ if(ATTND_FUZZ)
 endif()
 
 add_custom_target(fuzzers)
-foreach(name codec request snapshot tensor_file)
+foreach(name checkpoint codec request snapshot tensor_file)
   add_executable(${name}_fuzzer EXCLUDE_FROM_ALL ${name}_fuzzer.cc)
   target_link_libraries(${name}_fuzzer PRIVATE attnd::cli attnd::server attnd::wire
                                                PkgConfig::xxHash -fsanitize=fuzzer)

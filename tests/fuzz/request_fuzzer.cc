@@ -92,6 +92,7 @@ const std::map<std::string, std::string (*)(const std::string&)> kMethods = {
     {"GetSession", Call<v1::GetSessionRequest>},
     {"ListSessions", Call<v1::ListSessionsRequest>},
     {"UpdateSession", Call<v1::UpdateSessionRequest>},
+    {"SyncSession", Call<v1::SyncSessionRequest>},
     {"ForkSession", Call<v1::ForkSessionRequest>},
     {"TruncateSession", Call<v1::TruncateSessionRequest>},
     {"DeleteSession", Call<v1::DeleteSessionRequest>},

@@ -3,6 +3,7 @@
 #ifndef ATTND_TESTS_FUZZ_SMALL_ENGINE_H_
 #define ATTND_TESTS_FUZZ_SMALL_ENGINE_H_
 
+#include "absl/time/clock.h"
 #include "common/text.h"
 #include "server/engine/engine.h"
 #include "tests/fuzz/fuzzer.h"
@@ -16,6 +17,7 @@ inline Engine& SmallEngine() {
                      {.sessions = {.max_sessions = 8},
                       .max_buffers = 4,
                       .pool_bytes = 256 * kKiB,
+                      .host_cache_bytes = 512 * kKiB,
                       .batch_bytes = 64 * kKiB,
                       .max_call_bytes = kMiB,
                       .device_buffer_bytes = 4 * kMiB,
@@ -28,8 +30,13 @@ inline Engine& SmallEngine() {
 }
 
 inline void RequireAllFree() {
-  const StoreUsage usage = SmallEngine().sessions().Usage();
-  Require(usage.pool_free_bytes == usage.pool_bytes, "Every page comes back.");
+  const auto is_empty = [] {
+    const StoreUsage usage = SmallEngine().sessions().Usage();
+    return usage.pool_free_bytes == usage.pool_bytes && usage.host_cache_used_bytes == 0;
+  };
+  // The pager's thread may still be fetching a layer.
+  for (int tries = 0; tries < 5000 && !is_empty(); ++tries) absl::SleepFor(absl::Milliseconds(1));
+  Require(is_empty(), "Every page comes back.");
   Require(SmallEngine().bytes_in_flight() == 0, "Nothing stays in flight.");
 }
 

@@ -26,6 +26,7 @@ import attnd
 from servers import launch
 
 TTL_SECONDS = 20
+POOL, HOST_CACHE = "8MiB", "8MiB"  # The sessions need more, so they use every tier.
 MEAN_SECONDS_BETWEEN_KILLS = 2
 SECONDS_BETWEEN_HANGUPS = 10
 SHARE_WITH_HANGUPS = 0.25
@@ -42,11 +43,12 @@ class Server(contextlib.ExitStack):
         super().__init__()
         self.device, self.address, self.hangups = device, "127.0.0.1:0", 0
         folder = self.enter_context(tempfile.TemporaryDirectory())
-        self.flags = ("--session-ttl", f"{TTL_SECONDS}s", "--state-dir", folder)
+        self.flags = ["--state-dir", folder, "--host-cache-bytes", HOST_CACHE]
+        self.flags += [f"--session-ttl={TTL_SECONDS}s", f"--unclaimed-ttl={TTL_SECONDS}s"]
         self.start()
 
     def start(self):
-        started = launch(*self.flags, device=self.device, listen=self.address)
+        started = launch(*self.flags, device=self.device, pool=POOL, listen=self.address)
         self.process, self.address = self.enter_context(started)
 
     def hang_up(self):
@@ -111,6 +113,7 @@ def check_that_all_is_freed(address):
             held = {
                 "sessions": info.sessions,
                 "pool bytes": info.pool_bytes - info.pool_free_bytes,
+                "parked bytes": info.host_cache_used_bytes + info.state_used_bytes,
                 "buffers": info.buffers,
                 "buffer bytes": info.host_buffer_bytes + info.device_buffer_bytes,
             }

@@ -113,6 +113,7 @@ class User:
             self.truncate: 2,
             self.fork: 2,
             self.move: 1,
+            self.sync: 1,
             self.misbehave: 2,
             self.time_out: 1,
         }
@@ -192,6 +193,9 @@ class User:
 
     async def fork(self, twin, layer):
         self.twins.append(Twin(await twin.session.fork(), list(twin.layers)))
+
+    async def sync(self, twin, layer):
+        await twin.session.sync()
 
     async def move(self, twin, layer):
         copy = await self.import_(await self.export(twin))

@@ -40,6 +40,10 @@ def test_the_snippets_of_the_embedded_manual_run(device, monkeypatch):
     run_snippets("docs/embedded.md")["client"].close()
 
 
+def test_the_snippet_of_the_tiers_page_runs():
+    assert run_snippets("docs/tiers.md")["session"].length(0) == 100
+
+
 def test_the_snippet_of_the_readme_runs(client, monkeypatch, capsys):
     monkeypatch.setenv("ATTND_ADDRESS", client.address)
     run_snippets("README.md")["client"].close()

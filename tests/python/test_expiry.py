@@ -76,7 +76,7 @@ os.wait()
 
 
 def test_an_asyncio_handle_keeps_its_session_through_a_restart(tmp_path):
-    flags = (*TTL, "--state-dir", tmp_path)
+    flags = (*TTL, "--state-dir", tmp_path, "--unclaimed-ttl", "1s")
 
     async def main():
         with serve(*flags) as address:

@@ -87,7 +87,7 @@ def test_a_generation_gives_the_same_bits_across_restarts(client, device, tmp_pa
         assert_same(ours, theirs)
 
 
-def test_a_crash_gives_not_found_and_never_an_older_state(tmp_path):
+def test_no_step_builds_on_one_that_a_crash_took(tmp_path):
     flags = ("--state-dir", tmp_path)
     with serve(*flags) as address:
         client = attnd.connect(address)
@@ -96,8 +96,10 @@ def test_a_crash_gives_not_found_and_never_an_older_state(tmp_path):
     with launch(*flags, listen=address) as (process, _):
         session.step(0, *qkv(1))
         process.kill()
-    with serve(*flags, listen=address), client, pytest.raises(attnd.NotFoundError):
-        session.step(0, *qkv(1))
+    with serve(*flags, listen=address), client:
+        assert session.info().layers[0].length == 5
+        with pytest.raises(attnd.FailedPreconditionError, match="last checkpoint"):
+            session.step(0, *qkv(1))
 
 
 def test_an_export_and_an_import_wait_for_the_server(tmp_path):

@@ -117,6 +117,21 @@ def test_sinks_that_moved_on_only_some_servers_must_be_sent_again(pair, clients)
     pair.step(2, 3)
 
 
+def test_mixed_sinks_are_still_known_after_each_part_is_exported_by_itself(pair, clients):
+    with failing(clients[1:2], taken=False):
+        pair.split.step(2, **tensors(WINDOWED, 3), sink_k=tensors(WINDOWED, 4)["k"])
+    pair.split.truncate(110)
+    files = [io.BytesIO() for _ in clients]
+    for client, part, file in zip(clients, pair.split.id.split(","), files, strict=True):
+        client.resume_session(part).export(file)
+        file.seek(0)
+    with (
+        attnd.split.import_session(clients, files) as imported,
+        pytest.raises(attnd.FailedPreconditionError, match="Send a step with sink_k"),
+    ):
+        imported.step(2, **tensors(WINDOWED, 3))
+
+
 @pytest.mark.parametrize("tokens", [0, 3])
 @pytest.mark.parametrize("mended", [False, True])
 def test_a_session_with_mixed_sinks_is_resumed_as_such(pair, clients, tokens, mended):

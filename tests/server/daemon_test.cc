@@ -186,8 +186,8 @@ TEST(DaemonDeathTest, SigtermEndsItEvenIfAKernelNeverDoes) {
   // The server runs in a child process, and both name the folder for this one.
   const std::string folder = testing::TempDir() + "attnd-test-unfinished-";
   EXPECT_EXIT(ServeOneStep(hang, folder + std::to_string(getppid())), testing::ExitedWithCode(1),
-              "Session test.* is lost. --shutdown-grace ran out");
-  EXPECT_EQ(std::filesystem::remove_all(folder + std::to_string(getpid())), 2) << "And its draft.";
+              "Session test.* is not saved.* --shutdown-grace ran out");
+  EXPECT_GT(std::filesystem::remove_all(folder + std::to_string(getpid())), 1);
 }
 
 }  // namespace

@@ -56,7 +56,7 @@ TEST(BurstTest, MoreConnectionsThanFilesStopNeitherScrapesNorTheSaveNorLaterClie
   const std::vector<FileDescriptor> held = burst(tcp);
   attnd.Signal(SIGTERM);
   EXPECT_EQ(attnd.Finish().status, 0);
-  EXPECT_TRUE(std::filesystem::exists(folder / ("state/" + id + ".session")));
+  EXPECT_PRED2(Contains, ReadFile(folder / "state/catalogue.db").value(), id);
 }
 
 class OverloadTest : public ServiceFixture {

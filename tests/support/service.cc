@@ -173,6 +173,7 @@ ServerOptions SmallServer() {
           .security = {.allow_unauthenticated = !CheckKernelNamesPeers().ok()},
           .engine = {.sessions = {.replica = "test"},
                      .pool_bytes = 32 * kMiB,
+                     .host_cache_bytes = 0,
                      .batch_bytes = 2 * kMiB,
                      .max_call_bytes = 24 * kMiB}};
 }

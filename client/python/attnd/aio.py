@@ -36,7 +36,6 @@ from attnd.paths import Path
 from attnd.result import Gradients, Result
 from attnd.settings import EngineSettings, as_flags
 from attnd.times import StageTimes
-from attnd.v1 import attention_service_pb2 as pb
 
 
 async def connect(
@@ -251,6 +250,9 @@ class Session(Tracked, _Steps):
         call = _calls.update_session(self.id, client_state, self._known_versions())
         await self._executor.call(call)
 
+    async def sync(self) -> None:
+        await self._executor.call(_calls.sync_session(self.id, self._known_versions()))
+
     async def fork(self, *, ttl: float | None = None) -> Session:
         (message,) = await _branches.fork(self._executor, [self], ttl)
         return Session(self._executor, message)
@@ -260,7 +262,7 @@ class Session(Tracked, _Steps):
         await _branches.truncate(self._executor, {self: length}, layers)
 
     async def export(self, target: File) -> int:
-        request = pb.ExportSessionRequest(session_id=self.id)
+        request = _calls.export_request(self.id, self._known_versions())
         return await _snapshots.export(self._executor, request, target)
 
     async def delete(self) -> None:

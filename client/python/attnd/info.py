@@ -34,7 +34,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """`gpu_uuid`, and `local_socket`, which is a name, are empty if the server has none."""
+    """`gpu_uuid`, and `local_socket`, which is a name, are empty if the server has none.
+
+    `host_cache_bytes` and `state_bytes` are the sizes of the tiers below the pool, or 0.
+    """
 
     version: str
     replica: str
@@ -50,6 +53,10 @@ class ServerInfo:
     host_buffer_bytes: int
     gpu_uuid: str
     local_socket: str
+    host_cache_bytes: int = 0
+    host_cache_used_bytes: int = 0
+    state_bytes: int = 0
+    state_used_bytes: int = 0
 
     @staticmethod
     def from_proto(message: attention_service_pb2.GetServerInfoResponse) -> ServerInfo:
@@ -63,8 +70,9 @@ class ServerInfo:
 class LayerInfo:
     """A step at `length` appends, and one at `previous_start` replaces the last.
 
-    `earliest` is the least length to which the layer can be truncated. The last three tell one
-    change from another, as session.proto says, and are left out of comparisons.
+    `earliest` is the least length to which the layer can be truncated. The last four tell one
+    change from another, as session.proto says, and are left out of comparisons. A `recovered` layer
+    came back from a checkpoint after a crash.
     """
 
     spec: Layer
@@ -75,13 +83,16 @@ class LayerInfo:
     version: int = dataclasses.field(default=0, compare=False)
     writer: int = dataclasses.field(default=0, compare=False)
     sink_stamp: int = dataclasses.field(default=0, compare=False)
+    recovered: bool = dataclasses.field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
 class SessionInfo:
     """`layers` and `client_state` are empty in a listing. `ttl` and `idle` are in seconds.
 
-    A `renewable` session was given no `ttl`, and so lasts while a client holds its handle.
+    A `renewable` session was given no `ttl`, and so lasts while a client holds its handle. Once its
+    time is up it is `unclaimed`, and waits on disk. Of its `pool_bytes`, `host_bytes` are parked in
+    the host's memory, `disk_bytes` only on disk, and `unshared_bytes` belong to no fork.
     """
 
     id: str
@@ -93,6 +104,10 @@ class SessionInfo:
     idle: float
     client_state: bytes = dataclasses.field(repr=False)
     renewable: bool = False
+    unclaimed: bool = False
+    host_bytes: int = 0
+    disk_bytes: int = 0
+    unshared_bytes: int = 0
 
     @staticmethod
     def from_proto(message: session_pb2.Session) -> SessionInfo:
@@ -110,6 +125,10 @@ class SessionInfo:
             idle=message.idle.ToNanoseconds() / 1e9,
             client_state=message.client_state,
             renewable=message.renewable,
+            unclaimed=message.unclaimed,
+            host_bytes=message.host_bytes,
+            disk_bytes=message.disk_bytes,
+            unshared_bytes=message.unshared_bytes,
         )
 
 

@@ -24,7 +24,6 @@ from attnd.inputs import Into, StepInputs, Tensor
 from attnd.operators import Operator
 from attnd.result import Result
 from attnd.times import StageTimes
-from attnd.v1 import attention_service_pb2 as pb
 
 
 class _Steps:
@@ -107,6 +106,10 @@ class Session(Tracked, _Steps):
         call = _calls.update_session(self.id, client_state, self._known_versions())
         finish(self._executor.call(call))
 
+    def sync(self) -> None:
+        """Returns once the session, as it is now, would survive a crash, in the state folder."""
+        finish(self._executor.call(_calls.sync_session(self.id, self._known_versions())))
+
     def fork(self, *, ttl: float | None = None) -> Session:
         """A copy, which shares this one's memory until either writes, and by default its `ttl`."""
         (message,) = finish(_branches.fork(self._executor, [self], ttl))
@@ -125,7 +128,7 @@ class Session(Tracked, _Steps):
 
         A path gets the whole snapshot, or stays as it was.
         """
-        request = pb.ExportSessionRequest(session_id=self.id)
+        request = _calls.export_request(self.id, self._known_versions())
         return finish(_snapshots.export(self._executor, request, target))
 
     def delete(self) -> None:

@@ -16,6 +16,8 @@ class EngineSettings(TypedDict, total=False):
     """By default PyTorch's current GPU, or else the first, or else the CPU."""
     pool_bytes: int | str | None
     """The most that sessions may grow to: by default all of a GPU, or a quarter of the host."""
+    host_cache_bytes: int | str | None
+    """Host memory for the layers that the pool can't hold: by default a quarter of what is free."""
     scratch_bytes: int | str | None
     code_path: Literal["auto", "portable", "plain"] | None
     session_ttl: float | str | None
@@ -26,7 +28,9 @@ class EngineSettings(TypedDict, total=False):
     host_buffer_bytes: int | str | None
     max_call_work: float | None
     state_dir: str | os.PathLike[str] | None
-    """Sessions are loaded from it, and saved there when the last client closes or Python exits."""
+    """A folder in which sessions are parked, and in which they outlast the process."""
+    state_bytes: int | str | None
+    unclaimed_ttl: float | str | None
 
 
 def as_flags(settings: Mapping[str, object]) -> dict[str, str]:
@@ -37,7 +41,7 @@ def as_flags(settings: Mapping[str, object]) -> dict[str, str]:
             known = ", ".join(EngineSettings.__annotations__)
             raise TypeError(f"Unexpected keyword argument {name!r}. The settings are {known}.")
         if value is not None:
-            unit = "s" if name == "session_ttl" and not isinstance(value, str) else ""
+            unit = "s" if name.endswith("_ttl") and not isinstance(value, str) else ""
             text = os.fsdecode(value) if isinstance(value, os.PathLike) else f"{value}{unit}"
             flags[f"--{name.replace('_', '-')}"] = text
     return flags

@@ -27,9 +27,11 @@ class ContentionTest : public testing::TestWithParam<std::string> {
   void SetUp() override {
     std::unique_ptr<Backend> backend = std::make_unique<LazyGpu>();
     if (GetParam() == "cpu") backend = OpenBackend("cpu", {.scratch_bytes = 16 * kMiB}).value();
+    const int64_t pool_bytes = GetParam() == "parking" ? 12 * PageBytes({}, kSmall) : 16 * kMiB;
     // Steps of 35 tokens or more are long, and so take the other way through the engine.
     ASSERT_OK_AND_ASSIGN(engine_,
-                         Engine::Create(std::move(backend), {.pool_bytes = 16 * kMiB,
+                         Engine::Create(std::move(backend), {.pool_bytes = pool_bytes,
+                                                             .host_cache_bytes = 16 * kMiB,
                                                              .batch_bytes = 16 * kKiB,
                                                              .max_call_bytes = kMiB,
                                                              .clock = clock_.AsClock(),
@@ -100,7 +102,7 @@ class ContentionTest : public testing::TestWithParam<std::string> {
   std::unique_ptr<Engine> engine_;
 };
 
-INSTANTIATE_TEST_SUITE_P(On, ContentionTest, testing::Values("cpu", "lazy"),
+INSTANTIATE_TEST_SUITE_P(On, ContentionTest, testing::Values("cpu", "lazy", "parking"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(ContentionTest, ForksOfOnePromptGetTheBitsThatEachGetsAlone) {
@@ -117,8 +119,10 @@ TEST_P(ContentionTest, ForksOfOnePromptGetTheBitsThatEachGetsAlone) {
   for (int seed = 0; auto& bits : together) EXPECT_TRUE(bits.get() == Generate(prompt, seed++));
 
   ASSERT_OK(engine_->sessions().Delete({prompt}));
-  const StoreUsage usage = engine_->sessions().Usage();
-  EXPECT_EQ(usage.pool_free_bytes, usage.pool_bytes);
+  WaitUntil([&] {  // The pager's thread may be parking the last pages.
+    const StoreUsage usage = engine_->sessions().Usage();
+    return usage.pool_free_bytes == usage.pool_bytes && usage.host_cache_used_bytes == 0;
+  });
   EXPECT_EQ(engine_->bytes_in_flight(), 0);
 }
 

@@ -427,9 +427,9 @@ TEST_F(EngineTest, AStopFreezesIdleSessionsAtOnceAndOthersWhenTheirStepEnds) {
 
   using Lengths = std::map<std::string, int64_t>;
   std::vector<Lengths> rounds;
-  EXPECT_OK(engine_->FreezeAll([&](const std::vector<DetachedSession>& sessions) {
+  EXPECT_OK(engine_->SettleAll([&](const std::vector<SessionPtr>& sessions) {
     Lengths& round = rounds.emplace_back();
-    for (const DetachedSession& one : sessions) round[one->id] = one->layers[0].progress().length;
+    for (const SessionPtr& one : sessions) round[one->id] = one->layers[0].progress().length;
     gpu_->Resume();
   }));
   EXPECT_EQ(rounds, (std::vector<Lengths>{{{idle, 3}, {queued, 0}},
@@ -438,10 +438,10 @@ TEST_F(EngineTest, AStopFreezesIdleSessionsAtOnceAndOthersWhenTheirStepEnds) {
   EXPECT_ERROR(waiting.get(), kUnavailable, "shutting down");
 }
 
-TEST_F(EngineTest, AStopFreezesNoSessionWhoseStepFailed) {
+TEST_F(EngineTest, AStopSettlesNoSessionWhoseStepFailed) {
   gpu_->Hold();
   Pending launched = Launch(Create(), Random(1));
-  EXPECT_ERROR(engine_->FreezeAll([&](const std::vector<DetachedSession>& sessions) {
+  EXPECT_ERROR(engine_->SettleAll([&](const std::vector<SessionPtr>& sessions) {
     EXPECT_TRUE(sessions.empty());
     gpu_->Break(/*launches_too=*/false);
     gpu_->Resume();

@@ -33,9 +33,10 @@ TEST(MemoryPlanTest, AllTheDefaultsTogetherFitTheHost) {
                                 (kSoloSlots + kBatchSlots) * plan.batch_bytes +
                                 CpuScratchBytes(kGiB, host);
       EXPECT_LE((is_gpu ? 0 : of_device) + plan.request_bytes + plan.max_bytes_in_flight +
-                    plan.host_buffer_bytes + plan.session_host_bytes,
+                    plan.host_buffer_bytes + plan.session_host_bytes + plan.host_cache_bytes,
                 host / 100 * 92)
           << FormatBytes(host) << (is_gpu ? " beside a GPU" : "");
+      EXPECT_GT(plan.host_cache_bytes, is_gpu ? host / 20 : 0);
       EXPECT_GT(plan.request_bytes, plan.max_bytes_in_flight);
     }
   }

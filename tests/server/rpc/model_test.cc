@@ -9,6 +9,8 @@
 #include "common/text.h"
 #include "gtest/gtest.h"
 #include "proto/wire/kinds.h"
+#include "server/rpc/operators.h"
+#include "tests/server/state_folder.h"
 #include "tests/support/service.h"
 #include "tests/support/status.h"
 
@@ -31,19 +33,39 @@ struct Modelled {
   int64_t promised = 0;  // The least length that the contract lets it go back to.
 };
 
-class ModelTest : public DeviceFixture {
+// With "tiers", the sessions have a lazy GPU whose pool holds about one of them, and are also
+// synced and restarted.
+class ModelTest : public StateFolderFixture, public testing::WithParamInterface<std::string> {
  protected:
+  void SetUp() override {
+    if (has_tiers()) return;
+    options_.state_dir = "";
+    Start(GetParam());
+  }
+
   void Wander(const ModelledLayer& layer) {
     SCOPED_TRACE(layer.json);
     layer_ = layer;
     op_ = Op(layer.json);
     v1::LayerSpec spec = LayerOf(op_, layer.geometry);
     spec.set_rollback_tokens(layer.rollback);
+    if (has_tiers()) {
+      const int64_t page_bytes =
+          LayerSpec{rpc::OperatorOf(op_).value(), layer.geometry}.page_bytes();
+      const int64_t pages = recurrent() ? 3 : layer.has_window ? 8 : 24;
+      options_.engine.pool_bytes = pages * page_bytes;
+      options_.engine.host_cache_bytes = pages / 2 * page_bytes;
+      Start("lazy");
+    }
     models_.push_back({client_->CreateSession({spec}).value(), RandomTokens(0)});
     for (int turn = 0; turn < 150 && !HasFailure(); ++turn) {
       SCOPED_TRACE(turn);
       const auto model = std::next(models_.begin(), Below(std::ssize(models_)));
       const int64_t move = Below(12);
+      if (has_tiers() && Below(8) == 0) {
+        ASSERT_OK(model->session.Sync());
+      }
+      if (has_tiers() && turn % 50 == 49) Restart(/*crashes=*/turn == 99);
       if (move < 6) {
         Step(*model, /*replaces=*/move < 2);
       } else if (move < 8) {
@@ -59,10 +81,29 @@ class ModelTest : public DeviceFixture {
     }
     for (Modelled& model : models_) Step(model, /*replaces=*/false);
     models_.clear();
-    EXPECT_EQ(UsedBytes(), 0);
+    WaitUntil([&] {  // The pager's thread may be parking the last pages.
+      return UsedBytes() + Usage().host_cache_used_bytes + Usage().state_used_bytes == 0;
+    });
   }
 
  private:
+  bool has_tiers() const { return GetParam() == "tiers"; }
+
+  void Restart(bool crashes) {
+    std::vector<std::string> ids;
+    for (Modelled& model : models_) {
+      if (crashes) {
+        ASSERT_OK(model.session.Sync());
+      }
+      ids.push_back(model.session.Release());
+    }
+    if (crashes) Crash();
+    Start("lazy");
+    for (auto id = ids.begin(); Modelled & model : models_) {
+      model.session = client_->ResumeSession(*id++).value();
+    }
+  }
+
   int64_t Below(int64_t end) { return static_cast<int64_t>(random_() % end); }
   bool recurrent() const { return wire::HasState(op_); }
 
@@ -130,7 +171,8 @@ class ModelTest : public DeviceFixture {
   std::list<Modelled> models_;
 };
 
-ATTND_ON_EVERY_DEVICE(ModelTest);
+INSTANTIATE_TEST_SUITE_P(On, ModelTest, testing::Values("cpu", "lazy", "cuda", "tiers"),
+                         [](const auto& test) { return test.param; });
 
 TEST_P(ModelTest, Dense) {
   Wander({R"({"dense": {"causal": true}})", kTuned});

@@ -26,7 +26,7 @@ TEST(PagePoolTest, AnySizeOfPageCanFillThePoolAfterAnyOther) {
     while (pool.FreePages(page_bytes, 1) == 1) pages.push_back(pool.Take(page_bytes));
     EXPECT_EQ(std::ssize(pages), kGiB / page_bytes);
     EXPECT_EQ(pool.free_bytes(), kGiB % page_bytes);
-    for (const int64_t page : pages) pool.Release({page});
+    for (const int64_t page : pages) pool.Release(page);
   }
   EXPECT_EQ(pool.FreePages(kGiB, kAll), 1);
 }
@@ -57,9 +57,9 @@ TEST(PagePoolTest, AGrowingPoolHasMemoryBehindEveryPageAndGivesBackTheRest) {
     return page < 3 * kChunk && page + kPage > 3 * kChunk;
   };
   for (const int64_t page : pages) {
-    if (!straddles(page)) pool.Release({page});
+    if (!straddles(page)) pool.Release(page);
   }
-  pool.Shrink();
+  for (const int64_t chunk : pool.SpareChunks(1)) pool.RemoveChunk(chunk);
   EXPECT_EQ(memory.committed, (std::set<int64_t>{0, 2 * kChunk, 3 * kChunk}));
 
   EXPECT_LT(pool.Provide(kPage, kGiB / kPage + 1), kGiB / kPage + 1);
@@ -71,18 +71,6 @@ TEST(PagePoolTest, AGrowingPoolHasMemoryBehindEveryPageAndGivesBackTheRest) {
     EXPECT_TRUE(memory.committed.contains(page / kChunk * kChunk));
     EXPECT_TRUE(memory.committed.contains((page + kPage - 1) / kChunk * kChunk));
   }
-}
-
-TEST(PagePoolTest, APageLastsUntilItsLastReference) {
-  PagePool pool(512);
-  const int64_t page = pool.Take(512);
-  pool.AddReferences({page});
-  EXPECT_TRUE(pool.IsShared(page));
-  pool.Release({page});
-  EXPECT_FALSE(pool.IsShared(page));
-  EXPECT_EQ(pool.FreePages(512, kAll), 0);
-  pool.Release({page});
-  EXPECT_EQ(pool.FreePages(512, kAll), 1);
 }
 
 TEST(PagePoolTest, ASmallPoolHoldsSeveralSizesAtOnce) {
@@ -105,7 +93,7 @@ TEST(PagePoolTest, RandomPagesNeverOverlapAndAllComeBack) {
     const int64_t size = sizes[random() % sizes.size()];
     if (!held.empty() && random() % 100 < (i / 2000 % 2 == 0 ? 35U : 65U)) {
       const auto page = std::next(held.begin(), static_cast<int64_t>(random() % held.size()));
-      pool.Release({page->first});
+      pool.Release(page->first);
       used -= page->second;
       held.erase(page);
     } else if (const int64_t free = pool.FreePages(size, kAll); free > 0) {
@@ -124,7 +112,7 @@ TEST(PagePoolTest, RandomPagesNeverOverlapAndAllComeBack) {
     ASSERT_EQ(pool.free_bytes(), kBytes - used);
   }
   EXPECT_GT(refusals, 0) << "The pool never filled.";
-  for (const auto& [page, size] : held) pool.Release({page});
+  for (const auto& [page, size] : held) pool.Release(page);
   EXPECT_EQ(pool.FreePages(kBytes, kAll), 1);
 }
 

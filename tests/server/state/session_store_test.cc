@@ -11,7 +11,6 @@
 #include "common/error_info.h"
 #include "gtest/gtest.h"
 #include "server/state/ids.h"
-#include "server/state/save_order.h"
 #include "tests/support/status.h"
 #include "tests/support/time.h"
 #include "tests/support/tokens.h"
@@ -317,28 +316,6 @@ TEST(SessionHostBytesTest, WhatSessionsKeepOutsideThePoolIsLimitedAndComesBack) 
     EXPECT_EQ(store.Usage().sessions, 3);
     ASSERT_OK(store.Delete({id, forks[0].id, forks[1].id}));
   }
-}
-
-TEST(SaveOrderTest, OwnersTakeTurnsAndSoDoTheirFamiliesOfForks) {
-  SessionStore store(kMiB, {}, SteadyNow);
-  // A session's client_state names its family.
-  const auto family = [&store](char owner, const char* name, int forks) {
-    const DetachedSession detached = store.Reserve({{{{}, kSmall}, {.length = 1}}}, {}).value();
-    detached->ttl = absl::Hours(1);
-    detached->client_state = name;
-    const std::string id = NewId("local", std::string(kOwnerDigits, owner)).value();
-    ASSERT_OK(store.Adopt(*detached, id));
-    ASSERT_OK(store.Fork(std::vector(forks, id)));
-  };
-  family('1', "a", 30);
-  family('1', "b", 0);
-  family('2', "c", 1);
-  std::vector<DetachedSession> sessions = store.FreezeEach([](const auto&) { return true; });
-  SortForSaving(sessions);
-  std::string order;
-  for (const DetachedSession& session : sessions) order += std::string(session->client_state);
-  EXPECT_EQ(order.substr(4), std::string(30, 'a'));
-  EXPECT_LT(order.find('c'), 2);
 }
 
 TEST_F(SessionStoreTest, AnIdNamesItsReplica) {

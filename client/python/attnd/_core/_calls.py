@@ -155,6 +155,20 @@ def update_session(session_id: str, client_state: Bytes, versions: Sequence[int]
     )
 
 
+def sync_session(session_id: str, versions: Sequence[int]) -> Call[None]:
+    request = pb.SyncSessionRequest(session_id=session_id, versions=pb.Versions(layers=versions))
+    return Call(
+        "SyncSession", request, pb.SyncSessionResponse, lambda _: None, replica_of(session_id)
+    )
+
+
+def export_request(session_id: str, versions: Sequence[int]) -> pb.ExportSessionRequest:
+    """It is refused if a crash has taken the session back from these versions."""
+    return pb.ExportSessionRequest(
+        session_id=session_id, versions=pb.Versions(layers=versions), only_if_recovered=True
+    )
+
+
 async def delete_session(
     executor: Executor, session_id: str, cause: BaseException | None = None
 ) -> None:

@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from attnd import errors
+from attnd._embedded import _memory
 from attnd.v1 import attention_service_pb2 as pb
 
 _WRITE = CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _READ = CFUNCTYPE(c_ssize_t, c_void_p, c_void_p, c_size_t)
+_NOTIFY = CFUNCTYPE(None)
+_RECLAIM = _NOTIFY(_memory.reclaim)
 
 _process = os.getpid()  # Kept, since in a sandbox asking takes as long as a kernel's launch.
 
@@ -53,6 +56,7 @@ class Engine:
         self._read(self._library.attnd_open(encoded, len(flags), handle, reply := _Bytes()), reply)
         weakref.finalize(handle, _close, self._library, handle.value, self._process).atexit = False
         self._handle: _Handle | None = handle
+        self._library.attnd_on_device_full(handle, _RECLAIM)
 
     def close(self) -> None:
         """Saves any state folder, and frees the engine as soon as no call is running in it."""
@@ -154,6 +158,8 @@ def load() -> ctypes.CDLL:
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = (*arguments, POINTER(_Bytes))
     library.attnd_close.argtypes, library.attnd_close.restype = (c_void_p,), None
+    library.attnd_on_device_full.argtypes = (c_void_p, _NOTIFY)
+    library.attnd_on_device_full.restype = None
     library.attnd_free.argtypes, library.attnd_free.restype = (POINTER(_Bytes),), None
     library.attnd_free_appender.argtypes, library.attnd_free_appender.restype = (c_void_p,), None
     library.attnd_appended.argtypes = c_void_p, c_size_t, POINTER(c_uint64)

@@ -112,6 +112,10 @@ class Session(BaseSession):
         finish(self._set_client_state(client_state))
 
     @_writers.operation
+    def sync(self) -> None:
+        finish(self._sync())
+
+    @_writers.operation
     def fork(self, *, ttl: float | None = None) -> Session:
         return finish(self._fork(ttl))
 

@@ -36,6 +36,8 @@ class SplitLayer:
     """The layer was torn when it was resumed, perhaps by a step that is still under way."""
     replacing: bool = False
     sinks_differ: bool = False
+    diverged: bool = False
+    """A crash took some parts back to a checkpoint, so they may differ from the first token on."""
 
     @staticmethod
     def of(index: int, held: Mapping[int, session_pb2.Layer], groups: int) -> SplitLayer:
@@ -55,6 +57,8 @@ class SplitLayer:
         )
         if _hold_same_tokens(parts):
             return place
+        if any(x.recovered for x in parts):
+            return replace(place.cut_back(0), found_torn=True, diverged=True)
         # A client is in mid-call or stopped there, or two were writing at once.
         agreed = min(place.replaceable_from, *(x.length for x in parts))
         return replace(place.cut_back(agreed), found_torn=True)
@@ -103,7 +107,8 @@ class SplitLayer:
 
     def describe(self, held: Mapping[int, session_pb2.Layer]) -> LayerInfo:
         earliest = max(x.earliest for x in held.values())
-        return LayerInfo(self.spec, self.length, self.previous_start, self.serial, earliest)
+        info = LayerInfo(self.spec, self.length, self.previous_start, self.serial, earliest)
+        return replace(info, recovered=any(x.recovered for x in held.values()))
 
     def check_writer(self, held: Mapping[int, session_pb2.Layer]) -> None:
         if any(x.version != self.versions[server] for server, x in held.items()):
@@ -125,7 +130,16 @@ class SplitLayer:
                 length=str(self.length),
             )
 
+    def check_not_diverged(self) -> None:
+        if self.diverged:
+            raise unfit(
+                "RECOVERED",
+                f"After a crash, the servers hold layer {self.index} as it was at different times. "
+                "Truncate it to 0, or start a new session.",
+            )
+
     def check_replaceable(self) -> None:
+        self.check_not_diverged()
         if self.previous_start < self.replaceable_from:
             raise unfit(
                 "WRONG_POSITION",
@@ -134,6 +148,7 @@ class SplitLayer:
             )
 
     def check_complete(self) -> None:
+        self.check_not_diverged()
         if self.replacing:
             raise unfit(
                 "IN_DOUBT",

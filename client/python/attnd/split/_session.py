@@ -136,6 +136,10 @@ class BaseSession:
             layer_count=len(places),
             tokens=max(x.length for x in places),
             pool_bytes=sum(x.pool_bytes for x in infos),
+            host_bytes=sum(x.host_bytes for x in infos),
+            disk_bytes=sum(x.disk_bytes for x in infos),
+            unshared_bytes=sum(x.unshared_bytes for x in infos),
+            unclaimed=any(x.unclaimed for x in infos),
             ttl=min(x.ttl for x in infos),
             idle=max(x.idle for x in infos),
             client_state=_parts.users_state(infos[0].client_state),
@@ -148,11 +152,21 @@ class BaseSession:
         label = self._plan.label(0, client_state)
         await first.executor.call(_calls.update_session(first.id, label, versions))
 
-    async def _fork(self, ttl: float | None) -> Self:
-        places = await self._settle()
+    async def _sync(self) -> None:
+        versions = self._versions_in(await self._settle())
+        await in_parallel(
+            (part.executor, part.executor.call(_calls.sync_session(part.id, own)))
+            for part, own in zip(self._parts, versions, strict=True)
+        )
+
+    def _versions_in(self, places: Sequence[SplitLayer]) -> list[list[int]]:
+        """Each part's, for a call that reads every layer."""
         for place in places:
             place.check_readable()
-        versions = [[places[layer].versions[x.server] for layer in x.layers] for x in self._parts]
+        return [[places[layer].versions[x.server] for layer in x.layers] for x in self._parts]
+
+    async def _fork(self, ttl: float | None) -> Self:
+        versions = self._versions_in(places := await self._settle())
         fork = type(self)(await _parts.fork(self._parts, versions, ttl))
         # If every part took an append that failed, none knows of the step before it.
         fork._cursors = [
@@ -173,12 +187,15 @@ class BaseSession:
             place.check_writer(held)
             place.check_truncation(length, place.describe(held).earliest)
         for claim in claims:
-            claim.progress = dataclasses.replace(claim.progress, replacing=False).cut_back(length)
+            whole = dataclasses.replace(claim.progress, replacing=False, diverged=False)
+            claim.progress = whole.cut_back(length)
         await self._mend(claims)
 
     async def _export(self, targets: Sequence[File]) -> int:
-        await self._settle()
-        messages = await self._describe()
+        known, messages = await self._settle(), await self._describe()
+        for place in known:
+            if any(x.recovered for x in self._held(place.index, messages).values()):
+                place.check_writer(self._held(place.index, messages))
         for place in self._places_in(messages):
             place.check_readable()
             place.check_sinks()

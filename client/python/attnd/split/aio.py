@@ -92,6 +92,10 @@ class Session(BaseSession):
         await self._set_client_state(client_state)
 
     @_writers.async_operation
+    async def sync(self) -> None:
+        await self._sync()
+
+    @_writers.async_operation
     async def fork(self, *, ttl: float | None = None) -> Session:
         return await self._fork(ttl)
 

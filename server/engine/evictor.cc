@@ -1,0 +1,215 @@
+#include "server/engine/evictor.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "kernels/status_macros.h"
+
+namespace attnd {
+namespace {
+
+constexpr int64_t kLargestHeadroom = 256 * kMiB;
+// A batch of pages is chosen under the store's lock, and then waits for the device once.
+constexpr int64_t kEvictedBatchBytes = 256 * kMiB;
+constexpr int64_t kEvictedBatchPages = 4096;
+constexpr int64_t kPassedOnBytes = 32 * kMiB;
+constexpr int64_t kCompactedBytes = 32 * kMiB;
+
+}  // namespace
+
+Pinned::~Pinned() {
+  if (ids.empty() && slots.empty()) return;
+  const SessionStore::Locked locked(store_);
+  Unpin(locked);
+  for (const int64_t slot : slots) locked.pages.pool().Release(slot);
+}
+
+void Pinned::Unpin(const SessionStore::Locked& locked) {
+  for (const PageId id : std::exchange(ids, {})) locked.pages.Unpin(id);
+}
+
+Evictor::Evictor(SessionStore& store, Executor& executor, PageCopier& copier, int64_t pool_bytes)
+    : store_(store),
+      executor_(executor),
+      copier_(copier),
+      headroom_(std::min(pool_bytes / 64, kLargestHeadroom)) {}
+
+absl::Status Evictor::TakeSlots(int64_t page_bytes, int64_t count, double least_wait,
+                                std::vector<int64_t>& slots) {
+  const auto wanted = [&] { return count - std::ssize(slots); };
+  const auto lack = [&](int64_t more) -> int64_t {
+    const SessionStore::Locked locked(store_);
+    PagePool& pool = locked.pages.pool();
+    if (pool.GrowFor(page_bytes, wanted()) == wanted() && pool.NextChunk()) return 0;
+    return wanted() * page_bytes + more - pool.free_committed_bytes();
+  };
+  for (;;) {
+    // The headroom alone is not worth a busy session's layer.
+    ATTND_RETURN_IF_ERROR(
+        Evict(lack(headroom_), std::max(least_wait, Residency::kIdleWait)).status());
+    if (lack(0) > 0) ATTND_RETURN_IF_ERROR(Evict(lack(headroom_), least_wait).status());
+    {
+      const SessionStore::Locked locked(store_);
+      PagePool& pool = locked.pages.pool();
+      for (int64_t free = pool.FreePages(page_bytes, wanted()); free > 0; --free) {
+        slots.push_back(pool.Take(page_bytes, kNoPage, wanted()));
+      }
+    }
+    if (wanted() == 0) return absl::OkStatus();
+    ATTND_ASSIGN_OR_RETURN(const bool has_slot, Compact(page_bytes, wanted()));
+    if (has_slot) continue;
+    ATTND_ASSIGN_OR_RETURN(const int64_t freed, Evict(wanted() * page_bytes, least_wait));
+    if (freed == 0) return absl::OkStatus();
+  }
+}
+
+absl::StatusOr<int64_t> Evictor::Evict(int64_t bytes, double least_wait) {
+  int64_t freed = 0;
+  while (freed < bytes) {
+    const int64_t freed_before = freed;
+    Pinned leaving(store_);
+    {
+      const SessionStore::Locked locked(store_);
+      PageTable& pages = locked.pages;
+      if (!pages.has_lower_tier()) break;
+      const int64_t batch_bytes = std::min(bytes - freed, kEvictedBatchBytes);
+      if (pages.cold_bytes() < batch_bytes) {
+        // Layers whose pages others share make nothing cold, so there may be more to park.
+        const bool has_parked = locked.residency.Park(batch_bytes, least_wait, pages);
+        if (has_parked && pages.cold_bytes() == 0) continue;
+      }
+      int64_t taken = 0;
+      for (int64_t n = 0; n < kEvictedBatchPages && taken < batch_bytes; ++n) {
+        const PageId id = pages.Oldest(PageTable::kCold);
+        if (id == kNoPage) break;
+        taken += pages[id].bytes;
+        if (pages[id].host_slot == kNoSlot) {
+          leaving.Add(id, locked);
+        } else {
+          freed += pages[id].bytes;
+          pages.SetPoolSlot(id, kNoSlot);
+        }
+      }
+    }
+    if (!leaving.ids.empty()) {
+      ATTND_RETURN_IF_ERROR(CopyDown(leaving.ids));
+      const SessionStore::Locked locked(store_);
+      for (const PageId id : leaving.ids) {
+        const Page& page = locked.pages[id];
+        const bool is_saved = page.has_lower_copy() || page.references == 1;
+        if (page.residents > 0 || page.pins > 1 || !is_saved) continue;
+        freed += page.bytes;
+        locked.pages.SetPoolSlot(id, kNoSlot);
+      }
+      leaving.Unpin(locked);
+    }
+    if (freed == freed_before) break;
+  }
+  return freed;
+}
+
+absl::Status Evictor::CopyDown(PageIds ids) {
+  ATTND_RETURN_IF_ERROR(executor_.AwaitLaunches());
+  std::vector<int64_t> slots;
+  absl::Status copied = TakeHostSlots(ids, slots);
+  if (copied.ok()) copied = copier_.ToHost(ids.first(slots.size()), slots);
+  {
+    const SessionStore::Locked locked(store_);
+    for (size_t i = 0; i < slots.size(); ++i) {
+      copied.ok() ? locked.pages.SetHostSlot(ids[i], slots[i])
+                  : locked.pages.host().Release(slots[i]);
+    }
+    if (!copied.ok() || !locked.pages.has_disk()) return copied;
+  }
+  return copier_.ToDisk(ids.subspan(slots.size()));
+}
+
+absl::Status Evictor::TakeHostSlots(PageIds ids, std::vector<int64_t>& slots) {
+  for (bool may_grow = true;;) {
+    {
+      const SessionStore::Locked locked(store_);
+      PageTable& pages = locked.pages;
+      while (slots.size() < ids.size()) {
+        const int64_t bytes = pages[ids[slots.size()]].bytes;
+        if (bytes > pages.host().bytes()) return absl::OkStatus();
+        if (pages.host().FreePages(bytes, 1) == 1) {
+          slots.push_back(pages.host().Take(bytes));
+        } else if (!may_grow && pages.Oldest(PageTable::kSpare) != kNoPage) {
+          pages.SetHostSlot(pages.Oldest(PageTable::kSpare), kNoSlot);
+        } else {
+          break;
+        }
+      }
+    }
+    if (slots.size() == ids.size()) return absl::OkStatus();
+    if (may_grow) {
+      may_grow = copier_.GrowHost();
+      continue;
+    }
+    ATTND_ASSIGN_OR_RETURN(const bool has_freed, PassToDisk());
+    if (!has_freed) return absl::OkStatus();
+  }
+}
+
+absl::StatusOr<bool> Evictor::PassToDisk() {
+  Pinned leaving(store_);
+  {
+    const SessionStore::Locked locked(store_);
+    PageTable& pages = locked.pages;
+    if (!pages.has_disk()) return false;
+    const int64_t most_bytes = std::clamp<int64_t>(pages.host().bytes() / 16, 1, kPassedOnBytes);
+    for (int64_t bytes = 0; bytes < most_bytes && std::ssize(leaving.ids) < kEvictedBatchPages;) {
+      const PageId id = pages.Oldest(PageTable::kCached);
+      if (id == kNoPage || pages[id].due > locked.residency.now()) break;
+      bytes += pages[id].bytes;
+      leaving.Add(id, locked);
+    }
+  }
+  ATTND_RETURN_IF_ERROR(copier_.ToDisk(leaving.ids));
+  const SessionStore::Locked locked(store_);
+  bool has_freed = false;
+  for (const PageId id : leaving.ids) {
+    if (locked.pages[id].pins > 1) continue;
+    locked.pages.SetHostSlot(id, kNoSlot);
+    has_freed = true;
+  }
+  return has_freed;
+}
+
+absl::StatusOr<bool> Evictor::Compact(int64_t page_bytes, int64_t count) {
+  for (count = std::clamp<int64_t>(kCompactedBytes / page_bytes, 1, count); count > 0; count /= 2) {
+    Pinned fences(store_);
+    Pinned moving(store_);
+    {
+      const SessionStore::Locked locked(store_);
+      PagePool& pool = locked.pages.pool();
+      if (pool.free_committed_bytes() < count * page_bytes) continue;
+      std::optional<PagePool::Stretch> stretch = pool.Fence(page_bytes, count);
+      if (!stretch) continue;
+      fences.slots = std::move(stretch->fences);
+      for (const PageId id : stretch->pages) {
+        if (locked.pages[id].pins > 0 || pool.FreePages(locked.pages[id].bytes, 1) == 0) break;
+        moving.slots.push_back(pool.Take(locked.pages[id].bytes));
+        moving.Add(id, locked);
+      }
+      if (moving.ids.size() < stretch->pages.size()) continue;
+    }
+    ATTND_RETURN_IF_ERROR(executor_.AwaitLaunches());
+    ATTND_RETURN_IF_ERROR(copier_.ToPool(moving.ids, moving.slots));
+    const SessionStore::Locked locked(store_);
+    PagePool& pool = locked.pages.pool();
+    for (size_t i = 0; i < moving.ids.size(); ++i) {
+      // Another copy may be reading the page where it is.
+      locked.pages[moving.ids[i]].pins == 1
+          ? locked.pages.SetPoolSlot(moving.ids[i], moving.slots[i])
+          : pool.Release(moving.slots[i]);
+    }
+    moving.slots.clear();
+    for (const int64_t fence : std::exchange(fences.slots, {})) pool.Release(fence);
+    return pool.FreePages(page_bytes, 1) == 1;
+  }
+  return false;
+}
+
+}  // namespace attnd

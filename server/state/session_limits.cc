@@ -1,0 +1,118 @@
+// The part of SessionStore that keeps sessions within its limits, and within its Storage's room.
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "common/error_info.h"
+#include "kernels/status_macros.h"
+#include "server/state/session_store.h"
+
+namespace attnd {
+namespace {
+
+// The most that the catalogue takes for a page's checksum, for a session besides its layers and
+// their references, and for itself.
+constexpr int64_t kCataloguedPageBytes = 48;
+constexpr int64_t kCataloguedSessionBytes = 1024;
+constexpr int64_t kEmptyCatalogueBytes = kMiB;
+// The catalogue has room for this many pages beyond those that there are, so steps seldom wait.
+constexpr int64_t kSparePages = 1 << 14;
+
+}  // namespace
+
+absl::Status SessionStore::ReserveCatalogue(int64_t pages) {
+  // Each page has an entry in the table too, in the host's memory.
+  const int64_t limit = std::clamp<int64_t>(options_.max_host_bytes / int64_t{sizeof(Page)},
+                                            1 << 20, std::numeric_limits<PageId>::max());
+  int64_t most_pages = 0;
+  int64_t bytes = 0;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (pages > 0 && pages_.count() + pages > limit) {
+      return WithErrorInfo(absl::ResourceExhaustedError(absl::StrCat(
+                               "Sessions have ", pages_.count(),
+                               " pages, and the host's memory for their list is full. Delete "
+                               "some, or raise --session-host-bytes.")),
+                           {.reason = "HOST_MEMORY_FULL"});
+    }
+    most_pages = std::min(pages_.count() + pages + kSparePages, limit);
+    bytes = CatalogueBytes(0, pages);
+  }
+  ATTND_RETURN_IF_ERROR(storage()->ReserveCatalogue(bytes));
+  const absl::MutexLock lock(&mutex_);
+  pages_.AllowPages(most_pages);
+  return absl::OkStatus();
+}
+
+bool SessionStore::DisplaceUnclaimed(int64_t bytes) {
+  const absl::MutexLock lock(&mutex_);
+  Expire();
+  return Displace(bytes, PageBytesOf);
+}
+
+bool SessionStore::Displace(int64_t wanted, absl::FunctionRef<int64_t(const SessionState&)> size) {
+  const auto& unclaimed = sessions_.unclaimed();
+  const auto suffices = [&](const auto& entry) { return (wanted -= size(*entry.second)) <= 0; };
+  if (!expires_ || std::ranges::none_of(unclaimed, suffices)) return false;
+  const SessionPtr oldest = unclaimed.begin()->second;
+  sessions_.Expire(oldest, clock_(), Expiry::Kind::kDisplaced);
+  int64_t work = 0;
+  DiscardExpired(oldest, work);
+  return true;
+}
+
+absl::Status SessionStore::CheckRoomFor(int64_t sessions) {
+  const auto excess = [&] { return sessions_.size() + sessions - options_.max_sessions; };
+  while (excess() > 0 && Displace(excess(), [](const SessionState&) { return 1; })) {
+  }
+  if (excess() <= 0) return absl::OkStatus();
+  return WithErrorInfo(absl::ResourceExhaustedError(absl::StrFormat(
+                           "The server has %d sessions, and its limit is %d. Delete some, or raise "
+                           "--max-sessions.",
+                           sessions_.size(), options_.max_sessions)),
+                       {.reason = "TOO_MANY_SESSIONS"});
+}
+
+absl::Status SessionStore::CheckHostRoomFor(int64_t bytes) {
+  int64_t used = 0;
+  int64_t free = 0;
+  do {
+    const int64_t shared = std::max<int64_t>(pages_.layer_references() - pages_.count(), 0);
+    used = counted_bytes_ + shared * kReferenceBytes;
+    free = options_.max_host_bytes - used;
+    if (bytes < 0 || bytes <= free) return absl::OkStatus();
+  } while (bytes > 0 && Displace(bytes - free, BytesOfCopy));
+  return WithErrorInfo(
+      absl::ResourceExhaustedError(absl::StrFormat(
+          "Sessions keep %s in host memory, and the call needs %s more, over the limit of %s. "
+          "Delete some, or raise --session-host-bytes.",
+          FormatBytes(used), FormatBytes(bytes), FormatBytes(options_.max_host_bytes))),
+      {"HOST_MEMORY_FULL",
+       {{"needed_bytes", absl::StrCat(bytes)},
+        {"free_bytes", absl::StrCat(std::max<int64_t>(free, 0))}}});
+}
+
+absl::Status SessionStore::CheckRoomToKeep(int64_t bytes) {
+  ATTND_RETURN_IF_ERROR(CheckHostRoomFor(bytes));
+  if (storage_ == nullptr || bytes <= 0) return absl::OkStatus();
+  return storage()->ReserveCatalogue(CatalogueBytes(bytes, 0));
+}
+
+// A change is written twice: to the catalogue's log, and then in its place.
+int64_t SessionStore::CatalogueBytes(int64_t more_bytes, int64_t pages) const {
+  pages += kSparePages;
+  return 2 * (kEmptyCatalogueBytes + counted_bytes_ + more_bytes +
+              (sessions_.size() + kMaxForks) * kCataloguedSessionBytes +
+              (pages_.layer_references() + pages) * kReferenceBytes +
+              (pages_.count() + pages) * kCataloguedPageBytes);
+}
+
+void SessionStore::Recount(SessionState& session) {
+  const int64_t bytes = session.deleted ? 0 : OwnBytes(session);
+  counted_bytes_ += bytes - std::exchange(session.counted_bytes, bytes);
+}
+
+}  // namespace attnd

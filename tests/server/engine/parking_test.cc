@@ -1,0 +1,181 @@
+// Sessions that don't fit the pool take turns in it, with the bits of a pool that holds them all.
+
+#include <future>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "common/error_info.h"
+#include "common/text.h"
+#include "gtest/gtest.h"
+#include "server/engine/engine.h"
+#include "tests/support/lazy_gpu.h"
+#include "tests/support/status.h"
+#include "tests/support/tokens.h"
+
+namespace attnd::test {
+namespace {
+
+const LayerSpec kCausalLayer = {{Dense{.causal = true}}, kSmall};
+const int64_t kSmallPage = kCausalLayer.page_bytes();
+
+class ParkingTest : public testing::TestWithParam<std::string> {
+ protected:
+  void Start(int64_t pool_pages, int64_t host_pages) {
+    const EngineOptions options{.pool_bytes = pool_pages * kSmallPage,
+                                .host_cache_bytes = host_pages * kSmallPage,
+                                .batch_bytes = 16 * kKiB,
+                                .max_call_bytes = 8 * kMiB};
+    auto gpu = std::make_unique<LazyGpu>();
+    engine_ = (GetParam() == "server" ? Engine::Create(std::move(gpu), options)
+                                      : Engine::CreateEmbedded(std::move(gpu), options))
+                  .value();
+  }
+
+  std::string Create(int layers, const LayerSpec& spec = kCausalLayer) {
+    return engine_->sessions().Create(std::vector(layers, spec)).value().id;
+  }
+
+  // The tokens depend only on the arguments.
+  absl::StatusOr<AttentionResult> Step(const std::string& id, int32_t layer, int64_t position,
+                                       int64_t count, int seed = 0,
+                                       const Geometry& geometry = kSmall) {
+    std::mt19937 random(seed * 1000 + layer + position);
+    const Tokens tokens = Tokens::Random(geometry, count, random);
+    return engine_->Step({.layer = layer,
+                          .entries = {{id, position}},
+                          .q = tokens.q.view(),
+                          .k = tokens.k.view(),
+                          .v = tokens.v.view()});
+  }
+
+  // The bits of a step in each layer.
+  std::string Walk(const std::string& id, int64_t position, int64_t count, int seed = 0) {
+    std::string bits;
+    for (int32_t layer = 0; layer < Info(id).layer_count; ++layer) {
+      const absl::StatusOr<AttentionResult> result = Step(id, layer, position, count, seed);
+      EXPECT_OK(result);
+      if (result.ok()) bits += result->out->bytes;
+    }
+    return bits;
+  }
+
+  SessionInfo Info(const std::string& id) { return engine_->sessions().Get(id).value(); }
+  int64_t FetchedPages() const { return engine_->traffic().from_host_bytes / kSmallPage; }
+
+  std::unique_ptr<Engine> engine_;
+};
+
+INSTANTIATE_TEST_SUITE_P(In, ParkingTest, testing::Values("server", "embedded"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(ParkingTest, TenTimesThePoolTakeTurnsFromSeveralThreads) {
+  const auto converse = [this](int thread) {
+    const std::vector<std::string> ids = {Create(3), Create(3), Create(3), Create(3), Create(3)};
+    std::string bits;
+    for (const auto& [position, count] : {std::pair(0, 100), {100, 1}, {100, 40}, {140, 1}}) {
+      for (int n = 0; n < 5; ++n) bits += Walk(ids[n], position, count, thread * 5 + n);
+    }
+    return bits;
+  };
+  Start(18, 200);
+  std::vector<std::future<std::string>> threads(4);
+  for (int n = 0; n < 4; ++n) threads[n] = std::async(std::launch::async, converse, n);
+  for (const auto& thread : threads) thread.wait();
+  EXPECT_GT(FetchedPages(), 180);
+  Start(180, 0);
+  for (int n = 0; n < 4; ++n) EXPECT_TRUE(threads[n].get() == converse(n));
+}
+
+TEST_P(ParkingTest, AWalkThroughTwiceThePoolFetchesLittleMoreThanHalf) {
+  constexpr int kPages = 30 * 2;
+  Start(kPages / 2, kPages);
+  const std::string id = Create(30);
+  for (int pass = 0; pass < 3; ++pass) Walk(id, 0, 65, pass);
+  const int64_t before = FetchedPages();
+  for (int pass = 0; pass < 10; ++pass) Walk(id, 0, 65, pass);
+  EXPECT_LE(FetchedPages() - before, 10 * kPages * 6 / 10);
+}
+
+TEST_P(ParkingTest, IdleSessionsGoFirstAndOneThatStepsOftenStays) {
+  Start(16, 100);
+  const std::string idle = Create(4);
+  const std::string busy = Create(4);
+  const std::string large = Create(24);
+  Walk(idle, 0, 1);
+  for (int step = 0; step < 72; ++step) {
+    Walk(busy, 0, 1);
+    ASSERT_OK(Step(large, step % 24, 0, 1));
+    if (step == 10) {
+      EXPECT_EQ(Info(idle).host_bytes, 4 * kSmallPage);
+    }
+    ASSERT_EQ(Info(busy).host_bytes, 0) << step;
+  }
+}
+
+TEST_P(ParkingTest, TheLayersAfterAStepsOwnAreFetchedBehindIt) {
+  Start(10, 100);
+  const std::string first = Create(8);
+  Walk(first, 0, 1);
+  const std::string second = Create(10);
+  for (int pass = 0; pass < 3; ++pass) Walk(second, 0, 1);
+  ASSERT_EQ(Info(first).host_bytes, 8 * kSmallPage);
+  ASSERT_OK(engine_->sessions().Delete({second}));
+  ASSERT_OK(Step(first, 0, 1, 1));
+  while (Info(first).host_bytes > 0) std::this_thread::yield();
+}
+
+TEST_P(ParkingTest, ForksShareTheirPagesInTheHostToo) {
+  const auto branch = [this] {
+    const std::string id = Create(2);
+    Walk(id, 0, 250);
+    const std::vector<SessionInfo> forks = engine_->sessions().Fork(std::vector(20, id)).value();
+    const std::string other = Create(2);
+    for (int pass = 0; pass < 3; ++pass) Walk(other, 0, 320);
+    EXPECT_EQ(Info(id).unshared_bytes, 0);
+    std::string bits;
+    for (int seed = 0; const SessionInfo& fork : forks) bits += Walk(fork.id, 250, 1, ++seed);
+    EXPECT_EQ(Info(forks[0].id).unshared_bytes, 2 * kSmallPage);
+    return bits;
+  };
+  // The prompt, the other session and each fork's last pages, and one slot to trade through.
+  Start(10, 8 + 40 + 1);
+  const std::string parked = branch();
+  Start(100, 0);
+  EXPECT_TRUE(branch() == parked);
+}
+
+TEST_P(ParkingTest, ItIsFullOnlyWhenEveryTierIsAndEverySessionStillSteps) {
+  Start(6, 7);
+  const std::string id = Create(4);
+  const absl::Status too_long = Step(id, 0, 0, 7 * kPageTokens).status();
+  EXPECT_ERROR(too_long, kResourceExhausted, "raise --pool-bytes.");
+  const std::string want = Walk(id, 0, 3 * kPageTokens);
+  const absl::Status full = Step(id, 1, 3 * kPageTokens, 1).status();
+  EXPECT_ERROR(full, kResourceExhausted, "and so is the host cache");
+  EXPECT_EQ(GetErrorInfo(full).reason, "POOL_FULL");
+  for (int pass = 0; pass < 3; ++pass) EXPECT_TRUE(Walk(id, 0, 3 * kPageTokens) == want);
+  ASSERT_OK(engine_->sessions().Delete({id}));
+  const StoreUsage usage = engine_->sessions().Usage();
+  while (engine_->sessions().Usage().pool_free_bytes < usage.pool_bytes) std::this_thread::yield();
+}
+
+TEST_P(ParkingTest, FreeMemoryServesAPageOfManySlabs) {
+  Start(256, 0);
+  std::vector<std::string> ids(4);
+  for (std::string& id : ids) id = Create(1);
+  for (int64_t page = 0; page < 64; ++page) {
+    for (int n = 0; n < 4; ++n) ASSERT_OK(Step(ids[n], 0, page * kPageTokens, kPageTokens, n));
+  }
+  const std::string want = Walk(ids[1], 63 * kPageTokens, 5);
+  ASSERT_OK(engine_->sessions().Delete({ids[0], ids[2]}));
+  const Geometry wide = {DType::kFloat32, 8, 8, 80, 80};
+  const LayerSpec spec = {{Dense()}, wide};
+  ASSERT_EQ(spec.page_bytes(), 32 * kSmallPage);
+  ASSERT_OK(Step(Create(1, spec), 0, 0, 3 * kPageTokens, 0, wide));
+  EXPECT_TRUE(Walk(ids[1], 63 * kPageTokens, 5) == want);
+}
+
+}  // namespace
+}  // namespace attnd::test

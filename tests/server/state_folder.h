@@ -1,0 +1,79 @@
+// A server with a state folder, which a test can stop, crash and damage.
+
+#ifndef ATTND_TESTS_SERVER_STATE_FOLDER_H_
+#define ATTND_TESTS_SERVER_STATE_FOLDER_H_
+
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "tests/server/hybrid.h"
+#include "tests/support/process.h"
+
+namespace attnd::test {
+
+class StateFolderFixture : public HybridFixture {
+ protected:
+  StateFolderFixture() {
+    options_.listen = {{.path = folder_ / "attnd.sock"}};
+    options_.state_dir = state_;
+    options_.report_loss = [this](const absl::Status& loss) {
+      const absl::MutexLock lock(&mutex_);
+      losses_.emplace_back(loss.message());
+    };
+  }
+
+  void TearDown() override { server_ = nullptr; }
+
+  std::vector<std::string> Files() const {
+    std::vector<std::string> names;
+    for (const auto& file : std::filesystem::directory_iterator(state_)) {
+      names.push_back(file.path().filename());
+    }
+    return names;
+  }
+
+  std::vector<std::string> TakeLosses() {
+    const absl::MutexLock lock(&mutex_);
+    return std::exchange(losses_, {});
+  }
+
+  // Ends the server, and leaves the folder as it was before. No checkpoint may be under way.
+  void Crash() {
+    const std::filesystem::path copy = folder_ / "copy";
+    std::filesystem::create_directory(copy);
+    std::error_code removed_meanwhile;
+    for (const std::string& name : Files()) {
+      std::filesystem::copy(state_ / name, copy, removed_meanwhile);
+    }
+    server_ = nullptr;
+    std::filesystem::remove_all(state_);
+    std::filesystem::rename(copy, state_);
+  }
+
+  StoreUsage Usage() const { return server_->engine().sessions().Usage(); }
+  const TierTraffic& Traffic() const { return server_->engine().traffic(); }
+  int64_t Checkpoints() const {
+    return server_->engine().sessions().storage()->Usage().checkpoints;
+  }
+
+  Session CreateDense(int64_t tokens) {
+    Session session = client_->CreateSession({LayerOf(Op(R"({"dense": {}})"), kSmall)}).value();
+    EXPECT_OK(session.Append(0, InputsOf(Random(tokens))));
+    return session;
+  }
+
+  const TempFolder folder_;
+  const std::filesystem::path state_ = folder_ / "state";
+  const int64_t page_bytes_ = PageBytes({}, kSmall);
+
+ private:
+  absl::Mutex mutex_;
+  std::vector<std::string> losses_;
+};
+
+}  // namespace attnd::test
+
+#endif  // ATTND_TESTS_SERVER_STATE_FOLDER_H_
