@@ -39,21 +39,43 @@ tests:
         eval_time: 20m
         exp_samples: [{labels: '{alertname="AttndInternalErrors", instance="a"}', value: 1}]
 
-  - name: pools above and below nine tenths
+  - name: tiers above and below nine tenths, and full of what is unclaimed
     interval: 1m
     input_series:
-      - {series: 'attnd_pool_bytes{instance="a"}', values: 100x20}
-      - {series: 'attnd_pool_bytes{instance="b"}', values: 100x20}
-      - {series: 'attnd_pool_used_bytes{instance="a"}', values: 95x20}
-      - {series: 'attnd_pool_used_bytes{instance="b"}', values: 85x20}
+      - {series: 'attnd_capacity_bytes{instance="a"}', values: 100x20}
+      - {series: 'attnd_capacity_bytes{instance="b"}', values: 100x20}
+      - {series: 'attnd_capacity_bytes{instance="c"}', values: 100x20}
+      - {series: 'attnd_session_bytes{instance="a"}', values: 95x20}
+      - {series: 'attnd_session_bytes{instance="b"}', values: 85x20}
+      - {series: 'attnd_session_bytes{instance="c"}', values: 95x20}
+      - {series: 'attnd_unclaimed_sessions{instance="a"}', values: 0x20}
+      - {series: 'attnd_unclaimed_sessions{instance="b"}', values: 0x20}
+      - {series: 'attnd_unclaimed_sessions{instance="c"}', values: 3x20}
     alert_rule_test:
       - alertname: AttndPoolNearlyFull
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: The pool of a is 95% full.
-              description: Add replicas, raise --pool-bytes or lower --session-ttl.
+              summary: The tiers of a are 95% full.
+              description: Add replicas, or raise --state-bytes. With no state folder, raise --host-cache-bytes.
+
+  - name: a disk that fails, lags and damages, and one that works
+    interval: 1m
+    input_series:
+      - {series: 'attnd_checkpoints_total{instance="a", result="failed"}', values: 0x15 1x4}
+      - {series: 'attnd_checkpoints_total{instance="b", result="committed"}', values: 0+100x20}
+      - {series: 'attnd_checkpoint_lag_seconds{instance="a"}', values: 0+60x20}
+      - {series: 'attnd_checkpoint_lag_seconds{instance="b"}', values: 60x20}
+      - {series: 'attnd_damaged_reads_total{instance="a"}', values: 0x15 1x4}
+      - {series: 'attnd_damaged_reads_total{instance="b"}', values: 0x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="AttndCheckpointsFailing", instance="a"}', value: 1}
+          - {labels: '{alertname="AttndCheckpointsLate", instance="a"}', value: 1}
+          - {labels: '{alertname="AttndDamagedPages", instance="a"}', value: 1}
 
   - name: refusals of 2% and of 0.5% of all requests
     interval: 1m

@@ -69,6 +69,16 @@ def test_a_server_without_a_volume_keeps_no_state():
     assert "--state-dir=off" in container(servers)["args"]
 
 
+def test_sessions_may_take_nine_tenths_of_the_volume_unless_a_flag_says():
+    for value, size in [
+        ("state.size=100Gi", "90GiB"),
+        ("state.size=1.5T", "1.35TB"),
+        ("flags.state-bytes=1GiB", "1GiB"),
+    ]:
+        arguments = container(render(value)["StatefulSet", "attnd"])["args"]
+        assert [x for x in arguments if "state-bytes" in x] == [f"--state-bytes={size}"]
+
+
 def test_a_large_count_is_passed_on_in_digits(tmp_path):
     (tmp_path / "values").write_text("flags: {max-sessions: 1000000, max-call-work: '1e15'}")
     arguments = container(render(values=tmp_path / "values")["StatefulSet", "attnd"])["args"]

@@ -27,14 +27,13 @@ tls:
 state:
   # With false, a restart loses every session.
   enabled: true
-  # Each server's. It must hold the pool, which by default is half of the GPU's memory, and more
-  # if sessions are forked, since each is saved whole.
+  # Each server's volume. Its sessions may take nine tenths of it, in all the tiers together.
   # Kubernetes refuses an upgrade that changes this or the class.
   size: 100Gi
   # Defaults to the cluster's.
   storageClassName: ""
 
-# The longest that a server may take to save its sessions, and to load them.
+# The longest that a server may take to save what is new of its sessions.
 restartSeconds: 600
 # The pause between two servers' restarts. Keep it above the time for which the cluster's DNS caches.
 # Kubernetes 1.34 honours it, but older ones may not, since these pods start in parallel.
@@ -43,6 +42,8 @@ minReadySeconds: 35
 # What a server asks for, once, to get its GPU.
 gpuResource: nvidia.com/gpu
 # The rest. A server's defaults for host memory follow its memory limit, and together fit it.
+# Its host cache gets about a tenth of a small limit and a quarter of a large one, unless `flags` has
+# host-cache-bytes.
 resources:
   requests:
     cpu: 2

@@ -35,7 +35,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.instance }} has answered INTERNAL."
-          description: Its device may have failed, which loses every session. Read its log.
+          description: Its device may have failed, which takes every session back to its checkpoint. Read its log.
 
       # A planned restart makes a new pod, whose pod_uid makes a new series.
       - alert: AttndRestarted
@@ -44,16 +44,42 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} has restarted in place."
-          description: If it crashed, its sessions are lost. Read the log of its last run.
+          description: If it crashed, its sessions went back to their checkpoints. Read the log of its last run.
 
+      # A full pool alone is usual, since it parks the rest. Unclaimed sessions would give way.
       - alert: AttndPoolNearlyFull
-        expr: attnd_pool_used_bytes / attnd_pool_bytes > 0.9
+        expr: attnd_session_bytes / attnd_capacity_bytes * (attnd_unclaimed_sessions == bool 0) > 0.9
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: The pool of {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
-          description: Add replicas, raise --pool-bytes or lower --session-ttl.
+          summary: The tiers of {{ $labels.instance }} are {{ $value | humanizePercentage }} full.
+          description: Add replicas, or raise --state-bytes. With no state folder, raise --host-cache-bytes.
+
+      - alert: AttndCheckpointsFailing
+        expr: increase(attnd_checkpoints_total{result="failed"}[10m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has failed to write a checkpoint."
+          description: A crash, or a stop, may lose what is new. Its log says what the disk answered.
+
+      - alert: AttndCheckpointsLate
+        expr: attnd_checkpoint_lag_seconds > 300
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A crash of {{ $labels.instance }} would lose {{ $value | humanizeDuration }} of steps.
+          description: Its disk doesn't keep up. Give it a faster one, or add replicas.
+
+      - alert: AttndDamagedPages
+        expr: increase(attnd_damaged_reads_total[1h]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has read a damaged page from its disk."
+          description: Its log names the sessions and the file. Check the disk.
 
       - alert: AttndRefusingWork
         expr: >-

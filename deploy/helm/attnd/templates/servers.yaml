@@ -52,6 +52,10 @@ spec:
             {{- end }}
             {{- if .Values.state.enabled }}
             - --state-dir=/var/lib/attnd
+            {{- $unit := regexFind "[MGT]i?$" .Values.state.size }}
+            {{- if and $unit (not (hasKey .Values.flags "state-bytes")) }}
+            - --state-bytes={{ trimSuffix $unit .Values.state.size | float64 | mulf 0.9 }}{{ $unit }}B
+            {{- end }}
             - --shutdown-grace={{ .Values.restartSeconds }}s
             {{- else }}
             - --state-dir=off
@@ -64,7 +68,7 @@ spec:
           {{- $resources = mergeOverwrite $resources (dict "limits" (dict .Values.gpuResource 1)) }}
           {{- end }}
           resources: {{- toYaml $resources | nindent 12 }}
-          # The port opens once the saved sessions are loaded.
+          # The port opens once the saved sessions are listed, or a folder of format 1 is migrated.
           startupProbe:
             grpc:
               port: 8471
