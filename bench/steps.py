@@ -36,6 +36,16 @@ class Load:
         """Those of a step's q, k, v and result, in bf16."""
         return 2 * self.tokens * 2 * (self.heads + self.kv_heads) * self.dim
 
+    @property
+    def layer(self) -> attnd.Layer:
+        return attnd.Layer(
+            attnd.Dense(causal=self.causal),
+            dtype=torch.bfloat16,
+            query_heads=self.heads,
+            kv_heads=self.kv_heads,
+            key_dim=self.dim,
+        )
+
     def shapes(self, tokens: int | None = None) -> list[tuple[int, int, int, int]]:
         heads = (self.heads, self.kv_heads, self.kv_heads)
         return [(1, tokens or self.tokens, count, self.dim) for count in heads]
@@ -74,14 +84,7 @@ class LocalCache:
 
 def filled_session(client: attnd.Client, load: Load, device: str = "cpu") -> attnd.Session:
     """A session that has the load's history, and one step after it, from tensors on `device`."""
-    layer = attnd.Layer(
-        attnd.Dense(causal=load.causal),
-        dtype=torch.bfloat16,
-        query_heads=load.heads,
-        kv_heads=load.kv_heads,
-        key_dim=load.dim,
-    )
-    session = client.create_session([layer])
+    session = client.create_session([load.layer])
     most = max(load.tokens, min(load.cached, 4096))
     k = torch.randn(load.shapes(most)[1], dtype=torch.bfloat16, device=device)
     for tokens in [min(most, load.cached - x) for x in range(0, load.cached, most)] + [load.tokens]:
@@ -126,9 +129,9 @@ def use_library_beside(binaries: Path) -> None:
 
 
 @contextlib.contextmanager
-def launch(binaries: Path, *flags: str) -> Iterator[tuple[int, str]]:
+def launch(binaries: Path, *flags: str, metrics: str = "off") -> Iterator[tuple[int, str]]:
     """Yields the process id and the loopback address of a new attnd."""
-    command: list[str | Path] = [binaries / "attnd", "--listen", "127.0.0.1:0", "--metrics", "off"]
+    command: list[str | Path] = [binaries / "attnd", "--listen=127.0.0.1:0", f"--metrics={metrics}"]
     with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as server:
         try:
             words = server.stdout.readline().split() if server.stdout else []
