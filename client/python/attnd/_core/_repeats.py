@@ -41,7 +41,8 @@ def appender_for(
             writer=session._writer.id if first._executor.can_lose_answers else writer,
         )
     work = describe_step(head, first._shapes[layer], tensors, op, None)
-    if appender := first._executor.new_appender(work):
+    appender: Appender | None = first._executor.new_appender(work)
+    if appender:
         for entry, (claim, tokens) in enumerate(zip(claims, shares.values(), strict=True)):
             claim.delegate = _writers.Delegate(
                 functools.partial(_progress, appender, entry, claim.progress, tokens),

@@ -108,7 +108,7 @@ class Rows(Store):
             raise ValueError(OUTDATED)
         self.become(self.sessions if self.length else [], self.past)
         other.become(other.sessions, other.past)
-        after = self.sessions + other.sessions, Past.joined(pasts), [], Past.empty()
+        after = self.sessions + other.sessions, Past.joined(pasts), list[Session](), Past.empty()
         hand_over = self.block.owner.handing_over(other.sessions, self)
         # No Ctrl-C can come between these two.
         self.sessions, self.past, other.sessions, other.past = after

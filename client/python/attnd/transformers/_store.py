@@ -187,9 +187,10 @@ def store_of(cache: Any) -> Store | None:
     inner = getattr(cache, "self_attention_cache", cache)
     if not isinstance(inner, StoreCache):
         return None
+    store: Store = inner.store
     if inner is not cache:
-        inner.store.wrappers.add(cache)
-    return inner.store
+        store.wrappers.add(cache)
+    return store
 
 
 class _Layer(CacheLayerMixin):
