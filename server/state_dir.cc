@@ -174,7 +174,7 @@ absl::Status StateDir::Save(Engine& engine, absl::FunctionRef<void(const std::st
   const absl::Status has_settled = engine.SettleAll([&](std::vector<SessionPtr> sessions) {
     {  // Should time run out, those that have nothing new to write are done.
       const SessionStore::Locked locked(engine.sessions());
-      std::ranges::partition(sessions, [](const SessionPtr& session) {
+      std::partition(sessions.begin(), sessions.end(), [](const SessionPtr& session) {
         return session->changes == session->saved_changes;
       });
     }

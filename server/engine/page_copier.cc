@@ -322,6 +322,7 @@ void PageCopier::ShrinkHost() {
     for (const int64_t chunk : spare) locked.pages.host().RemoveChunk(chunk);
   }
   std::vector<Memory> freed;
+  freed.reserve(spare.size());
   const absl::MutexLock lock(&mutex_);
   for (const int64_t chunk : spare)
     freed.push_back(std::move(host_chunks_.extract(chunk).mapped()));

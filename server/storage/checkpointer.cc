@@ -195,8 +195,9 @@ absl::Status Checkpointer::Commit(std::vector<Capture>& captures, bool is_last) 
     for (const auto& [id, row] : capture.uncatalogued) change.pages.push_back(row);
   }
   std::ranges::sort(change.pages, {}, &Catalogue::PageRow::slot);
-  const auto repeats = std::ranges::unique(change.pages, {}, &Catalogue::PageRow::slot);
-  change.pages.erase(repeats.begin(), repeats.end());
+  const auto is_same = [](const auto& one, const auto& other) { return one.slot == other.slot; };
+  change.pages.erase(std::unique(change.pages.begin(), change.pages.end(), is_same),
+                     change.pages.end());
 
   absl::Status committed = Commit(change);
   for (Capture& capture : captures) {

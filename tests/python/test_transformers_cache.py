@@ -335,7 +335,7 @@ def test_a_session_that_is_gone_is_an_error_and_the_others_are_deleted(client):
 
 def test_beams_that_fill_the_pool_leave_no_session():
     model = build(head_dim=256)
-    with serve(pool="4MiB") as address, attnd.connect(address) as client:
+    with serve("--host-cache-bytes=0", pool="4MiB") as address, attnd.connect(address) as client:
         with pytest.raises(attnd.ResourceExhaustedError), ServerCache(client, model) as cache:
             generate(model, prompts(60), cache, num_beams=6)
         assert cache.paths.total() > 2, "it failed before any beam was reordered"

@@ -164,7 +164,7 @@ def test_a_full_pool_refuses_one_and_loses_nothing(device):
     want, page = model(**inputs).logits, torch.zeros(1, 64, 2, 16)
     layer = attnd.Layer(attnd.Dense(), dtype="float32", query_heads=2, key_dim=16)
     with (
-        attnd.embed(device=device, pool_bytes="2MiB") as client,
+        attnd.embed(device=device, pool_bytes="2MiB", host_cache_bytes=0) as client,
         ServerCache(client, model) as cache,
     ):
         run(model, inputs, cache, 0, 60)
