@@ -53,10 +53,10 @@ def video_groups() -> Iterator[Group]:
 def text_groups() -> Iterator[Group]:
     llama = Llama()
     rate = Row("Llama-8B, 1 x 4,096", "tokens/s", {"embedded": 0.97, "server": 0.5})
-    yield Group([rate], lambda client: [llama.generate(client, 1, 4096).rate], repeats=5)
+    yield Group([rate], lambda client: [llama.generate(client, 1, 4096).rate], repeats=9)
     first = Row("the same, first token", "s", {"embedded": 1, "server": 0.9})
     rows = [dataclasses.replace(rate, work="Llama-8B, 16 x 2,048"), first]
-    yield Group(rows, lambda client: list(llama.generate(client, 16, 2048)), repeats=3)
+    yield Group(rows, lambda client: list(llama.generate(client, 16, 2048)), repeats=5)
     long = Row("Llama-8B, 8 x 32,768", "tokens/s", {"embedded": 1.3})
     yield Group([long], lambda client: [llama.generate(client, 8, 32768).rate], repeats=1)
 
