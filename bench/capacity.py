@@ -77,7 +77,7 @@ class Bench:
             yield client
             if not any("state-dir" in flag for flag in more):  # Or it would log each as lost.
                 ids = [x.id for x in client.list_sessions()]
-                command = [self.binaries / "attnctl", "sessions", "delete", f"--address={address}"]
+                command = [f"{self.binaries}/attnctl", "sessions", "delete", f"--address={address}"]
                 subprocess.run([*command, *ids], check=True, stdout=subprocess.DEVNULL)
 
     def bytes_from_host(self) -> float:
@@ -94,7 +94,7 @@ class Bench:
         return session
 
     def decoding(self, client: attnd.Client, seconds: float) -> subprocess.Popen[bytes]:
-        command = [self.binaries / "attnctl", "bench", "decode", "--json", f"--seconds={seconds}"]
+        command = [f"{self.binaries}/attnctl", "bench", "decode", "--json", f"--seconds={seconds}"]
         return subprocess.Popen([*command, f"--address={client.address}"], stdout=subprocess.PIPE)
 
     @staticmethod
@@ -195,7 +195,8 @@ class Bench:
     def many_parked(self) -> None:
         load, medians = dataclasses.replace(DECODE, cached=1, heads=1, kv_heads=1), []
         with self.server(20 * MIB, 512 * MIB, "--max-sessions=20000") as client:
-            first, held = self.filled(client, load, 1), []
+            first = self.filled(client, load, 1)
+            held: list[attnd.Session] = []
             k = torch.ones(1, 100, 1, load.dim, dtype=torch.bfloat16)
             for count in (1000, 10_000):
                 while len(held) < count:

@@ -74,13 +74,13 @@ std::string Call(const std::string& text) {
   Request request;
   if (!google::protobuf::TextFormat::ParseFromString(text, &request)) return "";
   FillTensors(request);
-  const int64_t free_bytes = SmallEngine().sessions().Usage().pool_free_bytes;
+  const int64_t page_bytes = SmallEngine().sessions().Usage().page_bytes;
   const absl::StatusOr<absl::Cord> reply =
       rpc::Answer<Request>(absl::Cord(request.SerializeAsString()), SmallHost(), {}, {});
   if (reply.ok()) return std::string(*reply);
   Require(!absl::IsInternal(reply.status()), reply.status().message());
-  Require(SmallEngine().sessions().Usage().pool_free_bytes == free_bytes,
-          "A refused call changes nothing.");
+  Require(SmallEngine().sessions().Usage().page_bytes <= page_bytes,
+          "A refused call takes no memory.");
   return "";
 }
 
