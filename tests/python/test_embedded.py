@@ -340,4 +340,4 @@ def test_the_library_exports_its_interface_alone():
     listing = subprocess.check_output(["nm", "-D", "--defined-only", LIBRARY], text=True)
     names = {line.split()[-1] for line in listing.splitlines()}
     headers = "".join(x.read_text() for x in (Path(__file__).parents[2] / "embedded").glob("*.h"))
-    assert names == set(re.findall(r"^\w+ (attnd_\w+)\(", headers, re.MULTILINE))
+    assert names == set(re.findall(r"^\w+\*? (attnd_\w+)\(", headers, re.MULTILINE))
