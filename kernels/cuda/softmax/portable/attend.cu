@@ -48,7 +48,8 @@ struct Shared {
   softmax::Row rows[kSlices * softmax::kSliceRows];
 };
 
-template <typename T, int kDim, bool kExact, int kSlices>
+// Rows are padded to kDim columns in shared memory, of which the products take the first kUsed.
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed>
 class Attender {
  public:
   __device__ Attender(const softmax::Work& work, Shared<kDim, kSlices>& shared)
@@ -140,7 +141,7 @@ class Attender {
     if (!whole) [[unlikely]]
       visible = Visible(step.visit.block());
     float scores[kBands][kBlockScores];
-    MultiplyRows<T>(scores, shared_.q, first_row_, shared_.k, 0);
+    MultiplyRows<T>(scores, shared_.q, first_row_, shared_.k, 0, kUsed);
 
     ptx::WaitCopies();
     __syncthreads();
@@ -186,10 +187,10 @@ class Attender {
   const int first_row_;
 
   OnlineSoftmax softmax_[kBands];
-  float out_[kBands][kDim / 2];
+  float out_[kBands][kUsed / 2];
 };
 
-template <typename T, int kDim, bool kExact, int kSlices>
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     AttendKernel(const __grid_constant__ softmax::Work work) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -207,14 +208,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     shared.visits = work.VisitsOf(tile);
   }
   __syncthreads();
-  Attender<T, kDim, kExact, kSlices>(work, shared).Run();
+  Attender<T, kDim, kExact, kSlices, kUsed>(work, shared).Run();
 }
 
-template <typename T, int kDim, bool kExact, int kSlices>
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed = kDim>
 cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim, kSlices>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim, kSlices>)};
-  return Launch(chain, AttendKernel<T, kDim, kExact, kSlices>, grid, work);
+  return Launch(chain, AttendKernel<T, kDim, kExact, kSlices, kUsed>, grid, work);
 }
 
 }  // namespace
@@ -222,6 +223,12 @@ cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
 
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain) {
   return portable::WithDims(work.geometry, [&]<typename T>(T, auto dim, auto exact) {
+    if constexpr (dim() != 256 && !exact()) {
+      constexpr int kUsed = dim() - 32;
+      if (work.tiling.slices == 2 && work.geometry.larger_dim() <= kUsed) {
+        return portable::LaunchShape<T, dim(), false, 2, kUsed>(work, chain);
+      }
+    }
     if constexpr (dim() != 256) {
       if (work.tiling.slices == 2) return portable::LaunchShape<T, dim(), exact(), 2>(work, chain);
     }

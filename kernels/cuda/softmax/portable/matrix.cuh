@@ -155,13 +155,16 @@ __device__ void Clear(float (&sums)[kBands][kCount]) {
   for (int i = 0; i < kBands * kCount; ++i) sums[i / kCount][i % kCount] = 0;
 }
 
-// sums = a b', for the rows of each from `a_row` and `b_row` on.
+// sums = a b', for the rows of each from `a_row` and `b_row` on. It stops at column `dim`, a
+// constant.
 template <typename T, int kBands, int kCount, int kRowsA, int kRowsB, int kDepth>
 __device__ void MultiplyRows(float (&sums)[kBands][kCount], const Matrix<kRowsA, kDepth>& a,
-                             int a_row, const Matrix<kRowsB, kDepth>& b, int b_row) {
+                             int a_row, const Matrix<kRowsB, kDepth>& b, int b_row,
+                             int dim = kDepth) {
   Clear(sums);
 #pragma unroll
   for (int d = 0; d < kDepth; d += kSide) {
+    if (d >= dim) break;
     uint32_t left[kBands][4];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
