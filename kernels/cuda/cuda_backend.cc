@@ -69,6 +69,7 @@ class CudaBackend final : public Backend {
     DeviceInfo info;
     std::vector<StreamHandle> lanes;
     Memory scratch;
+    Memory counters;
     LaunchQueue queue;
     SoftmaxRunner softmax;
     ScanRunner scans;
@@ -170,10 +171,7 @@ class CudaBackend final : public Backend {
 
   absl::Status Step(const StepCall& call) override {
     ATTND_RETURN_IF_ERROR(Enter());
-    for (const softmax::Writes& writes : softmax::WritesOf(call)) {
-      ATTND_RETURN_IF_ERROR(SoftmaxRunner::Write(writes, parts_.queue));
-    }
-    return Flush(parts_.softmax.Solve(softmax::ProblemOf(call), parts_.queue));
+    return Flush(parts_.softmax.Step(call, parts_.queue));
   }
 
   absl::Status Backward(const BackwardCall& call) override {
@@ -308,8 +306,14 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
   ATTND_ASSIGN_OR_RETURN(LaunchQueue queue, LaunchQueue::Create(chain));
   ATTND_ASSIGN_OR_RETURN(Memory scratch,
                          AllocateMemory(MemoryKind::kDevice, options.scratch_bytes));
+  ATTND_ASSIGN_OR_RETURN(Memory counters,
+                         AllocateMemory(MemoryKind::kDevice, sizeof(hopper::Counters)));
+  ATTND_RETURN_IF_ERROR(
+      Check(cudaMemsetAsync(counters.get(), 0, sizeof(hopper::Counters), chain.stream),
+            "clearing memory"));
   const SoftmaxRunner softmax(path, gpu.multiProcessorCount,
-                              absl::MakeSpan(scratch.get(), options.scratch_bytes));
+                              absl::MakeSpan(scratch.get(), options.scratch_bytes),
+                              reinterpret_cast<hopper::Counters*>(counters.get()));
   // On Hopper the portable path keeps to what any GPU has, so that it tests what those would run.
   const size_t shared_bytes =
       is_hopper && path == CodePath::kPortable ? kPortableSharedBytes : gpu.sharedMemPerBlockOptin;
@@ -328,6 +332,7 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
                .memory_bytes = static_cast<int64_t>(gpu.totalGlobalMem)},
       .lanes = std::move(lanes),
       .scratch = std::move(scratch),
+      .counters = std::move(counters),
       .queue = std::move(queue),
       .softmax = softmax,
       .scans = ScanRunner(path, gpu.multiProcessorCount, chunked)});

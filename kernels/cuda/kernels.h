@@ -16,6 +16,9 @@
 #include "kernels/plan/softmax/work.h"
 
 namespace attnd::cuda {
+namespace hopper {
+struct Counters;
+}
 
 // No two of the writes may overlap.
 cudaError_t WritePages(const softmax::WriteSource& source, const softmax::PageWrite* writes,
@@ -26,8 +29,10 @@ cudaError_t WritePages(const softmax::WriteSource& source, const softmax::PageWr
 cudaError_t Select(const softmax::Work& work, Chain& chain);
 cudaError_t ListBlocks(const softmax::Work& work, Chain& chain);
 cudaError_t AttendPlain(const softmax::Work& work, Chain& chain);
-// The work has a tiling from hopper::ChooseTiling. `tiles_claimed` points to a zero.
-cudaError_t AttendHopper(const softmax::Work& work, int32_t* tiles_claimed, Chain& chain);
+// The work has a tiling from hopper::ChooseTiling. `pages` is the host's copy of its page table. No
+// Merge follows if hopper::MergesItself.
+cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages,
+                         hopper::Counters* counters, Chain& chain);
 // The work has a tiling from portable::ChooseTiling.
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain);
 // The work has a tiling from float32::ChooseTiling.

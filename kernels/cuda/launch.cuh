@@ -26,19 +26,35 @@ struct Grid {
   bool shares_multiprocessor = false;
 };
 
+// Once for each kernel: lets it have any shared memory that the GPU has, of which a launch takes
+// only what it asks for, or else gives it the split at which it shares a multiprocessor.
+inline cudaError_t AllowSharedMemory(const void* kernel, const Grid& grid) {
+  if (grid.shares_multiprocessor) {
+    constexpr int kSharedPercent = 40;
+    return cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                kSharedPercent);
+  }
+  int gpu = 0;
+  int most = 0;
+  cudaFuncAttributes attributes{};
+  if (const cudaError_t error = cudaGetDevice(&gpu)) return error;
+  if (const cudaError_t error =
+          cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu))
+    return error;
+  if (const cudaError_t error = cudaFuncGetAttributes(&attributes, kernel)) return error;
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              most - static_cast<int>(attributes.sharedSizeBytes));
+}
+
 template <typename... Parameters, typename... Arguments>
 cudaError_t Launch(Chain& chain, void (*kernel)(Parameters...), const Grid& grid,
                    const Arguments&... arguments) {
-  if (grid.shares_multiprocessor) {
-    constexpr int kSharedPercent = 40;
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent);
-    if (error != cudaSuccess) return error;
-  }
-  if (constexpr size_t kWithoutAsking = 48 << 10; grid.shared_bytes > kWithoutAsking) {
-    const cudaError_t error = cudaFuncSetAttribute(
-        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(grid.shared_bytes));
-    if (error != cudaSuccess) return error;
+  constexpr size_t kWithoutAsking = 48 << 10;
+  if (const auto* name = reinterpret_cast<const void*>(kernel);
+      (grid.shared_bytes > kWithoutAsking || grid.shares_multiprocessor) &&
+      !chain.allowed->contains(name)) {
+    if (const cudaError_t error = AllowSharedMemory(name, grid)) return error;
+    chain.allowed->insert(name);
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

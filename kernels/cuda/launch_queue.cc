@@ -25,6 +25,8 @@ absl::Status LaunchQueue::Reserve(int64_t bytes) {
   const bool has_enough = flushed_ >= kEnoughBytes && used_ == flushed_;
   if (used_ + bytes <= kSlotBytes && !has_enough) return absl::OkStatus();
   ATTND_RETURN_IF_ERROR(Flush());
+  ATTND_RETURN_IF_ERROR(
+      Check(cudaEventRecord(slot_done_[slot()].get(), chain_.stream), "recording an event"));
   ++epoch_;
   used_ = flushed_ = 0;
   return Check(cudaEventSynchronize(slot_done_[slot()].get()), "waiting for earlier kernels");
@@ -35,6 +37,14 @@ void* LaunchQueue::Place(const void* table, int64_t bytes) {
   std::memcpy(host_.get() + offset, table, bytes);
   used_ += RoundUp(bytes, softmax::kTableAlignment);
   return device_.get() + offset;
+}
+
+const void* LaunchQueue::PlaceForFewReads(const void* table, int64_t bytes) {
+  if (used_ > flushed_) return Place(table, bytes);
+  const std::byte* pinned = host_.get() + slot() * kSlotBytes + used_;
+  Place(table, bytes);
+  flushed_ = used_;
+  return pinned;
 }
 
 absl::Status LaunchQueue::Upload(int64_t offset, int64_t bytes) {
@@ -63,10 +73,11 @@ absl::Status LaunchQueue::Flush() {
   if (used_ > first) ATTND_RETURN_IF_ERROR(Upload(slot() * kSlotBytes + first, used_ - first));
 
   Chain chain = chain_;
+  chain.allowed = allowed_.get();
   for (const auto& launch : launches) {
     ATTND_RETURN_IF_ERROR(Check(launch(chain), "launching a kernel"));
   }
-  return Check(cudaEventRecord(slot_done_[slot()].get(), chain_.stream), "recording an event");
+  return absl::OkStatus();
 }
 
 }  // namespace attnd::cuda

@@ -9,6 +9,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -34,6 +35,18 @@ class LaunchQueue {
   // Copies a table into reserved room, and returns where it will be on the GPU.
   void* Place(const void* table, int64_t bytes);
 
+  // The same for a table of which each entry is read only a few times. If there is nothing else to
+  // upload it stays in pinned memory, since reading it there takes less time than an upload.
+  const void* PlaceForFewReads(const void* table, int64_t bytes);
+
+  // The host's copy of a table that was placed, or null for null.
+  template <typename T>
+  const T* OnHost(const T* table) const {
+    const uintptr_t offset =
+        reinterpret_cast<uintptr_t>(table) - reinterpret_cast<uintptr_t>(device_.get());
+    return offset < kSlots * kSlotBytes ? reinterpret_cast<const T*>(host_.get() + offset) : table;
+  }
+
   // How many slots have been left behind. A launch may read the tables placed in the current one.
   int64_t epoch() const { return epoch_; }
 
@@ -53,6 +66,7 @@ class LaunchQueue {
       : chain_(chain), uploads_(std::move(uploads)), uploaded_(std::move(uploaded)) {}
 
   Chain chain_;
+  std::unique_ptr<KernelSet> allowed_ = std::make_unique<KernelSet>();
   StreamHandle uploads_;
   EventHandle uploaded_;
   Memory host_;

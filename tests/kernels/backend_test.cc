@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <tuple>
 
 #include "gmock/gmock.h"
 #include "tests/kernels/arena.h"
@@ -58,6 +59,26 @@ TEST_P(ContractTest, DecodeHasTheSameBitsInAFullBatch) {
       EXPECT_TRUE(HasSameBits(RunPaged(backend(), alone), ShareOf(paged, batch, n)))
           << dim << " " << n;
       EXPECT_TRUE(IsClose(ShareOf(paged, batch, n), Oracle(alone), DType::kBFloat16));
+    }
+  }
+}
+
+// On Hopper the kernel that attends stores these steps' keys itself: in one page or two, in a
+// tile's last part or its last two. The second run is a model's next layer, which reuses the plan
+// and finds its pages with the launch, or in pinned memory if they are many.
+TEST_P(ContractTest, DecodeStoresItsNewKeysAndReusesItsPlan) {
+  const std::vector<SequenceLengths> few = {{1, 1}, {1, 65}, {5, 258}, {16, 520}, {2, 1025}};
+  std::vector<SequenceLengths> many = few;
+  many.resize(backend().info().is_gpu ? 40 : 6, {1, 1000});
+  for (const auto& [op, geometry, sequences] :
+       {std::tuple(Causal(), Heads(4, 1, 128), few), std::tuple(Causal(), Heads(4, 2, 40), many),
+        std::tuple(Causal({3, 70}), Heads(2, 2, 256), few),
+        std::tuple(Operator{Dense{}}, Heads(128, 1, 64), std::vector<SequenceLengths>{{1, 600}})}) {
+    for (const uint32_t seed : {1, 2}) {
+      Attention layer = RandomAttention(op, geometry, sequences, seed);
+      layer.d_out.clear();
+      EXPECT_TRUE(IsClose(RunPaged(backend(), layer), Oracle(layer), geometry.dtype))
+          << Describe(geometry) << ", layer " << seed;
     }
   }
 }

@@ -35,6 +35,12 @@ class Barrier {
                                                  ::cuda::ptx::space_shared, &state_, bytes);
   }
 
+  // Arrives once this thread's cp.async copies so far have.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(this))
+                 : "memory");
+  }
+
   // Waits for the end of the latest phase with this parity.
   __device__ void Wait(uint32_t parity) {
     while (!::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
@@ -59,15 +65,15 @@ struct Cursor {
   }
 };
 
-// Guards kSlots buffers that one thread fills and some warps read, in order.
+// Guards kSlots buffers that some threads fill and some warps read, in order.
 template <int kSlots>
 struct Ring {
   Barrier full[kSlots];
   Barrier empty[kSlots];
 
-  __device__ void Init(uint32_t reading_warps) {
+  __device__ void Init(uint32_t reading_warps, uint32_t filling_threads = 1) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].Init(1);
+      full[slot].Init(filling_threads);
       empty[slot].Init(reading_warps);
     }
   }
@@ -83,9 +89,31 @@ __device__ inline void SyncNamed(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// SyncNamed, which also returns whether `flag` was true in any of the threads.
+__device__ inline bool SyncNamedAny(int id, int threads, bool flag) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(int{flag})
+      : "memory");
+  return any != 0;
+}
+
 // Counts towards one, and goes on.
 __device__ inline void ArriveNamed(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Counts one of `arrivals` at a counter in global memory. The last sees what the others' thread
+// blocks had written, and leaves the counter at zero.
+__device__ inline bool IsLastOf(uint32_t arrivals, uint32_t& counter) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(&counter), "r"(arrivals - 1)
+               : "memory");
+  return before == arrivals - 1;
 }
 
 // Orders this thread's writes to shared memory before later work of TMA and the tensor cores.

@@ -28,6 +28,12 @@ __device__ inline void LoadBox(void* to, const CUtensorMap& map, int x, int y, i
       : "memory");
 }
 
+// Orders this thread's writes to global memory before later loads by TMA.
+__device__ inline void FenceGlobalForTma() {
+  __threadfence();
+  ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_global);
+}
+
 // As far as L2.
 __device__ inline void PrefetchBox(const CUtensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),

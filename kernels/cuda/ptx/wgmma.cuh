@@ -26,6 +26,15 @@ class SharedMatrix {
   __device__ explicit SharedMatrix(const void* start, uint32_t panel_stride = 16)
       : low_(SharedAddress(start) >> 4 | panel_stride >> 4 << 16) {}
 
+  // One with no swizzle, made of 8 x 8 squares that are each 128 bytes in a row. The strides are
+  // from a square to the next along the summed elements, and along the other side.
+  __device__ static SharedMatrix OfSquares(const void* start, uint32_t summed_stride,
+                                           uint32_t other_stride) {
+    SharedMatrix matrix(start, summed_stride);
+    matrix.high_ = other_stride >> 4;
+    return matrix;
+  }
+
   __device__ SharedMatrix operator+(uint32_t bytes) const {
     SharedMatrix moved = *this;
     moved.low_ += bytes >> 4;
@@ -33,15 +42,17 @@ class SharedMatrix {
   }
 
   __device__ uint64_t descriptor() const {
-    constexpr uint32_t kEightRowStride = 1024 >> 4;
-    constexpr uint32_t kSwizzle128 = 1U << 30;
     uint64_t bits;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low_), "n"(kEightRowStride | kSwizzle128));
+    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low_), "r"(high_));
     return bits;
   }
 
  private:
+  static constexpr uint32_t kEightRowStride = 1024 >> 4;
+  static constexpr uint32_t kSwizzle128 = 1U << 30;
+
   uint32_t low_;
+  uint32_t high_ = kEightRowStride | kSwizzle128;
 };
 
 // Products run in groups: Begin, some products, and Wait.
@@ -132,17 +143,20 @@ __device__ void Multiply(float* d, SharedMatrix a, SharedMatrix b, bool adds) {
 
 // A is four registers. B lies with its N columns along its rows, or else with the summed elements.
 template <typename T, int kN, bool kColumnsAlongRows = true>
-__device__ void AddProduct(float* d, const uint32_t* a, SharedMatrix b) {
+__device__ void AddProduct(float* d, const uint32_t* a, SharedMatrix b, bool adds = true) {
   static_assert(kN == 64 || kN == 96 || kN == 128, "Wider products are made of these.");
   if constexpr (kN == 64) {
     ATTND_WGMMA(64, "%37", "{%32, %33, %34, %35}, %36, adds, 1, 1, %38", "r"(a[0]), "r"(a[1]),
-                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1), "n"(int{kColumnsAlongRows}));
+                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{adds}),
+                "n"(int{kColumnsAlongRows}));
   } else if constexpr (kN == 96) {
     ATTND_WGMMA(96, "%53", "{%48, %49, %50, %51}, %52, adds, 1, 1, %54", "r"(a[0]), "r"(a[1]),
-                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1), "n"(int{kColumnsAlongRows}));
+                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{adds}),
+                "n"(int{kColumnsAlongRows}));
   } else {
     ATTND_WGMMA(128, "%69", "{%64, %65, %66, %67}, %68, adds, 1, 1, %70", "r"(a[0]), "r"(a[1]),
-                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(1), "n"(int{kColumnsAlongRows}));
+                "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int{adds}),
+                "n"(int{kColumnsAlongRows}));
   }
 }
 

@@ -16,7 +16,7 @@ namespace attnd::cuda {
 
 // What the thread blocks of a launch share. It starts as zeros.
 struct BackwardCounters {
-  int32_t tiles_claimed = 0;
+  uint32_t tiles_claimed = 0;
   uint32_t lap = 0;  // How far they are through their lists on average, out of 2^32.
   int32_t has_shifts = 0;
 };

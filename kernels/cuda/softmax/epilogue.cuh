@@ -58,20 +58,26 @@ __device__ void WriteFloats(float* to, const float (&out)[kCount], int row, int 
   }
 }
 
+// Of one row's 16 columns, whose first sum is sums[0], the four from QuadColumn() on. Neighbours
+// trade pairs for that.
+__device__ inline int QuadColumn() {
+  return ptx::LaneIndex() % 2 * 8 + ptx::LaneIndex() % kQuadLanes / 2 * 4;
+}
+__device__ inline float4 QuadOf(const float* sums) {
+  const bool odd = ptx::LaneIndex() % 2 != 0;
+  const float first = __shfl_xor_sync(ptx::kAllLanes, odd ? sums[0] : sums[4], 1);
+  const float second = __shfl_xor_sync(ptx::kAllLanes, odd ? sums[1] : sums[5], 1);
+  return odd ? float4{first, second, sums[4], sums[5]} : float4{sums[0], sums[1], first, second};
+}
+
 // Adds one row of 16 columns, whose first sum is sums[0], to global memory.
 __device__ inline void AddToRow(float* to, const float* sums, bool real) {
   __builtin_assume(__isGlobal(to));  // Or each add would wait for a reply.
-  const int lane = ptx::LaneIndex() % kQuadLanes;
 #if __CUDA_ARCH__ >= 900
-  // Neighbours trade pairs, so that a row takes one request and not two.
-  const bool odd = lane % 2 != 0;
-  const float first = __shfl_xor_sync(ptx::kAllLanes, odd ? sums[0] : sums[4], 1);
-  const float second = __shfl_xor_sync(ptx::kAllLanes, odd ? sums[1] : sums[5], 1);
-  const float4 quad =
-      odd ? float4{first, second, sums[4], sums[5]} : float4{sums[0], sums[1], first, second};
-  to += (odd ? 8 : 0) + lane / 2 * 4;
-  if (real) atomicAdd(reinterpret_cast<float4*>(to), quad);
+  const float4 quad = QuadOf(sums);  // So that a row takes one request and not two.
+  if (real) atomicAdd(reinterpret_cast<float4*>(to + QuadColumn()), quad);
 #else
+  const int lane = ptx::LaneIndex() % kQuadLanes;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (real) atomicAdd(to + i / 2 * 8 + 2 * lane + i % 2, sums[i / 2 * 4 + i % 2]);

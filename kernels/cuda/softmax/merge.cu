@@ -1,10 +1,9 @@
-// Joins the parts of split tiles. It folds them in order, from the first.
+// The kernels that join the parts of split tiles.
 
-#include "kernels/cuda/element.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/cuda/softmax/online_softmax.cuh"
+#include "kernels/cuda/softmax/merge.cuh"
 
 namespace attnd::cuda {
 namespace {
@@ -15,43 +14,6 @@ constexpr int kWarps = 4;
 constexpr int kMaxDecodeDim = 256;  // Only the tensor cores' kernels have tilings for decode.
 constexpr int kPartsInFlight = 8;
 
-// Four columns of a row, over the parts so far.
-struct Merged {
-  RowScale scale;
-  float values[4] = {};
-
-  __device__ void Add(const softmax::Work& work, const softmax::Tile& tile, const softmax::Row& row,
-                      int d, int first) {
-    Quad<float> quads[kPartsInFlight];
-    float2 stats[kPartsInFlight];  // The max, and the sum that follows it.
-    const softmax::Partial partial = work.PartialOf(tile, row, first);
-    const int stride = softmax::Partial::Floats(work.geometry.value_dim);
-#pragma unroll
-    for (int p = 0; p < kPartsInFlight; ++p) {
-      const int offset = min(p, tile.parts - 1 - first) * stride;
-      quads[p] = *reinterpret_cast<Quad<float>*>(partial.values + offset + d);
-      stats[p] = *reinterpret_cast<float2*>(partial.max + offset);
-    }
-#pragma unroll
-    for (int p = 0; p < kPartsInFlight; ++p) {
-      RowScale grown = scale;
-      const RowScale::Weights weights = grown.Fold({stats[p].x, stats[p].y}, work.logits.factor);
-      const bool exists = first + p < tile.parts;
-      scale = exists ? grown : scale;
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        values[i] = exists ? weights.Add(values[i], quads[p].x[i]) : values[i];
-    }
-  }
-};
-
-// The row at this place among a tile's real ones.
-__device__ softmax::Row RowAt(const softmax::Work& work, const softmax::Tile& tile, int place) {
-  return {.head = tile.head + place % work.tiling.packed_heads,
-          .query = tile.first_query + place / work.tiling.packed_heads,
-          .real = true};
-}
-
 // A warp takes a row.
 template <typename T>
 __global__ void __launch_bounds__(kWarps* kWarpThreads, 6)
@@ -61,24 +23,8 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 6)
   const int place = blockIdx.y * kWarps + ptx::WarpIndex();
   AwaitEarlierKernels();
   if (place >= work.RealRows(sequence, tile)) return;
-  const softmax::Row row = RowAt(work, tile, place);
-
-  const int dim = work.geometry.value_dim;
-  const int64_t index = work.IndexOf(sequence, row);
-  for (int d = 4 * ptx::LaneIndex(); d < dim; d += 4 * kWarpThreads) {
-    Merged merged;
-#pragma unroll 1
-    for (int first = 0; first < tile.parts; first += kPartsInFlight) {
-      merged.Add(work, tile, row, d, first);
-    }
-    const float scale = merged.scale.Normaliser();
-    Quad<T> quad;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) quad.x[i] = static_cast<T>(merged.values[i] * scale);
-    StoreQuad(quad, work.out + index * dim * sizeof(T), d, dim);
-    if (d == 0 && work.lse != nullptr) {
-      work.lse[index] = merged.scale.Lse(work.logits.factor);
-    }
+  for (int d = 4 * ptx::LaneIndex(); d < work.geometry.value_dim; d += 4 * kWarpThreads) {
+    MergeColumns<T, kPartsInFlight>(work, sequence, tile, RealRowAt(work, tile, place), d);
   }
 }
 
@@ -95,7 +41,7 @@ __global__ void __launch_bounds__(kMaxDecodeDim)
   __shared__ RowScale::Weights weights[softmax::kMostParts];
   const softmax::Tile tile = work.TileOf(work.merges[blockIdx.x]);
   const softmax::Sequence sequence = work.sequences[tile.sequence];
-  const softmax::Row row = RowAt(work, tile, blockIdx.y);
+  const softmax::Row row = RealRowAt(work, tile, blockIdx.y);
   const softmax::Partial partial = work.PartialOf(tile, row, 0);
   const int dim = work.geometry.value_dim;
   const int stride = softmax::Partial::Floats(dim);

@@ -90,6 +90,18 @@ class OnlineSoftmax {
   // Turns scores into weights, exp(factor (score - max)), and keeps `out` at the same `max`.
   template <int kScores, int kOutputs>
   __device__ void Weigh(float (&scores)[kScores], float (&out)[kOutputs], float factor) {
+    WeighAnd(scores, factor, [&](const float(&decay)[2]) { Rescale(decay, out); });
+  }
+
+  template <int kOutputs>
+  __device__ static void Rescale(const float (&decay)[2], float (&out)[kOutputs]) {
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) out[i] *= decay[RowOfElement(i)];
+  }
+
+  // The same, but if `out` has to be rescaled, the whole warp calls raised(decay) instead.
+  template <int kScores, typename Raised>
+  __device__ void WeighAnd(float (&scores)[kScores], float factor, Raised raised) {
     const float slope = factor * std::numbers::log2e_v<float>;
     float top[2];
     float offset[2];
@@ -111,8 +123,7 @@ class OnlineSoftmax {
         shift[row] = large ? Base(row) : 0;
         offset[row] = large ? 0 : Base(row) * slope;
       }
-#pragma unroll
-      for (int i = 0; i < kOutputs; ++i) out[i] *= decay[RowOfElement(i)];
+      raised(decay);
 #pragma unroll
       for (int i = 0; i < kScores; ++i) scores[i] -= shift[RowOfElement(i)];
     }

@@ -1,5 +1,6 @@
 #include "kernels/cuda/softmax/runner.h"
 
+#include <algorithm>
 #include <functional>
 
 #include "kernels/cuda/kernels.h"
@@ -30,6 +31,20 @@ absl::Status SoftmaxRunner::Write(const softmax::Writes& writes, LaunchQueue& qu
   return absl::OkStatus();
 }
 
+absl::Status SoftmaxRunner::Step(const StepCall& call, LaunchQueue& queue) {
+  softmax::Problem problem = softmax::ProblemOf(call);
+  if (FamilyOf(problem.common) == Family::kHopper && softmax::SeesAllThatItStores(call) &&
+      IsDecode(problem)) {
+    problem.common.store.new_k = call.tensors.k;
+    problem.common.store.new_v = call.tensors.v;
+  } else {
+    for (const softmax::Writes& writes : softmax::WritesOf(call)) {
+      ATTND_RETURN_IF_ERROR(Write(writes, queue));
+    }
+  }
+  return Solve(problem, queue);
+}
+
 absl::Status SoftmaxRunner::Solve(const softmax::Problem& problem, LaunchQueue& queue) {
   return ForEachLaunch(problem, std::bind_front(&SoftmaxRunner::TilingOf, this), kept_forward_,
                        queue,
@@ -42,7 +57,10 @@ absl::Status SoftmaxRunner::ForEachLaunch(
   const auto place = std::bind_front(&LaunchQueue::Place, &queue);
   if (const int64_t bytes = softmax::KeptPlans::TableBytes(problem); bytes <= limit().tables) {
     ATTND_RETURN_IF_ERROR(queue.Reserve(bytes + kCounterBytes));
-    if (const auto bound = kept.Bind(problem, queue.epoch(), place)) {
+    const auto place_pages = [&](const void* pages, int64_t size) {
+      return IsDecode(problem) ? queue.PlaceForFewReads(pages, size) : queue.Place(pages, size);
+    };
+    if (const auto bound = kept.Bind(problem, queue.epoch(), place_pages)) {
       launch(*bound);
       return absl::OkStatus();
     }
@@ -62,6 +80,13 @@ absl::Status SoftmaxRunner::RunSteps(LaunchQueue& queue, const softmax::MeansLau
   const softmax::Work work = launch.Bind(std::bind_front(&LaunchQueue::Place, &queue));
   queue.Add(std::bind_front(TakeSteps, work, steps));
   return queue.Flush();
+}
+
+bool SoftmaxRunner::IsDecode(const softmax::Problem& problem) const {
+  const auto widest = std::ranges::max_element(
+      problem.members, {}, [](const softmax::Member& member) { return member.sequence.queries; });
+  return !problem.common.pattern.listed() && widest != problem.members.end() &&
+         TilingOf(problem, *widest).decode_part_steps > 0;
 }
 
 SoftmaxRunner::Family SoftmaxRunner::FamilyOf(const softmax::Work& work) const {
@@ -109,9 +134,8 @@ void SoftmaxRunner::Launch(const softmax::Work& work, LaunchQueue& queue) const 
   if (work.tiling.gathers) return queue.Add(std::bind_front(AttendGathered, work));
   if (work.pattern.listed()) queue.Add(std::bind_front(ListBlocks, work));
   if (const Family family = FamilyOf(work); family == Family::kHopper) {
-    constexpr int32_t kZero = 0;
-    auto* counter = static_cast<int32_t*>(queue.Place(&kZero, sizeof(kZero)));
-    queue.Add(std::bind_front(AttendHopper, work, counter));
+    queue.Add(std::bind_front(AttendHopper, work, queue.OnHost(work.store.pages), counters_));
+    if (hopper::MergesItself(work)) return;
   } else if (family == Family::kPortable) {
     queue.Add(std::bind_front(AttendPortable, work));
   } else {

@@ -10,6 +10,7 @@
 #include "absl/types/span.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/launch_queue.h"
+#include "kernels/cuda/softmax/hopper/shapes.h"
 #include "kernels/plan/softmax/backward_problem.h"
 #include "kernels/plan/softmax/kept_plans.h"
 #include "kernels/plan/softmax/launches.h"
@@ -22,14 +23,15 @@ namespace attnd::cuda {
 class SoftmaxRunner {
  public:
   // CodePath::kBest stands for Hopper's kernels.
-  SoftmaxRunner(CodePath path, int32_t multiprocessors, absl::Span<std::byte> scratch)
-      : path_(path), multiprocessors_(multiprocessors), scratch_(scratch) {}
+  SoftmaxRunner(CodePath path, int32_t multiprocessors, absl::Span<std::byte> scratch,
+                hopper::Counters* counters)
+      : path_(path), multiprocessors_(multiprocessors), scratch_(scratch), counters_(counters) {}
 
   CodePath path() const { return path_; }
 
   absl::Status Admit(const softmax::Problem& problem) const;
 
-  static absl::Status Write(const softmax::Writes& writes, LaunchQueue& queue);
+  absl::Status Step(const StepCall& call, LaunchQueue& queue);
   absl::Status Solve(const softmax::Problem& problem, LaunchQueue& queue);
   // Also flushes the queue.
   static absl::Status RunSteps(LaunchQueue& queue, const softmax::MeansLaunch& launch,
@@ -40,17 +42,20 @@ class SoftmaxRunner {
   absl::Status SolveBackward(const softmax::BackwardProblem& problem, LaunchQueue& queue);
 
  private:
-  // The room that the counter of claimed tiles takes beside a plan's tables.
+  // The room that a backward launch's counters take beside a plan's tables.
   static constexpr int64_t kCounterBytes = softmax::kTableAlignment;
 
   enum class Family : uint8_t { kHopper, kPortable, kFloat32, kPlain };
 
+  static absl::Status Write(const softmax::Writes& writes, LaunchQueue& queue);
+  // Whether every member has a tiling for decode.
+  bool IsDecode(const softmax::Problem& problem) const;
   Family FamilyOf(const softmax::Work& work) const;
   // Whether the portable kernels take the member a chunk at a time. They do so on Hopper too.
   bool Gathers(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Footprint limit() const;
-  // Calls `launch` with each launch of the problem, bound to its tables. It may place a counter.
+  // Calls `launch` with each launch of the problem, bound to its tables. It may place counters.
   absl::Status ForEachLaunch(const softmax::Problem& problem, softmax::ChooseTiling choose,
                              softmax::KeptPlans& kept, LaunchQueue& queue,
                              absl::FunctionRef<void(const softmax::BackwardWork&)> launch) const;
@@ -63,6 +68,7 @@ class SoftmaxRunner {
   CodePath path_;
   int32_t multiprocessors_;
   absl::Span<std::byte> scratch_;
+  hopper::Counters* counters_;
   softmax::KeptPlans kept_forward_;
   softmax::KeptPlans kept_backward_;
 };

@@ -1,6 +1,7 @@
 #include "kernels/plan/softmax/kept_plans.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace attnd::softmax {
 namespace {
@@ -47,14 +48,18 @@ std::optional<BackwardWork> KeptPlans::Bind(const Problem& problem, int64_t epoc
   });
   if (kept == kept_.end()) return std::nullopt;
 
-  pages_.clear();
-  for (const Member& member : problem.members) Tables::AddPages(member.pages, pages_);
   BackwardWork work = kept->bound;
+  pages_.resize(std::reduce(kept->page_counts.begin(), kept->page_counts.end()));
+  uint32_t* entry = pages_.data();
+  for (const Member& member : problem.members) {
+    for (const uint64_t offset : member.pages) *entry++ = offset / kPageAlignment;
+  }
   work.forward.q = problem.common.q;
   work.forward.out = problem.common.out;
   work.forward.lse = problem.common.lse;
   work.forward.store = problem.common.store;
   work.forward.store.pages = Put(place, pages_);
+  work.forward.store.page_count = static_cast<int32_t>(pages_.size());
   return work;
 }
 

@@ -71,8 +71,22 @@ int32_t KeyTiles::InTurn(int32_t turn) const {
   return turn % 2 == 0 ? turn / 2 : static_cast<int32_t>(seen_by_.size()) - 1 - turn / 2;
 }
 
-// Goes through the heads a few at a time, so that their queries and sums stay in L2. Within those
-// the longest tiles come first, and it takes a wave and a half for the others to even them out.
+// A round's longest tiles come first, and it takes a wave and a half for the others to even them
+// out. But that many heads' queries and sums may be far more than L2 holds, which costs more.
+int32_t KeyTiles::Rounds() const {
+  constexpr int64_t kMostRoundBytes = int64_t{80} << 20;
+  const Geometry& g = work_.geometry;
+  const auto rounds_of = [&](int32_t tiles) {
+    return static_cast<int32_t>(
+        std::clamp<int64_t>(std::ssize(seen_by_) * g.kv_heads / std::max(tiles, 1), 1, g.kv_heads));
+  };
+  const int64_t bytes = std::ssize(runs_) * kSliceRows *
+                        (g.q_bytes() + g.out_bytes() + BytesOf<float>(g.query_heads * g.key_dim));
+  const int32_t even = rounds_of(work_.tiling.workers * 3 / 2);
+  return bytes / even <= kMostRoundBytes ? even : rounds_of(work_.tiling.workers / 2);
+}
+
+// Goes through the heads in rounds of a few, so that their queries and sums stay in L2.
 void KeyTiles::Append(int32_t sequence, int64_t list_offset, Tables& tables) const {
   const auto first_slice = static_cast<int32_t>(tables.slices.size());
   for (int32_t slice = 0; slice < std::ssize(runs_); ++slice) {
@@ -92,8 +106,7 @@ void KeyTiles::Append(int32_t sequence, int64_t list_offset, Tables& tables) con
     list_offset += word_bytes * (1 + slices.size());
   }
 
-  const auto rounds = static_cast<int32_t>(std::clamp<int64_t>(
-      std::ssize(seen_by_) * g.kv_heads / (work_.tiling.workers * 3 / 2), 1, g.kv_heads));
+  const int32_t rounds = Rounds();
   for (int32_t round = 0; round < rounds; ++round) {
     const int32_t first_head = g.kv_heads * round / rounds;
     const int32_t end_head = g.kv_heads * (round + 1) / rounds;

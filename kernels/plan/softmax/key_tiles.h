@@ -29,6 +29,7 @@ class KeyTiles {
   using Runs = absl::InlinedVector<BlockRun, 16>;
 
   void Reach(BlockRun BlockRuns::*which);
+  int32_t Rounds() const;
   int32_t InTurn(int32_t turn) const;
 
   const Work& work_;

@@ -114,6 +114,7 @@ bool Plan::Add(const Member& member) {
 void Plan::Clear() {
   footprint_ = EmptyFootprint();
   scratch_taken_ = 0;
+  work_.most_parts = 1;
   tables_.Clear();
 }
 
@@ -128,6 +129,7 @@ Work Plan::Bind(Place place, std::byte* scratch) const {
   work.merges = Put(place, tables_.merges);
   work.merge_count = static_cast<int32_t>(tables_.merges.size());
   work.store.pages = Put(place, tables_.pages);
+  work.store.page_count = static_cast<int32_t>(tables_.pages.size());
   work.pattern.ranges.ranges = Put(place, tables_.ranges);
   work.pattern.map.cell_sizes = work.pattern.grid.head_sizes = Put(place, policy_table_);
   work.selection.query_cell_sizes = Put(place, query_cell_sizes_);
@@ -337,6 +339,7 @@ void Plan::AddTiles(const Member& member, const Split& split) {
 // Of each entry, the tiles that are split are its last heads. They get a new entry.
 void Plan::SplitLastTiles(const Split& split) {
   if (split.tail == 0) return;
+  work_.most_parts = std::max(work_.most_parts, split.parts);
   std::vector<TileId>& order = tables_.order;
   const size_t first = order.size() - split.tail;
   absl::InlinedVector<std::pair<TileId, size_t>, 8>
@@ -351,6 +354,7 @@ void Plan::SplitLastTiles(const Split& split) {
       work_.tiles = tables_.tiles.data();
       Tile tile = work_.TileOf(id);
       tile.parts = static_cast<int16_t>(split.parts);
+      tile.merge = static_cast<int32_t>(tables_.merges.size());
       tile.partial_bytes =
           static_cast<int32_t>(PartialBytes(tables_.sequences[tile.sequence], tile.parts));
       tile.partial_offset = TakeScratch(int64_t{tile.partial_bytes} * (head_tiles_ - id.offset()));

@@ -125,14 +125,11 @@ Work CommonWork(const Call& call, const KeyStore& store) {
   return work;
 }
 
-// Gives the member its policy and its place among the queries.
-void Enrol(const Operator& op, const Member& joining, Problem& problem) {
-  if (joining.sequence.queries == 0) return;
-  Member& member = problem.members.emplace_back(joining);
+// Gives a member that has queries its policy and its place among them.
+void Enrol(const Operator& op, Member& member, Problem& problem) {
   Sequence& sequence = member.sequence;
   sequence.first_query = problem.common.total_queries;
   problem.common.total_queries += sequence.queries;
-  sequence.jump_at = SinkPages(op) * kPageTokens;
 
   member.policy = problem.common.pattern.kind;
   if (const auto* frames = std::get_if<Hierarchical>(&op.kind)) {
@@ -179,18 +176,21 @@ Problem ProblemOf(const ForwardCall& call) {
   const int32_t cell = common.pattern.map.cell_tokens;
 
   problem.members.reserve(call.sequences.size());
+  const int32_t sink_keys = SinkPages(call.op) * kPageTokens;
   int32_t first_key = 0;
   int64_t map_offset = 0;
   for (const auto [queries, keys] : call.sequences) {
-    const int64_t per_query = call.ranges_per_query;
-    Enrol(call.op,
-          {.sequence = {.queries = queries,
-                        .keys = keys,
-                        .first_key = first_key,
-                        .pattern_offset = map_offset},
-           .ranges = absl::MakeSpan(call.key_ranges)
-                         .subspan(common.total_queries * per_query, queries * per_query)},
-          problem);
+    if (const int64_t per_query = call.ranges_per_query; queries > 0) {
+      Member& member = problem.members.emplace_back();
+      member.sequence = {.queries = queries,
+                         .keys = keys,
+                         .first_key = first_key,
+                         .jump_at = sink_keys,
+                         .pattern_offset = map_offset};
+      member.ranges = absl::MakeSpan(call.key_ranges)
+                          .subspan(common.total_queries * per_query, queries * per_query);
+      Enrol(call.op, member, problem);
+    }
     first_key += keys;
     if (own_maps) {
       map_offset +=
@@ -210,17 +210,32 @@ Problem ProblemOf(const StepCall& call) {
                                               .v_bytes = pool_bytes,
                                               .paged = true})};
   problem.members.reserve(call.sequences.size());
+  const int32_t sink_keys = SinkPages(call.op) * kPageTokens;
+  int32_t first_new_key = 0;
   for (const PagedSequence& sequence : call.sequences) {
-    Enrol(call.op,
-          {.sequence = {.queries = sequence.queries,
-                        .keys = sequence.length,
-                        .jump = -sequence.dropped_pages * kPageTokens,
-                        .settled_keys =
-                            call.sink_k == nullptr ? sequence.length - sequence.new_tokens : 0},
-           .pages = sequence.pages},
-          problem);
+    if (sequence.queries > 0) {
+      Member& member = problem.members.emplace_back();
+      member.sequence = {
+          .queries = sequence.queries,
+          .keys = sequence.length,
+          .jump_at = sink_keys,
+          .jump = -sequence.dropped_pages * kPageTokens,
+          .settled_keys = call.sink_k == nullptr ? sequence.length - sequence.new_tokens : 0,
+          .first_new_key = first_new_key};
+      member.pages = sequence.pages;
+      Enrol(call.op, member, problem);
+    }
+    first_new_key += sequence.new_tokens;
   }
   return problem;
+}
+
+bool SeesAllThatItStores(const StepCall& call) {
+  const auto* dense = std::get_if<Dense>(&call.op.kind);
+  return dense != nullptr && (dense->causal || dense->window.tokens == 0) &&
+         call.sink_k == nullptr &&
+         std::all_of(call.sequences.begin(), call.sequences.end(),
+                     [](const PagedSequence& each) { return each.new_tokens <= each.queries; });
 }
 
 std::vector<Writes> WritesOf(const StepCall& call) {

@@ -31,6 +31,9 @@ struct Problem {
 Problem ProblemOf(const ForwardCall& call);
 Problem ProblemOf(const StepCall& call);
 
+// Whether the step is `dense`, and each key that it stores is seen by one of its queries.
+bool SeesAllThatItStores(const StepCall& call);
+
 struct Writes {
   WriteSource source;
   std::vector<PageWrite> pages;

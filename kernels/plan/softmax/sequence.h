@@ -25,6 +25,7 @@ struct Sequence {
 
   // The first keys, which the call does not write: they can be read while it stores the others.
   int32_t settled_keys = 0;
+  int32_t first_new_key = 0;  // Its first token in a step's k and v.
 
   int64_t pattern_offset = 0;    // Its first key range, or the first byte of its map or picks.
   int64_t selection_offset = 0;  // Its bytes of scratch memory for selection.
@@ -57,6 +58,10 @@ struct KeyStore {
   int64_t v_bytes = 0;
   bool paged = false;
   const uint32_t* pages = nullptr;  // Their pool offsets, in units of kPageAlignment.
+  int32_t page_count = 0;
+  // A step's k and v, if the kernel that attends is also to store them.
+  const std::byte* new_k = nullptr;
+  const std::byte* new_v = nullptr;
 
   // The pool offset of the page that holds a key.
   ATTND_HOST_DEVICE int64_t PageOf(const Sequence& sequence, int32_t key) const {

@@ -131,6 +131,7 @@ struct Tile {
   BlockRuns runs;
   // For decode, the steps in each part. If the tile is not split, its kernel folds those itself.
   int32_t part_steps = 0;
+  int32_t merge = 0;  // If a decode tile is split: its place among the launch's merges.
   // How far the two offsets move from one head's tile to the next.
   int32_t list_bytes = 0;
   int32_t partial_bytes = 0;
@@ -222,6 +223,7 @@ struct Work {
   int32_t tile_count = 0;
   const TileId* merges = nullptr;
   int32_t merge_count = 0;
+  int32_t most_parts = 1;  // Of any one tile.
 
   void SetTiling(const Tiling& chosen) {
     tiling = chosen;
@@ -237,6 +239,7 @@ struct Work {
     Tile tile = tiles[id.entry()];
     tile.part = static_cast<int16_t>(id.offset() - heads * parts);
     tile.head += heads * tiling.packed_heads;
+    tile.merge += heads;
     tile.list_offset += int64_t{heads} * tile.list_bytes;
     tile.partial_offset += int64_t{heads} * tile.partial_bytes;
     return tile;

@@ -7,6 +7,7 @@
 //
 //   warp 0         the loader     looks up blocks, and brings keys and values by TMA
 //   warp 1         the scheduler  claims tiles, and brings their queries
+//   warp 2         the writer     in decode, stores a step's new keys and values in their pages
 //   warps 4 and up the consumers  a warpgroup for each slice: wgmma, softmax, and the output
 //
 // They meet only at rings of barriers in shared memory, so loads run ahead across tiles. The
@@ -36,9 +37,11 @@ constexpr int kConsumerRegisters = (kRegistersAtStart<C> +
 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
-    AttendKernel(const __grid_constant__ Parameters parameters) {
+    AttendKernel(const __grid_constant__ Parameters parameters,
+                 const __grid_constant__ FewPages<C::kDecodes> few) {
   extern __shared__ Panel memory[];
   Shared<C>& shared = *static_cast<Shared<C>*>(ptx::KeepInRegister(memory));
+  if constexpr (C::kDecodes) PrefetchTables(parameters.work);
   if (threadIdx.x == 0) {
     ptx::PrefetchMap(parameters.maps.q);
     ptx::PrefetchMap(parameters.maps.k);
@@ -52,49 +55,56 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   const int warp = ptx::WarpIndex();
   if (warp < ptx::kWarpgroupWarps) {
     if constexpr (kTradesRegisters<C>) ptx::ShrinkRegisters<kProducerRegisters<C>>();
-    if (warp == 0) Loader<C>(parameters, shared).Run();
+    softmax::KeyStore store = parameters.work.store;
+    if (C::kDecodes && store.page_count <= few.kMost) store.pages = few.pages;
+    if (warp == 0) Loader<C>(parameters, store, shared).Run();
     if (warp == 1 && ptx::ElectOne()) Schedule(parameters, shared);
+    if constexpr (C::kDecodes) {
+      if (warp == 2) StoreNewKeys(parameters.work, store, shared);
+    }
   } else {
     if constexpr (kTradesRegisters<C>) ptx::GrowRegisters<kConsumerRegisters<C>>();
-    Consumer<C>(parameters.work, shared, warp / ptx::kWarpgroupWarps - 1).Run();
+    Consumer<C>(parameters, shared, warp / ptx::kWarpgroupWarps - 1).Run();
   }
 }
 
 template <typename C>
-cudaError_t LaunchConfig(const Parameters& parameters, Chain& chain) {
+cudaError_t LaunchConfig(const Parameters& parameters, const uint32_t* pages, Chain& chain) {
   static_assert(sizeof(Shared<C>) <= (228 / C::kResident - 1) << 10,
                 "This shape does not fit in shared memory.");
   const softmax::Work& work = parameters.work;
   const Grid grid{dim3(std::min(work.tile_count, work.tiling.workers * C::kResident)), C::kThreads,
                   sizeof(Shared<C>)};
-  return Launch(chain, AttendKernel<C>, grid, parameters);
+  FewPages<C::kDecodes> few{};
+  if (work.store.page_count <= few.kMost) std::copy_n(pages, work.store.page_count, few.pages);
+  return Launch(chain, AttendKernel<C>, grid, parameters, few);
 }
 
 template <typename T, Form kForm>
-cudaError_t LaunchForm(const Parameters& parameters, Chain& chain) {
+cudaError_t LaunchForm(const Parameters& parameters, const uint32_t* pages, Chain& chain) {
   const int dim = DimsOf(parameters.work.geometry, kForm).key;
-  if (dim == 64) return LaunchConfig<Config<T, 64, 64, kForm>>(parameters, chain);
-  if (dim == 128) return LaunchConfig<Config<T, 128, 128, kForm>>(parameters, chain);
+  if (dim == 64) return LaunchConfig<Config<T, 64, 64, kForm>>(parameters, pages, chain);
+  if (dim == 128) return LaunchConfig<Config<T, 128, 128, kForm>>(parameters, pages, chain);
   // Beyond dim 128 the wide and paired shapes are the same.
   constexpr Form kBeyond = HasExactDims(kForm) ? Form::kWide : kForm;
   if constexpr (HasExactDims(kForm)) {
-    if (dim == 96) return LaunchConfig<Config<T, 96, 96, kForm>>(parameters, chain);
-    if (dim == 192) return LaunchConfig<Config<T, 192, 128, kBeyond>>(parameters, chain);
+    if (dim == 96) return LaunchConfig<Config<T, 96, 96, kForm>>(parameters, pages, chain);
+    if (dim == 192) return LaunchConfig<Config<T, 192, 128, kBeyond>>(parameters, pages, chain);
   }
-  return LaunchConfig<Config<T, 256, 256, kBeyond>>(parameters, chain);
+  return LaunchConfig<Config<T, 256, 256, kBeyond>>(parameters, pages, chain);
 }
 
 template <typename T>
-cudaError_t LaunchType(const Parameters& parameters, Chain& chain) {
+cudaError_t LaunchType(const Parameters& parameters, const uint32_t* pages, Chain& chain) {
   switch (static_cast<Form>(parameters.work.tiling.form)) {
     case Form::kWide:
-      return LaunchForm<T, Form::kWide>(parameters, chain);
+      return LaunchForm<T, Form::kWide>(parameters, pages, chain);
     case Form::kPaired:
-      return LaunchForm<T, Form::kPaired>(parameters, chain);
+      return LaunchForm<T, Form::kPaired>(parameters, pages, chain);
     case Form::kSparse:
-      return LaunchForm<T, Form::kSparse>(parameters, chain);
+      return LaunchForm<T, Form::kSparse>(parameters, pages, chain);
     case Form::kDecode:
-      return LaunchForm<T, Form::kDecode>(parameters, chain);
+      return LaunchForm<T, Form::kDecode>(parameters, pages, chain);
   }
   return cudaErrorInvalidValue;
 }
@@ -102,11 +112,14 @@ cudaError_t LaunchType(const Parameters& parameters, Chain& chain) {
 }  // namespace
 }  // namespace hopper
 
-cudaError_t AttendHopper(const softmax::Work& work, int32_t* tiles_claimed, Chain& chain) {
-  hopper::Parameters parameters{.work = work, .tiles_claimed = tiles_claimed};
+cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages,
+                         hopper::Counters* counters, Chain& chain) {
+  hopper::Parameters parameters{
+      .work = work, .counters = counters, .merges = hopper::MergesItself(work)};
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps)) return error;
-  return WithTunedElement(work.geometry.dtype,
-                          [&]<typename T>(T) { return hopper::LaunchType<T>(parameters, chain); });
+  return WithTunedElement(work.geometry.dtype, [&]<typename T>(T) {
+    return hopper::LaunchType<T>(parameters, pages, chain);
+  });
 }
 
 }  // namespace attnd::cuda

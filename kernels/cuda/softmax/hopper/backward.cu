@@ -15,7 +15,7 @@
 // other's exponentials. A slice that sees both blocks is loaded and added once. One that sees a
 // single block is that warpgroup's alone, and the other goes on to its own next step.
 //
-// Beyond dim 128 there is no room for the adder, and the consumers add dQ themselves. At dim 256 a
+// At dim 192 there is no room for the adder, and the consumers add dQ themselves. At dim 256 a
 // tile is one block: see backward_wide_consumer.cuh.
 
 #include "kernels/cuda/launch.cuh"

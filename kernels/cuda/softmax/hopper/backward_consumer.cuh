@@ -157,21 +157,7 @@ class Consumer {
     Sums d_q;
     shared_.scored[at_.slot].Wait(at_.parity);
     MultiplySeenKeys(visit, 0, d_q);
-
-    shared_.spent[at_.slot].Wait(at_.parity);
-    const int swizzle = softmax::BackwardWork::Swizzle(Row());
-    const int sum_dim = work_.sum_dim;
-#pragma unroll
-    for (int i = 0; i < kDim / 2; i += 2) {
-      const int column = i / 4 * 8;
-      float* to =
-          &stage()
-               .d_q[(Row() + 8 * RowOfElement(i)) * sum_dim + Column() + (column % 32 ^ swizzle)];
-      if (column / 32 * 32 < sum_dim)
-        *reinterpret_cast<float2*>(to + column / 32 * 32) = {d_q[i], d_q[i + 1]};
-    }
-    ptx::FenceAsyncProxy();
-    shared_.summed[at_.slot].ArriveAsWarp();
+    LeaveForAdder(shared_, at_, work_.sum_dim, 0, d_q);
   }
 
   __device__ void Finish(const Job& job) const {

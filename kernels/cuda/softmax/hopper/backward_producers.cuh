@@ -135,7 +135,7 @@ class Loader {
         shared_.step_ring.full[at_.slot].Arrive();
         shared_.scored[at_.slot].Arrive(kComputingWarps);
         shared_.spent[at_.slot].Arrive(kComputingWarps);
-        shared_.summed[at_.slot].Arrive(ptx::kWarpgroupWarps);
+        shared_.summed[at_.slot].Arrive(Shared::kSummingWarps);
       }
     }
     at_.Advance();

@@ -222,6 +222,26 @@ __device__ void Differentiate(const softmax::Statistics& statistics, const Parke
   }
 }
 
+// Puts a step's d_q, from column `first` on, in the place of its inputs once those are spent.
+template <typename Shared, int kCount>
+__device__ void LeaveForAdder(Shared& shared, ptx::Cursor<Shared::kStages> at, int sum_dim,
+                              int first, const float (&d_q)[kCount]) {
+  shared.spent[at.slot].Wait(at.parity);
+  const int swizzle = softmax::BackwardWork::Swizzle(Row());
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    const int column = first + i / 4 * 8;
+    float* to =
+        &shared.stages[at.slot]
+             .d_q[(Row() + 8 * RowOfElement(i)) * sum_dim + Column() + (column % 32 ^ swizzle)];
+    if (column / 32 * 32 < sum_dim) {
+      *reinterpret_cast<float2*>(to + column / 32 * 32) = {d_q[i], d_q[i + 1]};
+    }
+  }
+  ptx::FenceAsyncProxy();
+  shared.summed[at.slot].ArriveAsWarp();
+}
+
 // Adds some columns of a step's d_q to the sums, where there is no adder.
 template <int kCount>
 __device__ void AddColumns(const Step& step, int sum_dim, int first, float (&d_q)[kCount]) {

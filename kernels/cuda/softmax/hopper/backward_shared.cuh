@@ -46,6 +46,7 @@ struct Shared {
   static constexpr int kValueDim = kPaddedValueDim;
   static constexpr int kBlocks = BackwardKeyBlocks({kKeyDim, kValueDim});
   static constexpr bool kHasAdder = HasAdder({kKeyDim, kValueDim});
+  static constexpr int kSummingWarps = kComputingWarps / kBlocks;  // Those that give a step's d_q.
   static constexpr int kStages = kKeyDim == 64 ? 4 : kKeyDim <= 128 ? 3 : 2;
   static constexpr int kKeyStages = kKeyDim == 64 ? 2 : 1;
   using KeyPanels = Panel[CeilDiv(kKeyDim, kPanelDims)];
@@ -74,9 +75,9 @@ struct Shared {
   Keys keys[kKeyStages];
   Stage stages[kStages];
   union {
-    Panel outgoing[kConsumers];  // With an adder, dK and dV pass through here, to leave in whole
-                                 // lines.
-    ParkedWeights weights[kHasAdder ? 1 : kBlocks];  // Without one, the registers don't hold these.
+    // Up to dim 128, dK and dV pass through here, to leave in whole lines.
+    Panel outgoing[kConsumers];
+    ParkedWeights weights[kHasAdder ? 1 : kBlocks];  // Beyond it, the registers don't hold these.
   };
   softmax::Statistics statistics[kStages];
   Step steps[kStages];
@@ -96,7 +97,7 @@ struct Shared {
     for (int stage = 0; stage < kStages; ++stage) {
       scored[stage].Init(kComputingWarps);
       spent[stage].Init(kComputingWarps);
-      summed[stage].Init(ptx::kWarpgroupWarps);
+      summed[stage].Init(kSummingWarps);
     }
   }
 };

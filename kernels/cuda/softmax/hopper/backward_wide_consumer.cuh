@@ -4,8 +4,8 @@
 //   that of the values   S' = K Q'     P   dV += P' dO    dQ = dS K, up to column 128
 //   that of the keys     dP' = V dO'   dS  dK += dS' Q    dQ = dS K, from there on
 //
-// P passes from the first to the second in shared memory, and dS back. Each adds its dQ to the sums
-// from its registers.
+// P passes from the first to the second in shared memory, and dS back. Each leaves its half of dQ
+// for the adder.
 
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_WIDE_CONSUMER_CUH_
 #define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_WIDE_CONSUMER_CUH_
@@ -88,8 +88,7 @@ class WideConsumer {
 
     QuerySums d_q;
     StartQueries(d_q);
-    ptx::WaitCommitted<0>();
-    AddColumns(step, work_.sum_dim, kConsumer * kColumns, d_q);
+    EndStep(d_q);
   }
 
   __device__ void StepOfKeys(const Step& step) {
@@ -107,15 +106,19 @@ class WideConsumer {
     Share(d_scores, shared_d_scores());
     ptx::FenceAsyncProxy();
 
-    // dK runs while dQ leaves.
     QuerySums d_q;
     ptx::Pin(sums_);
     StartQueries(d_q);
     StartKeys();
-    ptx::WaitCommitted<1>();
-    AddColumns(step, work_.sum_dim, kConsumer * kColumns, d_q);
+    EndStep(d_q);
+  }
+
+  __device__ void EndStep(QuerySums& d_q) {
     ptx::WaitCommitted<0>();
+    ptx::Pin(d_q);
     ptx::Pin(sums_);
+    shared_.spent[at_.slot].ArriveAsWarp();
+    LeaveForAdder(shared_, at_, work_.sum_dim, kConsumer * kColumns, d_q);
   }
 
   // dK += dS' Q. It reads dS from shared memory, since dQ needs the registers.

@@ -7,15 +7,15 @@
 #include "kernels/cuda/ptx/wgmma.cuh"
 #include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/hopper/shared.cuh"
-#include "kernels/cuda/softmax/online_softmax.cuh"
+#include "kernels/cuda/softmax/merge.cuh"
 
 namespace attnd::cuda::hopper {
 
 template <typename C>
 class Consumer {
  public:
-  __device__ Consumer(const softmax::Work& work, Shared<C>& shared, int slice)
-      : work_(work), shared_(shared), slice_(slice) {}
+  __device__ Consumer(const Parameters& parameters, Shared<C>& shared, int slice)
+      : parameters_(parameters), work_(parameters.work), shared_(shared), slice_(slice) {}
 
   __device__ void Run() {
     shared_.jobs.ForEach([&](const Job& job) {
@@ -23,8 +23,13 @@ class Consumer {
       if (C::kSlices == 1 || work_.RowOf(job.sequence, job.tile, slice_ * softmax::kSliceRows).real)
           [[likely]] {
         Begin();
-        Steps(job);
+        if constexpr (C::kOverlaps) {
+          OverlappedSteps(job);
+        } else {
+          Steps(job);
+        }
         Finish(job);
+        if (C::kDecodes && parameters_.merges && job.tile.parts > 1) MergeIfLast(job);
       } else {
         PassBy();
       }
@@ -36,6 +41,7 @@ class Consumer {
   using T = typename C::Element;
   using Note = Step<C::kBlocks>;
   using Scores = float[C::kKeys / 2];
+  using Weights = uint32_t[C::kKeys / 4];
   static_assert(C::kBlocks <= 2, "Masks has room for two blocks.");
   static constexpr int kDepth = 16;  // Elements that one product sums over.
 
@@ -48,16 +54,22 @@ class Consumer {
   // A step's two products and its softmax follow each other. Other warpgroups fill the gaps.
   __device__ void Steps(const Job& job) {
     [[maybe_unused]] int steps_in_part = 0;
+    // Short sequences and decode leave whole warps without a row. Those only join in the products.
+    const bool has_rows = C::kResident == 1 || __any_sync(ptx::kAllLanes, RowAt(job, 0).real);
     for (bool done = false; !done; at_.Advance()) {
       const Note step = AwaitKeys();
       done = step.is_last;
       if (C::kBlocks > 1 || step.visits[0].SeenBy(slice_)) {
         Scores scores;
         const Masks masks = Prepare(job, step);
-        Score(scores);
+        StartScores(scores);
+        Await(scores);
         ReleaseKeys(step);
-        Weigh(masks, scores);
-        AddValues(scores);
+        if (has_rows) Weigh(masks, scores);
+        Weights weights;
+        Round(scores, weights);
+        StartValues(weights, at_);
+        Await(out_);
       } else {
         ReleaseKeys(step);
         shared_.v_ring.WaitFull(at_);  // Or the release could count towards the slot's last lap.
@@ -70,6 +82,51 @@ class Consumer {
         }
       }
     }
+  }
+
+  // Two warpgroups leave gaps, but have the registers to work out a step's weights while the last
+  // step's values are being added.
+  __device__ void OverlappedSteps(const Job& job) {
+    Scores scores;
+    Weights weights;
+    Note step = AwaitKeys();
+    const Masks first_masks = Prepare(job, step);
+    StartScores(scores);
+    Await(scores);
+    ReleaseKeys(step);
+    Weigh(first_masks, scores);
+    Round(scores, weights);
+    while (!step.is_last) {
+      const auto last = at_;
+      at_.Advance();
+      step = AwaitKeys();
+      const Masks masks = Prepare(job, step);
+      StartScores(scores);
+      StartValues(weights, last);
+      Await<1>(scores);
+      ReleaseKeys(step);
+      Adjust(masks, scores);
+      float decay[2];
+      bool raised = false;
+      softmax_.WeighAnd(scores, work_.logits.factor, [&](const float(&needed)[2]) {
+        decay[0] = needed[0];
+        decay[1] = needed[1];
+        raised = true;
+      });
+      ptx::Pin(scores);
+      // Without a branch here, ptxas would move the wait ahead of the exponentials.
+      if (raised) [[unlikely]] {
+        Await(out_);
+        OnlineSoftmax::Rescale(decay, out_);
+      }
+      Await(out_);
+      shared_.v_ring.Release(last);
+      Round(scores, weights);
+    }
+    StartValues(weights, at_);
+    Await(out_);
+    shared_.v_ring.Release(at_);
+    at_.Advance();
   }
 
   // For a slice past the sequence's last query.
@@ -113,6 +170,12 @@ class Consumer {
   }
 
   __device__ Note AwaitKeys() {
+    if constexpr (C::kSkips) {
+      auto& call = shared_.calls[slice_][call_at_.slot];
+      call.made.Wait(call_at_.parity);
+      at_ = call.to;
+      call_at_.Advance();
+    }
     shared_.k_ring.WaitFull(at_);
     return shared_.steps[at_.slot];
   }
@@ -149,26 +212,26 @@ class Consumer {
   // A weight of zero does not stop a NaN. Warpgroups that share the step all write the same zeros.
   __device__ void ZeroHoles(const Job& job, const Note& step) {
     constexpr int kVectors = kPanelRowBytes / sizeof(uint4);
+    const uint32_t thread = threadIdx.x % ptx::kWarpgroupThreads;
     shared_.v_ring.WaitFull(at_);
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
       const softmax::KeyMask filled =
-          work_.pattern.Filled(job.sequence, step.visits[block].block());
-#pragma unroll 1
-      for (int i = threadIdx.x % ptx::kWarpgroupThreads; i < kPageTokens * kVectors;
-           i += ptx::kWarpgroupThreads) {
-        if ((filled >> i / kVectors & 1) != 0) continue;
+          work_.pattern.Filled(job.sequence, step.visits[block].block()) >> thread / kVectors;
+#pragma unroll
+      for (int row = 0; row < kPageTokens; row += ptx::kWarpgroupThreads / kVectors) {
+        if ((filled >> row & 1) != 0) continue;
         for (auto& panels : shared_.v[at_.slot])
-          panels[block].rows[i / kVectors][i % kVectors] = {};
+          panels[block].rows[row + thread / kVectors][thread % kVectors] = {};
       }
     }
     ptx::FenceAsyncProxy();
     ptx::SyncNamed(1 + slice_, ptx::kWarpgroupThreads);
   }
 
-  // scores = Q K'. Q stays in shared memory: if it is kept in registers across steps, ptxas 13.0
-  // gives the same registers to the weights.
-  __device__ void Score(Scores& scores) {
+  // Starts scores = Q K'. Q stays in shared memory: if it is kept in registers across steps,
+  // ptxas 13.0 gives the same registers to the weights.
+  __device__ void StartScores(Scores& scores) {
     const ptx::SharedMatrix q(shared_.q[q_at_.slot][slice_]);
     const ptx::SharedMatrix k(shared_.k[at_.slot]);
     ptx::BeginProducts();
@@ -179,11 +242,22 @@ class Consumer {
       ptx::Multiply<T, C::kKeys>(scores, q + (panel + within), k + (panel * C::kBlocks + within),
                                  d > 0);
     }
-    ptx::WaitProducts();
-    ptx::Pin(scores);
+    ptx::CommitProducts();
+  }
+
+  // Waits for the product that gives `sums`, which kLater others have been started after.
+  template <int kLater = 0, typename Sums>
+  __device__ static void Await(Sums& sums) {
+    ptx::WaitCommitted<kLater>();
+    ptx::Pin(sums);
   }
 
   __device__ void Weigh(const Masks& masks, Scores& scores) {
+    Adjust(masks, scores);
+    softmax_.Weigh(scores, out_, work_.logits.factor);
+  }
+
+  __device__ void Adjust(const Masks& masks, Scores& scores) const {
     if (masks.needed || work_.logits.reshaped) [[unlikely]] {
       if (work_.logits.reshaped) Reshape(work_.logits, scores);
 #pragma unroll
@@ -191,29 +265,28 @@ class Consumer {
         if (masks.needed) ApplyMask(masks.blocks >> block * 32, &scores[block * kBlockScores]);
       }
     }
-    softmax_.Weigh(scores, out_, work_.logits.factor);
   }
 
-  // out += weights V
-  __device__ void AddValues(const Scores& scores) {
-    uint32_t weights[C::kKeys / 4];
+  __device__ void Round(const Scores& scores, Weights& weights) {
 #pragma unroll
     for (int i = 0; i < C::kKeys / 4; ++i)
       weights[i] = PackPair<T>(scores[2 * i], scores[2 * i + 1]);
     ptx::Pin(weights);
     ptx::Pin(out_);
+  }
 
+  // Starts out += weights V, for the step at `at`.
+  __device__ void StartValues(const Weights& weights, ptx::Cursor<C::kStages> at) {
     constexpr uint32_t kPanelStride = C::kBlocks * sizeof(Panel);
-    const ptx::SharedMatrix v(shared_.v[at_.slot], kPanelStride);
-    shared_.v_ring.WaitFull(at_);
+    const ptx::SharedMatrix v(shared_.v[at.slot], kPanelStride);
+    shared_.v_ring.WaitFull(at);
     ptx::BeginProducts();
 #pragma unroll
     for (int key = 0; key < C::kKeys; key += kDepth) {
       ptx::AddWideProduct<T, C::kValueDim>(out_, &weights[key / 4], v + key * kPanelRowBytes,
                                            kPanelStride);
     }
-    ptx::WaitProducts();
-    ptx::Pin(out_);
+    ptx::CommitProducts();
   }
 
   __device__ void Finish(const Job& job) {
@@ -230,6 +303,23 @@ class Consumer {
     }
   }
 
+  // The last of a tile's parts to end merges them all.
+  __device__ void MergeIfLast(const Job& job) const {
+    const int thread = threadIdx.x % ptx::kWarpgroupThreads;
+    ptx::SyncNamed(1, ptx::kWarpgroupThreads);
+    const bool is_last =
+        thread == 0 &&
+        ptx::IsLastOf(job.tile.parts, parameters_.counters->parts_done[job.tile.merge]);
+    if (!ptx::SyncNamedAny(1, ptx::kWarpgroupThreads, is_last)) return;
+    const int quads = work_.geometry.value_dim / 4;
+#pragma unroll 1
+    for (int i = thread; i < work_.RealRows(job.sequence, job.tile) * quads;
+         i += ptx::kWarpgroupThreads) {
+      MergeColumns<T, kPartsInRound>(work_, job.sequence, job.tile,
+                                     RealRowAt(work_, job.tile, i / quads), i % quads * 4);
+    }
+  }
+
   // One of this thread's two rows.
   __device__ softmax::Row RowAt(const Job& job, int row) const {
     const int warp = threadIdx.x % ptx::kWarpgroupThreads / ptx::kWarpThreads;
@@ -237,10 +327,12 @@ class Consumer {
                        slice_ * softmax::kSliceRows + 16 * warp + ptx::LaneIndex() / 4 + 8 * row);
   }
 
+  const Parameters& parameters_;
   const softmax::Work& work_;
   Shared<C>& shared_;
   const int slice_;
   ptx::Cursor<C::kStages> at_;
+  ptx::Cursor<C::kStages> call_at_;
   ptx::Cursor<C::kQueryStages> q_at_;
 
   OnlineSoftmax softmax_;

@@ -1,4 +1,4 @@
-// The two warps that feed the Hopper kernel. Which blocks a tile visits, and whether they lie in
+// The warps that feed the Hopper kernel. Which blocks a tile visits, and whether they lie in
 // pages or in packed tensors, is known here alone.
 
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_PRODUCERS_CUH_
@@ -8,6 +8,17 @@
 #include "kernels/cuda/softmax/hopper/shared.cuh"
 
 namespace attnd::cuda::hopper {
+
+// A tile is found through three tables in turn, and a short decode tile has little time to hide
+// their misses. So each thread of the grid first asks L2 for an entry of each.
+__device__ inline void PrefetchTables(const softmax::Work& work) {
+  const int index = threadIdx.x * gridDim.x + blockIdx.x;
+  if (index < work.tile_count) ptx::Prefetch(&work.order[index]);
+  if (index < work.sequence_count) {
+    ptx::Prefetch(&work.tiles[index]);
+    ptx::Prefetch(&work.sequences[index]);
+  }
+}
 
 // The scheduler, one thread: claims tiles, announces them, and loads their queries.
 template <typename C>
@@ -20,20 +31,78 @@ __device__ void Schedule(const Parameters& parameters, Shared<C>& shared) {
     job.sequence = work.sequences[job.tile.sequence];
     job.visits = work.VisitsOf(job.tile);
   };
-  shared.jobs.Serve(work.tile_count, parameters.tiles_claimed, describe, [&](const Job& job) {
-    shared.q_ring.WaitEmpty(q_at);
-    ptx::Barrier& loaded = shared.q_ring.full[q_at.slot];
-    loaded.ArriveExpecting(C::kSlices * C::kKeyPanels * slice_tokens * work.tiling.packed_heads *
-                           kPanelRowBytes);
+  shared.jobs.Serve(
+      work.tile_count, &parameters.counters->tiles_claimed, describe, [&](const Job& job) {
+        const auto for_each_box = [&](auto f) {
 #pragma unroll 1
-    for (int slice = 0; slice < C::kSlices; ++slice) {
-      const int token = job.sequence.first_query + job.tile.first_query + slice * slice_tokens;
-      for (int panel = 0; panel < C::kKeyPanels; ++panel) {
-        ptx::LoadBox(&shared.q[q_at.slot][slice][panel], parameters.maps.q, panel * kPanelDims,
-                     job.tile.head, token, loaded);
+          for (int slice = 0; slice < C::kSlices; ++slice) {
+            const int token =
+                job.sequence.first_query + job.tile.first_query + slice * slice_tokens;
+            for (int panel = 0; panel < C::kKeyPanels; ++panel) {
+              f(shared.q[q_at.slot][slice][panel], panel * kPanelDims, token);
+            }
+          }
+        };
+        // Until there is room for them, the queries wait in L2.
+        if (C::kQueryStages == 1) {
+          for_each_box([&](Panel&, int column, int token) {
+            ptx::PrefetchBox(parameters.maps.q, column, job.tile.head, token);
+          });
+        }
+        shared.q_ring.WaitEmpty(q_at);
+        ptx::Barrier& loaded = shared.q_ring.full[q_at.slot];
+        loaded.ArriveExpecting(C::kSlices * C::kKeyPanels * slice_tokens *
+                               work.tiling.packed_heads * kPanelRowBytes);
+        for_each_box([&](Panel& to, int column, int token) {
+          ptx::LoadBox(&to, parameters.maps.q, column, job.tile.head, token, loaded);
+        });
+        q_at.Advance();
+      });
+}
+
+// The keys that a decode job must store before it loads them: the new ones in its blocks.
+__device__ inline KeyRange KeysToStore(const softmax::Work& work, const Job& job) {
+  if (work.store.new_k == nullptr || job.visits.size() == 0) return {};
+  const int first_block = job.tile.runs[job.visits.start].block();
+  const int last_block = job.tile.runs[job.visits.end - 1].block();
+  return {max(job.sequence.settled_keys, first_block * kPageTokens),
+          min(job.sequence.keys, (last_block + 1) * kPageTokens)};
+}
+
+// The writer, one warp. Half of its lanes copy a key and half its value.
+template <typename C>
+__device__ void StoreNewKeys(const softmax::Work& work, const softmax::KeyStore& store,
+                             Shared<C>& shared) {
+  constexpr int kHalf = ptx::kWarpThreads / 2;
+  const Geometry& g = work.geometry;
+  const bool of_keys = ptx::LaneIndex() < kHalf;
+  const int vectors = (of_keys ? g.key_dim : g.value_dim) * 2 / int{sizeof(uint4)};
+  const auto* source =
+      reinterpret_cast<const uint4*>(of_keys ? work.store.new_k : work.store.new_v);
+  ptx::Cursor<1> at;
+  shared.jobs.ForEach([&](const Job& job) {
+    const KeyRange keys = KeysToStore(work, job);
+    if (keys.start >= keys.end) return;
+    const int head = job.tile.head / g.group();
+    const int64_t in_page = of_keys ? g.PageKeys(head) : g.PageValues(head);
+#pragma unroll 1
+    for (int key = keys.start; key < keys.end;) {
+      auto* page = reinterpret_cast<uint4*>(const_cast<std::byte*>(work.store.k) +
+                                            store.PageOf(job.sequence, key) + in_page);
+      const int count = min(keys.end, RoundUp(key + 1, kPageTokens)) - key;
+      const int64_t token = job.sequence.first_new_key + key - job.sequence.settled_keys;
+      const uint4* from = source + (token * g.kv_heads + head) * vectors;
+#pragma unroll 2
+      for (int i = ptx::LaneIndex() % kHalf; i < count * vectors; i += kHalf) {
+        page[key % kPageTokens * vectors + i] =
+            __ldg(from + i + i / vectors * (g.kv_heads - 1) * vectors);
       }
+      key += count;
     }
-    q_at.Advance();
+    ptx::FenceGlobalForTma();
+    shared.stored.WaitEmpty(at);
+    shared.stored.full[0].ArriveAsWarp();
+    at.Advance();
   });
 }
 
@@ -42,8 +111,8 @@ __device__ void Schedule(const Parameters& parameters, Shared<C>& shared) {
 template <typename C>
 class Loader {
  public:
-  __device__ Loader(const Parameters& parameters, Shared<C>& shared)
-      : maps_(parameters.maps), work_(parameters.work), shared_(shared) {}
+  __device__ Loader(const Parameters& parameters, const softmax::KeyStore& store, Shared<C>& shared)
+      : maps_(parameters.maps), work_(parameters.work), store_(store), shared_(shared) {}
 
   __device__ void Run() {
     shared_.jobs.ForEach([&](const Job& job) { Load(job); });
@@ -67,11 +136,10 @@ class Loader {
     if (index >= job.visits.end) return {};
     const softmax::Visit visit = work_.VisitAt(job.tile, index);
     const int key = visit.block() * kPageTokens;
-    const int row =
-        work_.store.paged
-            ? static_cast<int>(static_cast<uint64_t>(work_.store.PageOf(job.sequence, key)) /
-                               kPageAlignment)
-            : job.sequence.first_key + job.sequence.Stored(key);
+    const int row = work_.store.paged
+                        ? static_cast<int>(static_cast<uint64_t>(store_.PageOf(job.sequence, key)) /
+                                           kPageAlignment)
+                        : job.sequence.first_key + job.sequence.Stored(key);
     return {visit, row, work_.pattern.Filled(job.sequence, visit.block()) != softmax::kAllKeys};
   }
 
@@ -112,6 +180,27 @@ class Loader {
     }
   }
 
+  // Where slices skip steps, a lane for each slice calls it to those that it sees, and to a tile's
+  // last. False if this lane has a slice that is not called, and must release the step for it.
+  __device__ bool Call(const Step<C::kBlocks>& note) {
+    const int slice = ptx::LaneIndex();
+    if (slice >= C::kSlices) return true;
+    if (!note.is_last && !note.visits[0].SeenBy(slice)) return false;
+    auto& call = shared_.calls[slice][call_at_.slot];
+    call.to = at_;
+    call.made.Arrive();
+    call_at_.Advance();
+    return true;
+  }
+
+  // The first step that loads what the writer stores, or -1. Those blocks are a job's last.
+  __device__ int FirstNewStep(const Job& job) const {
+    const KeyRange keys = KeysToStore(work_, job);
+    if (keys.start >= keys.end) return -1;
+    const int blocks = CeilDiv(keys.end, kPageTokens) - keys.start / kPageTokens;
+    return (job.visits.size() - blocks) / C::kBlocks;
+  }
+
   __device__ void Load(const Job& job) {
     const Geometry& g = work_.geometry;
     int key_head = job.tile.head / g.group();
@@ -123,6 +212,7 @@ class Loader {
     }
     // A tile that sees nothing still takes a step, so that there is one to mark as its last.
     const int steps = max(1, CeilDiv(job.visits.size(), C::kBlocks));
+    const int first_new_step = C::kDecodes ? FirstNewStep(job) : -1;
 
     Located mine;
     uint32_t holes = 0;
@@ -149,23 +239,34 @@ class Loader {
         rows[block] = __shfl_sync(ptx::kAllLanes, mine.k_row, lane + block);
       }
 
+      if (step == first_new_step) {
+        shared_.stored.WaitFull(stored_at_);
+        shared_.stored.Release(stored_at_);
+        stored_at_.Advance();
+      }
       const int slot = at_.slot;
       shared_.k_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
         shared_.steps[slot] = note;
         Fetch(maps_.k, key_head, rows, shared_.k[slot], shared_.k_ring.full[slot]);
       }
+      const bool excused = C::kSkips && !Call(note);
+      if (excused) shared_.k_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
       shared_.v_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
         Fetch(maps_.v, value_head, rows, shared_.v[slot], shared_.v_ring.full[slot]);
       }
+      if (excused) shared_.v_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
     }
   }
 
   const TensorMaps& maps_;
   const softmax::Work& work_;
+  const softmax::KeyStore& store_;
   Shared<C>& shared_;
   ptx::Cursor<C::kStages> at_;
+  ptx::Cursor<C::kStages> call_at_;
+  ptx::Cursor<1> stored_at_;
 };
 
 }  // namespace attnd::cuda::hopper

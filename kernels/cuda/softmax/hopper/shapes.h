@@ -87,7 +87,7 @@ inline constexpr int kDecodePartBytes = 128 << 10;
 // thread at dim 128, which leaves room for two warpgroups. At dim 256 those two share one block.
 constexpr int BackwardKeyBlocks(Dims dims) { return dims.key == 256 ? 1 : 2; }
 // Whether there is room for dQ to leave through shared memory, by TMA, which swizzles its sums.
-constexpr bool HasAdder(Dims dims) { return dims.key <= 128; }
+constexpr bool HasAdder(Dims dims) { return dims.key == dims.value; }
 
 inline Dims BackwardDims(const Geometry& g) {
   return PaddedDims(g.key_dim, g.value_dim, /*exact=*/true);
@@ -140,6 +140,31 @@ inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& p
     tiling.decode_part_steps = kDecodePartBytes / step_bytes;
   }
   return tiling;
+}
+
+// What the thread blocks of a forward launch share. It finds zeros here, and leaves zeros.
+struct Counters {
+  static constexpr int32_t kMostMerges = 512;
+
+  uint32_t tiles_claimed;
+  uint32_t parts_done[kMostMerges];
+};
+
+// The warpgroup that ends a decode tile's last part merges them all, which saves a launch. In a
+// round of loads each thread has four columns of this many parts.
+inline constexpr int kPartsInRound = 16;
+
+// The merge's own kernel is sooner if that would take many rounds, or hold up further tiles.
+inline bool MergesItself(const softmax::Work& work) {
+  constexpr int kMostRounds = 3;
+  constexpr int kColumnsInRound = 4 * 128;
+  const auto form = static_cast<Form>(work.tiling.form);
+  const int at_once = work.tiling.workers * ShapeOf(form, DimsOf(work.geometry, form)).resident;
+  if (form != Form::kDecode || work.tile_count > std::min(at_once, Counters::kMostMerges)) {
+    return false;
+  }
+  const int columns = work.most_queries * work.tiling.packed_heads * work.geometry.value_dim;
+  return CeilDiv(columns, kColumnsInRound) * CeilDiv(work.most_parts, kPartsInRound) <= kMostRounds;
 }
 
 }  // namespace attnd::cuda::hopper

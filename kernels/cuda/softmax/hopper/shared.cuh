@@ -24,6 +24,10 @@ struct Config {
   static constexpr Form kForm = kTileForm;
   static constexpr Shape kShape = ShapeOf(kForm, {kKeyDim, kValueDim});
   static constexpr bool kFolds = Folds(kForm, {kKeyDim, kValueDim});
+  static constexpr bool kDecodes = kForm == Form::kDecode;
+  static constexpr bool kSkips = kForm == Form::kSparse;  // Slices wait only for their own steps.
+  // A step's softmax runs during the last step's product.
+  static constexpr bool kOverlaps = kShape.slices == 2 && kShape.blocks_per_step == 2;
   static constexpr int kSlices = kShape.slices;
   static constexpr int kBlocks = kShape.blocks_per_step;
   static constexpr int kStages = kShape.stages;
@@ -41,7 +45,15 @@ struct Config {
 struct Parameters {
   TensorMaps maps;
   softmax::Work work;
-  int32_t* tiles_claimed;
+  Counters* counters;
+  bool merges;  // As MergesItself says.
+};
+
+// A short page table travels with a decode launch, which is the quickest way to the GPU.
+template <bool kDecodes>
+struct FewPages {
+  static constexpr int kMost = kDecodes ? 512 : 0;
+  uint32_t pages[std::max(kMost, 1)];
 };
 
 // A tile, from the scheduler to everyone else.
@@ -71,12 +83,13 @@ class JobQueue {
   }
 
   // From one thread: for each tile that it claims, calls describe(index, job), announces the job,
-  // and calls start(job).
+  // and calls start(job). There are as many claims as tiles, so the last leaves the counter at
+  // zero.
   template <typename Describe, typename Start>
-  __device__ void Serve(int32_t tiles, int32_t* tiles_claimed, Describe describe, Start start) {
+  __device__ void Serve(int32_t tiles, uint32_t* tiles_claimed, Describe describe, Start start) {
     ptx::Cursor<kSlots> at;
     ptx::Cursor<1> wanted_at;
-    for (int index = blockIdx.x;; index = gridDim.x + atomicAdd(tiles_claimed, 1)) {
+    for (int index = blockIdx.x;; index = gridDim.x + atomicInc(tiles_claimed, tiles - 1)) {
       Job& job = jobs_[at.slot];
       ring_.WaitEmpty(at);
       job.none_left = index >= tiles;
@@ -119,17 +132,30 @@ struct Shared {
   Panel v[C::kStages][C::kValuePanels][C::kBlocks];
   Step<C::kBlocks> steps[C::kStages];  // These travel with the keys.
   JobQueue<Job> jobs;
+  // If slices skip steps, each has a ring that names the stages of its own steps. It can't
+  // overflow, since each entry's stage is held until the slice has read it.
+  struct {
+    ptx::Cursor<C::kStages> to;
+    ptx::Barrier made;
+  } calls[C::kSkips ? C::kSlices : 1][C::kStages];
 
   ptx::Ring<C::kQueryStages> q_ring;
   ptx::Ring<C::kStages> k_ring;
   ptx::Ring<C::kStages> v_ring;
+  ptx::Ring<1> stored;  // Full once a job's new keys and values are in their pages.
 
   __device__ void InitBarriers() {
     constexpr int kComputingWarps = C::kSlices * ptx::kWarpgroupWarps;
     q_ring.Init(kComputingWarps);
     k_ring.Init(kComputingWarps);
     v_ring.Init(kComputingWarps);
-    jobs.Init(kComputingWarps + 1);
+    if constexpr (C::kDecodes) stored.Init(1);
+    if constexpr (C::kSkips) {
+      for (auto& ring : calls) {
+        for (auto& call : ring) call.made.Init(1);
+      }
+    }
+    jobs.Init(kComputingWarps + 1 + C::kDecodes);
   }
 };
 
