@@ -46,6 +46,7 @@ attnd_add_cuda(attnd_cuda_any CODES ${codes} SOURCES
   softmax/portable/gather.cu
   softmax/write_pages.cu)
 attnd_add_cuda(attnd_cuda_hopper CODES arch=compute_90a,code=sm_90a SOURCES
+  recurrent/chunked/fused_gradients.cu
   recurrent/chunked/scan_hopper.cu
   softmax/hopper/attend.cu
   softmax/hopper/backward.cu)

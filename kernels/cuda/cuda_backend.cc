@@ -317,7 +317,9 @@ absl::StatusOr<std::unique_ptr<Backend>> Open(int index, const BackendOptions& o
   // On Hopper the portable path keeps to what any GPU has, so that it tests what those would run.
   const size_t shared_bytes =
       is_hopper && path == CodePath::kPortable ? kPortableSharedBytes : gpu.sharedMemPerBlockOptin;
-  const chunked::Runner chunked(path == CodePath::kBest, static_cast<int32_t>(shared_bytes),
+  const chunked::Runner chunked({.hopper = path == CodePath::kBest,
+                                 .shared_bytes = static_cast<int32_t>(shared_bytes),
+                                 .multiprocessors = gpu.multiProcessorCount},
                                 absl::MakeSpan(scratch.get(), options.scratch_bytes));
   auto backend = std::make_unique<CudaBackend>(CudaBackend::Parts{
       .index = index,

@@ -99,6 +99,30 @@ TEST_P(ScanTest, QueryHeadsAndKeyHeadsAreGroupedApart) {
   }
 }
 
+// Hopper has one kernel for these gradients, which also sums the groups.
+TEST_P(ScanTest, KeyDimsFrom80To128InGroupsOfAnySize) {
+  Operator no_scale = kDelta;
+  no_scale.scale = 0;
+  ExpectCorrect(RandomScan(kDelta, Sizes(2, 6, 80, 72, Gate::kPerHead), {70, 0, 3}));
+  ExpectCorrect(RandomScan(kDelta, Sizes(1, 4, 128, 8, Gate::kNone, kF16), {130}));
+  ExpectCorrect(RandomScan(kRawDelta, Sizes(1, 2, 96, 64, Gate::kPerHead), {70}));
+  ExpectCorrect(RandomScan(kGatedLinear, Sizes(1, 3, 112, 200, Gate::kPerHead), {70}));
+  ExpectCorrect(RandomScan(no_scale, Sizes(1, 1, 128, 64, Gate::kPerHead), {70}));
+}
+
+// A GPU cuts a long sequence alone into segments. With more heads than multiprocessors it does not,
+// and a thread block on Hopper takes twice the columns.
+TEST_P(ScanTest, ALongSequenceHasTheSameBitsAloneAndInACrowd) {
+  if (!backend().info().is_gpu) GTEST_SKIP() << "The CPU takes any batch alike.";
+  for (const auto& [key_dim, value_dim] : {std::pair(128, 136), std::pair(48, 72)}) {
+    for (const Scan& scan : EveryRule(Sizes(1, 2, key_dim, value_dim), {520})) {
+      const Tensors crowded = RunScan(backend(), scan, {.copies = 50});
+      EXPECT_TRUE(IsClose(crowded, Oracle(scan), scan));
+      EXPECT_TRUE(HasSameBits(crowded, RunScan(backend(), ForwardOnly(scan)))) << scan.Describe();
+    }
+  }
+}
+
 TEST_P(ScanTest, GatesAndBetaHaveTypesOfTheirOwn) {
   for (const Gate gate : {Gate::kPerHead, Gate::kPerChannel}) {
     for (const auto& [g_dtype, beta_dtype] : {std::pair(kBf16, kF32), std::pair(kF16, kF16)}) {

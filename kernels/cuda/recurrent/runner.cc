@@ -55,7 +55,7 @@ absl::Status ScanRunner::Forward(const Problem& problem, LaunchQueue& queue) con
 int64_t ScanRunner::WorkspaceBytes(const Problem& problem) const {
   const int64_t plain = PlainScanWorkspaceBytes(problem.common, RoomOf(problem, nullptr));
   if (!IsChunked(problem.common)) return plain;
-  const int64_t chunked = chunked::Runner::WorkspaceBytes(problem);
+  const int64_t chunked = chunked_.WorkspaceBytes(problem);
   return chunked::MayOverflow(problem.common) ? kFlagBytes + std::max(chunked, plain) : chunked;
 }
 

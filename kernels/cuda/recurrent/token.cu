@@ -77,7 +77,7 @@ struct TokenBlock {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         if (!Has(i, 0)) continue;
-        const float4 x = __ldcg(reinterpret_cast<const float4*>(before + Offset(i, 0)));
+        const float4 x = __ldcs(reinterpret_cast<const float4*>(before + Offset(i, 0)));
         state[i] = {{x.x, x.y, x.z, x.w}};
       }
       return;

@@ -31,6 +31,9 @@ struct Block {
   float x[kElements];
 };
 
+// A row of blocks, with a column for each token of a chunk or each channel of a tile.
+using Tokens = Block[kBlocks];
+
 // These work element by element.
 __device__ inline Block operator+(const Block& a, const Block& b) {
   return Block::Of([&](int e) { return a.x[e] + b.x[e]; });
@@ -65,12 +68,15 @@ class RowSums {
     for (int e = 0; e < Block::kElements; ++e) own_[e / 2 % 2] += block.x[e];
   }
 
+  // Of the upper or the lower of this lane's rows.
+  __device__ float Total(int half) const { return ptx::SumAcross<4>(own_[half]); }
+
   // Calls f(row, sum) from one lane for each row.
   template <typename F>
   __device__ void ForEach(F f) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = ptx::SumAcross<4>(own_[half]);
+      const float sum = Total(half);
       if (ptx::LaneIndex() % 4 == 0) f(Block::RowOf(2 * half), sum);
     }
   }
@@ -93,6 +99,16 @@ __device__ inline void StoreDiagonal(const Block& from, float* to, int block) {
   if (Block::ColumnOf(0) / 2 != row / 2) return;
   to[block * kBlockSize + row] = row % 2 == 0 ? from.x[0] : from.x[1];
   to[block * kBlockSize + row + 8] = row % 2 == 0 ? from.x[6] : from.x[7];
+}
+
+// This lane's share of the sum of the diagonal.
+__device__ inline float DiagonalShare(const Block& block) {
+  float sum = 0;
+#pragma unroll
+  for (int e = 0; e < Block::kElements; ++e) {
+    if (Block::RowOf(e) == Block::ColumnOf(e)) sum += block.x[e];
+  }
+  return sum;
 }
 
 // The two operands of a product, in 16 bits. They differ in the order of their registers.
@@ -177,20 +193,31 @@ __device__ Right<T> Times(const Left<T>& m) {
   return Transposed(AsRight(m));
 }
 
-// Block (i, j) of a triangle, for i >= j.
+// Block (i, j) of a triangle in shared memory, for i >= j.
+__device__ inline uint32_t AddressIn(const Triangle& triangle, int i, int j) {
+  return ptx::SharedAddress(triangle.registers[Triangle::IndexOf(i, j)]);
+}
 template <typename T>
 __device__ Right<T> Get(const Triangle& triangle, int i, int j) {
-  return reinterpret_cast<const Right<T>&>(
-      triangle.registers[Triangle::IndexOf(i, j)][ptx::LaneIndex()]);
+  Right<T> block;
+  ptx::LoadMatrices(block.r, AddressIn(triangle, i, j) + ptx::LaneIndex() * sizeof(uint4));
+  return block;
 }
 template <typename T>
 __device__ Right<T> GetTransposed(const Triangle& triangle, int i, int j) {
-  return Transposed(Get<T>(triangle, i, j));
+  Left<T> block;
+  ptx::LoadMatricesTransposed(block.r,
+                              AddressIn(triangle, i, j) + ptx::LaneIndex() * sizeof(uint4));
+  return AsRight(block);
 }
+
+// The triangle may be in any memory.
 template <typename T>
 __device__ void Put(Triangle& triangle, int i, int j, const Left<T>& block) {
-  reinterpret_cast<Right<T>&>(triangle.registers[Triangle::IndexOf(i, j)][ptx::LaneIndex()]) =
-      AsRight(block);
+#pragma unroll
+  for (int m = 0; m < 4; ++m) {
+    triangle.registers[Triangle::IndexOf(i, j)][m][ptx::LaneIndex()] = AsRight(block).r[m];
+  }
 }
 
 // Zeroes what is above the diagonal, and in the second, the diagonal too.

@@ -18,12 +18,19 @@ namespace attnd::cuda::chunked {
 __device__ inline Block LoadGates(const recurrent::Work& work, const Chunk& chunk, int i, int j) {
   const ScanGeometry& g = work.geometry;
   return OnElement(g.g_dtype, [&]<typename G>(G) {
-    return Block::Of([&](int e) {
+    Block gates;
+#pragma unroll
+    for (int e = 0; e < Block::kElements; e += 2) {
       const int token = i * kBlockSize + Block::RowOf(e);
       const int channel = j * kBlockSize + Block::ColumnOf(e);
-      if (token >= chunk.tokens() || channel >= g.key_dim) return 0.F;
-      return LoadElement<G>(work.tensors.g, chunk.IndexOf(token) * g.key_dim + channel);
-    });
+      const auto* row = reinterpret_cast<const Columns<G, 2>*>(work.tensors.g) +
+                        chunk.IndexOf(token) * (g.key_dim / 2);
+      const bool real = token < chunk.tokens() && j * kBlockSize < g.key_dim;
+      const Columns<G, 2> pair = real ? row[channel / 2] : Columns<G, 2>{};
+      gates.x[e] = static_cast<float>(pair.x[0]);
+      gates.x[e + 1] = static_cast<float>(pair.x[1]);
+    }
+    return gates;
   });
 }
 

@@ -68,6 +68,14 @@ class Chunk {
     return later;
   }
 
+  // The same tokens of a later value head that has the same query head and key head.
+  __device__ Chunk Sibling(int heads) const {
+    Chunk sibling = *this;
+    sibling.entry_ += heads;
+    sibling.head_ += heads;
+    return sibling;
+  }
+
   // The one with this entry in the job's records.
   __device__ static Chunk Find(const Job& job, int entry) {
     const recurrent::Work& work = job.work;
@@ -106,22 +114,21 @@ class Chunk {
   }
 
   // Its entry in one of the records.
-  __device__ Matrix KeyRecord(std::byte* record) const {
-    return Record(record, kChunkTokens, tokens(), g_.key_dim);
-  }
-  __device__ Matrix ValueRecord(std::byte* record) const {
-    return Record(record, kChunkTokens, tokens(), g_.value_dim);
-  }
-  __device__ Matrix StateRecord(std::byte* record) const {
-    return Record(record, g_.value_dim, g_.value_dim, g_.key_dim);
+  __device__ Matrix KeyRecord(std::byte* record) const { return Record(record, g_.key_dim); }
+  __device__ Matrix ValueRecord(std::byte* record) const { return Record(record, g_.value_dim); }
+  // The StateTile that starts at this column and this channel.
+  __device__ std::byte* StateRecord(std::byte* record, int column, int channel) const {
+    return record + int64_t{entry_} * StateRecordBytes(g_) +
+           2 * (column * PaddedKeyDim(g_) + channel * kTileSize);
   }
   __device__ float* ChannelRecord(float* record) const {
     return record + int64_t{entry_} * g_.key_dim;
   }
 
  private:
-  __device__ Matrix Record(std::byte* record, int room, int rows, int columns) const {
-    return {record + int64_t{entry_} * (room * 2 * columns), 2 * columns, rows, columns};
+  __device__ Matrix Record(std::byte* record, int columns) const {
+    return {record + int64_t{entry_} * (kChunkTokens * 2 * columns), 2 * columns, tokens(),
+            columns};
   }
 
   const ScanGeometry& g_;

@@ -10,9 +10,10 @@
 // G[i]'s gradient is x.dx as a reader, less k.dk as a writer. A query's own key adds the same to
 // both, and would drown a steep gate's gradient in rounding, so that pair is kept out of E.
 //
-// A thread block takes a chunk of one head, and a warp 16 of its tokens. This file has what does
-// not depend on the kind of gate: E before its decay, and the products with S and dS, which are
-// made for 64 channels at a time. Loads are not overlapped; other thread blocks fill the gaps.
+// In GradientBlock a thread block takes a chunk of one head, and a warp 16 of its tokens. It has
+// what does not depend on the kind of gate: E before its decay, and the products with S and dS,
+// which are made for 64 channels at a time. Loads are not overlapped; other thread blocks fill the
+// gaps. fused_gradients.cu is a faster kernel for the commonest calls on Hopper.
 
 #ifndef ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_GRADIENT_BLOCK_CUH_
 #define ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_GRADIENT_BLOCK_CUH_
@@ -25,14 +26,44 @@ namespace attnd::cuda::chunked {
 
 enum Reader : uint8_t { kQuery, kKey, kReaders };
 
+// From a whole team: starts to load 64 columns of the readers' gradients, and of U.
+template <typename Values>
+__device__ void StartValues(const Job& job, const Chunk& chunk, int column, Values& to) {
+  const recurrent::Work& work = job.work;
+  const Matrix written =
+      work.rule.delta ? chunk.ValueRecord(job.records.written) : chunk.LikeValues(work.tensors.v);
+  to.written.StartLoad(written.From(0, column));
+  to.gradients[kQuery].StartLoad(chunk.LikeValues(work.gradients.d_out).From(0, column));
+  if (!work.rule.delta) return;
+  to.gradients[kKey].StartLoad(chunk.LikeValues(work.gradients.d_v).From(0, column));
+}
+
+// From one warp: writes the gradient of a gate per head, which is the sum of d_decay(token) from
+// the last token backwards. G[63] also gets back what passes through the next state, from the
+// tokens and from S: each lane has a share of those two sums.
+template <typename F>
+__device__ void StoreGateSums(const recurrent::Work& work, const Chunk& chunk,
+                              const Factors& factors, float carried, float overlap, F d_decay) {
+  float sum = ptx::SumAcross(carried + overlap * ptx::Exp2(factors.decay[kChunkTokens - 1]));
+#pragma unroll
+  for (int last = kChunkTokens - 1; last > 0; last -= ptx::kWarpThreads) {
+    const int token = last - ptx::LaneIndex();
+    sum += ptx::SumUpToLane(d_decay(token));
+    if (token < chunk.tokens()) {
+      StoreFloat(work.geometry.g_dtype, work.gradients.d_g, chunk.IndexOf(token), sum);
+    }
+    sum = __shfl_sync(ptx::kAllLanes, sum, ptx::kWarpThreads - 1);
+  }
+}
+
 template <typename T, typename Extra>
 struct GradientShared {
   // 64 columns of values.
   struct Values {
     Tile<T> gradients[kReaders];  // dO and dV.
     Tile<T> written;
-    Tile<T> state;
-    Tile<T> d_state;
+    StateTile<T> state;
+    StateTile<T> d_state;
   };
 
   union {
@@ -73,13 +104,13 @@ class GradientBlock {
   }
 
   __device__ void FindPairs() {
-    const auto& values = shared_.values;
+    auto& values = shared_.values;
     StartCopy(&shared_.factors, &job_.records.factors[chunk_.entry()], sizeof(Factors));
     Block products[kReaders][kBlocks] = {};  // From the diagonal leftwards.
 #pragma unroll 1
     for (int column = 0; column < work_.geometry.value_dim; column += kTileSize) {
       __syncthreads();
-      StartValues(column);
+      StartValues(job_, chunk_, column, values);
       FinishCopies();
       __syncthreads();
 #pragma unroll
@@ -123,9 +154,10 @@ class GradientBlock {
     for (int column = 0; column < work_.geometry.value_dim; column += kTileSize) {
       __syncthreads();
       // One tile of values is still there from FindPairs.
-      if (channel > 0 || work_.geometry.value_dim > kTileSize) StartValues(column);
-      values.state.StartLoad(chunk_.StateRecord(records.states).From(column, channel));
-      values.d_state.StartLoad(chunk_.StateRecord(records.d_states).From(column, channel));
+      if (channel > 0 || work_.geometry.value_dim > kTileSize)
+        StartValues(job_, chunk_, column, values);
+      StartCopy(&values.state, chunk_.StateRecord(records.states, column, channel), kTileBytes);
+      StartCopy(&values.d_state, chunk_.StateRecord(records.d_states, column, channel), kTileBytes);
       if (column == 0) {
         shared_.readers[kQuery].StartLoad(chunk_.LikeQueries(work_.tensors.q).From(0, channel));
         shared_.readers[kKey].StartLoad(chunk_.LikeKeys(work_.tensors.k).From(0, channel));
@@ -148,7 +180,7 @@ class GradientBlock {
           if (Has(kKey)) AddProduct(products.read[kKey][d], d_v, state);
           AddProduct(products.written[d], written, values.d_state.TransposedRightAt(c, d));
         }
-        AddProduct(overlaps, values.state.TransposedLeftAt(c, warp_),
+        AddProduct(overlaps, AsLeft(values.state.TransposedRightAt(c, warp_)),
                    values.d_state.TransposedRightAt(c, warp_));
       }
     }
@@ -223,16 +255,6 @@ class GradientBlock {
   const int warp_;
 
  private:
-  __device__ void StartValues(int column) {
-    auto& values = shared_.values;
-    const Matrix written = work_.rule.delta ? chunk_.ValueRecord(job_.records.written)
-                                            : chunk_.LikeValues(work_.tensors.v);
-    values.written.StartLoad(written.From(0, column));
-    values.gradients[kQuery].StartLoad(chunk_.LikeValues(work_.gradients.d_out).From(0, column));
-    if (!Has(kKey)) return;
-    values.gradients[kKey].StartLoad(chunk_.LikeValues(work_.gradients.d_v).From(0, column));
-  }
-
   // The products start as those of the normaliser's column, and so do the overlaps it returns.
   __device__ Block StartWithNormaliser(int channel, Products& products) const {
 #pragma unroll

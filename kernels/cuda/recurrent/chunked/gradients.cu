@@ -45,9 +45,7 @@ class Gradients : GradientBlock<T, GateTerms> {
   }
 
   __device__ void CarryWritten(Products& products) {
-    const Block decay = ByRow(factors_.decay, warp_);
-    const Block tail =
-        Block::Of([&](int e) { return ptx::Exp2(factors_.decay[kChunkTokens - 1] - decay.x[e]); });
+    const Block tail = DecayToEnd(factors_, warp_);
 #pragma unroll
     for (int d = 0; d < kBlocks; ++d) {
       products.written[d] = products.written[d] * tail;
@@ -101,23 +99,11 @@ class Gradients : GradientBlock<T, GateTerms> {
     if (threadIdx.x < kTileSize) terms.overlaps[threadIdx.x] = overlap_;
     __syncthreads();
     if (warp_ != 0) return;
-
-    // G[63]'s own gradient, and then the sum of every G's from the last token backwards.
-    const int lane = ptx::LaneIndex();
-    const auto total = [&](const float* x) {
-      return ptx::SumAcross(x[lane] + x[lane + ptx::kWarpThreads]);
+    const auto share = [](const float* x) {
+      return x[ptx::LaneIndex()] + x[ptx::LaneIndex() + ptx::kWarpThreads];
     };
-    float sum =
-        total(terms.carried) + total(terms.overlaps) * ptx::Exp2(factors_.decay[kChunkTokens - 1]);
-#pragma unroll
-    for (int last = kChunkTokens - 1; last > 0; last -= ptx::kWarpThreads) {
-      const int token = last - lane;
-      sum += ptx::SumUpToLane(terms.d_decay[token]);
-      if (token < chunk_.tokens()) {
-        StoreFloat(work_.geometry.g_dtype, work_.gradients.d_g, chunk_.IndexOf(token), sum);
-      }
-      sum = __shfl_sync(ptx::kAllLanes, sum, ptx::kWarpThreads - 1);
-    }
+    StoreGateSums(work_, chunk_, factors_, share(terms.carried), share(terms.overlaps),
+                  [&](int token) { return terms.d_decay[token]; });
   }
 
   RowSums d_decay_;    // G's gradient.

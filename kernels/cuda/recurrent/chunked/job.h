@@ -52,12 +52,13 @@ struct alignas(16) Factors {
   float normaliser[kChunkTokens];
 };
 
-// The blocks on and below the diagonal of a [64, 64] matrix, as each lane's four registers.
+// The blocks on and below the diagonal of a [64, 64] matrix, each as four 8 x 8 squares of 16-bit
+// elements, which ldmatrix can read either way round.
 struct alignas(16) Triangle {
   static constexpr int kCount = kBlocks * (kBlocks + 1) / 2;
   ATTND_HOST_DEVICE static constexpr int IndexOf(int i, int j) { return i * (i + 1) / 2 + j; }
 
-  uint32_t registers[kCount][32][4];
+  uint32_t registers[kCount][4][32];
 };
 
 // Arrays with an entry for each chunk and value head. Those that a job has no use for are null.
@@ -73,7 +74,7 @@ struct Records {
   float* decays = nullptr;       // [key_dim]: exp(G[63])
 
   // For a backward pass.
-  std::byte* states = nullptr;    // [value_dim, key_dim]: S' as the chunk starts.
+  std::byte* states = nullptr;    // S' as the chunk starts, in StateTiles, row by row.
   std::byte* d_states = nullptr;  // The same of its gradient as the chunk ends.
   float* sums = nullptr;          // [key_dim]: the normaliser's column of those two.
   float* d_sums = nullptr;
@@ -82,12 +83,47 @@ struct Records {
   std::byte* d_k = nullptr;
 };
 
+struct Gpu {
+  bool hopper = false;       // Whether to use Hopper's own kernels.
+  int32_t shared_bytes = 0;  // The most that a thread block may have.
+  int32_t multiprocessors = 0;
+};
+
+// Keys are padded with zeros to one of the three dims that the scans are built for.
+ATTND_HOST_DEVICE int PaddedKeyDim(const ScanGeometry& g) {
+  if (g.key_dim <= 64) return 64;
+  return g.key_dim <= 128 ? 128 : 256;
+}
+
+inline constexpr int kTileBytes = 2 * kTileSize * kTileSize;
+ATTND_HOST_DEVICE int StateRecordBytes(const ScanGeometry& g) {
+  return 2 * RoundUp(g.value_dim, kTileSize) * PaddedKeyDim(g);
+}
+
+inline constexpr int kFusedKeyDim = 128;
+
+// A forward scan with multiprocessors to spare cuts each sequence into segments, and gives each its
+// own thread blocks. Those first carry the state through the earlier segments without answering
+// their queries, which is quicker, and leaves every bit as it would have been.
+struct Cuts {
+  static constexpr int kMost = 3;
+
+  int32_t count = 1;
+  float starts[kMost] = {};  // As shares of a sequence.
+};
+
 struct Job {
   recurrent::Work work;
   Records records;
-  bool hopper = false;
-  int32_t shared_bytes = 0;  // The most that a thread block may have.
+  Gpu gpu;
+  Cuts cuts;
 
+  // Whether one kernel gives all the gradients but d_v. It has the commonest shapes.
+  bool fuses_gradients() const {
+    const ScanGeometry& g = work.geometry;
+    return gpu.hopper && !per_channel() && !work.rule.normalises() &&
+           g.query_heads == g.key_heads && PaddedKeyDim(g) == kFusedKeyDim;
+  }
   ATTND_HOST_DEVICE bool per_channel() const { return work.geometry.gate == Gate::kPerChannel; }
   ATTND_HOST_DEVICE bool backward() const { return records.states != nullptr; }
   ATTND_HOST_DEVICE int64_t entries() const {
@@ -110,6 +146,9 @@ cudaError_t ChunkGradients(const Job& job, Chain& chain);
 cudaError_t ChunkChannelGradients(const Job& job, Chain& chain);
 
 cudaError_t FeatureGradients(const Job& job, Chain& chain);
+
+// In place of the last three.
+cudaError_t FusedGradients(const Job& job, Chain& chain);
 
 }  // namespace attnd::cuda::chunked
 

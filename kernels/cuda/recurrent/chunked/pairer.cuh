@@ -6,7 +6,6 @@
 
 #include "kernels/cuda/recurrent/chunked/factors.cuh"
 #include "kernels/cuda/recurrent/chunked/pipeline.cuh"
-#include "kernels/cuda/recurrent/chunked/state.cuh"
 
 namespace attnd::cuda::chunked {
 
@@ -30,7 +29,7 @@ class Pairer {
   // The team has met at a barrier since the chunk was loaded.
   __device__ void Step(Turn turn) const {
     const Stage<C> in = pipeline_.StageAt(turn);
-    const bool answers = job_.work.tensors.q != nullptr;
+    const bool answers = pipeline_.Answers(turn);
     RowSums totals;
     if (answers && !job_.per_channel()) totals = Pair(in);
     if (job_.work.rule.normalises()) {
@@ -40,7 +39,7 @@ class Pairer {
       Pipeline<C>::SyncPairers();
       UpdateSums(in);
     }
-    Pipeline<C>::Announce(kPaired, turn);
+    in.ForEachScanner([&](int scanner) { pipeline_.Announce(kPaired, turn, scanner); });
   }
 
   __device__ void End() const {

@@ -9,8 +9,9 @@
 
 namespace attnd::cuda::chunked {
 
-// How far a chunk has come.
-enum Progress : uint8_t { kLoaded, kPaired, kScanned, kProgresses };
+// How far a chunk has come. Each team of scanners is told of its being paired at a barrier of its
+// own, so that the teams need not keep in step.
+enum Progress : uint8_t { kLoaded, kScanned, kPaired };
 
 // A team's place among the chunks.
 struct Turn {
@@ -26,17 +27,25 @@ class Pipeline {
         layout_(layout),
         shared_(shared),
         reversed_(direction == Direction::kReverse),
-        tiles_(CeilDiv(job.work.geometry.value_dim, kTileSize)),
+        tiles_(CeilDiv(job.work.geometry.value_dim, scanners() * kTileSize)),
         head_(blockIdx.x / tiles_ % job.work.geometry.value_heads),
         place_(blockIdx.x / tiles_ / job.work.geometry.value_heads),
         sequence_(job.work.sequences[place_]),
-        first_(job, sequence_, head_) {}
+        first_(job, sequence_, head_),
+        first_answered_(job.work.tensors.q == nullptr ? INT32_MAX : StartOf(blockIdx.y)),
+        chunks_(is_last_segment() ? sequence_.chunks() : StartOf(blockIdx.y + 1)) {}
 
   __device__ const Job& job() const { return job_; }
   __device__ bool reversed() const { return reversed_; }
   __device__ int stages() const { return layout_.stages; }
-  __device__ int first_column() const { return blockIdx.x % tiles_ * kTileSize; }
-  __device__ int chunks() const { return sequence_.chunks(); }
+  __device__ int scanners() const { return C::kScanners > 1 ? layout_.scanners : 1; }
+  __device__ int first_column() const { return blockIdx.x % tiles_ * scanners() * kTileSize; }
+  // From the sequence's first to the last of this thread block's segment.
+  __device__ int chunks() const { return chunks_; }
+  __device__ bool is_last_segment() const { return blockIdx.y == gridDim.y - 1; }
+  // The turns before this one don't need their queries.
+  __device__ int first_answered() const { return first_answered_; }
+  __device__ bool Answers(Turn turn) const { return turn.chunk >= first_answered_; }
 
   __device__ void Advance(Turn& turn) const {
     ++turn.chunk;
@@ -49,12 +58,11 @@ class Pipeline {
     return {job_, layout_, shared_ + turn.stage * layout_.stage_bytes};
   }
 
-  // One team announces a chunk's progress, and one awaits it.
-  __device__ static void Announce(Progress progress, Turn turn) {
-    ptx::ArriveNamed(BarrierOf(progress, turn), 2 * kThreads);
+  __device__ void Announce(Progress progress, Turn turn, int scanner = 0) const {
+    ptx::ArriveNamed(BarrierOf(progress, turn) + scanner, ThreadsAt(progress));
   }
-  __device__ static void Await(Progress progress, Turn turn) {
-    ptx::SyncNamed(BarrierOf(progress, turn), 2 * kThreads);
+  __device__ void Await(Progress progress, Turn turn, int scanner = 0) const {
+    ptx::SyncNamed(BarrierOf(progress, turn) + scanner, ThreadsAt(progress));
   }
   // For the team that pairs, among its own warps.
   __device__ static void SyncPairers() { ptx::SyncNamed(1, kThreads); }
@@ -65,6 +73,7 @@ class Pipeline {
                      : OfHead(sequence_.initial_state, 0);
   }
   __device__ float* last_state() const {
+    if (!is_last_segment()) return nullptr;
     return reversed_ ? OfHead(job_.work.gradients.d_initial_state, sequence_.index)
                      : OfHead(sequence_.final_state, 0);
   }
@@ -75,9 +84,16 @@ class Pipeline {
   __device__ float* sums() const { return reinterpret_cast<float*>(shared_ + layout_.sums); }
 
  private:
-  static_assert(2 + kProgresses * kMostStages <= 16, "A thread block has 16 barriers.");
-  __device__ static int BarrierOf(Progress progress, Turn turn) {
-    return 2 + progress * kMostStages + turn.stage;
+  static_assert(2 + kStageBarriers <= 16, "A thread block has 16 barriers.");
+  __device__ int BarrierOf(Progress progress, Turn turn) const {
+    return 2 + turn.stage * (kPaired + scanners()) + progress;
+  }
+  __device__ int ThreadsAt(Progress progress) const {
+    return (progress == kScanned ? 1 + scanners() : 2) * kThreads;
+  }
+
+  __device__ int StartOf(int segment) const {
+    return static_cast<int>(job_.cuts.starts[segment] * static_cast<float>(sequence_.chunks()));
   }
 
   template <typename Float>
@@ -91,11 +107,13 @@ class Pipeline {
   const Layout& layout_;
   std::byte* const shared_;
   const bool reversed_;
-  const int tiles_;
+  const int tiles_;  // The thread blocks of a head.
   const int head_;
   const int place_;  // The sequence's, in the job.
   const recurrent::Sequence sequence_;
   const Chunk first_;
+  const int first_answered_;
+  const int chunks_;
 };
 
 }  // namespace attnd::cuda::chunked

@@ -21,6 +21,7 @@ struct Shared {
     float decays[kChunkTokens];  // Over each warp's tokens, for each of the 16 channels.
   } shown[2];
   Factors factors;
+  SquaredLengths squares;
   Triangle overlaps;
 };
 
@@ -45,7 +46,6 @@ class Preparer {
   }
 
   __device__ void Run() {
-    const TokenGates gates(job_.work, chunk_);
     Strip next = LoadStrip(0);
 #pragma unroll 1
     for (int j = 0; j * kBlockSize < keys_.columns; ++j) {
@@ -54,13 +54,14 @@ class Preparer {
       Add(strip, j);
     }
 
+    const TokenGates gates(job_.work, chunk_);
     Factors& factors = shared_.factors;
     const int first = warp_ * kBlockSize;
-    q_.squares.ForEach([&](int row, float sum) { factors.q_scale[first + row] = sum; });
-    k_.squares.ForEach([&](int row, float sum) { factors.k_scale[first + row] = sum; });
+    q_.squares.ForEach([&](int row, float sum) { shared_.squares.q[first + row] = sum; });
+    k_.squares.ForEach([&](int row, float sum) { shared_.squares.k[first + row] = sum; });
     __syncthreads();
     if (warp_ == 0) {
-      FillFactors(job_, gates, factors);
+      FillFactors(job_, gates, shared_.squares, factors);
       CopyFactors(factors, job_.records.factors[chunk_.entry()]);
     }
     __syncthreads();

@@ -1,6 +1,7 @@
 #include "kernels/cuda/recurrent/chunked/runner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <vector>
 
@@ -18,9 +19,10 @@ using recurrent::Work;
 
 enum class Pass : uint8_t { kForward, kBackward };
 
-// Calls f(pointer, bytes of an entry) for each record that the work needs.
+// Calls f(pointer, bytes of an entry) for each record that the job needs.
 template <typename F>
-void ForEachRecord(const Work& work, Pass pass, Records& records, F f) {
+void ForEachRecord(const Job& job, Pass pass, Records& records, F f) {
+  const Work& work = job.work;
   const ScanGeometry& g = work.geometry;
   const int64_t like_keys = int64_t{2} * kChunkTokens * g.key_dim;
   const int64_t like_channels = int64_t{4} * g.key_dim;
@@ -34,11 +36,12 @@ void ForEachRecord(const Work& work, Pass pass, Records& records, F f) {
     f(records.decays, like_channels);
   }
   if (pass == Pass::kForward) return;
-  f(records.states, int64_t{2} * g.key_dim * g.value_dim);
-  f(records.d_states, int64_t{2} * g.key_dim * g.value_dim);
+  f(records.states, StateRecordBytes(g));
+  f(records.d_states, StateRecordBytes(g));
   if (work.rule.delta || work.rule.normalises()) {
     f(records.written, int64_t{2} * kChunkTokens * g.value_dim);
   }
+  if (job.fuses_gradients()) return;
   if (g.query_heads != g.value_heads) f(records.d_q, like_keys);
   if (g.key_heads != g.value_heads) f(records.d_k, like_keys);
   if (work.rule.normalises()) {
@@ -47,18 +50,18 @@ void ForEachRecord(const Work& work, Pass pass, Records& records, F f) {
   }
 }
 
-int64_t BytesOfChunk(const Work& work, Pass pass) {
+int64_t BytesOfChunk(const Job& job, Pass pass) {
   int64_t bytes = 0;
   Records unused;
-  ForEachRecord(work, pass, unused, [&](auto* /*record*/, int64_t entry) { bytes += entry; });
-  return bytes * work.geometry.value_heads;
+  ForEachRecord(job, pass, unused, [&](auto* /*record*/, int64_t entry) { bytes += entry; });
+  return bytes * job.work.geometry.value_heads;
 }
 
-Records PlaceRecords(const Work& work, Pass pass, std::byte* memory) {
+Records PlaceRecords(const Job& job, Pass pass, std::byte* memory) {
   Records records;
-  ForEachRecord(work, pass, records, [&]<typename Entry>(Entry*& record, int64_t entry) {
+  ForEachRecord(job, pass, records, [&]<typename Entry>(Entry*& record, int64_t entry) {
     record = reinterpret_cast<Entry*>(memory);
-    memory += entry * work.geometry.value_heads * work.chunk_count;
+    memory += entry * job.entries();
   });
   return records;
 }
@@ -77,7 +80,7 @@ int64_t BackwardChunks(const recurrent::Problem& problem) {
 }
 
 cudaError_t Scan(const Job& job, Direction direction, Chain& chain) {
-  return (job.hopper ? ScanHopper : ScanPortable)(job, direction, chain);
+  return (job.gpu.hopper ? ScanHopper : ScanPortable)(job, direction, chain);
 }
 
 cudaError_t ScanForward(Job job, Chain& chain) {
@@ -88,6 +91,27 @@ cudaError_t ScanForward(Job job, Chain& chain) {
 
 cudaError_t ScanInReverse(const Job& job, Chain& chain) {
   return Scan(job, Direction::kReverse, chain);
+}
+
+// The segments get shorter, so that all of them end together.
+Cuts ChooseCuts(const Job& job) {
+  constexpr int kLeastChunks = 8;
+  const Work& work = job.work;
+  if (job.backward() || work.tensors.q == nullptr ||
+      work.chunk_count < kLeastChunks * work.sequence_count) {
+    return {};
+  }
+  const int64_t blocks = int64_t{work.sequence_count} * work.geometry.value_heads *
+                         CeilDiv(work.geometry.value_dim, kTileSize);
+  Cuts cuts{.count = static_cast<int32_t>(
+                std::clamp<int64_t>(job.gpu.multiprocessors / blocks, 1, Cuts::kMost))};
+  // The share of a chunk's time that answering its queries takes.
+  const double answering = work.rule.delta ? 0.37 : 0.5;
+  for (int segment = 0; segment < cuts.count; ++segment) {
+    cuts.starts[segment] = static_cast<float>((1 - std::pow(answering, segment)) /
+                                              (1 - std::pow(answering, cuts.count)));
+  }
+  return cuts;
 }
 
 // Gathers sequences into jobs of at most `capacity` chunks, and queues each as it fills.
@@ -119,7 +143,8 @@ class Batcher {
       work.overflows = static_cast<int32_t*>(queue_.Place(flags.data(), flag_bytes));
     }
     work.sequences = static_cast<const Sequence*>(queue_.Place(sequences_.data(), bytes));
-    job_.records = PlaceRecords(work, pass_, memory_);
+    job_.records = PlaceRecords(job_, pass_, memory_);
+    job_.cuts = ChooseCuts(job_);
     QueueKernels();
     if (guarded) queue_.Add(std::bind_front(ScanPlain, work));
     sequences_.clear();
@@ -138,6 +163,7 @@ class Batcher {
     if (pass_ == Pass::kForward) return;
     if (work.rule.normalises()) add(DivideGradients);
     add(ScanInReverse);
+    if (job_.fuses_gradients()) return add(FusedGradients);
     add(job_.per_channel() ? ChunkChannelGradients : ChunkGradients);
     if (work.rule.features != recurrent::Features::kIdentity || job_.records.d_q != nullptr ||
         job_.records.d_k != nullptr) {
@@ -162,18 +188,19 @@ bool MayOverflow(const Work& work) {
 }
 
 bool Runner::Serves(const Work& common) const {
-  return chunked::Serves(common.geometry, common.rule, shared_bytes_) &&
-         2 * CarryBytes(common) + BytesOfChunk(common, Pass::kForward) <= std::ssize(scratch_);
+  return chunked::Serves(common.geometry, common.rule, gpu_.shared_bytes) &&
+         2 * CarryBytes(common) + BytesOfChunk({.work = common, .gpu = gpu_}, Pass::kForward) <=
+             std::ssize(scratch_);
 }
 
 absl::Status Runner::Forward(const Work& common, absl::Span<const Sequence> sequences,
                              LaunchQueue& queue) const {
   // Thread blocks of a head all read `linear`'s last column, so a piece can't write where it reads.
   const int64_t carry_bytes = CarryBytes(common);
+  const Job job{.work = common, .gpu = gpu_};
   const int64_t capacity =
-      (std::ssize(scratch_) - 2 * carry_bytes) / BytesOfChunk(common, Pass::kForward);
-  Batcher batcher({.work = common, .hopper = hopper_, .shared_bytes = shared_bytes_},
-                  Pass::kForward, scratch_.data() + 2 * carry_bytes, capacity, queue);
+      (std::ssize(scratch_) - 2 * carry_bytes) / BytesOfChunk(job, Pass::kForward);
+  Batcher batcher(job, Pass::kForward, scratch_.data() + 2 * carry_bytes, capacity, queue);
   for (Sequence rest : sequences) {
     for (int64_t piece = 0; rest.chunks() > capacity; ++piece) {
       Sequence front = rest;
@@ -189,14 +216,15 @@ absl::Status Runner::Forward(const Work& common, absl::Span<const Sequence> sequ
   return batcher.Flush();
 }
 
-int64_t Runner::WorkspaceBytes(const recurrent::Problem& problem) {
-  return BackwardChunks(problem) * BytesOfChunk(problem.common, Pass::kBackward);
+int64_t Runner::WorkspaceBytes(const recurrent::Problem& problem) const {
+  return BackwardChunks(problem) *
+         BytesOfChunk({.work = problem.common, .gpu = gpu_}, Pass::kBackward);
 }
 
 absl::Status Runner::Backward(const recurrent::Problem& problem, std::byte* workspace,
                               LaunchQueue& queue) const {
-  Batcher batcher({.work = problem.common, .hopper = hopper_, .shared_bytes = shared_bytes_},
-                  Pass::kBackward, workspace, BackwardChunks(problem), queue);
+  Batcher batcher({.work = problem.common, .gpu = gpu_}, Pass::kBackward, workspace,
+                  BackwardChunks(problem), queue);
   for (const Sequence& sequence : problem.sequences) {
     ATTND_RETURN_IF_ERROR(batcher.Add(sequence));
   }

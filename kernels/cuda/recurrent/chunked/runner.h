@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "kernels/cuda/launch_queue.h"
+#include "kernels/cuda/recurrent/chunked/job.h"
 #include "kernels/plan/recurrent/problem.h"
 
 namespace attnd::cuda::chunked {
@@ -21,9 +22,7 @@ bool MayOverflow(const recurrent::Work& work);
 
 class Runner {
  public:
-  // `shared_bytes` is the most that a thread block may have.
-  Runner(bool hopper, int32_t shared_bytes, absl::Span<std::byte> scratch)
-      : hopper_(hopper), shared_bytes_(shared_bytes), scratch_(scratch) {}
+  Runner(const Gpu& gpu, absl::Span<std::byte> scratch) : gpu_(gpu), scratch_(scratch) {}
 
   // The other methods are for work that it serves.
   bool Serves(const recurrent::Work& common) const;
@@ -33,13 +32,12 @@ class Runner {
                        absl::Span<const recurrent::Sequence> sequences, LaunchQueue& queue) const;
 
   // What is done about an overflow is up to the caller here.
-  static int64_t WorkspaceBytes(const recurrent::Problem& problem);
+  int64_t WorkspaceBytes(const recurrent::Problem& problem) const;
   absl::Status Backward(const recurrent::Problem& problem, std::byte* workspace,
                         LaunchQueue& queue) const;
 
  private:
-  bool hopper_;
-  int32_t shared_bytes_;
+  Gpu gpu_;
   absl::Span<std::byte> scratch_;
 };
 

@@ -1,12 +1,12 @@
-// The chunked scan, forward or in reverse. A thread block takes 64 columns of one head's state
-// through all the chunks of a sequence, and the state never leaves its registers.
+// The chunked scan, forward or in reverse. A thread block takes 64 or 128 columns of one head's
+// state through the chunks of a sequence, and the state never leaves its registers.
 //
 // Only what needs the state has to wait for the chunk before. So the work is shared among teams of
 // four warps, and each chunk passes through them in a stage of shared memory:
 //
 //   the movers    load its inputs, apply `linear`'s features, and later store its result
 //   the pairers   work out P                                                 pairer.cuh
-//   the scanners  read and update the state                                  scanner.cuh
+//   the scanners  read and update the state, a team for each 64 columns      scanner.cuh
 //
 // At a key dim of 256 there are registers for only two teams, and the movers also pair.
 
@@ -25,7 +25,11 @@ struct ScanConfig {
   static constexpr bool kHopper = kOnHopper;
   static constexpr int kKeyDim = kPaddedKeyDim;
   static constexpr int kKeyBlocks = kKeyDim / kBlockSize;
-  static constexpr int kTeams = kKeyDim <= 128 ? 3 : 2;
+  // Whether products run in the background, which takes registers for a 16-bit copy of the state.
+  static constexpr bool kOverlaps = kHopper && kKeyDim <= 128;
+  static constexpr int kScanners = kOverlaps ? 2 : 1;  // At most; see ChooseLayout.
+  static constexpr bool kMoversPair = kKeyDim > 128;
+  static constexpr int kTeams = kScanners + (kMoversPair ? 1 : 2);
 };
 
 template <typename C>
@@ -34,9 +38,13 @@ __device__ void StoreResult(const Pipeline<C>& pipeline, Turn turn) {
   const Chunk chunk = pipeline.ChunkAt(turn);
   std::byte* tensor = pipeline.reversed() ? job.work.gradients.d_v : job.work.tensors.out;
   const bool records = job.backward() && !pipeline.reversed();
-  if ((records ? job.records.written : tensor) == nullptr) return;
+  if (records ? job.records.written == nullptr : !pipeline.Answers(turn)) return;
   const Matrix to = records ? chunk.ValueRecord(job.records.written) : chunk.LikeValues(tensor);
-  pipeline.StageAt(turn).values().Store(to.From(0, pipeline.first_column()), pipeline.overflow());
+  const Stage<C> stage = pipeline.StageAt(turn);
+  stage.ForEachScanner([&](int scanner) {
+    stage.values(scanner).Store(to.From(0, pipeline.first_column() + scanner * kTileSize),
+                                pipeline.overflow());
+  });
 }
 
 // Calls loaded(turn) as each chunk arrives.
@@ -44,26 +52,54 @@ template <typename C, typename F>
 __device__ void Move(const Pipeline<C>& pipeline, F loaded) {
   const recurrent::Work& work = pipeline.job().work;
   const std::byte* values = pipeline.reversed() ? work.gradients.d_out : work.tensors.v;
-  // With stages to spare, a chunk is waited for only once the next one is on its way.
+  // A chunk is waited for right after its loads start, unless there are stages to spare. With three
+  // the pairers need it before the next one's loads start, and with more it can wait until after.
   const int lag = pipeline.stages() > 2 ? 1 : 0;
+  const int loading_phase = pipeline.stages() == 3 ? 1 : 0;
   Turn arriving;
 #pragma unroll 1
   for (Turn turn; turn.chunk < pipeline.chunks() + pipeline.stages(); pipeline.Advance(turn)) {
     if (const Turn old{turn.chunk - pipeline.stages(), turn.stage}; old.chunk >= 0) {
-      Pipeline<C>::Await(kScanned, old);
+      pipeline.Await(kScanned, old);
       StoreResult(pipeline, old);
     }
-    if (turn.chunk < pipeline.chunks()) {
-      pipeline.StageAt(turn).Start(pipeline.ChunkAt(turn), values, pipeline.first_column());
+#pragma unroll 1
+    for (int phase = 0; phase < 2; ++phase) {
+      if (phase == loading_phase) {
+        if (turn.chunk < pipeline.chunks()) {
+          pipeline.StageAt(turn).Start(pipeline.ChunkAt(turn), values, pipeline.first_column(),
+                                       pipeline.Answers(turn));
+        }
+        ptx::CommitCopies();
+      } else if (turn.chunk >= lag && arriving.chunk < pipeline.chunks()) {
+        pipeline.stages() > 3 ? ptx::WaitCopies<1>() : ptx::WaitCopies<0>();
+        pipeline.StageAt(arriving).ApplyFeatures(pipeline.ChunkAt(arriving),
+                                                 pipeline.Answers(arriving));
+        if constexpr (C::kHopper) ptx::FenceAsyncProxy();
+        loaded(arriving);
+        pipeline.Advance(arriving);
+      }
     }
-    ptx::CommitCopies();
-    if (turn.chunk < lag || arriving.chunk == pipeline.chunks()) continue;
-    lag == 1 ? ptx::WaitCopies<1>() : ptx::WaitCopies<0>();
-    pipeline.StageAt(arriving).ApplyFeatures(pipeline.ChunkAt(arriving));
-    if constexpr (C::kHopper) ptx::FenceAsyncProxy();
-    loaded(arriving);
-    pipeline.Advance(arriving);
   }
+}
+
+template <typename C>
+__device__ void Pair(const Pipeline<C>& pipeline, int warp) {
+  const Pairer<C> pairer(pipeline, warp);
+  pairer.Begin();
+  if constexpr (C::kMoversPair) {
+    Move(pipeline, [&](Turn turn) {
+      Pipeline<C>::SyncPairers();
+      pairer.Step(turn);
+    });
+  } else {
+#pragma unroll 1
+    for (Turn turn; turn.chunk < pipeline.chunks(); pipeline.Advance(turn)) {
+      pipeline.Await(kLoaded, turn);
+      pairer.Step(turn);
+    }
+  }
+  pairer.End();
 }
 
 template <typename C>
@@ -76,31 +112,26 @@ __global__ void __launch_bounds__(C::kTeams* kThreads, 1)
   const int team = ptx::WarpIndex() / kBlocks;
   const int warp = ptx::WarpIndex() % kBlocks;
   AwaitEarlierKernels();
-  if (team == 0) return Scanner<C>(pipeline, warp).Run();
-  if (team == 2) return Move(pipeline, [](Turn turn) { Pipeline<C>::Announce(kLoaded, turn); });
-
-  const Pairer<C> pairer(pipeline, warp);
-  pairer.Begin();
-  if constexpr (C::kTeams == 3) {
-#pragma unroll 1
-    for (Turn turn; turn.chunk < pipeline.chunks(); pipeline.Advance(turn)) {
-      Pipeline<C>::Await(kLoaded, turn);
-      pairer.Step(turn);
-    }
+  // Four teams start with 128 registers a thread, and scanners need more.
+  if (team < C::kScanners) {
+    if constexpr (C::kTeams == 4) ptx::GrowRegisters<192>();
+    if (team < pipeline.scanners()) Scanner<C>(pipeline, team, warp).Run();
+  } else if (C::kMoversPair || team == C::kScanners) {
+    if constexpr (C::kTeams == 4) ptx::ShrinkRegisters<72>();
+    Pair(pipeline, warp);
   } else {
-    Move(pipeline, [&](Turn turn) {
-      Pipeline<C>::SyncPairers();
-      pairer.Step(turn);
-    });
+    if constexpr (C::kTeams == 4) ptx::ShrinkRegisters<56>();
+    Move(pipeline, [&](Turn turn) { pipeline.Announce(kLoaded, turn); });
   }
-  pairer.End();
 }
 
 template <typename C>
 cudaError_t LaunchScanConfig(const Job& job, Direction direction, Chain& chain) {
   const ScanGeometry& g = job.work.geometry;
-  const Layout layout = LayoutOf(g, job.work.rule, job.shared_bytes);
-  const Grid grid{dim3(job.work.sequence_count * g.value_heads * CeilDiv(g.value_dim, kTileSize)),
+  const Layout layout = ChooseLayout(job, C::kScanners);
+  const Grid grid{dim3(job.work.sequence_count * g.value_heads *
+                           CeilDiv(g.value_dim, layout.scanners * kTileSize),
+                       job.cuts.count),
                   C::kTeams * kThreads, static_cast<size_t>(layout.bytes)};
   return Launch(chain, ScanKernel<C>, grid, job, layout, direction);
 }

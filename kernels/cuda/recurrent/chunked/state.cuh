@@ -15,18 +15,6 @@
 
 namespace attnd::cuda::chunked {
 
-using Tokens = Block[kBlocks];
-
-// wgmma runs on by itself, so the compiler must leave its registers alone until it is waited for.
-template <typename Registers, int kCount>
-__device__ void PinAll(Registers (&all)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    auto& [registers] = all[i];
-    ptx::Pin(registers);
-  }
-}
-
 template <typename C>
 class State {
   using T = typename C::Element;
@@ -69,49 +57,60 @@ class State {
     return scales[0];
   }
 
-  // Leaves the state, in 16 bits, for the gradients of a chunk.
-  __device__ void Record(const Matrix& record) const {
-    const Matrix to = record.From(first_column_, 0);
+  // Begins a chunk. Its reads, and its record, come before its decay and its writes.
+  __device__ void Begin() {
+    if constexpr (C::kOverlaps) {
 #pragma unroll
-    for (int d = 0; d < C::kKeyBlocks; ++d) to.Store(warp_, d, Pack<T>(blocks_[d]));
+      for (int d = 0; d < C::kKeyBlocks; ++d) packed_[d] = Pack<T>(blocks_[d]);
+      PinAll(packed_);
+    }
   }
 
-  // read = (factors rows S)'
-  __device__ void Read(const Tile<T>& rows, const float* factors, Tokens& read) const {
+  // Leaves the state, in 16 bits, for the gradients of a chunk.
+  __device__ void Record(const Chunk& chunk, std::byte* record) {
+    if (record == nullptr || first_column_ >= work_.geometry.value_dim) return;
+    if constexpr (C::kKeyDim > 128) PinAll(blocks_);
+    auto* tiles = reinterpret_cast<StateTile<T>*>(chunk.StateRecord(record, first_column_, 0));
 #pragma unroll
-    for (int t = 0; t < kBlocks; ++t) read[t] = {};
+    for (int d = 0; d < C::kKeyBlocks; ++d) tiles[d / kBlocks].Set(warp_, d % kBlocks, PackedAt(d));
+  }
+
+  // Starts read = (rows S)'.
+  __device__ void StartRead(const Tile<T>& rows, Tokens& read) {
     // Packing more of the state at once would not fit in the registers.
-    constexpr int kAtOnce = C::kHopper ? std::min(C::kKeyBlocks, 8) : 1;
+    constexpr int kAtOnce = C::kOverlaps ? C::kKeyBlocks : C::kHopper ? kBlocks : 1;
+    if constexpr (C::kKeyDim > 128) PinAll(blocks_);  // Or an earlier packing would be kept.
 #pragma unroll
     for (int first = 0; first < C::kKeyBlocks; first += kAtOnce) {
       Left<T> packed[kAtOnce];
 #pragma unroll
-      for (int d = 0; d < kAtOnce; ++d) packed[d] = Pack<T>(blocks_[first + d]);
+      for (int d = 0; d < kAtOnce; ++d) packed[d] = PackedAt(first + d);
       if constexpr (C::kHopper) {
-        PinAll(packed);
-        PinAll(read);
+        if constexpr (!C::kOverlaps) PinAll(packed);
         ptx::BeginProducts();
 #pragma unroll
         for (int d = 0; d < kAtOnce; ++d) {
           ptx::AddProduct<T, kTileSize, false>(
-              read[0].x, packed[d].r, ptx::SharedMatrix(&rows) + rows.ColumnOffset(first + d));
+              read[0].x, packed[d].r, ptx::SharedMatrix(&rows) + rows.ColumnOffset(first + d),
+              first + d > 0);
         }
-        ptx::WaitProducts();
-        PinAll(read);
+        EndProducts(read);
       } else {
 #pragma unroll
-        for (int t = 0; t < kBlocks; ++t) AddProduct(read[t], packed[0], rows.RightAt(t, first));
+        for (int t = 0; t < kBlocks; ++t) {
+          if (first == 0) read[t] = {};
+          AddProduct(read[t], packed[0], rows.RightAt(t, first));
+        }
       }
     }
-#pragma unroll
-    for (int t = 0; t < kBlocks; ++t) read[t] = read[t] * ByColumn(factors, t);
   }
 
-  // S += (factors rows)' values
-  __device__ void Write(const Tile<T>& rows, const float* factors, const Tokens& values) {
+  // Starts S += (factors rows)' values, where values(t) is a block of them.
+  template <typename F>
+  __device__ void StartWrite(const Tile<T>& rows, const float* factors, F values) {
     Left<T> weighed[kBlocks];
 #pragma unroll
-    for (int t = 0; t < kBlocks; ++t) weighed[t] = Pack<T>(values[t] * ByColumn(factors, t));
+    for (int t = 0; t < kBlocks; ++t) weighed[t] = Pack<T>(values(t) * ByColumn(factors, t));
     if constexpr (C::kHopper) {
       constexpr int kColumns = std::min(C::kKeyDim, 128);
       const ptx::SharedMatrix matrix(&rows, sizeof(rows));
@@ -126,8 +125,7 @@ class State {
                                        matrix + (rows.RowOffset(t) + rows.ColumnOffset(d)));
         }
       }
-      ptx::WaitProducts();
-      PinAll(blocks_);
+      EndProducts(blocks_);
     } else {
 #pragma unroll
       for (int t = 0; t < kBlocks; ++t) {
@@ -138,6 +136,16 @@ class State {
       }
     }
   }
+
+  // Waits for the product that gives `sums`, which kLater others have been started after.
+  template <int kLater = 0, typename Sums>
+  __device__ static void Await(Sums& sums) {
+    if constexpr (C::kOverlaps) {
+      ptx::WaitCommitted<kLater>();
+      PinAll(sums);
+    }
+  }
+  __device__ void AwaitWrite() { Await(blocks_); }
 
   __device__ void Decay(const Stage<C>& in) {
     if (work_.geometry.gate == Gate::kPerChannel) {
@@ -151,6 +159,19 @@ class State {
   }
 
  private:
+  __device__ Left<T> PackedAt(int d) const {
+    return C::kOverlaps ? packed_[d] : Pack<T>(blocks_[d]);
+  }
+
+  template <typename Sums>
+  __device__ static void EndProducts(Sums& sums) {
+    ptx::CommitProducts();
+    if constexpr (!C::kOverlaps) {
+      ptx::WaitCommitted<0>();
+      PinAll(sums);
+    }
+  }
+
   // Calls f(element, its index in the head's state, whether the state has it).
   template <typename F>
   __device__ void ForEachElement(F f) {
@@ -171,6 +192,7 @@ class State {
   const int first_column_;
   const int warp_;
   Block blocks_[C::kKeyBlocks];
+  Left<T> packed_[C::kKeyBlocks];  // As the chunk began, if products overlap.
 };
 
 }  // namespace attnd::cuda::chunked

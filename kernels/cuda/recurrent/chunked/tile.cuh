@@ -78,6 +78,11 @@ class alignas(128) Tile {
     return block;
   }
 
+  // The reverse of LeftAt. sm_90.
+  __device__ void Set(int i, int j, const Left<T>& block) {
+    ptx::StoreMatrices(DownThenAcross(i, j), block.r);
+  }
+
   // The reverse of TransposedLeftAt, for the first tile's blocks.
   template <bool kHopper>
   __device__ void SetTransposed(int i, int j, const Left<T>& block) {
@@ -126,6 +131,42 @@ class alignas(128) Tile {
 
   Left<T> rows_[kTileSize][kRowVectors];
 };
+
+// 64 columns by 64 channels of S', laid out alike in a record and in shared memory. Each register
+// of a warp is 128 bytes in a row, so a scan writes whole lines with no shuffle.
+template <typename T>
+struct alignas(128) StateTile {
+  __device__ void Set(int i, int j, const Left<T>& block) {
+#pragma unroll
+    for (int m = 0; m < 4; ++m) __stcg(&registers[i][j][m][ptx::LaneIndex()], block.r[m]);
+  }
+
+  // As Tile's.
+  __device__ Right<T> TransposedRightAt(int i, int j) const {
+    Right<T> block;
+    ptx::LoadMatricesTransposed(
+        block.r, ptx::SharedAddress(registers[i][j]) + ptx::LaneIndex() * sizeof(uint4));
+    return block;
+  }
+
+  // For wgmma, as a B that sums over its rows. They are as far apart as a Tile's.
+  __device__ ptx::SharedMatrix AsRight() const {
+    constexpr uint32_t kSquareBytes = sizeof(registers[0][0][0]);
+    return ptx::SharedMatrix::OfSquares(this, kSquareBytes, 2 * kSquareBytes);
+  }
+
+  uint32_t registers[kBlocks][kBlocks][4][ptx::kWarpThreads];
+};
+
+// wgmma runs on by itself, so the compiler must leave its registers alone until it is waited for.
+template <typename Registers, int kCount>
+__device__ void PinAll(Registers (&all)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    auto& [registers] = all[i];
+    ptx::Pin(registers);
+  }
+}
 
 // Copies whole vectors as they lie, from a whole team.
 __device__ inline void StartCopy(void* shared, const void* global, int bytes) {
