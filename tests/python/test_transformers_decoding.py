@@ -191,3 +191,14 @@ def test_a_forked_child_takes_none(decoding, device):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_compiled_model_takes_them_too(embedded, device, full_steps):
+    model, inputs = build().to(device), on(device, prompts(9))
+    want = model(**inputs).logits
+    with ServerCache(embedded, model) as cache:
+        run(model, inputs, cache, 0, 5)
+        compiled = torch.compile(model, backend="eager")
+        assert_close(one_by_one(compiled, inputs, cache, 5, 9), want[:, 5:])
+    torch.compiler.reset()
+    assert len(full_steps) == 2 * 2

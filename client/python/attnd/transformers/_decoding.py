@@ -5,6 +5,7 @@ Decoding is bound by the host, so each later step only has to show that it is li
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -12,13 +13,15 @@ from torch import Tensor
 
 from attnd._core._executor import Appender
 
+_FORM = operator.attrgetter("__class__", "shape", "dtype", "device")
+
 
 def form_of(q: Tensor, k: Tensor, v: Tensor) -> object:
     """All that the checks of a step read of its tensors."""
     has_gradient = torch.is_grad_enabled() and (
         q.requires_grad or k.requires_grad or v.requires_grad
     )
-    return has_gradient, [(type(x), x.shape, x.dtype, x.device, x.is_neg()) for x in (q, k, v)]
+    return has_gradient, _FORM(q), _FORM(k), _FORM(v), q.is_neg() or k.is_neg() or v.is_neg()
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from transformers import PreTrainedModel
 
 from attnd._core._pytorch import stream_ordered, untraced
@@ -113,8 +114,9 @@ class SteppedRows(Rows):
         self._end(index)
         return out, sums
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def decode(self, index: int, call: Call, mask: Mask) -> Tensor | None:
+        if is_dynamo_compiling():  # As `untraced`, which would take a tenth of this call's time.
+            return self._decode_untraced(index, call, mask)
         decoder, qkv = self._decoders.get(index), call[3:]
         if not decoder or decoder.columns != mask.past or decoder.form != (call[:3], form_of(*qkv)):
             return None
@@ -128,8 +130,11 @@ class SteppedRows(Rows):
         if not only_appends or (out := decoder.step(*qkv)) is None:
             return None
         self.block.remote.paths[decoder.appender.path] += 1
-        self._end(index)
+        if index == self.block.schedule.last:
+            self._end(index)
         return out
+
+    _decode_untraced = untraced(decode)
 
     @untraced
     def prepare_to_decode(self, index: int, call: Call, mask: Mask, op: Dense) -> None:

@@ -158,7 +158,7 @@ class StoreCache(Cache):
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         self.store.check_open()
-        if take_note():  # Only the new keys came back, so any attention but ours was wrong.
+        if _NOTE.get() and take_note():  # Only the new keys came back, so its attention was wrong.
             refuse("a layer that uses the cache but attends by itself", "Is it the cache's model?")
         _NOTE.set(note := Note(self.store, layer_idx, key_states, value_states))
         if self.store.lenders is None or layer_idx in self.store.lenders:
