@@ -142,8 +142,10 @@ absl::Status Dispatcher::AwaitLaunches() {
 
 absl::Status Dispatcher::AwaitLaunch(int64_t number) {
   const absl::MutexLock lock(&mutex_);
-  const auto has_landed = [this, number] { return !running_.contains(number); };
-  mutex_.Await(absl::Condition(&has_landed));
+  const auto have_landed = [this, number] {
+    return running_.empty() || *running_.begin() > number;
+  };
+  mutex_.Await(absl::Condition(&have_landed));
   return fault_;
 }
 

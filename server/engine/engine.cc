@@ -381,7 +381,7 @@ absl::Status Engine::SettleAll(absl::FunctionRef<void(std::vector<SessionPtr>)> 
   for (size_t most = std::numeric_limits<size_t>::max(); !left.empty();) {
     ATTND_ASSIGN_OR_RETURN(const std::set<int64_t> launches, executor_->LaunchesUnderWay(most));
     const auto idle = std::partition(left.begin(), left.end(), [&](const SessionPtr& session) {
-      return launches.contains(session->last_launch);
+      return !launches.empty() && *launches.begin() <= session->last_launch;
     });
     take({idle, left.end()});
     left.erase(idle, left.end());

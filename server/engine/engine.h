@@ -86,8 +86,8 @@ class Engine {
   void Close();
   // Unavailable once Close has been called.
   absl::Status CheckOpen() const;
-  // Closes, and hands `take` every session: the idle ones at once, and each other when its launched
-  // step has ended. An error if the device fails before that.
+  // Closes, and hands `take` every session: the idle ones at once, and each other when the launches
+  // up to its last have ended. An error if the device fails before that.
   absl::Status SettleAll(absl::FunctionRef<void(std::vector<SessionPtr>)> take);
 
   // These three are for the sessions' Storage, and the first must come before any page.

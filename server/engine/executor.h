@@ -32,7 +32,8 @@ class Executor {
   virtual absl::Status Zero(const Job& job, const Operand& result) = 0;
   // Blocks until the launches that have begun are done. An error if the device has failed.
   virtual absl::Status AwaitLaunches() = 0;
-  // The same for the launch of this number, and perhaps for others.
+  // The same for those up to this number, and perhaps for others. A launch whose steps are all
+  // refused ends before those that are ahead of it.
   virtual absl::Status AwaitLaunch(int64_t /*number*/) { return AwaitLaunches(); }
   // The numbers of the launches that are under way, once there are at most `most`. The same error.
   virtual absl::StatusOr<std::set<int64_t>> LaunchesUnderWay(size_t most) = 0;
