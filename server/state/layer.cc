@@ -191,9 +191,12 @@ absl::Status Layer::CheckVersion(uint64_t expected) const {
   if (expected == 0 ? !is_recovered : expected == last_change_.version) return absl::OkStatus();
   const char* cause = is_recovered ? "the server crashed, and took it back to its last checkpoint"
                                    : "another writer has changed it";
-  const char* other_way = !is_recovered   ? ", or give each writer a fork of its own"
-                          : expected == 0 ? ", or send the layer's version from GetSession"
-                                          : "";
+  const char* other_way =
+      !is_recovered ? ", or give each writer a fork of its own"
+      : expected == 0
+          ? ", or send the layer's version from GetSession. With a client that has no versions, "
+            "export the session, import that, and use the copy"
+          : "";
   return WithErrorInfo(
       absl::FailedPreconditionError(
           absl::StrFormat("%s, and it now has %d tokens. Resume the session to go on from there%s.",
