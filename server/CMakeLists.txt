@@ -26,7 +26,7 @@ add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc f
                          rpc/operators.cc rpc/reflection.cc rpc/service.cc rpc/snapshot.cc
                          rpc/snapshot_header.cc rpc/unread_replies.cc storage/catalogue.cc
                          storage/checkpoint.cc storage/checkpointer.cc storage/disk_space.cc
-                         storage/format1.cc)
+                         storage/folder.cc storage/format1.cc storage/migration.cc)
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine
                                    PRIVATE attnd::wire gRPC::grpc++_reflection prometheus-cpp::core

@@ -17,18 +17,14 @@
 #include "kernels/status_macros.h"
 #include "server/state/ids.h"
 #include "server/storage/checkpointer.h"
+#include "server/storage/folder.h"
 #include "server/storage/format1.h"
+#include "server/storage/migration.h"
 
 namespace attnd {
 namespace {
 
 namespace fs = std::filesystem;
-
-absl::Status CannotUse(const fs::path& path, int error) {
-  return absl::FailedPreconditionError(absl::StrCat(
-      "Cannot keep sessions in ", path.string(), ": ", std::generic_category().message(error),
-      ". Give --state-dir another folder, or off to lose them at each stop."));
-}
 
 // The folders that it has to make are private. False, with errno, if it can't.
 bool MakeFolders(const fs::path& path) {
@@ -47,25 +43,16 @@ bool MakeEmptyFile(const std::string& path) {
   return FileDescriptor(open(path.c_str(), flags, S_IRUSR | S_IWUSR)).is_open();
 }
 
-absl::StatusOr<std::vector<fs::path>> FilesIn(const fs::path& folder) {
-  std::vector<fs::path> files;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    files.push_back(entry->path());
-  }
-  if (error) return CannotUse(folder, error.value());
-  return files;
-}
-
 bool IsChunk(const fs::path& file) { return PageFiles::ChunkOf(file).has_value(); }
 
-// Half of the disk's room, or up to nine tenths if the pool and the host cache need that.
+// Half of the disk's room, or up to nine tenths if the pool and the host cache need that. It is
+// never less than what is stored already.
 int64_t DefaultStateBytes(const fs::path& folder, const std::vector<fs::path>& files,
                           const MemoryPlan& memory) {
   std::error_code unknown;
   const fs::space_info space = fs::space(folder, unknown);
-  const int64_t held = std::ranges::count_if(files, IsChunk) * kTierChunkBytes;
+  const int64_t to_migrate = (format1::BytesOf(files) + kTierChunkBytes - 1) / kTierChunkBytes;
+  const int64_t held = (std::ranges::count_if(files, IsChunk) + to_migrate) * kTierChunkBytes;
   const int64_t room =
       held + static_cast<int64_t>(std::min<uintmax_t>(space.available, kDiskRangeBytes / 2));
   const int64_t bytes =
@@ -123,43 +110,35 @@ absl::Status StateDir::Restore(Engine& engine, std::optional<int64_t> bytes,
         Catalogue::kFileName, " is missing or empty. Put that back, or remove them."));
   }
   ATTND_ASSIGN_OR_RETURN(std::unique_ptr<Catalogue> catalogue, Catalogue::Open(path_));
-  ATTND_RETURN_IF_ERROR(Sync());
+  ATTND_RETURN_IF_ERROR(SyncFolder(path_));
+  engine.sessions().StopExpiry();
   checkpointer_ = std::make_unique<Checkpointer>(
       engine, path_, std::move(catalogue),
       std::min(bytes.value_or(DefaultStateBytes(path_, files, engine.memory())),
                kDiskRangeBytes / 2),
       report_);
-  ATTND_ASSIGN_OR_RETURN(const std::vector<Recovery::Damaged> damaged, checkpointer_->Load());
+  ATTND_ASSIGN_OR_RETURN(std::vector<Recovery::Damaged> damaged, checkpointer_->Load());
   for (const auto& [id, why] : damaged) report_(SessionLost(IsId(id) ? id : Quoted(id), why));
   for (const fs::path& file : files) {
     const std::optional<int64_t> chunk = PageFiles::ChunkOf(file);
     if (!chunk || SessionStore::Locked(engine.sessions()).pages.disk().HasChunk(*chunk)) continue;
     unlink(file.c_str());
   }
-  ATTND_RETURN_IF_ERROR(Migrate(engine, files));
+  absl::Status migrated = Migration(path_, engine, *checkpointer_, is_default_, report_).Run();
+  if (!migrated.ok()) {
+    if (checkpointer_->Close() && damaged.empty()) RemoveEmptyCatalogue();
+    return migrated;
+  }
+  // A snapshot may have taken the place of a damaged checkpoint.
+  std::erase_if(damaged, [&](const auto& one) { return engine.sessions().Get(one.id).ok(); });
   ATTND_RETURN_IF_ERROR(checkpointer_->Start(damaged));
   absl::Status started = serve();
-  if (!started.ok()) Save(engine, [](const std::string& /*id*/) {}).IgnoreError();
-  return started;
-}
-
-absl::Status StateDir::Migrate(Engine& engine, const std::vector<fs::path>& files) {
-  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> loaded,
-                         format1::Load(files, engine, /*may_leave=*/is_default_, report_));
-  if (!loaded.empty()) {
-    absl::Status written;
-    checkpointer_->Write(engine.sessions().All(), /*is_last=*/true,
-                         [&](const SessionPtr&, const absl::Status& one) { written.Update(one); });
-    ATTND_RETURN_IF_ERROR(written);
-    // A file that outlived its session's deletion would bring it back.
-    for (const fs::path& file : loaded) {
-      if (unlink(file.c_str()) != 0) return CannotUse(path_, errno);
-    }
-    ATTND_RETURN_IF_ERROR(Sync());
+  if (started.ok()) {
+    engine.sessions().RestartExpiry();
+  } else {
+    Save(engine, [](const std::string& /*id*/) {}).IgnoreError();
   }
-  ATTND_ASSIGN_OR_RETURN(const std::vector<fs::path> left, FilesIn(path_));
-  format1::RemoveUnneeded(left);
-  return absl::OkStatus();
+  return started;
 }
 
 absl::Status StateDir::Save(Engine& engine, absl::FunctionRef<void(const std::string&)> settled) {
@@ -192,13 +171,9 @@ void StateDir::RemoveEmptyCatalogue() const {
   }
   // A log that is left has changes that the catalogue itself lacks.
   const fs::path catalogue = path_ / Catalogue::kFileName;
-  if (Sync().ok() && access((catalogue.string() + "-wal").c_str(), F_OK) != 0) {
+  if (SyncFolder(path_).ok() && access((catalogue.string() + "-wal").c_str(), F_OK) != 0) {
     unlink(catalogue.c_str());
   }
-}
-
-absl::Status StateDir::Sync() const {
-  return fsync(folder_.get()) == 0 ? absl::OkStatus() : CannotUse(path_, errno);
 }
 
 }  // namespace attnd

@@ -12,7 +12,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -52,12 +51,8 @@ class StateDir {
  private:
   StateDir(std::filesystem::path path, FileDescriptor folder, bool is_default, ReportLoss report);
 
-  // Turns the snapshots of format 1 that are among the files into checkpoints.
-  absl::Status Migrate(Engine& engine, const std::vector<std::filesystem::path>& files);
   // Leaves nothing behind of a folder that has no session.
   void RemoveEmptyCatalogue() const;
-  // Makes the folder's changes last.
-  absl::Status Sync() const;
 
   std::filesystem::path path_;
   FileDescriptor folder_;

@@ -14,8 +14,9 @@ LoadedPages::Found LoadedPages::Find(const std::string& save, absl::Span<const i
       std::optional<PageId>& shared = found.shared.emplace_back();
       const auto page = known.find(mark / kPageAlignment);
       if (page == known.end()) continue;
-      shared = page->second.id;
-      if (page->second.part >= mark % kPageAlignment) found.filled.insert(*shared);
+      const bool is_filled = page->second.part >= mark % kPageAlignment;
+      if (is_filled || !page->second.is_sealed) shared = page->second.id;
+      if (is_filled) found.filled.insert(*shared);
     }
   }
   return found;
@@ -29,8 +30,14 @@ void LoadedPages::Add(const std::string& save, absl::Span<const int64_t> marks,
     auto& known = pages_[{save, layer.spec().page_bytes()}];
     for (const PageId id : layer.pages()) {
       Loaded& page = known[*mark / kPageAlignment];
-      page = {id, std::max(page.part, *mark++ % kPageAlignment)};
+      page = {id, std::max(page.part, *mark++ % kPageAlignment), page.is_sealed && page.id == id};
     }
+  }
+}
+
+void LoadedPages::Seal() {
+  for (auto& [kind, known] : pages_) {
+    for (auto& [number, page] : known) page.is_sealed = true;
   }
 }
 

@@ -35,11 +35,15 @@ class LoadedPages {
   Found Find(const std::string& save, absl::Span<const int64_t> marks,
              absl::Span<const LayerInfo> layers);
   void Add(const std::string& save, absl::Span<const int64_t> marks, const SessionState& session);
+  // Says that checkpoints hold the pages so far, so nothing may be added to them. A later session
+  // that has more of one gets a page of its own.
+  void Seal();
 
  private:
   struct Loaded {
     PageId id = kNoPage;
     int64_t part = 0;
+    bool is_sealed = false;
   };
 
   // By save and size of page, and then by the page that it was. The size keeps a made-up mark

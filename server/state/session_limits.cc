@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <limits>
 #include <utility>
+#include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/error_info.h"
@@ -50,25 +52,54 @@ absl::Status SessionStore::ReserveCatalogue(int64_t pages) {
 bool SessionStore::DisplaceUnclaimed(int64_t bytes) {
   const absl::MutexLock lock(&mutex_);
   Expire();
-  return Displace(bytes, PageBytesOf);
+  return Displace(bytes, Room::kPageBytes);
 }
 
-bool SessionStore::Displace(int64_t wanted, absl::FunctionRef<int64_t(const SessionState&)> size) {
-  const auto& unclaimed = sessions_.unclaimed();
-  const auto suffices = [&](const auto& entry) { return (wanted -= size(*entry.second)) <= 0; };
-  if (!expires_ || std::ranges::none_of(unclaimed, suffices)) return false;
-  const SessionPtr oldest = unclaimed.begin()->second;
-  sessions_.Expire(oldest, clock_(), Expiry::Kind::kDisplaced);
-  int64_t work = 0;
-  DiscardExpired(oldest, work);
-  return true;
+bool SessionStore::Displace(int64_t wanted, Room room) {
+  if (!expires_) return false;
+  std::vector<SessionPtr> leaving;
+  // A page is freed only if all the layers that hold it leave.
+  absl::flat_hash_map<PageId, int32_t> leaving_holders;
+  for (const auto& [since, session] : sessions_.unclaimed()) {
+    if (wanted <= 0) break;
+    leaving.push_back(session);
+    if (room == Room::kSessions) {
+      --wanted;
+      continue;
+    }
+    if (room == Room::kHostBytes) wanted -= OwnBytes(*session);
+    for (const Layer& layer : session->layers) {
+      for (const PageId id : layer.pages()) {
+        const Page& page = pages_[id];
+        const bool is_freed = page.layers == 1 || ++leaving_holders[id] == page.layers;
+        if (room == Room::kPageBytes && is_freed) wanted -= page.bytes;
+        if (room == Room::kHostBytes && !is_freed) wanted -= kReferenceBytes;
+      }
+    }
+  }
+  if (wanted > 0) return false;
+  if (room == Room::kPageBytes) {
+    const PageTable& table = pages_;
+    const auto is_freed = [&](PageId id) {
+      return table[id].layers == 1 || leaving_holders[id] == table[id].layers;
+    };
+    std::erase_if(leaving, [&](const SessionPtr& session) {
+      return std::ranges::none_of(session->layers, [&](const Layer& layer) {
+        return std::ranges::any_of(layer.pages(), is_freed);
+      });
+    });
+  }
+  for (const SessionPtr& session : leaving) {
+    sessions_.Expire(session, clock_(), Expiry::Kind::kDisplaced);
+    int64_t work = 0;
+    DiscardExpired(session, work);
+  }
+  return !leaving.empty();
 }
 
 absl::Status SessionStore::CheckRoomFor(int64_t sessions) {
-  const auto excess = [&] { return sessions_.size() + sessions - options_.max_sessions; };
-  while (excess() > 0 && Displace(excess(), [](const SessionState&) { return 1; })) {
-  }
-  if (excess() <= 0) return absl::OkStatus();
+  const int64_t excess = sessions_.size() + sessions - options_.max_sessions;
+  if (excess <= 0 || Displace(excess, Room::kSessions)) return absl::OkStatus();
   return WithErrorInfo(absl::ResourceExhaustedError(absl::StrFormat(
                            "The server has %d sessions, and its limit is %d. Delete some, or raise "
                            "--max-sessions.",
@@ -84,7 +115,7 @@ absl::Status SessionStore::CheckHostRoomFor(int64_t bytes) {
     used = counted_bytes_ + shared * kReferenceBytes;
     free = options_.max_host_bytes - used;
     if (bytes < 0 || bytes <= free) return absl::OkStatus();
-  } while (bytes > 0 && Displace(bytes - free, BytesOfCopy));
+  } while (bytes > 0 && Displace(bytes - free, Room::kHostBytes));
   return WithErrorInfo(
       absl::ResourceExhaustedError(absl::StrFormat(
           "Sessions keep %s in host memory, and the call needs %s more, over the limit of %s. "
@@ -99,6 +130,36 @@ absl::Status SessionStore::CheckRoomToKeep(int64_t bytes) {
   ATTND_RETURN_IF_ERROR(CheckHostRoomFor(bytes));
   if (storage_ == nullptr || bytes <= 0) return absl::OkStatus();
   return storage()->ReserveCatalogue(CatalogueBytes(bytes, 0));
+}
+
+absl::Status SessionStore::CheckRoomToAdd(int64_t sessions, int64_t bytes) {
+  const int64_t claimed = sessions_.size() - std::ssize(sessions_.unclaimed());
+  if (claimed + sessions <= options_.max_sessions) ATTND_RETURN_IF_ERROR(CheckRoomToKeep(bytes));
+  return CheckRoomFor(sessions);
+}
+
+absl::Status SessionStore::CheckRoomForLayers(absl::Span<const LayerInfo> layers,
+                                              SharedPages shared) {
+  int64_t bytes = 0;
+  int64_t largest = 1;
+  for (const auto& [spec, progress, last_change] : layers) {
+    const int64_t held = HeldPages(spec, progress);
+    // Such a layer could take no step.
+    if (held > pages_.pool().bytes() / spec.page_bytes()) return NoRoomInPool(spec, held, pages_);
+    const SharedPages own = shared.subspan(0, held);
+    shared.remove_prefix(own.size());
+    bytes += (held - CountShared(own)) * spec.page_bytes();
+    largest = std::max(largest, spec.page_bytes());
+  }
+  if (storage_ == nullptr || pages_.CanAdd(largest, bytes / largest)) return absl::OkStatus();
+  return ReservePages(largest, bytes / largest);
+}
+
+absl::Status SessionStore::ReservePages(int64_t page_bytes, int64_t pages) {
+  mutex_.Unlock();
+  absl::Status has_room = storage()->ReservePages(page_bytes, pages);
+  mutex_.Lock();
+  return has_room;
 }
 
 // A change is written twice: to the catalogue's log, and then in its place.

@@ -96,10 +96,9 @@ absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> lay
 
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
   const LastChange creation{.version = ++last_version_};
   for (const LayerSpec& spec : layers) session->layers.emplace_back(spec, creation);
-  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(OwnBytes(*session)));
+  ATTND_RETURN_IF_ERROR(CheckRoomToAdd(1, OwnBytes(*session)));
   Add(session, now);
   return Describe(*session, now);
 }
@@ -141,6 +140,10 @@ absl::Status SessionStore::Delete(absl::Span<const std::string> ids) {
       if (found.ok()) DeleteAll(*found);
       return found.status();
     }
+  }
+  if (absl::IsNotFound(found.status())) {
+    ATTND_ASSIGN_OR_RETURN(const std::vector<std::string> rest, storage()->RemoveUnloaded(ids));
+    if (rest.size() < ids.size()) return Delete(rest);
   }
   // A client takes NotFound for a delete too, so what has expired must then be gone for good.
   const auto remove = [&] {
@@ -204,6 +207,15 @@ void SessionStore::StopExpiry() {
   const absl::MutexLock lock(&mutex_);
   Expire();
   expires_ = false;
+}
+
+void SessionStore::RestartExpiry() {
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time now = clock_();
+  for (const auto& [id, session] : sessions_.by_id()) {
+    if (!session->unclaimed_since) session->set_last_used(now);
+  }
+  expires_ = true;
 }
 
 void SessionStore::Renew(absl::Span<const std::string> ids) {
@@ -271,8 +283,7 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::FillForks(
     ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Use(id, {}, clock_()));
     bytes += BytesOfCopy(*original);
   }
-  ATTND_RETURN_IF_ERROR(CheckRoomFor(std::ssize(ids)));
-  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(bytes));
+  ATTND_RETURN_IF_ERROR(CheckRoomToAdd(std::ssize(ids), bytes));
 
   std::vector<SessionInfo> described;
   // An original may take a step in a pause, so its later forks are copies of its first.
@@ -351,20 +362,17 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo
   const DetachedSession reserved = NewDetached();
   const absl::MutexLock lock(&mutex_);
   Expire();
-  ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
+  // Adopt displaces a session if it must, once the bytes have proved to be whole.
+  if (sessions_.unclaimed().empty()) ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
+  ATTND_RETURN_IF_ERROR(CheckRoomForLayers(layers, shared));
   for (const auto& [spec, progress, last_change] : layers) {
     const int64_t held = HeldPages(spec, progress);
     const SharedPages own = shared.subspan(0, held);
     shared.remove_prefix(own.size());
     const int64_t added = held - CountShared(own);
-    // Such a layer could take no step.
-    if (held > pages_.pool().bytes() / spec.page_bytes()) return NoRoomInPool(spec, held, pages_);
     while (!pages_.CanAdd(spec.page_bytes(), added)) {
       if (storage_ == nullptr) return NoRoomInAnyTier(spec, added, pages_);
-      mutex_.Unlock();
-      const absl::Status has_room = storage()->ReservePages(spec.page_bytes(), added);
-      mutex_.Lock();
-      ATTND_RETURN_IF_ERROR(has_room);
+      ATTND_RETURN_IF_ERROR(ReservePages(spec.page_bytes(), added));
     }
     pages_.pool().GrowFor(spec.page_bytes(), added);
     const LastChange start =
@@ -384,9 +392,8 @@ absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const st
   session->renewable = detached.renewable;
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
-  ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
   if (sessions_.by_id().contains(id)) return absl::AlreadyExistsError("Session " + id + " exists.");
-  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(OwnBytes(detached)));
+  ATTND_RETURN_IF_ERROR(CheckRoomToAdd(1, OwnBytes(detached)));
   session->layers = std::exchange(detached.layers, {});
   session->client_state = detached.client_state;
   for (Layer& layer : session->layers) layer.TryResident(pages_);

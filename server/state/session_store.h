@@ -129,6 +129,8 @@ class SessionStore {
   void ShrinkPool();
   // For when clients can no longer reach their sessions to keep them alive.
   void StopExpiry();
+  // For when they can. The idle time of each session that isn't unclaimed starts again.
+  void RestartExpiry();
   void Renew(absl::Span<const std::string> ids);
   // The sessions that have expired since the last call. It also frees what pages they still hold.
   std::vector<Expiry> TakeExpiries();
@@ -175,12 +177,14 @@ class SessionStore {
   std::vector<std::string> TakeExpiredCheckpoints();
   // Reserves the catalogue's room for all that there is, and for this many more pages.
   absl::Status ReserveCatalogue(int64_t pages);
-  // Expires the longest unclaimed session, unless all of them have fewer pages than `bytes`.
+  // Expires the longest unclaimed sessions to free `bytes` of pages, or none if they can't.
   bool DisplaceUnclaimed(int64_t bytes);
   // The time by which sessions age.
   absl::Time Now() const { return clock_(); }
 
  private:
+  enum class Room : uint8_t { kSessions, kHostBytes, kPageBytes };
+
   // Deletes the sessions whose time is up, and returns the time.
   absl::Time Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<SessionPtr> Find(const std::string& id, const Versions& versions = {})
@@ -198,14 +202,23 @@ class SessionStore {
   // For a session that the table has expired. It adds to `work`, and keeps the lock.
   void DiscardExpired(const SessionPtr& session, int64_t& work)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Expires the longest unclaimed session, unless all of them have less than `wanted` of `size`.
-  bool Displace(int64_t wanted, absl::FunctionRef<int64_t(const SessionState&)> size)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Expires the longest unclaimed sessions to free `wanted` of some room, or none if they can't.
+  bool Displace(int64_t wanted, Room room) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These two displace unclaimed sessions if they must.
   absl::Status CheckRoomFor(int64_t sessions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckHostRoomFor(int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // That, and the catalogue's room, for bytes that a checkpoint will hold.
   absl::Status CheckRoomToKeep(int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Room for new sessions that keep these bytes. It displaces none for one limit that the other
+  // would make useless.
+  absl::Status CheckRoomToAdd(int64_t sessions, int64_t bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Refuses what Reserve would at some layer, before sessions are displaced for an earlier one.
+  absl::Status CheckRoomForLayers(absl::Span<const LayerInfo> layers, SharedPages shared)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The Storage's, for which it lets go of the lock.
+  absl::Status ReservePages(int64_t page_bytes, int64_t pages)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int64_t CatalogueBytes(int64_t more_bytes, int64_t pages) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Counts what the session now keeps towards `max_host_bytes`.

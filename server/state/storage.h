@@ -7,9 +7,11 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "server/state/session.h"
 
@@ -34,6 +36,9 @@ class Storage {
   // it calls `then`, before any further checkpoint is committed.
   virtual absl::Status Forget(absl::Span<const std::string> ids,
                               absl::FunctionRef<void()> then) = 0;
+  // Removes for good those of these sessions that the start left in the folder, and gives the rest.
+  virtual absl::StatusOr<std::vector<std::string>> RemoveUnloaded(
+      absl::Span<const std::string> ids) = 0;
   // Returns once the session, as it is now, would survive a crash.
   virtual absl::Status Sync(const SessionPtr& session) = 0;
   virtual StorageUsage Usage() const = 0;

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
 #include "server/state/ids.h"
+#include "server/storage/format1.h"
 
 namespace attnd {
 namespace {
@@ -42,6 +43,7 @@ Checkpointer::Checkpointer(Engine& engine, const std::filesystem::path& folder,
                            std::unique_ptr<Catalogue> catalogue, int64_t bytes, Report report)
     : engine_(engine),
       store_(engine.sessions()),
+      folder_(folder),
       space_(folder, std::make_shared<PageFiles>(folder), store_),
       report_(std::move(report)),
       catalogue_(std::move(catalogue)) {
@@ -251,14 +253,22 @@ absl::Status Checkpointer::Forget(absl::Span<const std::string> ids,
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<std::string>> Checkpointer::RemoveUnloaded(
+    absl::Span<const std::string> ids) {
+  const absl::MutexLock lock(&mutex_);
+  if (catalogue_ == nullptr) return std::vector(ids.begin(), ids.end());
+  return format1::RemoveSnapshots(folder_, store_.options().replica, ids);
+}
+
 absl::Status Checkpointer::ReservePages(int64_t page_bytes, int64_t pages) {
-  for (bool has_replaced = false;;) {
+  // An old checkpoint may hold what displaced sessions shared, so the two take turns.
+  for (bool has_replaced = false;; has_replaced = !has_replaced) {
     absl::Status has_room = space_.GrowFor(page_bytes, pages);
     if (has_room.ok()) {
       if (SessionStore::Locked(store_).pages.CanAdd(page_bytes, pages)) return has_room;
       return store_.ReserveCatalogue(pages);
     }
-    if (!std::exchange(has_replaced, true)) {
+    if (!has_replaced) {
       ReplaceOldCheckpoints();
     } else {
       const int64_t free = SessionStore::Locked(store_).pages.SpareBytes(page_bytes);

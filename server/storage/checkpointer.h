@@ -55,6 +55,8 @@ class Checkpointer final : public Storage {
   absl::Status ReserveCatalogue(int64_t bytes) override { return space_.Reserve(bytes); }
   absl::Status ReservePages(int64_t page_bytes, int64_t pages) override;
   absl::Status Forget(absl::Span<const std::string> ids, absl::FunctionRef<void()> then) override;
+  absl::StatusOr<std::vector<std::string>> RemoveUnloaded(
+      absl::Span<const std::string> ids) override;
   absl::Status Sync(const SessionPtr& session) override;
   StorageUsage Usage() const override;
 
@@ -85,6 +87,7 @@ class Checkpointer final : public Storage {
 
   Engine& engine_;
   SessionStore& store_;
+  const std::filesystem::path folder_;
   DiskSpace space_;
   const Report report_;
 

@@ -25,6 +25,8 @@ namespace attnd {
 class DiskSpace {
  public:
   static constexpr char kReserveName[] = "reserve";
+  // How GrowFor's message starts if the disk is what is in the way, and not the limit.
+  static constexpr char kDiskIsFull[] = "The disk has no room to save more";
 
   DiskSpace(const std::filesystem::path& folder, std::shared_ptr<PageFiles> files,
             SessionStore& store);

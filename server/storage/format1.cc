@@ -22,6 +22,7 @@
 #include "kernels/status_macros.h"
 #include "server/rpc/snapshot.h"
 #include "server/state/ids.h"
+#include "server/storage/folder.h"
 
 namespace attnd::format1 {
 namespace {
@@ -127,12 +128,26 @@ void MakePrivate(const fs::path& file) {
                   ignored);
 }
 
+bool IsSnapshotOrDamaged(const fs::path& file) {
+  return IsSnapshotName(file.extension() == kDamagedSuffix ? file.stem() : file);
+}
+
+}  // namespace
+
 bool IsSnapshotName(const fs::path& file) {
   return file.extension() == kSavedSuffix && IsId(file.stem().string());
 }
 
-bool IsSnapshotOrDamaged(const fs::path& file) {
-  return IsSnapshotName(file.extension() == kDamagedSuffix ? file.stem() : file);
+int64_t BytesOf(Files files) {
+  int64_t bytes = 0;
+  for (const fs::path& file : files) {
+    const fs::path whole = FileOfPiece(file);
+    if (!IsSnapshotName(whole) && !SaveOfPageFile(whole)) continue;
+    std::error_code error;
+    const uintmax_t size = fs::file_size(file, error);
+    if (!error) bytes += static_cast<int64_t>(size);
+  }
+  return bytes;
 }
 
 absl::StatusOr<DetachedSession> ReadSession(const fs::path& file, Engine& engine,
@@ -162,7 +177,6 @@ absl::StatusOr<DetachedSession> ReadSession(const fs::path& file, Engine& engine
   return session;
 }
 
-// The snapshots, newest first. A draft is of a session that its server didn't get to save.
 std::vector<fs::path> ListSnapshots(Files files, Report report) {
   std::vector<fs::path> snapshots;
   for (const fs::path& file : files) {
@@ -178,57 +192,26 @@ std::vector<fs::path> ListSnapshots(Files files, Report report) {
   return snapshots;
 }
 
-}  // namespace
+bool SetAside(const fs::path& file, const absl::Status& why, Report report) {
+  const std::string aside = file.string() + kDamagedSuffix;
+  if (rename(file.c_str(), aside.c_str()) != 0) return false;
+  report(absl::DataLossError(absl::StrCat(why.message(), " The file is now ", aside, ".")));
+  return true;
+}
 
-absl::StatusOr<std::vector<fs::path>> Load(Files files, Engine& engine, bool may_leave,
-                                           Report report) {
-  const auto leave_or_refuse = [&](const fs::path& file, absl::string_view why) {
-    const absl::Status refusal = absl::FailedPreconditionError(absl::StrCat(
-        "Cannot restore ", file.string(), ": ", why,
-        may_leave ? " The file is kept, for a start that has room for it."
-                  : " Start with the flags of the last run, or move the file away, with a copy of "
-                    "any .pages and .piece files."));
-    if (may_leave) report(refusal);
-    return may_leave ? absl::OkStatus() : refusal;
-  };
-  // No session joins the store until all are read, so that none expires meanwhile.
-  std::vector<std::pair<fs::path, DetachedSession>> sessions;
-  std::vector<fs::path> loaded;
-  LoadedPages pages;
-  const std::string& replica = engine.sessions().options().replica;
-  for (const fs::path& file : ListSnapshots(files, report)) {
-    if (!absl::StartsWith(file.stem().string(), replica + ".")) {
-      ATTND_RETURN_IF_ERROR(
-          leave_or_refuse(file, absl::StrCat("It is not of --replica ", replica, ".")));
-      continue;
+absl::StatusOr<std::vector<std::string>> RemoveSnapshots(const fs::path& folder,
+                                                         const std::string& replica,
+                                                         absl::Span<const std::string> ids) {
+  std::vector<std::string> rest;
+  for (const std::string& id : ids) {
+    if (IsId(id) && absl::StartsWith(id, replica + ".")) {
+      if (unlink((folder / (id + kSavedSuffix)).c_str()) == 0) continue;
+      if (errno != ENOENT) return CannotUse(folder, errno);
     }
-    if (engine.sessions().Get(file.stem()).ok()) {  // A crash cut its migration short.
-      loaded.push_back(file);
-      continue;
-    }
-    const absl::StatusOr<DetachedSession> session = ReadSession(file, engine, pages);
-    if (session.ok()) {
-      sessions.emplace_back(file, *session);
-      continue;
-    }
-    const absl::Status& why = session.status();
-    if (absl::IsInternal(why)) return why;
-    const std::string aside = file.string() + kDamagedSuffix;
-    if (absl::IsInvalidArgument(why) && rename(file.c_str(), aside.c_str()) == 0) {
-      report(absl::DataLossError(absl::StrCat(why.message(), " The file is now ", aside, ".")));
-    } else {
-      ATTND_RETURN_IF_ERROR(leave_or_refuse(file, why.message()));
-    }
+    rest.push_back(id);
   }
-  for (const auto& [file, session] : sessions) {
-    const absl::Status adopted = engine.sessions().Adopt(*session, file.stem()).status();
-    if (adopted.ok()) {
-      loaded.push_back(file);
-    } else {
-      ATTND_RETURN_IF_ERROR(leave_or_refuse(file, adopted.message()));
-    }
-  }
-  return loaded;
+  if (rest.size() < ids.size()) ATTND_RETURN_IF_ERROR(SyncFolder(folder));
+  return rest;
 }
 
 void RemoveUnneeded(Files files) {

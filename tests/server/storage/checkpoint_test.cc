@@ -3,9 +3,12 @@
 #include <sqlite3.h>
 #include <sys/resource.h>
 
+#include <chrono>
 #include <csignal>
 #include <filesystem>
+#include <future>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -16,6 +19,7 @@
 #include "gtest/gtest.h"
 #include "proto/wire/transport.h"
 #include "tests/server/state_folder.h"
+#include "tests/support/lazy_gpu.h"
 
 namespace attnd::test {
 namespace {
@@ -70,14 +74,48 @@ TEST_F(CheckpointTest, ACrashLeavesEachSessionWholeAtItsLastSync) {
   for (const std::string& id : {never_synced, deleted_id}) {
     EXPECT_ERROR(client_->GetSession(id), kNotFound, "");
   }
-  for (const absl::Status& refused :
-       {ahead.Fork().status(), ahead.Sync(),
-        ahead.Append(0, InputsOf(Random(1, kTuned))).status()}) {
+  for (const absl::Status& refused : {ahead.Fork().status(), ahead.Sync(),
+                                      ahead.Append(0, InputsOf(Random(1, kTuned))).status()}) {
     EXPECT_ERROR(refused, kFailedPrecondition, "took it back to its last checkpoint");
   }
   EXPECT_TRUE(Export(*client_, ahead.id()) == snapshot);
   Session resumed = client_->ResumeSession(ahead.id()).value();
   EXPECT_TRUE(Generate(resumed, 5, 8) == want);
+}
+
+TEST_F(CheckpointTest, OneWaitsForAStepThatARefusedOneHasOvertaken) {
+  for (const bool is_stop : {false, true}) {
+    SCOPED_TRACE(is_stop);
+    auto lazy = std::make_unique<LazyGpu>();
+    LazyGpu& gpu = *lazy;
+    Start(std::move(lazy));
+    const std::string id = CreateDense(10).Release();
+    const size_t launches = gpu.counts().launches.size();
+    gpu.Hold();
+    auto step = std::async(std::launch::async, [&] { return PlainStep(id, 10); });
+    WaitUntil([&] { return gpu.counts().launches.size() > launches; });
+    EXPECT_EQ(GetErrorInfo(PlainStep(id, 99)).reason, "WRONG_POSITION");
+    auto saved = std::async(std::launch::async, [&] {
+      return is_stop ? server_->Save() : server_->engine().sessions().Sync(id);
+    });
+    EXPECT_EQ(saved.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+    gpu.Resume();
+    EXPECT_OK(step.get());
+    EXPECT_OK(saved.get());
+    const std::string want = Export(*client_, id);
+    Crash();
+    Start("cpu");
+    EXPECT_TRUE(Export(*client_, id) == want);
+  }
+}
+
+TEST_F(CheckpointTest, AClientWithNoVersionsGoesOnAfterACrashWithAnImportedCopy) {
+  const std::string id = CreateDense(10).Release();
+  ASSERT_OK(server_->engine().sessions().Sync(id));
+  Crash();
+  Start("cpu");
+  EXPECT_ERROR(PlainStep(id, 10), kFailedPrecondition, "export the session, import that");
+  EXPECT_OK(PlainStep(Import(*client_, Export(*client_, id)).value().Release(), 10));
 }
 
 TEST_F(CheckpointTest, APlainStubMustAcknowledgeACrashButNotAStop) {
@@ -187,6 +225,58 @@ TEST_F(CheckpointTest, TheLongestUnclaimedGiveWayButOnlyToWhatThenFits) {
   for (int n = 0; n < 2; ++n) session.Fork().value().Release();
   EXPECT_ERROR(client_->GetSession(ids[1]), kNotFound, "");
   EXPECT_OK(client_->GetSession(ids[2]));
+}
+
+TEST_F(CheckpointTest, AnUnclaimedSessionGivesWayOnlyIfThatFreesPages) {
+  options_.state_bytes = 10 * page_bytes_;
+  Start("cpu");
+  Session parent = CreateDense(6 * kPageTokens);
+  const std::string fork = parent.Fork().value().Release();
+  clock_.Advance(absl::Minutes(1));
+  {
+    Session pair = CreateDense(3 * kPageTokens);
+    pair.Fork().value().Release();
+    pair.Release();
+  }
+  const LeasedLayers claimed = server_->engine().sessions().Lease({parent.id()}, 0).value();
+  clock_.Advance(absl::Hours(1));
+  WaitUntil([&] { return Usage().unclaimed_sessions == 3 && UsedBytes() == 6 * page_bytes_; });
+  Session session = CreateDense(kPageTokens);
+  EXPECT_ERROR(session.Append(0, InputsOf(Random(4 * kPageTokens))), kResourceExhausted, "full");
+  EXPECT_EQ(Usage().unclaimed_sessions, 3);
+  EXPECT_OK(session.Append(0, InputsOf(Random(3 * kPageTokens))));
+  EXPECT_EQ(Usage().unclaimed_sessions, 1);
+  EXPECT_OK(client_->GetSession(fork));
+}
+
+TEST_F(CheckpointTest, NoneGivesWayToACallThatALaterLayerOrAnotherLimitRefuses) {
+  const v1::LayerSpec layer = LayerOf(Op(R"({"dense": {}})"), kSmall);
+  Session large = client_->CreateSession({layer, layer}).value();
+  for (int i = 0; i < 2; ++i) ASSERT_OK(large.Append(i, InputsOf(Random(3 * kPageTokens))));
+  const std::string snapshot = Export(*client_, large.id());
+  ASSERT_OK(large.Close());
+  options_.state_bytes = 5 * page_bytes_;
+  options_.engine.sessions.max_sessions = 1;
+  options_.engine.sessions.max_host_bytes = 64 * kKiB;
+  Start("cpu");
+  const std::string id = CreateDense(3 * kPageTokens).Release();
+  clock_.Advance(absl::Hours(1));
+  WaitUntil([&] { return UsedBytes() == 0; });
+  EXPECT_ERROR(Import(*client_, snapshot), kResourceExhausted, "--state-bytes");
+  EXPECT_ERROR(client_->CreateSession(std::vector(kMaxLayers, layer)), kResourceExhausted,
+               "--session-host-bytes");
+  EXPECT_OK(client_->GetSession(id));
+}
+
+TEST_F(CheckpointTest, AReplacementNeedsRoomBesideItsCheckpointButATruncationMakesRoom) {
+  options_.state_bytes = 6 * page_bytes_;
+  Start("cpu");
+  Session session = CreateDense(4 * kPageTokens);
+  ASSERT_OK(session.Sync());
+  const Tokens tokens = Random(4 * kPageTokens);
+  EXPECT_ERROR(session.Replace(0, InputsOf(tokens)), kResourceExhausted, "folder is full");
+  ASSERT_OK(session.Truncate(0));
+  EXPECT_OK(session.Append(0, InputsOf(tokens)));
 }
 
 TEST_F(CheckpointTest, AnOldCheckpointGivesWayToANewOne) {

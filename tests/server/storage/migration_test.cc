@@ -5,6 +5,7 @@
 
 #include <sys/stat.h>
 
+#include <chrono>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -77,20 +78,82 @@ TEST_F(MigrationTest, EachFormatOpensWholeEvenInAPoolThatItOutgrows) {
 }
 
 TEST_F(MigrationTest, OneThatACrashCutShortIsFinished) {
+  // The crash comes before the commit, and then after it.
   for (int start = 0; start < 2; ++start) {
     server_ = nullptr;
     CopyFixture("state-v1-forks");
+    for (const auto& [id, want] : exports_) {
+      std::filesystem::rename(state_ / (id + ".session"), state_ / (id + ".session.migrating"));
+    }
     ASSERT_NO_FATAL_FAILURE(Start("cpu"));
     ExpectWhole();
   }
   EXPECT_THAT(Files(), testing::Not(testing::Contains(testing::HasSubstr(".session"))));
+  EXPECT_THAT(TakeLosses(), testing::IsEmpty());
+}
+
+TEST_F(MigrationTest, AFileThatCameLaterReplacesItsSessionsCheckpoint) {
+  Start("cpu");
+  const std::string id = CreateDense(200).Release();
+  Session later = CreateDense(207);
+  const std::string want = Export(*client_, later.id());
+  ASSERT_OK(later.Close());
+  server_ = nullptr;
+  ASSERT_OK(WriteFile(state_ / (id + ".session"), {want}));
+  for (int start = 0; start < 2; ++start) {
+    Start("cpu");
+    EXPECT_TRUE(Export(*client_, id) == want);
+  }
+  EXPECT_THAT(TakeLosses(), testing::ElementsAre(testing::HasSubstr("replaces the checkpoint")));
+}
+
+TEST_F(MigrationTest, NoSessionAgesDuringOne) {
+  CopyFixture("state-v1");
+  const std::filesystem::path last = state_ / ("test." + std::string(32, 'a') + ".session");
+  ASSERT_OK(WriteFile(last, {"damaged"}));
+  std::filesystem::last_write_time(last,
+                                   std::filesystem::last_write_time(last) - std::chrono::hours(1));
+  options_.report_loss = [this](const absl::Status&) { clock_.Advance(absl::Hours(24 * 365)); };
+  Start("cpu");
+  EXPECT_EQ(Usage().sessions, 4);
+  EXPECT_EQ(Usage().unclaimed_sessions, 0);
+  clock_.Advance(absl::Hours(24 * 365));
+  EXPECT_EQ(Usage().sessions, 0);
+}
+
+TEST_F(MigrationTest, NothingIsAddedToAPageThatWasCommittedEarly) {
+  Start("cpu");
+  const Session session = CreateDense(10);
+  const DetachedSession first = server_->engine().Freeze(session.id(), {}).value();
+  const std::vector<LayerInfo> layers = LayersOf(*first);
+  const PageId page = first->layers[0].pages()[0];
+  LoadedPages loaded;
+  loaded.Add("save", {10}, *first);
+  EXPECT_EQ(loaded.Find("save", {11}, layers).shared[0], page);
+  loaded.Seal();
+  loaded.Add("save", {9}, *first);
+  EXPECT_EQ(loaded.Find("save", {10}, layers).shared[0], page);
+  EXPECT_EQ(loaded.Find("save", {11}, layers).shared[0], std::nullopt);
+}
+
+TEST_F(MigrationTest, ADeleteRemovesASessionThatWasLeftInTheFolder) {
+  CopyFixture("state-v1");
+  options_.state_dir_is_default = true;
+  options_.engine.sessions.max_sessions = 1;
+  Start("cpu");
+  for (const auto& [id, want] : exports_) EXPECT_OK(server_->engine().sessions().Delete({id}));
+  options_.engine.sessions.max_sessions = 4;
+  Start("cpu");
+  EXPECT_EQ(Usage().sessions, 0);
 }
 
 TEST_F(MigrationTest, WhatDoesNotFitStopsTheStartOrWaitsInTheDefaultFolder) {
   CopyFixture("state-v1-forks");
   options_.engine.sessions.max_sessions = 1;
+  const std::vector<std::string> before = Files();
   EXPECT_ERROR(Server::Start(OpenBackend("cpu", {.scratch_bytes = kMiB}).value(), options_),
                kFailedPrecondition, "--max-sessions");
+  EXPECT_THAT(Files(), testing::UnorderedElementsAreArray(before));
   options_.state_dir_is_default = true;
   Start("cpu");
   EXPECT_THAT(TakeLosses(),
