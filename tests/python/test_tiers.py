@@ -128,6 +128,35 @@ def test_no_handle_exports_or_mixes_what_a_crash_took_back(tmp_path):
         clients[0].resume_session(alone.id).export(io.BytesIO())
 
 
+@pytest.mark.parametrize("replace", [False, True])
+def test_a_split_layer_that_lost_one_step_keeps_what_came_before_it(tmp_path, replace):
+    address = f"unix:{tmp_path}/socket"
+    flags = ("--state-dir", tmp_path / "crashes")
+    with (
+        serve("--state-dir", tmp_path / "stays", "--replica", "other") as other,
+        contextlib.ExitStack() as stack,
+    ):
+        server, _ = stack.enter_context(launch(*flags, listen=address))
+        clients = [stack.enter_context(attnd.connect(x)) for x in (address, other)]
+        session = attnd.split.create_session(clients, [LAYER])
+        session.step(0, *qkv(90))
+        before_last = session.attend(0, qkv(1)[0]).out.tobytes()
+        session.step(0, *qkv(10, 1))
+        length, want = 100, session.attend(0, qkv(1)[0]).out.tobytes()
+        if replace:
+            length, want = 90, before_last
+        session.sync()
+        session.step(0, *qkv(20, 2), replace=replace)
+        server.kill()
+        server.wait()
+        stack.enter_context(launch(*flags, listen=address))
+
+        resumed = attnd.split.resume_session(clients, session.id)
+        assert resumed.length(0) == length
+        resumed.truncate(length)
+        assert resumed.attend(0, qkv(1)[0]).out.tobytes() == want
+
+
 def test_a_suspended_client_finds_its_session_again(tmp_path, capfd):
     program = """
 import os, signal, sys, attnd, numpy
@@ -151,9 +180,10 @@ assert numpy.allclose(session.attend(0, numpy.ones((1, 1, 1, 8), "f4")).out, 7)
 
 
 @pytest.fixture
-def small_disk(tmp_path):
-    """A command that runs another where `tmp_path` is a disk of 48 MiB, and our path to that."""
-    mount = 'mount -t tmpfs -o size=48m none "$0" && echo mounted && exec cat'
+def small_disk(tmp_path, request):
+    """A command that runs another where `tmp_path` is a small disk, and our path to that."""
+    size = getattr(request, "param", "48m")
+    mount = f'mount -t tmpfs -o size={size} none "$0" && echo mounted && exec cat'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
@@ -192,3 +222,53 @@ def test_a_full_disk_refuses_more_and_loses_nothing_that_was_accepted(small_disk
         assert got == want
         client.resume_session(sessions[0].id).delete()
     assert server.returncode == 0
+
+
+def save_as_format_1(folder, count, tokens):
+    """Gives what each session answers to a query."""
+    folder.mkdir()
+    want = {}
+    with serve() as address, attnd.connect(address) as client:
+        for seed in range(count):
+            session = client.create_session([LAYER])
+            session.store(0, *qkv(tokens, seed)[1:])
+            with (folder / f"{session.id}.session").open("wb") as file:
+                session.export(file)
+            want[session.id] = session.attend(0, qkv(1)[0]).out.tobytes()
+    return want
+
+
+def answers(address):
+    with attnd.connect(address) as client:
+        sessions = [client.resume_session(x.id) for x in client.list_sessions()]
+        return {x.id: x.attend(0, qkv(1)[0]).out.tobytes() for x in sessions}
+
+
+@pytest.mark.parametrize("small_disk", ["96m"], indirect=True)
+def test_a_disk_that_format_1_has_more_than_half_filled_is_migrated(small_disk, tmp_path):
+    enter, disk = small_disk
+    want = save_as_format_1(disk / "state", 20, 3 << 10)
+    command = [*enter, BIN / "attnd", "--device=cpu", "--listen=127.0.0.1:0", "--metrics=off"]
+    command += ["--allow-unauthenticated", f"--state-dir={tmp_path}/state"]
+    for _ in range(2):
+        with run(command) as (_, address):
+            assert answers(address) == want
+
+
+def test_what_an_older_server_deletes_after_a_killed_migration_stays_deleted(tmp_path):
+    state = tmp_path / "state"
+    want = save_as_format_1(state, 300, 1)
+    log = state / "catalogue.db-wal"
+    command = [BIN / "attnd", "--device=cpu", "--listen=127.0.0.1:0", "--metrics=off"]
+    with subprocess.Popen([*command, "--pool-bytes=64MiB", f"--state-dir={state}"]) as server:
+        try:
+            while server.poll() is None and not (log.exists() and log.stat().st_size > 70_000):
+                pass
+        finally:
+            server.kill()
+    for file in state.glob("*.session"):
+        file.unlink()
+        del want[file.stem]
+    with serve("--state-dir", state) as address:
+        assert want
+        assert answers(address) == want

@@ -58,7 +58,10 @@ class SplitLayer:
         if _hold_same_tokens(parts):
             return place
         if any(x.recovered for x in parts):
-            return replace(place.cut_back(0), found_torn=True, diverged=True)
+            if not _are_one_change_apart(parts):
+                return replace(place.cut_back(0), found_torn=True, diverged=True)
+            kept = min(newest.previous_start, *(x.length for x in parts))
+            return replace(place.cut_back(kept), found_torn=True)
         # A client is in mid-call or stopped there, or two were writing at once.
         agreed = min(place.replaceable_from, *(x.length for x in parts))
         return replace(place.cut_back(agreed), found_torn=True)
@@ -185,6 +188,12 @@ class SplitLayer:
                 f"length is {length}, but layer {self.index} keeps whole frames of "
                 f"{op.frame_tokens} tokens."
             )
+
+
+def _are_one_change_apart(parts: Collection[session_pb2.Layer]) -> bool:
+    """If so, they agree up to where that change began. A part knows nothing of earlier ones."""
+    serials = [x.serial for x in parts]
+    return len({x.writer for x in parts}) == 1 and max(serials) - min(serials) == 1
 
 
 def _hold_same_tokens(parts: Collection[session_pb2.Layer]) -> bool:
