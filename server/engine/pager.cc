@@ -80,8 +80,11 @@ Pager::~Pager() {
 
 absl::StatusOr<std::unique_ptr<Pager::Claim>> Pager::MakeReady(const CheckedStep& step,
                                                                CheckWanted check_wanted) {
-  ATTND_ASSIGN_OR_RETURN(const bool is_ready, ReserveInTiers(step));
-  if (is_ready) return nullptr;
+  const absl::StatusOr<bool> is_ready = ReserveInTiers(step);
+  // A page that is being moved looks shared, as if a step that writes to it needed another.
+  const bool may_fit_later = IsPoolFull(is_ready.status()) && store_.storage() == nullptr;
+  if (!may_fit_later) ATTND_RETURN_IF_ERROR(is_ready.status());
+  if (is_ready.value_or(false)) return nullptr;
   const auto count_waiting = [this](int change) {
     const absl::MutexLock lock(&mutex_);
     waiting_steps_ += change;
@@ -89,6 +92,7 @@ absl::StatusOr<std::unique_ptr<Pager::Claim>> Pager::MakeReady(const CheckedStep
   count_waiting(1);
   const absl::MutexLock paging(&paging_);
   count_waiting(-1);
+  if (may_fit_later) ATTND_RETURN_IF_ERROR(ReserveInTiers(step).status());
 
   std::vector<SessionPtr> sessions;
   for (const SessionLease& lease : step.layers.leases) sessions.push_back(lease.pointer());
