@@ -241,6 +241,7 @@ TEST_F(StateDirTest, TheProgramsKeepASessionThroughSigtermAndAKillAndInAFile) {
   const std::string synced = Export(*client_, session.id());
   attnd = nullptr;
   attnd = start();
+  ASSERT_OK(client_->GetSession(session.id()));  // An export isn't retried on the dead connection.
   EXPECT_TRUE(Export(*client_, session.id()) == synced);
   const std::string printed = attnctl({"sessions", "import", folder_ / "kept"}).out;
   ASSERT_OK_AND_ASSIGN(session, client_->ResumeSession(printed.substr(0, printed.find('\n'))));
