@@ -90,7 +90,9 @@ asyncio.run(main())
         assert np.allclose(session.attend(0, np.ones((1, 1, 1, 8), "f4")).out, 7)
 
 
-def test_no_handle_exports_or_mixes_what_a_crash_took_back(tmp_path):
+@pytest.fixture
+def two_servers(tmp_path):
+    """Their clients, and a function that kills the first server and starts it again."""
     address = f"unix:{tmp_path}/socket"
     flags = ("--state-dir", tmp_path / "crashes")
     with (
@@ -99,62 +101,62 @@ def test_no_handle_exports_or_mixes_what_a_crash_took_back(tmp_path):
     ):
         server, _ = stack.enter_context(launch(*flags, listen=address))
         clients = [stack.enter_context(attnd.connect(x)) for x in (address, other)]
-        alone = clients[0].create_session([LAYER])
-        synced, ahead = (attnd.split.create_session(clients, [LAYER]) for _ in range(2))
-        for session in (alone, synced, ahead):
-            session.step(0, *qkv(10))
-            session.step(0, *qkv(10, 1))
-            session.sync()
-        for session in (alone, ahead):
-            session.truncate(5)
-            session.step(0, *qkv(15, 2))
-            session.step(0, *qkv(1, 3))
-        server.kill()
-        server.wait()
-        stack.enter_context(launch(*flags, listen=address))
 
-        synced.step(0, *qkv(1))
-        resumed = attnd.split.resume_session(clients, ahead.id)
-        for refused in (
-            lambda: alone.export(io.BytesIO()),
-            lambda: ahead.export([io.BytesIO(), io.BytesIO()]),
-            lambda: resumed.step(0, *qkv(1)),
-            lambda: resumed.step(0, *qkv(1), replace=True),
-        ):
-            with pytest.raises(attnd.FailedPreconditionError):
-                refused()
-        resumed.truncate(0)
-        resumed.step(0, *qkv(1))
-        clients[0].resume_session(alone.id).export(io.BytesIO())
+        def crash():
+            server.kill()
+            server.wait()
+            stack.enter_context(launch(*flags, listen=address))
+
+        yield clients, crash
+
+
+def test_no_handle_exports_or_mixes_what_a_crash_took_back(two_servers):
+    clients, crash = two_servers
+    alone = clients[0].create_session([LAYER])
+    synced, ahead = (attnd.split.create_session(clients, [LAYER]) for _ in range(2))
+    for session in (alone, synced, ahead):
+        session.step(0, *qkv(10))
+        session.step(0, *qkv(10, 1))
+        session.sync()
+    for session in (alone, ahead):
+        session.truncate(5)
+        session.step(0, *qkv(15, 2))
+        session.step(0, *qkv(1, 3))
+    crash()
+
+    synced.step(0, *qkv(1))
+    resumed = attnd.split.resume_session(clients, ahead.id)
+    for refused in (
+        lambda: alone.export(io.BytesIO()),
+        lambda: ahead.export([io.BytesIO(), io.BytesIO()]),
+        lambda: resumed.step(0, *qkv(1)),
+        lambda: resumed.step(0, *qkv(1), replace=True),
+    ):
+        with pytest.raises(attnd.FailedPreconditionError):
+            refused()
+    resumed.truncate(0)
+    resumed.step(0, *qkv(1))
+    clients[0].resume_session(alone.id).export(io.BytesIO())
 
 
 @pytest.mark.parametrize("replace", [False, True])
-def test_a_split_layer_that_lost_one_step_keeps_what_came_before_it(tmp_path, replace):
-    address = f"unix:{tmp_path}/socket"
-    flags = ("--state-dir", tmp_path / "crashes")
-    with (
-        serve("--state-dir", tmp_path / "stays", "--replica", "other") as other,
-        contextlib.ExitStack() as stack,
-    ):
-        server, _ = stack.enter_context(launch(*flags, listen=address))
-        clients = [stack.enter_context(attnd.connect(x)) for x in (address, other)]
-        session = attnd.split.create_session(clients, [LAYER])
-        session.step(0, *qkv(90))
-        before_last = session.attend(0, qkv(1)[0]).out.tobytes()
-        session.step(0, *qkv(10, 1))
-        length, want = 100, session.attend(0, qkv(1)[0]).out.tobytes()
-        if replace:
-            length, want = 90, before_last
-        session.sync()
-        session.step(0, *qkv(20, 2), replace=replace)
-        server.kill()
-        server.wait()
-        stack.enter_context(launch(*flags, listen=address))
+def test_a_split_layer_that_lost_one_step_keeps_what_came_before_it(two_servers, replace):
+    clients, crash = two_servers
+    session = attnd.split.create_session(clients, [LAYER])
+    session.step(0, *qkv(90))
+    before_last = session.attend(0, qkv(1)[0]).out.tobytes()
+    session.step(0, *qkv(10, 1))
+    length, want = 100, session.attend(0, qkv(1)[0]).out.tobytes()
+    if replace:
+        length, want = 90, before_last
+    session.sync()
+    session.step(0, *qkv(20, 2), replace=replace)
+    crash()
 
-        resumed = attnd.split.resume_session(clients, session.id)
-        assert resumed.length(0) == length
-        resumed.truncate(length)
-        assert resumed.attend(0, qkv(1)[0]).out.tobytes() == want
+    resumed = attnd.split.resume_session(clients, session.id)
+    assert resumed.length(0) == length
+    resumed.truncate(length)
+    assert resumed.attend(0, qkv(1)[0]).out.tobytes() == want
 
 
 def test_a_suspended_client_finds_its_session_again(tmp_path, capfd):
