@@ -147,6 +147,8 @@ def test_a_mapped_array_is_taken_back_from_a_server_that_does_not_answer(device,
         out, session = mapped(client, q), client.create_session([LAYER])
         want = session.step(0, q, k, v)
         assert client.is_mapped(out)
+        # On a GPU any other q goes through an arena, which is deleted when the call is given up.
+        q = mapped(client, q)
         exchange, channel = _router._Attempt._exchange, _channel.Channel(_dialer.Dialer(address))
         late = []
 

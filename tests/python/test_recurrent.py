@@ -30,6 +30,12 @@ def test_forward_takes_and_returns_a_state(client):
     assert client.forward(DELTA, **inputs).state is None
 
 
+def test_a_positive_g_grows_the_state(client):
+    inputs = tokens(70)
+    inputs["g"] = -inputs["g"]
+    assert error(client.forward(DELTA, **inputs).out, scan(**inputs)[0]) <= LIMIT
+
+
 def test_backward_gives_every_gradient(client):
     inputs = tokens(70) | {"initial_state": torch.randn(1, 4, 16, 8)}
     d_out, d_state = torch.randn(1, 70, 4, 8), torch.randn(1, 4, 16, 8)

@@ -202,7 +202,7 @@ def test_a_mask_must_agree_with_the_cache(client):
 @pytest.mark.parametrize(
     ("family", "options", "words"),
     [
-        ("llama", {"layer_types": 2 * ["indexed_attention"]}, "indexed_attention"),
+        ("llama", {"layer_types": 2 * ["window_attention"]}, "window_attention"),
         ("bloom", {}, "attention code of its own"),
         ("diffllama", GROUPED, "changes its keys or values"),
         ("mamba", {}, "recurrent layer"),
