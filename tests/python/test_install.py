@@ -27,7 +27,7 @@ def prefix(tmp_path_factory):
 def test_the_examples_build_against_the_package_and_run(prefix, tmp_path):
     # A user's headers may have the names that ours have in the repository.
     for name in ("common/file.h", "kernels/types/tensor.h"):
-        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text("#error This is the user's header.\n")
     build = tmp_path / "build"
     flags = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_CXX_FLAGS=-I{tmp_path}"]

@@ -100,7 +100,6 @@ def test_another_thread_cannot_change_the_layer_during_one(client):
 def test_a_forked_child_is_another_writer(client):
     with decoding(client) as (_, advance):
         if (child := os.fork()) == 0:
-            torch.set_num_threads(1)  # Its parent's OpenMP workers are gone, and it would wait for them.
             try:
                 torch.set_num_threads(1)
                 advance()

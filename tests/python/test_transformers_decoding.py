@@ -184,7 +184,7 @@ def test_a_forked_child_takes_none(decoding, device):
         pytest.skip("CUDA doesn't survive fork()")
     model, inputs, cache, _ = decoding
     if (child := os.fork()) == 0:
-        torch.set_num_threads(1)  # Its parent's OpenMP workers are gone, and it would wait for them.
+        torch.set_num_threads(1)  # Or it would wait for its parent's OpenMP workers.
         try:
             run(model, inputs, cache, 7, 8)
         except RuntimeError as problem:
