@@ -153,6 +153,13 @@ def test_a_mask_of_four_axes(client, device, kind, least):
             model(ids, attention_mask=torch.rand_like(additive))
 
 
+def test_a_mask_that_requires_a_gradient_is_refused(client):
+    model, mask = build(), torch.zeros(1, 1, 5, 5, requires_grad=True)
+    refused = pytest.raises(NotImplementedError, match="requires a gradient")
+    with torch.enable_grad(), ServerAttention(client, model), refused:
+        model(prompts(5)["input_ids"], attention_mask=mask)
+
+
 def translator(family):
     sizes = {"d_model": 32, "vocab_size": 97, "init_std": 0.2, "tie_word_embeddings": False}
     for side in ("encoder", "decoder"):

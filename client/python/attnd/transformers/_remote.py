@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnd._core._pytorch import needs_autograd
 from attnd.client import Client
 from attnd.compat import _masks as tensor_masks
 from attnd.operators import BlockSparse, Dense, Operator
@@ -59,6 +60,8 @@ class Remote:
                 n not in (1, full) for n, full in zip(mask.shape, shape, strict=True)
             ):
                 raise ValueError(f"The mask is {list(mask.shape)}, but must be {list(shape)}.")
+            if needs_autograd([mask]):
+                refuse("a mask that requires a gradient", "attnd has no learned bias.")
             visible = tensor_masks.unexpanded(mask)
             if visible.dtype != torch.bool:
                 if lse and visible.amax(-1).nan_to_num(neginf=0).any():
