@@ -89,7 +89,6 @@ class Executor(ABC):
     closed: bool
     waiter: Waiter
     upkeep: Upkeep
-    has_appenders = False
     can_lose_answers = False
 
     @property
@@ -118,9 +117,9 @@ class Executor(ABC):
     @abstractmethod
     async def read_buffer(self, buffer: BaseBuffer, offset: int, array: AnyArray) -> None: ...
 
+    @abstractmethod
     def new_appender(self, work: Work) -> Appender | None:
-        """For a step, if it `has_appenders` and they take such tensors."""
-        return None
+        """For a step, if its appenders take such tensors."""
 
     async def mapped_array(self, dtype: DataType, shape: Shape, kind: Kind) -> AnyArray | None:
         """One in memory that a server shares, if there is a server that can."""

@@ -26,8 +26,6 @@ def appender_for(
     Each session must have some of the tokens. Any other change to its layer closes the appender.
     """
     first, writer, head = next(iter(shares)), _writers.Writer().id, pb.StepRequest(layer=layer)
-    if not first._executor.has_appenders:
-        return None
     claims = [session._cursor(layer).claim() for session in shares]
     for claim, (session, tokens) in zip(claims, shares.items(), strict=True):
         (before := claim.progress).check_known()

@@ -31,8 +31,6 @@ _T = TypeVar("_T")
 class EmbeddedExecutor(Executor):
     """Nothing interrupts a call that has begun, so a timeout counts only before that."""
 
-    has_appenders = True
-
     def __init__(self, settings: Flags, waiter: Waiter) -> None:
         self.address, self.closed, self.waiter = ADDRESS, False, waiter
         self._shared: SharedEngine | None = _threads.shielded(_engines.join, self, settings)

@@ -30,7 +30,7 @@ _MIN_MAPPED_BYTES = 1 << 20
 class RemoteExecutor(Transport):
     """A snapshot has its own connection, so it holds up no step, and closing that cancels it."""
 
-    has_appenders = can_lose_answers = True
+    can_lose_answers = True
 
     async def open(self, timeout: float) -> RemoteExecutor:
         """Greets the server, or else closes."""
