@@ -47,12 +47,23 @@ struct PackedGradients {
   std::byte* d_gate = nullptr;  // Null unless the call has a gate.
 };
 
+// How a layer's pages hold its keys and values.
+enum class PageFormat : uint8_t {
+  kExact,   // As they came.
+  kInt8,    // Rotated and rounded to 8 bits, as kernels/plan/softmax/int8.h describes.
+  kLatent,  // The keys alone. A token's value is the first `value_dim` elements of its key.
+};
+
 struct Geometry {
   DType dtype = DType::kBFloat16;
   int32_t query_heads = 0;
   int32_t kv_heads = 0;
   int32_t key_dim = 0;
   int32_t value_dim = 0;
+  PageFormat format = PageFormat::kExact;  // A stateless call has no other.
+
+  ATTND_HOST_DEVICE bool is_int8() const { return format == PageFormat::kInt8; }
+  ATTND_HOST_DEVICE bool is_latent() const { return format == PageFormat::kLatent; }
 
   // Query heads that share a key head.
   ATTND_HOST_DEVICE int32_t group() const { return query_heads / kv_heads; }
@@ -66,16 +77,36 @@ struct Geometry {
   ATTND_HOST_DEVICE int64_t out_bytes() const { return Bytes(query_heads, value_dim); }
   ATTND_HOST_DEVICE int64_t lse_bytes() const { return int64_t{4} * query_heads; }
 
-  // A page is keys [kv_heads, 64, key_dim], then values [kv_heads, 64, value_dim], and then, in a
-  // hierarchical layer, the mean keys, float32 [kv_heads, mean_dim]. These are one head's offsets.
+  // Bytes from one token's key, or value, to the next in a page.
+  ATTND_HOST_DEVICE int32_t PageKeyStride() const {
+    return is_int8() ? key_dim : SizeOf(dtype) * key_dim;
+  }
+  ATTND_HOST_DEVICE int32_t PageValueStride() const {
+    if (is_latent()) return PageKeyStride();
+    return is_int8() ? value_dim : SizeOf(dtype) * value_dim;
+  }
+
+  // A page has these parts, in order. The functions give one head's offset.
+  //
+  //   keys          [kv_heads, 64, key_dim]
+  //   values        [kv_heads, 64, value_dim]     unless it is latent
+  //   key scales    bfloat16 [kv_heads, 64]       in int8
+  //   value scales  bfloat16 [kv_heads, 64]       in int8
+  //   mean keys     float32 [kv_heads, mean_dim]  in a hierarchical layer
   ATTND_HOST_DEVICE int64_t PageKeys(int32_t head) const {
-    return kPageTokens * Bytes(head, key_dim);
+    return int64_t{head} * kPageTokens * PageKeyStride();
   }
   ATTND_HOST_DEVICE int64_t PageValues(int32_t head) const {
-    return PageKeys(kv_heads) + kPageTokens * Bytes(head, value_dim);
+    return (is_latent() ? 0 : PageKeys(kv_heads)) + int64_t{head} * kPageTokens * PageValueStride();
+  }
+  ATTND_HOST_DEVICE int64_t PageKeyScales(int32_t head) const {
+    return PageValues(kv_heads) + (is_int8() ? int64_t{2} * head * kPageTokens : 0);
+  }
+  ATTND_HOST_DEVICE int64_t PageValueScales(int32_t head) const {
+    return PageKeyScales(kv_heads + head);
   }
   ATTND_HOST_DEVICE int64_t PageMean(int32_t head) const {
-    return PageValues(kv_heads) + int64_t{4} * head * mean_dim();
+    return PageValueScales(kv_heads) + int64_t{4} * head * mean_dim();
   }
   // Mean keys are padded with zeros to whole 16-byte vectors.
   ATTND_HOST_DEVICE int32_t mean_dim() const { return RoundUp(key_dim, 4); }

@@ -71,14 +71,22 @@ struct KeyStore {
   // A head's rows from `key` on. In pages, `key` starts a block and the rows end with it.
   ATTND_HOST_DEVICE Rows Keys(const Geometry& g, const Sequence& sequence, int32_t head,
                               int32_t key) const {
-    if (paged) return {k + PageOf(sequence, key) + g.PageKeys(head), g.Bytes(1, g.key_dim)};
+    if (paged) return {k + PageOf(sequence, key) + g.PageKeys(head), g.PageKeyStride()};
     return HeadRows(g, k, g.kv_heads, g.key_dim, sequence.first_key + sequence.Stored(key), head);
   }
 
   ATTND_HOST_DEVICE Rows Values(const Geometry& g, const Sequence& sequence, int32_t head,
                                 int32_t key) const {
-    if (paged) return {v + PageOf(sequence, key) + g.PageValues(head), g.Bytes(1, g.value_dim)};
+    if (paged) return {v + PageOf(sequence, key) + g.PageValues(head), g.PageValueStride()};
     return HeadRows(g, v, g.kv_heads, g.value_dim, sequence.first_key + sequence.Stored(key), head);
+  }
+
+  // In int8 pages, the scales of a head's block from `key`. Null in any other store.
+  ATTND_HOST_DEVICE const uint16_t* Scales(const Geometry& g, const Sequence& sequence,
+                                           int32_t head, int32_t key, bool of_values) const {
+    if (!g.is_int8()) return nullptr;
+    return reinterpret_cast<const uint16_t*>(
+        k + PageOf(sequence, key) + (of_values ? g.PageValueScales(head) : g.PageKeyScales(head)));
   }
 };
 
