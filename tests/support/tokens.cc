@@ -66,7 +66,7 @@ HostTensor JoinTokens(HostTensor front, const HostTensor& back) {
 }
 
 Tokens Tokens::Random(const Geometry& geometry, int64_t count, std::mt19937& random) {
-  const auto [dtype, query_heads, kv_heads, key_dim, value_dim] = geometry;
+  const auto [dtype, query_heads, kv_heads, key_dim, value_dim, format] = geometry;
   return {RandomTensor(dtype, {1, count, query_heads, key_dim}, random),
           RandomTensor(dtype, {1, count, kv_heads, key_dim}, random),
           RandomTensor(dtype, {1, count, kv_heads, value_dim}, random)};
