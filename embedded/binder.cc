@@ -77,7 +77,8 @@ absl::Status Binder::BindResult(const attnd_tensor& result, Destinations& into) 
 }
 
 BufferRange Binder::Lend(const CallerTensor& tensor) {
-  loan_.tensors.push_back({tensor.type, tensor.bytes.data()});
+  loan_.tensors.push_back(
+      {tensor.type, tensor.bytes.data(), tensor.strides, std::ssize(tensor.bytes)});
   return {.offset = std::ssize(loan_.tensors) - 1};
 }
 

@@ -6,6 +6,7 @@
 
 #include "common/bytes.h"
 #include "common/text.h"
+#include "embedded/dlpack.h"
 #include "embedded/library.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/status.h"
@@ -52,6 +53,12 @@ attnd::KeepCurrentGpu KeepGpuFor(const attnd_engine* engine) {
 }  // namespace
 
 void attnd_free(attnd_bytes* reply) { delete[] std::exchange(*reply, {}).data; }
+
+int attnd_can_read(const attnd_tensor* tensor) {
+  const DLDevice& device = tensor->tensor.device;
+  const attnd::DeviceInfo info{.is_gpu = device.device_type == kDLCUDA, .index = device.device_id};
+  return attnd::embedded::FromDlpack(*tensor, info).ok() ? 1 : 0;
+}
 
 int attnd_open(const char* const* flags, size_t count, attnd_engine** engine, attnd_bytes* reply) {
   auto library = attnd::embedded::Library::Open({flags, flags + count});

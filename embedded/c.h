@@ -34,12 +34,18 @@ typedef struct attnd_bytes {
 
 void attnd_free(attnd_bytes* reply);
 
-/* It must be dense and row-major, in host memory or on the engine's GPU. Indices, such as
- * cu_seqlens, must be in host memory. */
+/* It must be in host memory or on the engine's GPU, and indices, such as cu_seqlens, in host
+ * memory. It must be dense and row-major, but q, k and v on the engine's device may have other
+ * strides if: the dim is contiguous; the address, and the strides of tokens and heads, are
+ * multiples of 16 bytes; those strides are at least a row, and a token's is at most 16 MiB; and the
+ * batch's is a multiple of that, or zero. */
 typedef struct attnd_tensor {
   const char* name; /* As in the request or the response: "q", "out", "d_k". */
   DLTensor tensor;
 } attnd_tensor;
+
+/* Whether an engine on the tensor's device takes it as it lies: 1 or 0. It reads no data. */
+int attnd_can_read(const attnd_tensor* tensor);
 
 /* `flags` are the server's, such as "--device=cuda:1", and its ATTND_* variables are read too.
  * Sessions take memory as they grow, up to --pool-bytes. A --state-dir is opened now. */
@@ -70,7 +76,7 @@ int attnd_compute(attnd_engine* engine, const char* method, const char* request,
 
 /* A "Step" that is parsed once and taken many times, each after the last, as in decoding. It must
  * store tokens, and have no tensor or buffer of its own. All of its tensors, results included, are
- * named here, on the engine's device. Only their types and shapes are kept. */
+ * named here, on the engine's device. Only their types, shapes and strides are kept. */
 int attnd_new_appender(attnd_engine* engine, const char* request, size_t size,
                        const attnd_tensor* inputs, size_t input_count, const attnd_tensor* results,
                        size_t result_count, attnd_appender** appender, attnd_bytes* reply);

@@ -2,8 +2,9 @@
 
 #include <cstdint>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
 #include "kernels/check/refuse.h"
+#include "kernels/check/tensor.h"
 #include "kernels/status_macros.h"
 
 namespace attnd::embedded {
@@ -33,6 +34,44 @@ bool IsRowMajor(const DLTensor& tensor) {
   return true;
 }
 
+// Gives `found` the strides and the span of a tensor that isn't packed, if the kernels can read it.
+bool TakeStrides(absl::string_view name, const DLTensor& tensor, CallerTensor& found) {
+  constexpr int64_t kMostStride = int64_t{1}
+                                  << 36;  // In elements. TMA takes no more than 2^40 bytes.
+  if ((name != "q" && name != "k" && name != "v") || tensor.ndim != 4 ||
+      reinterpret_cast<uintptr_t>(found.bytes.data()) % kTensorAlignment != 0) {
+    return false;
+  }
+  const int64_t* shape = tensor.shape;
+  const int64_t element = SizeOf(found.type.dtype);
+  const int64_t row = shape[kDimAxis] * element;
+  if (shape[kBatchAxis] > kMaxSequences || shape[kTokenAxis] > kMaxTokens ||
+      shape[kHeadAxis] > kMaxHeads || row > kMaxTokenStride)
+    return false;
+  // An axis of one element may say anything.
+  const auto bytes = [&](int axis, int64_t otherwise) {
+    const int64_t stride = tensor.strides[axis];
+    if (shape[axis] == 1) return otherwise;
+    return stride >= 0 && stride <= kMostStride ? stride * element : -1;
+  };
+  const int64_t head = bytes(kHeadAxis, RoundUp(row, kTensorAlignment));
+  const int64_t token = bytes(kTokenAxis, bytes(kBatchAxis, head));
+  if (bytes(kDimAxis, element) != element || head < row || token < row || token > kMaxTokenStride ||
+      head % kTensorAlignment != 0 || token % kTensorAlignment != 0) {
+    return false;
+  }
+  const int64_t batch = bytes(kBatchAxis, shape[kTokenAxis] * token);
+  const int64_t all_tokens = (shape[kBatchAxis] - 1) * (batch / token) + shape[kTokenAxis];
+  if (batch < 0 || batch % token != 0 || all_tokens > kMaxTokens) return false;
+  found.strides = {.head = head,
+                   .token = static_cast<int32_t>(token),
+                   .gap = static_cast<int32_t>(batch / token - shape[kTokenAxis]),
+                   .sequence_tokens = static_cast<int32_t>(shape[kTokenAxis])};
+  found.bytes = absl::MakeSpan(found.bytes.data(),
+                               (all_tokens - 1) * token + (shape[kHeadAxis] - 1) * head + row);
+  return true;
+}
+
 }  // namespace
 
 absl::StatusOr<CallerTensor> FromDlpack(const attnd_tensor& named, const DeviceInfo& device) {
@@ -45,8 +84,11 @@ absl::StatusOr<CallerTensor> FromDlpack(const attnd_tensor& named, const DeviceI
   found.type.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
   ATTND_ASSIGN_OR_RETURN(const int64_t bytes,
                          TensorBytes(name, found.type.dtype, found.type.shape));
-  if (bytes > 0 && (tensor.data == nullptr || !IsRowMajor(tensor))) {
-    return Refuse(name, " must have data, and be dense and row-major. Make a contiguous copy.");
+  if (bytes > 0 && tensor.data == nullptr) return Refuse(name, " must have data.");
+  found.bytes = absl::MakeSpan(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, bytes);
+  if (bytes > 0 && !IsRowMajor(tensor) &&
+      (found.is_on_gpu != device.is_gpu || !TakeStrides(name, tensor, found))) {
+    return Refuse(name, " has strides that the kernels can't follow. Make a contiguous copy.");
   }
   const bool is_on_host =
       tensor.device.device_type == kDLCPU || tensor.device.device_type == kDLCUDAHost;
@@ -54,7 +96,6 @@ absl::StatusOr<CallerTensor> FromDlpack(const attnd_tensor& named, const DeviceI
       !(found.is_on_gpu && device.is_gpu && tensor.device.device_id == device.index)) {
     return Refuse(name, " must be in host memory, or on the engine's device, ", device.device, ".");
   }
-  found.bytes = absl::MakeSpan(static_cast<std::byte*>(tensor.data) + tensor.byte_offset, bytes);
   return found;
 }
 

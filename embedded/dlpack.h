@@ -15,7 +15,8 @@ namespace attnd::embedded {
 
 struct CallerTensor {
   TensorType type;
-  absl::Span<std::byte> bytes;
+  absl::Span<std::byte> bytes;  // From its first element to the end of its last.
+  Strides strides;
   bool is_on_gpu = false;
 };
 

@@ -93,8 +93,8 @@ class Slice {
     sum_.fill(0);
     for (int32_t row = 0; row < rows_; ++row) {
       places_[row] = place_of(row);
-      const int64_t index = work_.IndexOf(sequence, places_[row]);
-      ToFloats(g_.dtype, work_.q + index * g_.Bytes(1, g_.key_dim), g_.key_dim, line_.data());
+      const softmax::Rows query = work_.Queries(sequence, places_[row].head, places_[row].query);
+      ToFloats(g_.dtype, query.first, g_.key_dim, line_.data());
       for (int32_t d = 0; d < g_.key_dim; ++d) q_[d][row] = line_[d];
     }
   }

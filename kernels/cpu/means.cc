@@ -20,9 +20,10 @@ using softmax::Matrix;
 using softmax::MeansView;
 using Line = std::array<float, kMaxDim>;
 
-CellRows RowsOf(const MeansView& view, Array array, int64_t row) {
+CellRows RowsOf(const MeansView& view, Array array, int64_t row, const Strides& strides = {}) {
   const int32_t cells = view.CellsOf(array);
-  return view.RowsOf(array, static_cast<int32_t>(row / cells), static_cast<int32_t>(row % cells));
+  return view.RowsOf(array, static_cast<int32_t>(row / cells), static_cast<int32_t>(row % cells),
+                     strides);
 }
 
 void Take(const MeansView& view, const softmax::Pool& step) {
@@ -33,7 +34,7 @@ void Take(const MeansView& view, const softmax::Pool& step) {
   gate.fill(1);
 #pragma omp for
   for (int64_t row = 0; row < to.rows; ++row) {
-    const CellRows tokens = RowsOf(view, step.to, row);
+    const CellRows tokens = RowsOf(view, step.to, row, step.strides);
     float* sum = to[row];
     std::fill_n(sum, to.stride(), 0.F);
     for (int32_t token = 0; token < tokens.count; ++token) {

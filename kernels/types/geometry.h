@@ -8,6 +8,7 @@
 
 #include "kernels/types/dtype.h"
 #include "kernels/types/host_device.h"
+#include "kernels/types/strides.h"
 
 namespace attnd {
 
@@ -35,9 +36,10 @@ struct PackedTensors {
   const std::byte* v = nullptr;
   std::byte* out = nullptr;
   float* lse = nullptr;  // Null if not wanted.
+  InputStrides strides;  // Unless these say otherwise.
 };
 
-// What a softmax backward pass reads and writes, each laid out as the tensor that it is named for.
+// What a softmax backward pass reads and writes, each packed, and shaped as its name says.
 struct PackedGradients {
   const std::byte* d_out = nullptr;
   const float* d_lse = nullptr;  // Null for zeros.

@@ -30,6 +30,7 @@ struct Operand {
   // staging.
   std::byte* in_buffer = nullptr;
   bool in_place = false;
+  const Strides* strides = nullptr;  // A loan's, if it isn't packed. It is then in place.
 };
 
 // By TensorId. Most are empty.

@@ -15,6 +15,10 @@ namespace {
 // Beyond this a job is long: it takes a GPU several times as long as a decode step does.
 constexpr double kShortJobMultiplyAdds = 1e10;
 
+bool IsAligned(const std::byte* data) {
+  return reinterpret_cast<uintptr_t>(data) % kTensorAlignment == 0;
+}
+
 }  // namespace
 
 int64_t BytesOf(const TensorType& type) {
@@ -62,7 +66,7 @@ absl::StatusOr<PreparedJob> JobBuilder::Finish(std::variant<StatelessWork, Check
   if (loan_ != nullptr) job.stream = loan_->stream;
   for (const Operand& operand : job.payload) job.bytes += operand.bytes;
   job.is_long = job.bytes > context_.most_short_bytes || multiply_adds > kShortJobMultiplyAdds;
-  if (job.is_long) UseBuffersInPlace();
+  if (job.is_long || loan_ != nullptr) UseBuffersInPlace();
   return std::move(prepared_);
 }
 
@@ -73,7 +77,16 @@ absl::Status JobBuilder::LocateInLoan(TensorId id, const TensorType& type, int64
     return Refuse(NameOf(id), " must be ", DTypeName(type.dtype), " ", ShapeString(type.shape),
                   ".");
   }
-  prepared_.job.operand(id).in_buffer = loan_->tensors[index].data;
+  const Loan::Tensor& lent = loan_->tensors[index];
+  Operand& operand = prepared_.job.operand(id);
+  operand.in_buffer = lent.data;
+  spans_[IndexOf(id)] = lent.span;
+  if (!lent.strides.is_default()) {
+    if (!IsAligned(lent.data))
+      return Refuse(NameOf(id), " has strides, so its address must be a multiple of ",
+                    kTensorAlignment, ".");
+    operand.strides = &lent.strides;
+  }
   kernels_reach_[IndexOf(id)] = true;
   return absl::OkStatus();
 }
@@ -85,6 +98,7 @@ absl::Status JobBuilder::Locate(TensorId id, const TensorType& type, const Buffe
   Operand& operand = prepared_.job.operand(id);
   const std::string name = absl::StrCat(operand.route == Route::kOut ? "into." : "", NameOf(id));
   ATTND_ASSIGN_OR_RETURN(operand.in_buffer, buffer.At(name, range.offset, operand.bytes));
+  spans_[IndexOf(id)] = operand.bytes;
   kernels_reach_[IndexOf(id)] =
       buffer.kind == MemoryKind::kDevice || !context_.backend.info().is_gpu;
   return absl::OkStatus();
@@ -113,7 +127,7 @@ std::optional<TensorId> JobBuilder::Overlap(TensorId id, Route route) const {
     const Operand& other = prepared_.job.payload[index];
     if (&other == &own || other.route != route || other.in_buffer == nullptr) continue;
     if (std::max(own.in_buffer, other.in_buffer) <
-        std::min(own.in_buffer + own.bytes, other.in_buffer + other.bytes)) {
+        std::min(own.in_buffer + spans_[IndexOf(id)], other.in_buffer + spans_[index])) {
       return static_cast<TensorId>(index);
     }
   }
@@ -126,8 +140,7 @@ void JobBuilder::UseBuffersInPlace() {
     Operand& operand = prepared_.job.operand(id);
     if (!kernels_reach_[index]) continue;
     // Kernels index by what a block map holds, and a client could change it under them.
-    operand.in_place = id != TensorId::kBlockMap &&
-                       reinterpret_cast<uintptr_t>(operand.in_buffer) % kTensorAlignment == 0 &&
+    operand.in_place = id != TensorId::kBlockMap && IsAligned(operand.in_buffer) &&
                        !(operand.route == Route::kOut && Overlap(id, Route::kIn));
     if (operand.in_place) prepared_.job.bytes -= operand.bytes;
   }

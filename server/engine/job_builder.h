@@ -72,7 +72,8 @@ class JobBuilder {
   const Loan* const loan_;
   PreparedJob prepared_;
   std::array<bool, kDeviceTensors>
-      kernels_reach_{};  // Whether each lies in the device's own memory.
+      kernels_reach_{};                          // Whether each lies in the device's own memory.
+  std::array<int64_t, kDeviceTensors> spans_{};  // Of those in a buffer or a loan.
   absl::Status status_;
 };
 

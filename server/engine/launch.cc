@@ -16,7 +16,8 @@ PackedTensors SoftmaxTensorsIn(const StagedTensors& tensors) {
           .k = tensors.At(TensorId::kK),
           .v = tensors.At(TensorId::kV),
           .out = tensors.At(TensorId::kOut),
-          .lse = tensors.IfAny<float>(TensorId::kLse)};
+          .lse = tensors.IfAny<float>(TensorId::kLse),
+          .strides = tensors.strides()};
 }
 
 ScanTensors ScanTensorsIn(const StagedTensors& tensors) {
@@ -25,7 +26,8 @@ ScanTensors ScanTensorsIn(const StagedTensors& tensors) {
           .v = tensors.At(TensorId::kV),
           .g = tensors.IfAny(TensorId::kG),
           .beta = tensors.IfAny(TensorId::kBeta),
-          .out = tensors.IfAny(TensorId::kOut)};
+          .out = tensors.IfAny(TensorId::kOut),
+          .strides = tensors.strides()};
 }
 
 // One of the states that a tensor holds back to back. Null if it has none.

@@ -6,6 +6,10 @@ namespace attnd {
 
 Layout::Layout(absl::Span<Job* const> jobs, std::byte* staging) {
   tensors.staging_ = staging;
+  const auto strides = [first = jobs.front()](TensorId id) {
+    return first->operand(id).strides != nullptr ? *first->operand(id).strides : Strides{};
+  };
+  tensors.strides_ = {strides(TensorId::kQ), strides(TensorId::kK), strides(TensorId::kV)};
   int64_t end = 0;
   const auto pack = [&](Route route, std::vector<Staged>* list) {
     for (size_t index = 0; index < kDeviceTensors; ++index) {

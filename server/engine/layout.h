@@ -34,12 +34,14 @@ class StagedTensors {
   T* IfAny(TensorId id) const {
     return reinterpret_cast<T*>(starts_[IndexOf(id)]);
   }
+  InputStrides strides() const { return strides_; }
 
  private:
   friend struct Layout;
 
   std::byte* staging_ = nullptr;
   std::array<std::byte*, kDeviceTensors> starts_{};
+  InputStrides strides_;
 };
 
 struct Layout {

@@ -15,6 +15,7 @@
 #include "kernels/check.h"
 #include "kernels/operator.h"
 #include "kernels/types/inputs.h"
+#include "kernels/types/strides.h"
 #include "kernels/types/tensor.h"
 #include "server/state/versions.h"
 
@@ -30,6 +31,8 @@ struct Loan {
   struct Tensor {
     TensorType type;
     std::byte* data = nullptr;
+    Strides strides;   // Only q, k and v may have other than the default.
+    int64_t span = 0;  // The bytes from its first element to the end of its last.
   };
 
   absl::InlinedVector<Tensor, 8> tensors;

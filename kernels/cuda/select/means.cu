@@ -32,7 +32,7 @@ constexpr int kInFlight = 8;
 // often as it takes to cover the row and its padding. A lane has kWidth columns: four if the dim is
 // a multiple of that, and else one.
 template <int kWidth, typename F>
-__device__ void ForEachCell(const MeansView& view, Array array, F f) {
+__device__ void ForEachCell(const MeansView& view, Array array, const Strides& strides, F f) {
   const Matrix matrix = view.Of(array);
   const int heads = view.HeadsOf(array);
   for (int64_t index = blockIdx.x; index < matrix.rows; index += gridDim.x) {
@@ -40,7 +40,7 @@ __device__ void ForEachCell(const MeansView& view, Array array, F f) {
     const auto cell = static_cast<int>(index / heads);
 #pragma unroll 1
     for (int first = 0; first < matrix.stride(); first += kWidth * kWarpThreads) {
-      f(view.RowsOf(array, head, cell), matrix[int64_t{head} * view.CellsOf(array) + cell],
+      f(view.RowsOf(array, head, cell, strides), matrix[int64_t{head} * view.CellsOf(array) + cell],
         first + kWidth * ptx::LaneIndex());
     }
   }
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const MeansView view{work, work.sequences[blockIdx.y]};
   const Matrix shape = view.Shape(step.to);
   AwaitEarlierKernels();
-  ForEachCell<kWidth>(view, step.to, [&](const CellRows& tokens, float* row, int d) {
+  ForEachCell<kWidth>(view, step.to, step.strides, [&](const CellRows& tokens, float* row, int d) {
     Sums sum = {};
     const auto add = [&](int64_t /*offset*/, const auto& term, const auto& gate) {
 #pragma unroll
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const MeansView view{work, work.sequences[blockIdx.y]};
   const int dim = view.Shape(step.from).columns;
   AwaitEarlierKernels();
-  ForEachCell<kWidth>(view, step.from, [&](const CellRows& tokens, const float* row, int d) {
+  ForEachCell<kWidth>(view, step.from, {}, [&](const CellRows& tokens, const float* row, int d) {
     if (d >= dim) return;
     auto gain = *reinterpret_cast<const Columns<float, kWidth>*>(row + d);
 #pragma unroll

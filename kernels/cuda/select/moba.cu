@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kProductThreads, 2)
     const int first = group * PickPolicy::kGroup;
     const int queries = min(PickPolicy::kGroup, view.sequence.queries - first);
     const Lines<T> q{reinterpret_cast<const T*>(work.Queries(view.sequence, head, first).first),
-                     g.query_heads * g.key_dim, /*across=*/false, queries};
+                     work.q_strides.token / int{sizeof(T)}, /*across=*/false, queries};
     const softmax::Matrix means =
         softmax::MeansView{work, view.sequence}.Of(softmax::Array::kKeys, head / g.group());
     for (int chunk = 0; chunk < scores.columns; chunk += kProductTile) {

@@ -49,9 +49,9 @@ struct PlainTile {
     const int dim = work.geometry.key_dim;
     for (int row = 0; row < kRows; ++row) {
       const softmax::Row place = RowAt(row);
-      const int64_t first = work.IndexOf(sequence, place) * dim;
+      const std::byte* query = work.Queries(sequence, place.head, place.query).first;
       for (int d = threadIdx.x; d < RoundUp(dim, kDimsAtOnce); d += kThreads) {
-        shared.q[row][d] = place.real && d < dim ? LoadElement<T>(work.q, first + d) : 0;
+        shared.q[row][d] = place.real && d < dim ? LoadElement<T>(query, d) : 0;
       }
     }
     if (threadIdx.x < kRows) {

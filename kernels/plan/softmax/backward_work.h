@@ -199,8 +199,8 @@ struct BackwardWork {
 
   ATTND_HOST_DEVICE Rows OutGradients(const Sequence& sequence, int32_t head, int32_t query) const {
     const Geometry& g = forward.geometry;
-    return HeadRows(g, gradients.d_out, g.query_heads, g.value_dim, sequence.first_query + query,
-                    head);
+    return HeadRows(gradients.d_out, Strides::Packed(g.query_heads, g.Bytes(1, g.value_dim)),
+                    sequence.first_query + query, head);
   }
 
   // The key's place among the [tokens, heads] of k, v, d_k and d_v.

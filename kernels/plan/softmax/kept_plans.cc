@@ -55,6 +55,7 @@ std::optional<BackwardWork> KeptPlans::Bind(const Problem& problem, int64_t epoc
     for (const uint64_t offset : member.pages) *entry++ = offset / kPageAlignment;
   }
   work.forward.q = problem.common.q;
+  work.forward.q_strides = problem.common.q_strides;
   work.forward.out = problem.common.out;
   work.forward.lse = problem.common.lse;
   work.forward.store = problem.common.store;

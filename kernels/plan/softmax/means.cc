@@ -6,10 +6,11 @@ using enum Array;
 
 std::vector<MeansStep> StepsBefore(const Work& work) {
   if (!work.selects || work.store.paged) return {};
-  if (work.selection.selector != Selector::kVideoSparse) return {Pool{work.store.k, kKeys}};
-  return {Pool{work.q, kQueries},
-          Pool{work.store.k, kKeys},
-          Pool{work.store.v, kValues},
+  const Pool keys{.tensor = work.store.k, .to = kKeys, .strides = work.store.k_strides};
+  if (work.selection.selector != Selector::kVideoSparse) return {keys};
+  return {Pool{.tensor = work.q, .to = kQueries, .strides = work.q_strides},
+          keys,
+          Pool{.tensor = work.store.v, .to = kValues, .strides = work.store.v_strides},
           Multiply{{kQueries}, Transposed(kKeys), kWeights},
           Weigh{},
           Multiply{{kWeights}, {kValues}, kOut}};

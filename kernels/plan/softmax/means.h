@@ -37,6 +37,7 @@ struct Pool {
   const std::byte* tensor = nullptr;
   Array to = Array::kKeys;
   const std::byte* gate = nullptr;  // Null for ones.
+  Strides strides;                  // Of both.
 };
 
 // Pool's transpose: each of a cell's tokens gains, or becomes, from[cell] * gate / divisor.
@@ -81,7 +82,7 @@ struct Matrix {
   ATTND_HOST_DEVICE float* operator[](int64_t row) const { return data + row * stride(); }
 };
 
-// The rows of a packed tensor that one row of an array stands for.
+// The rows of a tensor that one row of an array stands for.
 struct CellRows {
   int64_t offset;  // In bytes, as is the stride.
   int64_t stride;
@@ -139,7 +140,8 @@ struct MeansView {
   }
 
   // A mean is over the filled slots, one or more, but kOut goes whole to all of a cell's tokens.
-  ATTND_HOST_DEVICE CellRows RowsOf(Array array, int32_t head, int32_t cell) const {
+  ATTND_HOST_DEVICE CellRows RowsOf(Array array, int32_t head, int32_t cell,
+                                    const Strides& given) const {
     const bool keys = OverKeys(array);
     const bool is_mean = KindOf(array) != Array::kOut;
     const int32_t first = cell * work.selection.cell_tokens;
@@ -149,9 +151,10 @@ struct MeansView {
                  (keys ? sequence.keys : sequence.queries) - first);
     const int32_t token =
         keys ? sequence.first_key + sequence.Stored(first) : sequence.first_query + first;
-    const int64_t row_bytes = work.geometry.Bytes(1, Shape(array).columns);
-    return {.offset = (int64_t{token} * HeadsOf(array) + head) * row_bytes,
-            .stride = HeadsOf(array) * row_bytes,
+    const Strides strides =
+        given.OrPacked(HeadsOf(array), work.geometry.Bytes(1, Shape(array).columns));
+    return {.offset = strides.Offset(token, head),
+            .stride = strides.token,
             .count = count,
             .divisor = static_cast<float>(is_mean ? count : 1)};
   }

@@ -26,12 +26,14 @@ struct WriteSource {
   const std::byte* k = nullptr;
   const std::byte* v = nullptr;  // Null to leave the values alone.
   bool keeps_means = false;      // If so, each write fills its page.
+  Strides k_strides;
+  Strides v_strides;
 
   ATTND_HOST_DEVICE Rows Keys(const PageWrite& write, int32_t head) const {
-    return HeadRows(geometry, k, geometry.kv_heads, geometry.key_dim, write.first_token, head);
+    return HeadRows(k, k_strides, write.first_token, head);
   }
   ATTND_HOST_DEVICE Rows Values(const PageWrite& write, int32_t head) const {
-    return HeadRows(geometry, v, geometry.kv_heads, geometry.value_dim, write.first_token, head);
+    return HeadRows(v, v_strides, write.first_token, head);
   }
 };
 

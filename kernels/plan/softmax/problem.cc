@@ -108,6 +108,12 @@ std::vector<int32_t> PolicyTableOf(const ForwardCall& call) {
   return sizes;
 }
 
+InputStrides StridesOf(const Geometry& g, const InputStrides& given) {
+  return {.q = given.q.OrPacked(g.query_heads, g.Bytes(1, g.key_dim)),
+          .k = given.k.OrPacked(g.kv_heads, g.Bytes(1, g.key_dim)),
+          .v = given.v.OrPacked(g.kv_heads, g.Bytes(1, g.value_dim))};
+}
+
 template <typename Call>
 Work CommonWork(const Call& call, const KeyStore& store) {
   Work work{.geometry = call.geometry,
@@ -116,6 +122,10 @@ Work CommonWork(const Call& call, const KeyStore& store) {
             .out = call.tensors.out,
             .lse = call.tensors.lse,
             .store = store};
+  const InputStrides strides = StridesOf(call.geometry, call.tensors.strides);
+  work.q_strides = strides.q;
+  work.store.k_strides = strides.k;
+  work.store.v_strides = strides.v;
   std::visit(
       [&](const auto& kind) {
         // The recurrent operators have no policy, and are never part of a softmax call.
@@ -239,14 +249,18 @@ bool SeesAllThatItStores(const StepCall& call) {
 }
 
 std::vector<Writes> WritesOf(const StepCall& call) {
+  const InputStrides strides = StridesOf(call.geometry, call.tensors.strides);
   Writes tokens{.source = {.geometry = call.geometry,
                            .pool = call.pool.data(),
                            .k = call.tensors.k,
                            .v = call.tensors.v,
-                           .keeps_means = std::holds_alternative<Hierarchical>(call.op.kind)}};
+                           .keeps_means = std::holds_alternative<Hierarchical>(call.op.kind),
+                           .k_strides = strides.k,
+                           .v_strides = strides.v}};
   Writes sinks = tokens;
   tokens.pages.reserve(call.sequences.size());
   sinks.source.k = call.sink_k;
+  sinks.source.k_strides = StridesOf(call.geometry, {}).k;
   sinks.source.v = nullptr;
 
   const int32_t sink_pages = SinkPages(call.op);

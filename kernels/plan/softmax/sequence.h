@@ -44,17 +44,17 @@ struct Rows {
   ATTND_HOST_DEVICE const std::byte* operator[](int32_t row) const { return first + row * stride; }
 };
 
-// One head of a packed [tokens, heads, dim] tensor, from `token` on.
-ATTND_HOST_DEVICE Rows HeadRows(const Geometry& g, const std::byte* tensor, int32_t heads,
-                                int32_t dim, int32_t token, int32_t head) {
-  return {tensor + token * g.Bytes(heads, dim) + g.Bytes(head, dim), g.Bytes(heads, dim)};
+// One head of a tensor, from `token` on.
+ATTND_HOST_DEVICE Rows HeadRows(const std::byte* tensor, const Strides& strides, int32_t token,
+                                int32_t head) {
+  return {tensor + strides.Offset(token, head), strides.token};
 }
 
-// Keys and values, in packed tensors or in pages.
+// Keys and values, in tensors or in pages.
 struct KeyStore {
   const std::byte* k = nullptr;  // Both are the pool if there is a page table.
   const std::byte* v = nullptr;
-  int64_t k_bytes = 0;
+  int64_t k_bytes = 0;  // Of the pool, or else as if the tensors were packed.
   int64_t v_bytes = 0;
   bool paged = false;
   const uint32_t* pages = nullptr;  // Their pool offsets, in units of kPageAlignment.
@@ -62,6 +62,8 @@ struct KeyStore {
   // A step's k and v, if the kernel that attends is also to store them.
   const std::byte* new_k = nullptr;
   const std::byte* new_v = nullptr;
+  Strides k_strides;  // Of the tensors, or of a step's.
+  Strides v_strides;
 
   // The pool offset of the page that holds a key.
   ATTND_HOST_DEVICE int64_t PageOf(const Sequence& sequence, int32_t key) const {
@@ -72,13 +74,13 @@ struct KeyStore {
   ATTND_HOST_DEVICE Rows Keys(const Geometry& g, const Sequence& sequence, int32_t head,
                               int32_t key) const {
     if (paged) return {k + PageOf(sequence, key) + g.PageKeys(head), g.PageKeyStride()};
-    return HeadRows(g, k, g.kv_heads, g.key_dim, sequence.first_key + sequence.Stored(key), head);
+    return HeadRows(k, k_strides, sequence.first_key + sequence.Stored(key), head);
   }
 
   ATTND_HOST_DEVICE Rows Values(const Geometry& g, const Sequence& sequence, int32_t head,
                                 int32_t key) const {
     if (paged) return {v + PageOf(sequence, key) + g.PageValues(head), g.PageValueStride()};
-    return HeadRows(g, v, g.kv_heads, g.value_dim, sequence.first_key + sequence.Stored(key), head);
+    return HeadRows(v, v_strides, sequence.first_key + sequence.Stored(key), head);
   }
 
   // In int8 pages, the scales of a head's block from `key`. Null in any other store.

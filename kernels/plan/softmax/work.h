@@ -205,6 +205,7 @@ struct Work {
   int32_t packing_reciprocal = 0;  // For TokenOfRow.
 
   const std::byte* q = nullptr;
+  Strides q_strides;
   std::byte* out = nullptr;
   float* lse = nullptr;
   int32_t total_queries = 0;
@@ -256,14 +257,13 @@ struct Work {
             .real = token < TokenOfRow(kSliceRows) && query < sequence.queries};
   }
 
-  // The row's place among the [tokens, heads] of q, out and lse.
+  // The row's place among the [tokens, heads] of out and lse.
   ATTND_HOST_DEVICE int64_t IndexOf(const Sequence& sequence, const Row& row) const {
     return int64_t{sequence.first_query + row.query} * geometry.query_heads + row.head;
   }
 
   ATTND_HOST_DEVICE Rows Queries(const Sequence& sequence, int32_t head, int32_t query) const {
-    return HeadRows(geometry, q, geometry.query_heads, geometry.key_dim,
-                    sequence.first_query + query, head);
+    return HeadRows(q, q_strides, sequence.first_query + query, head);
   }
 
   ATTND_HOST_DEVICE int32_t RealRows(const Sequence& sequence, const Tile& tile) const {

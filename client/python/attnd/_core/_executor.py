@@ -68,7 +68,7 @@ class Appender(ABC):
 
     @abstractmethod
     def append(self, *tensors: Any) -> bool:
-        """Takes the inputs and then the results, contiguous and otherwise as they were described.
+        """Takes the inputs and then the results, which lie in memory as those described did.
 
         False if it changed nothing. An ordinary step will then do, or raise the reason.
         """

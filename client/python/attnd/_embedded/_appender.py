@@ -12,36 +12,43 @@ from typing import TYPE_CHECKING, Any
 from attnd._core import _arrays, _deadline
 from attnd._core._executor import Appender
 from attnd._core._work import Work
-from attnd._embedded import _dlpack, _library
+from attnd._embedded import _dlpack, _library, _strides
 from attnd._embedded._engines import SharedEngine
 
 if TYPE_CHECKING:
     from attnd._embedded._executor import EmbeddedExecutor
 
 
-def takes(shared: SharedEngine, work: Work) -> bool:
-    """Whether the step's tensors are PyTorch's, on the engine's device."""
-    return all(
-        _arrays.is_torch(x.value)
-        and _arrays.locate(x.value)[0]
-        and _arrays.gpu_of(x.value) == shared.gpu
-        for x in work.inputs.values()
-    )
+def forms_of(shared: SharedEngine, work: Work) -> list[_dlpack.Form] | None:
+    """Those of a step's inputs and results, if the engine reads those PyTorch tensors in place."""
+    forms, gpu = [], shared.gpu
+    for x in work.inputs.values():
+        if not _arrays.is_torch(x.value) or _arrays.gpu_of(x.value) != gpu:
+            return None
+        view = (0, ()) if _arrays.locate(x.value)[0] else _strides.locate(x, x.value, gpu)
+        if view is None:
+            return None
+        forms.append(_dlpack.form_of(x.name, x.dtype, x.shape, gpu, view[1]))
+    return forms + [_dlpack.form_of(x.name, x.dtype, x.shape, gpu) for x in work.results]
 
 
 class EmbeddedAppender(Appender):
     path = "embedded"
 
-    def __init__(self, executor: EmbeddedExecutor, shared: SharedEngine, work: Work) -> None:
+    def __init__(
+        self,
+        executor: EmbeddedExecutor,
+        shared: SharedEngine,
+        work: Work,
+        forms: list[_dlpack.Form],
+    ) -> None:
         self._executor, self._engine, self._is_open = executor, shared.engine, True
-        operands = [*work.inputs.values(), *work.results]
-        forms = [_dlpack.form_of(x.name, x.dtype, x.shape, shared.gpu) for x in operands]
-        # Their addresses are never read, but mustn't be null.
-        tensors, inputs = [form.at(1) for form in forms], len(work.inputs)
+        # Their addresses are never read, but must be aligned and not null.
+        tensors, inputs = [form.at(_strides.ALIGNMENT) for form in forms], len(work.inputs)
         self._handle = shared.engine.new_appender(work.head, tensors[:inputs], tensors[inputs:])
         self._library = _library.load()
         weakref.finalize(self, self._library.attnd_free_appender, self._handle).atexit = False
-        self._pack = struct.Struct(f"{len(operands)}P").pack
+        self._pack = struct.Struct(f"{len(forms)}P").pack
         self._address_of = sys.modules["torch"].Tensor.data_ptr
         self._stream: Any = int
         if shared.gpu >= 0:

@@ -8,7 +8,7 @@ from typing import Any
 from attnd._core import _arrays
 from attnd._core._executor import Answer
 from attnd._core._work import INDICES, Operand, Work
-from attnd._embedded import _dlpack, _memory
+from attnd._embedded import _dlpack, _memory, _strides
 from attnd._embedded._engines import SharedEngine
 from attnd.buffer import BufferTensor
 from attnd.v1 import attention_service_pb2 as pb
@@ -76,6 +76,9 @@ class Computation:
             self._add_fields(field if is_own else {"inputs": field})
             return
         address, gpu = _arrays.locate(array)
+        if not address and (view := _strides.locate(x, array, self._shared.gpu)):
+            self._inputs.append(self._describe(x, array, view[0], gpu, view[1]))
+            return
         if not address or gpu not in (-1, self._shared.gpu):
             _arrays.copy(array := self._usable_like(x, array), x.value)
             address, gpu = _arrays.locate(array)
@@ -103,12 +106,14 @@ class Computation:
             return _arrays.empty(x.dtype, x.shape, sys.modules["torch"].device("cuda", gpu))
         return _arrays.plain_like(array)
 
-    def _describe(self, x: Operand, array: Any, address: int, gpu: int) -> bytes:
+    def _describe(
+        self, x: Operand, array: Any, address: int, gpu: int, strides: _arrays.Shape = ()
+    ) -> bytes:
         if gpu < 0:
             self.waits |= x.name not in INDICES
         elif self._stream is None:
             # As Triton does. torch.cuda.current_stream takes as long as a kernel's launch.
             self._stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(gpu)
-        form = _dlpack.form_of(x.name, x.dtype, x.shape, gpu)
+        form = _dlpack.form_of(x.name, x.dtype, x.shape, gpu, strides)
         self._kept += form, array
         return form.at(address)

@@ -37,9 +37,11 @@ class Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def form_of(name: str, dtype: DataType, shape: Shape, gpu: int) -> Form:
-    """`gpu` is -1 for host memory."""
-    text, sizes = ctypes.create_string_buffer(name.encode()), (ctypes.c_int64 * len(shape))(*shape)
+def form_of(name: str, dtype: DataType, shape: Shape, gpu: int, strides: Shape = ()) -> Form:
+    """`gpu` is -1 for host memory. With no `strides` it is contiguous."""
+    text = ctypes.create_string_buffer(name.encode())
+    sizes, steps = ((ctypes.c_int64 * len(x))(*x) for x in (shape, strides))
+    addresses = ctypes.addressof(sizes), ctypes.addressof(steps) if strides else 0
     device = (_CPU, 0) if gpu < 0 else (_CUDA, gpu)
-    rest = _REST.pack(*device, len(shape), *_TYPES[dtype], 1, ctypes.addressof(sizes), 0, 0)
-    return Form(_POINTER.pack(ctypes.addressof(text)), rest, (text, sizes))
+    rest = _REST.pack(*device, len(shape), *_TYPES[dtype], 1, *addresses, 0)
+    return Form(_POINTER.pack(ctypes.addressof(text)), rest, (text, sizes, steps))

@@ -61,11 +61,8 @@ class EmbeddedExecutor(Executor):
 
     def new_appender(self, work: Work) -> Appender | None:
         shared = self._open()
-        return (
-            _appender.EmbeddedAppender(self, shared, work)
-            if _appender.takes(shared, work)
-            else None
-        )
+        forms = _appender.forms_of(shared, work)
+        return _appender.EmbeddedAppender(self, shared, work, forms) if forms else None
 
     async def export_session(self, request: pb.ExportSessionRequest, writer: Writer) -> None:
         export = self._open().engine.export

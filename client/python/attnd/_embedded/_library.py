@@ -162,6 +162,7 @@ def load() -> ctypes.CDLL:
     library.attnd_on_device_full.restype = None
     library.attnd_free.argtypes, library.attnd_free.restype = (POINTER(_Bytes),), None
     library.attnd_free_appender.argtypes, library.attnd_free_appender.restype = (c_void_p,), None
+    library.attnd_can_read.argtypes = (c_char_p,)
     library.attnd_appended.argtypes = c_void_p, c_size_t, POINTER(c_uint64)
     library.attnd_appended.restype = c_uint64
     return library

@@ -45,7 +45,9 @@ class RemoteExecutor(Transport):
         return await _router.compute(self, work)
 
     def new_appender(self, work: Work) -> Appender | None:
-        takes = all(_arrays.is_torch(x.value) for x in work.inputs.values())
+        takes = all(
+            _arrays.is_torch(x.value) and x.value.is_contiguous() for x in work.inputs.values()
+        )
         return RemoteAppender(self, work) if takes and isinstance(self.link, BlockingLink) else None
 
     async def export_session(self, request: pb.ExportSessionRequest, writer: Writer) -> None:

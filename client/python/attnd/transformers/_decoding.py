@@ -21,7 +21,17 @@ def form_of(q: Tensor, k: Tensor, v: Tensor) -> object:
     has_gradient = torch.is_grad_enabled() and (
         q.requires_grad or k.requires_grad or v.requires_grad
     )
-    return has_gradient, _FORM(q), _FORM(k), _FORM(v), q.is_neg() or k.is_neg() or v.is_neg()
+    is_negated = q.is_neg() or k.is_neg() or v.is_neg()
+    return (
+        has_gradient,
+        is_negated,
+        _FORM(q),
+        _FORM(k),
+        _FORM(v),
+        q.stride(),
+        k.stride(),
+        v.stride(),
+    )
 
 
 @dataclass(slots=True)
@@ -30,18 +40,18 @@ class Decoder:
     form: object
     """What the model's call of the attention function must have in common with the first."""
     window: int
-    cast: torch.dtype | None
-    """The type to which autocast narrows the tensors, if one has another."""
+    copies_to: torch.dtype | None
+    """The type of the contiguous copies that the appender takes, if it can't take the tensors."""
     out_shape: tuple[int, ...]
     columns: int
     """How many tokens of each row, with its padding, the layer holds. -1 if that is unknown."""
 
     def step(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
         """Takes [rows, heads, 1, dim]. None if it did nothing, and an ordinary step must."""
-        if self.cast is not None:
-            q, k, v = q.to(self.cast), k.to(self.cast), v.to(self.cast)
+        if (dtype := self.copies_to) is not None:
+            q, k, v = q.to(dtype).contiguous(), k.to(dtype).contiguous(), v.to(dtype).contiguous()
         out, columns, self.columns = q.new_empty(self.out_shape), self.columns, -1
-        if not self.appender.append(q.contiguous(), k.contiguous(), v.contiguous(), out):
+        if not self.appender.append(q, k, v, out):
             return None
         self.columns = columns + 1
         return out

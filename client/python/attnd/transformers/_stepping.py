@@ -23,9 +23,9 @@ from attnd.session import Batch, Session
 from attnd.transformers import _marks, _masked_values
 from attnd.transformers._decoding import Decoder, form_of
 from attnd.transformers._identity import ModelState, autocast_type
-from attnd.transformers._masks import REPEATS, Mask
+from attnd.transformers._masks import REPEATS, Mask, begins_with
 from attnd.transformers._padding import PaddedPass
-from attnd.transformers._pass import PASS, Arguments
+from attnd.transformers._pass import GENERATION, PASS, Arguments
 from attnd.transformers._past import Past
 from attnd.transformers._remote import Attended
 from attnd.transformers._rows import OUTDATED, Block, Rows
@@ -59,6 +59,7 @@ class SteppedRows(Rows):
         self._only_appends: dict[tuple[Mask, int], bool] = {}  # By mask and window, in this pass.
         self._decoders: dict[int, Decoder] = {}
         self._is_steady = False  # Whether the pass has the sessions of the one before.
+        self._generation: object = None  # That of the last pass.
 
     def become(self, sessions: list[Session], past: Past) -> None:
         self._decoders, self._is_steady = {}, False
@@ -142,17 +143,17 @@ class SteppedRows(Rows):
         if not self._is_steady or self.block.remote.on_step or index in self.block.schedule.lenders:
             return
         layer, window = self._layer_of(index), self._window_of(index)
-        q, k, v = (x.transpose(0, 2).transpose(1, 2).contiguous() for x in same_type(*call[3:]))
         op, shares = replace(op, causal=True, window=window), dict.fromkeys(self.sessions, 1)
-        if appender := appender_for(shares, layer, op, {"q": q, "k": k, "v": v}):
-            self._decoders[index] = Decoder(
-                appender,
-                (call[:3], form_of(*call[3:])),
-                window,
-                None if all(x.dtype == q.dtype for x in call[3:]) else q.dtype,
-                (len(shares), 1, q.shape[2], v.shape[3]),
-                mask.past + 1,
-            )
+        q, k, v = same_type(*call[3:])
+        views = {"q": q.movedim(2, 0), "k": k.movedim(2, 0), "v": v.movedim(2, 0)}
+        is_cast, copies_to = any(x.dtype != q.dtype for x in call[3:]), None
+        if is_cast or not (appender := appender_for(shares, layer, op, views)):
+            copies, copies_to = {name: x.contiguous() for name, x in views.items()}, q.dtype
+            appender = appender_for(shares, layer, op, copies)
+        if appender:
+            form, out_shape = (call[:3], form_of(*call[3:])), (len(q), 1, q.shape[1], v.shape[3])
+            decoder = Decoder(appender, form, window, copies_to, out_shape, mask.past + 1)
+            self._decoders[index] = decoder
 
     def check_finished(self) -> None:
         if self._calls_left:
@@ -167,7 +168,7 @@ class SteppedRows(Rows):
 
     def _follow(self, mask: Mask) -> None:
         """Takes the pass's padding from its mask."""
-        if not mask.real[:, : mask.past].equal(self.past.real):
+        if not begins_with(mask, self.past.real):
             raise ValueError(
                 f"attention_mask must begin with the one that the {self.length} cached tokens "
                 "had. Pass that with the new columns appended, or call the cache's reset()."
@@ -219,15 +220,16 @@ class SteppedRows(Rows):
 
     def _begin_pass(self, rows: int, tokens: int, dtype: torch.dtype) -> None:
         self._shared, self._only_appends, self._calls_left = {}, {}, self.block.schedule.last_calls
-        current, autocast = PASS.get(), autocast_type(self.model)
+        current, generation, autocast = PASS.get(), GENERATION.get(), autocast_type(self.model)
         if self.length == 0:
             layers = [replace(x, dtype=dtype) for x in self.block.layout.values()]
             empty = replace(Past.empty(rows), autocast=autocast)
             self.become(self.block.owner.create(self, layers, rows), empty)
         elif self.past.is_outdated(autocast):
             raise ValueError(OUTDATED)
-        elif current:
-            self._check_positions(current.outer)
+        elif current and not (tokens == 1 and generation and generation is self._generation):
+            self._check_positions(current.outer)  # Which waits for the GPU.
+        self._generation = generation
         if self.past.scans:  # They are no longer the last steps.
             self.past = replace(self.past, scans={})
         marks = _marks.of_pass(current, self.length, rows, tokens)

@@ -21,7 +21,7 @@ inline constexpr int kResultSums = kWarpPositions * kWarpColumns / ptx::kWarpThr
 using Square = float[kSquareSums];
 using Results = float[kResultSums];
 
-// Where a line's positions are among the [tokens, heads] of a tensor.
+// Where a line's positions are among the [tokens, heads] of a packed tensor.
 struct Line {
   int64_t origin;
   int64_t stride;
@@ -30,7 +30,28 @@ struct Line {
       : origin(int64_t{token} * heads + head), stride(int64_t{work.dilation} * heads) {}
 
   __device__ int64_t operator[](int position) const { return origin + position * stride; }
+  __device__ softmax::Rows In(const std::byte* tensor, int row_bytes) const {
+    return {tensor + origin * row_bytes, stride * row_bytes};
+  }
 };
+
+// A line's positions in one head of q, k or v. `token` is position 0's, which may not exist.
+__device__ inline softmax::Rows RowsOf(const Work& work, const Strip& strip,
+                                       const std::byte* tensor, const Strides& strides, int token,
+                                       int head) {
+  const int skipped = strides.Skipped(token + (strip.length - 1) * work.dilation);
+  return {tensor + (int64_t{token} + skipped) * strides.token + head * strides.head,
+          int64_t{work.dilation} * strides.token};
+}
+__device__ inline softmax::Rows Queries(const Work& work, const Strip& strip, int head) {
+  return RowsOf(work, strip, work.tensors.q, work.tensors.strides.q, strip.query_token, head);
+}
+__device__ inline softmax::Rows Keys(const Work& work, const Strip& strip, int head) {
+  return RowsOf(work, strip, work.tensors.k, work.tensors.strides.k, strip.key_token, head);
+}
+__device__ inline softmax::Rows Values(const Work& work, const Strip& strip, int head) {
+  return RowsOf(work, strip, work.tensors.v, work.tensors.strides.v, strip.key_token, head);
+}
 
 // This warp's part of a strip. It is empty if the line ends sooner.
 struct Share {
@@ -64,16 +85,16 @@ class Panel {
   }
 
   // Starts the copy, with the whole thread block.
-  __device__ void Fetch(const std::byte* tensor, const Line& line) const {
+  __device__ void Fetch(softmax::Rows rows) const {
     const int shift = __ffs(row_bytes_) - 1;
     const int rows_at_once = kThreads * ptx::kCopyBytes >> shift;
     const int within = threadIdx.x * ptx::kCopyBytes & (row_bytes_ - 1);
     int position = positions_.start + (threadIdx.x * ptx::kCopyBytes >> shift);
-    const std::byte* from = tensor + line[position] * row_bytes_ + within;
+    const std::byte* from = rows[position] + within;
 #pragma unroll 1
     for (; position < positions_.end; position += rows_at_once) {
       ptx::CopyAsync(Address(position - positions_.start, within), from);
-      from += line.stride * (kThreads * ptx::kCopyBytes);
+      from += rows.stride * rows_at_once;
     }
   }
 

@@ -21,7 +21,10 @@ constexpr size_t kMostStrips = 65535;
 std::optional<Work> WorkOf(const ForwardCall& call) {
   const auto* op = std::get_if<Neighborhood>(&call.op.kind);
   if (op == nullptr || op->grid.size() > 1) return std::nullopt;
-  const softmax::Work general = softmax::ProblemOf(ForwardCall{call.op, call.geometry}).common;
+  const softmax::Work general =
+      softmax::ProblemOf(
+          ForwardCall{.op = call.op, .geometry = call.geometry, .tensors = call.tensors})
+          .common;
   const softmax::AxisWindow& window = general.pattern.grid.axes[softmax::kGridAxes - 1];
   const int32_t dim = call.geometry.key_dim;
   if (SizeOf(call.geometry.dtype) != 2 || call.geometry.value_dim != dim ||
@@ -29,12 +32,14 @@ std::optional<Work> WorkOf(const ForwardCall& call) {
       window.size > kLargestSize) {
     return std::nullopt;
   }
+  PackedTensors tensors = call.tensors;
+  tensors.strides = {general.q_strides, general.store.k_strides, general.store.v_strides};
   return Work{.geometry = call.geometry,
               .scale = general.logits.factor,
               .size = window.size,
               .dilation = window.dilation,
               .shifts = window.shifts,
-              .tensors = call.tensors};
+              .tensors = tensors};
 }
 
 // Strips that cover every query, or every key too.

@@ -13,15 +13,19 @@ namespace attnd::cuda::hopper::backward {
 
 // Calls f(panel of shared memory, map, column, token) with each box of a tile's keys and values.
 template <typename Keys, typename F>
-__device__ void ForEachKeyBox(const Job& job, const TensorMaps& maps, Keys& keys, F f) {
+__device__ void ForEachKeyBox(const Job& job, const Parameters& parameters, Keys& keys, F f) {
+  const TensorMaps& maps = parameters.maps;
+  const softmax::KeyStore& store = parameters.work.forward.store;
+  const int keys_skipped = store.k_strides.Skipped(job.sequence.first_key);
+  const int values_skipped = store.v_strides.Skipped(job.sequence.first_key);
 #pragma unroll 1
   for (int block = 0; block < std::size(keys.k); ++block) {
     const int token =
         job.sequence.first_key + job.sequence.Stored((job.tile.first_block + block) * kPageTokens);
     for (int i = 0; i < std::size(keys.k[0]); ++i)
-      f(keys.k[block][i], maps.k, i * kPanelDims, token);
+      f(keys.k[block][i], maps.k, i * kPanelDims, token + keys_skipped);
     for (int i = 0; i < std::size(keys.v[0]); ++i)
-      f(keys.v[block][i], maps.v, i * kPanelDims, token);
+      f(keys.v[block][i], maps.v, i * kPanelDims, token + values_skipped);
   }
 }
 
@@ -37,14 +41,14 @@ __device__ void Schedule(const Parameters& parameters, Shared& shared) {
   };
   const auto load = [&](const Job& job) {
     auto& keys = shared.keys[at.slot];
-    ForEachKeyBox(job, parameters.maps, keys,
+    ForEachKeyBox(job, parameters, keys,
                   [&](Panel&, const CUtensorMap& map, int column, int token) {
                     ptx::PrefetchBox(map, column, job.tile.kv_head, token);
                   });
     shared.key_ring.WaitEmpty(at);
     ptx::Barrier& loaded = shared.key_ring.full[at.slot];
     loaded.ArriveExpecting(sizeof(keys));
-    ForEachKeyBox(job, parameters.maps, keys,
+    ForEachKeyBox(job, parameters, keys,
                   [&](Panel& to, const CUtensorMap& map, int column, int token) {
                     ptx::LoadBox(&to, map, column, job.tile.kv_head, token, loaded);
                   });
@@ -145,9 +149,10 @@ class Loader {
     auto& to = shared_.stages[at_.slot].in;
     ptx::Barrier& loaded = shared_.step_ring.full[at_.slot];
     loaded.ArriveExpecting(sizeof(to) + sizeof(softmax::Statistics));
+    const int q_token = token + work_.forward.q_strides.Skipped(token);
 #pragma unroll
     for (int i = 0; i < std::size(to.q); ++i) {
-      ptx::LoadBox(&to.q[i], parameters_.maps.q, i * kPanelDims, head_, token, loaded);
+      ptx::LoadBox(&to.q[i], parameters_.maps.q, i * kPanelDims, head_, q_token, loaded);
     }
 #pragma unroll
     for (int i = 0; i < std::size(to.d_out); ++i) {

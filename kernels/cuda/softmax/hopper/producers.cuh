@@ -31,33 +31,34 @@ __device__ void Schedule(const Parameters& parameters, Shared<C>& shared) {
     job.sequence = work.sequences[job.tile.sequence];
     job.visits = work.VisitsOf(job.tile);
   };
-  shared.jobs.Serve(
-      work.tile_count, &parameters.counters->tiles_claimed, describe, [&](const Job& job) {
-        const auto for_each_box = [&](auto f) {
+  shared.jobs.Serve(work.tile_count, &parameters.counters->tiles_claimed, describe,
+                    [&](const Job& job) {
+                      const int first_query = job.sequence.first_query + job.tile.first_query +
+                                              work.q_strides.Skipped(job.sequence.first_query);
+                      const auto for_each_box = [&](auto f) {
 #pragma unroll 1
-          for (int slice = 0; slice < C::kSlices; ++slice) {
-            const int token =
-                job.sequence.first_query + job.tile.first_query + slice * slice_tokens;
-            for (int panel = 0; panel < C::kKeyPanels; ++panel) {
-              f(shared.q[q_at.slot][slice][panel], panel * kPanelDims, token);
-            }
-          }
-        };
-        // Until there is room for them, the queries wait in L2.
-        if (C::kQueryStages == 1) {
-          for_each_box([&](Panel&, int column, int token) {
-            ptx::PrefetchBox(parameters.maps.q, column, job.tile.head, token);
-          });
-        }
-        shared.q_ring.WaitEmpty(q_at);
-        ptx::Barrier& loaded = shared.q_ring.full[q_at.slot];
-        loaded.ArriveExpecting(C::kSlices * C::kKeyPanels * slice_tokens *
-                               work.tiling.packed_heads * kPanelRowBytes);
-        for_each_box([&](Panel& to, int column, int token) {
-          ptx::LoadBox(&to, parameters.maps.q, column, job.tile.head, token, loaded);
-        });
-        q_at.Advance();
-      });
+                        for (int slice = 0; slice < C::kSlices; ++slice) {
+                          const int token = first_query + slice * slice_tokens;
+                          for (int panel = 0; panel < C::kKeyPanels; ++panel) {
+                            f(shared.q[q_at.slot][slice][panel], panel * kPanelDims, token);
+                          }
+                        }
+                      };
+                      // Until there is room for them, the queries wait in L2.
+                      if (C::kQueryStages == 1) {
+                        for_each_box([&](Panel&, int column, int token) {
+                          ptx::PrefetchBox(parameters.maps.q, column, job.tile.head, token);
+                        });
+                      }
+                      shared.q_ring.WaitEmpty(q_at);
+                      ptx::Barrier& loaded = shared.q_ring.full[q_at.slot];
+                      loaded.ArriveExpecting(C::kSlices * C::kKeyPanels * slice_tokens *
+                                             work.tiling.packed_heads * kPanelRowBytes);
+                      for_each_box([&](Panel& to, int column, int token) {
+                        ptx::LoadBox(&to, parameters.maps.q, column, job.tile.head, token, loaded);
+                      });
+                      q_at.Advance();
+                    });
 }
 
 // The keys that a decode job must store before it loads them: the new ones in its blocks.
@@ -77,8 +78,8 @@ __device__ void StoreNewKeys(const softmax::Work& work, const softmax::KeyStore&
   const Geometry& g = work.geometry;
   const bool of_keys = ptx::LaneIndex() < kHalf;
   const int vectors = (of_keys ? g.key_dim : g.value_dim) * 2 / int{sizeof(uint4)};
-  const auto* source =
-      reinterpret_cast<const uint4*>(of_keys ? work.store.new_k : work.store.new_v);
+  const std::byte* source = of_keys ? work.store.new_k : work.store.new_v;
+  const Strides& strides = of_keys ? work.store.k_strides : work.store.v_strides;
   ptx::Cursor<1> at;
   shared.jobs.ForEach([&](const Job& job) {
     const KeyRange keys = KeysToStore(work, job);
@@ -91,11 +92,11 @@ __device__ void StoreNewKeys(const softmax::Work& work, const softmax::KeyStore&
                                             store.PageOf(job.sequence, key) + in_page);
       const int count = min(keys.end, RoundUp(key + 1, kPageTokens)) - key;
       const int64_t token = job.sequence.first_new_key + key - job.sequence.settled_keys;
-      const uint4* from = source + (token * g.kv_heads + head) * vectors;
+      const softmax::Rows from{source + token * strides.token + head * strides.head, strides.token};
 #pragma unroll 2
       for (int i = ptx::LaneIndex() % kHalf; i < count * vectors; i += kHalf) {
         page[key % kPageTokens * vectors + i] =
-            __ldg(from + i + i / vectors * (g.kv_heads - 1) * vectors);
+            __ldg(reinterpret_cast<const uint4*>(from[i / vectors]) + i % vectors);
       }
       key += count;
     }
@@ -123,8 +124,8 @@ class Loader {
   // has just begun a long tile would take one that another could start first.
   static constexpr int kClaimAheadSteps = 4;
   // A token, or a place in the pool, outside every tensor, for which TMA reads nothing and writes
-  // zeros.
-  static constexpr int kNowhere = -kPageTokens;
+  // zeros. It stays so when a tensor's gaps are added.
+  static constexpr int kNowhere = -(1 << 30);
 
   struct Located {
     softmax::Visit visit{0};
@@ -164,9 +165,11 @@ class Loader {
   }
 
   // From one thread. In the pool, `head` is how many places into its page the head's block starts.
+  // In a tensor, `skipped` is the gaps before the sequence.
   template <int kPanels>
-  __device__ void Fetch(const CUtensorMap& map, int head, const int (&rows)[C::kBlocks],
-                        Panel (&to)[kPanels][C::kBlocks], ptx::Barrier& loaded) const {
+  __device__ void Fetch(const CUtensorMap& map, int head, int skipped,
+                        const int (&rows)[C::kBlocks], Panel (&to)[kPanels][C::kBlocks],
+                        ptx::Barrier& loaded) const {
     const bool paged = work_.store.paged;
     loaded.ArriveExpecting(sizeof(to));
 #pragma unroll
@@ -175,7 +178,8 @@ class Loader {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         ptx::LoadBox(&to[panel][block], map, panel * kPanelDims,
-                     in_page ? rows[block] + head : head, in_page ? 0 : rows[block], loaded);
+                     in_page ? rows[block] + head : head, in_page ? 0 : rows[block] + skipped,
+                     loaded);
       }
     }
   }
@@ -205,6 +209,8 @@ class Loader {
     const Geometry& g = work_.geometry;
     int key_head = job.tile.head / g.group();
     int value_head = key_head;
+    const int keys_skipped = work_.store.k_strides.Skipped(job.sequence.first_key);
+    const int values_skipped = work_.store.v_strides.Skipped(job.sequence.first_key);
     if (work_.store.paged) {
       constexpr int kDimsInPlace = kPageAlignment / (2 * kPageTokens);
       value_head = (g.kv_heads * g.key_dim + key_head * g.value_dim) / kDimsInPlace;
@@ -248,13 +254,14 @@ class Loader {
       shared_.k_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
         shared_.steps[slot] = note;
-        Fetch(maps_.k, key_head, rows, shared_.k[slot], shared_.k_ring.full[slot]);
+        Fetch(maps_.k, key_head, keys_skipped, rows, shared_.k[slot], shared_.k_ring.full[slot]);
       }
       const bool excused = C::kSkips && !Call(note);
       if (excused) shared_.k_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
       shared_.v_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
-        Fetch(maps_.v, value_head, rows, shared_.v[slot], shared_.v_ring.full[slot]);
+        Fetch(maps_.v, value_head, values_skipped, rows, shared_.v[slot],
+              shared_.v_ring.full[slot]);
       }
       if (excused) shared_.v_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
     }

@@ -29,15 +29,19 @@ bool Encode(const std::byte* data, Axis outer, Axis inner, int32_t dim, CUtensor
                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-bool EncodeQueries(const softmax::Work& work, const std::byte* data, int32_t dim,
-                   CUtensorMap& map) {
-  const Geometry& g = work.geometry;
-  return Encode(data, {work.total_queries, g.Bytes(g.query_heads, dim), work.tiling.slice_tokens()},
-                {g.query_heads, g.Bytes(1, dim), work.tiling.packed_heads}, dim, map);
+// A map's tokens are a tensor's, with the gaps between its sequences.
+Axis TokenAxis(const Strides& strides, int32_t tokens, int32_t box) {
+  return {tokens + strides.Skipped(tokens - 1), strides.token, box};
 }
 
-bool EncodeKeys(const softmax::Work& work, const std::byte* data, int64_t bytes, int32_t dim,
-                CUtensorMap& map) {
+bool EncodeQueries(const softmax::Work& work, const std::byte* data, const Strides& strides,
+                   int32_t dim, CUtensorMap& map) {
+  return Encode(data, TokenAxis(strides, work.total_queries, work.tiling.slice_tokens()),
+                {work.geometry.query_heads, strides.head, work.tiling.packed_heads}, dim, map);
+}
+
+bool EncodeKeys(const softmax::Work& work, const std::byte* data, const Strides& strides,
+                int64_t bytes, int32_t dim, CUtensorMap& map) {
   const Geometry& g = work.geometry;
   const int64_t row_bytes = g.Bytes(1, dim);
   // A map can't be empty. With no keys nothing is read, so any memory will do.
@@ -47,24 +51,27 @@ bool EncodeKeys(const softmax::Work& work, const std::byte* data, int64_t bytes,
     return Encode(data, {kPageTokens, row_bytes, kPageTokens},
                   {CeilDiv(bytes, kPageAlignment), kPageAlignment, 1}, dim, map);
   }
-  const int64_t token_bytes = g.Bytes(g.kv_heads, dim);
-  return Encode(data, {bytes / token_bytes, token_bytes, kPageTokens}, {g.kv_heads, row_bytes, 1},
-                dim, map);
+  const auto tokens = static_cast<int32_t>(bytes / g.Bytes(g.kv_heads, dim));
+  return Encode(data, TokenAxis(strides, tokens, kPageTokens), {g.kv_heads, strides.head, 1}, dim,
+                map);
 }
 
 }  // namespace
 
 cudaError_t MakeTensorMaps(const softmax::Work& work, TensorMaps& maps) {
   const Geometry& g = work.geometry;
-  const bool made = EncodeQueries(work, work.q, g.key_dim, maps.q) &&
-                    EncodeKeys(work, work.store.k, work.store.k_bytes, g.key_dim, maps.k) &&
-                    EncodeKeys(work, work.store.v, work.store.v_bytes, g.value_dim, maps.v);
+  const softmax::KeyStore& store = work.store;
+  const bool made = EncodeQueries(work, work.q, work.q_strides, g.key_dim, maps.q) &&
+                    EncodeKeys(work, store.k, store.k_strides, store.k_bytes, g.key_dim, maps.k) &&
+                    EncodeKeys(work, store.v, store.v_strides, store.v_bytes, g.value_dim, maps.v);
   return made ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t MakeTensorMaps(const softmax::BackwardWork& work, TensorMaps& maps,
                            CUtensorMap& d_out) {
-  if (!EncodeQueries(work.forward, work.gradients.d_out, work.forward.geometry.value_dim, d_out)) {
+  const Geometry& g = work.forward.geometry;
+  const auto packed = Strides::Packed(g.query_heads, g.Bytes(1, g.value_dim));
+  if (!EncodeQueries(work.forward, work.gradients.d_out, packed, g.value_dim, d_out)) {
     return cudaErrorInvalidValue;
   }
   return MakeTensorMaps(work.forward, maps);

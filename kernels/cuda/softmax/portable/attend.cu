@@ -82,13 +82,16 @@ class Attender {
   __device__ void FetchQueries() {
     constexpr int kRowCopies = kDim / kCopyElements;
     const int column = ptx::LaneIndex() % kRowCopies * kCopyElements;
+    const std::byte* first = work_.Queries(shared_.sequence, 0, 0).first;
+    const Strides& strides = work_.q_strides;
 #pragma unroll 1
     for (int row = ptx::LaneIndex() / kRowCopies; row < kWarpRows;
          row += ptx::kWarpThreads / kRowCopies) {
-      const int64_t index = work_.IndexOf(shared_.sequence, RowAt(row));
+      const std::byte* query =
+          first + RowAt(row).query * int64_t{strides.token} + RowAt(row).head * strides.head;
       const int row_bytes = key_dim() * sizeof(T);
-      ptx::CopyFromRow(shared_.q.Address(first_row_, column, {row, 0}), work_.q + index * row_bytes,
-                       column * sizeof(T), row_bytes, RowAt(row).real);
+      ptx::CopyFromRow(shared_.q.Address(first_row_, column, {row, 0}), query, column * sizeof(T),
+                       row_bytes, RowAt(row).real);
     }
   }
 

@@ -135,14 +135,15 @@ class Gatherer {
   __device__ void FetchQueries() {
     constexpr int kRowCopies = kDim / kCopyElements;
     const int column = ptx::LaneIndex() % kRowCopies * kCopyElements;
+    const softmax::Rows queries = work_.Queries(shared_.sequence, shared_.bin.head, 0);
 #pragma unroll 4
     for (int row = ptx::LaneIndex() / kRowCopies; row < kWarpRows;
          row += kWarpThreads / kRowCopies) {
       const bool real = first_row_ + row < shared_.rows;
-      const int64_t index = IndexOf(real ? first_row_ + row : 0);
+      const std::byte* query = queries[shared_.queries[real ? first_row_ + row : 0]];
       const int row_bytes = key_dim() * sizeof(T);
-      ptx::CopyFromRow(shared_.q.Address(first_row_, column, {row, 0}), work_.q + index * row_bytes,
-                       column * sizeof(T), row_bytes, real);
+      ptx::CopyFromRow(shared_.q.Address(first_row_, column, {row, 0}), query, column * sizeof(T),
+                       row_bytes, real);
     }
   }
 
@@ -183,18 +184,19 @@ class Gatherer {
   __device__ void Attend() {
     const Geometry& g = work_.geometry;
     const KeyRange range = work_.pattern.picks.KeysOf(shared_.sequence, shared_.bin.chunk);
-    // The first key of the next block, among the [tokens, heads] of k and v.
-    int64_t index = int64_t{shared_.sequence.first_key + range.start} * g.kv_heads +
-                    shared_.bin.head / g.group();
-    const auto fetch = [&](Matrix<kPageTokens, kDim>& to, const std::byte* tensor, int dim,
-                           int count) {
-      const int row_bytes = dim * sizeof(T);
-      to.template Fetch<kThreads>({tensor + index * row_bytes, g.kv_heads * row_bytes},
-                                  softmax::KeysBefore(count, 0), dim);
+    const int head = shared_.bin.head / g.group();
+    const softmax::KeyStore& store = work_.store;
+    const int first = shared_.sequence.first_key + range.start;
+    softmax::Rows keys = softmax::HeadRows(store.k, store.k_strides, first, head);
+    softmax::Rows values = softmax::HeadRows(store.v, store.v_strides, first, head);
+    // Moves `from` on to its next block.
+    const auto fetch = [&](Matrix<kPageTokens, kDim>& to, softmax::Rows& from, int dim, int count) {
+      to.template Fetch<kThreads>(from, softmax::KeysBefore(count, 0), dim);
+      from.first = from[kPageTokens];
       ptx::CommitCopies();
     };
     FetchQueries();
-    fetch(shared_.k, work_.store.k, key_dim(), range.end - range.start);
+    fetch(shared_.k, keys, key_dim(), range.end - range.start);
     if (OwnRow() >= 0) FindNeighbours(OwnRow());
 
     Clear(out_);
@@ -204,14 +206,13 @@ class Gatherer {
     for (int left = range.end - range.start; left > 0; left -= kPageTokens) {
       ptx::WaitCopies();
       __syncthreads();
-      fetch(shared_.v, work_.store.v, value_dim(), left);
+      fetch(shared_.v, values, value_dim(), left);
       float scores[kBands][kBlockScores];
       MultiplyRows<T>(scores, shared_.q, first_row_, shared_.k, 0);
 
       ptx::WaitCopies();
       __syncthreads();
-      index += kPageTokens * g.kv_heads;
-      if (left > kPageTokens) fetch(shared_.k, work_.store.k, key_dim(), left - kPageTokens);
+      if (left > kPageTokens) fetch(shared_.k, keys, key_dim(), left - kPageTokens);
       if (left < kPageTokens || work_.logits.reshaped) [[unlikely]] {
         const softmax::KeyMask real = softmax::KeysBefore(left, 0);
 #pragma unroll

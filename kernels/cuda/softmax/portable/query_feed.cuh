@@ -150,10 +150,10 @@ class QueryFeed {
     const Head head = shared_.head;
     const int64_t first = step.first_query();
     const softmax::KeyMask real = softmax::KeysBefore(sequence.queries - step.first_query(), 0);
-    shared_.q[step.number & 1].template Fetch<kThreads>(
-        {head.q + first * Stride(key_dim()), Stride(key_dim())}, real, key_dim());
-    shared_.d_out.template Fetch<kThreads>(
-        {head.d_out + first * Stride(value_dim()), Stride(value_dim())}, real, value_dim());
+    shared_.q[step.number & 1].template Fetch<kThreads>({head.q + first * q_stride(), q_stride()},
+                                                        real, key_dim());
+    shared_.d_out.template Fetch<kThreads>({head.d_out + first * d_out_stride(), d_out_stride()},
+                                           real, value_dim());
     if (const int at = threadIdx.x * ptx::kCopyBytes; at < sizeof(softmax::Statistics)) {
       const auto& from = work_.StatisticsOf(shared_.tile.first_slice + visit.slice(), head.index);
       ptx::CopyAsync(ptx::SharedAddress(&shared_.statistics) + at,
@@ -179,12 +179,13 @@ class QueryFeed {
 #pragma unroll
     for (int row = 0; row < kQueries; row += kThreads / kRowCopies) {
       const int query = Picker(step, row + own.row);
-      const auto copy = [&](Matrix<kQueries, kDim>& to, const std::byte* from, int dim) {
-        ptx::CopyFromRow(to.Address(row, 0, own), from + int64_t{max(query, 0)} * Stride(dim),
+      const auto copy = [&](Matrix<kQueries, kDim>& to, const std::byte* from, int stride,
+                            int dim) {
+        ptx::CopyFromRow(to.Address(row, 0, own), from + int64_t{max(query, 0)} * stride,
                          2 * own.column, 2 * dim, query >= 0);
       };
-      copy(shared_.q[step.number & 1], head.q, key_dim());
-      copy(shared_.d_out, head.d_out, value_dim());
+      copy(shared_.q[step.number & 1], head.q, q_stride(), key_dim());
+      copy(shared_.d_out, head.d_out, d_out_stride(), value_dim());
     }
     if (threadIdx.x >= kQueries) return;
     const int query = Picker(step, threadIdx.x);
@@ -204,8 +205,11 @@ class QueryFeed {
   Shared<kDim>& shared_;
 
  private:
-  // The bytes from one token to the next, in q or d_out.
-  __device__ int Stride(int dim) const { return 2 * dim * work_.forward.geometry.query_heads; }
+  // The bytes from one token to the next.
+  __device__ int q_stride() const { return work_.forward.q_strides.token; }
+  __device__ int d_out_stride() const {
+    return 2 * value_dim() * work_.forward.geometry.query_heads;
+  }
 
   __device__ int HeadOf(int member) const {
     return shared_.tile.kv_head * work_.forward.geometry.group() + member;
