@@ -5,6 +5,7 @@ Marks are int64 [rows, tokens, 4]. They stay on the model's device, so that noti
 
 from __future__ import annotations
 
+import functools
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -41,6 +42,7 @@ _NO_CONTEXT = frozenset(
     | {"token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids", "rope_deltas"}
     | {"labels", "shift_labels", "logits_to_keep", "num_items_in_batch", *OFFSETS}
 )
+_PLAIN = frozenset({"input_ids", "attention_mask", "position_ids", "cache_position"})
 
 
 def filled(rows: int, tokens: int, value: int) -> Tensor:
@@ -61,9 +63,13 @@ def of_pass(current: Pass | None, past: int, rows: int, tokens: int) -> Tensor:
     config, embeddings = current.model.config, current.inner.get("inputs_embeds")
     if config.is_encoder_decoder:  # Its keys follow from the encoder's input too.
         return filled(rows, tokens, UNKNOWN)
-    marks = of_inputs(
-        {**current.outer, "position_ids": current.inner.get("position_ids")}, past, config
-    )
+    positions = current.inner.get("position_ids")
+    if positions is not None and _are_plain(
+        given, positions, current.outer
+    ):  # A token of decoding is one launch.
+        zeros = _zeros(given.shape, given.device)
+        return torch.stack([given, zeros, positions, zeros], 2)
+    marks = of_inputs({**current.outer, "position_ids": positions}, past, config)
     if embeddings is not None and any(_has_tensors(current.outer, _ABOUT_MEDIA)):
         for number in placeholder_ids(config).values():
             sums = checksums(embeddings).to(marks.device)
@@ -112,6 +118,22 @@ def position_marks(positions: Tensor) -> Tensor:
 def is_given(kind: str, arguments: Arguments) -> bool:
     """Whether the arguments have pixels or samples of this kind, yet to be encoded."""
     return any(_has_tensors(arguments, MEDIA[kind]))
+
+
+def _are_plain(ids: Tensor, positions: Tensor, arguments: Arguments) -> bool:
+    """Whether a pass has one token for each row, of which there is only an id and a position."""
+    others = (x for name, x in arguments.items() if name not in _PLAIN)
+    return (
+        ids.shape == positions.shape == (len(ids), 1)
+        and ids.dtype == positions.dtype == torch.long
+        and ids.device == positions.device
+        and not any(isinstance(x, Tensor | dict | list | tuple) for x in others)
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _zeros(shape: torch.Size, device: torch.device) -> Tensor:
+    return torch.zeros(shape, dtype=torch.long, device="cpu").to(device)
 
 
 def _has_tensors(arguments: Arguments, names: re.Pattern[str]) -> Iterator[bool]:

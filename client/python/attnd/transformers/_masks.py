@@ -14,6 +14,7 @@ from attnd.transformers._pass import current_documents
 from attnd.transformers._refusal import refuse
 
 _QUERIES_AT_ONCE = 256  # Bounds the memory for spelling out a mask.
+_REAL = torch.ones((), dtype=torch.bool, device="cpu")
 
 REPEATS = (
     "A pass only appends to the cache: call its crop() or reset() first, or use `generate`, with "
@@ -170,6 +171,13 @@ def make_mask(
     return Mask(real, q_length, past, window, bool((spans.diff() == 0).any()), spans)
 
 
+def begins_with(mask: Mask, real: Tensor) -> bool:
+    """Whether the keys before the mask's queries have this padding."""
+    if mask.real.data_ptr() == real.data_ptr() == _REAL.data_ptr():  # Neither has any.
+        return real.shape == (len(mask.real), mask.past)
+    return mask.real[:, : mask.past].equal(real)
+
+
 def _within(documents: Tensor, spans: Tensor, real_before: Tensor) -> Tensor:
     """Cuts each query's span down to its own document."""
     if documents.shape != spans.shape[:2] or documents.shape != real_before[:, 1:].shape:
@@ -192,7 +200,7 @@ def _sees(
 def _real_keys(attention_mask: Tensor | None, rows: int, keys: int, tokens: int) -> Tensor:
     """A static cache has more `keys` than there are `tokens` so far."""
     if attention_mask is None:
-        return torch.ones(rows, keys, dtype=torch.bool, device="cpu")
+        return _REAL.expand(rows, keys)
     needed = min(keys, tokens)
     if attention_mask[:, :needed].shape != (rows, needed):
         raise ValueError(
