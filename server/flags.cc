@@ -111,6 +111,9 @@ void DefineFlags(CLI::App& app, Flags& flags) {
        "What sessions may take of the state folder, or 0 for no folder [half of the disk's room]");
   duration("--unclaimed-ttl", engine.sessions.unclaimed_ttl,
            "How long the state folder keeps a session whose client has gone silent");
+  size("--prefix-bytes", engine.prefix_bytes,
+       "What kept prefixes may take, or 0 to keep none [a quarter of the pool]");
+  duration("--prefix-ttl", engine.sessions.prefix_ttl, "How long a kept prefix lasts unused");
   duration("--session-ttl", engine.sessions.default_ttl,
            "How long a session or buffer may stay idle");
   count("--max-sessions", engine.sessions.max_sessions, "Sessions open at once");

@@ -88,6 +88,7 @@ absl::Duration LongestIdleGap(const EngineOptions& options) {
 SessionOptions WithHostLimits(SessionOptions options, const MemoryPlan& plan) {
   options.max_host_bytes = plan.session_host_bytes;
   options.host_cache_bytes = plan.host_cache_bytes;
+  options.prefix_bytes = plan.prefix_bytes;
   return options;
 }
 

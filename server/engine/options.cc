@@ -66,6 +66,7 @@ absl::StatusOr<MemoryPlan> PlanMemory(const EngineOptions& options, int64_t free
   plan.host_buffer_bytes = options.host_buffer_bytes.value_or(of_host(shares.buffers));
   plan.session_host_bytes = options.session_host_bytes.value_or(
       std::min(options.sessions.max_host_bytes, of_host(shares.sessions)));
+  plan.prefix_bytes = options.prefix_bytes.value_or(plan.pool_bytes / 4);
   plan.request_bytes =
       plan.max_bytes_in_flight +
       std::clamp(of_host(shares.arriving), kLeastArrivingBytes, kMostArrivingBytes);

@@ -33,6 +33,7 @@ struct EngineOptions {
   std::optional<int64_t> device_buffer_bytes;
   std::optional<int64_t> host_buffer_bytes;
   std::optional<int64_t> session_host_bytes;  // Unset, it is at most `sessions.max_host_bytes`.
+  std::optional<int64_t> prefix_bytes;
   // In multiply-adds. The default depends on the device.
   std::optional<double> max_call_work;
   // The most that a call's outputs may take, where the way back to the client has a limit.
@@ -55,6 +56,7 @@ struct MemoryPlan {
   int64_t device_buffer_bytes = 0;
   int64_t host_buffer_bytes = 0;
   int64_t session_host_bytes = 0;  // What sessions keep outside the pool.
+  int64_t prefix_bytes = 0;        // The pages of kept prefixes, in any tier.
   int64_t request_bytes = 0;       // gRPC's buffers: the requests in flight, and those that arrive.
 };
 

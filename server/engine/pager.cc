@@ -103,7 +103,10 @@ absl::StatusOr<std::unique_ptr<Pager::Claim>> Pager::MakeReady(const CheckedStep
     if (absl::IsDataLoss(fetched)) return InSession(fetched, lease.get(), step.layers.index);
     ATTND_RETURN_IF_ERROR(fetched);
   }
-  ATTND_ASSIGN_OR_RETURN(const int64_t count, SlotsNeeded(step));
+  absl::StatusOr<int64_t> needed = SlotsNeeded(step);
+  // A prefix may be what shares the pages that the step writes to.
+  while (IsPoolFull(needed.status()) && store_.DisplacePrefix()) needed = SlotsNeeded(step);
+  ATTND_ASSIGN_OR_RETURN(const int64_t count, needed);
   if (count > 0) {
     ATTND_RETURN_IF_ERROR(
         AwaitSlots(step.layers.spec.page_bytes(), count, count, claim->slots(), check_wanted));
@@ -116,6 +119,7 @@ absl::StatusOr<std::unique_ptr<Pager::Claim>> Pager::MakeReady(const CheckedStep
 absl::StatusOr<bool> Pager::ReserveInTiers(const CheckedStep& step) {
   const LayerSpec& spec = step.layers.spec;
   for (PageNeeds needs;;) {
+    absl::Status has_room;
     {
       const SessionStore::Locked locked(store_);
       PageTable& pages = locked.pages;
@@ -130,9 +134,10 @@ absl::StatusOr<bool> Pager::ReserveInTiers(const CheckedStep& step) {
                (needs.in_pool <= 0 ||
                 pages.pool().Provide(spec.page_bytes(), needs.in_pool) >= needs.in_pool);
       }
-      if (store_.storage() == nullptr) return NoRoomInAnyTier(spec, needs.in_all, pages);
+      if (store_.storage() == nullptr) has_room = NoRoomInAnyTier(spec, needs.in_all, pages);
     }
-    ATTND_RETURN_IF_ERROR(store_.storage()->ReservePages(spec.page_bytes(), needs.in_all));
+    if (has_room.ok()) has_room = store_.storage()->ReservePages(spec.page_bytes(), needs.in_all);
+    if (!has_room.ok() && !store_.DisplacePrefix()) return has_room;
   }
 }
 
@@ -185,7 +190,7 @@ absl::Status Pager::AwaitSlots(int64_t page_bytes, int64_t least, int64_t count,
     const int64_t pinnings = copier_.pinnings().ended;
     ATTND_RETURN_IF_ERROR(evictor_.TakeSlots(page_bytes, count, kAnyWait, slots));
     if (std::ssize(slots) >= least) return absl::OkStatus();
-    if (!others_claim && copier_.pinnings().begun == pinnings) {
+    if (!others_claim && copier_.pinnings().begun == pinnings && !store_.DisplacePrefix()) {
       return PoolFull("The pool is full, and no lower tier has room for what is in it",
                       count * page_bytes, std::ssize(slots) * page_bytes,
                       "Delete sessions, or raise --pool-bytes or --host-cache-bytes.");

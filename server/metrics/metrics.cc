@@ -68,6 +68,10 @@ std::vector<prometheus::MetricFamily> StateOf(Engine& engine, int64_t started) {
   }
   gauge("attnd_unclaimed_sessions", "Sessions kept on disk for clients that have gone silent.",
         usage.unclaimed_sessions);
+  gauge("attnd_prefixes", "Kept prefixes.", usage.prefixes);
+  gauge("attnd_prefix_used_bytes", "What their pages take, in any tier.", usage.prefix_used_bytes);
+  counter("attnd_prefix_found_tokens_total", "Tokens that searches found in them.",
+          usage.found_prefix_tokens);
   counter("attnd_damaged_reads_total", "Reads of the disk that found a damaged page.",
           traffic.damaged_reads);
   const Storage* storage = engine.sessions().storage();

@@ -31,6 +31,7 @@ inline constexpr bool kMayEndDuringSave =
 // These can have replies of megabytes, for which nothing admits them.
 template <typename Request>
 inline constexpr bool kWaitsForUnreadReplies = std::is_same_v<Request, v1::GetSessionRequest> ||
+                                               std::is_same_v<Request, v1::FindPrefixRequest> ||
                                                std::is_same_v<Request, v1::ForkSessionRequest>;
 
 template <typename Request>

@@ -181,6 +181,12 @@ absl::StatusOr<SessionInfo> FromProto(const v1::Session& proto) {
   return session;
 }
 
+v1::Session ToProtoWithState(const SessionInfo& session, wire::Payloads& payloads) {
+  v1::Session proto = ToProto(session);
+  if (!session.client_state.empty()) proto.set_client_state(payloads.Add(session.client_state));
+  return proto;
+}
+
 v1::Buffer ToProto(const BufferState& buffer) {
   v1::Buffer proto;
   proto.set_id(buffer.id);

@@ -30,6 +30,8 @@ absl::StatusOr<std::optional<absl::Duration>> TtlOf(bool present,
 
 // These two leave out the client_state, and the second checks all that a new session takes of it.
 v1::Session ToProto(const SessionInfo& session);
+// With its `client_state` too.
+v1::Session ToProtoWithState(const SessionInfo& session, wire::Payloads& payloads);
 absl::StatusOr<SessionInfo> FromProto(const v1::Session& proto);
 v1::Buffer ToProto(const BufferState& buffer);
 

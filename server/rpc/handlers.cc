@@ -36,14 +36,6 @@ absl::StatusOr<Response> Attend(const Proto& proto, Method method, Call& call) {
   return ResponseOf<Response>(result, call.reply_payloads);
 }
 
-// Deletes what a call has made if its client has gone, since no one will ever learn the ids.
-template <typename Store>
-absl::Status UndoIfAbandoned(const Call& call, Store& store, absl::Span<const std::string> ids) {
-  if (!call.is_abandoned || !call.is_abandoned()) return absl::OkStatus();
-  store.Delete(ids).IgnoreError();
-  return absl::CancelledError("The call was cancelled, or ran out of time.");
-}
-
 }  // namespace
 
 absl::StatusOr<DetachedSession> FreezeForExport(const absl::Cord& bytes, const Host& host,
@@ -120,10 +112,7 @@ absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& reque
   ATTND_ASSIGN_OR_RETURN(const SessionInfo session,
                          call.host.engine.sessions().Get(request.session_id()));
   v1::GetSessionResponse response;
-  *response.mutable_session() = ToProto(session);
-  if (!session.client_state.empty()) {
-    response.mutable_session()->set_client_state(call.reply_payloads.Add(session.client_state));
-  }
+  *response.mutable_session() = ToProtoWithState(session, call.reply_payloads);
   return response;
 }
 
@@ -272,6 +261,8 @@ absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest&
   info.set_state_bytes(usage.state_bytes);
   info.set_state_used_bytes(usage.state_used_bytes);
   info.set_sessions(usage.sessions);
+  info.set_prefixes(usage.prefixes);
+  info.set_prefix_used_bytes(usage.prefix_used_bytes);
   const BufferUsage buffers = engine.buffers().Usage();
   info.set_buffers(buffers.buffers);
   info.set_device_buffer_bytes(buffers.device_bytes);

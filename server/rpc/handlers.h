@@ -56,6 +56,14 @@ Response ResponseOf(AttentionResult& result, wire::Payloads& payloads) {
   return response;
 }
 
+// Deletes what a call has made if its client has gone, since no one will ever learn the ids.
+template <typename Store>
+absl::Status UndoIfAbandoned(const Call& call, Store& store, absl::Span<const std::string> ids) {
+  if (!call.is_abandoned || !call.is_abandoned()) return absl::OkStatus();
+  store.Delete(ids).IgnoreError();
+  return absl::CancelledError("The call was cancelled, or ran out of time.");
+}
+
 // Calls visit(path, a null pointer to its request) for each method that has no stream.
 template <typename Visit>
 void ForEachUnaryMethod(Visit visit) {
@@ -69,6 +77,9 @@ void ForEachUnaryMethod(Visit visit) {
   visit(wire::kSyncSession, static_cast<v1::SyncSessionRequest*>(nullptr));
   visit(wire::kForkSession, static_cast<v1::ForkSessionRequest*>(nullptr));
   visit(wire::kTruncateSession, static_cast<v1::TruncateSessionRequest*>(nullptr));
+  visit(wire::kKeepPrefix, static_cast<v1::KeepPrefixRequest*>(nullptr));
+  visit(wire::kFindPrefix, static_cast<v1::FindPrefixRequest*>(nullptr));
+  visit(wire::kForgetPrefixes, static_cast<v1::ForgetPrefixesRequest*>(nullptr));
   visit(wire::kStep, static_cast<v1::StepRequest*>(nullptr));
   visit(wire::kCreateBuffer, static_cast<v1::CreateBufferRequest*>(nullptr));
   visit(wire::kWriteBuffer, static_cast<v1::WriteBufferRequest*>(nullptr));
@@ -101,6 +112,10 @@ absl::StatusOr<v1::SyncSessionResponse> Handle(const v1::SyncSessionRequest& req
 absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& request, Call& call);
 absl::StatusOr<v1::TruncateSessionResponse> Handle(const v1::TruncateSessionRequest& request,
                                                    Call& call);
+absl::StatusOr<v1::KeepPrefixResponse> Handle(const v1::KeepPrefixRequest& request, Call& call);
+absl::StatusOr<v1::FindPrefixResponse> Handle(const v1::FindPrefixRequest& request, Call& call);
+absl::StatusOr<v1::ForgetPrefixesResponse> Handle(const v1::ForgetPrefixesRequest& request,
+                                                  Call& call);
 absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& request, Call& call);
 absl::StatusOr<v1::WriteBufferResponse> Handle(const v1::WriteBufferRequest& request, Call& call);
 absl::StatusOr<v1::ReadBufferResponse> Handle(const v1::ReadBufferRequest& request, Call& call);

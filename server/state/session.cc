@@ -5,7 +5,8 @@
 namespace attnd {
 
 int64_t OwnBytes(const SessionState& session) {
-  return static_cast<int64_t>(session.layers.size() * sizeof(Layer) + session.client_state.size());
+  return static_cast<int64_t>(session.layers.size() * sizeof(Layer) + session.client_state.size()) +
+         session.hash_bytes;
 }
 
 int64_t PagesOf(const SessionState& session) {

@@ -27,6 +27,7 @@ struct SessionState : Expiring {
   // Guarded by the store's mutex.
   std::vector<Layer> layers;
   absl::Cord client_state;
+  int64_t hash_bytes = 0;  // Those that a kept prefix has beside its session.
   int64_t counted_bytes = 0;
   bool deleted = false;
   Pace pace;

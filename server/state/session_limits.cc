@@ -52,7 +52,7 @@ absl::Status SessionStore::ReserveCatalogue(int64_t pages) {
 bool SessionStore::DisplaceUnclaimed(int64_t bytes) {
   const absl::MutexLock lock(&mutex_);
   Expire();
-  return Displace(bytes, Room::kPageBytes);
+  return prefixes_.size() == 0 && Displace(bytes, Room::kPageBytes);
 }
 
 bool SessionStore::Displace(int64_t wanted, Room room) {
@@ -107,15 +107,19 @@ absl::Status SessionStore::CheckRoomFor(int64_t sessions) {
                        {.reason = "TOO_MANY_SESSIONS"});
 }
 
+int64_t SessionStore::HostBytes() const {
+  const int64_t shared = std::max<int64_t>(pages_.layer_references() - pages_.count(), 0);
+  return counted_bytes_ + shared * kReferenceBytes;
+}
+
 absl::Status SessionStore::CheckHostRoomFor(int64_t bytes) {
   int64_t used = 0;
   int64_t free = 0;
   do {
-    const int64_t shared = std::max<int64_t>(pages_.layer_references() - pages_.count(), 0);
-    used = counted_bytes_ + shared * kReferenceBytes;
+    used = HostBytes();
     free = options_.max_host_bytes - used;
     if (bytes < 0 || bytes <= free) return absl::OkStatus();
-  } while (bytes > 0 && Displace(bytes - free, Room::kHostBytes));
+  } while (DropOldestPrefix() || (bytes > 0 && Displace(bytes - free, Room::kHostBytes)));
   return WithErrorInfo(
       absl::ResourceExhaustedError(absl::StrFormat(
           "Sessions keep %s in host memory, and the call needs %s more, over the limit of %s. "
@@ -129,7 +133,11 @@ absl::Status SessionStore::CheckHostRoomFor(int64_t bytes) {
 absl::Status SessionStore::CheckRoomToKeep(int64_t bytes) {
   ATTND_RETURN_IF_ERROR(CheckHostRoomFor(bytes));
   if (storage_ == nullptr || bytes <= 0) return absl::OkStatus();
-  return storage()->ReserveCatalogue(CatalogueBytes(bytes, 0));
+  absl::Status has_room;
+  do {
+    has_room = storage()->ReserveCatalogue(CatalogueBytes(bytes, 0));
+  } while (!has_room.ok() && DropOldestPrefix());
+  return has_room;
 }
 
 absl::Status SessionStore::CheckRoomToAdd(int64_t sessions, int64_t bytes) {
@@ -156,9 +164,12 @@ absl::Status SessionStore::CheckRoomForLayers(absl::Span<const LayerInfo> layers
 }
 
 absl::Status SessionStore::ReservePages(int64_t page_bytes, int64_t pages) {
-  mutex_.Unlock();
-  absl::Status has_room = storage()->ReservePages(page_bytes, pages);
-  mutex_.Lock();
+  absl::Status has_room;
+  do {
+    mutex_.Unlock();
+    has_room = storage()->ReservePages(page_bytes, pages);
+    mutex_.Lock();
+  } while (!has_room.ok() && DropOldestPrefix());
   return has_room;
 }
 

@@ -189,7 +189,10 @@ StoreUsage SessionStore::Usage() {
           .state_used_bytes = pages_.disk().used_bytes(),
           .sessions = sessions_.size(),
           .unclaimed_sessions = std::ssize(sessions_.unclaimed()),
-          .expired_sessions = sessions_.expired()};
+          .expired_sessions = sessions_.expired(),
+          .prefixes = prefixes_.size(),
+          .prefix_used_bytes = prefixes_.page_bytes(),
+          .found_prefix_tokens = found_prefix_tokens_};
 }
 
 // One empty chunk stays, so that a fork and a delete for each token don't map and unmap it.
@@ -225,7 +228,7 @@ void SessionStore::Renew(absl::Span<const std::string> ids) {
 
 std::vector<Expiry> SessionStore::TakeExpiries() {
   const absl::MutexLock lock(&mutex_);
-  Expire();
+  for (const absl::Time now = Expire(); ExpirePrefix(now);) CountWork(kSlicePages / 16);
   for (const SessionPtr& session : std::exchange(unreleased_, {})) ReleasePages(*session);
   return sessions_.TakeExpiries();
 }
@@ -371,8 +374,11 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo
     shared.remove_prefix(own.size());
     const int64_t added = held - CountShared(own);
     while (!pages_.CanAdd(spec.page_bytes(), added)) {
-      if (storage_ == nullptr) return NoRoomInAnyTier(spec, added, pages_);
-      ATTND_RETURN_IF_ERROR(ReservePages(spec.page_bytes(), added));
+      if (storage_ != nullptr) {
+        ATTND_RETURN_IF_ERROR(ReservePages(spec.page_bytes(), added));
+      } else if (!DropOldestPrefix()) {
+        return NoRoomInAnyTier(spec, added, pages_);
+      }
     }
     pages_.pool().GrowFor(spec.page_bytes(), added);
     const LastChange start =

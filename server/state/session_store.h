@@ -32,6 +32,7 @@
 #include "server/state/clock.h"
 #include "server/state/layer.h"
 #include "server/state/page_table.h"
+#include "server/state/prefix_table.h"
 #include "server/state/residency.h"
 #include "server/state/session.h"
 #include "server/state/step.h"
@@ -58,6 +59,15 @@ struct Truncation {
   uint64_t writer = 0;
 };
 
+// As `KeepPrefixRequest` in attention_service.proto describes it.
+struct PrefixToKeep {
+  std::string session_id;
+  Versions versions;
+  absl::string_view hashes;
+  absl::Cord client_state;
+  bool only_whole = false;
+};
+
 struct SessionOptions {
   std::string replica = "local";  // Passes CheckReplicaName.
   absl::Duration default_ttl = absl::Minutes(10);
@@ -68,6 +78,9 @@ struct SessionOptions {
   // their lists of shared pages. A step never adds to it, and a restart leaves it the same.
   int64_t max_host_bytes = 4 * kGiB;
   int64_t host_cache_bytes = 0;  // For parked pages.
+  // What the pages of kept prefixes may take, in any tier, and how long one lasts unused.
+  int64_t prefix_bytes = 0;
+  absl::Duration prefix_ttl = absl::Hours(1);
 };
 
 struct StoreUsage {
@@ -81,6 +94,9 @@ struct StoreUsage {
   int64_t sessions = 0;
   int64_t unclaimed_sessions = 0;
   int64_t expired_sessions = 0;  // Since the start.
+  int64_t prefixes = 0;
+  int64_t prefix_used_bytes = 0;
+  int64_t found_prefix_tokens = 0;  // Since the start.
 };
 
 class SessionStore {
@@ -143,6 +159,18 @@ class SessionStore {
                                                 absl::Span<const Versions> versions = {});
   absl::StatusOr<uint64_t> Truncate(absl::Span<const Truncation> truncations);
 
+  // False if there is no room. Only older prefixes make room for one, and they all give way to any
+  // other call before unclaimed sessions do.
+  absl::StatusOr<bool> KeepPrefix(const PrefixToKeep& wanted);
+  // A new session of the longest beginning of the text that this owner's prefixes hold, if any
+  // does.
+  absl::StatusOr<std::optional<SessionInfo>> FindPrefix(absl::string_view hashes,
+                                                        std::optional<absl::Duration> ttl,
+                                                        const std::string& owner = "");
+  void ForgetPrefixes(const std::string& owner = "");
+  // For a step that lacks room, which should then try again. False if there was no prefix to drop.
+  bool DisplacePrefix();
+
   // A parked fork, whose pages may still be being written by launches that are under way.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id, const Versions& versions = {});
   // A session of these checked layers. The pages that it doesn't share hold anything, and may still
@@ -177,7 +205,8 @@ class SessionStore {
   std::vector<std::string> TakeExpiredCheckpoints();
   // Reserves the catalogue's room for all that there is, and for this many more pages.
   absl::Status ReserveCatalogue(int64_t pages);
-  // Expires the longest unclaimed sessions to free `bytes` of pages, or none if they can't.
+  // Expires the longest unclaimed sessions to free `bytes` of pages, or none if they can't, or if
+  // there are prefixes to drop first.
   bool DisplaceUnclaimed(int64_t bytes);
   // The time by which sessions age.
   absl::Time Now() const { return clock_(); }
@@ -204,6 +233,15 @@ class SessionStore {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Expires the longest unclaimed sessions to free `wanted` of some room, or none if they can't.
   bool Displace(int64_t wanted, Room room) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // The least recently used, of this owner's or of all. False if there is none.
+  bool DropOldestPrefix(std::optional<absl::string_view> owner = std::nullopt)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Gives the work that it took.
+  int64_t DropPrefix(PrefixTable::Entry entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Drops the oldest prefix if its time is up, and says whether it did.
+  bool ExpirePrefix(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // What counts towards `max_host_bytes`.
+  int64_t HostBytes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These two displace unclaimed sessions if they must.
   absl::Status CheckRoomFor(int64_t sessions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckHostRoomFor(int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -243,6 +281,8 @@ class SessionStore {
   std::vector<std::weak_ptr<SessionState>> changed_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> expired_checkpoints_ ABSL_GUARDED_BY(mutex_);
   ExpiringTable<SessionState> sessions_ ABSL_GUARDED_BY(mutex_);
+  PrefixTable prefixes_ ABSL_GUARDED_BY(mutex_);
+  int64_t found_prefix_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t counted_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool expires_ ABSL_GUARDED_BY(mutex_) = true;
   // Those that have expired, and were too large to release in passing.

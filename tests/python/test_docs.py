@@ -44,6 +44,10 @@ def test_the_snippet_of_the_tiers_page_runs():
     assert run_snippets("docs/tiers.md")["session"].length(0) == 100
 
 
+def test_the_snippet_of_the_prefixes_page_runs():
+    assert run_snippets("docs/prefixes.md")["session"].length(0) == 3
+
+
 def test_the_snippet_of_the_readme_runs(client, monkeypatch, capsys):
     monkeypatch.setenv("ATTND_ADDRESS", client.address)
     run_snippets("README.md")["client"].close()

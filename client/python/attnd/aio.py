@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from typing_extensions import Self, Unpack
 
-from attnd._core import _allocation, _arrays, _branches, _calls, _snapshots, _writers
+from attnd._core import _allocation, _arrays, _branches, _calls, _prefixes, _snapshots, _writers
 from attnd._core._arrays import AnyArray, Array, Device, DType
 from attnd._core._calls import Bytes
 from attnd._core._executor import Executor
@@ -122,6 +122,15 @@ class Client:
         self, lengths: Mapping[Session, int], layers: Iterable[int] | None = None
     ) -> None:
         await _branches.truncate(self._executor, lengths, layers)
+
+    async def find_prefix(self, hashes: Bytes, *, ttl: float | None = None) -> Session | None:
+        """A new session of the longest beginning of a text that `keep_prefix` has kept, if any."""
+        found = await self._executor.call(_prefixes.find(hashes, ttl))
+        return None if found is None else Session(self._executor, found)
+
+    async def forget_prefixes(self) -> None:
+        """Drops all the prefixes that have been kept with this client's token."""
+        await self._executor.call(_prefixes.forget())
 
     async def import_session(self, source: File) -> Session:
         return Session(self._executor, await _snapshots.import_(self._executor, source))
@@ -260,6 +269,18 @@ class Session(Tracked, _Steps):
     @_writers.async_operation
     async def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:
         await _branches.truncate(self._executor, {self: length}, layers)
+
+    async def keep_prefix(
+        self, hashes: Bytes, *, client_state: Bytes = b"", only_whole: bool = False
+    ) -> bool:
+        """Keeps what the session now holds for `find_prefix`, and says whether there was room.
+
+        Args:
+            hashes: 16 bytes for each token, which stand for it, all before it, and the model.
+            client_state: That of the sessions that are made of it.
+            only_whole: It is never cut, as when `client_state` holds for its last token alone.
+        """
+        return await self._executor.call(_prefixes.keep(self, hashes, client_state, only_whole))
 
     async def export(self, target: File) -> int:
         request = _calls.export_request(self.id, self._known_versions())

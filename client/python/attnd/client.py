@@ -7,7 +7,16 @@ from typing import Any, cast
 
 from typing_extensions import Self, Unpack
 
-from attnd._core import _allocation, _arrays, _branches, _calls, _pytorch, _snapshots, _writers
+from attnd._core import (
+    _allocation,
+    _arrays,
+    _branches,
+    _calls,
+    _prefixes,
+    _pytorch,
+    _snapshots,
+    _writers,
+)
 from attnd._core._arrays import AnyArray, Array, Device, DType
 from attnd._core._calls import Bytes
 from attnd._core._executor import Executor, new_key
@@ -194,6 +203,15 @@ class Client:
     ) -> None:
         """Truncates each session to its length, all or none."""
         finish(_branches.truncate(self._executor, lengths, layers))
+
+    def find_prefix(self, hashes: Bytes, *, ttl: float | None = None) -> Session | None:
+        """A new session of the longest beginning of a text that `keep_prefix` has kept, if any."""
+        found = finish(self._executor.call(_prefixes.find(hashes, ttl)))
+        return None if found is None else Session(self._executor, found)
+
+    def forget_prefixes(self) -> None:
+        """Drops all the prefixes that have been kept with this client's token."""
+        finish(self._executor.call(_prefixes.forget()))
 
     def import_session(self, source: File) -> Session:
         """A new session of a snapshot: a path, or a binary file that is read to its end."""

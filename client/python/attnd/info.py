@@ -57,6 +57,8 @@ class ServerInfo:
     host_cache_used_bytes: int = 0
     state_bytes: int = 0
     state_used_bytes: int = 0
+    prefixes: int = 0
+    prefix_used_bytes: int = 0
 
     @staticmethod
     def from_proto(message: attention_service_pb2.GetServerInfoResponse) -> ServerInfo:

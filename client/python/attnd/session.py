@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from typing_extensions import Self, Unpack
 
-from attnd._core import _branches, _calls, _pytorch, _snapshots, _writers
+from attnd._core import _branches, _calls, _prefixes, _pytorch, _snapshots, _writers
 from attnd._core._arrays import Array
 from attnd._core._calls import Bytes
 from attnd._core._executor import Executor
@@ -122,6 +122,18 @@ class Session(Tracked, _Steps):
         Raises FailedPreconditionError, and changes none, if one of them can't go back to there.
         """
         finish(_branches.truncate(self._executor, {self: length}, layers))
+
+    def keep_prefix(
+        self, hashes: Bytes, *, client_state: Bytes = b"", only_whole: bool = False
+    ) -> bool:
+        """Keeps what the session now holds for `find_prefix`, and says whether there was room.
+
+        Args:
+            hashes: 16 bytes for each token, which stand for it, all before it, and the model.
+            client_state: That of the sessions that are made of it.
+            only_whole: It is never cut, as when `client_state` holds for its last token alone.
+        """
+        return finish(self._executor.call(_prefixes.keep(self, hashes, client_state, only_whole)))
 
     def export(self, target: File) -> int:
         """Writes a snapshot to a binary file or a path, and gives its size in bytes.

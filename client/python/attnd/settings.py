@@ -31,6 +31,9 @@ class EngineSettings(TypedDict, total=False):
     """A folder in which sessions are parked, and in which they outlast the process."""
     state_bytes: int | str | None
     unclaimed_ttl: float | str | None
+    prefix_bytes: int | str | None
+    """What kept prefixes may take: by default a quarter of `pool_bytes`."""
+    prefix_ttl: float | str | None
 
 
 def as_flags(settings: Mapping[str, object]) -> dict[str, str]:

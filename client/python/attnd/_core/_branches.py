@@ -14,18 +14,21 @@ from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
 
+def versions_to_copy(session: Tracked) -> list[int]:
+    """Those of its layers, none of which may be changing or in doubt."""
+    layers = [cursor.read() for cursor in session._cursors]
+    for progress in layers:
+        progress.check_known()
+    return [progress.version for progress in layers]
+
+
 async def fork(
     executor: Executor, sessions: Iterable[Tracked], ttl: float | None
 ) -> list[session_pb2.Session]:
     if not (originals := list(sessions)):
         return []
     common_replica(originals)
-    versions = {}
-    for session in set(originals):
-        layers = [cursor.read() for cursor in session._cursors]
-        for progress in layers:
-            progress.check_known()
-        versions[session] = [progress.version for progress in layers]
+    versions = {session: versions_to_copy(session) for session in set(originals)}
     return await executor.call(_calls.fork_sessions([(x.id, versions[x]) for x in originals], ttl))
 
 

@@ -97,7 +97,7 @@ def create_session(
 ) -> Call[session_pb2.Session]:
     specs = [layer.to_proto() for layer in layers]
     request = pb.CreateSessionRequest(
-        layers=specs, ttl=encode_ttl(ttl), client_state=_state(client_state)
+        layers=specs, ttl=encode_ttl(ttl), client_state=as_bytes("client_state", client_state)
     )
     return Call(
         "CreateSession",
@@ -147,7 +147,7 @@ def get_session(session_id: str) -> Call[session_pb2.Session]:
 def update_session(session_id: str, client_state: Bytes, versions: Sequence[int]) -> Call[None]:
     request = pb.UpdateSessionRequest(
         session_id=session_id,
-        client_state=_state(client_state),
+        client_state=as_bytes("client_state", client_state),
         versions=pb.Versions(layers=versions),
     )
     return Call(
@@ -203,9 +203,9 @@ def server_info(timeout: float | None) -> Call[ServerInfo]:
     return Call("GetServerInfo", request, response, ServerInfo.from_proto, timeout=timeout)
 
 
-def _state(data: Bytes) -> bytes:
+def as_bytes(name: str, data: Bytes) -> bytes:
     if not isinstance(data, bytes | bytearray | memoryview):
-        raise TypeError(f"client_state is a {type(data).__name__}, but must be bytes.")
+        raise TypeError(f"{name} is a {type(data).__name__}, but must be bytes.")
     return bytes(data)
 
 
