@@ -3,11 +3,11 @@
     python examples/chat.py &
     curl -N localhost:8000 -d 'Why is the sky blue?'
 
-The system prompt goes through the model once, and every user's session shares its pages.
+The system prompt goes through the model once. attnd keeps it, and every user's session shares its
+pages, in this process or another.
 """
 
 import argparse
-import copy
 import itertools
 import queue
 import sys
@@ -51,9 +51,7 @@ class Chat:
         self._system, self._most_rows = {"role": "system", "content": system}, most_rows
         self._waiting: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._rows: list[Request] = []
-        # What any two prompts begin with.
-        self._shared, self._prefix = common_start(self._encode("a"), self._encode("?")), cache.new()
-        self._next_tokens(self._prefix, [self._shared])
+        self._shared = common_start(self._encode("a"), self._encode("?"))  # By any two prompts.
 
     def ask(self, question: str, most_tokens: int) -> Request:
         self._waiting.put(request := Request(self._encode(question), most_tokens))
@@ -80,11 +78,13 @@ class Chat:
         self._rows = [row for row in self._rows if not self._is_done(row)]
 
     def _admit(self, request: Request) -> None:
-        # A question that starts with a space may change the last of those tokens.
-        kept = len(common_start(self._shared, request.prompt))
-        own = copy.deepcopy(self._prefix)
-        own.crop(kept - len(self._shared))
-        self._send(request, *self._next_tokens(own, [request.prompt[kept:]]))
+        own, prompt = self._batch.new(), request.prompt
+        # A question that starts with a space may change the last of the shared tokens.
+        shared = len(common_start(self._shared, prompt))
+        if (held := own.find_prefix(torch.tensor([prompt]))) < shared:
+            self._next_tokens(own, [prompt[held:shared]])
+            own.keep_prefix()
+        self._send(request, *self._next_tokens(own, [prompt[own.get_seq_length() :]]))
         self._batch.join(own)
         self._rows.append(request)
 

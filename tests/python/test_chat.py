@@ -13,6 +13,7 @@ from transformers import DynamicCache
 import attnd
 import chat
 from attnd.transformers import ServerCache
+from tiny_models import counting_tokens
 
 SYSTEM = 12 * (chat.SYSTEM + " ")
 TOPICS = ["rain", "the moon", "a very old oak tree in winter", "salt"]
@@ -33,6 +34,7 @@ def talker(pretrained):
 @torch.no_grad()
 def test_users_who_come_at_different_times_get_what_each_gets_alone(talker):
     model, tokenizer = talker
+    original = copy.deepcopy(model)
     system, lengths = {"role": "system", "content": SYSTEM}, [2 + user % 5 for user in range(16)]
     start = tokenizer.apply_chat_template([system], return_tensors="pt")["input_ids"]
     local = DynamicCache()
@@ -50,8 +52,7 @@ def test_users_who_come_at_different_times_get_what_each_gets_alone(talker):
 
     with attnd.embed(device="cpu") as client, ServerCache(client, model) as cache:
         seen, requests, most_bytes, most_rows = [], [], 0, 0
-        embed = model.get_input_embeddings()
-        with embed.register_forward_hook(lambda _, given, out: seen.append(given[0].numel())):
+        with counting_tokens(model, seen):
             service = chat.Chat(cache, model, tokenizer, SYSTEM, most_rows=5)
             for question, length in zip(QUESTIONS, lengths, strict=True):
                 requests.append(service.ask(question, length))
@@ -62,12 +63,15 @@ def test_users_who_come_at_different_times_get_what_each_gets_alone(talker):
                 most_bytes, most_rows = max(most_bytes, used), max(most_rows, cache.batch_size)
             while [x.tokens for x in requests if not x.tokens] or cache.get_seq_length():
                 service.step()
-        (prefix,) = client.list_sessions()
+        prefix = client.info()
+        # Another process would start in the same way.
+        with ServerCache(client, copy.deepcopy(original)) as other:
+            found = other.find_prefix(torch.tensor([requests[0].prompt]))
     assert [x.tokens for x in requests] == want
-    assert [tokens for tokens in seen if tokens > 64] == [prefix.tokens]
+    assert [tokens for tokens in seen if tokens > 64] == [found]
     assert most_rows >= 4
     # Each row has a page or two of its own, where the prompt has three.
-    assert most_bytes < prefix.pool_bytes * (1 + most_rows * 2 / 3)
+    assert most_bytes < prefix.prefix_used_bytes * (1 + most_rows * 2 / 3)
 
 
 def test_it_answers_over_http(talker):

@@ -148,14 +148,16 @@ def test_a_saved_cache_goes_on_in_another_server(client, family):
     assert_same(got, generate(model, inputs))
 
 
-def test_only_what_was_saved_for_the_model_can_be_loaded(client):
+def test_only_what_was_recorded_for_the_model_can_be_loaded(client):
     model, inputs = build(), prompts(9)
     with ServerCache(client, model) as cache, ServerCache(client, build("mistral")) as other:
         with pytest.raises(ValueError, match="empty"):
             cache.save()
         run(model, inputs, cache, 0, 4)
-        with pytest.raises(ValueError, match="didn't come from"):
-            cache.load(cache.sessions)
+        with cache.sessions[0].fork() as bare:
+            bare.set_client_state(b"")
+            with pytest.raises(ValueError, match="no record"):
+                cache.load([bare])
         with cache.save()[0] as short:
             run(model, inputs, cache, 4)
             with pytest.raises(ValueError, match="at least one"):
@@ -323,14 +325,14 @@ def test_a_forward_that_the_block_wraps_outlasts_it(client):
     assert model(**inputs).equal(2 * want)
 
 
-def test_a_session_that_is_gone_is_an_error_and_the_others_are_deleted(client):
+def test_a_session_that_is_gone_is_made_again_and_the_others_are_deleted(client):
     model, inputs = build(), prompts(9, 4, 2)
     with ServerCache(client, model) as cache:
         run(model, inputs, cache, 0, 8)
         cache.sessions[1].delete()
-        with pytest.raises(attnd.NotFoundError):
-            generate(model, inputs, cache)
-    assert client.list_sessions() == []
+        got = generate(model, inputs, cache)
+        assert len(client.list_sessions()) == 3
+    assert_same(got, generate(model, inputs))
 
 
 def test_beams_that_fill_the_pool_leave_no_session():

@@ -157,8 +157,6 @@ def test_an_equal_model_loads_it_on_any_device_and_under_the_same_autocast(clien
     with plain[0], ServerCache(client, twin) as cache:
         cache.load(plain)
         assert cache.get_seq_length() == 9
-        with pytest.raises(ValueError, match="didn't come from"):
-            cache.load(cache.sessions)  # They would keep the record as their tokens changed.
 
 
 def test_a_model_made_in_inference_mode(client):

@@ -3,6 +3,8 @@
 Their weights are large, and their windows and caps small, so that a wrong one moves the logits.
 """
 
+from unittest import mock
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -136,6 +138,13 @@ def columns(inputs, start, end=None):
         "input_ids": inputs["input_ids"][:, start:end],
         "attention_mask": inputs["attention_mask"][:, :end],
     }
+
+
+def counting_tokens(model, counts):
+    """Within it, each pass adds its number of tokens. A hook would keep them from being reused."""
+    embedding = model.get_input_embeddings()
+    embed = embedding.forward
+    return mock.patch.object(embedding, "forward", lambda x: counts.append(x.numel()) or embed(x))
 
 
 def assert_close(got, want):

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
+from attnd._core import _prefixes
 from attnd._core._executor import Call
 from attnd._core._waiting import finish
 from attnd.client import Client
@@ -37,6 +38,14 @@ class Owner:
         forks = self._client.fork_sessions(sessions, ttl=self._ttl)
         self._users.update(dict.fromkeys(forks, self._watch(user)))
         return forks
+
+    def find(self, user: object, hashes: bytes, beside: Session | None) -> Session | None:
+        """As the client's `find_prefix`, but behind a proxy in the server that has that session."""
+        call = _prefixes.find(hashes, self._ttl, beside._replica if beside else "")
+        if (found := finish(self._client._executor.call(call))) is None:
+            return None
+        self._users[session := Session(self._client._executor, found)] = self._watch(user)
+        return session
 
     def handing_over(self, sessions: Iterable[Session], user: object) -> Callable[[], None]:
         """What makes them that user's. It runs no Python, so it can't be interrupted."""

@@ -1,7 +1,7 @@
 """64-bit checksums of tensors, computed on their own device with no wait for it.
 
-They tell honest inputs apart, and are no defence against crafted ones. Saved caches hold those of
-`checksums`, so its formula must not change.
+They tell honest inputs apart, and are no defence against crafted ones. Sessions' records hold them,
+so their formulas must not change.
 """
 
 from __future__ import annotations

@@ -38,6 +38,19 @@ class ModelState:
         self._versions, self._switches = self._versions_now(), copy.deepcopy(self._switches_now())
         self._generation = GENERATION.get()
         self._details, self._bits = self._thorough()
+        self._fingerprint: dict[str, str] | None = None
+        self.was_training = model.training
+
+    def fingerprint(self) -> dict[str, str]:
+        """As the function of this name, but of what was read already, and so of other values."""
+        if self._fingerprint is None:
+            names, settings = self._details
+            weights = hashlib.sha256(f"{names} {self._bits.item()}".encode()).hexdigest()
+            is_partial = bool(_offloaded(self._model))
+            self._fingerprint = (
+                fingerprint(self._model) if is_partial else {"weights": weights} | settings
+            )
+        return self._fingerprint
 
     def has_changed(self, thorough: bool = False) -> bool:
         """Unless `thorough`, this only compares counters and flags, so every pass can ask.
@@ -70,7 +83,7 @@ class ModelState:
     def _switches_now(self) -> list[object]:
         return [x.get(name) for x in self._adapters for name in _PEFT_SWITCHES]
 
-    def _thorough(self) -> tuple[object, Tensor]:
+    def _thorough(self) -> tuple[tuple[list[str], dict[str, str]], Tensor]:
         """A write through `.data` leaves a tensor's version as it was, so read its values too."""
         model, offloaded = self._model, _offloaded(self._model)
         tensors: dict[str, Tensor] = dict(model.named_parameters())
@@ -107,6 +120,16 @@ def autocast_type(model: PreTrainedModel) -> str:
     return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
 
 
+def picks_adapters_by_row(model: Module) -> bool:
+    """PEFT does so through hooks, and no token's marks say which adapter it had."""
+    return any(any(_adapter_names(x)) for x in model.modules() if x._forward_pre_hooks)
+
+
+def _adapter_names(module: Module) -> list[object]:
+    hooks = (getattr(x, "keywords", {}) for x in module._forward_pre_hooks.values())
+    return [x.get("adapter_names") for x in hooks if x]
+
+
 def _settings(model: PreTrainedModel) -> dict[str, str]:
     entries = _entries("config", model.config.to_dict())
     adapters = [(name, _switches(x)) for name, x in model.named_modules() if _is_added(x)]
@@ -132,14 +155,8 @@ def _is_added(module: Module) -> bool:
 def _switches(module: Module) -> list[object]:
     """What may switch or scale an adapter without changing a weight."""
     found = [(n, x) for n, x in vars(module).items() if n not in _BOOKKEEPING and _is_setting(x)]
-    # PEFT picks an adapter for each row through a hook.
-    hooks = (getattr(x, "keywords", {}) for x in module._forward_pre_hooks.values())
     scales = vars(module).get("scaling")
-    return [
-        sorted(found),
-        isinstance(scales, int) and scales,
-        [x.get("adapter_names") for x in hooks if x],
-    ]
+    return [sorted(found), isinstance(scales, int) and scales, _adapter_names(module)]
 
 
 def _is_setting(x: object) -> bool:

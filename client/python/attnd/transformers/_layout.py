@@ -37,6 +37,8 @@ class Schedule(NamedTuple):
     """The layer whose cache is used last, and how many times it is in a pass."""
     lenders: frozenset[int] = frozenset()
     """The layers whose keys and values later ones use."""
+    has_state: bool = False
+    """Whether a layer scans or convolves, and so can't go back to any token."""
 
 
 def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, Schedule]:
@@ -73,7 +75,8 @@ def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, S
             "To attend over every token, set its config's sliding_window to None.",
         )
     first, last = probe.calls[0], probe.calls[-1]
-    return probe.layout, Schedule(first, last, probe.calls.count(last), frozenset(probe.borrowed))
+    calls, lenders = probe.calls.count(last), frozenset(probe.borrowed)
+    return probe.layout, Schedule(first, last, calls, lenders, probe.has_state)
 
 
 class _Probe(Store):
@@ -82,10 +85,14 @@ class _Probe(Store):
         self.layout: Layout = {}
         self.calls: list[int] = []
         self.borrowed: set[int] = set()
+        self.has_state = False
         self._rollback_tokens = rollback_tokens
 
     def check_open(self) -> None:
         pass
+
+    def lends(self, index: int) -> bool:
+        return True
 
     def attend(
         self,
@@ -116,6 +123,7 @@ class _Probe(Store):
 
     def scan(self, index: int, op: Operator | None, scan: Scan) -> Tensor | None:
         self.calls.append(index)
+        self.has_state = True
         if op is None:
             return None
         q, k, v = (scan.inputs[name] for name in "qkv")

@@ -49,7 +49,7 @@ class Past:
         """
         needed = ((x.real.cumsum(1) > 0) | keeps_padding for x in pasts)
         columns = max(1, *(int(x.sum(1).max()) for x in needed))
-        pasts = [x._shifted(columns - x.real.shape[1]) for x in pasts]
+        pasts = [x.shifted(columns - x.real.shape[1]) for x in pasts]
         first = pasts[0]
         return Past(
             torch.cat([x.real for x in pasts]),
@@ -64,7 +64,8 @@ class Past:
             },
         )
 
-    def _shifted(self, columns: int) -> Past:
+    def shifted(self, columns: int) -> Past:
+        """With so much more padding on the left, or less."""
         padding = _marks.filled(len(self.real), max(columns, 0), 0).to(self.marks.device)
         padding[..., _marks.TOKEN] = _marks.PADDING
         return replace(

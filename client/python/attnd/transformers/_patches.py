@@ -10,6 +10,7 @@ from typing import Any
 from torch.nn import Module
 from transformers import GenerationMixin, PreTrainedModel
 
+from attnd.errors import AttndError
 from attnd.transformers import _mixers, _prompts
 from attnd.transformers._binding import Patch, binding_of
 from attnd.transformers._documents import OFFSETS, find_documents
@@ -45,9 +46,11 @@ def patches(model: PreTrainedModel) -> Iterator[Patch]:
 def _generate(module: Module, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     token = GENERATION.set(object())
     try:
-        return generate(*args, **kwargs)
+        output = generate(*args, **kwargs)
     finally:
         GENERATION.reset(token)
+    _prompts.after_generating(kwargs)
+    return output
 
 
 def _pass(
@@ -90,10 +93,16 @@ def _pass(
     token = PASS.set(Pass(model, outer.outer, arguments, documents, outer.has_hooks))
     try:
         result = forward(*args, **kwargs)
+    except AttndError as problem:
+        if not (store and store.recover(problem)):
+            raise
+        result = forward(*args, **kwargs)
     finally:
         PASS.reset(token)
     if store:
         store.check_finished()
+        if store.wants_record:
+            store.record()
     if is_outermost and not binding.was_reached:
         refuse(f"{type(model).__name__}, none of whose layers attends or scans in a way it knows")
     return result

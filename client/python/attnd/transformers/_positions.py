@@ -22,17 +22,25 @@ class Positioning:
         takes_positions = "position_ids" in inspect.signature(model.forward).parameters
         has_offset = any(hasattr(x, "create_position_ids_from_input_ids") for x in modules)
         self._is_free = not has_softmax or (takes_positions and not has_offset)
+        self._is_free &= not model.config.is_encoder_decoder
+        self.is_marked = not has_offset
+        """Whether tokens with the same marks had the same positions, given or not."""
         self._has_grid = any(hasattr(x, "rope_deltas") for x in modules)
 
-    def check_independent(self, columns: int) -> None:
-        """Raises unless a row of a batch that is so wide gets what it would alone."""
-        config, name = self._config, type(self._model).__name__
-        if not self._is_free or self._model.config.is_encoder_decoder:
-            refuse(f"rows of their own lengths in {name}, which numbers its tokens by itself")
+    def is_independent(self, columns: int) -> bool:
+        """Whether a row of a batch that is so wide gets what it would alone."""
+        config = self._config
         is_tuned = (
             getattr(config, "attn_temperature_tuning", False) and columns >= config.floor_scale
         )
-        if is_tuned or _rotary.stage(config, columns) != _rotary.stage(config, 1):
+        is_rotated_alike = _rotary.stage(config, columns) == _rotary.stage(config, 1)
+        return self._is_free and is_rotated_alike and not is_tuned
+
+    def check_independent(self, columns: int) -> None:
+        name = type(self._model).__name__
+        if not self._is_free:
+            refuse(f"rows of their own lengths in {name}, which numbers its tokens by itself")
+        if not self.is_independent(columns):
             raise ValueError(
                 f"In a batch of {columns} tokens, what {name} computes for a row depends on the "
                 "longest. Give so long a text a cache of its own, and use `generate`."

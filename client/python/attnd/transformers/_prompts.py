@@ -6,6 +6,7 @@ before it does, while the whole prompt is at hand.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -14,8 +15,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from attnd.errors import FailedPreconditionError
-from attnd.transformers import _marks, _rotary
+from attnd.errors import AttndError, FailedPreconditionError
+from attnd.transformers import _marks, _prefixes, _rotary
 from attnd.transformers._binding import binding_of
 from attnd.transformers._checksums import checksums
 from attnd.transformers._identity import autocast_type
@@ -224,20 +225,48 @@ def _prefill(
     model_kwargs: dict[str, Any],
     **options: Any,
 ) -> Any:
-    if (store := _store_of(model_kwargs)) and model.config.is_encoder_decoder:
-        store.check_user(model)
+    store = store_of(cache_of(model_kwargs))
+    if not isinstance(store, Rows) or not (store.length or store.block.keeps_prefixes):
+        return prefill(input_ids, generation_config, model_kwargs, **options)
+    store.check_user(model)
+    if model.config.is_encoder_decoder:
         store.reset()
-    elif store:
-        store.check_user(model)
+    else:
         arguments = {**model_kwargs, "input_ids": input_ids}
         given, mask = tokens_of(arguments), arguments.get("attention_mask")
         assert given is not None
         # `generate` drops a mask that hides nothing, and then notes its length.
         tokens = getattr(generation_config, "_mask_length", given.shape[1])
         tokens = tokens if mask is None else mask.shape[1]
-        _go_back(model, store, model_kwargs, _Prompt(model, arguments, tokens, store.length))
+        _reuse(model, store, model_kwargs, _Prompt(model, arguments, tokens, store.length))
         store.forget_encoder()
-    return prefill(input_ids, generation_config, model_kwargs, **options)
+    output = prefill(input_ids, generation_config, model_kwargs, **options)
+    _keep(store)
+    return output
+
+
+def _reuse(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt) -> None:
+    """Leaves the longest beginning of the prompt that the cache has, or the server has kept."""
+    given = dict(arguments)
+    if store.length:
+        _go_back(model, store, arguments, prompt)
+    is_whole = not (prompt.left_out or prompt.missing.any())
+    if store.block.keeps_prefixes and is_whole and _prefixes.find(store, prompt.marks, prompt.real):
+        arguments |= given
+        _go_back(model, store, arguments, prompt)  # It knows which images must run again.
+
+
+def _keep(store: Rows) -> None:
+    if store.block.keeps_prefixes and store.length:
+        store.recovering(lambda: _prefixes.keep(store))
+
+
+def after_generating(arguments: Arguments) -> None:
+    """No decoded token has been recorded or kept yet."""
+    if store := _store_of(arguments):
+        store.record()
+        with contextlib.suppress(AttndError):  # The text has been generated all the same.
+            _keep(store)
 
 
 def _positions(

@@ -6,21 +6,28 @@ Softmax layers store no padding, so their lengths differ from row to row.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import logging
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from transformers import PreTrainedModel
 
 from attnd._core._owner import Owner
-from attnd.errors import UnavailableError
+from attnd.errors import AttndError, UnavailableError
 from attnd.operators import Dense
 from attnd.session import Batch, Session
-from attnd.transformers import _masked_values
+from attnd.transformers import _masked_values, _replay, _saving
 from attnd.transformers._layout import Layout, Schedule
+from attnd.transformers._pass import GENERATION
 from attnd.transformers._past import Past
 from attnd.transformers._positions import Positioning
 from attnd.transformers._remote import Remote
 from attnd.transformers._store import Store
+
+_LOG = logging.getLogger("attnd.transformers")
+_T = TypeVar("_T")
 
 OUTDATED = (
     "The model's weights, its adapter or autocast have changed since the cache was filled. Call "
@@ -34,6 +41,7 @@ class Block:
 
     remote: Remote
     owner: Owner
+    keeps_prefixes: bool
     layout: Layout = field(default_factory=dict)
     """Empty outside the `with` block."""
     schedule: Schedule = field(default_factory=Schedule)
@@ -45,10 +53,12 @@ class Rows(Store):
 
     def __init__(self, model: PreTrainedModel, block: Block) -> None:
         super().__init__(model)
-        self.block, self.lenders = block, block.schedule.lenders
+        self.block = block
         self.sessions: list[Session] = []
         self.past = Past.empty()
         self.keeps_scans = False
+        self._recorded = 0  # No session's record goes beyond this column.
+        self._next_record = 0  # The length from which a pass is worth another.
         self._config = model.config.get_text_config(decoder=True)
 
     @property
@@ -66,6 +76,79 @@ class Rows(Store):
         if not self.block.layout:
             raise ValueError("A ServerCache works only inside its `with` block.")
 
+    def lends(self, index: int) -> bool:
+        return index in self.block.schedule.lenders
+
+    def is_record_due(self, tokens: int) -> bool:
+        """After a pass of so many. Records grow with the text, so each waits for an eighth more."""
+        return not self.length or (tokens > 1 and self.length + tokens >= self._next_record)
+
+    def record(self) -> None:
+        self.wants_record = False
+        self._recorded, self._next_record = self.length, self.length + self.length // 8
+        # The tokens are cached, and any earlier record still holds. The next call meets the fault.
+        with contextlib.suppress(AttndError):
+            # A recurrent layer that goes on decoding will soon be past its convolution's state.
+            self._write_records(self.past, with_conv=GENERATION.get() is None)
+
+    def _write_records(self, past: Past, with_conv: bool) -> None:
+        records = _saving.encode_running(past, self.block.layout, self.model, with_conv)
+        for session, record in zip(self.sessions, records, strict=True):
+            session.set_client_state(record)
+
+    def recover(self, problem: AttndError) -> bool:
+        if not (self.length and _replay.is_loss(problem, self.sessions)):
+            return False
+        if not _replay.is_possible(self, self.past):
+            return False
+        _LOG.warning("Prefilling %d rows again, which were lost: %s", len(self.sessions), problem)
+        sessions, _ = _replay.replay(self, self.past, self.reach if self.past.scans else 0)
+        self.become(sessions, self.past)
+        return True
+
+    def recovering(self, call: Callable[[], _T]) -> _T:
+        """Makes a call on the sessions, and again if they had been lost and could be recovered."""
+        try:
+            return call()
+        except AttndError as problem:
+            if not self.recover(problem):
+                raise
+        return call()
+
+    def load(self, sessions: Sequence[Session], trust: bool) -> None:
+        """Goes on from forks of these, at their records."""
+        block, infos = self.block, [session.info() for session in sessions]
+        past, is_held = _saving.decode(
+            infos, block.layout, self.model, block.schedule.has_state, trust
+        )
+        if len(set(past.unscanned)) > 1:  # Some have been padded.
+            block.positioning.check_independent(past.real.shape[1])
+        if is_held:
+            forks = block.owner.fork(self, sessions)
+            self._truncate_to(past, forks)
+        elif _replay.is_possible(self, past):
+            forks, pasts = _replay.replay(self, past)
+            again = zip(pasts, past.unscanned, strict=True)
+            past = Past.joined([x.shifted(added) for x, added in again], keeps_padding=True)
+        else:
+            raise ValueError(
+                "A session has gone on too far to return to its record, and its tokens can't be "
+                "prefilled again from that. Run its prompt through the model."
+            )
+        self.forget_encoder()
+        self.become(forks, past)
+        self._write_records(
+            past, with_conv=True
+        )  # A saved one is for a session that stays as it is.
+
+    def _truncate_to(self, past: Past, sessions: Sequence[Session]) -> None:
+        layers = list(self.block.layout.values())
+        for is_softmax, lengths in (True, past.real.sum(1).tolist()), (False, past.scanned()):
+            some = [n for n, x in enumerate(layers) if isinstance(x.op, Dense) == is_softmax]
+            pairs = zip(sessions, lengths, strict=True)
+            if longer := {x: n for x, n in pairs if any(x.length(layer) > n for layer in some)}:
+                self.block.remote.client.truncate_sessions(longer, some)
+
     def knows_padding(self, row: int, tokens: int) -> bool:
         """False if the row's first tokens are all padding, and `load` left out their values."""
         real, masked = self.past.real[row, :tokens], self.past.masked[row]
@@ -77,6 +160,7 @@ class Rows(Store):
 
     def become(self, sessions: list[Session], past: Past) -> None:
         """Takes these, which the owner must have made for it, and deletes its others."""
+        self._recorded, self._next_record = sys.maxsize, 0
         self.sessions, self.past = sessions, past
         self.block.owner.delete_unused(self, sessions)
 
@@ -84,13 +168,20 @@ class Rows(Store):
         self.forget_encoder()
         self.become([], Past.empty())
 
+    def fork(self, user: Rows, rows: Sequence[int] | None = None) -> list[Session]:
+        """Forks of these rows, or of all, for that user."""
+        picks = range(len(self.sessions)) if rows is None else rows
+        return self.recovering(
+            lambda: self.block.owner.fork(user, [self.sessions[row] for row in picks])
+        )
+
     def select(self, rows: Sequence[int]) -> None:
         """A row's session goes on where it is first named, and is forked wherever it is again."""
         self.forget_encoder()
         past = self.past.select(rows).cut_from(self.past, self._config)
+        repeats = [at for at, row in enumerate(rows) if rows.index(row) < at]
+        forks = self.fork(self, [rows[at] for at in repeats])
         sessions = [self.sessions[row] for row in rows]
-        repeats = [at for at, session in enumerate(sessions) if sessions.index(session) < at]
-        forks = self.block.owner.fork(self, [sessions[at] for at in repeats])
         for at, fork in zip(repeats, forks, strict=True):
             sessions[at] = fork
         self.become(sessions, past)
@@ -106,9 +197,9 @@ class Rows(Store):
             ours and theirs and not ours.is_as(theirs)
         ):
             raise ValueError(OUTDATED)
-        self.become(self.sessions if self.length else [], self.past)
-        other.become(other.sessions, other.past)
-        after = self.sessions + other.sessions, Past.joined(pasts), list[Session](), Past.empty()
+        kept = self.sessions if self.length else []
+        after = kept + other.sessions, Past.joined(pasts), list[Session](), Past.empty()
+        self.become(kept, self.past)  # The other's next pass begins anew in any case.
         hand_over = self.block.owner.handing_over(other.sessions, self)
         # No Ctrl-C can come between these two.
         self.sessions, self.past, other.sessions, other.past = after
@@ -125,6 +216,9 @@ class Rows(Store):
             self.become([self.sessions[row] for row in rows], past)
 
     def take_back(self, tokens: int) -> None:
+        self.recovering(lambda: self._take_back(tokens))
+
+    def _take_back(self, tokens: int) -> None:
         """A recurrent state can't forget, so its last step is replaced by the part that stays."""
         slots = {index: layer for layer, index in enumerate(self.block.layout)}
         scans = self.past.scans
@@ -136,6 +230,9 @@ class Rows(Store):
         past = self.past.resized(self.past.real[:, :-tokens], self.past.marks[:, :-tokens])
         if not self.past.real[:, -tokens:].all():
             past.masked = tuple(x.before(self.length - tokens) for x in past.masked)
+        if self._recorded > self.length - tokens:  # Other tokens may take the place of those.
+            self._write_records(past.cut_from(self.past, self._config), with_conv=False)
+            self._recorded = self.length - tokens
         lengths = dict(zip(self.sessions, past.real.sum(1).tolist(), strict=True))
         if softmax := [layer for index, layer in slots.items() if index not in scans]:
             self.block.remote.client.truncate_sessions(lengths, softmax)

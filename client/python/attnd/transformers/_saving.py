@@ -5,13 +5,17 @@ streams: `marks`, the differences from token to token of each kind of mark in tu
 JSON of the model's fingerprint. A softmax layer whose next pass may need the mean of its masked
 tokens' values has that as `masked.N`, and a row whose padding has changed has `unscanned`, as in
 `Past`. A file from attnd 0.1.0 has only `real` and `conv.N`.
+
+A session that was not saved has `running_model` in place of `model`, and may lack `conv.N`. That
+record is of the beginning of what the session holds.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -21,51 +25,83 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from attnd.info import SessionInfo
+from attnd.info import LayerInfo, SessionInfo
 from attnd.operators import Dense
-from attnd.transformers import _marks
+from attnd.transformers import _marks, _rotary
 from attnd.transformers._identity import ModelState, autocast_type, fingerprint
 from attnd.transformers._layout import Layout
 from attnd.transformers._masked_values import MaskedValues, held_columns
 from attnd.transformers._past import Past
 
+MOST_STATE_BYTES = 4 << 20
+"""The server's limit on a `client_state`."""
+
 
 def encode(past: Past, layout: Layout, model: PreTrainedModel) -> list[bytes]:
-    """Each row's state."""
+    """Each row's state, for a fork that is to stay as it is."""
     if past.is_outdated(past.autocast, thorough=True):
         raise ValueError(
             "The model's weights, adapter or config have changed since the cache was filled, so "
             "there is no model to load it into. Save it before such a change."
         )
-    record = _compress(json.dumps(fingerprint(model) | {"autocast": past.autocast}).encode())
-    tensors = {"real": past.real} | {f"conv.{index}": x for index, x in past.conv.items()}
-    config = model.config.get_text_config(decoder=True)
-    marks = torch.cat(
-        [past.select([row]).cut_from(past, config).marks for row in range(len(past.real))]
-    )
-    steps = np.diff(marks.mT.cpu().numpy(), prepend=0).astype("<i8")
-    return [
-        safetensors.torch.save(
+    record = {"model": _describe(fingerprint(model), past)}
+    return [safetensors.torch.save(row | record) for row in _rows_of(past, layout, model)]
+
+
+def encode_running(
+    past: Past, layout: Layout, model: PreTrainedModel, with_conv: bool
+) -> list[bytes]:
+    """Each row's state, for a session that goes on. It leaves out what there is no room for."""
+    assert past.state is not None
+    record = {"running_model": _describe(past.state.fingerprint(), past)}
+    conv_bytes = sum(x[0].nbytes for x in past.conv.values())
+    if not with_conv or conv_bytes > MOST_STATE_BYTES * 3 // 4:
+        past = replace(past, conv={})
+    states = (safetensors.torch.save(row | record) for row in _rows_of(past, layout, model))
+    return [x if len(x) <= MOST_STATE_BYTES else b"" for x in states]
+
+
+def _describe(model: dict[str, str], past: Past) -> Tensor:
+    return _compress(json.dumps(model | {"autocast": past.autocast}).encode())
+
+
+def _rows_of(past: Past, layout: Layout, model: PreTrainedModel) -> Iterator[dict[str, Tensor]]:
+    config, past = model.config.get_text_config(decoder=True), replace(past, marks=past.marks.cpu())
+    tensors = {"real": past.real} | {f"conv.{index}": x.cpu() for index, x in past.conv.items()}
+    marks, rows = past.marks, range(len(past.real))
+    if _rotary.follows_length(config):
+        marks = torch.cat([past.select([row]).cut_from(past, config).marks for row in rows])
+    steps = np.diff(marks.mT.numpy(), prepend=0).astype("<i8")
+    for row in rows:
+        yield (
             {name: x[row].contiguous() for name, x in tensors.items()}
-            | {"marks": _compress(steps[row].tobytes()), "model": record}
+            | {"marks": _compress(steps[row].tobytes())}
             | ({"unscanned": torch.tensor(past.unscanned[row])} if past.unscanned[row] else {})
             | _masked_means(past.masked[row], past.real[row], layout)
         )
-        for row in range(len(steps))
-    ]
 
 
 def decode(
-    infos: Sequence[SessionInfo], layout: Layout, model: PreTrainedModel, trust: bool
-) -> Past:
+    infos: Sequence[SessionInfo],
+    layout: Layout,
+    model: PreTrainedModel,
+    has_state: bool,
+    trust: bool,
+) -> tuple[Past, bool]:
+    """The past, and whether every session holds it or can be truncated to it."""
     rows = [_read(info, layout) for info in infos]
     if not rows:
         raise ValueError("A cache needs at least one session.")
-    autocast = autocast_type(model)
-    ours = fingerprint(model) | {"autocast": autocast}
+    state, autocast = ModelState(model), autocast_type(model)
+    is_held = all(_is_held(*x, has_state) for x in zip(infos, rows, strict=True))
+    fingerprints = {
+        "model": functools.cache(lambda: fingerprint(model)),
+        "running_model": state.fingerprint,
+    }
     for info, row in zip(infos, rows, strict=True):
-        if "model" in row:
-            _check_model(info, json.loads(_decompress(row.pop("model"))), ours)
+        if name := next((x for x in fingerprints if x in row), None):
+            ours = fingerprints[name]() | {"autocast": autocast}
+            _check_model(info, json.loads(_decompress(row.pop(name))), ours)
             steps = np.frombuffer(_decompress(row["marks"]), "<i8").reshape(4, -1)
             row["marks"] = torch.from_numpy(steps.cumsum(1)).T
         else:
@@ -76,9 +112,8 @@ def decode(
                 "it was this model, with the beginning of your next prompt, pass trust=True."
             )
     pasts = [_past_of(row, layout) for row in rows]
-    return replace(
-        Past.joined(pasts, keeps_padding=True), state=ModelState(model), autocast=autocast
-    )
+    past = Past.joined([x if is_held else replace(x, conv={}) for x in pasts], keeps_padding=True)
+    return replace(past, state=state, autocast=autocast), is_held
 
 
 def _past_of(row: dict[str, Tensor], layout: Layout) -> Past:
@@ -111,13 +146,13 @@ def _take_masked_means(row: dict[str, Tensor], layout: Layout) -> MaskedValues:
 def _check_model(info: SessionInfo, theirs: dict[str, str], ours: dict[str, str]) -> None:
     if differ := sorted(x for x in theirs.keys() | ours.keys() if theirs.get(x) != ours.get(x)):
         raise ValueError(
-            f"Session {info.id} was saved from another model, which differs in: "
+            f"Session {info.id} was filled by another model, which differs in: "
             f"{', '.join(differ)}. Load it into that one, or run its prompt through this one."
         )
 
 
 def _compress(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(zlib.compress(data)), dtype=torch.uint8)
+    return torch.frombuffer(bytearray(zlib.compress(data, 1)), dtype=torch.uint8)
 
 
 def _decompress(x: Tensor) -> bytes:
@@ -129,16 +164,32 @@ def _read(info: SessionInfo, layout: Layout) -> dict[str, Tensor]:
         tensors = safetensors.torch.load(info.client_state)
         real = tensors["real"]
     except (safetensors.SafetensorError, KeyError):
-        raise ValueError(f"Session {info.id} didn't come from a ServerCache's save().") from None
+        raise ValueError(f"Session {info.id} has no record from a ServerCache.") from None
     theirs = [x.spec for x in info.layers]
     if len(theirs) != len(layout) or any(
         replace(ours, dtype=spec.dtype, rollback_tokens=spec.rollback_tokens) != spec
         for ours, spec in zip(layout.values(), theirs, strict=True)
     ):
         raise ValueError(f"Session {info.id} has the layers of another model.")
-    scanned = len(real) - int(tensors.get("unscanned", 0))
-    for layer in info.layers:
-        length = int(real.sum()) if isinstance(layer.spec.op, Dense) else scanned
-        if length not in (layer.length, layer.previous_start):  # A failed pass may have stepped.
-            raise ValueError(f"Session {info.id} has changed since a ServerCache saved it.")
+    if "running_model" not in tensors and any(
+        length not in (layer.length, layer.previous_start)  # A failed pass may have stepped.
+        for layer, length in _recorded_lengths(info, real, tensors)
+    ):
+        raise ValueError(f"Session {info.id} has changed since a ServerCache saved it.")
     return tensors
+
+
+def _is_held(info: SessionInfo, row: dict[str, Tensor], has_state: bool) -> bool:
+    if has_state and not any(name.startswith("conv.") for name in row):
+        return False
+    return all(
+        x.earliest <= n <= x.length if isinstance(x.spec.op, Dense) else n in (x.earliest, x.length)
+        for x, n in _recorded_lengths(info, row["real"], row)
+    )
+
+
+def _recorded_lengths(
+    info: SessionInfo, real: Tensor, row: dict[str, Tensor]
+) -> list[tuple[LayerInfo, int]]:
+    stored, scanned = int(real.sum()), len(real) - int(row.get("unscanned", 0))
+    return [(x, stored if isinstance(x.spec.op, Dense) else scanned) for x in info.layers]

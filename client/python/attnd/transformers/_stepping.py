@@ -215,6 +215,7 @@ class SteppedRows(Rows):
         self.check_rows(rows)
         if index == self.block.schedule.first:
             self._begin_pass(rows, tokens, dtype)
+            self.wants_record = self.is_record_due(tokens)
         elif not self._calls_left:
             raise ValueError(_SKIPPED)
 

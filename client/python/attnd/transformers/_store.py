@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, EncoderDecoderCache
 
+from attnd.errors import AttndError
 from attnd.operators import Dense, Operator
 from attnd.transformers._binding import binding_of
 from attnd.transformers._masks import Mask
@@ -55,10 +56,10 @@ class Store(ABC):
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        self.lenders: Collection[int] | None = None
-        """The layers whose keys and values later ones use. None if any may."""
+        self.wants_record = False
+        """Whether the pass under way should be followed by `record`."""
         self.lent: dict[int, Note] = {}
-        """What those gave the cache in this pass."""
+        """What the layers that lend their keys and values gave the cache in this pass."""
         self.wrappers: weakref.WeakSet[EncoderDecoderCache] = weakref.WeakSet()
         """The caches that hold an encoder's keys beside this store's."""
 
@@ -102,6 +103,17 @@ class Store(ABC):
 
     def check_finished(self) -> None:  # noqa: B027
         """After the model's pass has returned."""
+
+    @abstractmethod
+    def lends(self, index: int) -> bool:
+        """Whether a later layer may use this one's keys and values."""
+
+    def record(self) -> None:  # noqa: B027
+        """Puts with each session what another process needs to go on from it."""
+
+    def recover(self, problem: AttndError) -> bool:
+        """If the problem is that the server has lost the past, this tries to make it again."""
+        return False
 
     def forget_encoder(self) -> None:
         """Cross-attention's keys stay local and have no marks, so they are computed again."""
@@ -161,7 +173,7 @@ class StoreCache(Cache):
         if _NOTE.get() and take_note():  # Only the new keys came back, so its attention was wrong.
             refuse("a layer that uses the cache but attends by itself", "Is it the cache's model?")
         _NOTE.set(note := Note(self.store, layer_idx, key_states, value_states))
-        if self.store.lenders is None or layer_idx in self.store.lenders:
+        if self.store.lends(layer_idx):
             self.store.lent[layer_idx] = note
         return key_states, value_states
 

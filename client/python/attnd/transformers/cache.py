@@ -18,7 +18,7 @@ from attnd.client import Client
 from attnd.operators import Dense
 from attnd.session import Session
 from attnd.times import StageTimes
-from attnd.transformers import _saving
+from attnd.transformers import _marks, _prefixes, _saving
 from attnd.transformers._binding import bind, unwrap
 from attnd.transformers._layout import find_layout
 from attnd.transformers._patches import patches
@@ -38,13 +38,15 @@ class ServerCache(StoreCache):
     Inside its `with` block the model attends through the server. Leaving the block restores the
     model, and deletes the sessions of the cache and of its copies. A forward pass that failed
     before its last layer had attended can be run again. After that its tokens are cached, as
-    `get_seq_length` shows.
+    `get_seq_length` shows. Sessions that the server loses are prefilled again from their tokens.
 
     `paths` counts the steps that took each path.
 
     Args:
         ttl: How many idle seconds the sessions last. By default they last while it holds them.
         rollback_tokens: How far `crop` can take a sliding window back, beyond the last pass.
+        keep_prefixes: `generate` goes on from the longest beginning of its prompt that the server
+            has kept, from any process, and has it keep the prompt and the whole text.
         on_step: Is called with the times of every step.
     """
 
@@ -57,9 +59,11 @@ class ServerCache(StoreCache):
         *,
         ttl: float | None = None,
         rollback_tokens: int = 64,
+        keep_prefixes: bool = False,
         on_step: Callable[[StageTimes], object] | None = None,
     ) -> None:
-        self._block = Block(Remote(client, on_step, has_cache=True), Owner(client, ttl))
+        remote = Remote(client, on_step, has_cache=True)
+        self._block = Block(remote, Owner(client, ttl), keep_prefixes)
         self._rollback_tokens = rollback_tokens
         self._exit = contextlib.ExitStack()
         self.paths = self._block.remote.paths
@@ -75,7 +79,6 @@ class ServerCache(StoreCache):
             )
             has_softmax = any(isinstance(x.op, Dense) for x in self._block.layout.values())
             self._block.positioning = Positioning(self.store.model, has_softmax)
-            self.store.lenders = self._block.schedule.lenders
             undo.callback(self.reset)
             self._exit = undo.pop_all()
         return self
@@ -168,36 +171,50 @@ class ServerCache(StoreCache):
         if not self.store.length:
             raise ValueError("The cache is empty. Save it after a pass, inside its `with` block.")
         states = _saving.encode(self.store.past, self._block.layout, self.store.model)
-        forks = self._block.owner.fork(self.store, self.sessions)
+        forks = self.store.fork(self.store)
         for fork, state in zip(forks, states, strict=True):
             fork.set_client_state(state)
         self._block.owner.release(forks)
         return forks
 
     def load(self, sessions: Iterable[Session], *, trust: bool = False) -> None:
-        """Goes on from forks of these sessions, which `save` gave for the same model.
+        """Goes on from forks of these sessions, of the same model. Shorter ones are padded.
 
-        Shorter ones are padded on the left.
+        One that `save` didn't give goes back to its last record, as `get_seq_length` then shows.
 
         Args:
             trust: Also take sessions with no record of their model and tokens, from attnd 0.1.0.
                 You vouch that this model filled them, with the beginning of the next prompt.
         """
         self.store.check_open()
-        sessions = list(sessions)
-        infos = [session.info() for session in sessions]
-        past = _saving.decode(infos, self._block.layout, self.store.model, trust)
-        if len(set(past.unscanned)) > 1:  # Some have been padded.
-            self._block.positioning.check_independent(past.real.shape[1])
-        self.store.forget_encoder()
-        forks = self._block.owner.fork(self.store, sessions)
-        for fork in forks:  # They will come to hold other tokens than their record names.
-            fork.set_client_state(b"")
-        self.store.become(forks, past)
+        self.store.load(list(sessions), trust)
+
+    def keep_prefix(self) -> bool:
+        """Has the server keep each row for any process's `find_prefix`. False if one wasn't."""
+        self.store.check_open()
+        if not self.store.length:
+            raise ValueError("The cache is empty. Keep it after a pass.")
+        return self.store.recovering(lambda: _prefixes.keep(self.store))
+
+    def find_prefix(self, input_ids: Tensor) -> int:
+        """Fills an empty cache with the longest kept beginning of these [rows, tokens] ids.
+
+        It gives the number of those tokens, which is never all. Run the rest through the model.
+        """
+        self.store.check_open()
+        if self.store.length:
+            raise ValueError("The cache holds tokens already. Use new(), or call its reset().")
+        if input_ids.ndim != 2 or not input_ids.numel() or input_ids.is_floating_point():
+            raise ValueError(f"input_ids is {list(input_ids.shape)}, not [rows, tokens] integers.")
+        marks = _marks.of_inputs({"input_ids": input_ids}, 0, self.store.model.config).cpu()
+        _prefixes.find(
+            self.store, marks, torch.ones(marks.shape[:2], dtype=torch.bool, device="cpu")
+        )
+        return self.store.length
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks the sessions. The copy lasts until it is collected, or this cache's block ends."""
         rows = (twin := self.new()).store
         rows.keeps_scans = self.store.keeps_scans
-        rows.become(self._block.owner.fork(rows, self.sessions), self.store.past)
+        rows.become(self.store.fork(rows), self.store.past)
         return twin
