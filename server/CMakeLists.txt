@@ -1,6 +1,7 @@
 # Each layer links only the one below it: rpc -> engine -> state -> kernels.
 
-add_library(attnd_state state/buffer_store.cc state/clock.cc state/ids.cc state/layer.cc
+add_library(attnd_state state/account.cc state/buffer_store.cc state/clock.cc state/ids.cc
+                        state/labels.cc state/layer.cc
                         state/page_marks.cc state/page_pool.cc state/page_table.cc state/residency.cc
                         state/session.cc state/session_limits.cc state/session_store.cc
                         state/prefix_table.cc state/session_prefixes.cc state/step.cc)
@@ -23,7 +24,8 @@ add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc f
                          state_dir.cc metrics/http_page.cc metrics/metrics.cc
                          rpc/call_stream.cc rpc/check_request.cc rpc/convert.cc rpc/grpc_server.cc
                          rpc/handlers.cc rpc/keyring.cc rpc/listener.cc rpc/local_listener.cc
-                         rpc/operators.cc rpc/prefixes.cc rpc/reflection.cc rpc/service.cc rpc/snapshot.cc
+                         rpc/operators.cc rpc/prefixes.cc rpc/reflection.cc rpc/refusals.cc
+                         rpc/server_info.cc rpc/service.cc rpc/snapshot.cc rpc/token_file.cc
                          rpc/snapshot_header.cc rpc/unread_replies.cc storage/catalogue.cc
                          storage/checkpoint.cc storage/checkpointer.cc storage/disk_space.cc
                          storage/folder.cc storage/format1.cc storage/migration.cc)

@@ -16,6 +16,7 @@
 #include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/notification.h"
@@ -105,6 +106,17 @@ void Announce(Server& server, const ServerOptions& options, const Log& log) {
           "save. Give --state-dir a larger disk, or raise --state-bytes");
     }
   }
+  const std::vector<SessionPtr> restored = engine.sessions().All();
+  const auto is_revoked = [](const SessionPtr& one) { return one->ttl_if_revoked.has_value(); };
+  if (const int64_t revoked = std::ranges::count_if(restored, is_revoked); revoked > 0) {
+    const SessionOptions& limits = engine.sessions().options();
+    log.Warn(absl::StrFormat(
+        "%d sessions belong to no token in %s. Unless it is put back, they are unclaimed within "
+        "%s, "
+        "and then expire after %s, or when others need their room",
+        revoked, options.security.token_file, absl::FormatDuration(limits.default_ttl),
+        absl::FormatDuration(limits.unclaimed_ttl)));
+  }
   for (const Address& address : server.addresses()) {
     log.Info(DescribeAccess(address, options.security));
   }
@@ -188,7 +200,8 @@ class Stopper {
 
 }  // namespace
 
-void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace) {
+void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::Duration grace,
+               const LogOptions& log_options) {
   OpenClosedStandardFiles();
   const sigset_t signals = BlockStopSignals();
   // Each buffer and each connection holds a file open, and the usual soft limit is 1,024.
@@ -198,7 +211,9 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
     KeepProcessorTimeForSaving();
     RaiseToHardLimit(RLIMIT_FSIZE);
   }
-  const Log log;
+  const Log log(log_options);
+  log.TakeLibrariesLines();
+  options.log = &log;
 
   std::atomic<int> exit_status = EXIT_SUCCESS;
   options.engine.hooks.on_fault = [&](const absl::Status& fault) {

@@ -21,7 +21,7 @@ using BackendOpener = std::function<absl::StatusOr<std::unique_ptr<Backend>>()>;
 //
 // It must be called before any other thread starts, since threads inherit the mask of signals.
 [[noreturn]] void RunDaemon(const BackendOpener& open_backend, ServerOptions options,
-                            absl::Duration grace);
+                            absl::Duration grace, const LogOptions& log_options = {});
 
 }  // namespace attnd
 

@@ -50,6 +50,19 @@ absl::StatusOr<double> ParseWork(const std::string& text) {
   return Refuse(Quoted(text), " is not a number from 1 to 1e30.");
 }
 
+absl::StatusOr<LogLevel> ParseLogLevel(const std::string& text) {
+  if (text == "debug") return LogLevel::kDebug;
+  if (text == "info") return LogLevel::kInfo;
+  if (text == "warning") return LogLevel::kWarning;
+  if (text == "error") return LogLevel::kError;
+  return Refuse(Quoted(text), " is not debug, info, warning or error.");
+}
+
+absl::StatusOr<bool> ParseIsJson(const std::string& text) {
+  if (text == "text" || text == "json") return text == "json";
+  return Refuse(Quoted(text), " is not text or json.");
+}
+
 // An unset shell variable gives an empty one, which must not pass for leaving the flag out.
 absl::StatusOr<std::string> ParseFileName(const std::string& text) {
   if (!text.empty()) return text;
@@ -93,7 +106,8 @@ void DefineFlags(CLI::App& app, Flags& flags) {
   app.add_option("--local-socket", flags.local_socket,
                  "on or off: whether clients on this host may map buffers and step without gRPC");
   ServerSecurity& security = flags.server.security;
-  app.add_option("--token-file", security.token_file, "Bearer tokens, one on each line");
+  app.add_option("--token-file", security.token_file,
+                 "Bearer tokens, one on each line, with any names and quotas");
   app.add_option("--tls-cert", security.tls_cert, "The server's certificate chain, as PEM");
   app.add_option("--tls-key", security.tls_key, "Its private key");
   app.add_option("--tls-client-ca", security.tls_client_ca,
@@ -154,6 +168,10 @@ void DefineFlags(CLI::App& app, Flags& flags) {
             "The longest time from SIGTERM to exit [as long as saving takes, or else 5s]",
             flags.error)
       ->type_name("DURATION");
+  AddParsed(app, "--log-level", flags.log.level, ParseLogLevel,
+            "The least that is logged: debug, info, warning or error [info]", flags.error);
+  AddParsed(app, "--log-format", flags.log.is_json, ParseIsJson, "text or json [text]",
+            flags.error);
 
   for (CLI::Option* option : app.get_options()) {
     if (option == app.get_help_ptr()) continue;
@@ -247,7 +265,8 @@ int RunProgram(int argc, char** argv) {
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   RunDaemon([&flags] { return OpenDevice(flags); }, flags.server,
             flags.grace.value_or(flags.server.state_dir.empty() ? absl::Seconds(5)
-                                                                : absl::InfiniteDuration()));
+                                                                : absl::InfiniteDuration()),
+            flags.log);
 }
 
 }  // namespace attnd

@@ -26,6 +26,7 @@ struct Flags {
   std::optional<std::string> state_dir;
   std::optional<absl::Duration> grace;
   std::optional<int64_t> scratch_bytes;
+  LogOptions log;
   BackendOptions backend;
   ServerOptions server;
   absl::Status error;  // The first that a flag's value had.

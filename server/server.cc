@@ -103,7 +103,7 @@ absl::Status Server::Listen(const ServerOptions& options) {
   const absl::MutexLock lock(&starting_);
   ATTND_ASSIGN_OR_RETURN(listener_,
                          rpc::Listener::Start(options.listen, options.max_calls, max_local,
-                                              options.security, *engine_, metrics_));
+                                              options.security, *engine_, metrics_, options.log));
   return absl::OkStatus();
 }
 

@@ -40,6 +40,7 @@ struct ServerOptions {
   bool state_dir_is_default = false;
   std::optional<int64_t> state_bytes;  // As in StateDir::Restore.
   StateDir::ReportLoss report_loss = [](const absl::Status&) {};
+  const Log* log = nullptr;  // For refusals. It must outlive the server.
 };
 
 class Server {

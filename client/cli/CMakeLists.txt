@@ -1,5 +1,5 @@
 add_library(attnd_cli bench.cc bench_report.cc input_files.cc inspect.cc layout.cc npy.cc npz.cc
-                      run.cc safetensors.cc saved_array.cc tensor_file.cc)
+                      run.cc safetensors.cc saved_array.cc tensor_file.cc top.cc)
 add_library(attnd::cli ALIAS attnd_cli)
 target_link_libraries(attnd_cli PUBLIC attnd::client
                                 PRIVATE attnd::wire nlohmann_json::nlohmann_json PkgConfig::libzip)

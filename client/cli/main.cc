@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -20,8 +21,10 @@
 #include "client/cli/bench_report.h"
 #include "client/cli/inspect.h"
 #include "client/cli/run.h"
+#include "client/cli/top.h"
 #include "client/cpp/client.h"
 #include "common/file.h"
+#include "common/printable.h"
 #include "common/version.h"
 #include "kernels/status_macros.h"
 #include "kernels/types/geometry.h"
@@ -93,9 +96,21 @@ class CommandLine {
 
     AddBench(app);
     info_ = AddInspection(app, "info", "Describe the server");
+    top_ = AddInspection(app, "top", "Show the server's load, until interrupted");
+    top_->add_option("--interval", top_options_.interval_seconds, "Seconds between reports [2]");
+    top_->add_option("--count", top_options_.count, "Stop after this many")
+        ->check(CLI::PositiveNumber);
     CLI::App* sessions =
         AddInspection(app, "sessions", "List, show, delete, export or import sessions");
     sessions->require_subcommand(0, 1);
+    // `list` passes these on, and the other commands must not seem to take them.
+    const std::array filters = {
+        sessions
+            ->add_option("--label", labels_,
+                         "NAME=VALUE that listed sessions must have; may repeat")
+            ->allow_extra_args(false),
+        sessions->add_option("--limit", list_options_.limit, "List at most this many"),
+        sessions->add_option("--after", list_options_.after, "List those after this id")};
     AddInspection(*sessions, "list", "List the sessions (the default)");
     show_ = AddInspection(*sessions, "show", "Describe a session and its layers");
     show_->add_option("id", ids_, "The session")->required()->expected(1);
@@ -109,6 +124,9 @@ class CommandLine {
     import_ = sessions->add_subcommand("import", "Make a session of a snapshot, and print its id");
     AddAddress(*import_);
     import_->add_option("file", file_, "The snapshot")->required();
+    for (CLI::App* command : {show_, delete_, export_, import_}) {
+      for (CLI::Option* filter : filters) command->excludes(filter);
+    }
   }
 
   // Returns what to print.
@@ -127,6 +145,7 @@ class CommandLine {
     if (bench_->parsed()) return ExecuteBench(format);
     ATTND_ASSIGN_OR_RETURN(const Client client,
                            Client::Connect(options_.address, {.retry = absl::ZeroDuration()}));
+    if (top_->parsed()) return ExecuteTop(client, format);
     if (delete_->parsed()) {
       ATTND_RETURN_IF_ERROR(client.DeleteSessions(ids_));
       return "";
@@ -141,7 +160,8 @@ class CommandLine {
     if (import_->parsed()) return Import(client);
     if (info_->parsed()) return DescribeServer(client, format);
     if (show_->parsed()) return DescribeSession(client, ids_.front(), format);
-    return DescribeSessions(client, format);
+    ATTND_ASSIGN_OR_RETURN(list_options_.labels, ParseLabels(labels_));
+    return DescribeSessions(client, list_options_, format);
   }
 
  private:
@@ -188,6 +208,17 @@ class CommandLine {
     return ReportBench(*result, format);
   }
 
+  absl::StatusOr<std::string> ExecuteTop(const Client& client, Format format) {
+    top_options_.format = format;
+    const bool redraws = format == Format::kText && isatty(STDOUT_FILENO) != 0;
+    ATTND_RETURN_IF_ERROR(Top(client, top_options_, [&](const std::string& report) {
+      std::cout << (redraws ? "\033[H\033[J" : "") << report
+                << (format == Format::kText && !redraws ? "\n" : "") << std::flush;
+      return std::cout.good();
+    }));
+    return "";
+  }
+
   absl::StatusOr<std::string> Import(const Client& client) const {
     std::string id;
     ATTND_RETURN_IF_ERROR(ReadFile(file_, [&](ByteSource source) {
@@ -212,6 +243,9 @@ class CommandLine {
 
   RunOptions options_;
   BenchOptions bench_options_;
+  TopOptions top_options_;
+  ListOptions list_options_;
+  std::vector<std::string> labels_;
   std::optional<std::string> path_;
   std::string residence_ = "ordinary";
   std::vector<std::string> ids_;
@@ -221,6 +255,7 @@ class CommandLine {
   CLI::App* run_;
   CLI::App* bench_;
   CLI::App* info_;
+  CLI::App* top_;
   CLI::App* show_;
   CLI::App* delete_;
   CLI::App* export_;
@@ -238,7 +273,7 @@ int main(int argc, char** argv) {
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   const absl::StatusOr<std::string> text = command.Execute();
   if (!text.ok()) {
-    std::cerr << "attnctl: " << text.status().message() << "\n";
+    std::cerr << "attnctl: " << attnd::Printable(text.status().message()) << "\n";
     return EXIT_FAILURE;
   }
   return std::cout << *text << std::flush ? EXIT_SUCCESS : EXIT_FAILURE;

@@ -1,6 +1,7 @@
 #include "client/cpp/client.h"
 
 #include <algorithm>
+#include <limits>
 #include <memory>
 #include <string>
 #include <type_traits>
@@ -158,8 +159,10 @@ absl::StatusOr<Buffer> Client::MapBuffer(int64_t size, std::optional<int> gpu,
 }
 
 absl::StatusOr<Session> Client::CreateSession(absl::Span<const v1::LayerSpec> layers,
-                                              std::optional<absl::Duration> ttl) const {
+                                              std::optional<absl::Duration> ttl,
+                                              const Labels& labels) const {
   v1::CreateSessionRequest request;
+  request.mutable_labels()->insert(labels.begin(), labels.end());
   for (const v1::LayerSpec& layer : layers) *request.add_layers() = layer;
   if (ttl) wire::PutDuration(*ttl, *request.mutable_ttl());
   v1::CreateSessionResponse response;
@@ -222,20 +225,26 @@ absl::StatusOr<v1::Session> Client::GetSession(const std::string& id) const {
   return std::move(*response.mutable_session());
 }
 
-absl::StatusOr<std::vector<v1::Session>> Client::ListSessions() const {
+absl::StatusOr<std::vector<v1::Session>> Client::ListSessions(const ListOptions& options) const {
+  const int64_t limit = options.limit.value_or(std::numeric_limits<int64_t>::max());
+  if (limit < 1) return Refuse("limit is ", limit, ", but must be at least 1.");
   std::vector<v1::Session> sessions;
   v1::ListSessionsRequest request;
+  request.mutable_labels()->insert(options.labels.begin(), options.labels.end());
+  request.set_page_token(options.after);
   Link& link = *router_->link();
   do {
+    request.set_page_size(static_cast<int32_t>(
+        std::min<int64_t>(limit - std::ssize(sessions), std::numeric_limits<int32_t>::max())));
     v1::ListSessionsResponse page;
     // Behind a proxy, every page must come from the same server.
-    ATTND_RETURN_IF_ERROR(sessions.empty()
+    ATTND_RETURN_IF_ERROR(request.page_token().empty()
                               ? link.CallHome(wire::kListSessions, request, page)
                               : link.Call(wire::kListSessions, request, page,
-                                          {.replica = ReplicaOf(sessions.front().id())}));
+                                          {.replica = ReplicaOf(request.page_token())}));
     sessions.insert(sessions.end(), page.sessions().begin(), page.sessions().end());
     request.set_page_token(page.next_page_token());
-  } while (!request.page_token().empty());
+  } while (!request.page_token().empty() && std::ssize(sessions) < limit);
   return sessions;
 }
 

@@ -62,6 +62,13 @@ struct BackwardOptions {
   Destinations into;
 };
 
+struct ListOptions {
+  Labels labels;  // A session must have all of them.
+  // For a page: at most so many sessions, from after this id.
+  std::optional<int64_t> limit;
+  std::string after;
+};
+
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. If it is empty, it is ATTND_ADDRESS, or else the server's
@@ -91,7 +98,8 @@ class Client {
   // With a `ttl` the session expires once it has been idle that long. Without one it lasts as long
   // as the Session does.
   absl::StatusOr<Session> CreateSession(absl::Span<const v1::LayerSpec> layers,
-                                        std::optional<absl::Duration> ttl = std::nullopt) const;
+                                        std::optional<absl::Duration> ttl = std::nullopt,
+                                        const Labels& labels = {}) const;
   // Takes over a session that was released, here or in another process. If a Session still has it,
   // assign the result to that one. Otherwise the first of the two to step a layer shuts the other
   // out of it, and the first to be destroyed deletes the session.
@@ -104,7 +112,8 @@ class Client {
   StepStream OpenStream() const { return StepStream(router_); }
 
   absl::StatusOr<v1::Session> GetSession(const std::string& id) const;
-  absl::StatusOr<std::vector<v1::Session>> ListSessions() const;
+  // In the order of their ids.
+  absl::StatusOr<std::vector<v1::Session>> ListSessions(const ListOptions& options = {}) const;
   // All or none.
   absl::Status DeleteSessions(absl::Span<const std::string> ids) const;
 

@@ -110,6 +110,7 @@ absl::StatusOr<AttentionResult> StepStream::Step(int32_t layer, absl::Span<const
     if (!inputs.sink_k) ATTND_RETURN_IF_ERROR(progress.CheckSinks(kept));
     entry.set_version(progress.version);
     entry.set_writer(session->Writer());
+    entry.set_client_state_serial(session->client_state_serial_);
     entry.set_tokens(tokens);
     entry.set_serial(++session->serial_);
   }
@@ -206,6 +207,7 @@ void StepStream::Disconnect() {
 Session::Session(std::shared_ptr<Router> router, const v1::Session& session)
     : id_(session.id()),
       writer_(RandomId()),
+      client_state_serial_(session.client_state_serial()),
       hold_(router->link()->upkeep().Hold(session)),
       stream_(std::move(router)) {
   for (const v1::Layer& layer : session.layers()) {
@@ -219,6 +221,7 @@ Session::Session(Session&& other) noexcept
       layers_(std::move(other.layers_)),
       serial_(other.serial_),
       writer_(other.writer_),
+      client_state_serial_(other.client_state_serial_.load()),
       hold_(std::move(other.hold_)),
       stream_(std::move(other.stream_)) {}
 
@@ -233,6 +236,7 @@ Session& Session::operator=(Session&& other) noexcept {
     serial_ = other.serial_;
     writer_ = other.writer_;
   }
+  client_state_serial_ = other.client_state_serial_.load();
   hold_ = std::move(other.hold_);
   id_ = std::exchange(other.id_, {});
   layers_ = std::move(other.layers_);
@@ -259,10 +263,12 @@ absl::Status Session::Truncate(int64_t length, std::vector<int32_t> layers) {
   return Truncate({{this, length, std::move(layers)}});
 }
 
-absl::StatusOr<std::vector<Session>> Session::Fork(absl::Span<const Session* const> sessions) {
+absl::StatusOr<std::vector<Session>> Session::Fork(absl::Span<const Session* const> sessions,
+                                                   const Labels& labels) {
   std::vector<Session> forks;
   if (sessions.empty()) return forks;
   v1::ForkSessionRequest request;
+  request.mutable_labels()->insert(labels.begin(), labels.end());
   Claims claims(/*changes=*/false);
   for (const Session* session : sessions) {
     ATTND_RETURN_IF_ERROR(claims.Add(session));
@@ -296,6 +302,7 @@ absl::Status Session::Truncate(absl::Span<const SessionTruncation> truncations) 
       ATTND_RETURN_IF_ERROR(layer->CheckTokens(length));
       one.mutable_versions()->add_layers(layer->version);
     }
+    one.mutable_versions()->set_client_state_serial(session->client_state_serial_);
     one.set_writer(session->Writer());
     one.set_session_id(session->id_);
     one.mutable_layers()->Add(layers.begin(), layers.end());
@@ -337,6 +344,7 @@ uint64_t Session::Writer() const { return writer_ ^ static_cast<uint64_t>(getpid
 
 void Session::PutVersions(v1::Versions& versions) const {
   for (const Progress& layer : layers_) versions.add_layers(layer.doubt ? 0 : layer.version);
+  versions.set_client_state_serial(client_state_serial_);
 }
 
 absl::Status Session::SetClientState(std::string bytes) const {
@@ -347,7 +355,12 @@ absl::Status Session::SetClientState(std::string bytes) const {
   request.set_session_id(id_);
   request.set_client_state(std::move(bytes));
   v1::UpdateSessionResponse response;
-  return Call(wire::kUpdateSession, request, response);
+  ATTND_RETURN_IF_ERROR(Call(wire::kUpdateSession, request, response));
+  const uint64_t serial = response.client_state_serial();
+  for (uint64_t seen = client_state_serial_; seen < serial;) {  // Threads may set it at once.
+    if (client_state_serial_.compare_exchange_weak(seen, serial)) break;
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Session::Sync() const {

@@ -14,6 +14,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -33,6 +34,9 @@ namespace attnd {
 class Session;
 struct Peer;
 class Router;
+
+// As `Session.labels` in session.proto.
+using Labels = std::map<std::string, std::string>;
 
 // As in `StepRequest`: without q a step only stores, and without k and v it only attends.
 struct StepInputs {
@@ -116,11 +120,14 @@ class Session {
   // Takes these layers, or all of them, back to this length.
   absl::Status Truncate(int64_t length, std::vector<int32_t> layers = {});
   // These two take several sessions of one client and replica, and change all or none. A session is
-  // forked as often as it is named.
-  static absl::StatusOr<std::vector<Session>> Fork(absl::Span<const Session* const> sessions);
+  // forked as often as it is named. Each fork has its original's labels, with `labels` set over
+  // them, where an empty value removes one.
+  static absl::StatusOr<std::vector<Session>> Fork(absl::Span<const Session* const> sessions,
+                                                   const Labels& labels = {});
   static absl::Status Truncate(absl::Span<const SessionTruncation> truncations);
 
-  // Bytes that go with the session into its forks and snapshots. Client::GetSession has them.
+  // Bytes that go with the session into its forks and snapshots. Client::GetSession has them. If a
+  // crash loses them, calls fail with CLIENT_STATE_LOST until they are set again.
   absl::Status SetClientState(std::string bytes) const;
   // Returns once the session, as it is now, would survive a crash. It needs a state folder.
   absl::Status Sync() const;
@@ -171,6 +178,7 @@ class Session {
   std::vector<Progress> layers_;
   uint64_t serial_ = 0;  // The last that was sent, in any layer.
   uint64_t writer_ = 0;
+  mutable std::atomic<uint64_t> client_state_serial_ = 0;  // The highest that it has seen.
   mutable std::atomic<int> users_ = 0;  // The calls that read it, or -1 for one that changes it.
   std::shared_ptr<const void> hold_;    // While it lives, the session is renewed.
   StepStream stream_;

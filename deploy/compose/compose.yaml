@@ -12,9 +12,12 @@ services:
     restart: unless-stopped
     environment:
       ATTND_TOKEN_FILE: /run/secrets/token
-      # The two tiers below the pool. Unless your shell sets these, they follow what is free.
+      # The three tiers. Unless your shell sets these, they follow what is free.
+      ATTND_POOL_BYTES:
       ATTND_HOST_CACHE_BYTES:
       ATTND_STATE_BYTES:
+      ATTND_LOG_LEVEL:
+      ATTND_LOG_FORMAT:
     secrets:
       - source: token
         mode: 0444 # The file is root's, and some releases of Compose would let no one else read it.

@@ -248,6 +248,7 @@ absl::StatusOr<AttentionResult> Engine::Step(const StepRequest& request) {
   for (bool lacked_room = false;; lacked_room = true) {
     ATTND_ASSIGN_OR_RETURN(PreparedJob prepared, Prepare(request, context_));
     CheckedStep& step = std::get<CheckedStep>(prepared.job.work);
+    ATTND_RETURN_IF_ERROR(store_.MakeRoomInQuota(step));
     std::unique_ptr<Pager::Claim> claim;
     // A server's long step asks first, so that its tensors are not copied in twice.
     if (lacked_room || step.layers.has_parked || (prepared.job.is_long && !memory_.growing_pool)) {
@@ -267,6 +268,7 @@ absl::StatusOr<AttentionResult> Engine::Step(const StepRequest& request) {
     result->versions = std::move(versions);
     result->times.receive -= paging_seconds;
     result->times.queue += paging_seconds;
+    if (paging_seconds > 0) paging_seconds_ += paging_seconds;
     return result;
   }
 }
@@ -350,8 +352,8 @@ absl::StatusOr<DetachedSession> Engine::Freeze(const std::string& id, const Vers
 }
 
 absl::StatusOr<DetachedSession> Engine::Reserve(absl::Span<const LayerInfo> layers,
-                                                SharedPages shared) {
-  ATTND_ASSIGN_OR_RETURN(DetachedSession reserved, store_.Reserve(layers, shared));
+                                                SharedPages shared, const std::string& owner) {
+  ATTND_ASSIGN_OR_RETURN(DetachedSession reserved, store_.Reserve(layers, shared, owner));
   ATTND_RETURN_IF_ERROR(executor_->AwaitLaunches());
   return reserved;
 }

@@ -58,7 +58,7 @@ class Engine {
   // The store's methods of these names, which here return once no kernel is using the pages.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id, const Versions& versions = {});
   absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers,
-                                          SharedPages shared = {});
+                                          SharedPages shared = {}, const std::string& owner = "");
   // The tensors of such a session. An Internal error of the callback's is taken for the device's.
   absl::Status Read(const SessionTensor& tensor, const SessionState& session, ByteSink sink);
   absl::Status Write(const SessionTensor& tensor, const SessionState& session,
@@ -102,6 +102,8 @@ class Engine {
   absl::Time Now() const { return clock_(); }
   Admission& admission() { return admission_; }
   int64_t bytes_in_flight() const { return admission_.bytes_in_flight(); }
+  // What the steps that succeeded have waited for a parked layer or for room, since the start.
+  double paging_seconds() const { return paging_seconds_; }
   // Calls that are yet to go to the device.
   int64_t waiting_calls() const { return executor_->waiting(); }
 
@@ -153,6 +155,7 @@ class Engine {
   const JobContext context_;
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Pager> pager_;
+  std::atomic<double> paging_seconds_ = 0;
   std::atomic<bool> closed_ = false;
   absl::Notification destroyed_;
   std::thread sweeper_;

@@ -29,7 +29,7 @@ std::vector<prometheus::MetricFamily> StateOf(Engine& engine, int64_t started) {
     prometheus::BuildGauge().Name(name).Help(help).Register(now).Add(labels).Set(
         static_cast<double>(value));
   };
-  const auto counter = [&now](const char* name, const char* help, int64_t value,
+  const auto counter = [&now](const char* name, const char* help, auto value,
                               const prometheus::Labels& labels = {}) {
     prometheus::BuildCounter().Name(name).Help(help).Register(now).Add(labels).Increment(
         static_cast<double>(value));
@@ -66,6 +66,8 @@ std::vector<prometheus::MetricFamily> StateOf(Engine& engine, int64_t started) {
     counter("attnd_tier_written_bytes_total", "Pages written to it.", written, labels);
     counter("attnd_tier_read_bytes_total", "Pages read from it.", read, labels);
   }
+  counter("attnd_paging_seconds_total", "What steps waited for a parked layer, or for room.",
+          engine.paging_seconds());
   gauge("attnd_unclaimed_sessions", "Sessions kept on disk for clients that have gone silent.",
         usage.unclaimed_sessions);
   gauge("attnd_prefixes", "Kept prefixes.", usage.prefixes);
@@ -73,7 +75,7 @@ std::vector<prometheus::MetricFamily> StateOf(Engine& engine, int64_t started) {
   counter("attnd_prefix_found_tokens_total", "Tokens that searches found in them.",
           usage.found_prefix_tokens);
   counter("attnd_damaged_reads_total", "Reads of the disk that found a damaged page.",
-          traffic.damaged_reads);
+          traffic.damaged_reads.load());
   const Storage* storage = engine.sessions().storage();
   const StorageUsage saved = storage != nullptr ? storage->Usage() : StorageUsage();
   counter("attnd_checkpoints_total", "Checkpoints of sessions.", saved.checkpoints,
@@ -101,6 +103,7 @@ std::vector<prometheus::MetricFamily> StateOf(Engine& engine, int64_t started) {
 
 struct Metrics::Families {
   const int64_t started = absl::ToUnixSeconds(absl::Now());
+  const absl::Time steady_start = SteadyNow();
   prometheus::Registry registry;
   std::array<prometheus::Histogram*, kStages.size()> stages{};
   prometheus::Histogram* batch_size = nullptr;
@@ -161,6 +164,20 @@ void Metrics::CountError(absl::StatusCode code) {
 
 std::function<void()> Metrics::RequestCounter(const std::string& method) {
   return [&counter = families_->requests->Add({{"method", method}})] { counter.Increment(); };
+}
+
+Metrics::Totals Metrics::Sum() const {
+  Totals totals{.time = SteadyNow() - families_->steady_start};
+  for (size_t i = 0; i < kStages.size(); ++i) {
+    const prometheus::ClientMetric stage = families_->stages[i]->Collect();
+    totals.calls = static_cast<int64_t>(stage.histogram.sample_count);
+    totals.times.*kStages[i].second = stage.histogram.sample_sum;
+  }
+  totals.launches = static_cast<int64_t>(families_->batch_size->Collect().histogram.sample_count);
+  for (int code = 1; code <= kLastCode; ++code) {
+    totals.refusals += static_cast<int64_t>(families_->errors[code]->Value());
+  }
+  return totals;
 }
 
 std::string Metrics::Render(Engine& engine) const {

@@ -18,6 +18,15 @@ namespace attnd {
 
 class Metrics {
  public:
+  // Since the start.
+  struct Totals {
+    absl::Duration time;
+    int64_t calls = 0;
+    StageTimes times;
+    int64_t launches = 0;
+    int64_t refusals = 0;
+  };
+
   Metrics();
   ~Metrics();
 
@@ -27,6 +36,7 @@ class Metrics {
   // A function that counts one request to the method, with no look-up.
   std::function<void()> RequestCounter(const std::string& method);
 
+  Totals Sum() const;
   // In Prometheus's text format: the counts, and the engine's state now.
   std::string Render(Engine& engine) const;
 

@@ -14,6 +14,7 @@
 #include "proto/wire/status.h"
 #include "server/rpc/check_request.h"
 #include "server/rpc/handlers.h"
+#include "server/rpc/refusals.h"
 #include "server/state/clock.h"
 
 namespace attnd::rpc {
@@ -64,18 +65,18 @@ inline absl::Cord EncodeRefusal(const absl::Status& error) {
   return absl::Cord(refused.SerializeAsString());
 }
 
-// Counts the error, and encodes it so.
-inline absl::Cord RefusalOf(const absl::Status& error, const Host& host) {
-  host.metrics.CountError(error.code());
+// Counts and logs the error, and encodes it so.
+inline absl::Cord RefusalOf(const absl::Status& error, const Origin& origin, const Host& host) {
+  NoteRefusal(error, origin, host);
   return EncodeRefusal(error);
 }
 
 // A step on a stream, where an error is an answer like any other.
 inline absl::Cord AnswerStreamedStep(const absl::Cord& bytes, const Host& host,
-                                     const Caller& caller, const IsAbandoned& is_abandoned) {
+                                     const Origin& origin, const IsAbandoned& is_abandoned) {
   absl::StatusOr<absl::Cord> reply =
-      Answer<v1::StreamStepsRequest>(bytes, host, caller, is_abandoned);
-  return reply.ok() ? *std::move(reply) : RefusalOf(reply.status(), host);
+      Answer<v1::StreamStepsRequest>(bytes, host, *origin.caller, is_abandoned);
+  return reply.ok() ? *std::move(reply) : RefusalOf(reply.status(), origin, host);
 }
 
 }  // namespace attnd::rpc

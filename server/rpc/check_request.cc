@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "attnd/v1/attention_service.pb.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/unknown_field_set.h"
 #include "kernels/check/refuse.h"
@@ -32,7 +33,7 @@ struct RequestChecker {
           ATTND_RETURN_IF_ERROR(
               Check(field->name(), repeats ? reflection.GetRepeatedMessage(message, field, i)
                                            : reflection.GetMessage(message, field)));
-        } else if (field->type() == FieldDescriptor::TYPE_STRING && !caller.owner.empty()) {
+        } else if (field->type() == FieldDescriptor::TYPE_STRING && checks_owner) {
           ATTND_RETURN_IF_ERROR(
               CheckOwner(field->name(), repeats ? reflection.GetRepeatedString(message, field, i)
                                                 : reflection.GetString(message, field)));
@@ -53,13 +54,19 @@ struct RequestChecker {
 
   const Caller& caller;
   const std::string& replica;
+  const bool checks_owner;
 };
 
 }  // namespace
 
 absl::Status CheckRequest(const Message& request, const Caller& caller,
                           const std::string& replica) {
-  return RequestChecker{caller, replica}.Check("The request", request);
+  const google::protobuf::Descriptor* type = request.GetDescriptor();
+  const bool administers =
+      caller.token.is_admin && (type == v1::GetSessionRequest::descriptor() ||
+                                type == v1::DeleteSessionRequest::descriptor());
+  return RequestChecker{caller, replica, !caller.owner.empty() && !administers}.Check("The request",
+                                                                                      request);
 }
 
 }  // namespace attnd::rpc

@@ -82,7 +82,7 @@ absl::StatusOr<StepRequest> FromProto(const v1::StepRequest& proto,
         {.session_id = entry.session_id(),
          .position = entry.position(),
          .tokens = entry.has_tokens() ? std::optional(entry.tokens()) : std::nullopt,
-         .author = {entry.serial(), entry.version(), entry.writer()}});
+         .author = {entry.serial(), entry.version(), entry.writer(), entry.client_state_serial()}});
   }
   return request;
 }
@@ -153,6 +153,10 @@ v1::Session ToProto(const SessionInfo& session) {
   proto.set_host_bytes(session.host_bytes);
   proto.set_disk_bytes(session.disk_bytes);
   proto.set_unshared_bytes(session.unshared_bytes);
+  proto.mutable_labels()->insert(session.labels.begin(), session.labels.end());
+  proto.set_owner(session.owner);
+  proto.set_revoked(session.is_revoked);
+  proto.set_client_state_serial(session.client_state_serial);
   wire::PutDuration(session.ttl, *proto.mutable_ttl());
   wire::PutDuration(session.idle, *proto.mutable_idle());
   return proto;
@@ -169,7 +173,8 @@ absl::StatusOr<SessionInfo> FromProto(const v1::Session& proto) {
   const auto narrow = [](int64_t tokens) {
     return static_cast<int32_t>(std::clamp<int64_t>(tokens, -1, kMaxTokens + 1));
   };
-  SessionInfo session{.ttl = *ttl};
+  SessionInfo session{.ttl = *ttl, .labels = {proto.labels().begin(), proto.labels().end()}};
+  ATTND_RETURN_IF_ERROR(CheckLabels(session.labels));
   for (const v1::Layer& layer : proto.layers()) {
     ATTND_ASSIGN_OR_RETURN(const LayerSpec spec, FromProto(layer.spec()));
     LayerProgress progress{narrow(layer.length()), narrow(layer.previous_start()), layer.serial(),

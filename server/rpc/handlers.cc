@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "common/version.h"
 #include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/tensor.h"
@@ -36,6 +35,28 @@ absl::StatusOr<Response> Attend(const Proto& proto, Method method, Call& call) {
   return ResponseOf<Response>(result, call.reply_payloads);
 }
 
+// The ttl that a request asks for, if it does and its token's quota allows that.
+template <typename Request>
+absl::StatusOr<std::optional<absl::Duration>> TtlIn(const Request& request, const Call& call) {
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
+                         TtlOf(request.has_ttl(), request.ttl()));
+  ATTND_RETURN_IF_ERROR(call.caller.token.quota.CheckTtl(ttl));
+  return ttl;
+}
+
+template <typename Request>
+Labels LabelsIn(const Request& request) {
+  return {request.labels().begin(), request.labels().end()};
+}
+
+// What a call expects of a session's layers. It is refused if a crash has lost the client_state
+// that it has seen.
+absl::StatusOr<Versions> VersionsOf(const std::string& id, const v1::Versions& proto,
+                                    const Host& host) {
+  ATTND_RETURN_IF_ERROR(host.engine.sessions().CheckClientState(id, proto.client_state_serial()));
+  return FromProto(proto);
+}
+
 }  // namespace
 
 absl::StatusOr<DetachedSession> FreezeForExport(const absl::Cord& bytes, const Host& host,
@@ -44,7 +65,8 @@ absl::StatusOr<DetachedSession> FreezeForExport(const absl::Cord& bytes, const H
   ATTND_RETURN_IF_ERROR(wire::Decode(bytes, request));
   ATTND_RETURN_IF_ERROR(CheckRequest(request, caller, host.replica()));
   ATTND_RETURN_IF_ERROR(CheckClientStateSize(request.client_state().size()));
-  const Versions versions = FromProto(request.versions());
+  ATTND_ASSIGN_OR_RETURN(const Versions versions,
+                         VersionsOf(request.session_id(), request.versions(), host));
   const bool is_strict = !request.only_if_recovered();
   ATTND_ASSIGN_OR_RETURN(
       DetachedSession frozen,
@@ -62,7 +84,8 @@ absl::StatusOr<DetachedSession> FreezeForExport(const absl::Cord& bytes, const H
 absl::StatusOr<v1::ImportSessionResponse> Import(ByteSource source, const Host& host,
                                                  const Caller& caller) {
   ATTND_ASSIGN_OR_RETURN(const std::string id, NewId(host.replica(), caller.owner));
-  ATTND_ASSIGN_OR_RETURN(const DetachedSession read, ImportSnapshot(host.engine, source));
+  ATTND_ASSIGN_OR_RETURN(const DetachedSession read,
+                         ImportSnapshot(host.engine, source, caller.owner));
   ATTND_ASSIGN_OR_RETURN(const SessionInfo session, host.engine.sessions().Adopt(*read, id));
   ATTND_RETURN_IF_ERROR(host.engine.CheckOpen());  // Or else a save may have missed it.
   v1::ImportSessionResponse response;
@@ -96,12 +119,11 @@ absl::StatusOr<v1::CreateSessionResponse> Handle(const v1::CreateSessionRequest&
     if (!spec.ok()) return Refuse("Layer ", layers.size(), ": ", spec.status().message());
     layers.push_back(*spec);
   }
-  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
-                         TtlOf(request.has_ttl(), request.ttl()));
-  ATTND_ASSIGN_OR_RETURN(
-      const SessionInfo session,
-      call.host.engine.sessions().Create(
-          layers, ttl, call.request_payloads.Of(request.client_state()), call.caller.owner));
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl, TtlIn(request, call));
+  ATTND_ASSIGN_OR_RETURN(const SessionInfo session,
+                         call.host.engine.sessions().Create(
+                             layers, ttl, call.request_payloads.Of(request.client_state()),
+                             call.caller.owner, LabelsIn(request)));
   ATTND_RETURN_IF_ERROR(UndoIfAbandoned(call, call.host.engine.sessions(), {session.id}));
   v1::CreateSessionResponse response;
   *response.mutable_session() = ToProto(session);
@@ -112,7 +134,10 @@ absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& reque
   ATTND_ASSIGN_OR_RETURN(const SessionInfo session,
                          call.host.engine.sessions().Get(request.session_id()));
   v1::GetSessionResponse response;
-  *response.mutable_session() = ToProtoWithState(session, call.reply_payloads);
+  // An admin sees what another's session is, but not what it holds.
+  const bool is_own = call.caller.owner.empty() || OwnerOf(session.id) == call.caller.owner;
+  *response.mutable_session() =
+      is_own ? ToProtoWithState(session, call.reply_payloads) : ToProto(session);
   return response;
 }
 
@@ -121,11 +146,13 @@ absl::StatusOr<v1::ListSessionsResponse> Handle(const v1::ListSessionsRequest& r
   if (request.page_size() < 0) {
     return Refuse("page_size is ", request.page_size(), ", but must not be negative.");
   }
+  const Labels labels = LabelsIn(request);
+  ATTND_RETURN_IF_ERROR(CheckLabels(labels));
   const int32_t size =
       request.page_size() == 0 ? kLargestPage : std::min(request.page_size(), kLargestPage);
   // One more than a page says whether there is another. Its token is the last id of this one.
-  std::vector<SessionInfo> sessions =
-      call.host.engine.sessions().List(request.page_token(), size + 1, call.caller.owner);
+  std::vector<SessionInfo> sessions = call.host.engine.sessions().List(
+      request.page_token(), size + 1, call.caller.visible_owner(), labels);
   v1::ListSessionsResponse response;
   if (std::ssize(sessions) > size) {
     sessions.pop_back();
@@ -144,26 +171,33 @@ absl::StatusOr<v1::DeleteSessionResponse> Handle(const v1::DeleteSessionRequest&
 
 absl::StatusOr<v1::UpdateSessionResponse> Handle(const v1::UpdateSessionRequest& request,
                                                  Call& call) {
-  ATTND_RETURN_IF_ERROR(call.host.engine.sessions().SetClientState(
-      request.session_id(), call.request_payloads.Of(request.client_state()),
-      FromProto(request.versions())));
-  return v1::UpdateSessionResponse();
+  ATTND_ASSIGN_OR_RETURN(
+      const uint64_t serial,
+      call.host.engine.sessions().SetClientState(
+          request.session_id(), call.request_payloads.Of(request.client_state()),
+          FromProto(request.versions()), request.versions().client_state_serial()));
+  v1::UpdateSessionResponse response;
+  response.set_client_state_serial(serial);
+  return response;
 }
 
 absl::StatusOr<v1::SyncSessionResponse> Handle(const v1::SyncSessionRequest& request, Call& call) {
-  ATTND_RETURN_IF_ERROR(
-      call.host.engine.sessions().Sync(request.session_id(), FromProto(request.versions())));
+  ATTND_ASSIGN_OR_RETURN(const Versions versions,
+                         VersionsOf(request.session_id(), request.versions(), call.host));
+  ATTND_RETURN_IF_ERROR(call.host.engine.sessions().Sync(request.session_id(), versions));
   return v1::SyncSessionResponse();
 }
 
 absl::StatusOr<v1::ForkSessionResponse> Handle(const v1::ForkSessionRequest& request, Call& call) {
-  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
-                         TtlOf(request.has_ttl(), request.ttl()));
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl, TtlIn(request, call));
   const std::vector<std::string> ids(request.session_ids().begin(), request.session_ids().end());
-  std::vector<Versions> versions;
-  for (const v1::Versions& one : request.versions()) versions.push_back(FromProto(one));
+  std::vector<Versions> versions(request.versions_size());
+  for (int i = 0; i < std::min(request.versions_size(), request.session_ids_size()); ++i) {
+    ATTND_ASSIGN_OR_RETURN(versions[i], VersionsOf(ids[i], request.versions(i), call.host));
+  }
   SessionStore& store = call.host.engine.sessions();
-  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionInfo> forks, store.Fork(ids, ttl, versions));
+  ATTND_ASSIGN_OR_RETURN(const std::vector<SessionInfo> forks,
+                         store.Fork(ids, ttl, versions, LabelsIn(request)));
   v1::ForkSessionResponse response;
   std::vector<std::string> made;
   for (const SessionInfo& fork : forks) {
@@ -178,11 +212,13 @@ absl::StatusOr<v1::TruncateSessionResponse> Handle(const v1::TruncateSessionRequ
                                                    Call& call) {
   std::vector<Truncation> truncations;
   for (const v1::Truncation& one : request.truncations()) {
+    ATTND_ASSIGN_OR_RETURN(Versions versions,
+                           VersionsOf(one.session_id(), one.versions(), call.host));
     truncations.push_back({one.session_id(),
                            {one.layers().begin(), one.layers().end()},
                            one.length(),
                            one.serial(),
-                           FromProto(one.versions()),
+                           std::move(versions),
                            one.writer()});
   }
   ATTND_ASSIGN_OR_RETURN(const uint64_t version, call.host.engine.sessions().Truncate(truncations));
@@ -194,8 +230,7 @@ absl::StatusOr<v1::TruncateSessionResponse> Handle(const v1::TruncateSessionRequ
 absl::StatusOr<v1::CreateBufferResponse> Handle(const v1::CreateBufferRequest& request,
                                                 Call& call) {
   ATTND_ASSIGN_OR_RETURN(const MemoryKind kind, FromProto(request.location()));
-  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
-                         TtlOf(request.has_ttl(), request.ttl()));
+  ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl, TtlIn(request, call));
   ATTND_ASSIGN_OR_RETURN(
       const BufferLease buffer,
       call.host.engine.CreateBuffer(request.size(), kind, ttl, call.caller.owner));
@@ -241,56 +276,6 @@ absl::StatusOr<v1::RenewResponse> Handle(const v1::RenewRequest& request, Call& 
   call.host.engine.buffers().Renew(
       std::vector<std::string>(request.buffer_ids().begin(), request.buffer_ids().end()));
   return v1::RenewResponse();
-}
-
-absl::StatusOr<v1::GetServerInfoResponse> Handle(const v1::GetServerInfoRequest& /*request*/,
-                                                 Call& call) {
-  Engine& engine = call.host.engine;
-  SessionStore& sessions = engine.sessions();
-  const StoreUsage usage = sessions.Usage();
-  v1::GetServerInfoResponse info;
-  info.set_version(Version());
-  info.set_replica(sessions.options().replica);
-  info.set_device(engine.device().device);
-  info.set_device_name(engine.device().name);
-  info.set_code_path(engine.device().code_path);
-  info.set_pool_bytes(usage.pool_bytes);
-  info.set_pool_free_bytes(usage.pool_free_bytes);
-  info.set_host_cache_bytes(usage.host_cache_bytes);
-  info.set_host_cache_used_bytes(usage.host_cache_used_bytes);
-  info.set_state_bytes(usage.state_bytes);
-  info.set_state_used_bytes(usage.state_used_bytes);
-  info.set_sessions(usage.sessions);
-  info.set_prefixes(usage.prefixes);
-  info.set_prefix_used_bytes(usage.prefix_used_bytes);
-  const BufferUsage buffers = engine.buffers().Usage();
-  info.set_buffers(buffers.buffers);
-  info.set_device_buffer_bytes(buffers.device_bytes);
-  info.set_host_buffer_bytes(buffers.host_bytes);
-  info.set_gpu_uuid(engine.device().uuid);
-  if (call.host.local_socket) {
-    *info.mutable_local_socket() = *call.host.local_socket;
-    info.mutable_local_socket()->set_key(call.caller.local_key);
-  }
-
-  v1::Limits& limits = *info.mutable_limits();
-  limits.set_max_message_bytes(wire::kMaxMessageBytes);
-  limits.set_max_call_bytes(engine.memory().max_call_bytes);
-  limits.set_max_bytes_in_flight(engine.memory().max_bytes_in_flight);
-  limits.set_max_tokens(kMaxTokens);
-  limits.set_max_heads(kMaxHeads);
-  limits.set_max_dim(kMaxDim);
-  limits.set_max_recurrent_dim(kMaxScanDim);
-  limits.set_max_layers(kMaxLayers);
-  limits.set_max_sessions(sessions.options().max_sessions);
-  limits.set_max_session_host_bytes(sessions.options().max_host_bytes);
-  limits.set_max_client_state_bytes(kMaxClientStateBytes);
-  limits.set_max_forks(kMaxForks);
-  limits.set_max_call_work(engine.max_call_work());
-  limits.set_max_buffers(engine.buffers().options().max_buffers);
-  limits.set_max_device_buffer_bytes(engine.memory().device_buffer_bytes);
-  limits.set_max_host_buffer_bytes(engine.memory().host_buffer_bytes);
-  return info;
 }
 
 }  // namespace attnd::rpc

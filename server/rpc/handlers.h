@@ -15,6 +15,7 @@
 #include "proto/wire/tensor.h"
 #include "proto/wire/transport.h"
 #include "server/engine/engine.h"
+#include "server/log.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/keyring.h"
 
@@ -27,6 +28,7 @@ struct Host {
   Engine& engine;
   Metrics& metrics;
   Keyring keyring;
+  const Log* log = nullptr;                     // For refusals.
   std::optional<v1::LocalSocket> local_socket;  // Less its key, which is each caller's own.
 };
 

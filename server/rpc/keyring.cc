@@ -7,22 +7,17 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
-#include "common/file.h"
-#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
+#include "server/rpc/token_file.h"
 #include "server/state/ids.h"
 
 namespace attnd::rpc {
 namespace {
-
-// An id shows part of its token's digest, against which a short token could be guessed.
-constexpr size_t kShortestToken = 16;
 
 std::string HexDigest(absl::string_view secret) {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
@@ -35,34 +30,42 @@ std::string HexDigest(absl::string_view secret) {
 absl::StatusOr<Keyring> Keyring::Load(const std::string& token_file) {
   Keyring keyring;
   if (token_file.empty()) {
-    ATTND_RETURN_IF_ERROR(keyring.Add("", ""));
+    ATTND_RETURN_IF_ERROR(keyring.Add("", {}));
     return keyring;
   }
-  ATTND_ASSIGN_OR_RETURN(const std::string text, ReadFile(token_file));
-  constexpr absl::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  int number = 0;
-  for (const absl::string_view line :
-       absl::StrSplit(absl::StripPrefix(text, kByteOrderMark), '\n')) {
-    ++number;
-    const absl::string_view token = absl::StripAsciiWhitespace(line);
-    if (token.empty() || token.front() == '#') continue;
-    if (token.size() < kShortestToken || !wire::IsToken(token)) {
-      return Refuse("Line ", number, " of ", token_file, " is not a token: at least ",
-                    kShortestToken,
-                    " ASCII characters, with no space. `openssl rand -hex 32` makes one.");
-    }
-    const std::string digest = HexDigest(token);
-    ATTND_RETURN_IF_ERROR(keyring.Add(digest, digest.substr(0, kOwnerDigits)));
+  ATTND_ASSIGN_OR_RETURN(const auto tokens, ReadTokenFile(token_file));
+  for (const auto& [secret, token] : tokens) {
+    ATTND_RETURN_IF_ERROR(keyring.Add(HexDigest(secret), token));
   }
-  if (keyring.by_token_.empty())
-    return Refuse(token_file, " has no token, so no one could connect.");
   return keyring;
 }
 
-absl::Status Keyring::Add(const std::string& digest, std::string owner) {
+absl::Status Keyring::Add(const std::string& digest, Owner token) {
   ATTND_ASSIGN_OR_RETURN(const std::string key, RandomToken());
-  by_token_[digest] = by_local_key_[HexDigest(key)] = {std::move(owner), key};
+  const std::string owner = digest.substr(0, kOwnerDigits);
+  if (token.name.empty()) token.name = owner;
+  by_token_[digest] = by_local_key_[HexDigest(key)] = {owner, key, std::move(token)};
   return absl::OkStatus();
+}
+
+std::map<std::string, Owner> Keyring::Owners() const {
+  std::map<std::string, Owner> owners;
+  for (const auto& [digest, caller] : by_token_) {
+    if (!caller.owner.empty()) owners.emplace(caller.owner, caller.token);
+  }
+  return owners;
+}
+
+std::string Keyring::WithoutSecrets(absl::string_view text) const {
+  std::vector<std::pair<absl::string_view, absl::string_view>> secrets;
+  for (const absl::string_view word : absl::StrSplit(text, absl::ByAnyChar(" \""))) {
+    std::string unescaped;
+    const std::string digest = HexDigest(absl::CUnescape(word, &unescaped) ? unescaped : word);
+    if (by_token_.contains(digest) || by_local_key_.contains(digest)) {
+      secrets.emplace_back(word, "[secret]");
+    }
+  }
+  return absl::StrReplaceAll(text, secrets);
 }
 
 absl::StatusOr<Caller> Keyring::Authenticate(std::optional<absl::string_view> authorization) const {

@@ -14,27 +14,36 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "server/state/account.h"
 
 namespace attnd::rpc {
 
 struct Caller {
+  // The owner whose sessions it may see. Empty for all.
+  std::string visible_owner() const { return token.is_admin ? "" : owner; }
+
   // Part of each id that the caller makes. It follows from the token alone, and so outlasts a
   // restart. Empty if the server has no tokens.
   std::string owner;
   std::string local_key;  // Stands for the token on the local socket.
+  Owner token;            // Its name is `owner` unless the file gives one.
 };
 
 class Keyring {
  public:
-  // The file has a token on each line, and may have blank lines and comments. Empty for no tokens.
+  // The path is empty for no tokens.
   static absl::StatusOr<Keyring> Load(const std::string& token_file);
 
   // Takes a call's `authorization` metadata, or is Unauthenticated.
   absl::StatusOr<Caller> Authenticate(std::optional<absl::string_view> authorization) const;
   std::optional<Caller> ByLocalKey(absl::string_view key) const;
+  // By `Caller::owner`. Empty if the server has no tokens.
+  std::map<std::string, Owner> Owners() const;
+  // The text, less any word that is a token or a local key. A message may quote what a client sent.
+  std::string WithoutSecrets(absl::string_view text) const;
 
  private:
-  absl::Status Add(const std::string& digest, std::string owner);
+  absl::Status Add(const std::string& digest, Owner token);
 
   std::map<std::string, Caller> by_token_;  // With no tokens, the one caller is under "".
   std::map<std::string, Caller> by_local_key_;

@@ -30,12 +30,14 @@ Listener::~Listener() = default;
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(std::vector<Address> addresses,
                                                           int max_calls, int max_local,
                                                           const ServerSecurity& security,
-                                                          Engine& engine, Metrics& metrics) {
+                                                          Engine& engine, Metrics& metrics,
+                                                          const Log* log) {
   auto listener = absl::WrapUnique(new Listener());
   Listener& self = *listener;
   self.addresses_ = std::move(addresses);
   ATTND_ASSIGN_OR_RETURN(Keyring keyring, Keyring::Load(security.token_file));
-  self.host_ = std::make_unique<Host>(Host{engine, metrics, std::move(keyring)});
+  if (!security.token_file.empty()) engine.sessions().OpenAccounts(keyring.Owners());
+  self.host_ = std::make_unique<Host>(Host{engine, metrics, std::move(keyring), log});
   self.unread_ = std::make_unique<UnreadReplies>(engine);
   ATTND_ASSIGN_OR_RETURN(
       self.server_, GrpcServer::Start(MakeService(*self.host_, *self.unread_, max_calls), security,

@@ -18,6 +18,7 @@
 #include "server/acceptor.h"
 #include "server/address.h"
 #include "server/engine/engine.h"
+#include "server/log.h"
 #include "server/metrics/metrics.h"
 #include "server/security.h"
 
@@ -32,11 +33,12 @@ class Listener {
  public:
   // `max_calls` bounds the calls and streams that are open at once, since each has a thread, and
   // `max_local` the connections to the local socket, of which there is none if it is zero. The
-  // engine and the metrics must outlive the listener.
+  // engine, the metrics and the log, which may be null, must outlive the listener.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(std::vector<Address> addresses,
                                                          int max_calls, int max_local,
                                                          const ServerSecurity& security,
-                                                         Engine& engine, Metrics& metrics);
+                                                         Engine& engine, Metrics& metrics,
+                                                         const Log* log);
   ~Listener();
 
   // With the ports that were picked.

@@ -23,6 +23,7 @@ constexpr int64_t kLocalMessageBytes = 8 * kMiB;
 // Until it has shown the key, a connection gets little of either.
 constexpr int64_t kGreetingBytes = kKiB;
 constexpr absl::Duration kGreetingTime = absl::Seconds(5);
+constexpr char kLocalPeer[] = "local socket";
 
 }  // namespace
 
@@ -96,8 +97,10 @@ void LocalListener::Take(FileDescriptor accepted) {
 bool LocalListener::StartThread(std::list<wire::LocalChannel>::iterator connection) {
   try {
     std::thread([this, connection] {
-      if (const absl::Status ended = Serve(*connection); !ended.ok()) {
-        connection->Send(RefusalOf(ended, host_)).IgnoreError();
+      std::optional<Caller> caller;
+      if (const absl::Status ended = Serve(*connection, caller); !ended.ok()) {
+        const Origin origin{.caller = caller ? &*caller : nullptr, .peer = kLocalPeer};
+        connection->Send(RefusalOf(ended, origin, host_)).IgnoreError();
       }
       const absl::MutexLock lock(&mutex_);
       connections_.erase(connection);
@@ -108,7 +111,8 @@ bool LocalListener::StartThread(std::list<wire::LocalChannel>::iterator connecti
   }
 }
 
-absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
+absl::Status LocalListener::Serve(wire::LocalChannel& channel,
+                                  std::optional<Caller>& caller) const {
   // A client that has left can't be told anything.
   const auto unless_gone = [](const absl::Status& status) {
     return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ? absl::OkStatus()
@@ -119,7 +123,7 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
   if (!greeting.ok()) return unless_gone(greeting.status());
   v1::LocalRequest request;
   ATTND_RETURN_IF_ERROR(wire::Decode(*greeting, request));
-  const std::optional<Caller> caller = host_.keyring.ByLocalKey(request.key());
+  caller = host_.keyring.ByLocalKey(request.key());
   if (!caller) {
     return absl::UnavailableError("That is not this socket's key. Ask GetServerInfo for it again.");
   }
@@ -134,6 +138,7 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
   channel.SetTimeout(absl::InfiniteDuration());
   const IsAbandoned is_abandoned = [&channel] { return channel.HasHungUp(); };
   const auto cancel = [&channel] { channel.Interrupt(); };
+  const Origin origin{"LocalStep", &*caller, kLocalPeer};
   for (absl::Cord reply;;) {
     const auto send = [&] { return channel.Send(std::exchange(reply, {})).ok(); };
     if (!unread_.Send(std::ssize(reply), send, cancel)) return absl::OkStatus();
@@ -141,7 +146,7 @@ absl::Status LocalListener::Serve(wire::LocalChannel& channel) const {
     const absl::StatusOr<absl::Cord> step = ReceiveStep(channel, is_abandoned);
     if (!step.ok()) return unless_gone(step.status());
     count_step_();
-    reply = AnswerStreamedStep(*step, host_, *caller, is_abandoned);
+    reply = AnswerStreamedStep(*step, host_, origin, is_abandoned);
   }
 }
 

@@ -47,7 +47,8 @@ class LocalListener {
   // False if the system has none to give.
   bool StartThread(std::list<wire::LocalChannel>::iterator connection);
   // An error is one that the client is yet to be told of.
-  absl::Status Serve(wire::LocalChannel& channel) const;
+  // It sets `caller` once the client has shown a key.
+  absl::Status Serve(wire::LocalChannel& channel, std::optional<Caller>& caller) const;
   absl::StatusOr<absl::Cord> ReceiveStep(wire::LocalChannel& channel,
                                          const IsAbandoned& is_abandoned) const;
 

@@ -25,6 +25,7 @@ absl::StatusOr<v1::KeepPrefixResponse> Handle(const v1::KeepPrefixRequest& reque
 absl::StatusOr<v1::FindPrefixResponse> Handle(const v1::FindPrefixRequest& request, Call& call) {
   ATTND_ASSIGN_OR_RETURN(const std::optional<absl::Duration> ttl,
                          TtlOf(request.has_ttl(), request.ttl()));
+  ATTND_RETURN_IF_ERROR(call.caller.token.quota.CheckTtl(ttl));
   absl::Cord hashes = call.request_payloads.Of(request.hashes());
   SessionStore& store = call.host.engine.sessions();
   ATTND_ASSIGN_OR_RETURN(const std::optional<SessionInfo> found,

@@ -94,15 +94,21 @@ class Service : public grpc::Service {
   void AddStream(const char* path, absl::Status (Service::*method)(const Stream&) const) {
     // Idle streams can take every place, and their sessions must still be renewed.
     const int places = absl::string_view(path) == wire::kRenew ? 0 : 1;
-    auto serve = [this, count = CounterFor(path), method, places](const ServerContext& context,
-                                                                  const CallStream& messages) {
+    const char* name = std::strrchr(path, '/') + 1;
+    auto serve = [this, name, count = host_.metrics.RequestCounter(name), method, places](
+                     const ServerContext& context, const CallStream& messages) {
       const bool has_room = (open_calls_ += places) <= max_calls_ || places == 0;
       const absl::Cleanup leave = [this, places] { open_calls_ -= places; };
-      const absl::StatusOr<Caller> caller = Admit(context, has_room);
-      if (!caller.ok()) count();
-      const absl::Status status =
-          caller.ok() ? (this->*method)({context, *caller, messages, count}) : caller.status();
-      host_.metrics.CountError(status.code());
+      const absl::StatusOr<Caller> caller = Authenticate(context);
+      absl::Status status = caller.ok() ? Admit(context, has_room) : caller.status();
+      if (status.ok()) {
+        status = (this->*method)({context, *caller, messages, count});
+      } else {
+        count();
+      }
+      if (!status.ok()) {
+        NoteRefusal(status, {name, caller.ok() ? &*caller : nullptr, context.peer()}, host_);
+      }
       return wire::ToGrpc(status);
     };
     AddMethod(
@@ -125,11 +131,12 @@ class Service : public grpc::Service {
   absl::Status StreamSteps(const Stream& stream) const {
     const IsAbandoned is_abandoned = AbandonmentOf(stream.context);
     const bool lingers = host_.engine.device().is_gpu;  // Without one, the kernels need the cores.
+    const Origin origin{"StreamSteps", &stream.caller, stream.context.peer()};
     while (std::optional<absl::StatusOr<absl::Cord>> request = stream.messages.Read(lingers)) {
       stream.count();
-      const absl::Cord reply =
-          request->ok() ? AnswerStreamedStep(**request, host_, stream.caller, is_abandoned)
-                        : RefusalOf(request->status(), host_);
+      const absl::Cord reply = request->ok()
+                                   ? AnswerStreamedStep(**request, host_, origin, is_abandoned)
+                                   : RefusalOf(request->status(), origin, host_);
       request.reset();
       if (!stream.messages.Write(reply).ok()) break;
     }
@@ -185,25 +192,23 @@ class Service : public grpc::Service {
     return {stream.context, host_.engine.sessions().options().default_ttl};
   }
 
-  // Lets a call in, if it has a token where one is needed, is for this replica, and has room.
-  absl::StatusOr<Caller> Admit(const ServerContext& context, bool has_room) const {
+  absl::StatusOr<Caller> Authenticate(const ServerContext& context) const {
     ATTND_RETURN_IF_ERROR(refusal_);
-    ATTND_ASSIGN_OR_RETURN(Caller caller, host_.keyring.Authenticate(
-                                              MetadataOf(context, wire::kAuthorizationMetadata)));
+    return host_.keyring.Authenticate(MetadataOf(context, wire::kAuthorizationMetadata));
+  }
+
+  // Lets a call in, if it is for this replica and has room.
+  absl::Status Admit(const ServerContext& context, bool has_room) const {
     if (const std::optional<absl::string_view> wanted =
             MetadataOf(context, wire::kReplicaMetadata)) {
       ATTND_RETURN_IF_ERROR(CheckRightReplica(*wanted, host_.replica()));
     }
-    if (has_room) return caller;
+    if (has_room) return absl::OkStatus();
     return WithErrorInfo(
         absl::ResourceExhaustedError(absl::StrCat(
             "The server has ", max_calls_,
             " calls and streams open, which is its limit. Close some, or raise --max-calls.")),
         {.reason = "TOO_MANY_CALLS"});
-  }
-
-  std::function<void()> CounterFor(const char* path) const {
-    return host_.metrics.RequestCounter(std::strrchr(path, '/') + 1);
   }
 
   const Host& host_;

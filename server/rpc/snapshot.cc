@@ -129,6 +129,7 @@ absl::Status FillForkPages(Engine& engine, SnapshotReader& reader, const Snapsho
 absl::Status FillRest(SnapshotReader& reader, const SnapshotHeader& header, SessionState& session) {
   ATTND_ASSIGN_OR_RETURN(const absl::Cord client_state, reader.Take(header.client_state_bytes));
   session.client_state = std::string(client_state);
+  session.labels = header.labels;
   session.ttl = header.ttl;
   session.renewable = header.renewable;
   return reader.Finish();
@@ -140,7 +141,8 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
   const SnapshotHeader header{.layers = LayersOf(frozen),
                               .ttl = frozen.ttl,
                               .client_state_bytes = std::ssize(frozen.client_state),
-                              .renewable = frozen.renewable};
+                              .renewable = frozen.renewable,
+                              .labels = frozen.labels};
   ATTND_ASSIGN_OR_RETURN(const std::string encoded, EncodeSnapshotHeader(header));
   const absl::Cord start(encoded);
 
@@ -157,7 +159,8 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
   return sink(absl::Cord(checksum.Digest()));
 }
 
-absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source) {
+absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source,
+                                               const std::string& owner) {
   SnapshotReader reader(source);
   ATTND_ASSIGN_OR_RETURN(SnapshotHeader header, ReadHeader(reader));
   if (header.own_bytes) {
@@ -168,7 +171,7 @@ absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source
   // The session is a new one, which no writer has changed. Its sinks are the same.
   for (LayerInfo& layer : header.layers)
     layer.last_change = {.sink_stamp = layer.last_change.sink_stamp};
-  ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers));
+  ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers, {}, owner));
   // A client's marks could name anyone's pages.
   ATTND_RETURN_IF_ERROR(reader.Skip(header.PageMarkCount() * sizeof(int64_t)));
   ATTND_RETURN_IF_ERROR(FillPages(engine, reader, header, {}, *session));

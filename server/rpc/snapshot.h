@@ -25,7 +25,8 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
 // For all of these, bytes that are not a whole snapshot are InvalidArgument.
 
 // For bytes from a client. The session's pages are all its own.
-absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source);
+absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source,
+                                               const std::string& owner = "");
 
 // The rest are for the files of a format 1 state folder. This one only reads them.
 absl::Status VerifySnapshot(ByteSource source);

@@ -7,6 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/safetensors_header.h"
 #include "common/text.h"
 #include "google/protobuf/struct.pb.h"
@@ -25,6 +26,7 @@ using google::protobuf::Struct;
 constexpr char kSnapshotFormat[] = "attnd-session";
 constexpr char kForkFormat[] = "attnd-fork";
 constexpr char kSnapshotVersion[] = "1";
+constexpr char kLabelPrefix[] = "label.";
 constexpr double kLargestExactNumber = 0x1p53;
 
 // The numbers that the metadata's `versions` and `sink_stamps` have for each layer. They are kept
@@ -171,6 +173,7 @@ absl::StatusOr<std::string> EncodeSnapshotHeader(const SnapshotHeader& header) {
   writer.AddMetadata("version", kSnapshotVersion);
   writer.AddMetadata("session", session);
   if (!header.renewable) writer.AddMetadata("fixed_ttl", "true");
+  for (const auto& [name, value] : header.labels) writer.AddMetadata(kLabelPrefix + name, value);
   std::vector<uint64_t> stamps;
   stamps.reserve(header.layers.size());
   for (const LayerInfo& layer : header.layers) stamps.push_back(layer.last_change.sink_stamp);
@@ -195,6 +198,13 @@ absl::StatusOr<SnapshotHeader> ParseSnapshotHeader(const std::string& json) {
                     header.layers)) {
     return BadSnapshot("its versions are not those of its layers.");
   }
+  for (const auto& [key, value] : metadata.fields()) {
+    if (absl::string_view name = key; absl::ConsumePrefix(&name, kLabelPrefix)) {
+      header.labels.emplace(name, value.string_value());
+    }
+  }
+  if (const absl::Status fit = CheckLabels(header.labels); !fit.ok())
+    return BadSnapshot(fit.message());
   stated.mutable_fields()->erase(kSafetensorsMetadata);
   if (Struct table; !ParseJson(TensorTable(header).Json(), table) ||
                     !google::protobuf::util::MessageDifferencer::Equals(stated, table)) {

@@ -42,6 +42,7 @@ struct SnapshotHeader {
   bool renewable = true;
   // Only in the file of a fork, which has no more of the layers' tensors than these bytes.
   std::optional<int64_t> own_bytes;
+  Labels labels;
 };
 
 // The start of a file that has no `save`: the JSON, after its length.

@@ -41,11 +41,16 @@ struct Expiring {
   absl::Time next_expiry_check;
   absl::Time last_renewed = absl::InfinitePast();
   std::optional<absl::Time> unclaimed_since;
+  absl::Duration longest_unclaimed = absl::InfiniteDuration();  // By its token's quota.
+  // Set if its token has been revoked. It then lasts as a renewable entry of this ttl would.
+  std::optional<absl::Duration> ttl_if_revoked;
 
   // Leases change these with no lock.
   std::atomic<int> leases = 0;
   std::atomic<int64_t> last_used_nanos = 0;
 
+  absl::Duration idle_limit() const { return ttl_if_revoked.value_or(ttl); }
+  bool may_be_unclaimed() const { return renewable || ttl_if_revoked; }
   absl::Time last_used() const { return absl::FromUnixNanos(last_used_nanos); }
   void set_last_used(absl::Time time) { last_used_nanos = absl::ToUnixNanos(time); }
 
@@ -125,7 +130,11 @@ class ExpiringTable {
   // The longest unclaimed first.
   const std::set<std::pair<absl::Time, Pointer>>& unclaimed() const { return unclaimed_; }
 
-  void KeepUnclaimedFor(absl::Duration ttl) { unclaimed_ttl_ = ttl; }
+  // No entry's `longest_unclaimed` ends it before `quotas_apply`.
+  void KeepUnclaimedFor(absl::Duration ttl, absl::Time quotas_apply) {
+    unclaimed_ttl_ = ttl;
+    quotas_apply_ = quotas_apply;
+  }
 
   void Add(const Pointer& entry, absl::Time now) {
     entry->set_last_used(now);
@@ -137,7 +146,14 @@ class ExpiringTable {
   void MarkUnclaimed(const Pointer& entry, absl::Time since) {
     entry->unclaimed_since = since;
     unclaimed_.emplace(since, entry);
-    ScheduleCheck(entry, since + unclaimed_ttl_);
+    ScheduleCheck(entry, std::min(since + unclaimed_ttl_,
+                                  std::max(since + entry->longest_unclaimed, quotas_apply_)));
+  }
+
+  // For an entry whose `longest_unclaimed` or `ttl_if_revoked` has been set.
+  void Reschedule(const Pointer& entry, absl::Time now) {
+    if (entry->unclaimed_since) return MarkUnclaimed(entry, *entry->unclaimed_since);
+    ScheduleCheck(entry, now + entry->idle_limit());
   }
 
   // For every use of an entry that may be unclaimed.
@@ -150,7 +166,7 @@ class ExpiringTable {
   // Removes an entry as expired.
   void Expire(const Pointer& entry, absl::Time now, Expiry::Kind kind) {
     const absl::Duration unclaimed = now - entry->unclaimed_since.value_or(now);
-    expiries_.push_back({kind_.noun, entry->id, entry->ttl + unclaimed, kind});
+    expiries_.push_back({kind_.noun, entry->id, entry->idle_limit() + unclaimed, kind});
     ++expired_;
     Remove(entry);
   }
@@ -200,13 +216,13 @@ class ExpiringTable {
       const Pointer entry = checks_.begin()->second;
       const absl::Time expiry =
           (entry->leases > 0 ? now : std::max(entry->last_used(), entry->last_renewed)) +
-          entry->ttl;
+          entry->idle_limit();
       if (expiry > now) {
         ScheduleCheck(entry, expiry);
-      } else if (entry->renewable && !entry->unclaimed_since &&
+      } else if (entry->may_be_unclaimed() && !entry->unclaimed_since &&
                  unclaimed_ttl_ > absl::ZeroDuration()) {
         MarkUnclaimed(newly_unclaimed_.emplace_back(entry), expiry);
-        expiries_.push_back({kind_.noun, entry->id, entry->ttl, Expiry::Kind::kUnclaimed});
+        expiries_.push_back({kind_.noun, entry->id, entry->idle_limit(), Expiry::Kind::kUnclaimed});
       } else {
         Expire(taken.emplace_back(entry), now, Expiry::Kind::kExpired);
       }
@@ -230,6 +246,7 @@ class ExpiringTable {
   // early schedules another.
   std::set<std::pair<absl::Time, Pointer>> checks_;
   absl::Duration unclaimed_ttl_;
+  absl::Time quotas_apply_;
   std::set<std::pair<absl::Time, Pointer>> unclaimed_;
   std::vector<Pointer> newly_unclaimed_;
   int64_t expired_ = 0;

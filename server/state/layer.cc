@@ -319,8 +319,9 @@ void Layer::ForEachWritten(const LayerChange& change, int64_t kept, Visit visit)
 PageNeeds Layer::PagesNeeded(const LayerChange& change, const PageTable& table) const {
   const Shedding shed = SheddingOf(spec_, progress_, change.next);
   const int64_t added = HeldPages(spec_, change.next) - shed.kept;
-  PageNeeds needs{added, added, HeldPages(spec_, change.next) - HeldPages(spec_, progress_)};
+  PageNeeds needs{added, added, HeldPages(spec_, change.next) - HeldPages(spec_, progress_), added};
   const auto release = [&](int64_t index) {
+    needs.in_quota -= table[pages_[index]].layers == 1 ? 1 : 0;
     needs.in_pool -= table.LeavesPoolOnRelease(pages_[index]) ? 1 : 0;
     needs.in_all -= table.IsShared(pages_[index]) ? 0 : 1;
   };
@@ -329,6 +330,7 @@ PageNeeds Layer::PagesNeeded(const LayerChange& change, const PageTable& table) 
   ForEachWritten(change, shed.kept, [&](int64_t index, bool /*must_be_copied*/) {
     ++needs.in_pool;
     ++needs.in_all;
+    ++needs.in_quota;
     release(index < shed.sinks ? index : index + shed.leaving);
   });
   return needs;

@@ -98,6 +98,7 @@ struct PageNeeds {
   int64_t in_pool = 0;
   int64_t in_all = 0;     // Of the tiers together.
   int64_t in_layers = 0;  // Of the layers' lists, whatever they share.
+  int64_t in_quota = 0;   // As `in_all`, but a page that only a checkpoint keeps counts as freed.
 };
 
 // For each page that is wanted, one to share if there is one. Those left out have none.

@@ -78,7 +78,7 @@ std::vector<PageId> PageTable::AddFromDisk(int64_t slot, int64_t page_bytes,
 void PageTable::Hold(PageIds ids, bool is_resident) {
   for (const PageId id : ids) {
     ++pages_[id].references;
-    ++pages_[id].layers;
+    if (++pages_[id].layers == 1) held_bytes_ += pages_[id].bytes;
   }
   layer_references_ += std::ssize(ids);
   if (is_resident) AddResident(ids);
@@ -89,7 +89,7 @@ void PageTable::Release(PageIds ids, bool is_resident) {
     if (is_resident && LeavesPoolOnRelease(id)) SetPoolSlot(id, kNoSlot);
     Page& page = pages_[id];
     --page.references;
-    --page.layers;
+    if (--page.layers == 0) held_bytes_ -= page.bytes;
     page.residents -= is_resident ? 1 : 0;
     if (page.residents == 0) Settle(id);
   }

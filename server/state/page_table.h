@@ -90,6 +90,7 @@ class PageTable {
   bool IsInPool(PageId id) const { return pool_slots_[id] != kNoSlot; }
   int64_t count() const { return std::ssize(pages_) - std::ssize(free_ids_); }
   int64_t bytes() const { return bytes_; }
+  int64_t held_bytes() const { return held_bytes_; }  // Of the pages that some layer holds.
   int64_t layer_references() const { return layer_references_; }
   int64_t cold_bytes() const { return cold_bytes_; }
   PageId Oldest(List list) const { return lists_[list].after; }
@@ -154,6 +155,7 @@ class PageTable {
   std::vector<int64_t> pool_slots_;  // Apart from the rest, since every step reads them.
   std::vector<PageId> free_ids_;
   int64_t bytes_ = 0;
+  int64_t held_bytes_ = 0;
   int64_t layer_references_ = 0;
   int64_t cold_bytes_ = 0;
   std::array<Page::Links, 3> lists_;  // The last page of each is `before`, and the first `after`.

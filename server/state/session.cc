@@ -2,11 +2,23 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
+#include "common/error_info.h"
+
 namespace attnd {
+
+absl::Status CheckClientStateKept(const SessionState& session, uint64_t seen_serial) {
+  if (seen_serial <= session.client_state_serial) return absl::OkStatus();
+  return WithErrorInfo(absl::FailedPreconditionError(absl::StrCat(
+                           "The server crashed, and took the client_state of session ", session.id,
+                           " back to its last checkpoint. Set it again, or resume the session to "
+                           "go on from there.")),
+                       {"CLIENT_STATE_LOST", {{"session_id", session.id}}});
+}
 
 int64_t OwnBytes(const SessionState& session) {
   return static_cast<int64_t>(session.layers.size() * sizeof(Layer) + session.client_state.size()) +
-         session.hash_bytes;
+         session.hash_bytes + BytesOfLabels(session.labels);
 }
 
 int64_t PagesOf(const SessionState& session) {
@@ -44,7 +56,12 @@ SessionInfo Summarize(const SessionState& session, absl::Time now) {
                    .pool_bytes = PageBytesOf(session),
                    .ttl = session.ttl,
                    .renewable = session.renewable,
-                   .is_unclaimed = session.unclaimed_since.has_value()};
+                   .is_unclaimed = session.unclaimed_since.has_value(),
+                   .labels = session.labels,
+                   .owner = session.account != nullptr ? session.account->owner.name
+                                                       : std::string(OwnerOf(session.id)),
+                   .is_revoked = session.ttl_if_revoked.has_value(),
+                   .client_state_serial = session.client_state_serial};
   if (session.leases == 0) {
     info.idle = std::max(now - session.last_used(), absl::ZeroDuration());
   }

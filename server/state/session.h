@@ -11,7 +11,9 @@
 
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
+#include "server/state/account.h"
 #include "server/state/expiring.h"
+#include "server/state/labels.h"
 #include "server/state/layer.h"
 
 namespace attnd {
@@ -24,11 +26,17 @@ struct SessionState : Expiring {
     double pause = 1;   // The longest recent time between two of its steps.
   };
 
+  // Fixed before any call can find the session.
+  Labels labels;
+  Account* account = nullptr;  // Null unless one of the server's tokens made it.
+
   // Guarded by the store's mutex.
   std::vector<Layer> layers;
   absl::Cord client_state;
+  uint64_t client_state_serial = 0;
   int64_t hash_bytes = 0;  // Those that a kept prefix has beside its session.
   int64_t counted_bytes = 0;
+  bool is_in_quota = false;  // Among its account's `sessions`.
   bool deleted = false;
   Pace pace;
   bool may_be_resident = false;
@@ -50,6 +58,8 @@ using DetachedSession = std::shared_ptr<SessionState>;
 
 // The same layer of several sessions, each named once.
 struct LeasedLayers {
+  Account* account() const { return leases.front().get().account; }
+
   int32_t index = 0;
   LayerSpec spec;
   std::vector<SessionLease> leases;
@@ -90,7 +100,15 @@ struct SessionInfo {
   int64_t host_bytes = 0;
   int64_t disk_bytes = 0;
   int64_t unshared_bytes = 0;
+
+  Labels labels;
+  std::string owner;
+  bool is_revoked = false;
+  uint64_t client_state_serial = 0;
 };
+
+// Refuses a call whose caller has seen this serial, if a crash has lost the update that gave it.
+absl::Status CheckClientStateKept(const SessionState& session, uint64_t seen_serial);
 
 // A layer's reference to a page, and its checkpoint's.
 inline constexpr int64_t kReferenceBytes = 2 * sizeof(PageId);

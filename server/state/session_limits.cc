@@ -1,4 +1,5 @@
-// The part of SessionStore that keeps sessions within its limits, and within its Storage's room.
+// The part of SessionStore that keeps sessions within its limits, their tokens' quotas and its
+// Storage's room.
 
 #include <algorithm>
 #include <limits>
@@ -55,24 +56,96 @@ bool SessionStore::DisplaceUnclaimed(int64_t bytes) {
   return prefixes_.size() == 0 && Displace(bytes, Room::kPageBytes);
 }
 
-bool SessionStore::Displace(int64_t wanted, Room room) {
+void SessionStore::OpenAccounts(const std::map<std::string, Owner>& owners) {
+  const absl::MutexLock lock(&mutex_);
+  for (const auto& [digits, owner] : owners) accounts_[digits] = {digits, owner};
+  std::vector<bool> is_counted;  // By page.
+  for (const auto& [id, session] : sessions_.by_id()) {
+    Account* const account = session->account = AccountOf(OwnerOf(id));
+    if (account == nullptr) session->ttl_if_revoked = options_.default_ttl;
+    if (account != nullptr) session->longest_unclaimed = account->owner.quota.ttl;
+    sessions_.Reschedule(session, clock_());
+    if (account == nullptr) continue;
+    ++account->sessions;
+    session->is_in_quota = true;
+    account->bytes += session->counted_bytes;
+    for (const Layer& layer : session->layers) {
+      for (const PageId page : layer.pages()) {
+        if (page >= std::ssize(is_counted)) is_counted.resize(page + 1);
+        if (!is_counted[page]) account->bytes += pages_[page].bytes;
+        is_counted[page] = true;
+      }
+    }
+  }
+}
+
+std::vector<Account> SessionStore::Accounts(const std::string& owner) {
+  const absl::MutexLock lock(&mutex_);
+  Expire();
+  if (const Account* own = AccountOf(owner); own != nullptr) return {*own};
+  std::vector<Account> all;
+  all.reserve(accounts_.size());
+  for (const auto& [digits, account] : accounts_) all.push_back(account);
+  return all;
+}
+
+Account* SessionStore::AccountOf(absl::string_view owner) {
+  const auto found = accounts_.find(std::string(owner));
+  return found != accounts_.end() ? &found->second : nullptr;
+}
+
+absl::Status SessionStore::MakeRoomInQuota(const CheckedStep& step) {
+  const Account* account = step.layers.account();
+  if (account == nullptr || !account->owner.quota.bytes) return absl::OkStatus();
+  const absl::MutexLock lock(&mutex_);
+  int64_t bytes = 0;
+  do {  // A prefix may be what shares the pages that the step writes to.
+    const absl::StatusOr<PageNeeds> needs = NeedsOf(step, pages_);
+    // A step that is refused now may be right once those before it have been placed.
+    if (!needs.ok()) return absl::OkStatus();
+    bytes = needs->in_quota * step.layers.spec.page_bytes();
+  } while (account->ExcessBytes(bytes) > 0 && DropOldestPrefix(account->digits));
+  return CheckQuota(account, 0, bytes);
+}
+
+absl::Status SessionStore::CheckQuota(const Account* account, int64_t sessions, int64_t bytes) {
+  if (account == nullptr) return absl::OkStatus();
+  // None is displaced for its bytes unless the number of sessions can then be met too.
+  const auto is_own = [account](const auto& one) { return one.second->account == account; };
+  if (const int64_t excess = account->ExcessSessions(sessions);
+      excess > 0 && excess > std::ranges::count_if(sessions_.unclaimed(), is_own)) {
+    return account->NoRoomForSessions(sessions);
+  }
+  while (account->ExcessBytes(bytes) > 0 && DropOldestPrefix(account->digits)) {
+  }
+  if (const int64_t excess = account->ExcessBytes(bytes);
+      excess > 0 && !Displace(excess, Room::kQuotaBytes, account)) {
+    return account->NoRoomForBytes(bytes);
+  }
+  const int64_t excess = account->ExcessSessions(sessions);
+  if (excess <= 0 || Displace(excess, Room::kSessions, account)) return absl::OkStatus();
+  return account->NoRoomForSessions(sessions);
+}
+
+bool SessionStore::Displace(int64_t wanted, Room room, const Account* account) {
   if (!expires_) return false;
   std::vector<SessionPtr> leaving;
   // A page is freed only if all the layers that hold it leave.
   absl::flat_hash_map<PageId, int32_t> leaving_holders;
   for (const auto& [since, session] : sessions_.unclaimed()) {
     if (wanted <= 0) break;
+    if (account != nullptr && session->account != account) continue;
     leaving.push_back(session);
     if (room == Room::kSessions) {
       --wanted;
       continue;
     }
-    if (room == Room::kHostBytes) wanted -= OwnBytes(*session);
+    if (room != Room::kPageBytes) wanted -= OwnBytes(*session);
     for (const Layer& layer : session->layers) {
       for (const PageId id : layer.pages()) {
         const Page& page = pages_[id];
         const bool is_freed = page.layers == 1 || ++leaving_holders[id] == page.layers;
-        if (room == Room::kPageBytes && is_freed) wanted -= page.bytes;
+        if (room != Room::kHostBytes && is_freed) wanted -= page.bytes;
         if (room == Room::kHostBytes && !is_freed) wanted -= kReferenceBytes;
       }
     }
@@ -147,7 +220,7 @@ absl::Status SessionStore::CheckRoomToAdd(int64_t sessions, int64_t bytes) {
 }
 
 absl::Status SessionStore::CheckRoomForLayers(absl::Span<const LayerInfo> layers,
-                                              SharedPages shared) {
+                                              SharedPages shared, const Account* account) {
   int64_t bytes = 0;
   int64_t largest = 1;
   for (const auto& [spec, progress, last_change] : layers) {
@@ -159,6 +232,7 @@ absl::Status SessionStore::CheckRoomForLayers(absl::Span<const LayerInfo> layers
     bytes += (held - CountShared(own)) * spec.page_bytes();
     largest = std::max(largest, spec.page_bytes());
   }
+  ATTND_RETURN_IF_ERROR(CheckQuota(account, 0, bytes));
   if (storage_ == nullptr || pages_.CanAdd(largest, bytes / largest)) return absl::OkStatus();
   return ReservePages(largest, bytes / largest);
 }
@@ -184,7 +258,9 @@ int64_t SessionStore::CatalogueBytes(int64_t more_bytes, int64_t pages) const {
 
 void SessionStore::Recount(SessionState& session) {
   const int64_t bytes = session.deleted ? 0 : OwnBytes(session);
-  counted_bytes_ += bytes - std::exchange(session.counted_bytes, bytes);
+  const int64_t growth = bytes - std::exchange(session.counted_bytes, bytes);
+  counted_bytes_ += growth;
+  if (session.account != nullptr) session.account->bytes += growth;
 }
 
 }  // namespace attnd

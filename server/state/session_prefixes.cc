@@ -68,6 +68,9 @@ absl::StatusOr<bool> SessionStore::KeepPrefix(const PrefixToKeep& wanted) {
           HostBytes() > options_.max_host_bytes) &&
          DropOldestPrefix()) {
   }
+  while (session->account != nullptr && session->account->IsOverBytes() &&
+         DropOldestPrefix(session->account->digits)) {
+  }
   return !session->deleted;
 }
 
@@ -85,6 +88,7 @@ absl::StatusOr<std::optional<SessionInfo>> SessionStore::FindPrefix(
   if (!match) return std::nullopt;
   prefixes_.Touch(match->entry, now);
   const SessionPtr kept = match->entry->session;
+  ATTND_RETURN_IF_ERROR(CheckQuota(kept->account, 1, OwnBytes(*kept) - kept->hash_bytes));
   ATTND_RETURN_IF_ERROR(CheckRoomToAdd(1, BytesOfCopy(*kept) - kept->hash_bytes));
   if (kept->deleted) return std::nullopt;  // It gave way to its own copy.
 

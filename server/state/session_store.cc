@@ -6,6 +6,7 @@
 #include <memory>
 #include <random>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -27,6 +28,9 @@ constexpr int64_t kSlicePages = 1 << 17;
 constexpr int64_t kPagesPerLayer = 16;
 // Long enough for a thread that waits for the lock to wake.
 constexpr absl::Duration kPauseBetweenSlices = absl::Microseconds(300);
+
+// No session has so many updates, and counting on from here never wraps.
+constexpr uint64_t kLargestSeenSerial = uint64_t{1} << 62;
 
 // Far enough from the top that counting never reaches zero.
 uint64_t FirstVersion() {
@@ -69,6 +73,20 @@ int64_t WorkOf(const SessionState& session) {
   return PagesOf(session) + std::ssize(session.layers) * kPagesPerLayer;
 }
 
+// A ttl that was asked for is cut to the quota, which may be lower than when it was given.
+void InheritTtl(SessionState& copy, const SessionState& original) {
+  const bool is_limited = original.account != nullptr && !original.renewable;
+  copy.ttl = is_limited ? std::min(original.ttl, original.account->owner.quota.ttl) : original.ttl;
+  copy.renewable = original.renewable;
+}
+
+// Calls a method that releases a layer's pages, credits the account, and gives the work in pages.
+int64_t ReleaseCharged(Layer& layer, int64_t (Layer::*release)(PageTable&), Account* account,
+                       PageTable& table) {
+  const PageCharge charge(account, table);
+  return (layer.*release)(table) + kPagesPerLayer;
+}
+
 }  // namespace
 
 absl::Status CheckClientStateSize(size_t bytes) {
@@ -88,9 +106,11 @@ SessionStore::SessionStore(int64_t pool_bytes, SessionOptions options, Clock clo
 absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> layers,
                                                  std::optional<absl::Duration> ttl,
                                                  const absl::Cord& client_state,
-                                                 const std::string& owner) {
+                                                 const std::string& owner, const Labels& labels) {
   ATTND_RETURN_IF_ERROR(CheckLayers(layers));
+  ATTND_RETURN_IF_ERROR(CheckLabels(labels));
   const auto session = std::make_shared<SessionState>();
+  session->labels = labels;
   ATTND_RETURN_IF_ERROR(session->Name(options_.replica, owner, ttl, options_.default_ttl));
   ATTND_ASSIGN_OR_RETURN(session->client_state, OwnClientState(client_state));
 
@@ -98,6 +118,8 @@ absl::StatusOr<SessionInfo> SessionStore::Create(absl::Span<const LayerSpec> lay
   const absl::Time now = Expire();
   const LastChange creation{.version = ++last_version_};
   for (const LayerSpec& spec : layers) session->layers.emplace_back(spec, creation);
+  session->account = AccountOf(owner);
+  ATTND_RETURN_IF_ERROR(CheckQuota(session->account, 1, OwnBytes(*session)));
   ATTND_RETURN_IF_ERROR(CheckRoomToAdd(1, OwnBytes(*session)));
   Add(session, now);
   return Describe(*session, now);
@@ -114,17 +136,19 @@ absl::StatusOr<SessionInfo> SessionStore::Get(const std::string& id) {
 }
 
 std::vector<SessionInfo> SessionStore::List(const std::string& after, int64_t limit,
-                                            const std::string& owner) {
+                                            const std::string& owner, const Labels& labels) {
   const std::string prefix = IdPrefix(options_.replica, owner);
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   std::vector<SessionInfo> page;
-  while (std::ssize(page) < limit) {
-    const auto next =
-        sessions_.by_id().upper_bound(page.empty() ? std::max(after, prefix) : page.back().id);
+  for (std::string last = std::max(after, prefix); std::ssize(page) < limit;) {
+    const auto next = sessions_.by_id().upper_bound(last);
     if (next == sessions_.by_id().end() || !next->first.starts_with(prefix)) break;
-    AddTiers(*next->second, pages_, page.emplace_back(Summarize(*next->second, now)));
-    CountWork(WorkOf(*next->second));
+    last = next->first;
+    const SessionState& session = *next->second;
+    const bool matches = std::ranges::includes(session.labels, labels);
+    if (matches) AddTiers(session, pages_, page.emplace_back(Summarize(session, now)));
+    CountWork(matches ? WorkOf(session) : kPagesPerLayer);
   }
   return page;
 }
@@ -216,6 +240,7 @@ void SessionStore::RestartExpiry() {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = clock_();
   for (const auto& [id, session] : sessions_.by_id()) {
+    if (!session->may_be_unclaimed()) sessions_.Claim(session, now);  // Its token is back.
     if (!session->unclaimed_since) session->set_last_used(now);
   }
   expires_ = true;
@@ -233,22 +258,40 @@ std::vector<Expiry> SessionStore::TakeExpiries() {
   return sessions_.TakeExpiries();
 }
 
-absl::Status SessionStore::SetClientState(const std::string& id, const absl::Cord& client_state,
-                                          const Versions& versions) {
+absl::StatusOr<uint64_t> SessionStore::SetClientState(const std::string& id,
+                                                      const absl::Cord& client_state,
+                                                      const Versions& versions,
+                                                      uint64_t seen_serial) {
+  if (seen_serial > kLargestSeenSerial) {
+    return Refuse("client_state_serial is ", seen_serial, ", which no update gave.");
+  }
   ATTND_ASSIGN_OR_RETURN(absl::Cord own, OwnClientState(client_state));
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Use(id, versions, now));
-  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(std::ssize(own) - std::ssize(session->client_state)));
+  const int64_t growth = std::ssize(own) - std::ssize(session->client_state);
+  ATTND_RETURN_IF_ERROR(CheckQuota(session->account, 0, growth));
+  ATTND_RETURN_IF_ERROR(CheckRoomToKeep(growth));
   session->client_state = std::move(own);
+  session->client_state_serial = std::max(session->client_state_serial, seen_serial) + 1;
   Recount(*session);
   NoteChange(session);
-  return absl::OkStatus();
+  return session->client_state_serial;
+}
+
+absl::Status SessionStore::CheckClientState(const std::string& id, uint64_t seen_serial) {
+  if (seen_serial == 0) return absl::OkStatus();
+  const absl::MutexLock lock(&mutex_);
+  Expire();
+  ATTND_ASSIGN_OR_RETURN(const SessionPtr session, Find(id));
+  return CheckClientStateKept(*session, seen_serial);
 }
 
 absl::StatusOr<std::vector<SessionInfo>> SessionStore::Fork(absl::Span<const std::string> ids,
                                                             std::optional<absl::Duration> ttl,
-                                                            absl::Span<const Versions> versions) {
+                                                            absl::Span<const Versions> versions,
+                                                            const Labels& label_changes) {
+  if (label_changes.size() > 2 * kMaxLabels) return CheckLabels(label_changes);
   if (ids.size() > kMaxForks) {
     return Refuse("The call makes ", ids.size(), " forks, over the limit of ", kMaxForks, ".");
   }
@@ -264,7 +307,8 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::Fork(absl::Span<const std
   }
   const absl::MutexLock lock(&mutex_);
   Expire();
-  absl::StatusOr<std::vector<SessionInfo>> described = FillForks(ids, versions, forks);
+  absl::StatusOr<std::vector<SessionInfo>> described =
+      FillForks(ids, versions, forks, label_changes);
   if (!described.ok()) {
     for (const SessionPtr& fork : forks) {
       Discard(*fork);
@@ -280,12 +324,19 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::Fork(absl::Span<const std
 // The limits are checked first, to refuse quickly, and again after the pauses.
 absl::StatusOr<std::vector<SessionInfo>> SessionStore::FillForks(
     absl::Span<const std::string> ids, absl::Span<const Versions> versions,
-    absl::Span<const SessionPtr> forks) {
+    absl::Span<const SessionPtr> forks, const Labels& label_changes) {
   int64_t bytes = 0;
-  for (const std::string& id : ids) {
-    ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Use(id, {}, clock_()));
-    bytes += BytesOfCopy(*original);
+  int64_t own_bytes = 0;
+  Account* account = nullptr;  // A call names only one token's sessions.
+  for (size_t i = 0; i < ids.size(); ++i) {
+    ATTND_ASSIGN_OR_RETURN(const SessionPtr original, Use(ids[i], {}, clock_()));
+    ATTND_ASSIGN_OR_RETURN(forks[i]->labels, WithChanges(original->labels, label_changes));
+    const int64_t relabelled = BytesOfLabels(forks[i]->labels) - BytesOfLabels(original->labels);
+    bytes += BytesOfCopy(*original) + relabelled;
+    own_bytes += OwnBytes(*original) + relabelled;
+    account = original->account;
   }
+  ATTND_RETURN_IF_ERROR(CheckQuota(account, std::ssize(ids), own_bytes));
   ATTND_RETURN_IF_ERROR(CheckRoomToAdd(std::ssize(ids), bytes));
 
   std::vector<SessionInfo> described;
@@ -296,17 +347,18 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::FillForks(
     if (source == nullptr) {
       ATTND_ASSIGN_OR_RETURN(source, Find(ids[i], versions.empty() ? Versions() : versions[i]));
     }
+    ATTND_RETURN_IF_ERROR(CheckQuota(
+        account, 0,
+        OwnBytes(*source) - BytesOfLabels(source->labels) + BytesOfLabels(forks[i]->labels)));
     ATTND_RETURN_IF_ERROR(CheckRoomToKeep(BytesOfCopy(*source)));
     SessionState& fork = *forks[i];
-    if (fork.renewable) {  // The call gave no ttl.
-      fork.ttl = source->ttl;
-      fork.renewable = source->renewable;
-    }
+    if (fork.renewable) InheritTtl(fork, *source);  // The call gave no ttl.
     CopyInto(fork, *source, /*may_be_resident=*/true);
     residency_.Add(fork);
     described.push_back(Describe(fork, fork.last_used()));
     CountWork(WorkOf(fork));
   }
+  ATTND_RETURN_IF_ERROR(CheckQuota(account, std::ssize(ids), 0));
   ATTND_RETURN_IF_ERROR(CheckRoomFor(std::ssize(ids)));
   return described;
 }
@@ -318,7 +370,7 @@ absl::StatusOr<uint64_t> SessionStore::Truncate(absl::Span<const Truncation> tru
   const absl::Time now = Expire();
   ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));
 
-  std::vector<std::pair<Layer*, LayerChange>> changes;
+  std::vector<std::tuple<Layer*, LayerChange, Account*>> changes;
   for (size_t i = 0; i < found.size(); ++i) {
     const auto& [id, named, length, serial, versions, writer] = truncations[i];
     SessionState& session = *found[i];
@@ -333,14 +385,14 @@ absl::StatusOr<uint64_t> SessionStore::Truncate(absl::Span<const Truncation> tru
       const absl::StatusOr<LayerChange> change =
           layer.PlanTruncation(length, {serial, versions.empty() ? 0 : versions[n], writer});
       if (!change.ok()) return InSession(change.status(), session, index);
-      changes.emplace_back(&layer, *change);
+      changes.emplace_back(&layer, *change, session.account);
     }
   }
   const uint64_t version = ++last_version_;
-  for (const auto& [layer, change] : changes) layer->Record(change, version);
+  for (const auto& [layer, change, account] : changes) layer->Record(change, version);
   for (const SessionPtr& session : found) NoteChange(session);
-  for (const auto& [layer, change] : changes) {
-    CountWork(layer->ReleaseSurplus(pages_) + kPagesPerLayer);
+  for (const auto& [layer, change, account] : changes) {
+    CountWork(ReleaseCharged(*layer, &Layer::ReleaseSurplus, account, pages_));
   }
   return version;
 }
@@ -356,18 +408,21 @@ absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id,
   frozen->id = session->id;
   frozen->ttl = session->ttl;
   frozen->renewable = session->renewable;
+  frozen->labels = session->labels;
   CopyInto(*frozen, *session, /*may_be_resident=*/false);
   return frozen;
 }
 
 absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo> layers,
-                                                      SharedPages shared) {
+                                                      SharedPages shared,
+                                                      const std::string& owner) {
   const DetachedSession reserved = NewDetached();
   const absl::MutexLock lock(&mutex_);
   Expire();
   // Adopt displaces a session if it must, once the bytes have proved to be whole.
   if (sessions_.unclaimed().empty()) ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
-  ATTND_RETURN_IF_ERROR(CheckRoomForLayers(layers, shared));
+  reserved->account = AccountOf(owner);
+  ATTND_RETURN_IF_ERROR(CheckRoomForLayers(layers, shared, reserved->account));
   for (const auto& [spec, progress, last_change] : layers) {
     const int64_t held = HeldPages(spec, progress);
     const SharedPages own = shared.subspan(0, held);
@@ -380,12 +435,16 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo
         return NoRoomInAnyTier(spec, added, pages_);
       }
     }
+    ATTND_RETURN_IF_ERROR(CheckQuota(reserved->account, 0, added * spec.page_bytes()));
     pages_.pool().GrowFor(spec.page_bytes(), added);
     const LastChange start =
         last_change.version != 0
             ? last_change
             : LastChange{.version = ++last_version_, .sink_stamp = last_change.sink_stamp};
-    reserved->layers.emplace_back(spec, start).Resume(progress, own, pages_);
+    {
+      const PageCharge charge(reserved->account, pages_);
+      reserved->layers.emplace_back(spec, start).Resume(progress, own, pages_);
+    }
     CountWork(held + kPagesPerLayer);
   }
   return reserved;
@@ -394,11 +453,13 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo
 absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const std::string& id) {
   const auto session = std::make_shared<SessionState>();
   session->id = id;
-  session->ttl = detached.ttl;
-  session->renewable = detached.renewable;
+  session->labels = detached.labels;
+  session->account = detached.account;
+  InheritTtl(*session, detached);
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   if (sessions_.by_id().contains(id)) return absl::AlreadyExistsError("Session " + id + " exists.");
+  ATTND_RETURN_IF_ERROR(CheckQuota(session->account, 1, OwnBytes(detached)));
   ATTND_RETURN_IF_ERROR(CheckRoomToAdd(1, OwnBytes(detached)));
   session->layers = std::exchange(detached.layers, {});
   session->client_state = detached.client_state;
@@ -458,7 +519,8 @@ void SessionStore::Attach(Storage& storage, int64_t bytes) {
   storage_ = &storage;
   pages_.AttachDisk(bytes);
   pages_.AllowPages(0);
-  sessions_.KeepUnclaimedFor(options_.unclaimed_ttl);
+  // A quota that was mistyped can be put right before it costs a session.
+  sessions_.KeepUnclaimedFor(options_.unclaimed_ttl, clock_() + options_.default_ttl);
 }
 
 void SessionStore::Detach() {
@@ -472,7 +534,9 @@ SessionPtr SessionStore::Restore(const SessionInfo& info, PageIds pages,
   session->id = info.id;
   session->ttl = info.ttl;
   session->renewable = info.renewable;
+  session->labels = info.labels;
   session->client_state = info.client_state;
+  session->client_state_serial = info.client_state_serial;
   session->may_be_catalogued = true;
   const absl::MutexLock lock(&mutex_);
   for (const auto& [spec, progress, last_change] : info.layers) {
@@ -483,7 +547,8 @@ SessionPtr SessionStore::Restore(const SessionInfo& info, PageIds pages,
   }
   Recount(*session);
   const absl::Time now = clock_();
-  sessions_.Add(session, unclaimed_for ? now - *unclaimed_for - info.ttl : now);
+  const absl::Duration idle_limit = info.renewable ? info.ttl : options_.default_ttl;
+  sessions_.Add(session, unclaimed_for ? now - *unclaimed_for - idle_limit : now);
   if (unclaimed_for) sessions_.MarkUnclaimed(session, now - *unclaimed_for);
   return session;
 }
@@ -519,10 +584,17 @@ void SessionStore::DiscardExpired(const SessionPtr& session, int64_t& work) {
   Discard(*session);
   if (session->may_be_catalogued) expired_checkpoints_.push_back(session->id);
   if (work >= kSlicePages) return unreleased_.push_back(session);
-  for (Layer& layer : session->layers) work += layer.Clear(pages_) + kPagesPerLayer;
+  for (Layer& layer : session->layers) {
+    work += ReleaseCharged(layer, &Layer::Clear, session->account, pages_);
+  }
 }
 
 void SessionStore::Add(const SessionPtr& session, absl::Time now) {
+  if (Account* account = session->account; account != nullptr) {
+    ++account->sessions;
+    session->is_in_quota = true;
+    session->longest_unclaimed = account->owner.quota.ttl;
+  }
   Recount(*session);
   sessions_.Add(session, now);
   NoteChange(session);
@@ -556,7 +628,9 @@ absl::StatusOr<SessionPtr> SessionStore::Find(const std::string& id, const Versi
 
 void SessionStore::CopyInto(SessionState& copy, const SessionState& original,
                             bool may_be_resident) {
+  copy.account = original.account;
   copy.client_state = original.client_state;
+  copy.client_state_serial = original.client_state_serial;
   copy.last_launch = original.last_launch.load();
   copy.pace = original.pace;
   for (const Layer& layer : original.layers) {
@@ -577,12 +651,15 @@ DetachedSession SessionStore::NewDetached() {
 void SessionStore::Discard(SessionState& session) {
   session.client_state.Clear();
   session.deleted = true;
+  if (std::exchange(session.is_in_quota, false)) --session.account->sessions;
   residency_.Remove(session);
   Recount(session);
 }
 
 void SessionStore::ReleasePages(SessionState& session) {
-  for (Layer& layer : session.layers) CountWork(layer.Clear(pages_) + kPagesPerLayer);
+  for (Layer& layer : session.layers) {
+    CountWork(ReleaseCharged(layer, &Layer::Clear, session.account, pages_));
+  }
 }
 
 void SessionStore::CountWork(int64_t pages) {

@@ -16,6 +16,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -130,11 +131,12 @@ class SessionStore {
   absl::StatusOr<SessionInfo> Create(absl::Span<const LayerSpec> layers,
                                      std::optional<absl::Duration> ttl = std::nullopt,
                                      const absl::Cord& client_state = {},
-                                     const std::string& owner = "");
+                                     const std::string& owner = "", const Labels& labels = {});
   absl::StatusOr<SessionInfo> Get(const std::string& id);
-  // The first `limit` sessions whose ids come after `after`: this owner's, or else all.
+  // The first `limit` sessions whose ids come after `after`, and that have these labels: this
+  // owner's, or else anyone's.
   std::vector<SessionInfo> List(const std::string& after, int64_t limit,
-                                const std::string& owner = "");
+                                const std::string& owner = "", const Labels& labels = {});
   // All or none. Their pages are free at once, and their waiting steps will be NotFound.
   absl::Status Delete(absl::Span<const std::string> ids);
   // FailedPrecondition if there is no Storage.
@@ -151,12 +153,24 @@ class SessionStore {
   // The sessions that have expired since the last call. It also frees what pages they still hold.
   std::vector<Expiry> TakeExpiries();
 
-  absl::Status SetClientState(const std::string& id, const absl::Cord& client_state,
-                              const Versions& versions = {});
+  // Gives each owner an account, once, before any client's call. The sessions of any other owner
+  // are then revoked. Those that are over a quota stay, but cannot grow.
+  void OpenAccounts(const std::map<std::string, Owner>& owners);
+  // This owner's, or else all.
+  std::vector<Account> Accounts(const std::string& owner = "");
+  // Refuses a step that is over its token's quota, unless the token's unclaimed sessions make room.
+  absl::Status MakeRoomInQuota(const CheckedStep& step);
+
+  // Gives the new client_state_serial, which is above `seen_serial` too.
+  absl::StatusOr<uint64_t> SetClientState(const std::string& id, const absl::Cord& client_state,
+                                          const Versions& versions = {}, uint64_t seen_serial = 0);
+  // CheckClientStateKept. Serials only rise while a store lasts, so what passes stays true.
+  absl::Status CheckClientState(const std::string& id, uint64_t seen_serial);
   // These two are all or none. A truncation gives its layers' new version.
   absl::StatusOr<std::vector<SessionInfo>> Fork(absl::Span<const std::string> ids,
                                                 std::optional<absl::Duration> ttl = std::nullopt,
-                                                absl::Span<const Versions> versions = {});
+                                                absl::Span<const Versions> versions = {},
+                                                const Labels& label_changes = {});
   absl::StatusOr<uint64_t> Truncate(absl::Span<const Truncation> truncations);
 
   // False if there is no room. Only older prefixes make room for one, and they all give way to any
@@ -175,7 +189,8 @@ class SessionStore {
   absl::StatusOr<DetachedSession> Freeze(const std::string& id, const Versions& versions = {});
   // A session of these checked layers. The pages that it doesn't share hold anything, and may still
   // be in use by such launches. A layer with no version gets a new one.
-  absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers, SharedPages shared);
+  absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers, SharedPages shared,
+                                          const std::string& owner = "");
   // Moves a detached session's layers into a new session with this id.
   absl::StatusOr<SessionInfo> Adopt(SessionState& detached, const std::string& id);
 
@@ -212,7 +227,7 @@ class SessionStore {
   absl::Time Now() const { return clock_(); }
 
  private:
-  enum class Room : uint8_t { kSessions, kHostBytes, kPageBytes };
+  enum class Room : uint8_t { kSessions, kHostBytes, kPageBytes, kQuotaBytes };
 
   // Deletes the sessions whose time is up, and returns the time.
   absl::Time Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -221,7 +236,8 @@ class SessionStore {
   // Copies the session of each id into its fork, which is in no table yet. It may pause.
   absl::StatusOr<std::vector<SessionInfo>> FillForks(absl::Span<const std::string> ids,
                                                      absl::Span<const Versions> versions,
-                                                     absl::Span<const SessionPtr> forks)
+                                                     absl::Span<const SessionPtr> forks,
+                                                     const Labels& label_changes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Find, for a call that counts as use.
   absl::StatusOr<SessionPtr> Use(const std::string& id, const Versions& versions, absl::Time now)
@@ -232,7 +248,9 @@ class SessionStore {
   void DiscardExpired(const SessionPtr& session, int64_t& work)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Expires the longest unclaimed sessions to free `wanted` of some room, or none if they can't.
-  bool Displace(int64_t wanted, Room room) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // With an account, it takes only that one's.
+  bool Displace(int64_t wanted, Room room, const Account* account = nullptr)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // The least recently used, of this owner's or of all. False if there is none.
   bool DropOldestPrefix(std::optional<absl::string_view> owner = std::nullopt)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -242,7 +260,11 @@ class SessionStore {
   bool ExpirePrefix(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // What counts towards `max_host_bytes`.
   int64_t HostBytes() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // These two displace unclaimed sessions if they must.
+  // Null if the owner has none.
+  Account* AccountOf(absl::string_view owner) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These three displace unclaimed sessions if they must.
+  absl::Status CheckQuota(const Account* account, int64_t sessions, int64_t bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoomFor(int64_t sessions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckHostRoomFor(int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // That, and the catalogue's room, for bytes that a checkpoint will hold.
@@ -252,14 +274,14 @@ class SessionStore {
   absl::Status CheckRoomToAdd(int64_t sessions, int64_t bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Refuses what Reserve would at some layer, before sessions are displaced for an earlier one.
-  absl::Status CheckRoomForLayers(absl::Span<const LayerInfo> layers, SharedPages shared)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckRoomForLayers(absl::Span<const LayerInfo> layers, SharedPages shared,
+                                  const Account* account) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // The Storage's, for which it lets go of the lock.
   absl::Status ReservePages(int64_t page_bytes, int64_t pages)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int64_t CatalogueBytes(int64_t more_bytes, int64_t pages) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Counts what the session now keeps towards `max_host_bytes`.
+  // Counts what the session now keeps towards `max_host_bytes`, and its quota.
   void Recount(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CopyInto(SessionState& copy, const SessionState& original, bool may_be_resident)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -283,6 +305,7 @@ class SessionStore {
   ExpiringTable<SessionState> sessions_ ABSL_GUARDED_BY(mutex_);
   PrefixTable prefixes_ ABSL_GUARDED_BY(mutex_);
   int64_t found_prefix_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<std::string, Account> accounts_ ABSL_GUARDED_BY(mutex_);  // By owner.
   int64_t counted_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool expires_ ABSL_GUARDED_BY(mutex_) = true;
   // Those that have expired, and were too large to release in passing.

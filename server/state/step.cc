@@ -32,6 +32,7 @@ absl::StatusOr<std::vector<Change>> PlanChanges(const CheckedStep& step) {
     Layer& layer = session.layers[step.layers.index];
     const absl::StatusOr<LayerChange> next = layer.Plan(step.op, step.mode, step.parts[i]);
     if (!next.ok()) return InSession(next.status(), session, step.layers.index);
+    ATTND_RETURN_IF_ERROR(CheckClientStateKept(session, step.parts[i].author.client_state_serial));
     changes.push_back({*next, &layer, step.parts[i].tokens});
   }
   return changes;
@@ -50,6 +51,7 @@ PageNeeds SumNeeds(const std::vector<Change>& changes, const PageTable& table) {
     sum.in_pool += needs.in_pool;
     sum.in_all += needs.in_all;
     sum.in_layers += needs.in_layers;
+    sum.in_quota += needs.in_quota;
   }
   return sum;
 }
@@ -64,7 +66,11 @@ absl::Status CheckRoom(const std::vector<Change>& changes, const CheckedStep& st
     if (change.layer->TryResident(table)) continue;
     return NoRoomInPool(spec, std::ssize(change.layer->pages()), table);
   }
-  const auto [in_pool, in_all, in_layers] = SumNeeds(changes, table);
+  const auto [in_pool, in_all, in_layers, in_quota] = SumNeeds(changes, table);
+  if (const Account* account = step.layers.account();
+      account != nullptr && account->ExcessBytes(in_quota * spec.page_bytes()) > 0) {
+    return account->NoRoomForBytes(in_quota * spec.page_bytes());
+  }
   if (in_pool > 0 && table.pool().Provide(spec.page_bytes(), in_pool) < in_pool) {
     return NoRoomInPool(spec, in_pool, table);
   }
@@ -180,6 +186,7 @@ absl::StatusOr<PlacedStep> PlaceStep(const CheckedStep& step, AdmitStep admit, u
   ATTND_RETURN_IF_ERROR(CheckRoom(changes, step, table));
 
   // Nothing fails from here on.
+  const PageCharge charge(step.layers.account(), table);
   for (const Change& change : changes) change.layer->Shed(change, table);
   for (const Change& change : changes) {
     const std::vector<PageCopy> copies = change.layer->Advance(change, version, table);

@@ -17,6 +17,7 @@ struct Authorship {
   uint64_t serial = 0;
   uint64_t base_version = 0;
   uint64_t writer = 0;
+  uint64_t client_state_serial = 0;
 };
 
 // A layer's version, and the change that led to it.

@@ -13,6 +13,8 @@
 #include "absl/strings/str_cat.h"
 #include "attnd/storage/v1/checkpoint.pb.h"
 #include "common/text.h"
+#include "google/protobuf/io/coded_stream.h"
+#include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "kernels/status_macros.h"
 #include "server/rpc/convert.h"
 #include "server/state/ids.h"
@@ -59,6 +61,7 @@ absl::StatusOr<Checkpoint> DecodeCheckpoint(const Catalogue::Row& row,
   checkpoint.session.id = row.id;
   checkpoint.session.renewable = proto.session().renewable();
   checkpoint.session.client_state = proto.session().client_state();
+  checkpoint.session.client_state_serial = proto.session().client_state_serial();
   const bool has_crashed = !contents.stops.contains(row.id);
   for (int i = 0; i < proto.layers_size(); ++i) {
     auto& [spec, progress, last_change] = checkpoint.session.layers[i];
@@ -143,7 +146,14 @@ std::string EncodeCheckpoint(const Checkpoint& checkpoint) {
     }
   }
   proto.set_pages_checksum(ChecksumOfAll(checkpoint.checksums));
-  return proto.SerializeAsString();
+  std::string bytes;
+  {  // Otherwise labels would come in any order.
+    google::protobuf::io::StringOutputStream sink(&bytes);
+    google::protobuf::io::CodedOutputStream coded(&sink);
+    coded.SetSerializationDeterministic(true);
+    proto.SerializeToCodedStream(&coded);
+  }
+  return bytes;
 }
 
 absl::StatusOr<Recovery> Recover(const Catalogue::Contents& contents, SessionStore& store,
@@ -181,7 +191,7 @@ absl::StatusOr<Recovery> Recover(const Catalogue::Contents& contents, SessionSto
     const auto stop = contents.stops.find(id);
     const bool has_stopped = stop != contents.stops.end();
     std::optional<absl::Duration> unclaimed_for;
-    if (has_stopped && checkpoint.session.renewable) unclaimed_for = stop->second.unclaimed_for;
+    if (has_stopped) unclaimed_for = stop->second.unclaimed_for;
     const SessionPtr session = store.Restore(checkpoint.session, pages, unclaimed_for);
     const SessionStore::Locked locked(store);
     locked.pages.Keep(pages);

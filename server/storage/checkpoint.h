@@ -17,7 +17,7 @@
 namespace attnd {
 
 struct Checkpoint {
-  SessionInfo session;  // Its layers, ttl, renewable and client_state.
+  SessionInfo session;  // What checkpoint.proto lists of it.
   // For each page of each layer.
   std::vector<int64_t> slots;
   std::vector<uint64_t> checksums;

@@ -130,7 +130,9 @@ Checkpointer::Capture Checkpointer::CaptureOf(const SessionPtr& session) {
                   .info = {.layers = LayersOf(*session),
                            .client_state = session->client_state,
                            .ttl = session->ttl,
-                           .renewable = session->renewable}};
+                           .renewable = session->renewable,
+                           .labels = session->labels,
+                           .client_state_serial = session->client_state_serial}};
   for (const Layer& layer : session->layers) {
     capture.pages.insert(capture.pages.end(), layer.pages().begin(), layer.pages().end());
   }

@@ -60,6 +60,20 @@ tests:
               summary: The tiers of a are 95% full.
               description: Add replicas, or raise --state-bytes. With no state folder, raise --host-cache-bytes.
 
+  - name: steps that mostly wait for parked layers, that seldom do, and that are few
+    interval: 1m
+    input_series:
+      - {series: 'attnd_paging_seconds_total{instance="a"}', values: 0+40x20}
+      - {series: 'attnd_paging_seconds_total{instance="b"}', values: 0+20x20}
+      - {series: 'attnd_paging_seconds_total{instance="c"}', values: 0+1x20}
+      - {series: 'attnd_stage_seconds_sum{instance="a", stage="total"}', values: 0+60x20}
+      - {series: 'attnd_stage_seconds_sum{instance="b", stage="total"}', values: 0+60x20}
+      - {series: 'attnd_stage_seconds_sum{instance="c", stage="total"}', values: 0+1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="AttndPagingSlow", instance="a"}', value: 1}]
+
   - name: a disk that fails, lags and damages, and one that works
     interval: 1m
     input_series:

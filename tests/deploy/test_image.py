@@ -29,7 +29,7 @@ def test_the_check_passes_only_while_the_server_runs(tmp_path, guarded):
     variables = {"ATTND_LISTEN": f"127.0.0.1:0,unix:{tmp_path}/socket", "ATTND_METRICS": "off"}
     variables |= {"ATTND_DEVICE": "cpu", "ATTND_POOL_BYTES": "64MiB"}
     if guarded:
-        (tmp_path / "tokens").write_text(f"\ufeff# Ours\r\n\r\n  {TOKEN} \r\n")
+        (tmp_path / "tokens").write_text(f"\ufeff# Ours\r\n\r\n  {TOKEN}\tname=ours \r\n")
         certify(tmp_path / "cert", tmp_path / "key")
         files = {"TOKEN_FILE": "tokens", "TLS_CERT": "cert", "TLS_KEY": "key"}
         files["TLS_CLIENT_CA"] = "cert"

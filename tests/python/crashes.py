@@ -26,6 +26,7 @@ from servers import BIN, launch
 from soak_client import DIM, FULL, HEADS, LAYERS, RECURRENT, TOLERANCE, History
 
 USERS, MOST_SESSIONS, MOST_TOKENS = 4, 4, 400
+LABELS = {"test": "crashes"}
 EMPTY = History(np.empty((2, 0, HEADS, DIM), np.float32))
 
 
@@ -37,6 +38,8 @@ class Twin:
     states: list[tuple[History, ...]]
     must_survive: bool = False
     in_doubt: bool = False
+    notes: list[bytes] = dataclasses.field(default_factory=lambda: [b""])
+    """The same for its `client_state`."""
 
 
 def is_right(history, layer, q, out):
@@ -55,10 +58,13 @@ class User:
     def work(self, client):
         """Until the server is killed."""
         acts = {self.step: 10, self.truncate: 1, self.sync: 4, self.fork: 1, self.delete: 0.3}
+        acts[self.update] = 1
         with contextlib.suppress(attnd.UnavailableError):
             while True:
                 if not self.twins:
-                    self.twins.append(Twin(client.create_session(LAYERS), [3 * (EMPTY,)]))
+                    self.twins.append(
+                        Twin(client.create_session(LAYERS, labels=LABELS), [3 * (EMPTY,)])
+                    )
                 twin = self.chance.choice(self.twins)
                 (act,) = self.chance.choices(list(acts), acts.values())
                 if len(self.twins) > MOST_SESSIONS or twin.states[-1][FULL].length > MOST_TOKENS:
@@ -84,12 +90,16 @@ class User:
         self.note(twin, FULL, history.truncated(length := self.chance.randint(0, history.length)))
         twin.session.truncate(length, [FULL])
 
+    def update(self, twin):
+        twin.notes.append(self.chance.randbytes(16))
+        twin.session.set_client_state(twin.notes[-1])
+
     def sync(self, twin):
         twin.session.sync()
-        twin.states, twin.must_survive = twin.states[-1:], True
+        twin.states, twin.notes, twin.must_survive = twin.states[-1:], twin.notes[-1:], True
 
     def fork(self, twin):
-        self.twins.append(Twin(twin.session.fork(), twin.states[-1:]))
+        self.twins.append(Twin(twin.session.fork(), twin.states[-1:], notes=twin.notes[-1:]))
 
     def delete(self, twin):
         twin.must_survive = False
@@ -102,15 +112,19 @@ class User:
         assert all(x.session.id in alive for x in self.twins if x.must_survive), "a sync was lost"
         self.twins = [x for x in self.twins if x.session.id in alive]
         for twin in self.twins:
+            resumed = client.resume_session(twin.session.id)
+            note = resumed.info().client_state
+            assert note in twin.notes, "a client_state from before the last sync"
+            self.counts["client_state went back"] += note != twin.notes[-1]
             if not twin.in_doubt:
-                self.try_old_handle(twin)
-            twin.session, twin.in_doubt = client.resume_session(twin.session.id), False
+                self.try_old_handle(twin, note)
+            twin.session, twin.in_doubt, twin.notes = resumed, False, [note]
             states = [x for x in twin.states if self.holds(twin.session, x)]
             assert states, "a session is in no state that it has had since its last sync"
             self.counts["went back" if states[-1] is not twin.states[-1] else "lost nothing"] += 1
             twin.states, twin.must_survive = states[-1:], True
 
-    def try_old_handle(self, twin):
+    def try_old_handle(self, twin, note):
         if not (history := twin.states[-1][FULL]).length:
             return
         for _ in range(500):  # Its channel has to connect again.
@@ -123,6 +137,7 @@ class User:
                 continue
             else:
                 assert is_right(history, FULL, q, out), "a call built on what was lost"
+                assert note == twin.notes[-1], "a client_state was lost with no error"
             return
         raise AssertionError("an old client never connected again")
 
@@ -155,7 +170,7 @@ def run(kills, seed=0, device="cpu"):
             with launch(*flags, device=device, pool="512KiB", listen=address) as (server, _):
                 start_seconds = time.monotonic() - started
                 client = attnd.connect(address, retry=0, path="inline")
-                alive = {x.id for x in client.list_sessions()}
+                alive = {x.id for x in client.list_sessions(labels=LABELS)}
                 for user in users:
                     user.recover(client, alive)
                 if last is not None:

@@ -1,6 +1,7 @@
 """Sessions beyond the pool, through a crash, and on a disk that fills up."""
 
 import contextlib
+import functools
 import io
 import os
 import signal
@@ -137,6 +138,37 @@ def test_no_handle_exports_or_mixes_what_a_crash_took_back(two_servers):
     resumed.truncate(0)
     resumed.step(0, *qkv(1))
     clients[0].resume_session(alone.id).export(io.BytesIO())
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_client_state_that_a_crash_lost_is_an_error_until_it_is_set_again(two_servers, is_split):
+    clients, crash = two_servers
+    split = functools.partial(attnd.split.create_session, clients)
+    maker = split if is_split else clients[0].create_session
+    kept, lost = (maker([LAYER], labels={"user": "a"}) for _ in range(2))
+    for session in (kept, lost):
+        session.step(0, *qkv(10))
+        session.set_client_state(b"synced")
+        session.sync()
+    lost.set_client_state(b"lost")
+    crash()
+
+    kept.step(0, *qkv(1))
+    assert (kept.info().client_state, kept.info().labels) == (b"synced", {"user": "a"})
+    for refused in (
+        lost.info,
+        lost.sync,
+        lost.fork,
+        lambda: lost.export([io.BytesIO(), io.BytesIO()] if is_split else io.BytesIO()),
+        lambda: lost.attend(0, qkv(1)[0]),
+        lambda: lost.step(0, *qkv(1)),
+    ):
+        with pytest.raises(attnd.FailedPreconditionError) as refusal:
+            refused()
+        assert refusal.value.reason == "CLIENT_STATE_LOST"
+    lost.set_client_state(b"again")
+    assert np.array_equal(lost.step(0, *qkv(1)).out, kept.step(0, *qkv(1), replace=True).out)
+    assert lost.info().client_state == b"again"
 
 
 @pytest.mark.parametrize("replace", [False, True])

@@ -74,6 +74,8 @@ def test_the_python_types_have_every_field_of_the_protos():
         (attnd.SessionInfo, session_pb2.Session),
         (attnd.ServerInfo, pb.GetServerInfoResponse),
         (attnd.Limits, pb.Limits),
+        (attnd.Load, pb.Load),
+        (attnd.Owner, session_pb2.Owner),
     ]:
         assert names(cls) == set(message.DESCRIPTOR.fields_by_name)
     assert names(attnd.Result) == {"times", "path", *pb.Outputs.DESCRIPTOR.fields_by_name}

@@ -23,7 +23,7 @@ from attnd.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from attnd.info import LayerInfo, Limits, ServerInfo, SessionInfo
+from attnd.info import LayerInfo, Limits, Load, Owner, ServerInfo, SessionInfo
 from attnd.layer import Layer
 from attnd.operators import (
     BlockSparse,
@@ -62,10 +62,12 @@ __all__ = [
     "LayerInfo",
     "Limits",
     "Linear",
+    "Load",
     "Moba",
     "Neighborhood",
     "NotFoundError",
     "Operator",
+    "Owner",
     "Path",
     "ResourceExhaustedError",
     "Result",

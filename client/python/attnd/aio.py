@@ -17,7 +17,7 @@ from typing_extensions import Self, Unpack
 
 from attnd._core import _allocation, _arrays, _branches, _calls, _prefixes, _snapshots, _writers
 from attnd._core._arrays import AnyArray, Array, Device, DType
-from attnd._core._calls import Bytes
+from attnd._core._calls import Bytes, Labels
 from attnd._core._executor import Executor
 from attnd._core._snapshots import File, FilePath
 from attnd._core._steps import Target, Tracked, check_batch
@@ -103,18 +103,25 @@ class Client:
         return await _calls.backward(self._executor, op, tensors, into)
 
     async def create_session(
-        self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""
+        self,
+        layers: Iterable[Layer],
+        *,
+        ttl: float | None = None,
+        client_state: Bytes = b"",
+        labels: Labels = None,
     ) -> Session:
-        message = await self._executor.call(_calls.create_session(layers, ttl, client_state))
+        message = await self._executor.call(
+            _calls.create_session(layers, ttl, client_state, labels)
+        )
         return Session(self._executor, message)
 
     async def resume_session(self, session_id: str) -> Session:
         return Session(self._executor, await self._executor.call(_calls.get_session(session_id)))
 
     async def fork_sessions(
-        self, sessions: Iterable[Session], *, ttl: float | None = None
+        self, sessions: Iterable[Session], *, ttl: float | None = None, labels: Labels = None
     ) -> list[Session]:
-        forks = await _branches.fork(self._executor, sessions, ttl)
+        forks = await _branches.fork(self._executor, sessions, ttl, labels)
         return [Session(self._executor, message) for message in forks]
 
     @_writers.async_operation
@@ -135,8 +142,10 @@ class Client:
     async def import_session(self, source: File) -> Session:
         return Session(self._executor, await _snapshots.import_(self._executor, source))
 
-    async def list_sessions(self) -> list[SessionInfo]:
-        return await _calls.list_sessions(self._executor)
+    async def list_sessions(
+        self, *, labels: Labels = None, limit: int | None = None, after: str = ""
+    ) -> list[SessionInfo]:
+        return await _calls.list_sessions(self._executor, labels, limit, after)
 
     async def create_buffer(
         self, size: int, *, location: Location = "device", ttl: float | None = None
@@ -253,17 +262,16 @@ class Session(Tracked, _Steps):
     """Tasks may step different layers at once. A call on a layer that is changing is refused."""
 
     async def info(self) -> SessionInfo:
-        return SessionInfo.from_proto(await self._executor.call(_calls.get_session(self.id)))
+        return await self._info()
 
     async def set_client_state(self, client_state: Bytes) -> None:
-        call = _calls.update_session(self.id, client_state, self._known_versions())
-        await self._executor.call(call)
+        await self._set_client_state(client_state)
 
     async def sync(self) -> None:
         await self._executor.call(_calls.sync_session(self.id, self._known_versions()))
 
-    async def fork(self, *, ttl: float | None = None) -> Session:
-        (message,) = await _branches.fork(self._executor, [self], ttl)
+    async def fork(self, *, ttl: float | None = None, labels: Labels = None) -> Session:
+        (message,) = await _branches.fork(self._executor, [self], ttl, labels)
         return Session(self._executor, message)
 
     @_writers.async_operation

@@ -18,7 +18,7 @@ from attnd._core import (
     _writers,
 )
 from attnd._core._arrays import AnyArray, Array, Device, DType
-from attnd._core._calls import Bytes
+from attnd._core._calls import Bytes, Labels
 from attnd._core._executor import Executor, new_key
 from attnd._core._snapshots import File, FilePath
 from attnd._core._waiting import Waiter, finish
@@ -178,12 +178,17 @@ class Client:
         return finish(_calls.backward(self._executor, op, tensors, into))
 
     def create_session(
-        self, layers: Iterable[Layer], *, ttl: float | None = None, client_state: Bytes = b""
+        self,
+        layers: Iterable[Layer],
+        *,
+        ttl: float | None = None,
+        client_state: Bytes = b"",
+        labels: Labels = None,
     ) -> Session:
         """Opens an empty session. It lasts while its handle is held, or else `ttl` idle seconds."""
         return Session(
             self._executor,
-            finish(self._executor.call(_calls.create_session(layers, ttl, client_state))),
+            finish(self._executor.call(_calls.create_session(layers, ttl, client_state, labels))),
         )
 
     def resume_session(self, session_id: str) -> Session:
@@ -191,10 +196,10 @@ class Client:
         return Session(self._executor, finish(self._executor.call(_calls.get_session(session_id))))
 
     def fork_sessions(
-        self, sessions: Iterable[Session], *, ttl: float | None = None
+        self, sessions: Iterable[Session], *, ttl: float | None = None, labels: Labels = None
     ) -> list[Session]:
         """A fork of each session, all or none. One that is named twice is forked twice."""
-        forks = finish(_branches.fork(self._executor, sessions, ttl))
+        forks = finish(_branches.fork(self._executor, sessions, ttl, labels))
         return [Session(self._executor, message) for message in forks]
 
     @_writers.operation
@@ -217,9 +222,14 @@ class Client:
         """A new session of a snapshot: a path, or a binary file that is read to its end."""
         return Session(self._executor, finish(_snapshots.import_(self._executor, source)))
 
-    def list_sessions(self) -> list[SessionInfo]:
-        """Every session in the server, without its layers."""
-        return finish(_calls.list_sessions(self._executor))
+    def list_sessions(
+        self, *, labels: Labels = None, limit: int | None = None, after: str = ""
+    ) -> list[SessionInfo]:
+        """The sessions that have all these labels, in the order of their ids, without their layers.
+
+        For a page, give a `limit`, and as `after` the last id of the page before.
+        """
+        return finish(_calls.list_sessions(self._executor, labels, limit, after))
 
     def create_buffer(
         self, size: int, *, location: Location = "device", ttl: float | None = None

@@ -101,6 +101,15 @@ def layer_busy(layer: int) -> FailedPreconditionError:
     )
 
 
+def client_state_lost(session_id: str) -> FailedPreconditionError:
+    return unfit(
+        "CLIENT_STATE_LOST",
+        f"The server crashed, and took the client_state of session {session_id} back to its last "
+        "checkpoint. Set it again, or resume the session to go on from there.",
+        session_id=session_id,
+    )
+
+
 def sinks_in_doubt() -> FailedPreconditionError:
     return unfit(
         "IN_DOUBT",

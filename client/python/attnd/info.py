@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from attnd.layer import Layer
+from attnd.times import StageTimes
 from attnd.v1 import attention_service_pb2, session_pb2
 
 
@@ -33,10 +35,52 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Owner:
+    """A token, and what it uses. A quota that it doesn't have is None. `max_ttl` is in seconds."""
+
+    name: str
+    admin: bool
+    sessions: int
+    bytes: int
+    max_sessions: int | None
+    max_bytes: int | None
+    max_ttl: float | None
+
+    @staticmethod
+    def from_proto(message: session_pb2.Owner) -> Owner:
+        fields = _fields(Owner, message) | {"max_ttl": message.max_ttl.ToNanoseconds() / 1e9}
+        unset = [x for x in ("max_sessions", "max_bytes", "max_ttl") if not message.HasField(x)]
+        return Owner(**fields | dict.fromkeys(unset))
+
+
+@dataclass(frozen=True)
+class Load:
+    """Totals over the `seconds` since the start, but for the last three, which are of now.
+
+    `times` adds up those of the `calls`, and has no `round_trip`.
+    """
+
+    seconds: float
+    calls: int
+    times: StageTimes
+    paging_seconds: float
+    launches: int
+    refusals: int
+    host_written_bytes: int
+    host_read_bytes: int
+    disk_written_bytes: int
+    disk_read_bytes: int
+    waiting_requests: int
+    in_flight_bytes: int
+    checkpoint_lag_seconds: float
+
+
+@dataclass(frozen=True)
 class ServerInfo:
     """`gpu_uuid`, and `local_socket`, which is a name, are empty if the server has none.
 
-    `host_cache_bytes` and `state_bytes` are the sizes of the tiers below the pool, or 0.
+    `host_cache_bytes` and `state_bytes` are the sizes of the tiers below the pool, or 0. `owners`
+    has the caller's token, or for an admin every token.
     """
 
     version: str
@@ -59,12 +103,17 @@ class ServerInfo:
     state_used_bytes: int = 0
     prefixes: int = 0
     prefix_used_bytes: int = 0
+    owners: tuple[Owner, ...] = ()
+    load: Load | None = dataclasses.field(default=None, compare=False)
 
     @staticmethod
     def from_proto(message: attention_service_pb2.GetServerInfoResponse) -> ServerInfo:
         fields = _fields(ServerInfo, message)
         fields["limits"] = Limits(**_fields(Limits, message.limits))
         fields["local_socket"] = message.local_socket.name
+        fields["owners"] = tuple(map(Owner.from_proto, message.owners))
+        times = StageTimes.from_proto(message.load.times, round_trip=0)
+        fields["load"] = Load(**_fields(Load, message.load) | {"times": times})
         return ServerInfo(**fields)
 
 
@@ -94,7 +143,8 @@ class SessionInfo:
 
     A `renewable` session was given no `ttl`, and so lasts while a client holds its handle. Once its
     time is up it is `unclaimed`, and waits on disk. Of its `pool_bytes`, `host_bytes` are parked in
-    the host's memory, `disk_bytes` only on disk, and `unshared_bytes` belong to no fork.
+    the host's memory, `disk_bytes` only on disk, and `unshared_bytes` belong to no fork. `owner`
+    names the token that made it, which is `revoked` if the server no longer has it.
     """
 
     id: str
@@ -110,6 +160,10 @@ class SessionInfo:
     host_bytes: int = 0
     disk_bytes: int = 0
     unshared_bytes: int = 0
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    owner: str = ""
+    revoked: bool = False
+    client_state_serial: int = dataclasses.field(default=0, compare=False)
 
     @staticmethod
     def from_proto(message: session_pb2.Session) -> SessionInfo:
@@ -131,8 +185,14 @@ class SessionInfo:
             host_bytes=message.host_bytes,
             disk_bytes=message.disk_bytes,
             unshared_bytes=message.unshared_bytes,
+            labels=dict(sorted(message.labels.items())),
+            owner=message.owner,
+            revoked=message.revoked,
+            client_state_serial=message.client_state_serial,
         )
 
 
-def _fields(cls: type[Limits | ServerInfo | LayerInfo], message: object) -> dict[str, Any]:
+def _fields(
+    cls: type[Limits | Load | Owner | ServerInfo | LayerInfo], message: object
+) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in dataclasses.fields(cls)}

@@ -13,7 +13,7 @@ from typing_extensions import Self, Unpack
 
 from attnd._core import _branches, _calls, _prefixes, _pytorch, _snapshots, _writers
 from attnd._core._arrays import Array
-from attnd._core._calls import Bytes
+from attnd._core._calls import Bytes, Labels
 from attnd._core._executor import Executor
 from attnd._core._snapshots import File
 from attnd._core._steps import Target, Tracked, check_batch
@@ -99,20 +99,25 @@ class Session(Tracked, _Steps):
 
     def info(self) -> SessionInfo:
         """Asks the server. This doesn't put off the session's expiry."""
-        return SessionInfo.from_proto(finish(self._executor.call(_calls.get_session(self.id))))
+        return finish(self._info())
 
     def set_client_state(self, client_state: Bytes) -> None:
-        """Sets the bytes that `info` gives back, and that forks and snapshots carry."""
-        call = _calls.update_session(self.id, client_state, self._known_versions())
-        finish(self._executor.call(call))
+        """Sets the bytes that `info` gives back, and that forks and snapshots carry.
+
+        If a crash loses them, this handle's calls raise FailedPreconditionError until they are set.
+        """
+        finish(self._set_client_state(client_state))
 
     def sync(self) -> None:
         """Returns once the session, as it is now, would survive a crash, in the state folder."""
         finish(self._executor.call(_calls.sync_session(self.id, self._known_versions())))
 
-    def fork(self, *, ttl: float | None = None) -> Session:
-        """A copy, which shares this one's memory until either writes, and by default its `ttl`."""
-        (message,) = finish(_branches.fork(self._executor, [self], ttl))
+    def fork(self, *, ttl: float | None = None, labels: Labels = None) -> Session:
+        """A copy, which shares this one's memory until either writes, and by default its `ttl`.
+
+        It has this one's labels, with `labels` set over them. An empty value removes one.
+        """
+        (message,) = finish(_branches.fork(self._executor, [self], ttl, labels))
         return Session(self._executor, message)
 
     @_writers.operation

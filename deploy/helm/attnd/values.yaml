@@ -11,13 +11,13 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# More of attnd's flags, without their dashes, such as pool-bytes: 40GiB.
+# More of attnd's flags, without their dashes, such as pool-bytes: 40GiB or log-format: json.
 flags: {}
 
 auth:
   # With false, whoever reaches the proxy can use every session.
   enabled: true
-  # A Secret of yours. Its key `tokens` has a token on each line.
+  # A Secret of yours. Its key `tokens` has a token on each line, with any name and quotas.
   secretName: attnd-tokens
 
 tls:

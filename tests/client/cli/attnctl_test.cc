@@ -200,7 +200,7 @@ TEST_F(AttnctlTest, InfoAndSessionsShowAndDelete) {
   const std::string id = session.Release();
   clock_.Advance(absl::Seconds(2.5));
   EXPECT_PRED2(Contains, Attnctl({"sessions"}).out,
-               id + "  1       70      20.0 KiB  2.5s  10m  20.0 KiB  pool\n");
+               id + "  1       70      20.0 KiB  2.5s  10m  20.0 KiB  pool  -      -\n");
   EXPECT_PRED2(Contains, Attnctl({"sessions", "list", "--json"}).out, id);
   EXPECT_PRED2(Contains, Attnctl({"sessions", "show", id}).out,
                R"(float32  4/2    8/12  {"dense":{"causal":true}})");

@@ -304,7 +304,7 @@ TEST(SessionHostBytesTest, WhatSessionsKeepOutsideThePoolIsLimitedAndComesBack) 
     const std::string id = import().value().id;
     EXPECT_PRED1(full, store.Fork({id, id, id}).status());
     const std::vector<SessionInfo> forks = store.Fork({id, id}).value();
-    EXPECT_PRED1(full, store.SetClientState(id, bytes(5000)));
+    EXPECT_PRED1(full, store.SetClientState(id, bytes(5000)).status());
     EXPECT_PRED1(full, store.Create({{{}, kSmall}}, std::nullopt, bytes(5000)).status());
     {
       const DetachedSession leaving = store.Freeze(id).value();

@@ -14,22 +14,24 @@ from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
 
-def versions_to_copy(session: Tracked) -> list[int]:
+def versions_to_copy(session: Tracked) -> pb.Versions:
     """Those of its layers, none of which may be changing or in doubt."""
     layers = [cursor.read() for cursor in session._cursors]
     for progress in layers:
         progress.check_known()
-    return [progress.version for progress in layers]
+    return session._versions(progress.version for progress in layers)
 
 
 async def fork(
-    executor: Executor, sessions: Iterable[Tracked], ttl: float | None
+    executor: Executor, sessions: Iterable[Tracked], ttl: float | None, labels: _calls.Labels = None
 ) -> list[session_pb2.Session]:
     if not (originals := list(sessions)):
         return []
     common_replica(originals)
     versions = {session: versions_to_copy(session) for session in set(originals)}
-    return await executor.call(_calls.fork_sessions([(x.id, versions[x]) for x in originals], ttl))
+    return await executor.call(
+        _calls.fork_sessions([(x.id, versions[x]) for x in originals], ttl, labels)
+    )
 
 
 async def truncate(
@@ -58,7 +60,7 @@ async def truncate(
                 layers=named,
                 length=length,
                 serial=serial,
-                versions=pb.Versions(layers=[claim.progress.version for claim in claims]),
+                versions=session._versions(claim.progress.version for claim in claims),
                 writer=session._writer.id,
             )
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -22,7 +23,9 @@ from attnd.v1 import attention_service_pb2 as pb
 from attnd.v1 import session_pb2
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
+Labels: TypeAlias = Mapping[str, str] | None
 
+_LARGEST_PAGE = 1000
 _CLEAN_UP_SECONDS = 5.0
 
 
@@ -93,11 +96,14 @@ def make_times(answer: Answer, started: float) -> StageTimes:
 
 
 def create_session(
-    layers: Iterable[Layer], ttl: float | None, client_state: Bytes
+    layers: Iterable[Layer], ttl: float | None, client_state: Bytes, labels: Labels = None
 ) -> Call[session_pb2.Session]:
     specs = [layer.to_proto() for layer in layers]
     request = pb.CreateSessionRequest(
-        layers=specs, ttl=encode_ttl(ttl), client_state=as_bytes("client_state", client_state)
+        layers=specs,
+        ttl=encode_ttl(ttl),
+        client_state=as_bytes("client_state", client_state),
+        labels=_labels(labels),
     )
     return Call(
         "CreateSession",
@@ -109,13 +115,13 @@ def create_session(
 
 
 def fork_sessions(
-    originals: Sequence[tuple[str, Sequence[int]]], ttl: float | None
+    originals: Sequence[tuple[str, pb.Versions]], ttl: float | None, labels: Labels = None
 ) -> Call[list[session_pb2.Session]]:
-    """Each original is an id, and the versions of its layers."""
-    request, seen = pb.ForkSessionRequest(ttl=encode_ttl(ttl)), set()
+    """Each original is an id, and what the caller knows of that session."""
+    request, seen = pb.ForkSessionRequest(ttl=encode_ttl(ttl), labels=_labels(labels)), set()
     for session_id, versions in originals:
         request.session_ids.append(session_id)
-        request.versions.add(layers=() if session_id in seen else versions)
+        request.versions.append(pb.Versions() if session_id in seen else versions)
         seen.add(session_id)
     return Call(
         "ForkSession",
@@ -144,29 +150,32 @@ def get_session(session_id: str) -> Call[session_pb2.Session]:
     )
 
 
-def update_session(session_id: str, client_state: Bytes, versions: Sequence[int]) -> Call[None]:
+def update_session(session_id: str, client_state: Bytes, versions: pb.Versions) -> Call[int]:
+    """Gives the session's new `client_state_serial`."""
     request = pb.UpdateSessionRequest(
         session_id=session_id,
         client_state=as_bytes("client_state", client_state),
-        versions=pb.Versions(layers=versions),
+        versions=versions,
     )
     return Call(
-        "UpdateSession", request, pb.UpdateSessionResponse, lambda _: None, replica_of(session_id)
+        "UpdateSession",
+        request,
+        pb.UpdateSessionResponse,
+        lambda r: r.client_state_serial,
+        replica_of(session_id),
     )
 
 
-def sync_session(session_id: str, versions: Sequence[int]) -> Call[None]:
-    request = pb.SyncSessionRequest(session_id=session_id, versions=pb.Versions(layers=versions))
+def sync_session(session_id: str, versions: pb.Versions) -> Call[None]:
+    request = pb.SyncSessionRequest(session_id=session_id, versions=versions)
     return Call(
         "SyncSession", request, pb.SyncSessionResponse, lambda _: None, replica_of(session_id)
     )
 
 
-def export_request(session_id: str, versions: Sequence[int]) -> pb.ExportSessionRequest:
+def export_request(session_id: str, versions: pb.Versions) -> pb.ExportSessionRequest:
     """It is refused if a crash has taken the session back from these versions."""
-    return pb.ExportSessionRequest(
-        session_id=session_id, versions=pb.Versions(layers=versions), only_if_recovered=True
-    )
+    return pb.ExportSessionRequest(session_id=session_id, versions=versions, only_if_recovered=True)
 
 
 async def delete_session(
@@ -183,24 +192,39 @@ async def delete_session(
         await executor.call(call, retry=False)
 
 
-async def list_sessions(executor: Executor) -> list[SessionInfo]:
+async def list_sessions(
+    executor: Executor, labels: Labels = None, limit: int | None = None, after: str = ""
+) -> list[SessionInfo]:
+    if limit is not None and operator.index(limit) < 1:
+        raise ValueError(f"limit is {limit}, but must be at least 1.")
     sessions: list[SessionInfo] = []
-    token = ""
     while True:
+        size = _LARGEST_PAGE if limit is None else min(limit - len(sessions), _LARGEST_PAGE)
+        request = pb.ListSessionsRequest(page_size=size, page_token=after, labels=_labels(labels))
         # Behind a proxy, the next page must come from the same server.
-        replica = replica_of(sessions[0].id) if sessions else ""
-        request = pb.ListSessionsRequest(page_token=token)
+        replica = replica_of(after) if after else ""
         page: pb.ListSessionsResponse = await executor.call(
             Call("ListSessions", request, pb.ListSessionsResponse, lambda r: r, replica)
         )
         sessions.extend(map(SessionInfo.from_proto, page.sessions))
-        if not (token := page.next_page_token):
+        if not (after := page.next_page_token) or len(sessions) == limit:
             return sessions
 
 
 def server_info(timeout: float | None) -> Call[ServerInfo]:
     request, response = pb.GetServerInfoRequest(), pb.GetServerInfoResponse
     return Call("GetServerInfo", request, response, ServerInfo.from_proto, timeout=timeout)
+
+
+def _labels(labels: Labels) -> dict[str, str]:
+    if labels is None:
+        return {}
+    if not isinstance(labels, Mapping):
+        raise TypeError(f"labels is a {type(labels).__name__}, but must be a dict of strings.")
+    for name, value in labels.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"The label {name!r} is {value!r}, but both must be strings.")
+    return dict(labels)
 
 
 def as_bytes(name: str, data: Bytes) -> bytes:

@@ -18,7 +18,7 @@ def keep(session: Tracked, hashes: Bytes, client_state: Bytes, only_whole: bool)
         hashes=as_bytes("hashes", hashes),
         client_state=as_bytes("client_state", client_state),
         only_whole=only_whole,
-        versions=pb.Versions(layers=versions_to_copy(session)),
+        versions=versions_to_copy(session),
     )
     return Call("KeepPrefix", request, pb.KeepPrefixResponse, lambda r: r.kept, session._replica)
 

@@ -35,6 +35,7 @@ def appender_for(
             tokens=tokens,
             serial=before.serial + 1,
             version=before.version,
+            client_state_serial=session._client_state_serial,
             # Only the same writer's next step can take the place of one that got no answer.
             writer=session._writer.id if first._executor.can_lose_answers else writer,
         )

@@ -8,7 +8,7 @@ build on them.
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from attnd import errors, operators
 from attnd._core import _calls, _work
 from attnd._core._executor import Answer, Executor, replica_of
 from attnd._core._writers import Cursor, Writer
+from attnd.info import SessionInfo
 from attnd.inputs import Into, StepInputs, Tensor, check_names
 from attnd.operators import Operator
 from attnd.result import Result
@@ -90,6 +91,7 @@ class Tracked:
             Cursor(index, Progress(x.length, x.previous_start, x.serial, x.version))
             for index, x in enumerate(message.layers)
         ]
+        self._client_state_serial = message.client_state_serial
         executor.upkeep.hold_session(self, message)
 
     def length(self, layer: int) -> int:
@@ -103,10 +105,30 @@ class Tracked:
             )
         return self._cursors[layer]
 
-    def _known_versions(self) -> list[int]:
+    def _versions(self, layers: Iterable[int]) -> pb.Versions:
+        return pb.Versions(layers=layers, client_state_serial=self._client_state_serial)
+
+    def _known_versions(self) -> pb.Versions:
         """Zero, which opts out, for a layer that is changing or in doubt."""
         layers = [cursor.peek() for cursor in self._cursors]
-        return [x.version if x and x.doubt is None else 0 for x in layers]
+        return self._versions(x.version if x and x.doubt is None else 0 for x in layers)
+
+    async def _info(self) -> SessionInfo:
+        seen = self._client_state_serial
+        message = await self._executor.call(_calls.get_session(self.id))
+        if message.client_state_serial < seen:
+            raise errors.client_state_lost(self.id)
+        return SessionInfo.from_proto(message)
+
+    async def _set_client_state(self, client_state: _calls.Bytes) -> None:
+        call = _calls.update_session(self.id, client_state, self._known_versions())
+        serial = await self._executor.call(call)
+        self._client_state_serial = max(self._client_state_serial, serial)
+        if (
+            self._executor.can_lose_answers
+        ):  # Its appenders outlast a crash, and have the old serial.
+            for cursor in self._cursors:
+                cursor.stop_delegate()
 
 
 def describe_step(
@@ -167,7 +189,12 @@ class Target:
         started, head = time.perf_counter(), pb.StepRequest(return_lse=return_lse)
         for session, tokens in self.shares.items():
             (progress := session._cursor(self.layer).read()).check_known()
-            head.entries.add(session_id=session.id, tokens=tokens, version=progress.version)
+            head.entries.add(
+                session_id=session.id,
+                tokens=tokens,
+                version=progress.version,
+                client_state_serial=session._client_state_serial,
+            )
         work = self._describe(head, {"q": q}, op, into)
         return _calls.make_result(await self.executor.compute(work), started)
 
@@ -188,6 +215,7 @@ class Target:
                 serial=before.serial + 1,
                 version=before.version,
                 writer=session._writer.id,
+                client_state_serial=session._client_state_serial,
             )
             changes.append((claim, before, position, tokens))
         work = self._describe(head, tensors, op, into)

@@ -7,6 +7,7 @@ it returns, and its outermost frame then sets one flag, as the last thing that i
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import os
@@ -131,6 +132,12 @@ class Cursor(Generic[_T]):
         if (progress := self.peek()) is None:
             raise errors.layer_busy(self.index)
         return progress
+
+    def stop_delegate(self) -> None:
+        """Its next change is then described anew. One that is under way still ends."""
+        if delegate := self._claim.delegate:
+            with contextlib.suppress(errors.FailedPreconditionError):
+                delegate.stop()
 
     def claim(self) -> Claim[_T]:
         """For an `operation` that changes the layer. The claim ends when that does."""

@@ -15,7 +15,7 @@ from typing_extensions import Self, Unpack
 
 from attnd._core import _writers
 from attnd._core._arrays import AnyArray, Array
-from attnd._core._calls import Bytes
+from attnd._core._calls import Bytes, Labels
 from attnd._core._snapshots import File
 from attnd._core._waiting import finish
 from attnd.client import Client
@@ -38,10 +38,11 @@ def create_session(
     weights: Sequence[float] | None = None,
     ttl: float | None = None,
     client_state: Bytes = b"",
+    labels: Labels = None,
 ) -> Session:
     """Opens a part in each client's server, or in none. `weights` are their shares of the heads."""
     executors = _parts.executors_of(clients, Client)
-    return Session(finish(_parts.create(executors, layers, weights, ttl, client_state)))
+    return Session(finish(_parts.create(executors, layers, weights, ttl, client_state, labels)))
 
 
 def resume_session(clients: Sequence[Client], session_id: str) -> Session:
@@ -108,6 +109,7 @@ class Session(BaseSession):
         """The whole layers, and the memory of all the parts."""
         return finish(self._info())
 
+    @_writers.operation
     def set_client_state(self, client_state: Bytes) -> None:
         finish(self._set_client_state(client_state))
 
@@ -116,8 +118,8 @@ class Session(BaseSession):
         finish(self._sync())
 
     @_writers.operation
-    def fork(self, *, ttl: float | None = None) -> Session:
-        return finish(self._fork(ttl))
+    def fork(self, *, ttl: float | None = None, labels: Labels = None) -> Session:
+        return finish(self._fork(ttl, labels))
 
     @_writers.operation
     def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from attnd._core import _calls, _snapshots
-from attnd._core._calls import Bytes
+from attnd._core._calls import Bytes, Labels
 from attnd._core._executor import Executor
 from attnd._core._snapshots import File
 from attnd.layer import Layer
@@ -42,7 +42,12 @@ class Plan(NamedTuple):
     def label(self, server: int, client_state: Bytes) -> bytes:
         """A part's `client_state`. The first holds the user's, so that one call changes it."""
         line = json.dumps([server, *self], separators=(",", ":")).encode()
-        return _MARK + line + b"\n" + (_calls._state(client_state) if server == 0 else b"")
+        return (
+            _MARK
+            + line
+            + b"\n"
+            + (_calls.as_bytes("client_state", client_state) if server == 0 else b"")
+        )
 
 
 def users_state(client_state: bytes) -> bytes:
@@ -56,11 +61,14 @@ class Part:
         self, executor: Executor, message: session_pb2.Session, plan: Plan, server: int
     ) -> None:
         self.id, self.executor, self.server = message.id, executor, server
-        self.as_opened = message
+        self.as_opened, self.client_state_serial = message, message.client_state_serial
         held = [layer for layer, counts in enumerate(plan.table) if counts[server]]
         self.layers = {layer: index for index, layer in enumerate(held)}
         """Its own index of each layer that it has."""
         executor.upkeep.hold_session(self, message)
+
+    def versions(self, layers: Iterable[int]) -> pb.Versions:
+        return pb.Versions(layers=layers, client_state_serial=self.client_state_serial)
 
 
 class Parts(NamedTuple):
@@ -74,6 +82,7 @@ async def create(
     weights: Sequence[float] | None,
     ttl: float | None,
     client_state: Bytes,
+    labels: Labels,
 ) -> Parts:
     if not (whole := list(layers)):
         raise ValueError("layers is empty, but a session needs at least one.")
@@ -87,6 +96,7 @@ async def create(
             [_heads.resize(x, n) for x, n in zip(whole, counts, strict=True) if n],
             ttl,
             plan.label(server, client_state),
+            labels,
         )
         for server, counts in enumerate(zip(*plan.table, strict=True))
     ]
@@ -94,12 +104,12 @@ async def create(
 
 
 async def fork(
-    parts: Sequence[Part], versions: Sequence[Sequence[int]], ttl: float | None
+    parts: Sequence[Part], versions: Sequence[pb.Versions], ttl: float | None, labels: Labels
 ) -> Parts:
     """`versions` has those of each part's layers."""
 
     async def make(server: int) -> session_pb2.Session:
-        call = _calls.fork_sessions([(parts[server].id, versions[server])], ttl)
+        call = _calls.fork_sessions([(parts[server].id, versions[server])], ttl, labels)
         (message,) = await parts[server].executor.call(call)
         return message
 
@@ -121,7 +131,7 @@ async def export(
     requests = [
         pb.ExportSessionRequest(
             session_id=x.id,
-            versions=pb.Versions(layers=[layer.version for layer in states[x.server].layers]),
+            versions=x.versions(layer.version for layer in states[x.server].layers),
             client_state=plan.label(x.server, users_state(states[0].client_state)),
         )
         for x in parts
@@ -190,7 +200,7 @@ async def _make_all(executors: Sequence[Executor], make: _Make, plan: Plan | Non
 
     try:
         messages = await in_parallel((x, make_one(server)) for server, x in enumerate(executors))
-        plan = plan or await _relabel(executors, [x.id for x in messages])
+        plan = plan or await _relabel(executors, messages)
         return _assemble(executors, messages, plan)
     except BaseException as problem:
         failure = problem
@@ -198,13 +208,17 @@ async def _make_all(executors: Sequence[Executor], make: _Make, plan: Plan | Non
         raise
 
 
-async def _relabel(executors: Sequence[Executor], ids: Sequence[str]) -> Plan:
+async def _relabel(executors: Sequence[Executor], copies: Sequence[session_pb2.Session]) -> Plan:
+    """It sets the `client_state_serial` of each of `copies`."""
+    ids = [x.id for x in copies]
     messages = await describe(executors, ids)
     plan, state = _read_plan(messages).for_copy(), users_state(messages[0].client_state)
-    await in_parallel(
-        (x, x.call(_calls.update_session(ids[server], plan.label(server, state), ())))
+    serials = await in_parallel(
+        (x, x.call(_calls.update_session(ids[server], plan.label(server, state), pb.Versions())))
         for server, x in enumerate(executors)
     )
+    for copy, serial in zip(copies, serials, strict=True):
+        copy.client_state_serial = serial
     return plan
 
 

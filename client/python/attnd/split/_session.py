@@ -18,7 +18,7 @@ from typing_extensions import Self
 
 from attnd import errors, operators
 from attnd._core import _arrays, _calls, _work
-from attnd._core._calls import Bytes
+from attnd._core._calls import Bytes, Labels
 from attnd._core._executor import Answer
 from attnd._core._snapshots import File
 from attnd._core._steps import describe_step
@@ -111,6 +111,7 @@ class BaseSession:
                 serial=serial,
                 version=place.versions[part.server],
                 writer=self._writer.id,
+                client_state_serial=part.client_state_serial,
             )
             work = describe_step(head, place.shape, inputs[part.server], op, outputs[part.server])
             works.append((part.executor, work))
@@ -127,7 +128,10 @@ class BaseSession:
         return _calls.make_result(Answer(wanted | destinations, times, path), started)
 
     async def _info(self) -> SessionInfo:
+        seen = self._parts[0].client_state_serial
         messages, places = await self._describe(), [x.progress for x in self._cursors]
+        if messages[0].client_state_serial < seen:
+            raise errors.client_state_lost(self.id)
         infos = [SessionInfo.from_proto(message) for message in messages]
         return dataclasses.replace(
             infos[0],
@@ -146,11 +150,23 @@ class BaseSession:
         )
 
     async def _set_client_state(self, client_state: Bytes) -> None:
+        try:
+            await self._update_first_part(client_state)
+        except errors.FailedPreconditionError as refusal:
+            if refusal.reason != "RECOVERED":
+                raise
+            # After a crash the server wants every version, and a step that it refused tore a layer.
+            await self._settle()
+            await self._update_first_part(client_state)
+
+    async def _update_first_part(self, client_state: Bytes) -> None:
         first = self._parts[0]
         places = [self._cursors[layer].peek() for layer in first.layers]
         versions = [x.versions[0] if x and (x.found_torn or not x.torn) else 0 for x in places]
         label = self._plan.label(0, client_state)
-        await first.executor.call(_calls.update_session(first.id, label, versions))
+        call = _calls.update_session(first.id, label, first.versions(versions))
+        serial = await first.executor.call(call)
+        first.client_state_serial = max(first.client_state_serial, serial)
 
     async def _sync(self) -> None:
         versions = self._versions_in(await self._settle())
@@ -159,15 +175,17 @@ class BaseSession:
             for part, own in zip(self._parts, versions, strict=True)
         )
 
-    def _versions_in(self, places: Sequence[SplitLayer]) -> list[list[int]]:
+    def _versions_in(self, places: Sequence[SplitLayer]) -> list[pb.Versions]:
         """Each part's, for a call that reads every layer."""
         for place in places:
             place.check_readable()
-        return [[places[layer].versions[x.server] for layer in x.layers] for x in self._parts]
+        return [
+            x.versions(places[layer].versions[x.server] for layer in x.layers) for x in self._parts
+        ]
 
-    async def _fork(self, ttl: float | None) -> Self:
+    async def _fork(self, ttl: float | None, labels: Labels) -> Self:
         versions = self._versions_in(places := await self._settle())
-        fork = type(self)(await _parts.fork(self._parts, versions, ttl))
+        fork = type(self)(await _parts.fork(self._parts, versions, ttl, labels))
         # If every part took an append that failed, none knows of the step before it.
         fork._cursors = [
             Cursor(x.index, dataclasses.replace(theirs.progress, previous_start=x.previous_start))

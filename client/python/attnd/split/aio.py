@@ -8,7 +8,7 @@ from typing_extensions import Self, Unpack
 
 from attnd._core import _writers
 from attnd._core._arrays import AnyArray, Array
-from attnd._core._calls import Bytes
+from attnd._core._calls import Bytes, Labels
 from attnd._core._snapshots import File
 from attnd.aio import Client
 from attnd.info import SessionInfo
@@ -28,9 +28,10 @@ async def create_session(
     weights: Sequence[float] | None = None,
     ttl: float | None = None,
     client_state: Bytes = b"",
+    labels: Labels = None,
 ) -> Session:
     executors = _parts.executors_of(clients, Client)
-    return Session(await _parts.create(executors, layers, weights, ttl, client_state))
+    return Session(await _parts.create(executors, layers, weights, ttl, client_state, labels))
 
 
 async def resume_session(clients: Sequence[Client], session_id: str) -> Session:
@@ -88,6 +89,7 @@ class Session(BaseSession):
     async def info(self) -> SessionInfo:
         return await self._info()
 
+    @_writers.async_operation
     async def set_client_state(self, client_state: Bytes) -> None:
         await self._set_client_state(client_state)
 
@@ -96,8 +98,8 @@ class Session(BaseSession):
         await self._sync()
 
     @_writers.async_operation
-    async def fork(self, *, ttl: float | None = None) -> Session:
-        return await self._fork(ttl)
+    async def fork(self, *, ttl: float | None = None, labels: Labels = None) -> Session:
+        return await self._fork(ttl, labels)
 
     @_writers.async_operation
     async def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from attnd.errors import AttndError, NotFoundError
+from attnd.errors import AttndError
 from attnd.session import Session
 from attnd.transformers import _rotary
 from attnd.transformers._binding import binding_of
@@ -25,15 +25,18 @@ if TYPE_CHECKING:
 
 _TOKENS_AT_ONCE = 2048  # A text may have grown far beyond what one pass has room for.
 _MOST_TOKEN_TYPES = 16  # A greater CONTEXT is a checksum.
+_LOSSES = ("SESSION_NOT_FOUND", "SESSION_DAMAGED", "CLIENT_STATE_LOST")
 
 
 def is_loss(problem: AttndError, sessions: Sequence[Session]) -> bool:
     """Whether the server has lost some of these, and no other writer has just taken them over."""
     if problem.reason != "WRONG_VERSION":
-        return problem.reason in ("SESSION_NOT_FOUND", "SESSION_DAMAGED")
+        return problem.reason in _LOSSES
     try:
         return any(layer.recovered for x in sessions for layer in x.info().layers)
-    except NotFoundError:
+    except AttndError as further:
+        if further.reason not in _LOSSES:
+            raise
         return True
 
 

@@ -56,6 +56,19 @@ groups:
           summary: The tiers of {{ $labels.instance }} are {{ $value | humanizePercentage }} full.
           description: Add replicas, or raise --state-bytes. With no state folder, raise --host-cache-bytes.
 
+      # A server that is nearly idle may well fetch a layer for most of its few steps.
+      - alert: AttndPagingSlow
+        expr: >-
+          rate(attnd_paging_seconds_total[5m])
+          / ignoring (stage) rate(attnd_stage_seconds_sum{stage="total"}[5m])
+          * (rate(attnd_paging_seconds_total[5m]) > bool 0.1) > 0.5
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Steps on {{ $labels.instance }} wait for parked layers {{ $value | humanizePercentage }} of their time.
+          description: Its busy sessions don't fit. Add replicas, or raise --pool-bytes or --host-cache-bytes.
+
       - alert: AttndCheckpointsFailing
         expr: increase(attnd_checkpoints_total{result="failed"}[10m]) > 0
         labels:
