@@ -73,6 +73,7 @@ struct AttentionResult {
   std::optional<HostTensor> d_g;
   std::optional<HostTensor> d_beta;
   std::optional<HostTensor> d_initial_state;
+  std::optional<HostTensor> d_bias;  // Only on request.
 
   std::vector<uint64_t> versions;  // From a step: that of each session's layer after it.
   StageTimes times;
@@ -91,6 +92,7 @@ struct Destinations {
   std::optional<BufferRange> d_g;
   std::optional<BufferRange> d_beta;
   std::optional<BufferRange> d_initial_state;
+  std::optional<BufferRange> d_bias;
 };
 
 // Which tensor of the table a member of each of those two structs is for.
@@ -101,7 +103,7 @@ struct ResultField {
   const char* name = NameOf(id);
 };
 
-inline constexpr std::array<ResultField, 10> kResultFields = {{
+inline constexpr std::array<ResultField, 11> kResultFields = {{
     {TensorId::kOut, &AttentionResult::out, &Destinations::out},
     {TensorId::kLse, &AttentionResult::lse, &Destinations::lse},
     {TensorId::kState, &AttentionResult::state, &Destinations::state},
@@ -112,9 +114,10 @@ inline constexpr std::array<ResultField, 10> kResultFields = {{
     {TensorId::kDG, &AttentionResult::d_g, &Destinations::d_g},
     {TensorId::kDBeta, &AttentionResult::d_beta, &Destinations::d_beta},
     {TensorId::kDInitialState, &AttentionResult::d_initial_state, &Destinations::d_initial_state},
+    {TensorId::kDBias, &AttentionResult::d_bias, &Destinations::d_bias},
 }};
 inline constexpr absl::Span<const ResultField> kOutputFields = {kResultFields.data(), 3};
-inline constexpr absl::Span<const ResultField> kGradientFields = {kResultFields.data() + 3, 7};
+inline constexpr absl::Span<const ResultField> kGradientFields = {kResultFields.data() + 3, 8};
 
 constexpr const ResultField& ResultFieldOf(TensorId id) {
   return kResultFields[IndexOf(id) - IndexOf(TensorId::kOut)];

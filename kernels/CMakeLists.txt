@@ -8,7 +8,7 @@ find_package(hwy CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Tensors, operators and checks: all that a client needs.
-add_library(attnd_types calls.cc check/call.cc check/scan.cc check/softmax.cc check/tensor.cc
+add_library(attnd_types calls.cc check/call.cc check/modifiers.cc check/scan.cc check/softmax.cc check/tensor.cc
                         convert.cc operator.cc types/tensor.cc)
 add_library(attnd::types ALIAS attnd_types)
 target_include_directories(attnd_types PUBLIC "$<BUILD_INTERFACE:${ATTND_ROOT}>")
@@ -26,6 +26,7 @@ add_library(attnd_kernels
   cpu/cpu_backend.cc
   cpu/host.cc
   cpu/means.cc
+  cpu/modifiers.cc
   cpu/pages.cc
   cpu/scan.cc
   cpu/scan_head.cc

@@ -14,6 +14,7 @@
 #include "absl/types/span.h"
 #include "kernels/operator.h"
 #include "kernels/types/geometry.h"
+#include "kernels/types/modifiers.h"
 #include "kernels/types/scan_geometry.h"
 
 namespace attnd {
@@ -48,6 +49,8 @@ struct ForwardCall {
   std::vector<int32_t> query_block_sizes;  // As `block_sizes`.
   bool has_gate = false;
   const std::byte* gate = nullptr;  // Laid out as `out`.
+
+  Modifiers modifiers;  // If the operator TakesModifiers.
 };
 
 // The gradients of a stateless softmax call. Every element of each is written.
@@ -84,6 +87,8 @@ struct StepCall {
   // Null, or new keys for the sinks of every sequence, which are no shorter than their sinks:
   // [sequences, sink_tokens, kv_heads, key_dim].
   const std::byte* sink_k = nullptr;
+
+  Modifiers modifiers;  // If the operator TakesModifiers. A step has no dropout.
 };
 
 // A recurrent operator over some sequences: a stateless call, or a step of some sessions.

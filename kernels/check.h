@@ -59,6 +59,13 @@ absl::Status CheckWanted(const Operator& op, bool return_lse, bool return_state)
 // Refuses each tensor that only other operators take.
 absl::Status CheckNoneUnused(const Operator& op, const ForwardInputs& inputs);
 
+// Checks the bias, alibi_slopes and dropout_seed of a call with so many sequences and query heads.
+// What is left is to fill in their device pointers, and the next check.
+absl::StatusOr<Modifiers> ReadModifiers(const Operator& op, const ForwardInputs& inputs,
+                                        int64_t sequences, int32_t heads);
+// `most` has the most queries and the most keys of any sequence.
+absl::Status CheckBiasCovers(const Bias& bias, SequenceLengths most);
+
 // Checks the g, beta and initial_state of a recurrent operator that has these outputs, and notes
 // the kinds of the first two in `geometry`.
 absl::Status CheckScanExtras(const Operator& op, const ForwardInputs& inputs,

@@ -171,6 +171,12 @@ bool HasLse(const Operator& op) {
   return !IsRecurrent(op) && !std::holds_alternative<VideoSparse>(op.kind);
 }
 
+bool TakesModifiers(const Operator& op) {
+  return std::holds_alternative<Dense>(op.kind) || std::holds_alternative<Neighborhood>(op.kind) ||
+         std::holds_alternative<SlidingTile>(op.kind) ||
+         std::holds_alternative<BlockSparse>(op.kind);
+}
+
 Window WindowOf(const Operator& op) {
   if (const auto* dense = std::get_if<Dense>(&op.kind)) return dense->window;
   if (const auto* frames = std::get_if<Hierarchical>(&op.kind)) return frames->window;
@@ -197,11 +203,21 @@ absl::Status CheckOperator(const Operator& op) {
     return Refuse("scale is ", *op.scale, ", but must be finite and at most ", kLargestReal,
                   " in size.");
   }
+  if (!(op.dropout >= 0 && op.dropout <= 1)) {
+    return Refuse("dropout is ", op.dropout, ", but must be from 0 to 1.");
+  }
+  if (op.dropout != 0 && !TakesModifiers(op)) {
+    return Refuse("dropout is for ", kKindsWithModifiers, ", not ", KindName(op), ".");
+  }
   return std::visit([](const auto& kind) { return Check(kind); }, op.kind);
 }
 
 absl::Status CheckSessionOperator(const Operator& op) {
   ATTND_RETURN_IF_ERROR(CheckOperator(op));
+  if (op.dropout != 0) {
+    return Refuse("dropout is ", op.dropout,
+                  ", but a session has no gradients and so no dropout. Set it to 0.");
+  }
   if (const auto* frames = std::get_if<Hierarchical>(&op.kind)) {
     return CheckBlocksArePages(*frames, "in a session");
   }

@@ -101,6 +101,8 @@ struct Operator {
                Linear, GatedLinear, DeltaRule>
       kind;
   std::optional<double> scale;
+  double dropout = 0;
+  bool deterministic = false;
 
   bool operator==(const Operator&) const = default;
 };
@@ -113,6 +115,11 @@ bool IsRecurrent(const Operator& op);
 
 // Whether it has an `lse`, from which and `out` its backward pass starts.
 bool HasLse(const Operator& op);
+
+// Whether it takes a bias, ALiBi and dropout: a softmax operator that doesn't select its keys.
+bool TakesModifiers(const Operator& op);
+inline constexpr const char* kKindsWithModifiers =
+    "dense, neighborhood, sliding_tile and block_sparse";
 
 // The operator's window; an empty one if its kind has none.
 Window WindowOf(const Operator& op);

@@ -21,7 +21,8 @@ namespace attnd::cli {
 namespace {
 
 // What a session takes.
-constexpr std::array<const char*, 6> kStepTensors = {"q", "k", "v", "g", "beta", "initial_state"};
+constexpr std::array<const char*, 8> kStepTensors = {
+    "q", "k", "v", "g", "beta", "initial_state", "bias", "alibi_slopes"};
 
 struct InputArgument {
   std::optional<std::string> name;

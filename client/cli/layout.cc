@@ -17,10 +17,11 @@ namespace {
 // Few models have more.
 constexpr int64_t kUsualHeads = 64;
 
-enum class Role : uint8_t { kPerToken, kState, kIndices, kBlockMap };
+enum class Role : uint8_t { kPerToken, kState, kIndices, kBlockMap, kOfScores };
 
 Role RoleOf(const std::string& name) {
   if (name == "block_map") return Role::kBlockMap;
+  if (absl::EndsWith(name, "bias") || name == "alibi_slopes") return Role::kOfScores;
   const auto* const entry = std::ranges::find(kTensorTable, name, &TensorEntry::name);
   if (entry != kTensorTable.end() && IsIndices(entry->id)) return Role::kIndices;
   return absl::EndsWith(name, "state") ? Role::kState : Role::kPerToken;
@@ -110,6 +111,7 @@ std::optional<std::string> Layout::Suspect(const FileTensors& inputs) const {
 
 FileTensor Layout::Restore(const std::string& name, const TensorView& result) const {
   FileTensor tensor{result};
+  if (RoleOf(name) == Role::kOfScores) return tensor;
   const bool is_state = RoleOf(name) == Role::kState;
   if (head_major_ && !is_state) SwapAxes(tensor, kTokenAxis);
   if (is_state ? state_unbatched_ : unbatched_) tensor.shape.erase(tensor.shape.begin());

@@ -81,6 +81,22 @@ TensorView RowOf(TensorView tensor, int64_t row) {
   return tensor;
 }
 
+// The part of a bias that a row's queries need when they are its latest tokens.
+HostTensor ChunkOfBias(const TensorView& bias, int64_t row, int64_t first_query, int64_t tokens) {
+  const TensorView own = bias.shape[0] == 1 ? bias : RowOf(bias, row);
+  const bool one_row = own.shape[2] == 1;
+  HostTensor chunk{own.dtype, {1, own.shape[1], one_row ? 1 : tokens, first_query + tokens}};
+  for (int64_t head = 0; head < own.shape[1]; ++head) {
+    for (int64_t query = 0; query < chunk.shape[2]; ++query) {
+      const int64_t line = head * own.shape[2] + (one_row ? 0 : first_query + query);
+      chunk.bytes.append(
+          reinterpret_cast<const char*>(&own.bytes[line * own.shape[3] * SizeOf(own.dtype)]),
+          chunk.shape[3] * SizeOf(own.dtype));
+    }
+  }
+  return chunk;
+}
+
 // Appends one row's chunks to a new session's layer, and their results to `out`.
 absl::Status StreamRow(Session& session, const ForwardInputs& inputs, int64_t row,
                        const std::vector<int64_t>& chunks, const RunOptions& options,
@@ -95,6 +111,15 @@ absl::Status StreamRow(Session& session, const ForwardInputs& inputs, int64_t ro
                     .beta = TokensOf(inputs.beta, first, tokens)};
     if (inputs.initial_state && session.length(0) == 0 && tokens > 0) {
       step.initial_state = RowOf(*inputs.initial_state, row);
+    }
+    if (const auto& slopes = inputs.alibi_slopes) {
+      step.alibi_slopes =
+          slopes->shape.size() == 1 || slopes->shape[0] == 1 ? *slopes : RowOf(*slopes, row);
+    }
+    HostTensor bias;
+    if (inputs.bias) {
+      bias = ChunkOfBias(*inputs.bias, row, session.length(0), tokens);
+      step.bias = bias.view();
     }
     ATTND_ASSIGN_OR_RETURN(const AttentionResult result, session.Append(0, step));
     if (result.out) out.bytes += result.out->bytes;
@@ -127,7 +152,9 @@ absl::StatusOr<AttentionResult> Compute(const Client& client, const v1::Operator
                                         const CallInputs& inputs, const RunOptions& options) {
   if (options.chunks) return Stream(client, op, inputs.forward, options);
   if (inputs.backward)
-    return client.Backward(op, inputs.forward, *inputs.backward, {.return_outputs = true});
+    return client.Backward(
+        op, inputs.forward, *inputs.backward,
+        {.return_outputs = true, .return_d_bias = inputs.forward.bias.has_value()});
   return client.Forward(op, inputs.forward,
                         {.return_lse = wire::HasLse(op), .return_state = wire::HasState(op)});
 }

@@ -121,10 +121,11 @@ absl::StatusOr<AttentionResult> Client::Backward(const v1::Operator& op,
   v1::BackwardRequest request;
   *request.mutable_op() = op;
   request.set_return_outputs(options.return_outputs);
+  request.set_return_d_bias(options.return_d_bias);
   Manifest manifest("", options.into, *request.mutable_into());
   manifest.Send(kForwardFields, inputs, *request.mutable_inputs());
   manifest.Send(kBackwardFields, backward, request);
-  manifest.ExpectGradients(inputs);
+  manifest.ExpectGradients(inputs, options.return_d_bias);
   if (options.return_outputs) manifest.ExpectOutputs(op, inputs, {true, true, true});
   return CallStateless<v1::BackwardResponse>(*router_, wire::kBackward, request, manifest);
 }

@@ -60,6 +60,7 @@ struct ForwardOptions {
 struct BackwardOptions {
   bool return_outputs = false;  // Every output too.
   Destinations into;
+  bool return_d_bias = false;
 };
 
 struct ListOptions {
@@ -82,7 +83,7 @@ class Client {
 
   absl::StatusOr<AttentionResult> Forward(const v1::Operator& op, const ForwardInputs& inputs,
                                           const ForwardOptions& options = {}) const;
-  // The gradient of each input that has one.
+  // The gradient of each input that has one, but that of a bias only on request.
   absl::StatusOr<AttentionResult> Backward(const v1::Operator& op, const ForwardInputs& inputs,
                                            const BackwardInputs& backward,
                                            const BackwardOptions& options = {}) const;

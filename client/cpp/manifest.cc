@@ -73,7 +73,7 @@ void Manifest::ExpectOutputs(const v1::Operator& op, const ForwardInputs& inputs
   ExpectOutputs(layer, q[0] * q[1], packed ? inputs.cu_seqlens->shape[0] - 1 : q[0], wanted);
 }
 
-void Manifest::ExpectGradients(const ForwardInputs& inputs) {
+void Manifest::ExpectGradients(const ForwardInputs& inputs, bool of_bias) {
   const auto gradient = [this](auto member, const std::optional<TensorView>& input) {
     if (input) Expect(member, input->dtype, input->shape);
   };
@@ -84,6 +84,7 @@ void Manifest::ExpectGradients(const ForwardInputs& inputs) {
   gradient(&AttentionResult::d_g, inputs.g);
   gradient(&AttentionResult::d_beta, inputs.beta);
   gradient(&AttentionResult::d_initial_state, inputs.initial_state);
+  if (of_bias) gradient(&AttentionResult::d_bias, inputs.bias);
 }
 
 bool Manifest::MayOverwriteInputs() const {

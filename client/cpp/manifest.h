@@ -55,7 +55,7 @@ class Manifest {
   };
   void ExpectOutputs(const v1::LayerSpec& layer, int64_t tokens, int64_t sequences, Wanted wanted);
   void ExpectOutputs(const v1::Operator& op, const ForwardInputs& inputs, Wanted wanted);
-  void ExpectGradients(const ForwardInputs& inputs);
+  void ExpectGradients(const ForwardInputs& inputs, bool of_bias);
 
   // An error if a tensor's bytes disagree with its shape.
   const absl::Status& status() const { return status_; }

@@ -47,6 +47,8 @@ struct StepInputs {
   std::optional<TensorView> beta;
   std::optional<TensorView> initial_state;
   std::optional<TensorView> sink_k;
+  std::optional<TensorView> bias;
+  std::optional<TensorView> alibi_slopes;
   std::optional<v1::Operator> op;
   bool return_lse = false;
   bool return_state = false;

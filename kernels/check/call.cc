@@ -38,6 +38,7 @@ absl::Status CheckNoneUnused(const Operator& op, const ForwardInputs& inputs) {
   const bool sparse = std::holds_alternative<BlockSparse>(op.kind);
   const bool video = std::holds_alternative<VideoSparse>(op.kind);
   const bool recurrent = IsRecurrent(op);
+  const bool modifies = TakesModifiers(op);
   const Use uses[] = {
       {"cu_seqlens_k", inputs.cu_seqlens_k, !recurrent, "softmax operators"},
       {"key_ranges", inputs.key_ranges, std::holds_alternative<Dense>(op.kind), "dense"},
@@ -48,6 +49,9 @@ absl::Status CheckNoneUnused(const Operator& op, const ForwardInputs& inputs) {
       {"g", inputs.g, recurrent, "recurrent operators"},
       {"beta", inputs.beta, std::holds_alternative<DeltaRule>(op.kind), "delta_rule"},
       {"initial_state", inputs.initial_state, recurrent, "recurrent operators"},
+      {"bias", inputs.bias, modifies, kKindsWithModifiers},
+      {"alibi_slopes", inputs.alibi_slopes, modifies, kKindsWithModifiers},
+      {"dropout_seed", inputs.dropout_seed, modifies, kKindsWithModifiers},
   };
   for (const Use& use : uses) {
     if (use.tensor && !use.is_used) {

@@ -164,9 +164,14 @@ absl::StatusOr<CheckedCall> CheckSoftmax(const Operator& op, const ForwardInputs
   ForwardCall call{.op = op};
   ATTND_ASSIGN_OR_RETURN(call.geometry, GeometryOf(*inputs.q, *inputs.k, *inputs.v));
   ATTND_ASSIGN_OR_RETURN(call.sequences, ReadSequences(inputs));
+  SequenceLengths most;
   for (const auto [queries, keys] : call.sequences) {
     ATTND_RETURN_IF_ERROR(CheckSequence(op, call.geometry.query_heads, queries, keys));
+    most = {std::max(most.queries, queries), std::max(most.keys, keys)};
   }
+  ATTND_ASSIGN_OR_RETURN(call.modifiers, ReadModifiers(op, inputs, std::ssize(call.sequences),
+                                                       call.geometry.query_heads));
+  if (!call.sequences.empty()) ATTND_RETURN_IF_ERROR(CheckBiasCovers(call.modifiers.bias, most));
 
   if (inputs.key_ranges) ATTND_RETURN_IF_ERROR(ReadKeyRanges(inputs, call));
   if (const auto* sparse = std::get_if<BlockSparse>(&op.kind)) {

@@ -20,6 +20,7 @@
 
 #include "kernels/convert.h"
 #include "kernels/cpu/block_math.h"
+#include "kernels/cpu/modifiers.h"
 #include "kernels/cpu/pickers.h"
 
 namespace attnd::cpu {
@@ -100,7 +101,8 @@ class Slice {
   }
 
   // `visible` has the keys that each row sees, or is empty if they see all 64.
-  void Step(const Block& block, absl::Span<const KeyMask> visible, std::vector<Lanes>& scores) {
+  void Step(const Block& block, absl::Span<const KeyMask> visible, std::vector<Lanes>& scores,
+            const BlockModifiers& modifiers) {
     Multiply({.a = block.k(),
               .a_row_stride = g_.key_dim,
               .a_depth_stride = 1,
@@ -110,6 +112,10 @@ class Slice {
               .depth = g_.key_dim,
               .columns = rows_});
     if (work_.logits.reshaped) Reshape(work_.logits, rows_, scores[0].data());
+    const auto scores_of = [&](int32_t row) { return BlockRow{&scores[0][row], kSliceRows}; };
+    for (int32_t row = 0; row < rows_ && work_.modifiers.adds(); ++row) {
+      modifiers.AddTerms(places_[row].head, places_[row].query, scores_of(row));
+    }
     for (size_t row = 0; row < visible.size(); ++row) {
       for (KeyMask unseen = ~visible[row]; unseen != 0; unseen &= unseen - 1) {
         scores[std::countr_zero(unseen)][row] = -INFINITY;
@@ -117,6 +123,9 @@ class Slice {
     }
     Lanes decay{};
     Weigh(work_.logits.factor, rows_, scores[0].data(), max_.data(), sum_.data(), decay.data());
+    for (int32_t row = 0; row < rows_ && work_.modifiers.dropout.drops(); ++row) {
+      modifiers.Drop(places_[row].head, places_[row].query, scores_of(row));
+    }
     Multiply({.a = block.v(),
               .a_row_stride = 1,
               .a_depth_stride = std::ssize(out_),
@@ -205,6 +214,7 @@ class TileRunner {
 
   void Step(softmax::Visit visit) {
     Load(visit.block() * kPageTokens, work_.pattern.Filled(*sequence_, visit.block()));
+    const BlockModifiers modifiers(work_, *sequence_, visit.block());
     for (int32_t i = 0; i < std::ssize(slices_); ++i) {
       if (!visit.SeenBy(i)) continue;
       const int32_t masks = visit.WholeFor(i) ? 0 : slices_[i].rows();
@@ -215,7 +225,7 @@ class TileRunner {
         any |= visible_[row];
       }
       if (masks == 0 || any != 0)
-        slices_[i].Step(block_, absl::MakeSpan(visible_).first(masks), scores_);
+        slices_[i].Step(block_, absl::MakeSpan(visible_).first(masks), scores_, modifiers);
     }
   }
 
@@ -246,9 +256,10 @@ class TileRunner {
       const KeyMask filled = softmax::KeysBefore(keys.end - key, 0);
       Load(key, filled);
       visible_.fill(filled);
+      const BlockModifiers none(work_, *sequence_, 0);  // moba takes none.
       for (Slice& slice : slices_) {
         const int32_t masks = filled == softmax::kAllKeys ? 0 : slice.rows();
-        slice.Step(block_, absl::MakeSpan(visible_).first(masks), scores_);
+        slice.Step(block_, absl::MakeSpan(visible_).first(masks), scores_, none);
       }
     }
     SwapWithSaved();

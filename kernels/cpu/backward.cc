@@ -14,11 +14,14 @@
 #include <array>
 #include <mutex>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "kernels/convert.h"
 #include "kernels/cpu/block_math.h"
+#include "kernels/cpu/modifiers.h"
 #include "kernels/cpu/pickers.h"
+#include "kernels/plan/softmax/bias_tiles.h"
 
 namespace attnd::cpu {
 namespace {
@@ -52,7 +55,10 @@ void Prepare(const BackwardWork& work, int32_t slice, int32_t head) {
              std::transform_reduce(out.begin(), out.begin() + g.value_dim, d_out.begin(), 0.F),
              work.gradients.d_lse == nullptr ? 0 : work.gradients.d_lse[index]);
   }
-  std::fill_n(work.QuerySum(sequence, head, first), rows * g.key_dim, 0.F);
+  for (int32_t copy = 0; copy < work.copies; ++copy) {
+    std::fill_n(work.QuerySum(sequence, head, first) + work.CopyOffset(copy), rows * g.key_dim,
+                0.F);
+  }
 }
 
 void Finish(const BackwardWork& work, int32_t slice, int32_t head) {
@@ -61,6 +67,9 @@ void Finish(const BackwardWork& work, int32_t slice, int32_t head) {
   const int32_t first = work.slices[slice].first_query;
   for (int32_t row = 0; row < BackwardWork::QueriesFrom(sequence, first); ++row) {
     float* sum = work.QuerySum(sequence, head, first + row);
+    for (int32_t copy = 1; copy < work.copies; ++copy) {
+      std::transform(sum, sum + g.key_dim, sum + work.CopyOffset(copy), sum, std::plus<>());
+    }
     std::for_each_n(sum, g.key_dim, [scale = work.scale()](float& x) { x *= scale; });
     const int64_t index = work.forward.IndexOf(sequence, {head, first + row, true});
     FromFloats(sum, g.key_dim, g.dtype, work.gradients.d_q + index * g.Bytes(1, g.key_dim));
@@ -92,6 +101,7 @@ class KeyTileRunner {
   }
 
   void Run(const softmax::KeyTile& tile) {
+    if (!work_.IsInRound(work_.PlaceOf(tile))) return;
     tile_ = tile;
     sequence_ = &work_.forward.sequences[tile.sequence];
     const int32_t blocks =
@@ -122,6 +132,36 @@ class KeyTileRunner {
       if (is_huge(lse[row]) && totals[row].Explains(lse[row], forward.logits.factor)) {
         work_.StatisticsOf(index, head).Refine(row, totals[row]);
       }
+    }
+  }
+
+  void AddBiasGradient(const softmax::BiasTile& tile) {
+    const softmax::Work& forward = work_.forward;
+    std::vector<float> sums;
+    tile.ForEachShare([&](int32_t index, int32_t head) {
+      const softmax::Slice& slice = work_.slices[index];
+      sequence_ = &forward.sequences[slice.sequence];
+      tile_ = {.kv_head = head / g_.group(),
+               .first_block = tile.block(),
+               .first_slice = index - slice.first_query / kSliceRows};
+      LoadKeys(0);
+      TakeSlice(slice.first_query);
+      LoadQueries(head);
+      for (int32_t row = 0; row < rows_; ++row) {
+        visible_[row] = forward.pattern.Visible(*sequence_, head, queries_[row], tile.block());
+      }
+      Differentiate(head, 0, /*of_logits=*/true);
+      sums.resize(d_scores_.size());
+      for (int64_t i = 0; i < rows_ * kLanes; ++i) {
+        sums[tile.sums_rows() ? i % kLanes : i] += d_scores_[i];
+      }
+    });
+    const DType dtype = forward.modifiers.bias.dtype;
+    for (int32_t row = 0; row < tile.rows() && !sums.empty(); ++row) {
+      std::byte* to = work_.gradients.d_bias + tile.RowAt(row) * SizeOf(dtype);
+      ToFloats(dtype, to, tile.keys(), line_.data());
+      for (int32_t key = 0; key < tile.keys(); ++key) line_[key] += sums[row * kLanes + key];
+      FromFloats(line_.data(), tile.keys(), dtype, to);
     }
   }
 
@@ -174,7 +214,11 @@ class KeyTileRunner {
       LoadKeys(0);
       Score(q_, key_dim_, blocks_[0].k, weights_);
       if (forward.logits.reshaped) Reshape(forward.logits, kLanes, weights_.data());
+      const BlockModifiers modifiers(forward, *sequence_, tile_.first_block);
       for (int32_t row = 0; row < rows_; ++row) {
+        if (forward.modifiers.adds()) {
+          modifiers.AddTerms(head, slice.first_query + row, {&weights_[row * kLanes]});
+        }
         const KeyMask visible =
             forward.pattern.Visible(*sequence_, head, slice.first_query + row, tile_.first_block);
         for (int32_t key = 0; key < kPageTokens; ++key) {
@@ -226,16 +270,18 @@ class KeyTileRunner {
 
   void Step(int32_t head, SliceVisit visit) {
     if (!visit.seen()) return;
-    queries_.resize(BackwardWork::QueriesFrom(*sequence_, visit.first_query()));
-    std::iota(queries_.begin(), queries_.end(), visit.first_query());
+    TakeSlice(visit.first_query());
     Step(head, visit, [&](int32_t query, int32_t block) {
       return work_.forward.pattern.Visible(*sequence_, head, query, block);
     });
   }
 
-  // Takes `queries_`. Where the visit is not whole, they see visible(query, block).
-  template <typename Visible>
-  void Step(int32_t head, SliceVisit visit, Visible visible) {
+  void TakeSlice(int32_t first_query) {
+    queries_.resize(BackwardWork::QueriesFrom(*sequence_, first_query));
+    std::iota(queries_.begin(), queries_.end(), first_query);
+  }
+
+  void LoadQueries(int32_t head) {
     rows_ = static_cast<int32_t>(queries_.size());
     const softmax::Rows q = work_.forward.Queries(*sequence_, head, 0);
     const softmax::Rows d_out = work_.OutGradients(*sequence_, head, 0);
@@ -248,18 +294,21 @@ class KeyTileRunner {
       statistics_.shift[row] = own.shift[query % kSliceRows];
       statistics_.delta[row] = own.delta[query % kSliceRows];
     }
+  }
 
+  // Takes `queries_`. Where the visit is not whole, they see visible(query, block).
+  template <typename Visible>
+  void Step(int32_t head, SliceVisit visit, Visible visible) {
+    LoadQueries(head);
     bool adds = false;
     for (int32_t block = 0; block < std::ssize(blocks_); ++block) {
       if (!visit.Sees(block)) continue;
       Block& keys = blocks_[block];
-      Score(q_, key_dim_, keys.k, weights_);
-      Score(d_out_, value_dim_, keys.v, d_scores_);
       for (int32_t row = 0; row < rows_; ++row) {
         visible_[row] = visit.SeesWhole(block) ? softmax::kAllKeys
                                                : visible(queries_[row], tile_.first_block + block);
       }
-      Weigh();
+      Differentiate(head, block, /*of_logits=*/false);
       AddToKeys(d_out_, value_dim_, weights_, keys.d_v);
       AddToKeys(q_, key_dim_, d_scores_, keys.d_k);
       AddToQueries(keys, adds);
@@ -281,11 +330,34 @@ class KeyTileRunner {
               .columns = kLanes});
   }
 
-  void Weigh() {
-    const softmax::Logits& logits = work_.forward.logits;
+  // Leaves the weights that d_v needs, and the gradients of the products less their scale, or else
+  // those of the logits.
+  void Differentiate(int32_t head, int32_t block, bool of_logits) {
+    const softmax::Work& forward = work_.forward;
+    softmax::Logits logits = forward.logits;
+    Score(q_, key_dim_, blocks_[block].k, weights_);
+    Score(d_out_, value_dim_, blocks_[block].v, d_scores_);
     if (logits.reshaped) Reshape(logits, kLanes, weights_.data());
+
+    const BlockModifiers modifiers(forward, *sequence_, tile_.first_block + block);
+    const auto drop = [&](std::vector<float>& matrix) {
+      for (int32_t row = 0; row < rows_ && forward.modifiers.dropout.drops(); ++row) {
+        modifiers.Drop(head, queries_[row], {&matrix[row * kLanes]});
+      }
+    };
+    if (forward.modifiers.adds()) {
+      if (std::exchange(logits.capped, false)) capped_ = weights_;
+      for (int32_t row = 0; row < rows_; ++row) {
+        modifiers.AddTerms(head, queries_[row], {&weights_[row * kLanes]});
+      }
+    }
+    drop(d_scores_);
     WeighBackward(logits, statistics_, absl::MakeSpan(visible_).first(rows_), weights_.data(),
                   d_scores_.data());
+    drop(weights_);
+    for (size_t i = 0; i < capped_.size() && !of_logits; ++i) {
+      d_scores_[i] *= 1 - capped_[i] * capped_[i];
+    }
   }
 
   void AddToKeys(const std::vector<float>& queries, int64_t dim, const std::vector<float>& factors,
@@ -324,7 +396,8 @@ class KeyTileRunner {
         held = {};  // Two threads that each held one lock could wait for each other's.
         held = std::unique_lock(lock);
       }
-      float* sum = work_.QuerySum(*sequence_, head, queries_[row]);
+      float* sum =
+          work_.QuerySum(*sequence_, head, queries_[row]) + work_.CopyOffset(work_.PlaceOf(tile_));
       for (int32_t d = 0; d < g_.key_dim; d += kLanes) {
         const float* share = &d_q_[InPanels(row, d)];
         std::transform(share, share + std::min<int32_t>(kLanes, g_.key_dim - d), sum + d, sum + d,
@@ -360,6 +433,7 @@ class KeyTileRunner {
   std::vector<float> d_q_;       // [key_dim / 64, rows, 64]
   std::vector<float> weights_;   // [rows, keys]
   std::vector<float> d_scores_;  // [rows, keys]
+  std::vector<float> capped_;    // [rows, keys]: tanh, if a softcap is followed by terms.
   std::vector<Block> blocks_;
   std::array<float, kLanes> ones_{};
   Line line_{};
@@ -369,10 +443,13 @@ class KeyTileRunner {
 
 void Backward(const BackwardWork& work) {
   const int32_t heads = work.forward.geometry.query_heads;
+  const int32_t rounds = work.Rounds(work.forward.tiling.key_blocks * kPageTokens);
+  const int64_t bias_tiles = work.gradients.d_bias == nullptr ? 0 : softmax::BiasTile::Count(work);
   Locks locks;
 #pragma omp parallel
   {
-    KeyTileRunner runner(work, locks);
+    BackwardWork own = work;
+    KeyTileRunner runner(own, locks);
 #pragma omp for collapse(2)
     for (int32_t slice = 0; slice < work.slice_count; ++slice) {
       for (int32_t head = 0; head < heads; ++head) {
@@ -380,8 +457,12 @@ void Backward(const BackwardWork& work) {
         runner.RefineHugeRows(slice, head);
       }
     }
+    for (; own.round < rounds; ++own.round) {
 #pragma omp for schedule(dynamic)
-    for (int32_t tile = 0; tile < work.forward.tile_count; ++tile) runner.Run(work.TileAt(tile));
+      for (int32_t tile = 0; tile < work.forward.tile_count; ++tile) runner.Run(work.TileAt(tile));
+    }
+#pragma omp for schedule(dynamic) nowait
+    for (int64_t tile = 0; tile < bias_tiles; ++tile) runner.AddBiasGradient({work, tile});
 #pragma omp for collapse(2) nowait
     for (int32_t slice = 0; slice < work.slice_count; ++slice) {
       for (int32_t head = 0; head < heads; ++head) Finish(work, slice, head);

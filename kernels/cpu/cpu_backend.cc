@@ -159,9 +159,14 @@ class CpuBackend final : public Backend {
     });
   }
 
+  softmax::SumLayout SumsOf(const softmax::Problem& problem) const {
+    const int32_t dim = problem.common.geometry.key_dim;
+    return {.dim = dim, .copies = softmax::CopiesOfSums(problem, dim, threads_)};
+  }
+
   absl::StatusOr<int64_t> AdmitBackward(const softmax::Problem& problem) const {
     ATTND_RETURN_IF_ERROR(softmax::Admit(problem, ChooseKeyTiling, limit_));
-    return softmax::WorkspaceBytes(problem, problem.common.geometry.key_dim);
+    return softmax::WorkspaceBytes(problem, SumsOf(problem));
   }
 
   absl::Status SolveBackward(const softmax::BackwardProblem& problem) {
@@ -169,11 +174,14 @@ class CpuBackend final : public Backend {
       std::fill_n(problem.gradients.d_k, problem.forward.common.store.k_bytes, std::byte{0});
       std::fill_n(problem.gradients.d_v, problem.forward.common.store.v_bytes, std::byte{0});
     }
+    if (problem.gradients.d_bias != nullptr) {
+      std::fill_n(problem.gradients.d_bias, problem.forward.common.modifiers.bias.bytes(),
+                  std::byte{0});
+    }
     return softmax::ForEachPlan(
         problem.forward, ChooseKeyTiling, limit_, [&](const softmax::Plan& plan) {
-          const softmax::BackwardWork work =
-              WithGradients(plan.BindBackward(InPlace, scratch_.get()), problem,
-                            problem.forward.common.geometry.key_dim);
+          const softmax::BackwardWork work = WithGradients(
+              plan.BindBackward(InPlace, scratch_.get()), problem, SumsOf(problem.forward));
           if (work.forward.selects) Select(work.forward);
           cpu::Backward(work);
           return absl::OkStatus();
@@ -183,6 +191,8 @@ class CpuBackend final : public Backend {
   const DeviceInfo info_;
   const Memory scratch_;
   const softmax::Footprint limit_;
+  // Read once, since each calling thread may have its own number.
+  const int32_t threads_ = omp_get_max_threads();
 };
 
 }  // namespace

@@ -37,6 +37,7 @@ attnd_add_cuda(attnd_cuda_any CODES ${codes} SOURCES
   softmax/backward_passes.cu
   softmax/backward_plain.cu
   softmax/band/kernels.cu
+  softmax/bias_gradient.cu
   softmax/float32/attend.cu
   softmax/float32/backward.cu
   softmax/merge.cu

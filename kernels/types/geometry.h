@@ -12,7 +12,7 @@
 
 namespace attnd {
 
-inline constexpr int32_t kMaxDim = 512;
+inline constexpr int32_t kMaxDim = 1024;
 inline constexpr int32_t kMaxHeads = 1024;
 inline constexpr int32_t kMaxSequences = 1 << 20;  // In a call.
 // Of a sequence, and of a whole call. It leaves room to add two positions in 32 bits.
@@ -47,6 +47,7 @@ struct PackedGradients {
   std::byte* d_k = nullptr;
   std::byte* d_v = nullptr;
   std::byte* d_gate = nullptr;  // Null unless the call has a gate.
+  std::byte* d_bias = nullptr;  // Null unless the call has a bias, and wants its gradient.
 };
 
 // How a layer's pages hold its keys and values.

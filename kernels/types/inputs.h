@@ -25,6 +25,9 @@ struct ForwardInputs {
   std::optional<TensorView> g;
   std::optional<TensorView> beta;
   std::optional<TensorView> initial_state;
+  std::optional<TensorView> bias;
+  std::optional<TensorView> alibi_slopes;
+  std::optional<TensorView> dropout_seed;
 };
 
 // What a backward call has besides.
@@ -44,7 +47,7 @@ struct TensorField {
   const char* name = NameOf(id);
 };
 
-inline constexpr std::array<TensorField<ForwardInputs>, 13> kForwardFields = {{
+inline constexpr std::array<TensorField<ForwardInputs>, 16> kForwardFields = {{
     {TensorId::kQ, &ForwardInputs::q},
     {TensorId::kK, &ForwardInputs::k},
     {TensorId::kV, &ForwardInputs::v},
@@ -58,6 +61,9 @@ inline constexpr std::array<TensorField<ForwardInputs>, 13> kForwardFields = {{
     {TensorId::kG, &ForwardInputs::g},
     {TensorId::kBeta, &ForwardInputs::beta},
     {TensorId::kInitialState, &ForwardInputs::initial_state},
+    {TensorId::kBias, &ForwardInputs::bias},
+    {TensorId::kAlibiSlopes, &ForwardInputs::alibi_slopes},
+    {TensorId::kDropoutSeed, &ForwardInputs::dropout_seed},
 }};
 
 inline constexpr std::array<TensorField<BackwardInputs>, 5> kBackwardFields = {{
@@ -70,7 +76,7 @@ inline constexpr std::array<TensorField<BackwardInputs>, 5> kBackwardFields = {{
 
 // The tensors of any struct that describes a step.
 template <typename Step>
-inline constexpr std::array<TensorField<Step>, 7> kStepFields = {{
+inline constexpr std::array<TensorField<Step>, 9> kStepFields = {{
     {TensorId::kQ, &Step::q},
     {TensorId::kK, &Step::k},
     {TensorId::kV, &Step::v},
@@ -78,6 +84,8 @@ inline constexpr std::array<TensorField<Step>, 7> kStepFields = {{
     {TensorId::kBeta, &Step::beta},
     {TensorId::kInitialState, &Step::initial_state},
     {TensorId::kSinkK, &Step::sink_k},
+    {TensorId::kBias, &Step::bias},
+    {TensorId::kAlibiSlopes, &Step::alibi_slopes},
 }};
 
 }  // namespace attnd

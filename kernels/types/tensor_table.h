@@ -22,6 +22,8 @@ enum class TensorId : uint8_t {
   kBeta,
   kInitialState,
   kSinkK,
+  kBias,
+  kAlibiSlopes,
   kOut,
   kLse,
   kState,
@@ -32,6 +34,7 @@ enum class TensorId : uint8_t {
   kDG,
   kDBeta,
   kDInitialState,
+  kDBias,
   kDOut,
   kDLse,
   kDState,
@@ -41,6 +44,7 @@ enum class TensorId : uint8_t {
   kKeyRanges,
   kBlockSizes,
   kQueryBlockSizes,
+  kDropoutSeed,
 };
 
 enum class TensorRole : uint8_t {
@@ -72,6 +76,8 @@ inline constexpr auto kTensorTable = [] {
       {kBeta, "beta", Role::kInput, kDBeta},
       {kInitialState, "initial_state", Role::kInput, kDInitialState},
       {kSinkK, "sink_k", Role::kInput},
+      {kBias, "bias", Role::kInput, kDBias},
+      {kAlibiSlopes, "alibi_slopes", Role::kInput},
       {kOut, "out", Role::kOutput, kDOut},
       {kLse, "lse", Role::kOutput, kDLse},
       {kState, "state", Role::kOutput, kDState},
@@ -82,6 +88,7 @@ inline constexpr auto kTensorTable = [] {
       {kDG, "d_g", Role::kGradientOfInput},
       {kDBeta, "d_beta", Role::kGradientOfInput},
       {kDInitialState, "d_initial_state", Role::kGradientOfInput},
+      {kDBias, "d_bias", Role::kGradientOfInput},
       {kDOut, "d_out", Role::kGradientOfOutput},
       {kDLse, "d_lse", Role::kGradientOfOutput},
       {kDState, "d_state", Role::kGradientOfOutput},
@@ -91,6 +98,7 @@ inline constexpr auto kTensorTable = [] {
       {kKeyRanges, "key_ranges", Role::kIndices},
       {kBlockSizes, "block_sizes", Role::kIndices},
       {kQueryBlockSizes, "query_block_sizes", Role::kIndices},
+      {kDropoutSeed, "dropout_seed", Role::kIndices},
   });
 }();
 

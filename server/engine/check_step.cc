@@ -22,12 +22,17 @@ absl::StatusOr<StepMode> ModeOf(const StepRequest& request) {
   const StepMode mode{.attends = request.q.has_value(),
                       .stores = request.k.has_value(),
                       .moves_sinks = request.sink_k.has_value(),
-                      .brings_state = request.initial_state.has_value()};
+                      .brings_state = request.initial_state.has_value(),
+                      .adds_terms = request.bias || request.alibi_slopes};
   if (!mode.attends && !mode.stores) {
     return Refuse("The step has no q, k or v. Send q to attend, k and v to store, or all three.");
   }
   if (mode.moves_sinks && !mode.stores) {
     return Refuse("sink_k came without k and v, but a step that only attends changes nothing.");
+  }
+  if (mode.adds_terms && !mode.attends) {
+    return Refuse(request.bias ? "bias" : "alibi_slopes",
+                  " came without q. It is not stored, so send it with each step that attends.");
   }
   if (request.return_lse && !mode.attends) {
     return Refuse("return_lse is set, but a step without q has no lse.");
@@ -124,8 +129,11 @@ absl::StatusOr<std::vector<LayerStep>> SplitTokens(const std::vector<StepEntry>&
 
 // Fills in the step's parts, and the gates of its geometry.
 absl::Status CheckTensors(const StepRequest& request, CheckedStep& step) {
-  const ForwardInputs extras{
-      .g = request.g, .beta = request.beta, .initial_state = request.initial_state};
+  const ForwardInputs extras{.g = request.g,
+                             .beta = request.beta,
+                             .initial_state = request.initial_state,
+                             .bias = request.bias,
+                             .alibi_slopes = request.alibi_slopes};
   ATTND_RETURN_IF_ERROR(CheckNoneUnused(step.op, extras));
   if (request.sink_k && WindowOf(step.op).sink_tokens == 0) {
     return Refuse("sink_k came, but the layer has no sink_tokens.");
@@ -135,6 +143,8 @@ absl::Status CheckTensors(const StepRequest& request, CheckedStep& step) {
 
   if (const auto* g = std::get_if<Geometry>(&step.geometry)) {
     ATTND_RETURN_IF_ERROR(CheckTokens(request, tokens, *g, g->kv_heads, g->kv_heads));
+    ATTND_ASSIGN_OR_RETURN(step.modifiers,
+                           ReadModifiers(step.op, extras, std::ssize(step.parts), g->query_heads));
     return CheckSinkKeys(request, step.op, *g);
   }
   if (!step.mode.stores) {

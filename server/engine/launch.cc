@@ -20,6 +20,11 @@ PackedTensors SoftmaxTensorsIn(const StagedTensors& tensors) {
           .strides = tensors.strides()};
 }
 
+void PointToTensors(Modifiers& modifiers, const StagedTensors& tensors) {
+  modifiers.bias.data = tensors.IfAny(TensorId::kBias);
+  modifiers.alibi.slopes = tensors.IfAny<float>(TensorId::kAlibiSlopes);
+}
+
 ScanTensors ScanTensorsIn(const StagedTensors& tensors) {
   return {.q = tensors.IfAny(TensorId::kQ),
           .k = tensors.At(TensorId::kK),
@@ -42,6 +47,7 @@ absl::Status QueuePasses(Backend& backend, const StatelessWork& work, ForwardCal
   call.tensors = SoftmaxTensorsIn(tensors);
   call.block_map = tensors.IfAny<uint8_t>(TensorId::kBlockMap);
   call.gate = tensors.IfAny(TensorId::kGate);
+  PointToTensors(call.modifiers, tensors);
   if (work.forward) ATTND_RETURN_IF_ERROR(backend.Forward(call));
   if (!work.backward) return absl::OkStatus();
   return backend.Backward(BackwardCall{.forward = std::move(call),
@@ -50,7 +56,8 @@ absl::Status QueuePasses(Backend& backend, const StatelessWork& work, ForwardCal
                                                      .d_q = tensors.At(TensorId::kDQ),
                                                      .d_k = tensors.At(TensorId::kDK),
                                                      .d_v = tensors.At(TensorId::kDV),
-                                                     .d_gate = tensors.IfAny(TensorId::kDGate)},
+                                                     .d_gate = tensors.IfAny(TensorId::kDGate),
+                                                     .d_bias = tensors.IfAny(TensorId::kDBias)},
                                        .workspace = tensors.At(TensorId::kWorkspace)});
 }
 
@@ -85,6 +92,7 @@ absl::Status QueuePagedSteps(Backend& backend, StepCall call,
   }
   call.tensors = SoftmaxTensorsIn(tensors);
   call.sink_k = tensors.IfAny(TensorId::kSinkK);
+  PointToTensors(call.modifiers, tensors);
   return call.sequences.empty() ? absl::OkStatus() : backend.Step(call);
 }
 
@@ -141,9 +149,12 @@ absl::Status QueueSteps(Backend& backend, const CheckedStep& first,
     return QueueScanSteps(backend, {.op = first.op, .geometry = *scan}, steps, pool.data(),
                           tensors);
   }
-  return QueuePagedSteps(
-      backend, {.op = first.op, .geometry = std::get<Geometry>(first.geometry), .pool = pool},
-      steps, tensors);
+  return QueuePagedSteps(backend,
+                         {.op = first.op,
+                          .geometry = std::get<Geometry>(first.geometry),
+                          .pool = pool,
+                          .modifiers = first.modifiers},
+                         steps, tensors);
 }
 
 }  // namespace attnd

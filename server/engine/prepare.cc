@@ -6,6 +6,7 @@
 #include <utility>
 #include <variant>
 
+#include "kernels/check/refuse.h"
 #include "kernels/status_macros.h"
 #include "server/engine/check_step.h"
 
@@ -62,8 +63,9 @@ void ReturnOutputs(JobBuilder& job, const OutputTypes& outputs, bool out, bool l
   if (state) job.Return(TensorId::kState, *outputs.state);
 }
 
-void ReturnGradients(JobBuilder& job, const ForwardInputs& inputs) {
+void ReturnGradients(JobBuilder& job, const ForwardInputs& inputs, bool of_bias) {
   for (const TensorField<ForwardInputs>& field : kForwardFields) {
+    if (field.id == TensorId::kBias && !of_bias) continue;
     const std::optional<TensorView>& input = inputs.*field.member;
     const std::optional<TensorId> gradient = EntryOf(field.id).gradient;
     if (input && gradient) job.Return(*gradient, {input->dtype, input->shape});
@@ -109,12 +111,15 @@ absl::StatusOr<PreparedJob> Prepare(const BackwardRequest& request, const JobCon
   const OutputTypes& outputs = checked.outputs;
   const BackwardInputs& given = request.backward;
   ATTND_RETURN_IF_ERROR(CheckBackward(request.op, outputs, given));
+  if (request.return_d_bias && !request.inputs.bias) {
+    return Refuse("return_d_bias is set, but the call has no bias.");
+  }
   JobBuilder job(context, request.into, request.loan);
   BringAll(job, kForwardFields, request.inputs);
   job.Bring(TensorId::kDOut, given.d_out);
   job.Bring(TensorId::kDLse, given.d_lse);
   job.Bring(TensorId::kDState, given.d_state);
-  ReturnGradients(job, request.inputs);
+  ReturnGradients(job, request.inputs, request.return_d_bias);
 
   StatelessWork work{.call = std::move(checked.call), .forward = true, .backward = true};
   if (request.return_outputs) {

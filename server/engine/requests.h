@@ -55,6 +55,7 @@ struct BackwardRequest {
   ForwardInputs inputs;
   BackwardInputs backward;
   bool return_outputs = false;
+  bool return_d_bias = false;
   Destinations into;
   IsAbandoned is_abandoned;
   uint64_t call_id = 0;
@@ -78,6 +79,8 @@ struct StepRequest {
   std::optional<TensorView> beta;
   std::optional<TensorView> initial_state;
   std::optional<TensorView> sink_k;
+  std::optional<TensorView> bias;
+  std::optional<TensorView> alibi_slopes;
   std::optional<Operator> op;
   bool return_lse = false;
   bool return_state = false;

@@ -10,12 +10,19 @@
 namespace attnd {
 namespace {
 
+// Steps that share a launch have their tensors back to back. That suits slopes for each entry.
+bool HasStackableTerms(const CheckedStep& step) {
+  const Modifiers& modifiers = step.modifiers;
+  return !modifiers.bias.present &&
+         (!modifiers.alibi.present || modifiers.alibi.sequence_stride > 0);
+}
+
 bool CanShareLaunch(const Job& first, const Job& other) {
   const CheckedStep* a = first.step();
   const CheckedStep* b = other.step();
   return a != nullptr && b != nullptr && !first.is_long && a->op == b->op &&
-         a->geometry == b->geometry && a->mode == b->mode &&
-         first.returns(TensorId::kLse) == other.returns(TensorId::kLse) &&
+         a->geometry == b->geometry && a->mode == b->mode && HasStackableTerms(*a) &&
+         HasStackableTerms(*b) && first.returns(TensorId::kLse) == other.returns(TensorId::kLse) &&
          first.returns(TensorId::kState) == other.returns(TensorId::kState);
 }
 

@@ -61,7 +61,8 @@ absl::StatusOr<ForwardRequest> FromProto(const v1::ForwardRequest& proto,
 
 absl::StatusOr<BackwardRequest> FromProto(const v1::BackwardRequest& proto,
                                           const wire::Payloads& payloads) {
-  BackwardRequest request{.return_outputs = proto.return_outputs()};
+  BackwardRequest request{.return_outputs = proto.return_outputs(),
+                          .return_d_bias = proto.return_d_bias()};
   ATTND_RETURN_IF_ERROR(ReadCall(proto, payloads, request));
   ATTND_RETURN_IF_ERROR(ReadTensors(kBackwardFields, proto, payloads, request.backward));
   return request;

@@ -166,7 +166,7 @@ void Write(const DeltaRule& op, v1::Operator& proto) {
 }  // namespace
 
 absl::StatusOr<Operator> OperatorOf(const v1::Operator& proto) {
-  Operator op;
+  Operator op{.dropout = proto.dropout(), .deterministic = proto.deterministic()};
   if (proto.has_scale()) op.scale = proto.scale();
   ATTND_ASSIGN_OR_RETURN(op.kind, KindOf(proto));
   return op;
@@ -176,6 +176,8 @@ v1::Operator ToProto(const Operator& op) {
   v1::Operator proto;
   std::visit([&proto](const auto& kind) { Write(kind, proto); }, op.kind);
   if (op.scale) proto.set_scale(*op.scale);
+  proto.set_dropout(op.dropout);
+  proto.set_deterministic(op.deterministic);
   return proto;
 }
 

@@ -56,6 +56,7 @@ struct StepMode {
   bool stores = false;        // k and v
   bool moves_sinks = false;   // sink_k
   bool brings_state = false;  // initial_state
+  bool adds_terms = false;    // bias or alibi_slopes
 
   bool operator==(const StepMode&) const = default;
 };

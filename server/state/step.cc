@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "common/error_info.h"
 #include "common/text.h"
+#include "kernels/check.h"
 #include "kernels/status_macros.h"
 
 namespace attnd {
@@ -39,7 +40,7 @@ absl::StatusOr<std::vector<Change>> PlanChanges(const CheckedStep& step) {
 }
 
 bool NeedsDevice(const Change& change, StepMode mode) {
-  return change.tokens > 0 || mode.moves_sinks;
+  return change.tokens > 0 || mode.moves_sinks || mode.adds_terms;
 }
 
 // The pages that a step frees count towards those that it takes, so that a window can roll on in a
@@ -82,14 +83,18 @@ absl::Status CheckRoom(const std::vector<Change>& changes, const CheckedStep& st
 absl::StatusOr<std::vector<PagedSequence>> AdmitSequences(const CheckedStep& step,
                                                           const std::vector<Change>& changes,
                                                           AdmitStep admit) {
-  StepCall call{.op = step.op, .geometry = std::get<Geometry>(step.geometry)};
+  StepCall call{
+      .op = step.op, .geometry = std::get<Geometry>(step.geometry), .modifiers = step.modifiers};
+  SequenceLengths most;
   for (const Change& change : changes) {
     if (!NeedsDevice(change, step.mode)) continue;
     call.sequences.push_back({.queries = step.mode.attends ? change.tokens : 0,
                               .new_tokens = step.mode.stores ? change.tokens : 0,
                               .length = change.next.length,
                               .dropped_pages = change.next.dropped_pages});
+    most = {std::max(most.queries, change.tokens), std::max(most.keys, change.next.length)};
   }
+  ATTND_RETURN_IF_ERROR(CheckBiasCovers(step.modifiers.bias, most));
   ATTND_RETURN_IF_ERROR(admit(call));
   return std::move(call.sequences);
 }

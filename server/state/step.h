@@ -29,6 +29,7 @@ struct CheckedStep {
   std::vector<uint64_t>* versions = nullptr;
   // If it isn't null, it has slots of the pool that were set aside for the step, which takes them.
   std::vector<int64_t>* reserved_slots = nullptr;
+  Modifiers modifiers;
 };
 
 // A recurrent layer's part in a step. Its states are offsets in the pool, and none at position 0.

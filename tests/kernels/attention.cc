@@ -126,9 +126,10 @@ Result ShareOf(const Result& result, const Attention& attention, size_t sequence
   const double d_k = Error(got.d_k, want.d_k);
   const double d_v = Error(got.d_v, want.d_v);
   const double d_gate = Error(got.d_gate, want.d_gate);
-  return ::testing::AssertionResult(std::max({d_q, d_k, d_v, d_gate}) <= limit)
-         << "d_q is off by " << d_q << ", d_k by " << d_k << ", d_v by " << d_v << " and d_gate by "
-         << d_gate << "; the limit is " << limit;
+  const double d_bias = Error(got.d_bias, want.d_bias);
+  return ::testing::AssertionResult(std::max({d_q, d_k, d_v, d_gate, d_bias}) <= limit)
+         << "d_q is off by " << d_q << ", d_k by " << d_k << ", d_v by " << d_v << ", d_gate by "
+         << d_gate << " and d_bias by " << d_bias << "; the limit is " << limit;
 }
 
 ::testing::AssertionResult HasSameBits(const Result& got, const Result& want) {

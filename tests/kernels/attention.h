@@ -31,6 +31,8 @@ struct Attention {
   std::vector<float> d_out;  // Empty if no gradients are wanted.
   std::vector<float> d_lse;  // May be empty.
   std::vector<float> gate;
+  std::vector<float> bias;
+  std::vector<float> alibi_slopes;
 };
 
 struct Gradients {
@@ -38,6 +40,7 @@ struct Gradients {
   std::vector<float> d_k;
   std::vector<float> d_v;
   std::vector<float> d_gate;
+  std::vector<float> d_bias;
 };
 
 struct Result {

@@ -103,9 +103,9 @@ TEST_F(CheckTest, RefusesBadTensors) {
   ExpectRefusal(
       {},
       [&](auto& t) {
-        t.v = Zeros({1, 6, 2, 513});
+        t.v = Zeros({1, 6, 2, 1025});
       },
-      "v has dim 513");
+      "v has dim 1025");
   ExpectRefusal(
       {},
       [&](auto& t) {

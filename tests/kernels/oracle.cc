@@ -39,6 +39,7 @@ struct Sums {
   std::vector<double> d_q;
   std::vector<double> d_k;
   std::vector<double> d_v;
+  std::vector<double> d_bias;
 };
 
 // One head of one sequence.
@@ -240,12 +241,41 @@ struct Head {
     return {};
   }
 
-  void Attend(int i, const Keys& seen, Result& result, Sums& sums) const {
+  int64_t BiasAt(int i, int j) const {
+    const Bias& bias = a.call.modifiers.bias;
+    const int64_t plane = sequence % bias.sequences * bias.heads + head % bias.heads;
+    return (plane * bias.queries + i % bias.queries) * bias.keys + j;
+  }
+
+  double Score(int i, int j) const {
+    const double score = scale * Dot(Q(i), K(j), g.key_dim);
+    return cap == 0 ? score : cap * std::tanh(score / cap);
+  }
+
+  double Logit(int i, int j) const {
+    double logit = Score(i, j) + (a.bias.empty() ? 0 : a.bias[BiasAt(i, j)]);
+    if (const auto& slopes = a.alibi_slopes; !slopes.empty()) {
+      logit -= double{slopes[(sequence * g.query_heads + head) % slopes.size()]} *
+               std::abs(keys - queries + i - j);
+    }
+    return logit;
+  }
+
+  // The draws are the generator's own, which dropout_test.cc checks.
+  double Kept(int i, int j) const {
+    const Dropout& dropout = a.call.modifiers.dropout;
+    if (a.call.op.dropout == 0) return 1;
+    const bool kept = dropout.Keeps(dropout.OfQuery(sequence, head, i), dropout.OfKey(j));
+    return kept ? 1 / (1 - a.call.op.dropout) : 0;
+  }
+
+  void Attend(int i, Keys seen, Result& result, Sums& sums) const {
+    if (!a.bias.empty())
+      std::erase_if(seen, [&](int j) { return a.bias[BiasAt(i, j)] == -INFINITY; });
     std::vector<double> logits;
     double max = -INFINITY;
     for (const int j : seen) {
-      const double logit = scale * Dot(Q(i), K(j), g.key_dim);
-      logits.push_back(cap == 0 ? logit : cap * std::tanh(logit / cap));
+      logits.push_back(Logit(i, j));
       max = std::max(max, logits.back());
     }
     double sum = 0;
@@ -253,34 +283,36 @@ struct Head {
     for (size_t n = 0; n < seen.size(); ++n) {
       const double weight = std::exp(logits[n] - max);
       sum += weight;
-      AddScaled(weight, V(seen[n]), g.value_dim, out.data());
+      AddScaled(weight * Kept(i, seen[n]), V(seen[n]), g.value_dim, out.data());
     }
     for (int d = 0; d < g.value_dim; ++d) {
       result.out[Row(i) * g.value_dim + d] = seen.empty() ? 0 : static_cast<float>(out[d] / sum);
     }
     result.lse[Row(i)] = static_cast<float>(max + std::log(sum));
-    if (!a.d_out.empty()) Differentiate(i, seen, logits, max + std::log(sum), sums);
+    if (!a.d_out.empty()) Differentiate(i, seen, logits, max, sum, sums);
   }
 
-  void Differentiate(int i, const Keys& seen, const std::vector<double>& logits, double lse,
-                     Sums& sums) const {
+  void Differentiate(int i, const Keys& seen, const std::vector<double>& logits, double max,
+                     double sum, Sums& sums) const {
     const float* d_out = &a.d_out[Row(i) * g.value_dim];
     const double d_lse = a.d_lse.empty() ? 0 : a.d_lse[Row(i)];
     std::vector<double> weights(seen.size());
     std::vector<double> d_weights(seen.size());
     double mean = 0;
     for (size_t n = 0; n < seen.size(); ++n) {
-      weights[n] = std::exp(logits[n] - lse);
-      d_weights[n] = Dot(d_out, V(seen[n]), g.value_dim);
+      weights[n] = std::exp(logits[n] - max) / sum;
+      d_weights[n] = Kept(i, seen[n]) * Dot(d_out, V(seen[n]), g.value_dim);
       mean += weights[n] * d_weights[n];
     }
     for (size_t n = 0; n < seen.size(); ++n) {
       const int j = seen[n];
-      const double slope = scale * (cap == 0 ? 1 : 1 - logits[n] * logits[n] / (cap * cap));
-      const double d_product = slope * weights[n] * (d_weights[n] - mean + d_lse);
+      const double slope = scale * (cap == 0 ? 1 : 1 - std::pow(Score(i, j) / cap, 2));
+      const double d_logit = weights[n] * (d_weights[n] - mean + d_lse);
+      const double d_product = slope * d_logit;
+      if (!a.bias.empty()) sums.d_bias[BiasAt(i, j)] += d_logit;
       AddScaled(d_product, K(j), g.key_dim, &sums.d_q[Row(i) * g.key_dim]);
       AddScaled(d_product, Q(i), g.key_dim, &sums.d_k[KeyRow(j) * g.key_dim]);
-      AddScaled(weights[n], d_out, g.value_dim, &sums.d_v[KeyRow(j) * g.value_dim]);
+      AddScaled(weights[n] * Kept(i, j), d_out, g.value_dim, &sums.d_v[KeyRow(j) * g.value_dim]);
     }
   }
 };
@@ -370,7 +402,7 @@ Result Oracle(const Attention& attention) {
                             : video != nullptr ? video->block_size
                                                : 1;
   Sums sums{std::vector<double>(attention.q.size()), std::vector<double>(attention.k.size()),
-            std::vector<double>(attention.v.size())};
+            std::vector<double>(attention.v.size()), std::vector<double>(attention.bias.size())};
 
   int64_t first_query = 0;
   int64_t first_key = 0;
@@ -392,7 +424,8 @@ Result Oracle(const Attention& attention) {
     result.gradients = {{sums.d_q.begin(), sums.d_q.end()},
                         {sums.d_k.begin(), sums.d_k.end()},
                         {sums.d_v.begin(), sums.d_v.end()},
-                        std::vector<float>(attention.gate.size())};
+                        std::vector<float>(attention.gate.size()),
+                        {sums.d_bias.begin(), sums.d_bias.end()}};
   }
   if (video != nullptr) {
     result.lse.clear();

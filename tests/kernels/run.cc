@@ -16,6 +16,13 @@ PackedTensors WithQueries(const Attention& a, Arena& arena) {
           .lse = HasLse(a.call.op) ? reinterpret_cast<float*>(arena.Nans(rows * 4)) : nullptr};
 }
 
+Modifiers ModifiersOf(const Attention& a, Arena& arena) {
+  Modifiers modifiers = a.call.modifiers;
+  modifiers.bias.data = arena.Put(a.bias, modifiers.bias.dtype);
+  modifiers.alibi.slopes = reinterpret_cast<float*>(arena.Put(a.alibi_slopes, DType::kFloat32));
+  return modifiers;
+}
+
 Result Read(const Attention& a, const PackedTensors& tensors, Arena& arena) {
   const Geometry& g = a.call.geometry;
   const int64_t rows = std::ssize(a.q) / g.key_dim;
@@ -49,6 +56,7 @@ ForwardCall Forward(Backend& backend, const Attention& attention, Arena& arena) 
   call.tensors.v = arena.Put(attention.v, call.geometry.dtype);
   call.block_map = reinterpret_cast<const uint8_t*>(arena.Put(attention.block_map));
   if (call.has_gate) call.gate = arena.Put(attention.gate, call.geometry.dtype);
+  call.modifiers = ModifiersOf(attention, arena);
   ExpectOk(backend.Forward(call));
   return call;
 }
@@ -75,6 +83,8 @@ Result RunBackward(Backend& backend, const Attention& attention) {
     call.gradients.d_lse = reinterpret_cast<float*>(arena.Put(attention.d_lse, DType::kFloat32));
   }
   if (call.forward.has_gate) call.gradients.d_gate = room_for(attention.gate);
+  const Bias& bias = call.forward.modifiers.bias;
+  if (bias.present) call.gradients.d_bias = arena.Nans(bias.bytes());
   call.workspace = arena.Nans(backend.WorkspaceBytes(call).value());
   ExpectOk(backend.Backward(call));
 
@@ -82,7 +92,8 @@ Result RunBackward(Backend& backend, const Attention& attention) {
   result.gradients = {arena.Get(call.gradients.d_q, std::ssize(attention.q), dtype),
                       arena.Get(call.gradients.d_k, std::ssize(attention.k), dtype),
                       arena.Get(call.gradients.d_v, std::ssize(attention.v), dtype),
-                      arena.Get(call.gradients.d_gate, std::ssize(attention.gate), dtype)};
+                      arena.Get(call.gradients.d_gate, std::ssize(attention.gate), dtype),
+                      arena.Get(call.gradients.d_bias, std::ssize(attention.bias), bias.dtype)};
   return result;
 }
 
@@ -128,6 +139,7 @@ Result RunPaged(Backend& backend, const Attention& attention, const std::vector<
 
   AddNewTokens(attention, arena, history);
   ExpectOk(backend.Step(history));
+  step.modifiers = ModifiersOf(attention, arena);
   ExpectOk(backend.Admit(step));
   step.tensors = WithQueries(attention, arena);
   AddNewTokens(attention, arena, step);

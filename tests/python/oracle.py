@@ -20,7 +20,7 @@ def causal(queries, keys, window=0, sinks=0):
     return (age >= 0) & ((age < (window or keys)) | (key < sinks))
 
 
-def attention(q, k, v, visible=None, *, scale=None, softcap=0):
+def attention(q, k, v, visible=None, *, scale=None, softcap=0, bias=0):
     """out and lse. `visible` broadcasts to [batch, heads, queries, keys]; None is causal."""
     if visible is None:
         visible = causal(q.shape[1], k.shape[1])
@@ -29,7 +29,7 @@ def attention(q, k, v, visible=None, *, scale=None, softcap=0):
     scores = q @ k.mT * (scale or q.shape[3] ** -0.5)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    scores = torch.where(visible, scores, -math.inf)
+    scores = torch.where(visible, scores + bias, -math.inf)
     return (scores.softmax(3) @ v).transpose(1, 2), scores.logsumexp(3).transpose(1, 2)
 
 

@@ -294,3 +294,14 @@ def test_the_manuals_commands_run(client, tmp_path):
     environment = os.environ | {"ATTND_ADDRESS": client.address, "PATH": path}
     subprocess.run(["bash", "-ec", commands], cwd=tmp_path, env=environment, check=True)
     assert np.load(tmp_path / "out.npy").shape == (4, 128, 64)
+
+
+@pytest.mark.parametrize("rows", [(2, 4, 7), (1, 1, 1)])
+def test_a_bias_and_slopes_whole_in_chunks_and_backward(attnctl, client, qkv, rows):
+    inputs = qkv | {"bias": randn(*rows, 7), "alibi_slopes": randn(2, 4)}
+    want = client.forward(CAUSAL, **inputs).out
+    np.testing.assert_array_equal(attnctl(savez(inputs))["out"], want)
+    np.testing.assert_allclose(attnctl("in.npz", "--chunks", "4,0,3")["out"], want, atol=1e-5)
+    d_bias = client.backward(CAUSAL, **inputs, d_out=want, return_d_bias=True).d_bias
+    turned = {name: x.swapaxes(1, 2) for name, x in (qkv | {"d_out": want}).items()}
+    np.testing.assert_array_equal(attnctl(savez(inputs | turned), "--head-major")["d_bias"], d_bias)

@@ -127,10 +127,10 @@ def masked(x, mask):
         return sdpa(x, x, x, mask), compat.flash_attn_func(x, x, x)
 
 
-def test_autocast_and_values_that_are_refused():
+def test_autocast_and_a_mask_that_turns_out_to_be_a_bias():
     compiled, x = whole(masked), torch.randn(2, 4, 6, 8)
     mask = torch.zeros(6, 6).masked_fill(torch.ones(6, 6).triu().bool(), torch.finfo().min)
     assert [y.dtype for y in compiled(x=x, mask=mask)] == [torch.bfloat16, torch.float32]
     torch.testing.assert_close(compiled(x=x, mask=mask), masked(x, mask))
-    with pytest.raises(NotImplementedError, match="biases the scores"):
-        compiled(x=x, mask=torch.rand(6, 6))
+    bias = torch.rand(6, 6)
+    torch.testing.assert_close(compiled(x=x, mask=bias), masked(x, bias))

@@ -26,20 +26,25 @@ OPTIONS = [
 ]
 
 
-def plain(q, k, v, causal=False, window_size=(-1, -1), softmax_scale=None, softcap=0):
+def plain(q, k, v, causal=False, window_size=(-1, -1), softmax_scale=None, softcap=0, slopes=None):
     """`out`, and a head-major `lse`."""
     left, right = (math.inf if side < 0 else side for side in window_size)
     ahead = torch.arange(k.shape[1]) - torch.arange(-q.shape[1], 0)[:, None] - k.shape[1]
     visible = (ahead >= -left) & (ahead <= (0 if causal else right))
     blind = ~visible.any(1)
-    out, lse = attention(q, k, v, visible | blind[:, None], scale=softmax_scale, softcap=softcap)
+    bias = 0 if slopes is None else -slopes[..., None, None] * ahead.abs()
+    out, lse = attention(
+        q, k, v, visible | blind[:, None], scale=softmax_scale, softcap=softcap, bias=bias
+    )
     return out * ~blind[:, None, None], lse.mT.masked_fill(blind, math.inf)
 
 
-def plain_packed(q, k, v, **options):
+def plain_packed(q, k, v, slopes=None, **options):
     bounds = zip(itertools.pairwise(OF_Q), itertools.pairwise(OF_K), strict=True)
+    each = [None] * 4 if slopes is None else slopes.expand(4, 4)
     parts = [
-        plain(q[None, a:b], k[None, c:d], v[None, c:d], **options) for (a, b), (c, d) in bounds
+        plain(q[None, a:b], k[None, c:d], v[None, c:d], slopes=own, **options)
+        for ((a, b), (c, d)), own in zip(bounds, each, strict=True)
     ]
     outs, lses = zip(*parts, strict=True)
     return torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
@@ -65,6 +70,34 @@ def test_results_gradients_and_lse(lengths, options):
     torch.testing.assert_close(lse, theirs(**inputs, **options)[1].float())
     assert lse.is_contiguous()
     assert probabilities.shape == (0,)
+
+
+@pytest.mark.parametrize("options", OPTIONS[:5], ids=str)
+@pytest.mark.parametrize("for_each_row", [False, True])
+def test_alibi(for_each_row, options):
+    for rows, inputs, ours, theirs in (
+        (2, batched(), flash_attn_func, plain),
+        (4, packed(), partial(flash_attn_varlen_func, **PACKING), plain_packed),
+    ):
+        slopes = torch.rand((rows, 4) if for_each_row else 4)
+        want = partial(theirs, slopes=slopes, **options)
+        assert_agree(
+            partial(ours, alibi_slopes=slopes, **options), lambda f=want, **x: f(**x)[0], inputs
+        )
+
+
+def test_alibi_with_the_callers_cache():
+    (q, k, v), slopes = batched(1).values(), torch.rand(2, 4)
+    lengths = torch.tensor([20, 7], dtype=torch.int32)
+    out = compat.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, alibi_slopes=slopes)
+    want = plain(q[1:], k[1:, :7], v[1:, :7], slopes=slopes[1])[0]
+    torch.testing.assert_close(out[1:], want.float())
+
+
+def test_dropout_keeps_the_mean():
+    inputs = batched(64, 64) | {"v": torch.ones(2, 64, 2, 8)}
+    out = flash_attn_func(**inputs, dropout_p=0.2)
+    assert abs(out.mean() - 1) < 0.03 < out.std()
 
 
 @pytest.mark.parametrize("options", OPTIONS[:5], ids=str)
@@ -163,9 +196,8 @@ def test_autocast_changes_nothing():
 @pytest.mark.parametrize(
     ("change", "kind", "words"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
-        ({"alibi_slopes": torch.ones(4)}, NotImplementedError, "alibi_slopes"),
-        ({"deterministic": True}, NotImplementedError, "deterministic"),
+        ({"alibi_slopes": torch.ones(3)}, ValueError, r"must be float32 \[4\] or \[4, 4\]"),
+        ({"alibi_slopes": torch.ones(4).requires_grad_()}, NotImplementedError, "detach"),
         ({"max_seqlen_k": 8}, ValueError, "cu_seqlens_k has a sequence of 9"),
         ({"cu_seqlens_q": OF_Q + OF_Q // 16}, ValueError, "ends at 17, but there are 16"),
         ({"v": torch.zeros(23, 2, 8)}, ValueError, "k has 22 tokens, but v has 23"),

@@ -209,7 +209,7 @@ def test_a_cache_that_is_only_read():
             ValueError,
             "12 positions",
         ),
-        ({"alibi_slopes": torch.ones(4)}, NotImplementedError, "alibi_slopes"),
+        ({"alibi_slopes": torch.ones(3)}, ValueError, r"must be float32 \[4\] or \[3, 4\]"),
         ({"k": torch.ones(3, 3, 2, 8, requires_grad=True)}, NotImplementedError, "no_grad"),
     ],
 )

@@ -137,6 +137,33 @@ def test_autocast_narrows_the_mask_too(dtype, hiding):
     assert error(got, want) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 4, 12, 20), (4, 12, 20), (2, 1, 1, 1, 20), (3, 1, 12, 20), (20,)], ids=str
+)
+def test_a_mask_that_biases_the_scores(shape, is_causal, learned):
+    inputs, mask = tensors((2, 3, 4, 12, 8), (2, 3, 4, 20, 8)), torch.randn(shape)
+    mask[..., 5] = -math.inf
+    fixed = {} if learned else {"attn_mask": mask}
+
+    def theirs(attn_mask, **x):
+        mask = attn_mask.expand(2, 3, 4, 12, 20).masked_fill((KEY > ROW) & is_causal, -math.inf)
+        return functional.scaled_dot_product_attention(**x, attn_mask=mask)
+
+    inputs |= {"attn_mask": mask} if learned else {}
+    assert_agree(partial(sdpa, is_causal=is_causal, **fixed), partial(theirs, **fixed), inputs)
+
+
+@pytest.mark.parametrize("mask", [None, LEFT_PADDED, SCATTERED, (KEY - ROW) / 8], ids=range(4))
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_dropout_zeroes_some_weights_and_scales_the_rest(mask, is_causal):
+    inputs = tensors() | {"value": torch.eye(20), "attn_mask": mask, "is_causal": is_causal}
+    weights, dropped = sdpa(**inputs), sdpa(**inputs, dropout_p=0.25)
+    torch.testing.assert_close(dropped, weights * (dropped != 0) / 0.75)
+    assert 0.15 < (dropped[weights > 0] == 0).float().mean() < 0.35
+
+
 def test_a_compiled_caller():
     compiled = torch.compile(lambda **x: sdpa(**x, attn_mask=LEFT_PADDED) * 2, backend="eager")
     local = partial(functional.scaled_dot_product_attention, attn_mask=LEFT_PADDED)
@@ -146,10 +173,7 @@ def test_a_compiled_caller():
 @pytest.mark.parametrize(
     ("change", "kind", "words"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p=0.1"),
-        ({"attn_mask": (KEY - ROW) / 8}, NotImplementedError, "biases the scores"),
-        ({"attn_mask": torch.full((12, 20), math.nan)}, NotImplementedError, "biases the scores"),
-        ({"attn_mask": torch.zeros(12, 20).requires_grad_()}, NotImplementedError, "a gradient"),
+        ({"dropout_p": 1.5}, attnd.InvalidArgumentError, "dropout is 1.5"),
         ({"attn_mask": LEFT_PADDED.long()}, TypeError, "attn_mask has the type torch.int64"),
         ({"attn_mask": SCATTERED[:, :3]}, ValueError, r"broadcast to \[2, 4, 12, 20\]"),
         ({"key": torch.zeros(2, 2, 20, 8)}, ValueError, "unless enable_gqa=True"),

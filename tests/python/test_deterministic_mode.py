@@ -1,4 +1,4 @@
-"""PyTorch's deterministic mode, which a backward pass in the server can't promise to keep."""
+"""PyTorch's deterministic mode and FlashAttention's flag select a deterministic backward pass."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 import attnd
 from agreement import served  # noqa: F401
 from attnd import compat
+from attnd._core import _calls
 
 pytestmark = pytest.mark.usefixtures("served")
 
@@ -13,6 +14,8 @@ CUTS, ONE = torch.tensor([0, 64]), torch.ones(1, 1, 1, 1)
 FUNCTIONS = {
     "forward": lambda x: compat.get_client().forward(attnd.Dense(), x, x, x).out,
     "sdpa": lambda x: compat.scaled_dot_product_attention(x, x, x),
+    "causal": lambda x: compat.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "masked": lambda x: compat.scaled_dot_product_attention(x, x, x, torch.arange(64) % 2 == 0),
     "flash": lambda x: compat.flash_attn_func(x, x, x),
     "moba": lambda x: compat.moba_attn_varlen(*[x.transpose(1, 2)[0]] * 3, CUTS, 64, 16, 2),
     "blocks": lambda x: compat.block_sparse_attn(x, x, x, ONE, CUTS[1:])[0],
@@ -22,24 +25,44 @@ FUNCTIONS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _mode_off_afterwards():
-    yield
+@pytest.fixture
+def asked(monkeypatch):
+    """Whether each backward call asked to be deterministic."""
+    flags, backward = [], _calls.backward
+
+    def record(executor, op, *rest):
+        flags.append(op.deterministic)
+        return backward(executor, op, *rest)
+
+    monkeypatch.setattr(_calls, "backward", record)
+    yield flags
     torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_only_the_backward_pass_raises_or_with_warn_only_warns(name):
-    function, x = FUNCTIONS[name], torch.randn(1, 1, 64, 8, requires_grad=True)
-    before = function(x)
-    (want,) = torch.autograd.grad(before.sum(), x, retain_graph=True)
+def test_the_mode_at_the_backward_pass_decides(name, asked):
+    x = torch.randn(1, 1, 64, 8, requires_grad=True)
+    loss = FUNCTIONS[name](x).sum()
+    (want,) = torch.autograd.grad(loss, x, retain_graph=True)
     torch.use_deterministic_algorithms(True)
-    out = function(x)
-    assert out.equal(before)
-    for result in (out, before):
-        with pytest.raises(NotImplementedError, match="use_deterministic_algorithms"):
-            result.sum().backward()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    with pytest.warns(UserWarning, match="use_deterministic_algorithms"):
-        function(x).sum().backward()
+    loss.backward()
+    assert asked == [False, True]
     torch.testing.assert_close(x.grad, want)
+
+
+@pytest.mark.parametrize("name", ["sdpa", "causal", "masked"])
+def test_a_compiled_graph_obeys_it(name, asked):
+    x = torch.randn(1, 1, 64, 8, requires_grad=True)
+    torch.use_deterministic_algorithms(True)
+    torch.compile(FUNCTIONS[name], fullgraph=True, backend="aot_eager")(x).sum().backward()
+    assert asked == [True]
+
+
+@pytest.mark.parametrize("module", [compat, compat.flash_attn_3, compat.flash_attn_4])
+def test_flash_attentions_flag(module, asked):
+    x = torch.randn(1, 300, 2, 8, requires_grad=True)
+    results = [module.flash_attn_func(x, x, x, causal=True, deterministic=True) for _ in range(2)]
+    outs = [result[0] if isinstance(result, tuple) else result for result in results]
+    first, second = (torch.autograd.grad(out.sum(), x)[0] for out in outs)
+    assert asked == [True, True]
+    assert first.equal(second)

@@ -48,6 +48,10 @@ def test_the_other_steps_and_their_options(client, clients):
             assert session.store(0, given["k"], given["v"]).round_trip > 0
         pair.call("attend", 0, given["q"][:, :5], return_lse=True)
         pair.step(0, 3, sink_k=given["k"][:, 10:14], op=dataclasses.replace(windowed.op, scale=0.5))
+        heads = windowed.query_heads
+        pair.step(0, 2, bias=torch.randn(1, heads, 2, 105), alibi_slopes=torch.rand(heads))
+        terms = {"bias": torch.randn(1, 1, 1, 105), "alibi_slopes": torch.rand(1, heads)}
+        pair.call("attend", 0, given["q"][:, :5], **terms)
         pair.step(1, 7, initial_state=torch.randn(1, 12, 64, 64))
         pair.step(1, 0)
         recurrent = tensors(DELTA, 2)

@@ -29,7 +29,7 @@ from attnd._remote._executor import RemoteExecutor
 from attnd._remote._link import AsyncLink
 from attnd.buffer import BaseBuffer, BufferTensor, Data, Location
 from attnd.info import ServerInfo, SessionInfo
-from attnd.inputs import BackwardInputs, Inputs, Into, StepInputs, Tensor
+from attnd.inputs import BackwardInputs, Inputs, Into, ScoreInputs, StepInputs, Tensor
 from attnd.layer import Layer
 from attnd.operators import Operator
 from attnd.paths import Path
@@ -97,10 +97,11 @@ class Client:
         d_out: Tensor,
         *,
         into: Into = None,
+        return_d_bias: bool = False,
         **inputs: Unpack[BackwardInputs],
     ) -> Gradients[Array]:
         tensors = _calls.backward_tensors(q, k, v, d_out, inputs)
-        return await _calls.backward(self._executor, op, tensors, into)
+        return await _calls.backward(self._executor, op, tensors, into, return_d_bias)
 
     async def create_session(
         self,
@@ -251,8 +252,11 @@ class _Steps(ABC):
         op: Operator | None = None,
         into: Into = None,
         return_lse: bool = False,
+        **inputs: Unpack[ScoreInputs],
     ) -> Result[Array]:
-        return await Target(self._executor, self._shares(), layer).attend(q, op, into, return_lse)
+        return await Target(self._executor, self._shares(), layer).attend(
+            q, inputs, op, into, return_lse
+        )
 
     @abstractmethod
     def _shares(self) -> Mapping[Session, int | None]: ...

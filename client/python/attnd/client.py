@@ -156,26 +156,32 @@ class Client:
         d_out: Tensor,
         *,
         into: Into = None,
+        return_d_bias: bool = False,
         **inputs: Unpack[BackwardInputs],
     ) -> Gradients[Array]:
         """The gradients of `forward`'s inputs, given that of its `out`.
 
         Args:
             into: A dict of where gradients go, such as `d_q`.
+            return_d_bias: Also return the gradient of `bias`, which takes a pass of its own.
             inputs: Those of `forward`; `d_lse` and `d_state`; and `out` and `lse`, to save time.
         """
         tensors = _calls.backward_tensors(q, k, v, d_out, inputs)
         if into is None and _pytorch.is_compiling():
             from attnd._core import _compiled  # It imports PyTorch.
 
-            gradients = _compiled.backward([_compiled.Runner, self._key], op, tensors)
+            gradients = _compiled.backward(
+                [_compiled.Runner, self._key], op, tensors, return_d_bias
+            )
             if gradients is not None:
                 return gradients
-        return self._backward_now(op, tensors, into)
+        return self._backward_now(op, tensors, into, return_d_bias)
 
     @_pytorch.untraced
-    def _backward_now(self, op: Operator, tensors: dict[str, Any], into: Into) -> Gradients[Any]:
-        return finish(_calls.backward(self._executor, op, tensors, into))
+    def _backward_now(
+        self, op: Operator, tensors: dict[str, Any], into: Into, d_bias: bool
+    ) -> Gradients[Any]:
+        return finish(_calls.backward(self._executor, op, tensors, into, d_bias))
 
     def create_session(
         self,

@@ -23,7 +23,19 @@ class RecurrentInputs(TypedDict, total=False):
     """As `Result.state`, by default zeros. In a session, only for a layer's first step."""
 
 
-class Inputs(RecurrentInputs, total=False):
+class ScoreInputs(TypedDict, total=False):
+    """What Dense, Neighborhood, SlidingTile and BlockSparse add to their scaled scores."""
+
+    bias: Tensor | None
+    """[batch, heads, queries, keys] in any float type. Any of the first three may be 1.
+
+    In a step the batch is the sessions, and the keys are all the layer's, with the step's own.
+    """
+    alibi_slopes: Tensor | None
+    """float32 [heads] or [batch, heads]. A score loses that times the distance to its key."""
+
+
+class Inputs(RecurrentInputs, ScoreInputs, total=False):
     """Those of `Client.forward` and `Client.backward`."""
 
     cu_seqlens: Indices | None
@@ -40,6 +52,11 @@ class Inputs(RecurrentInputs, total=False):
     """For VideoSparse, the same for queries."""
     gate: Tensor | None
     """For VideoSparse, like `out`: multiplies the attention among means."""
+    dropout_seed: Indices | None
+    """Two int32s that fix what `dropout` zeroes. `backward` needs those that `forward` had.
+
+    By default `forward` draws them from PyTorch's generator for the CPU, or else from NumPy's.
+    """
 
 
 class BackwardInputs(Inputs, total=False):
@@ -51,7 +68,7 @@ class BackwardInputs(Inputs, total=False):
     """What `forward` returned. With both, the server needn't compute them again."""
 
 
-class StepInputs(RecurrentInputs, total=False):
+class StepInputs(RecurrentInputs, ScoreInputs, total=False):
     """Those of a session's `step` and `store`."""
 
     sink_k: Tensor | None

@@ -12,11 +12,17 @@ from attnd.v1 import operator_pb2
 
 @dataclass(frozen=True, kw_only=True)
 class Operator:
-    """The base of all operators. `scale` multiplies the scores, and defaults to 1 / sqrt(dim)."""
+    """The base of all operators. `scale` multiplies the scores, and defaults to 1 / sqrt(dim).
+
+    `dropout` is the chance that a weight is zeroed, in a stateless call of Dense, Neighborhood,
+    SlidingTile or BlockSparse. With `deterministic`, gradients have the same bits on every run.
+    """
 
     kind: ClassVar[str]
     has_lse: ClassVar[bool] = True
     scale: float | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         if needs_autograd(self._fields().values()):
@@ -36,7 +42,8 @@ class Operator:
     def to_proto(self) -> operator_pb2.Operator:
         try:
             parameters = self._parameters()
-            return operator_pb2.Operator(scale=parameters.pop("scale"), **{self.kind: parameters})
+            common = {name: parameters.pop(name) for name in ("scale", "dropout", "deterministic")}
+            return operator_pb2.Operator(**common, **{self.kind: parameters})
         except (TypeError, ValueError) as problem:
             raise ValueError(f"{self} has a field of the wrong type or size: {problem}") from None
 
@@ -50,7 +57,9 @@ class Operator:
             for field, value in getattr(message, kind).ListFields()
         }
         scale = message.scale if message.HasField("scale") else None
-        return KINDS[kind](scale=scale, **parameters)
+        return KINDS[kind](
+            scale=scale, dropout=message.dropout, deterministic=message.deterministic, **parameters
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

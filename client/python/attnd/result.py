@@ -36,6 +36,8 @@ class Gradients(Generic[Array]):
     d_g: Array | None
     d_beta: Array | None
     d_initial_state: Array | None
+    d_bias: Array | None
+    """With `return_d_bias=True`."""
     times: StageTimes
     path: Path
     """How the tensors travelled."""

@@ -20,7 +20,7 @@ from attnd._core._steps import Target, Tracked, check_batch
 from attnd._core._waiting import finish
 from attnd.buffer import BufferTensor
 from attnd.info import SessionInfo
-from attnd.inputs import Into, StepInputs, Tensor
+from attnd.inputs import Into, ScoreInputs, StepInputs, Tensor
 from attnd.operators import Operator
 from attnd.result import Result
 from attnd.times import StageTimes
@@ -54,7 +54,7 @@ class _Steps:
             into: Where `out` goes, or a dict of where `out`, `lse` and `state` go.
             return_lse: Also return the natural log of each softmax's denominator.
             return_state: Also return each session's recurrent state after the step.
-            inputs: `g`, `beta`, `initial_state` or `sink_k`. `attnd.inputs` describes them.
+            inputs: Such as `bias`, `g` or `sink_k`. `attnd.inputs` describes them.
         """
         target = Target(self._executor, self._shares(), layer, replace)
         return finish(target.step((q, k, v), inputs, op, into, return_lse, return_state))
@@ -81,9 +81,12 @@ class _Steps:
         op: Operator | None = None,
         into: Into = None,
         return_lse: bool = False,
+        **inputs: Unpack[ScoreInputs],
     ) -> Result[Array]:
         """A step that stores nothing, in a softmax layer. Its queries count as the last tokens."""
-        return finish(Target(self._executor, self._shares(), layer).attend(q, op, into, return_lse))
+        return finish(
+            Target(self._executor, self._shares(), layer).attend(q, inputs, op, into, return_lse)
+        )
 
     @abstractmethod
     def _shares(self) -> Mapping[Session, int | None]:

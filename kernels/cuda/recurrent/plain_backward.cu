@@ -17,8 +17,12 @@
 // strip.cuh says who does what. Warps add their columns' share of d_q, d_k, d_g and d_beta to fp32
 // sums, and a second kernel takes those through the features and rounds them. Every gradient is
 // linear in d_read, so each copy of the normaliser needs only its own warp's share of that.
+//
+// If the work is deterministic, a thread block sums its warps' shares in order before it adds them,
+// and strips that add to the same sums are in launches of their own.
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/recurrent/kernels.h"
@@ -67,6 +71,7 @@ struct BackwardStrip : Strip<kSlots> {
   using Strip<kSlots>::work, Strip<kSlots>::group, Strip<kSlots>::sequence;
 
   const Layout& layout;
+  float (&shares)[kWarps][kSlots * ptx::kWarpThreads];
 
   // This thread's first element of a saved strip.
   __device__ Scalars* Saved(int64_t part, int64_t index) const {
@@ -184,13 +189,31 @@ struct BackwardStrip : Strip<kSlots> {
   __device__ void AddRow(int64_t sums, int64_t row, const Row& share) const {
     const int dim = work.geometry.key_dim;
     float* to = layout.floats + sums + row * dim;
+    if (work.deterministic) return AddInOrder(to, dim, 1, share);
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       if (Row::Channel(slot) < dim) atomicAdd(to + Row::Channel(slot), share.x[slot]);
     }
   }
   __device__ void AddScalar(int64_t sums, int64_t row, float share) const {
-    if (ptx::LaneIndex() == 0) atomicAdd(layout.floats + sums + row, share);
+    float* to = layout.floats + sums + row;
+    if (work.deterministic) return AddInOrder(to, 1, 1, Row::Of([&](int) { return share; }));
+    if (ptx::LaneIndex() == 0) atomicAdd(to, share);
+  }
+
+  // Adds the first `count` channels of every warp's share to floats that are `stride` apart.
+  __device__ void AddInOrder(float* to, int count, int stride, const Row& share) const {
+    __syncthreads();
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot)
+      shares[this->warp][Row::Channel(slot)] = share.x[slot];
+    __syncthreads();
+    static_assert(kMaxScanDim <= kThreads, "A thread has one channel.");
+    if (threadIdx.x >= count) return;
+    float sum = 0;
+#pragma unroll
+    for (const auto& own : shares) sum += own[threadIdx.x];
+    atomicAdd(to + threadIdx.x * stride, sum);
   }
 
   __device__ void Run() const {
@@ -208,26 +231,28 @@ struct BackwardStrip : Strip<kSlots> {
     for (int chunk = sequence.chunks() - 1; chunk >= 0; --chunk) RetreatChunk(d_state, chunk);
     if (gradients.d_initial_state == nullptr) return;
     this->ForElements([&](int64_t offset, int slot, int c) {
-      float* to = gradients.d_initial_state + own + offset;
-      if (this->IsNormaliser(c)) {
-        atomicAdd(to, d_state.rows[slot].x[c]);
-      } else {
-        *to = d_state.rows[slot].x[c];
-      }
+      if (!this->IsNormaliser(c)) gradients.d_initial_state[own + offset] = d_state.rows[slot].x[c];
     });
+    if (!work.rule.normalises()) return;
+    const ScanGeometry& g = work.geometry;
+    AddInOrder(gradients.d_initial_state + own + this->head * work.state_floats() + g.value_dim,
+               g.key_dim, g.value_dim + 1,
+               Row::Of([&](int slot) { return d_state.rows[slot].x[kNormaliser]; }));
   }
 };
 
 template <int kSlots>
 __global__ void __launch_bounds__(kThreads, kSlots <= 4 ? kBlocksPerMultiprocessor : 1)
     BackwardKernel(const __grid_constant__ recurrent::Work work,
-                   const __grid_constant__ Layout layout) {
+                   const __grid_constant__ Layout layout, int round, int rounds) {
   __shared__ StagedToken<kSlots> group[kGroupTokens];
+  __shared__ float shares[kWarps][kSlots * ptx::kWarpThreads];
   AwaitEarlierKernels();
   if (work.IsDone(0)) return;
   const int64_t strips = work.sequence_count * StripsInSequence(work);
-  for (int64_t index = blockIdx.x; index < strips; index += gridDim.x) {
-    BackwardStrip<kSlots>{{work, group, index}, layout}.Run();
+  for (int64_t index = int64_t{blockIdx.x} * rounds + round; index < strips;
+       index += int64_t{gridDim.x} * rounds) {
+    BackwardStrip<kSlots>{{work, group, index}, layout, shares}.Run();
   }
 }
 
@@ -300,9 +325,16 @@ cudaError_t BeginBackwardPlain(const recurrent::Work& work, const PlainScanRoom&
 
 cudaError_t BackwardPlain(const recurrent::Work& work, const PlainScanRoom& room, Chain& chain) {
   const plain_scan::Layout layout(work, room);
-  return WithSlots(work.geometry.key_dim, [&](auto slots) {
-    return Launch(chain, plain_scan::BackwardKernel<slots()>,
-                  {dim3(layout.blocks), plain_scan::kThreads}, work, layout);
+  const ScanGeometry& g = work.geometry;
+  const int sharing_heads = g.value_heads / std::gcd(g.query_heads, g.key_heads);
+  const int rounds = work.deterministic ? sharing_heads * plain_scan::StripsInHead(work) : 1;
+  return WithSlots(g.key_dim, [&](auto slots) {
+    cudaError_t error = cudaSuccess;
+    for (int round = 0; round < rounds && error == cudaSuccess; ++round) {
+      error = Launch(chain, plain_scan::BackwardKernel<slots()>,
+                     {dim3(layout.blocks), plain_scan::kThreads}, work, layout, round, rounds);
+    }
+    return error;
   });
 }
 

@@ -51,8 +51,9 @@ __device__ float SumEach(float (&shares)[kWarps]) {
 // Eight lanes split the dims of four units between them. `scores` is the row that this lane ends up
 // with, that of cell lane % 8, or null if there is no such cell. The first `early_units` are scored
 // while the kernel before this one may still be running.
+template <int kMostDim>
 __device__ void ScoreUnits(const SelectionView& view, int kv_head,
-                           const float (&queries)[kWarps][kMaxDim], int early_units,
+                           const float (&queries)[kWarps][kMostDim], int early_units,
                            float* scores) {
   constexpr int kUnitsAtOnce = 4;
   constexpr int kVectorsAtOnce = 4;
@@ -135,10 +136,11 @@ __device__ void PickCells(const SelectionView& view, float* scores, uint8_t* map
                [&](int cell, bool taken) { map[cell] = taken; });
 }
 
-template <typename T>
+template <typename T, int kMostDim>
 __global__ void __launch_bounds__(kThreads, 2) SelectKernel(const __grid_constant__ Work work) {
-  __shared__ __align__(16) float queries[kWarps][kMaxDim];
-  __shared__ float shared_scores[kWarps][kSharedScores];
+  __shared__ __align__(16) float queries[kWarps][kMostDim];
+  constexpr int kRoom = kMostDim < kMaxDim ? kSharedScores : kSharedScores / 4;
+  __shared__ float shared_scores[kWarps][kRoom];
   const Geometry& g = work.geometry;
   const SelectionView view{work, work.sequences[blockIdx.y]};
   const int warp = ptx::WarpIndex();
@@ -153,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, 2) SelectKernel(const __grid_constan
   }
   __syncthreads();
 
-  const bool on_chip = work.selection.ScoresPerRow(view.sequence) <= kSharedScores;
+  const bool on_chip = work.selection.ScoresPerRow(view.sequence) <= kRoom;
   const auto scores_of = [&](int index) -> float* {
     if (index >= cells) return nullptr;
     return on_chip ? shared_scores[index] : view.Scores(head, first_cell + index);
@@ -175,8 +177,13 @@ cudaError_t SelectFrames(const Work& work, Chain& chain) {
   const int cells = CeilDiv(work.most_queries, work.selection.cell_tokens);
   const Grid select{dim3(CeilDiv(cells, kWarps) * g.query_heads, work.sequence_count), kThreads, 0,
                     /*shares_multiprocessor=*/true};
-  return WithElement(g.dtype,
-                     [&]<typename T>(T) { return Launch(chain, SelectKernel<T>, select, work); });
+  // Room for the largest dim would leave too little for the kernel beside this one.
+  constexpr int kUsualDim = kMaxDim / 2;
+  return WithElement(g.dtype, [&]<typename T>(T) {
+    return Launch(chain,
+                  g.key_dim <= kUsualDim ? SelectKernel<T, kUsualDim> : SelectKernel<T, kMaxDim>,
+                  select, work);
+  });
 }
 
 }  // namespace attnd::cuda

@@ -19,6 +19,7 @@ struct BackwardCounters {
   uint32_t tiles_claimed = 0;
   uint32_t lap = 0;  // How far they are through their lists on average, out of 2^32.
   int32_t has_shifts = 0;
+  uint32_t tiles_begun = 0;  // If tiles take turns.
 };
 
 // Before the main loop, and after any selection. The second is for a listed pattern that has tiles.
@@ -32,7 +33,8 @@ cudaError_t BackwardFloat32(const softmax::BackwardWork& work, Chain& chain);
 cudaError_t BackwardPlain(const softmax::BackwardWork& work, Chain& chain);
 cudaError_t BackwardPortable(const softmax::BackwardWork& work, Chain& chain);
 
-// After it. The first is for work with merges.
+// After it. The first is for work with a d_bias, and the second for work with merges.
+cudaError_t AddBiasGradient(const softmax::BackwardWork& work, bool on_tensor_cores, Chain& chain);
 cudaError_t MergeKeyTiles(const softmax::BackwardWork& work, Chain& chain);
 cudaError_t FinishBackward(const softmax::BackwardWork& work, Chain& chain);
 

@@ -91,7 +91,10 @@ __device__ __noinline__ void RefineHugeRows(const BackwardWork& work, int first_
     for (int key = 0; key < kPageTokens; key += kSide) {
       rows.Add(
           {{k[key], k.stride}, static_cast<uint16_t>(filled >> key)},
-          {static_cast<uint16_t>(visible[0] >> key), static_cast<uint16_t>(visible[1] >> key)});
+          {static_cast<uint16_t>(visible[0] >> key), static_cast<uint16_t>(visible[1] >> key)},
+          [&](int row, int column, float score) {
+            return WithTerms(forward, forward.TermsOf(sequence, place.head, queries[row]), block * kPageTokens + key + column, score);
+          });
     }
   }
 #pragma unroll
@@ -129,10 +132,15 @@ __global__ void __launch_bounds__(kThreads, 3)
         product += static_cast<float>(a.x[i]) * static_cast<float>(b.x[i]);
       }
     });
-    float* sum = work.QuerySum(place.sequence, place.head, place.query);
-    ForColumns(work.sum_dim,
-               [&](int d, auto count) { *reinterpret_cast<Columns<float, count>*>(sum + d) = {}; });
+#pragma unroll 1
+    for (int copy = 0; copy < work.copies; ++copy) {
+      float* sum = work.QuerySum(place.sequence, place.head, place.query) + work.CopyOffset(copy);
+      ForColumns(work.sum_dim, [&](int d, auto count) {
+        *reinterpret_cast<Columns<float, count>*>(sum + d) = {};
+      });
+    }
   }
+  if (work.turns != nullptr && threadIdx.x == 0) work.turns[blockIdx.x] = 0;
   product = ptx::SumAcross<kRowLanes>(product);
   if (threadIdx.x % kRowLanes == 0) {
     work.StatisticsOf(place.slice, place.head).Set(threadIdx.x / kRowLanes, lse, product, d_lse);
@@ -155,7 +163,14 @@ __global__ void __launch_bounds__(kThreads)
   T* __restrict__ d_q = reinterpret_cast<T*>(work.gradients.d_q) + place.index * dim;
   const int swizzle = work.swizzled ? BackwardWork::Swizzle(place.query) : 0;
   ForColumns(dim, [&](int d, auto count) {
-    const auto sums = *reinterpret_cast<const Columns<float, count>*>(sum + (d ^ swizzle));
+    auto sums = *reinterpret_cast<const Columns<float, count>*>(sum + (d ^ swizzle));
+#pragma unroll 1
+    for (int copy = 1; copy < work.copies; ++copy) {
+      const auto x =
+          *reinterpret_cast<const Columns<float, count>*>(sum + work.CopyOffset(copy) + d);
+#pragma unroll
+      for (int i = 0; i < count; ++i) sums.x[i] += x.x[i];
+    }
     StoreScaled(sums, work.scale(), d_q + d);
   });
 }

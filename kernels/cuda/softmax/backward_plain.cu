@@ -1,15 +1,17 @@
 // The backward main loop in true fp32, without tensor cores: any float type, any dims, any GPU. It
 // also checks the tuned kernels at sizes that the CPU can't reach.
 //
-// A thread block takes 16 keys of a tile. For each slice of 64 queries that sees them:
+// A thread block takes 16 keys of a tile, and up to 512 columns of the gradients. For each slice of
+// 64 queries that sees them:
 //
 //   P and dS      a thread has one query and four keys; both come through shared memory in strips
 //   d_k and d_v   a thread has every 256th column of all 16 keys, and reads from global memory
 //   d_q           it adds to the same columns of each query's sum
 
 #include "kernels/cuda/element.cuh"
-#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/backward_kernels.h"
+#include "kernels/cuda/softmax/modifiers.cuh"
+#include "kernels/cuda/softmax/rounds.cuh"
 
 namespace attnd::cuda {
 namespace {
@@ -21,7 +23,8 @@ constexpr int kThreads = 256;
 constexpr int kKeys = 16;
 constexpr int kDimsAtOnce = 32;
 constexpr int kKeysPerThread = kKeys * kSliceRows / kThreads;
-constexpr int kColumnsPerThread = kMaxDim / kThreads;
+constexpr int kColumns = 512;
+constexpr int kColumnsPerThread = kColumns / kThreads;
 
 struct alignas(16) Shared {
   float weights[kSliceRows][kKeys];
@@ -42,7 +45,7 @@ class PlainKeys {
         first_key_(tile_.first_block * kPageTokens + blockIdx.y * kKeys) {}
 
   __device__ void Run() {
-    if (first_key_ >= sequence_.keys) return;
+    if (first_key_ >= sequence_.keys || !work_.IsInRound(first_key_ / kKeys)) return;
     filled_ = OwnKeys(work_.forward.pattern.Filled(sequence_, block()));
     for (int member = 0; member < g_.group(); ++member) {
       const int count = work_.VisitCount(tile_, member);
@@ -60,6 +63,9 @@ class PlainKeys {
  private:
   using Sums = float[kColumnsPerThread][kKeys];
 
+  __device__ static int ColumnAt(int index) {
+    return blockIdx.z * kColumns + index * kThreads + threadIdx.x;
+  }
   __device__ int block() const { return first_key_ / kPageTokens; }
   __device__ uint32_t OwnKeys(softmax::KeyMask mask) const {
     return static_cast<uint32_t>(mask >> first_key_ % kPageTokens);
@@ -85,7 +91,9 @@ class PlainKeys {
     __syncthreads();
     AddRows(shared_.weights, d_out, rows, g_.value_dim, d_v_);
     AddRows(shared_.d_scores, q, rows, g_.key_dim, d_k_);
-    AddToQueries(k, rows, work_.QuerySum(sequence_, head, first_query));
+    AddToQueries(
+        k, rows,
+        work_.QuerySum(sequence_, head, first_query) + work_.CopyOffset(first_key_ / kKeys));
   }
 
   // The dot products of this thread's query and keys.
@@ -124,18 +132,21 @@ class PlainKeys {
         OwnKeys(work_.forward.pattern.Visible(sequence_, head, query, block()));
     const softmax::Statistics& statistics =
         work_.StatisticsOf(tile_.first_slice + visit.slice(), head);
+    const softmax::RowTerms terms = work_.forward.TermsOf(sequence_, head, query);
 #pragma unroll
     for (int j = 0; j < kKeysPerThread; ++j) {
       const int key = threadIdx.x / kSliceRows * kKeysPerThread + j;
       const bool seen = (visible >> key & 1) != 0;
-      const float score = logits.Reshape(products[j]);
-      const float shifted = __fsub_rn(score, statistics.shift[row]);
+      const float score = ReshapeExactly(logits, products[j]);
+      const float logit = seen ? WithTerms(work_.forward, terms, first_key_ + key, score) : 0;
+      const float kept = DropoutFactor(work_.forward, sequence_, head, query, first_key_ + key);
+      const float shifted = __fsub_rn(logit, statistics.shift[row]);
       const float weight =
           exp2f(fminf(fmaf(shifted, logits.factor * softmax::kLog2E, -statistics.lse[row]), 0));
       const float slope = logits.capped ? 1 - score * score : 1;
-      shared_.weights[row][key] = seen ? weight : 0;
+      shared_.weights[row][key] = seen ? weight * kept : 0;
       shared_.d_scores[row][key] =
-          seen ? weight * (d_weights[j] - statistics.delta[row]) * slope : 0;
+          seen ? weight * (d_weights[j] * kept - statistics.delta[row]) * slope : 0;
     }
   }
 
@@ -144,7 +155,7 @@ class PlainKeys {
                                  int dim, Sums& sums) {
 #pragma unroll
     for (int column = 0; column < kColumnsPerThread; ++column) {
-      const int d = column * kThreads + threadIdx.x;
+      const int d = ColumnAt(column);
       if (d >= dim) continue;
 #pragma unroll 4
       for (int row = 0; row < rows; ++row) {
@@ -156,7 +167,7 @@ class PlainKeys {
   }
 
   __device__ void AddToQueries(Rows keys, int rows, float* sums) const {
-    for (int d = threadIdx.x; d < g_.key_dim; d += kThreads) {
+    for (int d = ColumnAt(0); d < min(g_.key_dim, ColumnAt(kColumnsPerThread)); d += kThreads) {
       float column[kKeys];
 #pragma unroll
       for (int key = 0; key < kKeys; ++key) column[key] = KeyElement(keys, key, d);
@@ -175,7 +186,7 @@ class PlainKeys {
 #pragma unroll
     for (int i = 0; i < kColumnsPerThread * kKeys; ++i) {
       const int key = i % kKeys;
-      const int d = i / kKeys * kThreads + threadIdx.x;
+      const int d = ColumnAt(i / kKeys);
       if (d < dim && first_key_ + key < sequence_.keys) {
         StoreElement<T>(to, first + key * g_.kv_heads * dim + d, sums[i / kKeys][key] * scale);
       }
@@ -205,10 +216,11 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t BackwardPlain(const softmax::BackwardWork& work, Chain& chain) {
   const Grid grid{
-      dim3(work.forward.tile_count, work.forward.tiling.key_blocks * kPageTokens / kKeys),
+      dim3(work.forward.tile_count, work.forward.tiling.key_blocks * kPageTokens / kKeys,
+           CeilDiv(work.forward.geometry.larger_dim(), kColumns)),
       kThreads};
   return WithElement(work.forward.geometry.dtype, [&]<typename T>(T) {
-    return Launch(chain, BackwardPlainKernel<T>, grid, work);
+    return LaunchRounds(chain, BackwardPlainKernel<T>, grid, work, kKeys);
   });
 }
 

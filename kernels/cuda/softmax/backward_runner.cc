@@ -14,13 +14,11 @@
 namespace attnd::cuda {
 namespace {
 
-absl::Status ZeroKeyGradients(const softmax::BackwardProblem& problem, LaunchQueue& queue) {
+absl::Status Zero(std::byte* gradient, int64_t bytes, LaunchQueue& queue) {
   ATTND_RETURN_IF_ERROR(queue.Reserve(0));
-  queue.Add([gradients = problem.gradients, store = problem.forward.common.store](Chain& chain) {
+  queue.Add([gradient, bytes](Chain& chain) {
     chain.started = false;  // Only a kernel can be overlapped.
-    const cudaError_t error = cudaMemsetAsync(gradients.d_k, 0, store.k_bytes, chain.stream);
-    if (error != cudaSuccess) return error;
-    return cudaMemsetAsync(gradients.d_v, 0, store.v_bytes, chain.stream);
+    return cudaMemsetAsync(gradient, 0, bytes, chain.stream);
   });
   return absl::OkStatus();
 }
@@ -30,32 +28,52 @@ absl::Status ZeroKeyGradients(const softmax::BackwardProblem& problem, LaunchQue
 absl::StatusOr<int64_t> SoftmaxRunner::AdmitBackward(const softmax::Problem& problem) const {
   ATTND_RETURN_IF_ERROR(
       softmax::Admit(problem, std::bind_front(&SoftmaxRunner::BackwardTilingOf, this), limit()));
-  return softmax::WorkspaceBytes(problem, SumDimOf(problem.common));
+  return softmax::WorkspaceBytes(problem, SumsOf(problem));
 }
 
 absl::Status SoftmaxRunner::SolveBackward(const softmax::BackwardProblem& problem,
                                           LaunchQueue& queue) {
-  if (HasIdleKeys(problem.forward)) ATTND_RETURN_IF_ERROR(ZeroKeyGradients(problem, queue));
+  const softmax::Work& common = problem.forward.common;
+  const PackedGradients& gradients = problem.gradients;
+  if (HasIdleKeys(problem.forward)) {
+    ATTND_RETURN_IF_ERROR(Zero(gradients.d_k, common.store.k_bytes, queue));
+    ATTND_RETURN_IF_ERROR(Zero(gradients.d_v, common.store.v_bytes, queue));
+  }
+  if (gradients.d_bias != nullptr) {
+    ATTND_RETURN_IF_ERROR(Zero(gradients.d_bias, common.modifiers.bias.bytes(), queue));
+  }
   return ForEachLaunch(problem.forward, std::bind_front(&SoftmaxRunner::BackwardTilingOf, this),
                        kept_backward_, queue, [&](const softmax::BackwardWork& bound) {
-                         LaunchBackward(WithGradients(bound, problem, SumDimOf(bound.forward)),
+                         LaunchBackward(BackwardFamilyOf(problem.forward),
+                                        WithGradients(bound, problem, SumsOf(problem.forward)),
                                         queue);
                        });
 }
 
-// The tensor cores' kernels add to whole lines of 32 floats.
-int32_t SoftmaxRunner::SumDimOf(const softmax::Work& work) const {
-  return RoundUp(work.geometry.key_dim, FamilyOf(work) == Family::kPlain ? 1 : 32);
+SoftmaxRunner::Family SoftmaxRunner::BackwardFamilyOf(const softmax::Problem& problem) const {
+  const softmax::Work& work = problem.common;
+  const Family family = FamilyOf(work);
+  return family == Family::kHopper && work.deterministic ? Family::kPortable : family;
+}
+
+softmax::SumLayout SoftmaxRunner::SumsOf(const softmax::Problem& problem) const {
+  const Family family = BackwardFamilyOf(problem);
+  // The tensor cores' kernels add to whole lines of 32 floats.
+  const int32_t dim = RoundUp(problem.common.geometry.key_dim, family == Family::kPlain ? 1 : 32);
+  if (family == Family::kHopper) return {.dim = dim, .has_turns = problem.common.deterministic};
+  return {.dim = dim, .copies = softmax::CopiesOfSums(problem, dim, 2 * multiprocessors_)};
 }
 
 softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& problem,
                                                 const softmax::Member& member) const {
-  const Family family = FamilyOf(problem.common);
+  const Family family = BackwardFamilyOf(problem);
   const Geometry& g = problem.common.geometry;
   softmax::Tiling tiling{
       .workers = multiprocessors_,
       .key_blocks = portable::BackwardKeyBlocks(g.larger_dim()),  // The plain loop takes any.
-      .splits_key_tiles = family != Family::kPlain,
+      // Parts would be out of the order in which tiles take turns.
+      .splits_key_tiles =
+          family != Family::kPlain && !(family == Family::kHopper && problem.common.deterministic),
       .gathers = Gathers(problem, member)};
   if (family == Family::kFloat32) tiling.key_blocks = float32::kBackwardKeyBlocks;
   if (family == Family::kHopper && !tiling.gathers)
@@ -63,11 +81,12 @@ softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& problem,
   return tiling;
 }
 
-void SoftmaxRunner::LaunchBackward(softmax::BackwardWork work, LaunchQueue& queue) const {
+void SoftmaxRunner::LaunchBackward(Family family, softmax::BackwardWork work,
+                                   LaunchQueue& queue) const {
   static_assert(sizeof(BackwardCounters) <= kCounterBytes,
                 "The counters must fit beside the tables.");
   const softmax::Work& forward = work.forward;
-  const Family family = forward.tiling.gathers ? Family::kPortable : FamilyOf(forward);
+  if (forward.tiling.gathers) family = Family::kPortable;
   constexpr BackwardCounters kZeros;
   auto* counters = static_cast<BackwardCounters*>(queue.Place(&kZeros, sizeof(kZeros)));
   work.has_shifts = &counters->has_shifts;
@@ -87,6 +106,9 @@ void SoftmaxRunner::LaunchBackward(softmax::BackwardWork work, LaunchQueue& queu
       queue.Add(std::bind_front(BackwardFloat32, work));
     } else {
       queue.Add([work](Chain& chain) { return BackwardPlain(work, chain); });
+    }
+    if (work.gradients.d_bias != nullptr) {
+      queue.Add(std::bind_front(AddBiasGradient, work, family != Family::kPlain));
     }
   }
   if (forward.merge_count > 0) queue.Add(std::bind_front(MergeKeyTiles, work));

@@ -1,7 +1,8 @@
 // Online softmax attention in true fp32, without tensor cores: any float type, any dims, any GPU.
 // It also checks the tuned kernels at sizes that the CPU can't reach.
 //
-// A thread block takes 16 rows of a one-slice tile. For each block of 64 keys:
+// A thread block takes 16 rows of a one-slice tile, and up to 512 of their columns. For each block
+// of 64 keys:
 //
 //   scores   a thread has one key and eight rows; keys come through shared memory in 32-dim strips
 //   weights  a warp has four rows
@@ -11,6 +12,7 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/cuda/softmax/modifiers.cuh"
 
 namespace attnd::cuda {
 namespace {
@@ -21,16 +23,17 @@ using softmax::KeyMask;
 constexpr int kThreads = 128;
 constexpr int kRows = 16;
 constexpr int kDimsAtOnce = 32;
-constexpr int kColumnsPerThread = kMaxDim / kThreads;
+constexpr int kColumns = 512;
+constexpr int kColumnsPerThread = kColumns / kThreads;
 
 struct Shared {
-  float q[kRows][kMaxDim];
   float k[kPageTokens][kDimsAtOnce + 1];  // Padded against bank conflicts.
   float scores[kRows][kPageTokens];
   float max[kRows];
   float sum[kRows];
   float decay[kRows];
   KeyMask visible[kRows];
+  float q[kMaxDim][kRows];  // A launch has room only for its own dim.
 };
 
 template <typename T>
@@ -45,13 +48,17 @@ struct PlainTile {
     return work.RowOf(sequence, tile, blockIdx.y * kRows + row);
   }
 
+  __device__ static int ColumnAt(int index) {
+    return blockIdx.z * kColumns + index * kThreads + threadIdx.x;
+  }
+
   __device__ void Begin() {
     const int dim = work.geometry.key_dim;
     for (int row = 0; row < kRows; ++row) {
       const softmax::Row place = RowAt(row);
       const std::byte* query = work.Queries(sequence, place.head, place.query).first;
       for (int d = threadIdx.x; d < RoundUp(dim, kDimsAtOnce); d += kThreads) {
-        shared.q[row][d] = place.real && d < dim ? LoadElement<T>(query, d) : 0;
+        shared.q[d][row] = place.real && d < dim ? LoadElement<T>(query, d) : 0;
       }
     }
     if (threadIdx.x < kRows) {
@@ -60,7 +67,7 @@ struct PlainTile {
     }
   }
 
-  __device__ void Score(softmax::Rows keys, KeyMask filled) {
+  __device__ void Score(softmax::Rows keys, KeyMask filled, int first_key) {
     constexpr int kRowsPerThread = kRows * kPageTokens / kThreads;
     const int key = threadIdx.x % kPageTokens;
     const int first_row = threadIdx.x / kPageTokens * kRowsPerThread;
@@ -80,7 +87,7 @@ struct PlainTile {
       for (int d = 0; d < kDimsAtOnce; ++d) {
 #pragma unroll
         for (int i = 0; i < kRowsPerThread; ++i) {
-          sums[i] += shared.q[first_row + i][first + d] * shared.k[key][d];
+          sums[i] += shared.q[first + d][first_row + i] * shared.k[key][d];
         }
       }
     }
@@ -89,9 +96,17 @@ struct PlainTile {
       const bool seen = (shared.visible[first_row + i] >> key & 1) != 0;
       shared.scores[first_row + i][key] = seen ? work.logits.Reshape(sums[i]) : -INFINITY;
     }
+    if (!work.modifiers.adds()) return;
+#pragma unroll 1
+    for (int row = first_row; row < first_row + kRowsPerThread; ++row) {
+      if ((shared.visible[row] >> key & 1) == 0) continue;
+      const softmax::Row place = RowAt(row);
+      shared.scores[row][key] = WithTerms(work, work.TermsOf(sequence, place.head, place.query),
+                                          first_key + key, shared.scores[row][key]);
+    }
   }
 
-  __device__ void Weigh() {
+  __device__ void Weigh(int first_key) {
     const int lane = ptx::LaneIndex();
     const float factor = work.logits.factor;
     for (int row = ptx::WarpIndex(); row < kRows; row += kThreads / kWarpThreads) {
@@ -103,6 +118,10 @@ struct PlainTile {
       low = expf((low - base) * factor);
       high = expf((high - base) * factor);
       const float added = ptx::SumAcross(low + high);
+      const softmax::Row place = RowAt(row);
+      low *= DropoutFactor(work, sequence, place.head, place.query, first_key + lane);
+      high *=
+          DropoutFactor(work, sequence, place.head, place.query, first_key + lane + kWarpThreads);
       __syncwarp();
       if (lane == 0) {
         shared.max[row] = max;
@@ -115,7 +134,7 @@ struct PlainTile {
   __device__ void Accumulate(softmax::Rows values, KeyMask filled) {
 #pragma unroll
     for (int column = 0; column < kColumnsPerThread; ++column) {
-      const int d = column * kThreads + threadIdx.x;
+      const int d = ColumnAt(column);
       if (d >= work.geometry.value_dim) continue;
 #pragma unroll
       for (int row = 0; row < kRows; ++row) out[column][row] *= shared.decay[row];
@@ -137,9 +156,9 @@ struct PlainTile {
           row.real ? work.pattern.Visible(sequence, row.head, row.query, block) : 0;
     }
     const KeyMask filled = work.pattern.Filled(sequence, block);
-    Score(work.store.Keys(g, sequence, head, block * kPageTokens), filled);
+    Score(work.store.Keys(g, sequence, head, block * kPageTokens), filled, block * kPageTokens);
     __syncthreads();
-    Weigh();
+    Weigh(block * kPageTokens);
     __syncthreads();
     Accumulate(work.store.Values(g, sequence, head, block * kPageTokens), filled);
   }
@@ -157,16 +176,17 @@ struct PlainTile {
       const softmax::Partial partial = work.PartialOf(tile, place, tile.part);
 #pragma unroll
       for (int column = 0; column < kColumnsPerThread; ++column) {
-        const int d = column * kThreads + threadIdx.x;
+        const int d = ColumnAt(column);
         if (d < dim && tile.parts > 1) partial.values[d] = out[column][row];
         if (d < dim && tile.parts == 1) {
           StoreElement<T>(work.out, index * dim + d, out[column][row] * scale);
         }
       }
-      if (threadIdx.x == 0 && tile.parts > 1) {
+      if (ColumnAt(0) != 0) continue;
+      if (tile.parts > 1) {
         *partial.max = shared.max[row];
         *partial.sum = sum;
-      } else if (threadIdx.x == 0 && work.lse != nullptr) {
+      } else if (work.lse != nullptr) {
         work.lse[index] = shared.max[row] * work.logits.factor + logf(sum);
       }
     }
@@ -176,7 +196,8 @@ struct PlainTile {
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     PlainKernel(const __grid_constant__ softmax::Work work) {
-  __shared__ Shared shared;
+  extern __shared__ __align__(16) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
   AwaitEarlierKernels();
   const softmax::Tile tile = work.TileAt(blockIdx.x);
   PlainTile<T> rows{work, shared, tile, work.sequences[tile.sequence]};
@@ -192,7 +213,10 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t AttendPlain(const softmax::Work& work, Chain& chain) {
-  const Grid grid{dim3(work.tile_count, softmax::kSliceRows / kRows), kThreads};
+  const Geometry& g = work.geometry;
+  const Grid grid{
+      dim3(work.tile_count, softmax::kSliceRows / kRows, CeilDiv(g.value_dim, kColumns)), kThreads,
+      offsetof(Shared, q) + RoundUp(g.key_dim, kDimsAtOnce) * sizeof(Shared::q[0])};
   return WithElement(work.geometry.dtype,
                      [&]<typename T>(T) { return Launch(chain, PlainKernel<T>, grid, work); });
 }

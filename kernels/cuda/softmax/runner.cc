@@ -90,7 +90,7 @@ bool SoftmaxRunner::IsDecode(const softmax::Problem& problem) const {
 }
 
 SoftmaxRunner::Family SoftmaxRunner::FamilyOf(const softmax::Work& work) const {
-  if (path_ == CodePath::kPlain) return Family::kPlain;
+  if (path_ == CodePath::kPlain || work.modifiers.any()) return Family::kPlain;
   if (float32::Serves(work.geometry)) return Family::kFloat32;
   if (!portable::Serves(work.geometry, work.logits)) return Family::kPlain;
   return path_ == CodePath::kBest && hopper::Serves(work.geometry) ? Family::kHopper

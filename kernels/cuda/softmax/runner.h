@@ -60,10 +60,11 @@ class SoftmaxRunner {
                              softmax::KeptPlans& kept, LaunchQueue& queue,
                              absl::FunctionRef<void(const softmax::BackwardWork&)> launch) const;
   void Launch(const softmax::Work& work, LaunchQueue& queue) const;
-  int32_t SumDimOf(const softmax::Work& work) const;
+  Family BackwardFamilyOf(const softmax::Problem& problem) const;
+  softmax::SumLayout SumsOf(const softmax::Problem& problem) const;
   softmax::Tiling BackwardTilingOf(const softmax::Problem& problem,
                                    const softmax::Member& member) const;
-  void LaunchBackward(softmax::BackwardWork work, LaunchQueue& queue) const;
+  void LaunchBackward(Family family, softmax::BackwardWork work, LaunchQueue& queue) const;
 
   CodePath path_;
   int32_t multiprocessors_;

@@ -49,7 +49,9 @@ Problem MakeProblem(const ScanCall& call, const ScanGradients* gradients) {
 
 Problem ProblemOf(const ScanCall& call) { return MakeProblem(call, nullptr); }
 Problem ProblemOf(const ScanBackwardCall& call) {
-  return MakeProblem(call.forward, &call.gradients);
+  Problem problem = MakeProblem(call.forward, &call.gradients);
+  problem.common.deterministic = call.forward.op.deterministic;
+  return problem;
 }
 
 int32_t NumberChunks(absl::Span<Sequence> sequences) {

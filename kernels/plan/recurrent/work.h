@@ -84,6 +84,8 @@ struct Work {
   // each sequence, or for a whole backward call.
   int32_t* overflows = nullptr;
 
+  bool deterministic = false;  // Whether a backward pass must add in a fixed order.
+
   ATTND_HOST_DEVICE int32_t* OverflowOf(int64_t sequence) const {
     return overflows == nullptr || gradients.d_out != nullptr ? overflows : overflows + sequence;
   }

@@ -21,15 +21,25 @@ struct BackwardProblem {
 
 BackwardProblem ProblemOf(const BackwardCall& call);
 
-// `sum_dim` is BackwardWork's.
-int64_t WorkspaceBytes(const Problem& problem, int32_t sum_dim);
+// How a main loop wants the sums for d_q. BackwardWork says what each of these means.
+struct SumLayout {
+  int32_t dim = 0;
+  int32_t copies = 1;
+  bool has_turns = false;
+};
+
+// The copies that a problem needs if it runs in rounds, to keep about so many workers busy.
+int32_t CopiesOfSums(const Problem& problem, int32_t sum_dim, int32_t workers);
+
+int64_t WorkspaceBytes(const Problem& problem, const SumLayout& sums);
 
 // Whether some keys are in no tile, so that d_k and d_v must start as zeros: those of a sequence
 // with no queries, and those that a hierarchical window skips.
 bool HasIdleKeys(const Problem& problem);
 
 // Gives what Plan::BindBackward returns its gradients and its workspace.
-BackwardWork WithGradients(BackwardWork work, const BackwardProblem& problem, int32_t sum_dim);
+BackwardWork WithGradients(BackwardWork work, const BackwardProblem& problem,
+                           const SumLayout& sums);
 
 }  // namespace attnd::softmax
 

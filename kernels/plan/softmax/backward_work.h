@@ -4,7 +4,8 @@
 //
 //   d_v = P' d_out      dS = P (d_out V' - delta)      d_k = scale dS' Q      d_q = scale dS K
 //
-// A softcap also multiplies dS by 1 - tanh². A launch is three passes, after any selection:
+// A softcap also multiplies dS by 1 - tanh². Dropout multiplies the P of d_v, and d_out V', by its
+// factors. A launch is three passes, after any selection, and bias_tiles.h has a fourth:
 //
 //   prepare    writes each slice's Statistics, zeroes the sums for d_q, and lists visits
 //   main loop  takes a KeyTile, and visits the slices of 64 queries that see it, head by head
@@ -18,6 +19,10 @@
 //   - add dS K, without the scale, to QuerySum;
 //   - write d_k and d_v for every key of the tile below sequence.keys, even if it had no visit,
 //     or for a split tile its PartialOf.
+//
+// Only the order of the adds to QuerySum can differ from run to run. A deterministic launch fixes
+// it in one of two ways. Either tiles wait for their turn at each slice's sums, or the main loop is
+// run once for each round: in a round each copy of the sums has one tile of each head.
 
 #ifndef ATTND_KERNELS_PLAN_SOFTMAX_BACKWARD_WORK_H_
 #define ATTND_KERNELS_PLAN_SOFTMAX_BACKWARD_WORK_H_
@@ -151,10 +156,13 @@ struct BackwardWork {
   int32_t slice_count = 0;
   const KeyTile* tiles = nullptr;  // Those that `forward.order` and `forward.merges` name.
 
-  // These two are the workspace.
+  // The first three are the workspace.
   Statistics* statistics = nullptr;  // [slices, query_heads]
-  float* query_sums = nullptr;       // [query_heads, total_queries, sum_dim]
-  int32_t sum_dim = 0;               // The key dim, padded as the main loop wants it.
+  float* query_sums = nullptr;       // [copies, query_heads, total_queries, sum_dim]
+  int32_t* turns = nullptr;          // Null, or [slices, query_heads]: the adds that are done.
+  int32_t copies = 1;
+  int32_t round = 0;
+  int32_t sum_dim = 0;  // The key dim, padded as the main loop wants it.
   // Whether column c of a query's sum lies at c ^ Swizzle(query), as Hopper's main loop leaves it.
   bool swizzled = false;
 
@@ -181,7 +189,25 @@ struct BackwardWork {
 
   ATTND_HOST_DEVICE static int32_t Swizzle(int32_t query) { return query % 4 * 8; }
 
-  ATTND_HOST_DEVICE float scale() const { return forward.logits.factor * forward.logits.inner; }
+  ATTND_HOST_DEVICE float scale() const {
+    return forward.logits.factor * forward.logits.inner * forward.logits.gain;
+  }
+
+  // In these, `place` counts the parts that a main loop cuts a head's keys into, of `keys` each.
+  int32_t Rounds(int32_t keys) const {
+    return forward.deterministic ? CeilDiv(CeilDiv(forward.most_keys, keys), copies) : 1;
+  }
+  ATTND_HOST_DEVICE bool IsInRound(int32_t place) const {
+    return !forward.deterministic || place / copies == round;
+  }
+  // How many floats after QuerySum that part's copy lies.
+  ATTND_HOST_DEVICE int64_t CopyOffset(int32_t place) const {
+    if (copies == 1) return 0;
+    return int64_t{place % copies} * forward.geometry.query_heads * forward.total_queries * sum_dim;
+  }
+  ATTND_HOST_DEVICE int32_t PlaceOf(const KeyTile& tile) const {
+    return tile.first_block / forward.tiling.key_blocks;
+  }
 
   ATTND_HOST_DEVICE static int32_t QueriesFrom(const Sequence& sequence, int32_t first_query) {
     return std::min(int32_t{kSliceRows}, sequence.queries - first_query);

@@ -17,6 +17,7 @@ bool KeptPlans::Kept::Fits(const Problem& problem) const {
   const Work& now = problem.common;
   if (was.geometry != now.geometry || was.logits != now.logits ||
       was.pattern.ranges != now.pattern.ranges || was.store.paged != now.store.paged ||
+      was.modifiers.any() != now.modifiers.any() || was.deterministic != now.deterministic ||
       sequences.size() != problem.members.size()) {
     return false;
   }
@@ -58,6 +59,7 @@ std::optional<BackwardWork> KeptPlans::Bind(const Problem& problem, int64_t epoc
   work.forward.q_strides = problem.common.q_strides;
   work.forward.out = problem.common.out;
   work.forward.lse = problem.common.lse;
+  work.forward.modifiers = problem.common.modifiers;
   work.forward.store = problem.common.store;
   work.forward.store.pages = Put(place, pages_);
   work.forward.store.page_count = static_cast<int32_t>(pages_.size());

@@ -7,15 +7,18 @@
 namespace attnd::softmax {
 namespace {
 
-Logits LogitsOf(const Operator& op, const Geometry& geometry) {
+Logits LogitsOf(const Operator& op, const Geometry& geometry, bool adds_terms) {
   const double scale = op.scale.value_or(1 / std::sqrt(geometry.key_dim));
   if (const auto* dense = std::get_if<Dense>(&op.kind); dense != nullptr && dense->softcap != 0) {
-    return {.factor = static_cast<float>(dense->softcap),
+    const auto cap = static_cast<float>(dense->softcap);
+    return {.factor = adds_terms ? 1 : cap,
             .reshaped = true,
             .capped = true,
-            .inner = static_cast<float>(scale / dense->softcap)};
+            .inner = static_cast<float>(scale / dense->softcap),
+            .gain = adds_terms ? cap : 1};
   }
   const auto factor = static_cast<float>(scale);
+  if (adds_terms) return {.gain = factor};
   if (factor > 0 && std::isnormal(factor)) return {.factor = factor};
   return {.reshaped = true, .inner = factor};
 }
@@ -117,11 +120,13 @@ InputStrides StridesOf(const Geometry& g, const InputStrides& given) {
 template <typename Call>
 Work CommonWork(const Call& call, const KeyStore& store) {
   Work work{.geometry = call.geometry,
-            .logits = LogitsOf(call.op, call.geometry),
+            .logits = LogitsOf(call.op, call.geometry, call.modifiers.adds()),
             .q = call.tensors.q,
             .out = call.tensors.out,
             .lse = call.tensors.lse,
-            .store = store};
+            .store = store,
+            .modifiers = call.modifiers,
+            .deterministic = call.op.deterministic};
   const InputStrides strides = StridesOf(call.geometry, call.tensors.strides);
   work.q_strides = strides.q;
   work.store.k_strides = strides.k;
@@ -189,19 +194,21 @@ Problem ProblemOf(const ForwardCall& call) {
   const int32_t sink_keys = SinkPages(call.op) * kPageTokens;
   int32_t first_key = 0;
   int64_t map_offset = 0;
-  for (const auto [queries, keys] : call.sequences) {
+  for (int32_t index = 0; const auto [queries, keys] : call.sequences) {
     if (const int64_t per_query = call.ranges_per_query; queries > 0) {
       Member& member = problem.members.emplace_back();
       member.sequence = {.queries = queries,
                          .keys = keys,
                          .first_key = first_key,
                          .jump_at = sink_keys,
+                         .index = index,
                          .pattern_offset = map_offset};
       member.ranges = absl::MakeSpan(call.key_ranges)
                           .subspan(common.total_queries * per_query, queries * per_query);
       Enrol(call.op, member, problem);
     }
     first_key += keys;
+    ++index;
     if (own_maps) {
       map_offset +=
           int64_t{call.geometry.query_heads} * CeilDiv(queries, cell) * CeilDiv(keys, cell);
@@ -231,7 +238,8 @@ Problem ProblemOf(const StepCall& call) {
           .jump_at = sink_keys,
           .jump = -sequence.dropped_pages * kPageTokens,
           .settled_keys = call.sink_k == nullptr ? sequence.length - sequence.new_tokens : 0,
-          .first_new_key = first_new_key};
+          .first_new_key = first_new_key,
+          .index = static_cast<int32_t>(&sequence - call.sequences.data())};
       member.pages = sequence.pages;
       Enrol(call.op, member, problem);
     }

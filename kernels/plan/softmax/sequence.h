@@ -26,6 +26,7 @@ struct Sequence {
   // The first keys, which the call does not write: they can be read while it stores the others.
   int32_t settled_keys = 0;
   int32_t first_new_key = 0;  // Its first token in a step's k and v.
+  int32_t index = 0;          // Its place among the call's, by which Modifiers know it.
 
   int64_t pattern_offset = 0;    // Its first key range, or the first byte of its map or picks.
   int64_t selection_offset = 0;  // Its bytes of scratch memory for selection.

@@ -13,6 +13,7 @@
 #include "kernels/plan/softmax/sequence.h"
 #include "kernels/types/geometry.h"
 #include "kernels/types/host_device.h"
+#include "kernels/types/modifiers.h"
 
 namespace attnd::softmax {
 
@@ -169,18 +170,27 @@ struct Row {
 };
 
 // A logit is factor * Reshape(q.k). The factor is positive, so it can wait until the row's maximum
-// has been taken off, and most launches have nothing to reshape.
+// has been taken off, and most launches have nothing to reshape. If the launch adds RowTerms, the
+// factor is 1, and a logit is gain * Reshape(q.k) plus those.
 struct Logits {
   float factor = 1;
   bool reshaped = false;
   bool capped = false;
   float inner = 1;
+  float gain = 1;
 
   ATTND_HOST_DEVICE float Reshape(float product) const {
     return capped ? tanhf(product * inner) : product * inner;
   }
 
   bool operator==(const Logits&) const = default;
+};
+
+// What is added to one query's scores.
+struct RowTerms {
+  const std::byte* bias = nullptr;  // Its row, if there is one.
+  float slope = 0;
+  int32_t position = 0;  // The key that ALiBi measures distances from.
 };
 
 inline constexpr int32_t kMostParts = 132;  // Of a tile.
@@ -226,6 +236,9 @@ struct Work {
   int32_t merge_count = 0;
   int32_t most_parts = 1;  // Of any one tile.
 
+  Modifiers modifiers;
+  bool deterministic = false;  // Whether a backward launch must add in a fixed order.
+
   void SetTiling(const Tiling& chosen) {
     tiling = chosen;
     packing_reciprocal = (1 << 16) / tiling.packed_heads + 1;
@@ -264,6 +277,15 @@ struct Work {
 
   ATTND_HOST_DEVICE Rows Queries(const Sequence& sequence, int32_t head, int32_t query) const {
     return HeadRows(q, q_strides, sequence.first_query + query, head);
+  }
+
+  ATTND_HOST_DEVICE RowTerms TermsOf(const Sequence& sequence, int32_t head, int32_t query) const {
+    const Bias& bias = modifiers.bias;
+    return {.bias = bias.present
+                        ? bias.data + bias.RowAt(sequence.index, head, query) * SizeOf(bias.dtype)
+                        : nullptr,
+            .slope = modifiers.alibi.SlopeOf(sequence.index, head),
+            .position = sequence.keys - sequence.queries + query};
   }
 
   ATTND_HOST_DEVICE int32_t RealRows(const Sequence& sequence, const Tile& tile) const {

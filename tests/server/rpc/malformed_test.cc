@@ -398,7 +398,7 @@ TEST_P(MalformedTest, NewSessions) {
                  {"dtype is bool", [=](R& r) { last(r)->set_dtype(v1::DATA_TYPE_BOOL); }},
                  {"query_heads is 0", [=](R& r) { last(r)->clear_query_heads(); }},
                  {"does not divide", [=](R& r) { last(r)->set_kv_heads(3); }},
-                 {"value_dim is 513", [=](R& r) { last(r)->set_value_dim(513); }},
+                 {"value_dim is 1025", [=](R& r) { last(r)->set_value_dim(1025); }},
                  {"value_heads is for recurrent", [=](R& r) { last(r)->set_value_heads(4); }},
                  {"each must divide value_heads, 6",
                   [=](R& r) {

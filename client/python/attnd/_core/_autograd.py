@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -53,7 +53,12 @@ def forward(
             f"q is a {type(given['q']).__name__}, but another input requires a gradient. Pass a "
             "PyTorch tensor, so that autograd can follow the results."
         )
-    given = {name: _snapshot_if_foreign(name, x) for name, x in given.items()}
+    if _pytorch.needs_autograd([given.get("alibi_slopes")]):
+        raise NotImplementedError(
+            "alibi_slopes requires a gradient, but slopes are constants. To learn them, pass the "
+            "bias that they make."
+        )
+    given = {name: _snapshot_if_foreign(name, x) for name, x in _calls.seeded(op, given).items()}
     tensors = {n: x for n, x in given.items() if _arrays.is_torch(x) and n not in _work.INDICES}
     constants = {name: _frozen(name, x) for name, x in given.items() if name not in tensors}
     operators.encode(op)  # It says what an operator is, if this is none.
@@ -116,14 +121,14 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, needed: tuple[bool, ...], *given: Any) -> Any:
-        obey_deterministic_mode()
         d_out, d_lse, d_state, out, lse, *tensors = given
         inputs = call.inputs(tensors)
         if d_out is None:
             q, v = inputs["q"], inputs["v"]
             d_out = q.new_zeros(*q.shape[:2], max(q.shape[2], v.shape[2]), v.shape[3])
         inputs |= {"d_out": d_out, "d_lse": d_lse, "d_state": d_state, "out": out, "lse": lse}
-        gradients = finish(_calls.backward(call.executor, call.op, inputs, None))
+        op, d_bias = for_current_mode(call.op), "bias" in itertools.compress(call.names, needed)
+        gradients = finish(_calls.backward(call.executor, op, inputs, None, d_bias))
         for x in call.constants.values():
             if type(x) is SavedTensor:
                 x.is_needed = False  # A graph often outlives its backward pass, unused.
@@ -140,14 +145,8 @@ class _Backward(torch.autograd.Function):
         )
 
 
-def obey_deterministic_mode() -> None:
+def for_current_mode(op: Operator) -> Operator:
     """As with PyTorch's own functions, the mode at the time of the backward pass decides."""
-    if not torch.are_deterministic_algorithms_enabled():
-        return
-    message = (
-        "attnd's backward pass does not have a deterministic implementation: a gradient's last "
-        "bits may vary, but torch.use_deterministic_algorithms(True) is set."
-    )
-    if not torch.is_deterministic_algorithms_warn_only_enabled():
-        raise NotImplementedError(f"{message} Pass it warn_only=True, or attend locally.")
-    warnings.warn(message, stacklevel=2)
+    if torch.are_deterministic_algorithms_enabled():
+        return dataclasses.replace(op, deterministic=True)
+    return op

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from attnd import operators
-from attnd._core import _deadline, _pytorch, _work
+from attnd._core import _arrays, _deadline, _pytorch, _work
 from attnd._core._executor import Answer, Call, Executor, encode_ttl, replica_of
 from attnd.errors import AttndError, NotFoundError
 from attnd.info import ServerInfo, SessionInfo
@@ -35,6 +38,21 @@ def forward_tensors(q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> dict[str
     return _pytorch.autocast({"q": q, "k": k, "v": v, **inputs})
 
 
+def seeded(op: Operator, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """With a `dropout_seed`, if one is needed and none came.
+
+    It is from the generator that `torch.manual_seed` sets and that checkpointing restores. That is
+    the CPU's for any device, so the draws don't depend on the device, and nothing waits for a GPU.
+    """
+    if not (isinstance(op, Operator) and op.dropout) or tensors.get("dropout_seed") is not None:
+        return dict(tensors)
+    if _arrays.is_torch(tensors["q"]):
+        seed = sys.modules["torch"].randint(-(2**31), 2**31, (2,), device="cpu")
+    else:
+        seed = np.random.randint(-(2**31), 2**31, 2)
+    return {**tensors, "dropout_seed": seed}
+
+
 async def forward(
     executor: Executor,
     op: Operator,
@@ -50,7 +68,7 @@ async def forward(
         return_lse=return_lse or "lse" in places,
         return_state=return_state or "state" in places,
     )
-    given = _work.inputs(tensors)
+    given = _work.inputs(seeded(op, tensors))
     v = given["v"].shape if "v" in given else ()
     offsets = given.get("cu_seqlens")
     forms = _work.outputs(
@@ -74,12 +92,13 @@ def backward_tensors(
 
 
 async def backward(
-    executor: Executor, op: Operator, tensors: Mapping[str, Any], into: Into
+    executor: Executor, op: Operator, tensors: Mapping[str, Any], into: Into, d_bias: bool
 ) -> Gradients[Any]:
     started = time.perf_counter()
-    head = pb.BackwardRequest(op=operators.encode(op))
+    places = _work.destinations(into)
+    head = pb.BackwardRequest(op=operators.encode(op), return_d_bias=d_bias or "d_bias" in places)
     given = _work.inputs(tensors)
-    wanted = _work.results(_work.gradients(given), _work.destinations(into))
+    wanted = _work.results(_work.gradients(given, head.return_d_bias), places)
     answer = await _compute(executor, "Backward", head, given, wanted)
     fields: dict[str, Any] = dict.fromkeys(pb.Gradients.DESCRIPTOR.fields_by_name) | answer.tensors
     return Gradients(**fields, times=make_times(answer, started), path=answer.path)

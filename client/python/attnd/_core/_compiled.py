@@ -44,9 +44,9 @@ class Runner:
         result = finish(_calls.forward(self._executor, op, given, None, lse, state))
         return {"out": result.out, "lse": result.lse, "state": result.state}
 
-    def backward(self, op: Operator, given: dict[str, Any]) -> dict[str, Any]:
-        gradients = finish(_calls.backward(self._executor, op, given, None))
-        return {x: getattr(gradients, f"d_{x}") for x in _work.DIFFERENTIABLE if x in given}
+    def backward(self, op: Operator, given: dict[str, Any], d_bias: bool) -> dict[str, Any]:
+        gradients = finish(_calls.backward(self._executor, op, given, None, d_bias))
+        return {x: getattr(gradients, f"d_{x}") for x in _work.differentiated(given, d_bias)}
 
 
 def forward(
@@ -56,19 +56,23 @@ def forward(
 
     `runner` is a `Runner` class, and then its arguments.
     """
-    if (call := _describe(runner, op, given)) is None:
+    if _pytorch.needs_autograd([given.get("alibi_slopes")]):
+        return None
+    if (call := _describe(runner, op, _calls.seeded(op, given))) is None:
         return None
     saves_lse = op.has_lse and _pytorch.needs_autograd(call[-1])
     out, sums, last = _forward(*call, lse or saves_lse, state)
     return Result(out, sums if lse else None, last if state else None, _NO_TIMES, "compiled")
 
 
-def backward(runner: list[Any], op: Operator, given: dict[str, Any]) -> Gradients[Any] | None:
+def backward(
+    runner: list[Any], op: Operator, given: dict[str, Any], d_bias: bool
+) -> Gradients[Any] | None:
     """As `forward`, for a caller that asks for gradients itself."""
     if (call := _describe(runner, op, given)) is None or _pytorch.needs_autograd(call[-1]):
         return None
-    names = [name for name, x in given.items() if x is not None and name in _work.DIFFERENTIABLE]
-    found = dict(zip(names, _backward(*call, False), strict=True))
+    names = _work.differentiated(given, d_bias)
+    found = dict(zip(names, _backward(*call, d_bias, False), strict=True))
     fields: dict[str, Any] = {f"d_{name}": found.get(name) for name in _work.DIFFERENTIABLE}
     return Gradients(**fields, times=_NO_TIMES, path="compiled")
 
@@ -157,37 +161,39 @@ def _backward(
     floats: list[float],
     names: str,
     tensors: list[Tensor],
+    d_bias: bool,
     for_autograd: bool,
 ) -> list[Tensor]:
     """The gradients of those of the tensors that have one, in their order.
 
     Autograd wants each on its tensor's device. `Client.backward` gives all on q's.
     """
-    if for_autograd:
-        _autograd.obey_deterministic_mode()
     given = dict(zip(names.split(), tensors, strict=True))
     runner, op = _read(call, ints, floats)
-    gradients = runner.backward(op, given)
+    gradients = runner.backward(
+        _autograd.for_current_mode(op) if for_autograd else op, given, d_bias
+    )
     return [
-        gradients[name].to((x if for_autograd else given["q"]).device)
-        for name, x in given.items()
-        if name in _work.DIFFERENTIABLE
+        gradients[name].to(given[name if for_autograd else "q"].device)
+        for name in _work.differentiated(given, d_bias)
     ]
 
 
 @_backward.register_fake
-def _(call: str, ints: Any, floats: Any, names: str, tensors: Any, for_autograd: bool) -> Any:
+def _(
+    call: str, ints: Any, floats: Any, names: str, tensors: Any, d_bias: bool, for_autograd: bool
+) -> Any:
     given = dict(zip(names.split(), tensors, strict=True))
     return [
-        x.new_empty(x.shape, device=(x if for_autograd else given["q"]).device)
-        for name, x in given.items()
-        if name in _work.DIFFERENTIABLE
+        given[name].new_empty(given[name].shape, device=given[name if for_autograd else "q"].device)
+        for name in _work.differentiated(given, d_bias)
     ]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     *ctx.call, names, tensors, ctx.has_lse, ctx.has_state = inputs
     ctx.names = names.split()
+    ctx.d_bias = "bias" in ctx.names and tensors[ctx.names.index("bias")].requires_grad
     ctx.save_for_backward(*tensors, *(output[:2] if ctx.has_lse else ()))
 
 
@@ -198,8 +204,9 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, d_state: Tensor) -> t
         given["d_lse"] = d_lse
     if ctx.has_state:
         given["d_state"] = d_state
-    found = iter(_backward(*ctx.call, " ".join(given), [*given.values()], True))
-    gradients = [next(found) if name in _work.DIFFERENTIABLE else None for name in ctx.names]
+    found = _backward(*ctx.call, " ".join(given), [*given.values()], ctx.d_bias, True)
+    by_name = dict(zip(_work.differentiated(given, ctx.d_bias), found, strict=True))
+    gradients = [by_name.get(name) for name in ctx.names]
     # An empty list counts as a list of tensors, which needs a list of gradients.
     for_numbers: list[Any] = [None if numbers else [] for numbers in ctx.call[1:]]
     return None, *for_numbers, None, gradients, None, None

@@ -17,7 +17,7 @@ from attnd._core import _calls, _work
 from attnd._core._executor import Answer, Executor, replica_of
 from attnd._core._writers import Cursor, Writer
 from attnd.info import SessionInfo
-from attnd.inputs import Into, StepInputs, Tensor, check_names
+from attnd.inputs import Into, ScoreInputs, StepInputs, Tensor, check_names
 from attnd.operators import Operator
 from attnd.result import Result
 from attnd.times import StageTimes
@@ -184,8 +184,9 @@ class Target:
         return _calls.make_times(answer, started)
 
     async def attend(
-        self, q: Tensor, op: Operator | None, into: Into, return_lse: bool
+        self, q: Tensor, inputs: ScoreInputs, op: Operator | None, into: Into, return_lse: bool
     ) -> Result[Any]:
+        check_names(inputs, ScoreInputs)
         started, head = time.perf_counter(), pb.StepRequest(return_lse=return_lse)
         for session, tokens in self.shares.items():
             (progress := session._cursor(self.layer).read()).check_known()
@@ -195,7 +196,7 @@ class Target:
                 version=progress.version,
                 client_state_serial=session._client_state_serial,
             )
-        work = self._describe(head, {"q": q}, op, into)
+        work = self._describe(head, {"q": q, **inputs}, op, into)
         return _calls.make_result(await self.executor.compute(work), started)
 
     async def _change(

@@ -14,9 +14,9 @@ from attnd.inputs import Into, Tensor
 from attnd.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DataType
 
 INDICES = frozenset(
-    {"cu_seqlens", "cu_seqlens_k", "key_ranges", "block_sizes", "query_block_sizes"}
+    {"cu_seqlens", "cu_seqlens_k", "key_ranges", "block_sizes", "query_block_sizes", "dropout_seed"}
 )
-DIFFERENTIABLE = ("q", "k", "v", "gate", "g", "beta", "initial_state")
+DIFFERENTIABLE = ("q", "k", "v", "gate", "g", "beta", "initial_state", "bias")
 
 Forms: TypeAlias = dict[str, tuple[DataType, Shape]]
 """The type and shape of each result."""
@@ -129,10 +129,17 @@ def output_shapes(q: Shape, v: Shape, recurrent: str, sequences: int) -> dict[st
     }
 
 
-def gradients(given: Mapping[str, Operand]) -> Forms:
+def differentiated(given: Mapping[str, Any], d_bias: bool) -> list[str]:
+    """The inputs whose gradients a backward call returns, in their order."""
+    names = [name for name, x in given.items() if x is not None and name in DIFFERENTIABLE]
+    return [name for name in names if d_bias or name != "bias"]
+
+
+def gradients(given: Mapping[str, Operand], d_bias: bool) -> Forms:
     if "q" not in given:
         return {}
-    return {f"d_{x}": (given[x].dtype, given[x].shape) for x in DIFFERENTIABLE if x in given}
+    names = sorted(differentiated(given, d_bias), key=DIFFERENTIABLE.index)
+    return {f"d_{x}": (given[x].dtype, given[x].shape) for x in names}
 
 
 def owner(given: Mapping[str, Operand], wanted: list[Operand]) -> str:

@@ -27,11 +27,6 @@ def check_unused(**options: object) -> None:
             refuse(name, "Leave it out, or call the original function here.")
 
 
-def check_no_dropout(dropout_p: float) -> None:
-    if dropout_p:
-        refuse(f"dropout_p={dropout_p}", "It has no dropout: pass 0.")
-
-
 def check_layout(axes: tuple[str, ...], **tensors: object) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor):

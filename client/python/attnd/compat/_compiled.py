@@ -55,9 +55,9 @@ class PlannedRunner(_compiled.Runner):
         results = super().forward(plan.op, sent, lse, state)
         return {name: plan.scatter(name, x, given["q"].shape) for name, x in results.items()}
 
-    def backward(self, op: Operator, given: dict[str, Any]) -> dict[str, Any]:
+    def backward(self, op: Operator, given: dict[str, Any], d_bias: bool) -> dict[str, Any]:
         plan, sent = self._plan(op, given)
-        gradients = super().backward(plan.op, sent)
+        gradients = super().backward(plan.op, sent, d_bias)
         return {name: plan.scatter(name, x, given[name].shape) for name, x in gradients.items()}
 
     def _plan(self, op: Operator, given: dict[str, Any]) -> tuple[Plan, dict[str, Any]]:

@@ -61,11 +61,10 @@ def attend(
         if qv.shape != (wanted := (*q.shape[:-1], v.shape[-1])):
             raise ValueError(f"qv is {list(qv.shape)}, but must be {list(wanted)}.")
         q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
-    if deterministic and needs_autograd((q, k, v)):
-        refuse(
-            "deterministic=True for inputs that require a gradient",
-            "Its forward pass always is, but a gradient's last bits may vary: pass False.",
-        )
+    if deterministic:
+        op = dataclasses.replace(op, deterministic=True)
+    if needs_autograd([layout.get("alibi_slopes")]):
+        refuse("alibi_slopes that require a gradient", "They are constants: detach them.")
     q, (k, v) = q[None] if packs_q else q, (k[None], v[None]) if packs_k else (k, v)
     layout = {name: x for name, x in layout.items() if x is not None}
     result = _call.attend(op, q, k, v, _plan, {"window": [*window], **layout}, lse=bool(lse))
@@ -74,11 +73,20 @@ def attend(
     return result.out.squeeze(0), None if result.lse is None else result.lse.squeeze(0)
 
 
+def check_slopes(slopes: Tensor, sequences: int, heads: int) -> None:
+    if slopes.dtype != torch.float32 or slopes.shape not in ((heads,), (sequences, heads)):
+        raise ValueError(
+            f"alibi_slopes is {slopes.dtype} {list(slopes.shape)}, but must be float32 [{heads}] "
+            f"or [{sequences}, {heads}]."
+        )
+
+
 def _plan(
     op: Dense,
     q: Size,
     k: Size,
     window: Sequence[Any],
+    alibi_slopes: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     seqused_q: Tensor | None = None,
@@ -96,11 +104,12 @@ def _plan(
         op = dataclasses.replace(
             op, causal=True, window=0 if reach.left is None else reach.left + 1
         )
+    alibi = {"alibi_slopes": alibi_slopes}
     if not cache and all(x is None for x in (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)):
         if is_simple:
-            return Plan(op, {})
+            return Plan(op, alibi)
         ranges = _ranges(reach, *(Sequences.find("", Size([1, x[1]])) for x in (q, k)))
-        return Plan(op, {"key_ranges": np.broadcast_to(ranges, (q[0], *ranges.shape[1:]))})
+        return Plan(op, {"key_ranges": np.broadcast_to(ranges, (q[0], *ranges.shape[1:])), **alibi})
 
     queries = Sequences.find("q", q, cu_seqlens_q, seqused_q)
     keys = Sequences.find("k", k, cu_seqlens_k, seqused_k, **cache)
@@ -113,7 +122,23 @@ def _plan(
     # The server takes no ranges with offsets, but they keep the sequences apart by themselves.
     cuts = {"cu_seqlens": queries.offsets, "cu_seqlens_k": keys.offsets}
     inputs = cuts if is_simple else {"key_ranges": _ranges(reach, queries, keys)}
-    return Plan(op, inputs, queries.tokens(), keys.tokens())
+    if not is_simple and alibi_slopes is not None:
+        alibi = _alibi_as_one_sequence(alibi_slopes, q[2], queries, keys)
+    return Plan(op, inputs | alibi, queries.tokens(), keys.tokens())
+
+
+def _alibi_as_one_sequence(
+    slopes: Tensor, heads: int, queries: Sequences, keys: Sequences
+) -> dict[str, Any]:
+    """The input that gives packed sequences their ALiBi, though the server sees only one."""
+    check_slopes(slopes, len(keys.rows), heads)
+    if slopes.ndim == 1 and np.array_equal(queries.lengths, keys.lengths):
+        return {"alibi_slopes": slopes}
+    sequence, place = queries.places()
+    own = keys.offsets[sequence + 1] - queries.lengths[sequence] + place
+    distances = torch.from_numpy(abs(own[:, None] - np.arange(keys.offsets[-1])))
+    of_queries = slopes.expand(len(keys.rows), heads)[torch.from_numpy(sequence)].T
+    return {"bias": (-of_queries[:, :, None] * distances.to(slopes.device))[None]}
 
 
 def _within(window: Window, tokens: int) -> Window:

@@ -39,9 +39,11 @@ def attend(
     check_layout(TOKEN_MAJOR if cu_seqlens_q is None else PACKED, q=q)
     check_layout(TOKEN_MAJOR, k_cache=k_cache, v_cache=v_cache)
     check_pair(k_cache, v_cache, 1)
-    if needs_autograd((q, *caches, *new, more.get("qv"))):
+    if needs_autograd((q, *caches, *new, more.get("qv"), more.get("alibi_slopes"))):
         refuse("a gradient through flash_attn_with_kvcache", "Call it under torch.no_grad().")
     count = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    if more.get("alibi_slopes") is not None:
+        _flash.check_slopes(more["alibi_slopes"], count, q.shape[-2])
     if isinstance(cache_seqlens, int | np.integer):
         cache_seqlens = torch.full((count,), cache_seqlens, device="cpu")
     if rows is None:  # A cache may have more rows than the batch.

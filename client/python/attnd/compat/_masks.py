@@ -22,17 +22,26 @@ def unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
 
 
+def only_hides(mask: Tensor) -> bool:
+    """Whether an additive mask says no more than which keys each query sees."""
+    # One row gives most biases away, and spares several passes over the whole.
+    for part in (mask[(-1,) * (mask.ndim - 1)], mask):
+        most = part.amax(-1, keepdim=True)
+        if not ((part == most) | (part == -math.inf) | (part - most <= _HIDING)).all():
+            return False
+    return True
+
+
 def from_additive(mask: Tensor) -> tuple[Tensor, Tensor]:
     """The keys that each query sees, and the queries that weigh theirs equally.
 
     A softmax ignores what is added to a whole row. So where a finite number hides every key,
     PyTorch attends them all, and equally if that number swamps the scores.
     """
-    most = mask.amax(-1, keepdim=True)
-    visible = (mask == most) & (most > -math.inf)
-    if not (visible | (mask == -math.inf) | (mask - most <= _HIDING)).all():
+    if not only_hides(mask):
         refuse("an attn_mask that biases the scores", "Pass a bool mask, or one of 0 and -inf.")
-    return visible, most <= _ABSORBING
+    most = mask.amax(-1, keepdim=True)
+    return (mask == most) & (most > -math.inf), most <= _ABSORBING
 
 
 def key_ranges(visible: Tensor) -> Tensor | None:

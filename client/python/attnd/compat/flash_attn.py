@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from attnd.compat import _flash, _flash_cache
-from attnd.compat._common import check_no_dropout, refuse, unpack
+from attnd.compat._common import unpack
 from attnd.compat._flash import Window
 from attnd.operators import Dense
 
@@ -31,7 +31,7 @@ def flash_attn_func(
     """Tensors are [batch, tokens, heads, dim], and the queries are the last tokens.
 
     Returns `out`, or with `return_attn_probs` also `lse`, [batch, heads, tokens], and an empty
-    tensor, which is all that FlashAttention gives of the probabilities without dropout.
+    tensor in place of the probabilities, which FlashAttention gives only to test its dropout.
     """
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return _attend((q, k, v), *options, return_attn_probs)
@@ -175,7 +175,6 @@ def flash_attn_with_kvcache(
 
     The caches are [batch, tokens, heads, dim], or with `block_table`, pages. It has no gradient.
     """
-    _check_no_alibi(alibi_slopes)
     out, lse = _flash_cache.attend(
         Dense(scale=softmax_scale, softcap=softcap),
         q,
@@ -188,6 +187,7 @@ def flash_attn_with_kvcache(
         leftpad=cache_leftpad,
         table=block_table,
         table_name="block_table",
+        alibi_slopes=alibi_slopes,
         lse=return_softmax_lse,
     )
     return out if lse is None else (out, _as_version_2(lse))
@@ -206,9 +206,8 @@ def _attend(
     **layout: Any,
 ) -> Any:
     _check_version_2(dropout_p, softmax_scale, causal)
-    check_no_dropout(dropout_p)
-    _check_no_alibi(alibi_slopes)
-    op, window = Dense(scale=softmax_scale, softcap=softcap), Window.of(window_size, causal)
+    op = Dense(scale=softmax_scale, softcap=softcap, dropout=float(dropout_p))
+    window, layout = Window.of(window_size, causal), layout | {"alibi_slopes": alibi_slopes}
     out, lse = _flash.attend(
         op, qkv, window, lse=return_attn_probs, deterministic=deterministic, **layout
     )
@@ -237,11 +236,6 @@ def _is_number(x: object) -> bool:
     if isinstance(x, Tensor):
         return x.ndim == 0 and x.is_floating_point()
     return isinstance(x, int | float | np.integer | np.floating)
-
-
-def _check_no_alibi(alibi_slopes: Tensor | None) -> None:
-    if alibi_slopes is not None:
-        refuse("alibi_slopes", "It adds no bias to the scores.")
 
 
 def _as_version_2(lse: Tensor) -> Tensor:

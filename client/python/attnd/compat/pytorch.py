@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from attnd._core._pytorch import autocast
+from attnd._core._pytorch import autocast, needs_autograd
 from attnd.client import Client
 from attnd.compat import _masks
 from attnd.compat._call import Plan, Planner, attend
-from attnd.compat._common import check_broadcasts, check_no_dropout, refuse
+from attnd.compat._common import check_broadcasts, refuse
 from attnd.operators import BlockSparse, Dense, Operator
 from attnd.paths import Path
 
@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Tensors are [..., heads, tokens, dim], and `is_causal` aligns the first query and key.
 
-    `attn_mask` may be any bool mask, or an additive one that only hides keys.
+    `attn_mask` may be any bool mask or any additive one, which gets a gradient if it requires one.
     """
     rest = attn_mask, dropout_p, is_causal, scale, enable_gqa
     return attend_as_pytorch(None, None, query, key, value, *rest)[0]
@@ -51,7 +51,6 @@ def attend_as_pytorch(
     enable_gqa: bool = False,
 ) -> tuple[Tensor, Path]:
     """The same through any client. An `op` says which keys a query sees, in place of a mask."""
-    check_no_dropout(dropout_p)
     for name, x in {"query": query, "key": key, "value": value}.items():
         _check(name, x, enable_gqa)
     # Where no axis is named as heads, all are batch: it has the higher limit and its own ranges.
@@ -64,22 +63,29 @@ def attend_as_pytorch(
 
     planner: Planner | None = None
     layout: dict[str, Any] = {}
+    bias = None
     if (offset := _causal_offset(attn_mask, is_causal, queries, keys)) is not None:
         planner, layout = _plan_causal, {"offset": offset}
     elif attn_mask is not None:
         check_broadcasts("attn_mask", attn_mask, (*leading, queries, keys))
         mask = _prepared(attn_mask, len(leading) + 2, q.device)
         mask = mask if has_heads else mask.unsqueeze(-3)
-        planner, layout = _plan_mask, {"mask": mask, "batch": batch, "is_causal": is_causal}
+        if needs_autograd([mask]):
+            bias = _as_bias(mask, batch, keys)
+            planner, layout = (_plan_causal, {"offset": 0}) if is_causal else (None, {})
+        else:
+            planner, layout = _plan_mask, {"mask": mask, "batch": batch, "is_causal": is_causal}
     if op is None:
         op = Dense(scale=scale)
-    elif planner is not None:
+    elif planner is not None or bias is not None:
         refuse(f"{type(op).__name__} together with a mask", "Leave this layer dense.")
     elif op.scale is None:
         op = dataclasses.replace(op, scale=scale)
+    if dropout_p:
+        op = dataclasses.replace(op, dropout=dropout_p)
 
     q, k, v = (x.transpose(1, 2) for x in autocast({"q": q, "k": k, "v": v}).values())
-    result = attend(op, q, k, v, planner, layout, client=client)
+    result = attend(op, q, k, v, planner, layout, inputs={"bias": bias}, client=client)
     out = result.out.transpose(1, 2)
     # As in PyTorch's fused kernels, heads and tokens keep the order that they had in memory.
     if not (query.ndim == 4 and query.stride(1) < query.stride(2)):
@@ -147,18 +153,29 @@ def _prepared(mask: Tensor, axes: int, device: torch.device) -> Tensor:
     """It gets so many axes, and still broadcasts."""
     if not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise TypeError(f"attn_mask has the type {mask.dtype}, but must be bool or a float type.")
-    if mask.requires_grad and torch.is_grad_enabled():
-        refuse("an attn_mask that requires a gradient", "It has no learned bias.")
-    mask = _masks.unexpanded(mask)[(None,) * (axes - mask.ndim)]
+    # Each copy that `expand` made has a gradient of its own.
+    mask = (mask if needs_autograd([mask]) else _masks.unexpanded(mask))[
+        (None,) * (axes - mask.ndim)
+    ]
     # Autocast narrows the mask too, which turns float32's least value into -inf.
     if torch.is_autocast_enabled(device.type) and mask.dtype not in (torch.bool, torch.float64):
         return mask.to(torch.get_autocast_dtype(device.type))
     return mask
 
 
+def _as_bias(mask: Tensor, batch: list[int], keys: int) -> Tensor:
+    """[..., heads, queries, keys] with one batch axis. It still broadcasts, but not over keys."""
+    mask = mask.expand(*mask.shape[:-1], keys)
+    if mask.dtype == torch.float64:
+        mask = mask.float()
+    if math.prod(mask.shape[:-3]) == 1:
+        return mask.reshape(1, *mask.shape[-3:])
+    return _fold(mask, batch, mask.shape[-3])
+
+
 def _plan_causal(op: Operator, q: Size, k: Size, offset: int) -> Plan:
     if offset == k[1] - q[1]:
-        return Plan(Dense(causal=True, scale=op.scale), {})
+        return Plan(Dense(causal=True, **_common_fields(op)), {})
     ends = (torch.arange(q[1]) + offset + 1).clamp(min=0)
     ranges = torch.stack([torch.zeros_like(ends), ends], -1)
     return Plan(op, {"key_ranges": ranges[:, None].expand(q[0], -1, -1, -1)})
@@ -170,29 +187,36 @@ def _plan_mask(
     shape = q[2], q[1], k[1]
     if 0 in (q[0], *shape):
         return Plan(op, {})
+    if mask.dtype != torch.bool and not _masks.only_hides(mask):
+        plan = _plan_causal(op, q, k, 0) if is_causal else Plan(op, {})
+        return Plan(plan.op, plan.inputs | {"bias": _as_bias(mask, batch, k[1])})
     if is_causal:
         earlier = torch.ones(shape[1:], dtype=torch.bool, device=mask.device).tril()
         mask = mask.where(earlier, False if mask.dtype == torch.bool else -math.inf)
     if mask.dtype == torch.bool:
-        return Plan(*_masked(mask, batch, shape, op.scale))
+        return Plan(*_masked(op, mask, batch, shape))
     visible, even = _masks.from_additive(mask)
     zeroed = _fold(even, batch, even.shape[-3]).transpose(1, 2) if even.any() else None
-    return Plan(*_masked(visible, batch, shape, op.scale), zeroed=zeroed)
+    return Plan(*_masked(op, visible, batch, shape), zeroed=zeroed)
 
 
 def _masked(
-    visible: Tensor, batch: list[int], shape: tuple[int, int, int], scale: float | None
+    op: Operator, visible: Tensor, batch: list[int], shape: tuple[int, int, int]
 ) -> tuple[Operator, dict[str, Any]]:
     heads, queries, keys = shape
     if visible.all():
-        return Dense(scale=scale), {}
+        return op, {}
     visible = visible.expand(*visible.shape[:-1], keys)
     first = visible[..., :1, :, :]
     if (visible == first).all() and (ranges := _masks.key_ranges(first[..., 0, :, :])) is not None:
         ranges = ranges.expand(*batch, queries, -1, -1)
-        return Dense(scale=scale), {"key_ranges": ranges.reshape(-1, *ranges.shape[-3:])}
+        return op, {"key_ranges": ranges.reshape(-1, *ranges.shape[-3:])}
     # Blocks of one token can say anything, at a byte for each score.
     shared = math.prod(visible.shape[:-3]) == 1
     visible = visible.expand(*visible.shape[:-3], *shape)
     block_map = visible.reshape(shape) if shared else _fold(visible, batch, heads)
-    return BlockSparse(block_size=1, scale=scale), {"block_map": block_map}
+    return BlockSparse(block_size=1, **_common_fields(op)), {"block_map": block_map}
+
+
+def _common_fields(op: Operator) -> dict[str, Any]:
+    return {x.name: getattr(op, x.name) for x in dataclasses.fields(Operator)}

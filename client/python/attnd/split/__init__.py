@@ -20,7 +20,7 @@ from attnd._core._snapshots import File
 from attnd._core._waiting import finish
 from attnd.client import Client
 from attnd.info import SessionInfo
-from attnd.inputs import Into, StepInputs
+from attnd.inputs import Into, ScoreInputs, StepInputs
 from attnd.layer import Layer
 from attnd.operators import Operator
 from attnd.result import Result
@@ -102,8 +102,11 @@ class Session(BaseSession):
         op: Operator | None = None,
         into: Into = None,
         return_lse: bool = False,
+        **inputs: Unpack[ScoreInputs],
     ) -> Result[Array]:
-        return finish(self._step(layer, step_tensors({}, q=q), op=op, into=into, lse=return_lse))
+        return finish(
+            self._step(layer, step_tensors({**inputs}, q=q), op=op, into=into, lse=return_lse)
+        )
 
     def info(self) -> SessionInfo:
         """The whole layers, and the memory of all the parts."""

@@ -17,7 +17,7 @@ from attnd import operators
 from attnd._core import _arrays
 from attnd.layer import Layer
 
-_STATES = ("initial_state", "state")
+_HEAD_AXES = {"initial_state": 1, "state": 1, "bias": 1}
 
 
 def is_recurrent(layer: Layer) -> bool:
@@ -79,7 +79,7 @@ def resize(layer: Layer, groups: int) -> Layer:
 def heads_of(layer: Layer, name: str) -> int:
     """Those of the input or result of that name."""
     q, k = layer.query_heads, layer.kv_heads or layer.query_heads
-    if name in ("q", "lse"):
+    if name in ("q", "lse", "bias", "alibi_slopes"):
         return q
     if name in ("k", "sink_k"):
         return k
@@ -95,13 +95,17 @@ def cut(layer: Layer, counts: Sequence[int], name: str, x: Any) -> list[Any]:
             f"{name} is a {type(x).__name__}, but a split session takes only NumPy arrays and "
             "PyTorch tensors."
         )
-    axis, heads = 1 if name in _STATES else 2, heads_of(layer, name)
+    axis, heads = _HEAD_AXES.get(name, 2), heads_of(layer, name)
+    if name == "alibi_slopes":
+        axis = max(0, x.ndim - 1)
+    # Other threads may use the views, without this one's no_grad.
+    whole: Any = x.detach() if _arrays.is_torch(x) else x
+    if name == "bias" and x.shape[1:2] == (1,):
+        return [whole] * len(counts)
     if x.ndim <= axis or x.shape[axis] != heads:
         raise ValueError(
             f"{name} has shape {list(x.shape)}, but must have the layer's {heads} heads on axis "
             f"{axis}."
         )
-    # Other threads may use the views, without this one's no_grad.
-    whole: Any = x.detach() if _arrays.is_torch(x) else x
     edges = [heads // sum(counts) * n for n in itertools.accumulate(counts, initial=0)]
     return [whole[(slice(None),) * axis + (slice(*span),)] for span in itertools.pairwise(edges)]

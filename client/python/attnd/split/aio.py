@@ -12,7 +12,7 @@ from attnd._core._calls import Bytes, Labels
 from attnd._core._snapshots import File
 from attnd.aio import Client
 from attnd.info import SessionInfo
-from attnd.inputs import Into, StepInputs
+from attnd.inputs import Into, ScoreInputs, StepInputs
 from attnd.layer import Layer
 from attnd.operators import Operator
 from attnd.result import Result
@@ -83,8 +83,11 @@ class Session(BaseSession):
         op: Operator | None = None,
         into: Into = None,
         return_lse: bool = False,
+        **inputs: Unpack[ScoreInputs],
     ) -> Result[Array]:
-        return await self._step(layer, step_tensors({}, q=q), op=op, into=into, lse=return_lse)
+        return await self._step(
+            layer, step_tensors({**inputs}, q=q), op=op, into=into, lse=return_lse
+        )
 
     async def info(self) -> SessionInfo:
         return await self._info()

@@ -20,7 +20,7 @@ constexpr size_t kMostStrips = 65535;
 
 std::optional<Work> WorkOf(const ForwardCall& call) {
   const auto* op = std::get_if<Neighborhood>(&call.op.kind);
-  if (op == nullptr || op->grid.size() > 1) return std::nullopt;
+  if (op == nullptr || op->grid.size() > 1 || call.modifiers.any()) return std::nullopt;
   const softmax::Work general =
       softmax::ProblemOf(
           ForwardCall{.op = call.op, .geometry = call.geometry, .tensors = call.tensors})

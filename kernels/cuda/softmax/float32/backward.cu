@@ -7,10 +7,10 @@
 //   S' = K Q'    dP' = V dO'    dV += P' dO    dK += dS' Q      A warp has 16 keys.
 //   dQ = dS K                                                   A warp has 16 rows and 32 columns.
 
-#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/backward_kernels.h"
 #include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/float32/matrix.cuh"
+#include "kernels/cuda/softmax/rounds.cuh"
 
 namespace attnd::cuda {
 namespace float32 {
@@ -96,7 +96,8 @@ class KeyWarp {
       __syncthreads();
       AddToKeys();
       __syncthreads();
-      sums_ = work_.QuerySum(shared_.sequence, head, first);
+      sums_ = work_.QuerySum(shared_.sequence, head, first) +
+              work_.CopyOffset(shared_.tile.first_block);
       rows_ = end - first;
     }
   }
@@ -194,6 +195,7 @@ __global__ void __launch_bounds__(kThreads, kDim == 64 ? 3 : 2)
   }
   AwaitEarlierKernels();
   __syncthreads();
+  if (!work.IsInRound(shared.tile.first_block)) return;
   KeyWarp<kDim>(work, shared).Run();
 }
 
@@ -201,7 +203,7 @@ template <int kDim>
 cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.forward.tile_count), kThreads, sizeof(Shared<kDim>)};
-  return Launch(chain, BackwardKernel<kDim>, grid, work);
+  return LaunchRounds(chain, BackwardKernel<kDim>, grid, work, kPageTokens);
 }
 
 }  // namespace

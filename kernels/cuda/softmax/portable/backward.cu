@@ -12,10 +12,10 @@
 // arrive during the second phase. dQ is added to global memory a little at a time, between the
 // products for dK, since the way out of a multiprocessor is narrow.
 
-#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/backward_kernels.h"
 #include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/portable/query_feed.cuh"
+#include "kernels/cuda/softmax/rounds.cuh"
 
 namespace attnd::cuda {
 namespace portable::backward {
@@ -249,6 +249,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   AwaitEarlierKernels();
   if (threadIdx.x == 0) shared.has_shifts = *work.has_shifts != 0;
   __syncthreads();
+  if (!work.IsInRound(work.PlaceOf(shared.tile))) return;
   KeyWarp<T, kDim, kGathers, kExact>(work, shared).Run();
 }
 
@@ -257,10 +258,10 @@ cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.forward.tile_count), kThreads, sizeof(Shared<kDim>)};
   const bool gathers = work.forward.tiling.gathers;
-  return Launch(
+  return LaunchRounds(
       chain,
       gathers ? BackwardKernel<T, kDim, true, kExact> : BackwardKernel<T, kDim, false, kExact>,
-      grid, work);
+      grid, work, Shared<kDim>::kBlocks * kPageTokens);
 }
 
 }  // namespace

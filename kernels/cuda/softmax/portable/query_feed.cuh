@@ -217,10 +217,11 @@ class QueryFeed {
 
   __device__ void SetHead(int head) const {
     const softmax::Sequence& sequence = shared_.sequence;
-    shared_.head = {.q = work_.forward.Queries(sequence, head, 0).first,
-                    .d_out = work_.OutGradients(sequence, head, 0).first,
-                    .sums = work_.QuerySum(sequence, head, 0),
-                    .index = head};
+    shared_.head = {
+        .q = work_.forward.Queries(sequence, head, 0).first,
+        .d_out = work_.OutGradients(sequence, head, 0).first,
+        .sums = work_.QuerySum(sequence, head, 0) + work_.CopyOffset(work_.PlaceOf(shared_.tile)),
+        .index = head};
   }
 };
 

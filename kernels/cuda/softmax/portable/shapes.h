@@ -24,7 +24,7 @@ inline constexpr int kDecodePartKeys = 256;
 inline bool Serves(const Geometry& g, const softmax::Logits& logits) {
   constexpr float kLargestSoftcap = 256;
   return SizeOf(g.dtype) == 2 && g.larger_dim() <= 256 &&
-         !(logits.capped && logits.factor > kLargestSoftcap);
+         !(logits.capped && logits.factor * logits.gain > kLargestSoftcap);
 }
 
 // Each warp reads all of a step's keys and values from shared memory, which keeps up with the
