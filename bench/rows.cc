@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
 #include <memory>
 #include <random>
@@ -18,6 +19,9 @@ struct Load {
   Geometry geometry;
   int32_t batch = 1;
   SequenceLengths lengths;
+  bool has_bias = false;  // The same for each sequence.
+  bool has_alibi = false;
+  bool wants_d_bias = false;
 };
 
 absl::StatusOr<PackedTensors> RandomTensors(Device& device, const Geometry& g, int64_t queries,
@@ -42,12 +46,33 @@ absl::StatusOr<std::byte*> RandomMap(Device& device, const Load& load) {
   return device.Upload(map);
 }
 
+absl::StatusOr<Modifiers> ModifiersOf(const Load& load, Device& device) {
+  const Geometry& g = load.geometry;
+  Modifiers modifiers{.dropout = Dropout(load.op.dropout, /*seed=*/0)};
+  if (Bias& bias = modifiers.bias; load.has_bias) {
+    bias = {true, g.dtype, 1, g.query_heads, load.lengths.queries, load.lengths.keys};
+    ATTND_ASSIGN_OR_RETURN(bias.data, device.Normal(bias.bytes(), g.dtype));
+  }
+  if (load.has_alibi) {
+    std::vector<float> slopes(g.query_heads);
+    for (int head = 0; float& slope : slopes) {
+      slope = static_cast<float>(std::exp2(-8.0 * ++head / g.query_heads));
+    }
+    ATTND_ASSIGN_OR_RETURN(const std::byte* placed,
+                           device.Upload({reinterpret_cast<std::byte*>(slopes.data()),
+                                          slopes.size() * sizeof(float)}));
+    modifiers.alibi = {.present = true, .slopes = reinterpret_cast<const float*>(placed)};
+  }
+  return modifiers;
+}
+
 absl::StatusOr<ForwardCall> RandomCall(const Load& load, Device& device) {
   ForwardCall call{
       .op = load.op, .geometry = load.geometry, .sequences = std::vector(load.batch, load.lengths)};
   ATTND_ASSIGN_OR_RETURN(call.tensors,
                          RandomTensors(device, load.geometry, load.batch * load.lengths.queries,
                                        load.batch * load.lengths.keys));
+  ATTND_ASSIGN_OR_RETURN(call.modifiers, ModifiersOf(load, device));
   if (std::holds_alternative<BlockSparse>(load.op.kind)) {
     ATTND_ASSIGN_OR_RETURN(const std::byte* map, RandomMap(device, load));
     call.block_map = reinterpret_cast<const uint8_t*>(map);
@@ -82,6 +107,10 @@ absl::StatusOr<Run> Backward(const Load& load, Device& device) {
   ATTND_ASSIGN_OR_RETURN(call.gradients.d_v, device.Allocate(keys * g.v_bytes()));
   if (call.forward.has_gate) {
     ATTND_ASSIGN_OR_RETURN(call.gradients.d_gate, device.Allocate(queries * g.out_bytes()));
+  }
+  if (load.wants_d_bias) {
+    ATTND_ASSIGN_OR_RETURN(call.gradients.d_bias,
+                           device.Allocate(call.forward.modifiers.bias.bytes()));
   }
   ATTND_ASSIGN_OR_RETURN(const int64_t workspace_bytes, device.backend().WorkspaceBytes(call));
   ATTND_ASSIGN_OR_RETURN(call.workspace, device.Allocate(workspace_bytes));
@@ -131,6 +160,31 @@ absl::StatusOr<Run> Attended(const Load& load, Device& device) {
 Operator LightForcing(int32_t block_size) {
   return {Hierarchical{
       .keep_ratio = 0.12, .block_size = block_size, .sink_frames = 1, .near_frames = 2}};
+}
+
+// A bias, ALiBi, dropout and determinism.
+void AddModifiedRows(std::vector<Row>& rows) {
+  const auto add = [&](const std::string& name, const Load& load, bool forward = true) {
+    if (forward) rows.push_back({name, std::bind_front(Stateless, load)});
+    rows.push_back({name + "-backward", std::bind_front(Backward, load)});
+  };
+  const Dense causal{.causal = true};
+  for (const int32_t dim : {128, 64}) {
+    const Geometry g{DType::kBFloat16, 32, 8, dim, dim};
+    const SequenceLengths lengths{8192, 8192};
+    const std::string suffix = dim == 128 ? "" : "-64";
+    add("bias" + suffix, {{causal}, g, 2, lengths, /*has_bias=*/true});
+    add("alibi" + suffix, {{causal}, g, 2, lengths, /*has_bias=*/false, /*has_alibi=*/true});
+    add("dropout" + suffix, {{.kind = causal, .dropout = 0.1}, g, 2, lengths});
+    add("deterministic" + suffix, {{.kind = causal, .deterministic = true}, g, 2, lengths},
+        /*forward=*/false);
+  }
+  add("learned-bias", {.op = {Dense{}},
+                       .geometry = {DType::kBFloat16, 12, 12, 64, 64},
+                       .batch = 32,
+                       .lengths = {512, 512},
+                       .has_bias = true,
+                       .wants_d_bias = true});
 }
 
 }  // namespace
@@ -183,6 +237,7 @@ std::vector<Row> Rows() {
     rows.push_back(row(name, Stateless, load));
     rows.push_back(row(name + "-backward", Backward, load));
   }
+  AddModifiedRows(rows);
   return rows;
 }
 

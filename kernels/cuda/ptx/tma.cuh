@@ -63,6 +63,9 @@ __device__ inline void AddFloats(float* to, const void* from, uint32_t count) {
 __device__ inline void WaitUntilSourcesAreRead() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+__device__ inline void WaitUntilAdded() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
 
 }  // namespace attnd::cuda::ptx
 

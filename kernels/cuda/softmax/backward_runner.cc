@@ -53,7 +53,8 @@ absl::Status SoftmaxRunner::SolveBackward(const softmax::BackwardProblem& proble
 SoftmaxRunner::Family SoftmaxRunner::BackwardFamilyOf(const softmax::Problem& problem) const {
   const softmax::Work& work = problem.common;
   const Family family = FamilyOf(work);
-  return family == Family::kHopper && work.deterministic ? Family::kPortable : family;
+  const bool needs_rounds = work.deterministic && !hopper::TakesTurns(work);
+  return family == Family::kHopper && needs_rounds ? Family::kPortable : family;
 }
 
 softmax::SumLayout SoftmaxRunner::SumsOf(const softmax::Problem& problem) const {
@@ -77,7 +78,7 @@ softmax::Tiling SoftmaxRunner::BackwardTilingOf(const softmax::Problem& problem,
       .gathers = Gathers(problem, member)};
   if (family == Family::kFloat32) tiling.key_blocks = float32::kBackwardKeyBlocks;
   if (family == Family::kHopper && !tiling.gathers)
-    tiling.key_blocks = hopper::BackwardKeyBlocks(hopper::BackwardDims(g));
+    tiling.key_blocks = hopper::BackwardKeyBlocks(hopper::BackwardDims(problem.common));
   return tiling;
 }
 
@@ -90,8 +91,7 @@ void SoftmaxRunner::LaunchBackward(Family family, softmax::BackwardWork work,
   constexpr BackwardCounters kZeros;
   auto* counters = static_cast<BackwardCounters*>(queue.Place(&kZeros, sizeof(kZeros)));
   work.has_shifts = &counters->has_shifts;
-  work.swizzled =
-      family == Family::kHopper && hopper::HasAdder(hopper::BackwardDims(forward.geometry));
+  work.swizzled = family == Family::kHopper && hopper::HasAdder(hopper::BackwardDims(forward));
 
   if (forward.tile_count > 0 && forward.selects) queue.Add(std::bind_front(Select, forward));
   queue.Add(std::bind_front(PrepareBackward, work, family != Family::kPlain));

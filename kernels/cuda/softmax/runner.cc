@@ -90,9 +90,10 @@ bool SoftmaxRunner::IsDecode(const softmax::Problem& problem) const {
 }
 
 SoftmaxRunner::Family SoftmaxRunner::FamilyOf(const softmax::Work& work) const {
-  if (path_ == CodePath::kPlain || work.modifiers.any()) return Family::kPlain;
+  if (path_ == CodePath::kPlain) return Family::kPlain;
   if (float32::Serves(work.geometry)) return Family::kFloat32;
   if (!portable::Serves(work.geometry, work.logits)) return Family::kPlain;
+  if (work.modifiers.any() && !hopper::ServesModifiers(work)) return Family::kPortable;
   return path_ == CodePath::kBest && hopper::Serves(work.geometry) ? Family::kHopper
                                                                    : Family::kPortable;
 }
@@ -111,11 +112,12 @@ softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
   if (Gathers(problem, member))
     return {.workers = portable::kResidentBlocks * multiprocessors_, .gathers = true};
   const int32_t queries = member.sequence.queries;
+  const bool modifies = problem.common.modifiers.any();
   switch (FamilyOf(problem.common)) {
     case Family::kHopper:
-      return hopper::ChooseTiling(geometry, pattern, queries, multiprocessors_);
+      return hopper::ChooseTiling(geometry, pattern, queries, multiprocessors_, modifies);
     case Family::kPortable:
-      return portable::ChooseTiling(geometry, pattern, queries, multiprocessors_);
+      return portable::ChooseTiling(geometry, pattern, queries, multiprocessors_, modifies);
     case Family::kFloat32:
       return float32::ChooseTiling(geometry, pattern, queries, multiprocessors_);
     case Family::kPlain:

@@ -10,6 +10,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/float32/matrix.cuh"
+#include "kernels/cuda/softmax/fragment_modifiers.cuh"
 
 namespace attnd::cuda {
 namespace float32 {
@@ -27,7 +28,7 @@ struct Shared {
   softmax::Sequence sequence;
 };
 
-template <int kDim>
+template <int kDim, bool kModifies>
 class Attender {
  public:
   __device__ Attender(const softmax::Work& work, Shared<kDim>& shared)
@@ -42,6 +43,7 @@ class Attender {
       const softmax::Row place = work_.RowOf(shared_.sequence, shared_.tile, row);
       return place.real ? work_.Queries(shared_.sequence, place.head, place.query).first : nullptr;
     });
+    if constexpr (kModifies) modifiers_.Begin(work_, shared_.sequence, {RowAt(0), RowAt(1)});
     const softmax::BlockRun visits = work_.VisitsOf(shared_.tile);
     const int end = visits.end * kStepsInBlock;
     Step step = StepAt(visits.start * kStepsInBlock, end);
@@ -53,6 +55,7 @@ class Attender {
       step = next;
     }
     ptx::WaitCopies();
+    if constexpr (kModifies) QueryModifiers::Rescale(work_, out_);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       WriteTileRow<float, true>(work_, shared_.sequence, shared_.tile, RowAt(row), out_, row,
@@ -68,6 +71,8 @@ class Attender {
   struct Step {
     softmax::Visit visit{0};  // Nobody sees one past the last.
     int first_slot = 0;
+
+    __device__ int first_key() const { return visit.block() * kPageTokens + first_slot; }
   };
 
   __device__ Step StepAt(int index, int end) const {
@@ -108,9 +113,10 @@ class Attender {
     __syncthreads();
     Fetch(next, /*values=*/false);
     if (!works) return;
-    if (!step.visit.WholeFor(0) || work_.logits.reshaped) [[unlikely]]
+    if (kModifies || !step.visit.WholeFor(0) || work_.logits.reshaped) [[unlikely]]
       Adjust(step, scores);
     softmax_.Weigh(scores, out_, work_.logits.factor);
+    if constexpr (kModifies) modifiers_.template Drop<kKeys / 2>(work_, step.first_key(), scores);
     AddWeightedRows(out_, scores, shared_.v, 0, g_.value_dim);
   }
 
@@ -130,6 +136,8 @@ class Attender {
 #pragma unroll
       for (float& score : scores) score = work_.logits.Reshape(score);
     }
+    if constexpr (kModifies)
+      modifiers_.template AddTerms<kKeys / 2>(work_, step.first_key(), scores);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       if ((visible[RowOfElement(i)] >> (i / 4 * 8 + i % 2) & 1) == 0) scores[i] = -INFINITY;
@@ -143,10 +151,11 @@ class Attender {
   const int kv_head_;
 
   OnlineSoftmax softmax_;
+  QueryModifiers modifiers_;
   float out_[kDim / 2] = {};
 };
 
-template <int kDim>
+template <int kDim, bool kModifies>
 __global__ void __launch_bounds__(kThreads, 3)
     AttendKernel(const __grid_constant__ softmax::Work work) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -157,13 +166,13 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
   AwaitEarlierKernels();
   __syncthreads();
-  Attender<kDim>(work, shared).Run();
+  Attender<kDim, kModifies>(work, shared).Run();
 }
 
 template <int kDim>
 cudaError_t LaunchDim(const softmax::Work& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
-  return Launch(chain, AttendKernel<kDim>,
+  return Launch(chain, work.modifiers.any() ? AttendKernel<kDim, true> : AttendKernel<kDim, false>,
                 Grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim>)}, work);
 }
 

@@ -10,6 +10,7 @@
 #include "kernels/cuda/softmax/backward_kernels.h"
 #include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/float32/matrix.cuh"
+#include "kernels/cuda/softmax/fragment_modifiers.cuh"
 #include "kernels/cuda/softmax/rounds.cuh"
 
 namespace attnd::cuda {
@@ -41,7 +42,7 @@ struct Shared {
   softmax::Sequence sequence;
 };
 
-template <int kDim>
+template <int kDim, bool kModifies>
 class KeyWarp {
  public:
   __device__ KeyWarp(const BackwardWork& work, Shared<kDim>& shared)
@@ -49,6 +50,9 @@ class KeyWarp {
 
   __device__ void Run() {
     FetchKeys();
+    if constexpr (kModifies) {
+      modifiers_.Begin(work_.forward, shared_.tile.first_block * kPageTokens + warp_ * kSide);
+    }
 #pragma unroll 1
     for (int member = 0; member < g_.group(); ++member) {
       const int count = work_.VisitCount(shared_.tile, member);
@@ -94,7 +98,7 @@ class KeyWarp {
       AddToQueries();
       ptx::WaitCopies();
       __syncthreads();
-      AddToKeys();
+      AddToKeys({shared_.sequence, head, first});
       __syncthreads();
       sums_ = work_.QuerySum(shared_.sequence, head, first) +
               work_.CopyOffset(shared_.tile.first_block);
@@ -123,7 +127,7 @@ class KeyWarp {
   }
 
   // The first phase.
-  __device__ void AddToKeys() {
+  __device__ void AddToKeys(const KeyModifiers::Queries& queries) {
     const softmax::Logits& logits = work_.forward.logits;
     float p[kQueries / 2];
     float d_s[kQueries / 2];
@@ -134,18 +138,27 @@ class KeyWarp {
       for (float& score : p) score = logits.Reshape(score);
     }
     const float bend = logits.capped ? -1 : 0;
+    float slopes[kQueries / 2];
+#pragma unroll
+    for (int i = 0; i < kQueries / 2; ++i) slopes[i] = fmaf(bend * p[i], p[i], 1);
+    KeyModifiers::Factors factors;
+    if constexpr (kModifies) {
+      modifiers_.AddTerms(work_.forward, queries, p);
+      factors = modifiers_.template FactorsOf<kQueries / 2>(work_.forward, queries);
+      factors.Apply(d_s);
+    }
 #pragma unroll
     for (int i = 0; i < kQueries / 2; ++i) {
       const int key = warp_ * kSide + PlaceOfSum(i).row;
       const QueryNote& note = shared_.notes[PlaceOfSum(i).column];
       const float exponent =
           fmaf(__fsub_rn(p[i], note.shift), logits.factor * softmax::kLog2E, -note.lse);
-      const float slope = fmaf(bend * p[i], p[i], 1);
       const bool seen = (note.visible >> key & 1) != 0;
       p[i] = seen ? ptx::Exp2(fminf(exponent, 0)) : 0;
-      d_s[i] = seen ? p[i] * (d_s[i] - note.delta) * slope : 0;
+      d_s[i] = seen ? p[i] * (d_s[i] - note.delta) * slopes[i] : 0;
       shared_.d_s.rows[PlaceOfSum(i).column][key] = d_s[i];
     }
+    if constexpr (kModifies) factors.Apply(p);
     AddWeightedRows(d_v_, p, shared_.d_out, 0, g_.value_dim);
     AddWeightedRows(d_k_, d_s, shared_.q, 0, g_.key_dim);
   }
@@ -180,11 +193,12 @@ class KeyWarp {
   float* sums_ = nullptr;
   int rows_ = 0;
 
+  KeyModifiers modifiers_;
   float d_k_[kDim / 2] = {};
   float d_v_[kDim / 2] = {};
 };
 
-template <int kDim>
+template <int kDim, bool kModifies>
 __global__ void __launch_bounds__(kThreads, kDim == 64 ? 3 : 2)
     BackwardKernel(const __grid_constant__ BackwardWork work) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -196,14 +210,16 @@ __global__ void __launch_bounds__(kThreads, kDim == 64 ? 3 : 2)
   AwaitEarlierKernels();
   __syncthreads();
   if (!work.IsInRound(shared.tile.first_block)) return;
-  KeyWarp<kDim>(work, shared).Run();
+  KeyWarp<kDim, kModifies>(work, shared).Run();
 }
 
 template <int kDim>
 cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.forward.tile_count), kThreads, sizeof(Shared<kDim>)};
-  return LaunchRounds(chain, BackwardKernel<kDim>, grid, work, kPageTokens);
+  const bool modifies = work.forward.modifiers.any();
+  return LaunchRounds(chain, modifies ? BackwardKernel<kDim, true> : BackwardKernel<kDim, false>,
+                      grid, work, kPageTokens);
 }
 
 }  // namespace

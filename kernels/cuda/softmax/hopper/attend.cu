@@ -105,6 +105,10 @@ cudaError_t LaunchType(const Parameters& parameters, const uint32_t* pages, Chai
       return LaunchForm<T, Form::kSparse>(parameters, pages, chain);
     case Form::kDecode:
       return LaunchForm<T, Form::kDecode>(parameters, pages, chain);
+    case Form::kModified:
+      return parameters.work.geometry.larger_dim() <= 64
+                 ? LaunchConfig<Config<T, 64, 64, Form::kModified>>(parameters, pages, chain)
+                 : LaunchConfig<Config<T, 128, 128, Form::kModified>>(parameters, pages, chain);
   }
   return cudaErrorInvalidValue;
 }

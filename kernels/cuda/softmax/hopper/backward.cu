@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == 0) Loader<Shared>(parameters, shared).Run();
     if (warp == 1 && ptx::ElectOne()) Schedule(parameters, shared);
     if constexpr (Shared::kHasAdder) {
-      if (warp == 2) AddToSums(shared, parameters.work.sum_dim);
+      if (warp == 2) AddToSums(parameters.work, shared);
     }
   } else {
     ptx::GrowRegisters<kConsumerRegisters<Shared>>();
@@ -82,7 +82,11 @@ cudaError_t LaunchShape(const Parameters& parameters, Chain& chain) {
 
 template <typename T>
 cudaError_t LaunchType(const Parameters& parameters, Chain& chain) {
-  const int dim = BackwardDims(parameters.work.forward.geometry).key;
+  const int dim = BackwardDims(parameters.work.forward).key;
+  if (parameters.work.forward.modifiers.any()) {
+    return dim == 64 ? LaunchShape<T, Shared<64, 64, true>>(parameters, chain)
+                     : LaunchShape<T, Shared<128, 128, true>>(parameters, chain);
+  }
   if (dim == 64) return LaunchShape<T, Shared<64, 64>>(parameters, chain);
   if (dim == 96) return LaunchShape<T, Shared<96, 96>>(parameters, chain);
   if (dim == 128) return LaunchShape<T, Shared<128, 128>>(parameters, chain);
@@ -95,7 +99,7 @@ cudaError_t LaunchType(const Parameters& parameters, Chain& chain) {
 
 cudaError_t BackwardHopper(const softmax::BackwardWork& work, BackwardCounters* counters,
                            Chain& chain) {
-  hopper::backward::Parameters parameters{.work = work, .counters = counters};
+  hopper::backward::Parameters parameters{.work = work, .counters = counters, .experiment = 0};
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps, parameters.d_out)) {
     return error;
   }

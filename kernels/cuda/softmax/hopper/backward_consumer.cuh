@@ -3,6 +3,7 @@
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_CONSUMER_CUH_
 #define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_CONSUMER_CUH_
 
+#include "kernels/cuda/softmax/hopper/backward_modifiers.cuh"
 #include "kernels/cuda/softmax/hopper/backward_scores.cuh"
 
 namespace attnd::cuda::hopper::backward {
@@ -11,7 +12,11 @@ template <typename T, typename Shared>
 class Consumer {
  public:
   __device__ Consumer(const softmax::BackwardWork& work, Shared& shared, int block)
-      : work_(work), shared_(shared), block_(block), weigher_(work) {}
+      : work_(work),
+        shared_(shared),
+        block_(block),
+        weigher_(work),
+        modifying_(work, shared.bias[block * ptx::kWarpgroupWarps + Warp()], block) {}
 
   __device__ void Run() {
     shared_.jobs.ForEach([&](const Job& job) {
@@ -19,6 +24,7 @@ class Consumer {
       Steps(job);
       shared_.key_ring.Release(keys_at_);
       keys_at_.Advance();
+      if constexpr (Shared::kModifies) QueryModifiers::Rescale(work_.forward, d_v_);
       Finish(job);
     });
   }
@@ -35,6 +41,7 @@ class Consumer {
     for (float& sum : d_k_) sum = 0;
 #pragma unroll
     for (float& sum : d_v_) sum = 0;
+    if constexpr (Shared::kModifies) modifying_.Begin(job);
     const softmax::KeyMask filled =
         work_.forward.pattern.Filled(job.sequence, job.tile.first_block + block_);
     shared_.key_ring.WaitFull(keys_at_);
@@ -52,7 +59,7 @@ class Consumer {
         const uint32_t arrivals = visit.Sees(1 - block_) ? 1 : 2;
         const uint32_t mask = MaskOf(work_.forward.pattern, job, step, block_, stage().in);
         if constexpr (Shared::kHasAdder) {
-          AddToKeys(mask, arrivals);
+          AddToKeys(job, step, mask, arrivals);
           if (step.owner == block_) SumQueries(visit);
         } else {
           AddToKeysInTurn(mask, arrivals);
@@ -64,25 +71,35 @@ class Consumer {
   }
 
   // Each product runs while the next one's operand is worked out.
-  __device__ void AddToKeys(uint32_t mask, uint32_t arrivals) {
+  __device__ void AddToKeys(const Job& job, const Step& step, uint32_t mask, uint32_t arrivals) {
     Scores scores;
     Scores d_weights;
     Packed weights;
     Packed d_scores;
     Statistic lse;
+    const softmax::Statistics& statistics = shared_.statistics[at_.slot];
+    if constexpr (Shared::kModifies) modifying_.Prepare(job, step);
     ptx::BeginProducts();
     Score<T, kDim>(keys().k[block_], stage().in.q, scores);
     Score<T, kDim>(keys().v[block_], stage().in.d_out, d_weights);
-    Read(shared_.statistics[at_.slot].lse, lse);
+    if constexpr (!Shared::kModifies) Read(statistics.lse, lse);
 
     ptx::WaitCommitted<1>();
     ptx::Pin(scores);
-    weigher_.Weigh(mask, shared_.statistics[at_.slot], lse, scores, weights);
+    if constexpr (Shared::kModifies) {
+      modifying_.Weigh(job, step, shared_.next[at_.slot], mask, statistics, scores, weights);
+    } else {
+      weigher_.Weigh(mask, statistics, lse, scores, weights);
+    }
     AddRows<T>(weights, stage().in.d_out, d_v_);
 
     ptx::WaitCommitted<1>();
     ptx::Pin(d_weights);
-    Differentiate<T>(shared_.statistics[at_.slot], scores, d_weights, d_scores);
+    if constexpr (Shared::kModifies) {
+      modifying_.Differentiate(statistics, scores, d_weights, d_scores);
+    } else {
+      Differentiate<T>(statistics, scores, d_weights, d_scores);
+    }
     Share(d_scores, stage().d_scores[block_]);
     AddRows<T>(d_scores, stage().in.q, d_k_);
     ptx::FenceAsyncProxy();
@@ -220,6 +237,7 @@ class Consumer {
   Shared& shared_;
   const int block_;
   const Weigher<T> weigher_;
+  ModifyingWeigher<T> modifying_;  // In its place, if the kernel has modifiers.
   ptx::Cursor<Shared::kStages> at_;
   ptx::Cursor<Shared::kKeyStages> keys_at_;
 

@@ -4,6 +4,7 @@
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_PRODUCERS_CUH_
 #define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_BACKWARD_PRODUCERS_CUH_
 
+#include <cuda/atomic>
 #include <iterator>
 
 #include "kernels/cuda/ptx/tma.cuh"
@@ -36,6 +37,8 @@ __device__ void Schedule(const Parameters& parameters, Shared& shared) {
   const softmax::BackwardWork& work = parameters.work;
   ptx::Cursor<Shared::kKeyStages> at;
   const auto describe = [&](int index, Job& job) {
+    // A tile that waits for its turn must not wait for one whose thread block has yet to start.
+    if (work.turns != nullptr) index = atomicAdd(&parameters.counters->tiles_begun, 1);
     job.tile = work.TileAt(index);
     job.sequence = work.forward.sequences[job.tile.sequence];
   };
@@ -67,11 +70,13 @@ class Loader {
 
   __device__ void Run() {
     shared_.jobs.ForEach([&](const Job& job) {
-      held_ = softmax::SliceVisit(0);
+      held_ = {softmax::SliceVisit(0)};
       asked_ = false;
-      for (int member = 0; member < work_.forward.geometry.group(); ++member) Walk(job, member);
+      const int group = work_.forward.geometry.group();
+      const int together = work_.turns != nullptr || (parameters_.experiment & 1) != 0 ? group : 1;
+      for (int member = 0; member < group; member += together) Walk(job, member, together);
       AskForJob();
-      Load(job, true);
+      Load(job, {softmax::SliceVisit(0)});
     });
   }
 
@@ -87,8 +92,11 @@ class Loader {
 
   // Long lists are walked in a circle, from the point that the other multiprocessors have reached
   // in theirs. All then read and add to much the same slices at any time, and those stay in L2.
-  __device__ void Walk(const Job& job, int member) {
-    const int count = work_.VisitCount(job.tile, member);
+  //
+  // Each slice is visited in `together` heads before the next. If that is all the group's, every
+  // tile goes the same way and only stops sooner or later, so few wait for their turns.
+  __device__ void Walk(const Job& job, int member, uint32_t together) {
+    const int count = work_.VisitCount(job.tile, member) * together;
     const int members = work_.forward.geometry.group();
     uint32_t* lap = &parameters_.counters->lap;
     int start = 0;
@@ -102,39 +110,47 @@ class Loader {
     for (int first = 0; first < count; first += ptx::kWarpThreads) {
       softmax::SliceVisit mine(0);
       if (const int index = first + ptx::LaneIndex(); index < count) {
-        mine = work_.VisitAt(job.tile, member, index + start - (index + start < count ? 0 : count));
+        const int place = index + start - (index + start < count ? 0 : count);
+        mine = work_.VisitAt(job.tile, member, place / together);
       }
       const int later = max(0, count - first - ptx::kWarpThreads);
       uint32_t left = __ballot_sync(ptx::kAllLanes, mine.seen());
 #pragma unroll 1
       while (left != 0) {
-        if (member == members - 1 && later + __popc(left) <= kClaimAheadSteps) AskForJob();
-        if (held_.seen()) Load(job, false);
-        // The warpgroups work at once only if their turns alternate.
-        owner_ ^= 1;
-        uint32_t suitable = left & __ballot_sync(ptx::kAllLanes, mine.Sees(owner_));
-        if (suitable == 0) {
-          owner_ ^= 1;
-          suitable = left;
-        }
-        const int lane = __ffs(suitable) - 1;
+        if (member + together == members && later + __popc(left) <= kClaimAheadSteps) AskForJob();
+        // The warpgroups work at once only if their turns alternate. That hangs on earlier tiles,
+        // so it has no say in the order of a deterministic walk.
+        const uint32_t open = work_.turns != nullptr ? left & -left : left;
+        const uint32_t suitable = open & __ballot_sync(ptx::kAllLanes, mine.Sees(owner_ ^ 1));
+        const int lane = __ffs(suitable == 0 ? open : suitable) - 1;
         left &= ~(1U << lane);
-        held_ = softmax::SliceVisit::FromBits(__shfl_sync(ptx::kAllLanes, mine.bits(), lane));
-        head_ = job.tile.kv_head * members + member;
+        const HeadVisit next{
+            softmax::SliceVisit::FromBits(__shfl_sync(ptx::kAllLanes, mine.bits(), lane)),
+            job.tile.kv_head * members + member + static_cast<int>((first + lane) % together)};
+        if (held_.visit.seen()) Load(job, next);
+        held_ = next;
+        if (suitable != 0) owner_ ^= 1;
         if (stride != 0 && ptx::LaneIndex() == 0) atomicAdd(lap, stride);
       }
     }
   }
 
-  __device__ void Load(const Job& job, bool is_last) {
+  // Loads the step that is held back.
+  __device__ void Load(const Job& job, HeadVisit next) {
     shared_.step_ring.WaitEmpty(at_);
     if (ptx::ElectOne()) {
-      const int query = held_.first_query();
-      const uint32_t rows = held_.seen() ? work_.QueriesFrom(job.sequence, query) : 0;
-      shared_.steps[at_.slot] = {
-          work_.QuerySum(job.sequence, head_, query), held_, head_, rows, owner_, is_last};
-      if (held_.seen()) {
-        Fetch(job.sequence.first_query + query, job.tile.first_slice + held_.slice());
+      const auto [visit, head] = held_;
+      const int query = visit.first_query();
+      const uint32_t rows = visit.seen() ? work_.QueriesFrom(job.sequence, query) : 0;
+      shared_.steps[at_.slot] = {work_.QuerySum(job.sequence, head, query),
+                                 visit,
+                                 static_cast<uint32_t>(head),
+                                 rows,
+                                 owner_,
+                                 !next.visit.seen()};
+      if constexpr (Shared::kModifies) shared_.next[at_.slot] = next;
+      if (visit.seen()) {
+        Fetch(job.sequence.first_query + query, job.tile.first_slice + visit.slice());
       } else {
         shared_.step_ring.full[at_.slot].Arrive();
         shared_.scored[at_.slot].Arrive(kComputingWarps);
@@ -152,13 +168,13 @@ class Loader {
     const int q_token = token + work_.forward.q_strides.Skipped(token);
 #pragma unroll
     for (int i = 0; i < std::size(to.q); ++i) {
-      ptx::LoadBox(&to.q[i], parameters_.maps.q, i * kPanelDims, head_, q_token, loaded);
+      ptx::LoadBox(&to.q[i], parameters_.maps.q, i * kPanelDims, held_.head, q_token, loaded);
     }
 #pragma unroll
     for (int i = 0; i < std::size(to.d_out); ++i) {
-      ptx::LoadBox(&to.d_out[i], parameters_.d_out, i * kPanelDims, head_, token, loaded);
+      ptx::LoadBox(&to.d_out[i], parameters_.d_out, i * kPanelDims, held_.head, token, loaded);
     }
-    ptx::LoadBytes(&shared_.statistics[at_.slot], &work_.StatisticsOf(slice, head_),
+    ptx::LoadBytes(&shared_.statistics[at_.slot], &work_.StatisticsOf(slice, held_.head),
                    sizeof(softmax::Statistics), loaded);
   }
 
@@ -169,26 +185,59 @@ class Loader {
   bool asked_ = false;
 
   // The step that is held back, if its visit is seen.
-  softmax::SliceVisit held_;
-  uint32_t head_ = 0;
+  HeadVisit held_;
   uint32_t owner_ = 0;
 };
 
-// The adder, one warp: adds each step's d_q to the sums in global memory, and frees its stage.
+// Orders an adder's bulk adds with its own loads and stores.
+__device__ inline void FenceAdds() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+using Turn = ::cuda::atomic_ref<int32_t, ::cuda::thread_scope_device>;
+
+// How many tiles before this one a slice's runs reach, in tiles of kBlocks.
+template <int kBlocks>
+__device__ int TurnOf(const softmax::KeyTile& tile, const softmax::BlockRuns& runs) {
+  const auto tiles_of = [&](softmax::BlockRun run) {
+    const int end = run.size() > 0 ? min(CeilDiv(run.end, kBlocks), tile.first_block / kBlocks) : 0;
+    return softmax::BlockRun{min(run.start / kBlocks, end), end};
+  };
+  const softmax::BlockRun a = tiles_of(runs.first);
+  const softmax::BlockRun b = tiles_of(runs.second);
+  return a.size() + b.size() - max(0, min(a.end, b.end) - max(a.start, b.start));
+}
+
+// The adder, one warp: adds each step's d_q to the sums in global memory, and frees its stage. If
+// tiles take turns they add in the order of their keys, which is the order in which they begin.
 template <typename Shared>
-__device__ void AddToSums(Shared& shared, int sum_dim) {
+__device__ void AddToSums(const softmax::BackwardWork& work, Shared& shared) {
   ptx::Cursor<Shared::kStages> at;
-  shared.jobs.ForEach([&](const Job&) {
+  shared.jobs.ForEach([&](const Job& job) {
     for (bool done = false; !done; at.Advance()) {
       shared.step_ring.WaitFull(at);
       const Step step = shared.steps[at.slot];
       done = step.is_last;
+      const bool adds = step.rows > 0 && ptx::LaneIndex() == 0;
+      int32_t* turn = nullptr;
+      int own_turn = 0;
+      if (adds && work.turns != nullptr) {
+        const int slice = job.tile.first_slice + step.visit.slice();
+        turn = &work.turns[int64_t{slice} * work.forward.geometry.query_heads + step.head];
+        own_turn = TurnOf<Shared::kBlocks>(job.tile, work.slices[slice].runs);
+        while (Turn(*turn).load(::cuda::memory_order_acquire) != own_turn) {
+        }
+        FenceAdds();
+      }
       shared.summed[at.slot].Wait(at.parity);
-      if (step.rows > 0 && ptx::LaneIndex() == 0) {
-        ptx::AddFloats(step.sums, shared.stages[at.slot].d_q, step.rows * sum_dim);
+      if (adds) {
+        ptx::AddFloats(step.sums, shared.stages[at.slot].d_q, step.rows * work.sum_dim);
         ptx::WaitUntilSourcesAreRead();
       }
       shared.step_ring.Release(at);
+      if (turn != nullptr) {
+        ptx::WaitUntilAdded();
+        FenceAdds();
+        Turn(*turn).store(own_turn + 1, ::cuda::memory_order_release);
+      }
     }
   });
 }

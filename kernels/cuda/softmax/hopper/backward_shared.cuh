@@ -17,6 +17,7 @@ struct Parameters {
   CUtensorMap d_out;
   softmax::BackwardWork work;
   BackwardCounters* counters;
+  int experiment;
 };
 
 // A tile, from the scheduler to everyone else.
@@ -36,12 +37,19 @@ struct alignas(16) Step {
   uint32_t is_last : 1;
 };
 
+// A slice in one head.
+struct HeadVisit {
+  softmax::SliceVisit visit;
+  int32_t head;
+};
+
 // A warpgroup's weights in fp32, each thread's in a column of its own.
 using ParkedWeights =
     float4[kPageTokens * softmax::kSliceRows / 4 / ptx::kWarpgroupThreads][ptx::kWarpgroupThreads];
 
-template <int kPaddedKeyDim, int kPaddedValueDim>
+template <int kPaddedKeyDim, int kPaddedValueDim, bool kHasModifiers = false>
 struct Shared {
+  static constexpr bool kModifies = kHasModifiers;
   static constexpr int kKeyDim = kPaddedKeyDim;
   static constexpr int kValueDim = kPaddedValueDim;
   static constexpr int kBlocks = BackwardKeyBlocks({kKeyDim, kValueDim});
@@ -78,9 +86,11 @@ struct Shared {
     // Up to dim 128, dK and dV pass through here, to leave in whole lines.
     Panel outgoing[kConsumers];
     ParkedWeights weights[kHasAdder ? 1 : kBlocks];  // Beyond it, the registers don't hold these.
+    KeyBias bias[kComputingWarps];  // Each warp's is in the same place as its rows of `outgoing`.
   };
   softmax::Statistics statistics[kStages];
   Step steps[kStages];
+  HeadVisit next[kStages];  // With modifiers: what follows each step in its tile, if anything.
   JobQueue<Job> jobs;
 
   ptx::Ring<kKeyStages> key_ring;

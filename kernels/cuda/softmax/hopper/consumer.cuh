@@ -22,7 +22,7 @@ class Consumer {
       shared_.q_ring.WaitFull(q_at_);
       if (C::kSlices == 1 || work_.RowOf(job.sequence, job.tile, slice_ * softmax::kSliceRows).real)
           [[likely]] {
-        Begin();
+        Begin(job);
         if constexpr (C::kOverlaps) {
           OverlappedSteps(job);
         } else {
@@ -65,7 +65,7 @@ class Consumer {
         StartScores(scores);
         Await(scores);
         ReleaseKeys(step);
-        if (has_rows) Weigh(masks, scores);
+        if (has_rows) Weigh(step, masks, scores);
         Weights weights;
         Round(scores, weights);
         StartValues(weights, at_);
@@ -94,7 +94,7 @@ class Consumer {
     StartScores(scores);
     Await(scores);
     ReleaseKeys(step);
-    Weigh(first_masks, scores);
+    Weigh(step, first_masks, scores);
     Round(scores, weights);
     while (!step.is_last) {
       const auto last = at_;
@@ -105,7 +105,7 @@ class Consumer {
       StartValues(weights, last);
       Await<1>(scores);
       ReleaseKeys(step);
-      Adjust(masks, scores);
+      Adjust(step, masks, scores);
       float decay[2];
       bool raised = false;
       softmax_.WeighAnd(scores, work_.logits.factor, [&](const float(&needed)[2]) {
@@ -113,6 +113,7 @@ class Consumer {
         decay[1] = needed[1];
         raised = true;
       });
+      Drop(step, scores);
       ptx::Pin(scores);
       // Without a branch here, ptxas would move the wait ahead of the exponentials.
       if (raised) [[unlikely]] {
@@ -140,7 +141,11 @@ class Consumer {
     }
   }
 
-  __device__ void Begin() {
+  __device__ void Begin(const Job& job) {
+    if constexpr (C::kModifies) {
+      modifiers_.Begin(work_, job.sequence, {RowAt(job, 0), RowAt(job, 1)});
+      bias_block_ = -1;
+    }
     BeginPart();
     if constexpr (C::kFolds) folded_ = {};
   }
@@ -187,6 +192,7 @@ class Consumer {
 
   // Steps at an edge ask the policy here, before the scores take up their registers.
   __device__ Masks Prepare(const Job& job, const Note& step) {
+    if constexpr (C::kModifies) FetchBiasUnlessAhead(step);
     Masks masks;
 #pragma unroll
     for (int block = 0; block < C::kBlocks; ++block) {
@@ -252,12 +258,71 @@ class Consumer {
     ptx::Pin(sums);
   }
 
-  __device__ void Weigh(const Masks& masks, Scores& scores) {
-    Adjust(masks, scores);
+  __device__ void Weigh(const Note& step, const Masks& masks, Scores& scores) {
+    Adjust(step, masks, scores);
     softmax_.Weigh(scores, out_, work_.logits.factor);
+    Drop(step, scores);
   }
 
-  __device__ void Adjust(const Masks& masks, Scores& scores) const {
+  __device__ auto& OwnBias() const {
+    return shared_.bias[threadIdx.x / ptx::kWarpThreads - ptx::kWarpgroupWarps];
+  }
+
+  __device__ void FetchBias(int first_block, int second_block) {
+    __syncwarp();
+    OwnBias()[0].Fetch(work_, modifiers_, first_block);
+    OwnBias()[1].Fetch(work_, modifiers_, second_block);
+    bias_block_ = first_block;
+  }
+
+  // What was fetched ahead is a guess: the two blocks after the last step's.
+  __device__ void FetchBiasUnlessAhead(const Note& step) {
+    const int first = step.visits[0].block();
+    const int second = step.visits[1].seen() ? step.visits[1].block() : first + 1;
+    if (!IsStaged(work_) || (first == bias_block_ && second == first + 1)) return;
+    AwaitBias();
+    FetchBias(first, second);
+  }
+
+  __device__ void AddTerms(const Note& step, Scores& scores) {
+    if (IsStaged(work_)) {
+      AwaitBias();
+      OwnBias()[0].template AddTo<T>(work_.logits.gain, &scores[0]);
+      OwnBias()[1].template AddTo<T>(work_.logits.gain, &scores[kBlockScores]);
+      const int last = step.visits[1].block();
+      if (!step.is_last) FetchBias(last + 1, last + 2);
+    } else {
+      ForEachBlock(step, scores, [&](int key, float* own) {
+        modifiers_.template AddBias<kBlockScores>(work_, key, own);
+      });
+    }
+    ForEachBlock(step, scores, [&](int key, float* own) {
+      modifiers_.template AddPenalty<kBlockScores>(work_, key, own);
+    });
+  }
+
+  __device__ void Drop(const Note& step, Scores& weights) const {
+    if constexpr (C::kModifies) {
+      ForEachBlock(step, weights, [&](int key, float* own) {
+        modifiers_.template Drop<kBlockScores>(work_, key, own);
+      });
+    }
+  }
+
+  // Calls f(first key, its scores).
+  template <typename F>
+  __device__ static void ForEachBlock(const Note& step, Scores& scores, F f) {
+#pragma unroll
+    for (int block = 0; block < C::kBlocks; ++block) {
+      f(step.visits[block].block() * kPageTokens, &scores[block * kBlockScores]);
+    }
+  }
+
+  // A call that adds terms here has nothing to reshape.
+  __device__ void Adjust(const Note& step, const Masks& masks, Scores& scores) {
+    if constexpr (C::kModifies) {
+      if (work_.modifiers.adds()) AddTerms(step, scores);
+    }
     if (masks.needed || work_.logits.reshaped) [[unlikely]] {
       if (work_.logits.reshaped) Reshape(work_.logits, scores);
 #pragma unroll
@@ -290,6 +355,7 @@ class Consumer {
   }
 
   __device__ void Finish(const Job& job) {
+    if constexpr (C::kModifies) QueryModifiers::Rescale(work_, out_);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const softmax::Row place = RowAt(job, row);
@@ -335,6 +401,8 @@ class Consumer {
   ptx::Cursor<C::kStages> call_at_;
   ptx::Cursor<C::kQueryStages> q_at_;
 
+  QueryModifiers modifiers_;
+  int bias_block_;  // The first of the two whose bias was fetched ahead.
   OnlineSoftmax softmax_;
   float out_[C::kValueDim / 2];
   // The parts so far, in a form that folds.

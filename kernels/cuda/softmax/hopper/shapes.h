@@ -22,6 +22,8 @@ enum class Form : uint8_t {
   kSparse,
   // Few queries and many keys. Bound by device memory, so shared memory goes to loads in flight.
   kDecode,
+  // Any queries of a call with Modifiers, at dims up to 128. Shared memory also holds their bias.
+  kModified,
 };
 
 struct Shape {
@@ -73,6 +75,12 @@ constexpr Shape ShapeOf(Form form, Dims dims) {
     case Form::kDecode:
       // One warpgroup alone can barely keep up with device memory. More stages are slower.
       return {.blocks_per_step = small ? 2 : 1, .query_stages = 2, .resident = 2};
+    case Form::kModified:
+      // At dim 128 three warpgroups have no registers for the modifiers.
+      return {.slices = small ? 3 : 2,
+              .blocks_per_step = 2,
+              .stages = small ? 4 : 2,
+              .query_stages = 2};
   }
   return {};
 }
@@ -89,12 +97,22 @@ constexpr int BackwardKeyBlocks(Dims dims) { return dims.key == 256 ? 1 : 2; }
 // Whether there is room for dQ to leave through shared memory, by TMA, which swizzles its sums.
 constexpr bool HasAdder(Dims dims) { return dims.key == dims.value; }
 
-inline Dims BackwardDims(const Geometry& g) {
-  return PaddedDims(g.key_dim, g.value_dim, /*exact=*/true);
+inline Dims BackwardDims(const softmax::Work& work) {
+  return PaddedDims(work.geometry.key_dim, work.geometry.value_dim,
+                    /*exact=*/!work.modifiers.any());
 }
 
 // Of the calls that the portable kernels serve. TMA needs rows of whole 16-byte vectors.
 inline bool Serves(const Geometry& g) { return g.key_dim % 8 == 0 && g.value_dim % 8 == 0; }
+
+inline bool ServesModifiers(const softmax::Work& work) {
+  return work.geometry.larger_dim() <= 128 && !work.logits.capped;
+}
+
+// Tiles can take turns at the sums if an adder makes the adds, and it can count who comes first.
+inline bool TakesTurns(const softmax::Work& work) {
+  return !work.pattern.listed() && HasAdder(BackwardDims(work));
+}
 
 inline Dims DimsOf(const Geometry& g, Form form) {
   return PaddedDims(g.key_dim, g.value_dim, HasExactDims(form));
@@ -123,8 +141,9 @@ inline Form FormOf(const Geometry& g, const softmax::Pattern& pattern, int32_t q
 }
 
 inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& pattern,
-                                    int32_t queries, int32_t multiprocessors) {
-  const Form form = FormOf(g, pattern, queries);
+                                    int32_t queries, int32_t multiprocessors,
+                                    bool modifies = false) {
+  const Form form = modifies ? Form::kModified : FormOf(g, pattern, queries);
   const Dims dims = DimsOf(g, form);
   const Shape shape = ShapeOf(form, dims);
   softmax::Tiling tiling{

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/ptx/barrier.cuh"
 #include "kernels/cuda/softmax/hopper/shapes.h"
+#include "kernels/cuda/softmax/hopper/staged_bias.cuh"
 #include "kernels/cuda/softmax/hopper/tensor_maps.h"
 #include "kernels/plan/softmax/work.h"
 
@@ -25,6 +26,7 @@ struct Config {
   static constexpr Shape kShape = ShapeOf(kForm, {kKeyDim, kValueDim});
   static constexpr bool kFolds = Folds(kForm, {kKeyDim, kValueDim});
   static constexpr bool kDecodes = kForm == Form::kDecode;
+  static constexpr bool kModifies = kForm == Form::kModified;
   static constexpr bool kSkips = kForm == Form::kSparse;  // Slices wait only for their own steps.
   // A step's softmax runs during the last step's product.
   static constexpr bool kOverlaps = kShape.slices == 2 && kShape.blocks_per_step == 2;
@@ -130,6 +132,8 @@ struct Shared {
   Panel q[C::kQueryStages][C::kSlices][C::kKeyPanels];
   Panel k[C::kStages][C::kKeyPanels][C::kBlocks];
   Panel v[C::kStages][C::kValuePanels][C::kBlocks];
+  std::conditional_t<C::kModifies, QueryBias[C::kSlices * ptx::kWarpgroupWarps][C::kBlocks], char>
+      bias;
   Step<C::kBlocks> steps[C::kStages];  // These travel with the keys.
   JobQueue<Job> jobs;
   // If slices skip steps, each has a ring that names the stages of its own steps. It can't

@@ -13,6 +13,7 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/epilogue.cuh"
+#include "kernels/cuda/softmax/fragment_modifiers.cuh"
 #include "kernels/cuda/softmax/online_softmax.cuh"
 #include "kernels/cuda/softmax/portable/matrix.cuh"
 #include "kernels/cuda/softmax/portable/shapes.h"
@@ -49,7 +50,7 @@ struct Shared {
 };
 
 // Rows are padded to kDim columns in shared memory, of which the products take the first kUsed.
-template <typename T, int kDim, bool kExact, int kSlices, int kUsed>
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed, bool kModifies>
 class Attender {
  public:
   __device__ Attender(const softmax::Work& work, Shared<kDim, kSlices>& shared)
@@ -58,18 +59,23 @@ class Attender {
   __device__ void Run() {
     FetchQueries();
     Clear(out_);
+    if constexpr (kModifies) {
+      modifiers_.Begin(work_, shared_.sequence, {RowAt(RowIn(0, 0)), RowAt(RowIn(0, 1))});
+    }
     while (const int count = LookUp()) {
       FetchKeys(shared_.steps[0]);
 #pragma unroll 1
       for (int index = 0; index < count; ++index) Attend(index, count);
     }
     ptx::WaitCopies();
+    if constexpr (kModifies) QueryModifiers::Rescale(work_, out_[0]);
     Finish();
   }
 
  private:
   static constexpr int kBands = kSlices;
   static constexpr int kWarpRows = kBands * kSide;
+  static_assert(!kModifies || kBands == 1, "The registers hold the modifiers of one band.");
 
   __device__ int key_dim() const { return Dims<kDim, kExact>::Key(work_.geometry); }
   __device__ int value_dim() const { return Dims<kDim, kExact>::Value(work_.geometry); }
@@ -150,12 +156,14 @@ class Attender {
     __syncthreads();
     if (index + 1 < count) FetchKeys(shared_.steps[index + 1]);
 
-    if (!whole || work_.logits.reshaped) [[unlikely]]
-      Adjust(scores, whole, visible);
+    const int first_key = step.visit.block() * kPageTokens;
+    if (kModifies || !whole || work_.logits.reshaped) [[unlikely]]
+      Adjust(scores, first_key, whole, visible);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       softmax_[band].Weigh(scores[band], out_[band], work_.logits.factor);
     }
+    if constexpr (kModifies) modifiers_.template Drop<kBlockScores>(work_, first_key, scores[0]);
     AddWeightedRows<T>(out_, scores, shared_.v, 0, 0);
   }
 
@@ -164,11 +172,13 @@ class Attender {
     return own.real ? work_.pattern.Visible(shared_.sequence, own.head, own.query, block) : 0;
   }
 
-  __device__ void Adjust(float (&scores)[kBands][kBlockScores], bool whole,
+  __device__ void Adjust(float (&scores)[kBands][kBlockScores], int first_key, bool whole,
                          softmax::KeyMask visible) const {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       if (work_.logits.reshaped) Reshape(work_.logits, scores[band]);
+      if constexpr (kModifies)
+        modifiers_.template AddTerms<kBlockScores>(work_, first_key, scores[0]);
       if (whole) continue;
       ApplyMask(ThreadMaskOf(0, __shfl_sync(ptx::kAllLanes, visible, RowIn(band, 0))) |
                     ThreadMaskOf(1, __shfl_sync(ptx::kAllLanes, visible, RowIn(band, 1))),
@@ -190,10 +200,11 @@ class Attender {
   const int first_row_;
 
   OnlineSoftmax softmax_[kBands];
+  QueryModifiers modifiers_;
   float out_[kBands][kUsed / 2];
 };
 
-template <typename T, int kDim, bool kExact, int kSlices, int kUsed>
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed, bool kModifies>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     AttendKernel(const __grid_constant__ softmax::Work work) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -211,14 +222,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     shared.visits = work.VisitsOf(tile);
   }
   __syncthreads();
-  Attender<T, kDim, kExact, kSlices, kUsed>(work, shared).Run();
+  Attender<T, kDim, kExact, kSlices, kUsed, kModifies>(work, shared).Run();
 }
 
-template <typename T, int kDim, bool kExact, int kSlices, int kUsed = kDim>
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed = kDim, bool kModifies = false>
 cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim, kSlices>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim, kSlices>)};
-  return Launch(chain, AttendKernel<T, kDim, kExact, kSlices, kUsed>, grid, work);
+  return Launch(chain, AttendKernel<T, kDim, kExact, kSlices, kUsed, kModifies>, grid, work);
 }
 
 }  // namespace
@@ -226,6 +237,8 @@ cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
 
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain) {
   return portable::WithDims(work.geometry, [&]<typename T>(T, auto dim, auto exact) {
+    if (work.modifiers.any())
+      return portable::LaunchShape<T, dim(), false, 1, dim(), true>(work, chain);
     if constexpr (dim() != 256 && !exact()) {
       constexpr int kUsed = dim() - 32;
       if (work.tiling.slices == 2 && work.geometry.larger_dim() <= kUsed) {

@@ -14,6 +14,7 @@
 
 #include "kernels/cuda/softmax/backward_kernels.h"
 #include "kernels/cuda/softmax/epilogue.cuh"
+#include "kernels/cuda/softmax/fragment_modifiers.cuh"
 #include "kernels/cuda/softmax/portable/query_feed.cuh"
 #include "kernels/cuda/softmax/rounds.cuh"
 
@@ -21,7 +22,7 @@ namespace attnd::cuda {
 namespace portable::backward {
 namespace {
 
-template <typename T, int kDim, bool kGathers, bool kExact>
+template <typename T, int kDim, bool kGathers, bool kExact, bool kModifies>
 class KeyWarp : QueryFeed<kDim, kGathers, kExact> {
   using Feed = QueryFeed<kDim, kGathers, kExact>;
   using Feed::kBlocks, Feed::kQueries, Feed::kStepsInSlice, Feed::shared_, Feed::work_;
@@ -32,10 +33,13 @@ class KeyWarp : QueryFeed<kDim, kGathers, kExact> {
   __device__ KeyWarp(const BackwardWork& work, Shared<kDim>& shared)
       : Feed(work, shared),
         warp_(ptx::WarpIndex()),
-        adjusts_(work.forward.logits.reshaped || shared.has_shifts) {}
+        adjusts_(kModifies || work.forward.logits.reshaped || shared.has_shifts) {}
 
   __device__ void Run() {
     LoadKeys();
+    if constexpr (kModifies) {
+      modifiers_.Begin(work_.forward, (shared_.tile.first_block + block()) * kPageTokens + key());
+    }
     Clear(d_k_);
     Clear(d_v_);
     while (shared_.member < work_.forward.geometry.group()) {
@@ -132,15 +136,29 @@ class KeyWarp : QueryFeed<kDim, kGathers, kExact> {
       Chunk d_s;
       MultiplyRows<T>(p, shared_.k[block()], key(), q, query);
       MultiplyRows<T>(d_s, v_, shared_.d_out, query);
-      Differentiate(p[0], d_s[0], step.first_row(), query, visit.SeesWhole(block()));
+      if constexpr (kModifies) {
+        const auto factors =
+            modifiers_.template FactorsOf<kChunk / 2>(work_.forward, QueriesOf(step, query));
+        factors.Apply(d_s[0]);
+        Differentiate(p[0], d_s[0], step, query);
+        factors.Apply(p[0]);
+      } else {
+        Differentiate(p[0], d_s[0], step, query);
+      }
       if (column() == 0) shared_.d_s[block()].template Store<T>(d_s[0], key(), query);
       AddWeightedRows<T>(d_v_, p, shared_.d_out, query, column());
     }
   }
 
+  __device__ KeyModifiers::Queries QueriesOf(const Step& step, int query) const {
+    return {shared_.sequence, shared_.head.index, step.first_query() + query};
+  }
+
   // Turns S' and dP' into P' and dS'.
-  __device__ void Differentiate(float (&p)[kChunk / 2], float (&d_s)[kChunk / 2], int first_row,
-                                int query, bool whole) const {
+  __device__ void Differentiate(float (&p)[kChunk / 2], float (&d_s)[kChunk / 2], const Step& step,
+                                int query) const {
+    const int first_row = step.first_row();
+    const bool whole = step.visit.SeesWhole(block());
     const softmax::Logits& logits = work_.forward.logits;
     const auto of_query = [&](const float* values, int i) {
       const float2 pair = *reinterpret_cast<const float2*>(
@@ -155,6 +173,10 @@ class KeyWarp : QueryFeed<kDim, kGathers, kExact> {
 #pragma unroll
       for (int i = 0; i < kChunk / 2; ++i) {
         if (logits.capped) d_s[i] *= 1 - p[i] * p[i];
+      }
+      if constexpr (kModifies) modifiers_.AddTerms(work_.forward, QueriesOf(step, query), p);
+#pragma unroll
+      for (int i = 0; i < kChunk / 2; ++i) {
         const Place place = PlaceOfSum(i);
         const auto* visible = reinterpret_cast<const uint16_t*>(
             kGathers ? &shared_.pickers.visible[block()]
@@ -231,12 +253,13 @@ class KeyWarp : QueryFeed<kDim, kGathers, kExact> {
   const uint32_t warp_;
   const bool adjusts_;  // Whether even a whole step's scores need more than their factor.
 
+  KeyModifiers modifiers_;
   uint32_t v_[kDim / kSide][4];
   float d_k_[kPatchBands][kKeyPatchColumns / 2];
   float d_v_[1][kColumns / 2];
 };
 
-template <typename T, int kDim, bool kGathers, bool kExact>
+template <typename T, int kDim, bool kGathers, bool kExact, bool kModifies = false>
 __global__ void __launch_bounds__(kThreads, 1)
     BackwardKernel(const __grid_constant__ BackwardWork work) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -250,18 +273,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) shared.has_shifts = *work.has_shifts != 0;
   __syncthreads();
   if (!work.IsInRound(work.PlaceOf(shared.tile))) return;
-  KeyWarp<T, kDim, kGathers, kExact>(work, shared).Run();
+  KeyWarp<T, kDim, kGathers, kExact, kModifies>(work, shared).Run();
 }
 
 template <typename T, int kDim, bool kExact>
 cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.forward.tile_count), kThreads, sizeof(Shared<kDim>)};
-  const bool gathers = work.forward.tiling.gathers;
-  return LaunchRounds(
-      chain,
-      gathers ? BackwardKernel<T, kDim, true, kExact> : BackwardKernel<T, kDim, false, kExact>,
-      grid, work, Shared<kDim>::kBlocks * kPageTokens);
+  auto* kernel = work.forward.tiling.gathers ? BackwardKernel<T, kDim, true, kExact>
+                                             : BackwardKernel<T, kDim, false, kExact>;
+  if (work.forward.modifiers.any()) kernel = BackwardKernel<T, kDim, false, false, true>;
+  return LaunchRounds(chain, kernel, grid, work, Shared<kDim>::kBlocks * kPageTokens);
 }
 
 }  // namespace

@@ -29,11 +29,13 @@ inline bool Serves(const Geometry& g, const softmax::Logits& logits) {
 
 // Each warp reads all of a step's keys and values from shared memory, which keeps up with the
 // tensor cores only if the warp has 32 rows: two slices among four warps. At dim 256 their output
-// would not fit in the registers, and slices that see different blocks would take turns.
+// would not fit in the registers, nor would their modifiers, and slices that see different blocks
+// would take turns.
 inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& pattern,
-                                    int32_t queries, int32_t multiprocessors) {
+                                    int32_t queries, int32_t multiprocessors,
+                                    bool modifies = false) {
   softmax::Tiling tiling{.workers = kResidentBlocks * multiprocessors};
-  const int32_t most_slices = g.larger_dim() > 128 ? 1 : 2;
+  const int32_t most_slices = g.larger_dim() > 128 || modifies ? 1 : 2;
   if (pattern.listed()) {
     if (pattern.cell_tokens() % (2 * softmax::kSliceRows) == 0) tiling.slices = most_slices;
   } else if (queries <= softmax::kSliceRows / softmax::MostPackedHeads(g)) {
