@@ -6,10 +6,13 @@ backward pass alone, from a forward pass that is not timed.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
 import statistics
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -20,6 +23,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 Call = Callable[[], object]
 Shape = tuple[int, int, int, int]
+
+BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FlashAttention-2": SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 def median_ms(call: Call) -> float:
@@ -49,6 +58,7 @@ def _call(
     device: str = "cuda",
     dtype: torch.dtype | None = None,
     value_dim: int | None = None,
+    learned: Sequence[Tensor] = (),
 ) -> Call:
     dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
     shapes = q, kv, (*kv[:3], value_dim or kv[3])
@@ -57,7 +67,7 @@ def _call(
         return lambda: attend(*inputs)
     out = attend(*inputs)
     d_out = torch.randn_like(out)
-    return lambda: torch.autograd.grad(out, inputs, d_out, retain_graph=True)
+    return lambda: torch.autograd.grad(out, [*inputs, *learned], d_out, retain_graph=True)
 
 
 def sdpa(
@@ -81,24 +91,82 @@ def sdpa(
     return _call(attend, q, kv, backward, device, dtype, value_dim)
 
 
+@functools.cache
+def _bias(heads: int, tokens: int) -> Tensor:
+    return torch.randn(1, heads, tokens, tokens, device="cuda", dtype=torch.bfloat16)
+
+
+def fastest_sdpa(
+    q: Shape,
+    kv: Shape,
+    causal: bool,
+    *,
+    backward: bool,
+    bias: bool = False,
+    learned: bool = False,
+    dropout_p: float = 0.0,
+) -> Call:
+    """The fastest of PyTorch's backends that takes a bias for each head, or dropout."""
+    mask = _bias(q[1], q[2]).detach().requires_grad_(learned and backward) if bias else None
+
+    def on(backend: SDPBackend) -> Call:
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            with sdpa_kernel(backend):
+                grouped = q.shape[1] != k.shape[1]
+                return scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, enable_gqa=grouped)
+
+        # This one takes no grouped heads.
+        own_kv = (kv[0], q[1], *kv[2:]) if backend == SDPBackend.EFFICIENT_ATTENTION else kv
+        call = _call(attend, q, own_kv, backward, learned=[mask] if learned and mask is not None else [])
+        call()
+        return call
+
+    calls = []
+    for backend in BACKENDS.values():
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            calls.append(on(backend))
+    # Chosen at the first timing, when no other peer is using the GPU.
+    fastest = functools.cache(lambda: min(calls, key=median_ms))
+    first = iter([calls[0]])
+    return lambda: (next(first, None) or fastest())()
+
+
+def flex_alibi(q: Shape, kv: Shape, *, backward: bool) -> Call:
+    """Causal FlexAttention with ALiBi, which no other backend has but as a whole bias."""
+    slopes = torch.exp2(-8 * torch.arange(1, q[1] + 1, device="cuda") / q[1])
+
+    def earlier(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return query >= key
+
+    def alibi(score: Tensor, _batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score + slopes[head] * (key - query)
+
+    return _flex(q, kv, earlier, alibi, backward)
+
+
 def flex_neighborhood(shape: Shape, size: int, *, backward: bool) -> Call:
+    def near(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (query - key).abs() <= size // 2
+
+    return _flex(shape, shape, near, None, backward)
+
+
+def _flex(
+    q: Shape, kv: Shape, sees: Callable[..., Tensor], score_mod: Callable[..., Tensor] | None, backward: bool
+) -> Call:
     """FlexAttention, compiled, with its block mask made beforehand."""
     import torch._functorch.config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     torch._functorch.config.donated_buffer = False  # Or its backward pass can run only once.
-
-    def near(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (query - key).abs() <= size // 2
-
-    mask = create_block_mask(near, None, None, shape[2], shape[2], device="cuda")
+    mask = create_block_mask(sees, None, None, q[2], kv[2], device="cuda")
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = flex_attention(q, k, v, block_mask=mask)
+        out = flex_attention(q, k, v, score_mod, mask, enable_gqa=q.shape[1] != k.shape[1])
         assert isinstance(out, Tensor)
         return out
 
-    return _call(torch.compile(attend), shape, shape, backward)
+    return _call(torch.compile(attend, dynamic=False), q, kv, backward)
 
 
 def _load(path: Path) -> ModuleType:

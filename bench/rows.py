@@ -146,6 +146,25 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
     yield from _rows("moba", work, costs, "", None, Goal(), Goal())
 
 
+def _modified_rows() -> Iterator[Row]:
+    best, goals = "PyTorch's fastest", (Goal(0.8), Goal(0.8))
+    for dim, suffix in (128, ""), (64, "-64"):
+        q, kv = (2, 32, 8192, dim), (2, 8, 8192, dim)
+        costs, sdpa = _softmax(q, kv, 4096), partial(peers.fastest_sdpa, q, kv, True)
+        work = f"2 × 8,192 tokens, 32/8 × {dim}, causal, a bias for each head"
+        yield from _rows(f"bias{suffix}", work, costs, best, partial(sdpa, bias=True), *goals)
+        flex = partial(peers.flex_alibi, q, kv)
+        yield from _rows(f"alibi{suffix}", "the same, ALiBi", costs, "FlexAttention", flex, *goals)
+        dropping, work = partial(sdpa, dropout_p=0.1), "the same, dropout of 0.1"
+        yield from _rows(f"dropout{suffix}", work, costs, best, dropping, *goals)
+        goal = _against("FlashAttention 3", 5.74, 0.85) if dim == 128 else Goal()
+        name, work = f"deterministic{suffix}-backward", "the same, deterministic"
+        yield Row(name, work, True, costs[1], goal, goal.library, None)
+    t5, work = (32, 12, 512, 64), "32 × 512 tokens, 12 × 64, a bias and its gradient"
+    learning = partial(peers.fastest_sdpa, t5, t5, False, bias=True, learned=True)
+    yield from _rows("learned-bias", work, _softmax(t5, t5, 512), best, learning, Goal(), Goal())
+
+
 def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
     tokens = 4 * 8192
     yield from _rows(
@@ -184,5 +203,5 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
 
 def all_rows(light_forcing: Path | None, fast_attn_kernels: Path | None) -> list[Row]:
     """The forward rows, and then the backward ones."""
-    rows = [*_softmax_rows(light_forcing), *_scan_rows(fast_attn_kernels)]
+    rows = [*_softmax_rows(light_forcing), *_modified_rows(), *_scan_rows(fast_attn_kernels)]
     return sorted(rows, key=lambda row: row.backward)

@@ -89,12 +89,12 @@ __device__ __noinline__ void RefineHugeRows(const BackwardWork& work, int first_
         forward.store.Keys(g, sequence, place.head / g.group(), block * kPageTokens);
 #pragma unroll 1
     for (int key = 0; key < kPageTokens; key += kSide) {
-      rows.Add(
-          {{k[key], k.stride}, static_cast<uint16_t>(filled >> key)},
-          {static_cast<uint16_t>(visible[0] >> key), static_cast<uint16_t>(visible[1] >> key)},
-          [&](int row, int column, float score) {
-            return WithTerms(forward, forward.TermsOf(sequence, place.head, queries[row]), block * kPageTokens + key + column, score);
-          });
+      rows.Add({{k[key], k.stride}, static_cast<uint16_t>(filled >> key)},
+               {static_cast<uint16_t>(visible[0] >> key), static_cast<uint16_t>(visible[1] >> key)},
+               [&](int row, int column, float score) {
+                 return WithTerms(forward, forward.TermsOf(sequence, place.head, queries[row]),
+                                  block * kPageTokens + key + column, score);
+               });
     }
   }
 #pragma unroll

@@ -33,7 +33,8 @@ class HugeRows {
       const int row = RowOfElement(i);
       const int column = portable::PlaceOfSum(i).column;
       if ((visible[row] >> column & 1) == 0) continue;
-      totals_[row].Add({with_terms(row, column, ReshapeExactly(logits_, products[i])), 1}, logits_.factor);
+      totals_[row].Add({with_terms(row, column, ReshapeExactly(logits_, products[i])), 1},
+                       logits_.factor);
     }
   }
 
