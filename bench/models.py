@@ -20,14 +20,8 @@ from pathlib import Path
 
 import peers
 import torch
+from peers import BACKENDS
 from timers import REST_SECONDS, Ours
-from torch.nn.attention import SDPBackend
-
-BACKENDS = {
-    "cuDNN": SDPBackend.CUDNN_ATTENTION,
-    "FlashAttention-2": SDPBackend.FLASH_ATTENTION,
-    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def _bias(heads: int, tokens: int) -> Tensor:
     return torch.randn(1, heads, tokens, tokens, device="cuda", dtype=torch.bfloat16)
 
 
-def fastest_sdpa(
+def every_sdpa(
     q: Shape,
     kv: Shape,
     causal: bool,
@@ -105,30 +105,34 @@ def fastest_sdpa(
     bias: bool = False,
     learned: bool = False,
     dropout_p: float = 0.0,
-) -> Call:
-    """The fastest of PyTorch's backends that takes a bias for each head, or dropout."""
+) -> list[Call]:
+    """Each of PyTorch's backends that takes a bias for each head, or dropout."""
     mask = _bias(q[1], q[2]).detach().requires_grad_(learned and backward) if bias else None
 
     def on(backend: SDPBackend) -> Call:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             with sdpa_kernel(backend):
                 grouped = q.shape[1] != k.shape[1]
-                return scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, enable_gqa=grouped)
+                return scaled_dot_product_attention(
+                    q, k, v, mask, dropout_p, causal, enable_gqa=grouped
+                )
 
         # This one takes no grouped heads.
         own_kv = (kv[0], q[1], *kv[2:]) if backend == SDPBackend.EFFICIENT_ATTENTION else kv
-        call = _call(attend, q, own_kv, backward, learned=[mask] if learned and mask is not None else [])
+        call = _call(
+            attend, q, own_kv, backward, learned=[mask] if learned and mask is not None else []
+        )
         call()
         return call
 
     calls = []
     for backend in BACKENDS.values():
-        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # A backend that refuses warns too.
             calls.append(on(backend))
-    # Chosen at the first timing, when no other peer is using the GPU.
-    fastest = functools.cache(lambda: min(calls, key=median_ms))
-    first = iter([calls[0]])
-    return lambda: (next(first, None) or fastest())()
+    if not calls:
+        raise RuntimeError("None of PyTorch's backends takes this call.")
+    return calls
 
 
 def flex_alibi(q: Shape, kv: Shape, *, backward: bool) -> Call:
@@ -152,7 +156,11 @@ def flex_neighborhood(shape: Shape, size: int, *, backward: bool) -> Call:
 
 
 def _flex(
-    q: Shape, kv: Shape, sees: Callable[..., Tensor], score_mod: Callable[..., Tensor] | None, backward: bool
+    q: Shape,
+    kv: Shape,
+    sees: Callable[..., Tensor],
+    score_mod: Callable[..., Tensor] | None,
+    backward: bool,
 ) -> Call:
     """FlexAttention, compiled, with its block mask made beforehand."""
     import torch._functorch.config

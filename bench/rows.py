@@ -40,7 +40,7 @@ class Row:
     cost: Cost
     goal: Goal
     peer: str
-    make_peer: Callable[[], peers.Call] | None
+    make_peer: Callable[[], peers.Call | list[peers.Call]] | None  # Of a list, the fastest counts.
 
 
 def _rows(
@@ -48,7 +48,7 @@ def _rows(
     work: str,
     costs: tuple[Cost, Cost],
     peer: str,
-    make_peer: Callable[..., peers.Call] | None,
+    make_peer: Callable[..., peers.Call | list[peers.Call]] | None,
     *goals: Goal,
 ) -> Iterator[Row]:
     """The forward row, and with a second goal the backward one."""
@@ -150,7 +150,7 @@ def _modified_rows() -> Iterator[Row]:
     best, goals = "PyTorch's fastest", (Goal(0.8), Goal(0.8))
     for dim, suffix in (128, ""), (64, "-64"):
         q, kv = (2, 32, 8192, dim), (2, 8, 8192, dim)
-        costs, sdpa = _softmax(q, kv, 4096), partial(peers.fastest_sdpa, q, kv, True)
+        costs, sdpa = _softmax(q, kv, 4096), partial(peers.every_sdpa, q, kv, True)
         work = f"2 × 8,192 tokens, 32/8 × {dim}, causal, a bias for each head"
         yield from _rows(f"bias{suffix}", work, costs, best, partial(sdpa, bias=True), *goals)
         flex = partial(peers.flex_alibi, q, kv)
@@ -161,7 +161,7 @@ def _modified_rows() -> Iterator[Row]:
         name, work = f"deterministic{suffix}-backward", "the same, deterministic"
         yield Row(name, work, True, costs[1], goal, goal.library, None)
     t5, work = (32, 12, 512, 64), "32 × 512 tokens, 12 × 64, a bias and its gradient"
-    learning = partial(peers.fastest_sdpa, t5, t5, False, bias=True, learned=True)
+    learning = partial(peers.every_sdpa, t5, t5, False, bias=True, learned=True)
     yield from _rows("learned-bias", work, _softmax(t5, t5, 512), best, learning, Goal(), Goal())
 
 

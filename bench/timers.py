@@ -61,20 +61,25 @@ def _describe(error: Exception) -> str:
 def _serve(rows: list[Row], parent: Connection) -> None:
     """Compiles each row's peer, and then answers each name with a time or an error's text."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    calls: dict[str, peers.Call | str] = {}
+    calls: dict[str, list[peers.Call] | str] = {}
     for row in rows:
         assert row.make_peer
         try:
-            calls[row.name] = made = row.make_peer()
-            made()
+            made = row.make_peer()
+            calls[row.name] = candidates = made if isinstance(made, list) else [made]
+            candidates[0]()
             torch.cuda.synchronize()
         except Exception as error:
             calls[row.name] = _describe(error)
     parent.send(None)
     while True:
-        call = calls[parent.recv()]
+        if isinstance(found := calls[name := parent.recv()], str):
+            parent.send(found)
+            continue
         try:
-            parent.send(call if isinstance(call, str) else peers.median_ms(call))
+            times = [peers.median_ms(call) for call in found]
+            calls[name] = [found[times.index(min(times))]]
+            parent.send(min(times))
         except Exception as error:
             parent.send(_describe(error))
 
