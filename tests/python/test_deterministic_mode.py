@@ -7,6 +7,7 @@ import attnd
 from agreement import served  # noqa: F401
 from attnd import compat
 from attnd._core import _calls
+from attnd.compat import flash_attn_3, flash_attn_4
 
 pytestmark = pytest.mark.usefixtures("served")
 
@@ -58,7 +59,7 @@ def test_a_compiled_graph_obeys_it(name, asked):
     assert asked == [True]
 
 
-@pytest.mark.parametrize("module", [compat, compat.flash_attn_3, compat.flash_attn_4])
+@pytest.mark.parametrize("module", [compat, flash_attn_3, flash_attn_4])
 def test_flash_attentions_flag(module, asked):
     x = torch.randn(1, 300, 2, 8, requires_grad=True)
     results = [module.flash_attn_func(x, x, x, causal=True, deterministic=True) for _ in range(2)]
