@@ -36,7 +36,8 @@ attnd_add_test(service_test
   SOURCES client/cli/attnctl_test.cc client/cli/safetensors_test.cc
           client/cli/tensor_file_test.cc client/cpp/client_test.cc client/cpp/paths_test.cc
           proto/wire/codec_test.cc server/cgroup_test.cc server/daemon_test.cc
-          server/overload_test.cc server/rpc/access_test.cc server/rpc/backward_test.cc server/rpc/buffers_test.cc
+          server/overload_test.cc server/quota_test.cc server/rpc/access_test.cc
+          server/rpc/backward_test.cc server/rpc/buffers_test.cc
           server/rpc/local_listener_test.cc server/rpc/malformed_test.cc
           server/rpc/model_test.cc server/rpc/security_test.cc server/rpc/snapshot_test.cc
           server/rpc/recurrent_test.cc server/rpc/sessions_test.cc server/server_test.cc

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "common/printable.h"
 #include "gtest/gtest.h"
 #include "tests/support/status.h"
 
@@ -29,6 +30,16 @@ TEST(TextTest, WritesSizesInTheLargestUnitThatFits) {
 TEST(TextTest, QuotedTextIsShortAndPrintable) {
   EXPECT_EQ(Quoted("a\n\xff"), R"("a\n\xff")");
   EXPECT_EQ(Quoted(std::string(10'000, 'x')), '"' + std::string(128, 'x') + "...\"");
+}
+
+TEST(TextTest, PrintableTextKeepsAnyLanguageButNothingThatATerminalObeys) {
+  EXPECT_EQ(Printable("naïve 会话 🙂 %s {}"), "naïve 会话 🙂 %s {}");
+  EXPECT_EQ(Printable("a\n\x1b[2J\x7f\xc2\x9b"), R"(a\x0a\x1b[2J\x7f\xc2\x9b)");
+  EXPECT_EQ(Printable("\xe2\x80\xa8"), R"(\xe2\x80\xa8)");
+  // Overlong, a surrogate, beyond Unicode, and cut short.
+  EXPECT_EQ(Printable("\xc0\xaf\xed\xa0\x80\xf4\x90\x80\x80\xe4\xbc"),
+            R"(\xc0\xaf\xed\xa0\x80\xf4\x90\x80\x80\xe4\xbc)");
+  EXPECT_EQ(PrintableInQuotes("\"\\\n"), R"("\"\\\\x0a")");
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/error_info.h"
+#include "common/file.h"
 #include "common/text.h"
 #include "gtest/gtest.h"
 #include "proto/wire/kinds.h"
@@ -34,11 +35,16 @@ struct Modelled {
 };
 
 // With "tiers", the sessions have a lazy GPU whose pool holds about one of them, and are also
-// synced and restarted.
+// synced and restarted, and counted towards a quota.
 class ModelTest : public StateFolderFixture, public testing::WithParamInterface<std::string> {
  protected:
   void SetUp() override {
-    if (has_tiers()) return;
+    if (has_tiers()) {
+      options_.security.token_file = folder_ / "tokens";
+      client_options_.security.token = "a-token-0123456789";
+      ASSERT_OK(WriteFile(options_.security.token_file, {"a-token-0123456789 bytes=1GiB"}));
+      return;
+    }
     options_.state_dir = "";
     Start(GetParam());
   }
@@ -84,6 +90,10 @@ class ModelTest : public StateFolderFixture, public testing::WithParamInterface<
     WaitUntil([&] {  // The pager's thread may be parking the last pages.
       return UsedBytes() + Usage().host_cache_used_bytes + Usage().state_used_bytes == 0;
     });
+    for (const Account& account : server_->engine().sessions().Accounts()) {
+      EXPECT_EQ(account.bytes, 0);
+      EXPECT_EQ(account.sessions, 0);
+    }
   }
 
  private:

@@ -364,6 +364,52 @@ TEST_F(CheckpointTest, APageThatIsTornOrNeverArrivedCostsOnlyThoseWhoHoldIt) {
   EXPECT_OK(cut.Append(0, InputsOf(Random(1))));
 }
 
+TEST_F(CheckpointTest, ACommitThatIsTornOrNeverArrivedLeavesTheOneBefore) {
+  const std::filesystem::path log = state_ / "catalogue.db-wal";
+  for (const int quarters : {0, 1, 3}) {
+    Session session = CreateDense(kPageTokens);
+    ASSERT_OK(session.Sync());
+    const std::string want = Export(*client_, session.id());
+    const uintmax_t before = std::filesystem::file_size(log);
+    ASSERT_OK(session.Append(0, InputsOf(Random(kPageTokens))));
+    ASSERT_OK(session.Sync());
+    const std::string id = session.Release();
+    Crash();
+    std::filesystem::resize_file(
+        log, before + (std::filesystem::file_size(log) - before) * quarters / 4);
+    Start("cpu");
+    EXPECT_TRUE(Export(*client_, id) == want);
+  }
+}
+
+TEST_F(CheckpointTest, AReadThatFailsCostsNothingOnceTheDiskIsBack) {
+  const std::string id = CreateDense(kPageTokens).Release();
+  const std::string want = Export(*client_, id);
+  Start("lazy");
+  std::filesystem::rename(first_chunk_, folder_ / "away");
+  std::filesystem::create_directory(first_chunk_);
+  EXPECT_EQ(GetErrorInfo(PlainStep(id, kPageTokens)).reason, "DISK_FAILED");
+  std::filesystem::remove(first_chunk_);
+  std::filesystem::rename(folder_ / "away", first_chunk_);
+  EXPECT_TRUE(Export(*client_, id) == want);
+}
+
+TEST_F(CheckpointTest, AHandleWhoseClientStateWasLostIsRefusedUntilItSetsItAgain) {
+  Session session = CreateDense(1);
+  ASSERT_OK(session.SetClientState("synced"));
+  ASSERT_OK(session.Sync());
+  ASSERT_OK(session.SetClientState("lost"));
+  Crash();
+  Start("cpu");
+  WaitUntil([&] { return !absl::IsUnavailable(session.Sync()); });
+  for (const absl::Status& refused : {session.Sync(), session.Fork().status(), session.Truncate(0),
+                                      session.Append(0, InputsOf(Random(1))).status()}) {
+    EXPECT_EQ(GetErrorInfo(refused).reason, "CLIENT_STATE_LOST");
+  }
+  ASSERT_OK(session.SetClientState("again"));
+  EXPECT_OK(session.Append(0, InputsOf(Random(1))));
+}
+
 TEST_F(CheckpointTest, ADamagedRowCostsOnlyItsSessions) {
   const std::vector<std::string> ids = {CreateDense(1).Release(), CreateDense(1).Release(),
                                         CreateDense(1).Release()};
