@@ -20,6 +20,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/notification.h"
+#include "common/error_info.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "kernels/status_macros.h"
@@ -221,7 +222,12 @@ void RunDaemon(const BackendOpener& open_backend, ServerOptions options, absl::D
     if (exit_status.exchange(EXIT_FAILURE) == EXIT_SUCCESS) kill(getpid(), SIGTERM);
   };
   options.engine.hooks.on_expiry = [&log](const Expiry& expiry) { log.Info(expiry.ToString()); };
-  options.report_loss = [&log](const absl::Status& loss) { log.Error(loss.message()); };
+  options.report_loss = [&log](const absl::Status& loss) {
+    // A client can read a damaged page again and again.
+    const bool may_repeat = GetErrorInfo(loss).reason == "SESSION_DAMAGED";
+    const auto fields = may_repeat ? log.Admit(LogLevel::kError, "damage") : Log::Fields();
+    if (fields) log.Write(LogLevel::kError, loss.message(), *fields);
+  };
   const absl::StatusOr<std::unique_ptr<Server>> server = Start(open_backend, options);
   if (!server.ok()) {
     log.Error(server.status().message());

@@ -355,7 +355,14 @@ absl::Status Session::SetClientState(std::string bytes) const {
   request.set_session_id(id_);
   request.set_client_state(std::move(bytes));
   v1::UpdateSessionResponse response;
-  ATTND_RETURN_IF_ERROR(Call(wire::kUpdateSession, request, response));
+  absl::Status updated = Call(wire::kUpdateSession, request, response);
+  if (GetErrorInfo(updated).reason == "RECOVERED") {  // After a crash no layer can opt out.
+    for (int i = 0; i < std::ssize(layers_); ++i) {
+      request.mutable_versions()->set_layers(i, layers_[i].version);
+    }
+    updated = Call(wire::kUpdateSession, request, response);
+  }
+  ATTND_RETURN_IF_ERROR(updated);
   const uint64_t serial = response.client_state_serial();
   for (uint64_t seen = client_state_serial_; seen < serial;) {  // Threads may set it at once.
     if (client_state_serial_.compare_exchange_weak(seen, serial)) break;

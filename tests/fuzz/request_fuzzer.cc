@@ -4,17 +4,20 @@
 // An input is a script, with a method's name and its request in Protobuf's text format on each
 // line. Text survives mutations that would spoil the lengths of the binary format. $0 to $9 are the
 // ids of what the script has made. A tensor's `data` is some numbers, which repeat to fill its
-// shape.
+// shape. A script that begins with "Disk" has a state folder.
 
 #include <array>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <random>
 #include <string>
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -22,6 +25,7 @@
 #include "google/protobuf/text_format.h"
 #include "proto/wire/tensor.h"
 #include "server/rpc/answer.h"
+#include "server/state_dir.h"
 #include "tests/fuzz/small_engine.h"
 
 namespace attnd::test {
@@ -62,29 +66,43 @@ void FillTensors(Message& message) {
   }
 }
 
-const rpc::Host& SmallHost() {
-  static const auto* const host =
-      new rpc::Host{SmallEngine(), *new Metrics(), rpc::Keyring::Load("").value()};
-  return *host;
+// Its state folder holds a few times the pool and the host cache.
+Engine& NewEngineWithDisk() {
+  static std::string folder = std::filesystem::temp_directory_path() / "attnd-fuzz-XXXXXX";
+  Require(mkdtemp(folder.data()) != nullptr, "A folder can be made.");
+  std::atexit([] { std::filesystem::remove_all(folder); });
+  const auto report = [](const absl::Status& loss) { Require(false, loss.message()); };
+  static auto* const state = new StateDir(StateDir::Open(folder, false, report).value());
+  Engine& engine = *NewSmallEngine();
+  Require(state->Restore(engine, 3 * kMiB, absl::OkStatus).ok(), "An empty folder opens.");
+  return engine;
+}
+
+const rpc::Host& SmallHost(bool has_disk) {
+  const auto make = [](Engine& engine) {
+    return new rpc::Host{engine, *new Metrics(), rpc::Keyring::Load("").value()};
+  };
+  static const std::array hosts = {make(SmallEngine()), make(NewEngineWithDisk())};
+  return *hosts[has_disk ? 1 : 0];
 }
 
 // Empty if there is no reply.
 template <typename Request>
-std::string Call(const std::string& text) {
+std::string Call(const std::string& text, const rpc::Host& host) {
   Request request;
   if (!google::protobuf::TextFormat::ParseFromString(text, &request)) return "";
   FillTensors(request);
-  const int64_t page_bytes = SmallEngine().sessions().Usage().page_bytes;
+  const int64_t page_bytes = host.engine.sessions().Usage().page_bytes;
   const absl::StatusOr<absl::Cord> reply =
-      rpc::Answer<Request>(absl::Cord(request.SerializeAsString()), SmallHost(), {}, {});
+      rpc::Answer<Request>(absl::Cord(request.SerializeAsString()), host, {}, {});
   if (reply.ok()) return std::string(*reply);
   Require(!absl::IsInternal(reply.status()), reply.status().message());
-  Require(SmallEngine().sessions().Usage().page_bytes <= page_bytes,
+  Require(host.engine.sessions().Usage().page_bytes <= page_bytes,
           "A refused call takes no memory.");
   return "";
 }
 
-const std::map<std::string, std::string (*)(const std::string&)> kMethods = {
+const std::map<std::string, std::string (*)(const std::string&, const rpc::Host&)> kMethods = {
     {"Forward", Call<v1::ForwardRequest>},
     {"Backward", Call<v1::BackwardRequest>},
     {"Step", Call<v1::StepRequest>},
@@ -109,7 +127,7 @@ const std::map<std::string, std::string (*)(const std::string&)> kMethods = {
 using Names = std::vector<std::pair<std::string, std::string>>;
 
 void NameNewIds(const std::string& reply, Names& names) {
-  const std::string prefix = IdPrefix(SmallHost().replica(), "");
+  const std::string prefix = IdPrefix(SmallEngine().sessions().options().replica, "");
   for (size_t at = 0; (at = reply.find(prefix, at)) != std::string::npos; ++at) {
     names.emplace_back(absl::StrCat("$", names.size()), reply.substr(at, prefix.size() + 32));
   }
@@ -119,19 +137,20 @@ void NameNewIds(const std::string& reply, Names& names) {
 
 void Fuzz(absl::string_view input) {
   const google::protobuf::LogSilencer of_syntax_errors;
+  const rpc::Host& host = SmallHost(absl::StartsWith(input, "Disk"));
   Names names;
   for (const absl::string_view line : absl::StrSplit(input, '\n')) {
     const std::pair<std::string, std::string> call = absl::StrSplit(line, absl::MaxSplits(' ', 1));
     const auto method = kMethods.find(call.first);
     if (method == kMethods.end()) continue;
-    const std::string reply = method->second(absl::StrReplaceAll(call.second, names));
+    const std::string reply = method->second(absl::StrReplaceAll(call.second, names), host);
     if (call.first.starts_with("Create") || call.first == "ForkSession") NameNewIds(reply, names);
   }
   for (const auto& [name, id] : names) {
-    SmallEngine().sessions().Delete({id}).IgnoreError();
-    SmallEngine().buffers().Delete({id}).IgnoreError();
+    host.engine.sessions().Delete({id}).IgnoreError();
+    host.engine.buffers().Delete({id}).IgnoreError();
   }
-  RequireAllFree();
+  RequireAllFree(host.engine);
 }
 
 }  // namespace attnd::test

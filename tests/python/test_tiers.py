@@ -145,22 +145,25 @@ def test_a_client_state_that_a_crash_lost_is_an_error_until_it_is_set_again(two_
     clients, crash = two_servers
     split = functools.partial(attnd.split.create_session, clients)
     maker = split if is_split else clients[0].create_session
-    kept, lost = (maker([LAYER], labels={"user": "a"}) for _ in range(2))
-    for session in (kept, lost):
+    kept, lost, quiet = (maker([LAYER], labels={"user": "a"}) for _ in range(3))
+    for session in (kept, lost, quiet):
         session.step(0, *qkv(10))
         session.set_client_state(b"synced")
         session.sync()
     lost.set_client_state(b"lost")
+    quiet.set_client_state(b"lost")
     crash()
 
+    with pytest.raises(attnd.FailedPreconditionError):  # It is a retry, and so leaves a doubt.
+        lost.step(0, *qkv(1))
     kept.step(0, *qkv(1))
     assert (kept.info().client_state, kept.info().labels) == (b"synced", {"user": "a"})
     for refused in (
+        quiet.fork,
+        lambda: quiet.attend(0, qkv(1)[0]),
         lost.info,
         lost.sync,
-        lost.fork,
         lambda: lost.export([io.BytesIO(), io.BytesIO()] if is_split else io.BytesIO()),
-        lambda: lost.attend(0, qkv(1)[0]),
         lambda: lost.step(0, *qkv(1)),
     ):
         with pytest.raises(attnd.FailedPreconditionError) as refusal:

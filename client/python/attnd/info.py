@@ -48,9 +48,12 @@ class Owner:
 
     @staticmethod
     def from_proto(message: session_pb2.Owner) -> Owner:
-        fields = _fields(Owner, message) | {"max_ttl": message.max_ttl.ToNanoseconds() / 1e9}
-        unset = [x for x in ("max_sessions", "max_bytes", "max_ttl") if not message.HasField(x)]
-        return Owner(**fields | dict.fromkeys(unset))
+        fields = _fields(Owner, message)
+        fields["max_ttl"] = message.max_ttl.ToNanoseconds() / 1e9
+        for quota in ("max_sessions", "max_bytes", "max_ttl"):
+            if not message.HasField(quota):
+                fields[quota] = None
+        return Owner(**fields)
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,9 @@ class ServerInfo:
         fields["limits"] = Limits(**_fields(Limits, message.limits))
         fields["local_socket"] = message.local_socket.name
         fields["owners"] = tuple(map(Owner.from_proto, message.owners))
-        times = StageTimes.from_proto(message.load.times, round_trip=0)
-        fields["load"] = Load(**_fields(Load, message.load) | {"times": times})
+        load = _fields(Load, message.load)
+        load["times"] = StageTimes.from_proto(message.load.times, round_trip=0)
+        fields["load"] = Load(**load)
         return ServerInfo(**fields)
 
 

@@ -71,7 +71,9 @@ class MalformedTest : public DeviceFixture {
 
   // All that can be seen of the sessions, their keys, values and states included.
   std::string State() {
-    std::string state = client_->GetServerInfo().value().SerializeAsString();
+    v1::GetServerInfoResponse info = client_->GetServerInfo().value();
+    info.clear_load();  // It counts time and refusals.
+    std::string state = info.SerializeAsString();
     for (const std::string& id : ids_) {
       state += client_->GetSession(id).value().SerializeAsString();
       v1::StepRequest attend = StepOf(id, 0, probe_);

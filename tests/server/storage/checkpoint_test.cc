@@ -395,13 +395,14 @@ TEST_F(CheckpointTest, AReadThatFailsCostsNothingOnceTheDiskIsBack) {
 }
 
 TEST_F(CheckpointTest, AHandleWhoseClientStateWasLostIsRefusedUntilItSetsItAgain) {
+  client_options_.retry = absl::Minutes(1);
+  Start("cpu");
   Session session = CreateDense(1);
   ASSERT_OK(session.SetClientState("synced"));
   ASSERT_OK(session.Sync());
   ASSERT_OK(session.SetClientState("lost"));
   Crash();
   Start("cpu");
-  WaitUntil([&] { return !absl::IsUnavailable(session.Sync()); });
   for (const absl::Status& refused : {session.Sync(), session.Fork().status(), session.Truncate(0),
                                       session.Append(0, InputsOf(Random(1))).status()}) {
     EXPECT_EQ(GetErrorInfo(refused).reason, "CLIENT_STATE_LOST");

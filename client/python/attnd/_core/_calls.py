@@ -15,7 +15,7 @@ import numpy as np
 from attnd import operators
 from attnd._core import _arrays, _deadline, _pytorch, _work
 from attnd._core._executor import Answer, Call, Executor, encode_ttl, replica_of
-from attnd.errors import AttndError, NotFoundError
+from attnd.errors import AttndError, FailedPreconditionError, NotFoundError
 from attnd.info import ServerInfo, SessionInfo
 from attnd.inputs import BackwardInputs, Inputs, Into, Tensor, check_names
 from attnd.layer import Layer
@@ -183,6 +183,23 @@ def update_session(session_id: str, client_state: Bytes, versions: pb.Versions) 
         lambda r: r.client_state_serial,
         replica_of(session_id),
     )
+
+
+async def set_client_state(
+    executor: Executor,
+    session_id: str,
+    client_state: Bytes,
+    sure: pb.Versions,
+    last_seen: Iterable[int],
+) -> int:
+    """`sure` opts out for layers in doubt. After a crash none can, so `last_seen` is sent then."""
+    try:
+        return await executor.call(update_session(session_id, client_state, sure))
+    except FailedPreconditionError as refusal:
+        if refusal.reason != "RECOVERED":
+            raise
+    seen = pb.Versions(layers=last_seen, client_state_serial=sure.client_state_serial)
+    return await executor.call(update_session(session_id, client_state, seen))
 
 
 def sync_session(session_id: str, versions: pb.Versions) -> Call[None]:

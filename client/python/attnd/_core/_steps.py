@@ -121,8 +121,10 @@ class Tracked:
         return SessionInfo.from_proto(message)
 
     async def _set_client_state(self, client_state: _calls.Bytes) -> None:
-        call = _calls.update_session(self.id, client_state, self._known_versions())
-        serial = await self._executor.call(call)
+        last_seen = (cursor.progress.version for cursor in self._cursors)
+        serial = await _calls.set_client_state(
+            self._executor, self.id, client_state, self._known_versions(), last_seen
+        )
         self._client_state_serial = max(self._client_state_serial, serial)
         if (
             self._executor.can_lose_answers

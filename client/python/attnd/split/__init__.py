@@ -112,7 +112,6 @@ class Session(BaseSession):
         """The whole layers, and the memory of all the parts."""
         return finish(self._info())
 
-    @_writers.operation
     def set_client_state(self, client_state: Bytes) -> None:
         finish(self._set_client_state(client_state))
 

@@ -150,22 +150,14 @@ class BaseSession:
         )
 
     async def _set_client_state(self, client_state: Bytes) -> None:
-        try:
-            await self._update_first_part(client_state)
-        except errors.FailedPreconditionError as refusal:
-            if refusal.reason != "RECOVERED":
-                raise
-            # After a crash the server wants every version, and a step that it refused tore a layer.
-            await self._settle()
-            await self._update_first_part(client_state)
-
-    async def _update_first_part(self, client_state: Bytes) -> None:
         first = self._parts[0]
         places = [self._cursors[layer].peek() for layer in first.layers]
         versions = [x.versions[0] if x and (x.found_torn or not x.torn) else 0 for x in places]
         label = self._plan.label(0, client_state)
-        call = _calls.update_session(first.id, label, first.versions(versions))
-        serial = await first.executor.call(call)
+        last_seen = (self._cursors[layer].progress.versions[0] for layer in first.layers)
+        serial = await _calls.set_client_state(
+            first.executor, first.id, label, first.versions(versions), last_seen
+        )
         first.client_state_serial = max(first.client_state_serial, serial)
 
     async def _sync(self) -> None:

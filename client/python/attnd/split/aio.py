@@ -92,7 +92,6 @@ class Session(BaseSession):
     async def info(self) -> SessionInfo:
         return await self._info()
 
-    @_writers.async_operation
     async def set_client_state(self, client_state: Bytes) -> None:
         await self._set_client_state(client_state)
 
