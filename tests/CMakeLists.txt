@@ -28,7 +28,8 @@ attnd_add_test(engine_test
           server/engine/options_test.cc server/engine/parking_test.cc
           server/engine/scheduler_test.cc
           server/engine/suspension_test.cc server/state/buffer_store_test.cc
-          server/state/page_pool_test.cc server/state/session_store_test.cc
+          server/state/page_pool_test.cc server/state/prefix_table_test.cc
+          server/state/session_store_test.cc
   LIBRARIES attnd_test_support)
 
 # Real servers on real sockets. DaemonTest and AttnctlTest run the programs beside this one.

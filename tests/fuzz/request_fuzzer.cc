@@ -144,12 +144,16 @@ void Fuzz(absl::string_view input) {
     const auto method = kMethods.find(call.first);
     if (method == kMethods.end()) continue;
     const std::string reply = method->second(absl::StrReplaceAll(call.second, names), host);
-    if (call.first.starts_with("Create") || call.first == "ForkSession") NameNewIds(reply, names);
+    if (call.first.starts_with("Create") || call.first == "ForkSession" ||
+        call.first == "FindPrefix") {
+      NameNewIds(reply, names);
+    }
   }
   for (const auto& [name, id] : names) {
     host.engine.sessions().Delete({id}).IgnoreError();
     host.engine.buffers().Delete({id}).IgnoreError();
   }
+  host.engine.sessions().ForgetPrefixes();
   RequireAllFree(host.engine);
 }
 

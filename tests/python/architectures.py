@@ -72,6 +72,7 @@ SPECIAL = {
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
+    "xlm": {"mask_token_id": 5},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
@@ -136,6 +137,7 @@ def outcome(run, model, inputs, client):
     try:
         want = run(copy.deepcopy(model), inputs)  # Some keep a state in their modules.
         assert want.isfinite().all(), "its own result isn't finite"
+        assert want.any(), "its own result is all zeros"
     except Exception as problem:
         return "not local", repr(problem)
     try:

@@ -205,12 +205,11 @@ def test_a_mask_must_agree_with_the_cache(client):
     ("family", "options", "words"),
     [
         ("llama", {"layer_types": 2 * ["window_attention"]}, "window_attention"),
-        ("bloom", {}, "attention code of its own"),
+        ("doge", GROUPED, "computes with its cached keys"),
         ("diffllama", GROUPED, "changes its keys or values"),
-        ("mamba", {}, "recurrent layer"),
+        ("mamba", {}, "none of whose layers"),
         ("llama", {"sliding_window": 6}, "that its mask lacks"),
         ("llama", {"output_attentions": True}, "output_attentions"),
-        ("t5", {}, "position_bias|of its own"),
     ],
 )
 def test_models_that_cannot_be_honoured_raise_at_once_and_stay_local(
@@ -268,7 +267,7 @@ def test_passes_that_cannot_be_honoured_raise(client):
             model(ids, **cache.as_kwargs())
         model.eval()
         for options, words in [
-            ({"attention_mask": torch.zeros(1, 1, 9, 9)}, "custom attention mask"),
+            ({"attention_mask": torch.zeros(1, 1, 9, 1)}, "a mask of 1 columns"),
             ({"output_attentions": True}, "output_attentions"),
         ]:
             with pytest.raises(NotImplementedError, match=words):

@@ -149,15 +149,21 @@ def test_a_mask_of_four_axes(client, device, kind, least):
     with ServerAttention(client, model):
         mask = seen.to(device) if least is None else additive
         assert_close(model(ids, attention_mask=mask, use_cache=False).logits, want)
-        with pytest.raises(NotImplementedError, match="biases the scores"):
-            model(ids, attention_mask=torch.rand_like(additive))
 
 
-def test_a_mask_that_requires_a_gradient_is_refused(client):
-    model, mask = build(), torch.zeros(1, 1, 5, 5, requires_grad=True)
-    refused = pytest.raises(NotImplementedError, match="requires a gradient")
-    with torch.enable_grad(), ServerAttention(client, model), refused:
-        model(prompts(5)["input_ids"], attention_mask=mask)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_mask_that_biases_the_scores_gets_its_gradient(client, family):
+    model, ids = build(family), prompts(5)["input_ids"]
+    mask = torch.randn(1, 4, 5, 5, requires_grad=True)
+
+    @torch.enable_grad()
+    def gradient():
+        logits = model(ids, attention_mask=mask, use_cache=False).logits
+        return torch.autograd.grad(logits.sin().sum(), mask)[0]
+
+    want = gradient()
+    with ServerAttention(client, model):
+        assert_close(gradient(), want)
 
 
 def translator(family):
@@ -188,6 +194,20 @@ def test_an_encoder_and_a_decoder(client, family, beams):
         for x, tokens in zip((inputs, others), want, strict=True):
             assert model.generate(**x, **options, **cache.as_kwargs()).equal(tokens)
             assert len(cache.sessions) == 2 * beams
+
+
+def test_each_inputs_cross_attention_keys_are_held_once_for_all_its_beams(client):
+    model, inputs = translator("bart")
+    with ServerCache(client, model) as cache:
+        model.generate(**inputs, **GREEDY, num_beams=3, **(kept := cache.as_kwargs()))
+        own = {x.id for x in cache.sessions}
+        assert sorted(x.tokens for x in client.list_sessions() if x.id not in own) == [6, 9]
+        (wrapper,) = kept.values()
+        layers = wrapper.cross_attention_cache.layers
+        assert [x.keys.untyped_storage().nbytes() for x in layers] == [4, 4]
+        del layers
+        cache.reset()
+        assert client.list_sessions() == []
 
 
 @pytest.mark.parametrize("family", ["bart", "whisper"])
@@ -229,8 +249,10 @@ def test_a_layer_that_is_taken_out_within_the_block(client, place):
     assert_same(got, generate(model, inputs, use_cache=False))
 
 
-def test_a_mask_that_lowers_a_whole_row_is_refused_beside_sinks(client):
-    model, mask = build("gpt_oss"), torch.full((1, 1, 5, 5), -1e4).triu(1)
-    mask[..., 2, :] = -1e4
-    with ServerAttention(client, model), pytest.raises(NotImplementedError, match="sinks"):
-        model(prompts(5)["input_ids"], attention_mask=mask)
+@pytest.mark.parametrize("least", [-1e2, torch.finfo(torch.float32).min])
+def test_a_mask_that_lowers_a_whole_row_leaves_its_weight_to_the_sinks(client, least):
+    model, ids, mask = build("gpt_oss"), prompts(5)["input_ids"], torch.full((1, 1, 5, 5), least)
+    mask[..., :4, :] = mask[..., :4, :].triu(1)
+    want = model(ids, attention_mask=mask).logits
+    with ServerAttention(client, model):
+        assert_close(model(ids, attention_mask=mask).logits, want)

@@ -105,10 +105,11 @@ def test_bidirectional_and_chunked_masks_are_honoured(client, family, options):
         ),
     ],
 )
-def test_a_model_that_works_on_its_mask_raises(client, family, options):
-    model = build(family, **options)
-    with ServerAttention(client, model), pytest.raises(NotImplementedError, match="mask"):
-        model(**prompts(9))
+def test_a_model_that_works_on_its_mask_gets_a_tensor(client, family, options):
+    model, inputs = build(family, **options), prompts(9)
+    want = model(**inputs, use_cache=False).logits
+    with ServerAttention(client, model):
+        assert_close(model(**inputs, use_cache=False).logits, want)
 
 
 def test_a_mask_of_separate_spans_raises(client):

@@ -11,9 +11,9 @@ from torch.nn import functional
 from attnd.compat._common import refuse
 
 # Models write -inf as their type's least value, as -1e9, or as -1e4, which is this in bfloat16.
-_HIDING = -9984.0
+HIDING = -9984.0
 # Added to this or less in float32, any usual score is rounded away.
-_ABSORBING = -(2.0**29)
+ABSORBING = -(2.0**29)
 _MOST_SPANS = 2
 
 
@@ -27,7 +27,7 @@ def only_hides(mask: Tensor) -> bool:
     # One row gives most biases away, and spares several passes over the whole.
     for part in (mask[(-1,) * (mask.ndim - 1)], mask):
         most = part.amax(-1, keepdim=True)
-        if not ((part == most) | (part == -math.inf) | (part - most <= _HIDING)).all():
+        if not ((part == most) | (part == -math.inf) | (part - most <= HIDING)).all():
             return False
     return True
 
@@ -41,7 +41,7 @@ def from_additive(mask: Tensor) -> tuple[Tensor, Tensor]:
     if not only_hides(mask):
         refuse("an attn_mask that biases the scores", "Pass a bool mask, or one of 0 and -inf.")
     most = mask.amax(-1, keepdim=True)
-    return (mask == most) & (most > -math.inf), most <= _ABSORBING
+    return (mask == most) & (most > -math.inf), most <= ABSORBING
 
 
 def key_ranges(visible: Tensor) -> Tensor | None:

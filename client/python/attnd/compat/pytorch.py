@@ -74,7 +74,7 @@ def attend_as_pytorch(
             bias = _as_bias(mask, batch, keys)
             planner, layout = (_plan_causal, {"offset": 0}) if is_causal else (None, {})
         else:
-            planner, layout = _plan_mask, {"mask": mask, "batch": batch, "is_causal": is_causal}
+            planner, layout = plan_mask, {"mask": mask, "batch": batch, "is_causal": is_causal}
     if op is None:
         op = Dense(scale=scale)
     elif planner is not None or bias is not None:
@@ -181,7 +181,7 @@ def _plan_causal(op: Operator, q: Size, k: Size, offset: int) -> Plan:
     return Plan(op, {"key_ranges": ranges[:, None].expand(q[0], -1, -1, -1)})
 
 
-def _plan_mask(
+def plan_mask(
     op: Operator, q: Size, k: Size, mask: Tensor, batch: list[int], is_causal: bool
 ) -> Plan:
     shape = q[2], q[1], k[1]

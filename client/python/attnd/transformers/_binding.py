@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
@@ -42,9 +43,12 @@ class Binding:
         self.remotes: list[Remote] = []
         self.was_reached = False
         """Whether a layer has called attnd."""
+        self.own_layers = _own_layers(model)
+        """Those that attend with code of their own, and are traced."""
+        self.has_own_code = bool(self.own_layers)
         self._hookless_at = -1
         with contextlib.ExitStack() as undo:
-            undo.enter_context(_switched_configs(model))
+            undo.enter_context(_switched_configs(model, self.has_own_code))
             for module in model.modules():
                 _BINDINGS[module] = self
                 undo.callback(_BINDINGS.pop, module, None)
@@ -108,8 +112,32 @@ def unwrap(model: Module) -> PreTrainedModel:
     return inner
 
 
+def _own_layers(model: PreTrainedModel) -> list[Module]:
+    """The outermost modules that are named for attention, if the text's don't use the registry."""
+    text = type(model.config.get_text_config(decoder=True))
+    if any(
+        _uses_registry(x) and isinstance(getattr(x, "config", None), text) for x in model.modules()
+    ):
+        return []
+
+    def within(module: Module) -> Iterator[Module]:
+        for child in module.children():
+            kind = type(child).__name__
+            if "Attention" not in kind or any(map(_uses_registry, child.modules())):
+                yield from within(child)
+            elif "Delta" not in kind:  # Which scans.
+                yield child
+
+    return list(dict.fromkeys(within(model)))
+
+
+def _uses_registry(module: Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
 @contextlib.contextmanager
-def _switched_configs(model: PreTrainedModel) -> Iterator[None]:
+def _switched_configs(model: PreTrainedModel, has_own_code: bool) -> Iterator[None]:
     """Other models may share a config, so this one gets copies. A vision tower isn't switched."""
     text = type(model.config.get_text_config(decoder=True))
     holders = {
@@ -117,8 +145,6 @@ def _switched_configs(model: PreTrainedModel) -> Iterator[None]:
     }
     for module, config in holders.items():
         is_decoder = isinstance(module, PreTrainedModel) and isinstance(config, text)
-        if is_decoder and not module._can_set_attn_implementation():  # type: ignore[operator]
-            refuse(f"{type(module).__name__}, which has attention code of its own")
         if is_decoder and getattr(config, "output_attentions", False):
             refuse("a config with `output_attentions`", "The server returns no weights.")
     copies: dict[int, tuple[Any, Any, dict[str, Any]]] = {}
@@ -129,7 +155,7 @@ def _switched_configs(model: PreTrainedModel) -> Iterator[None]:
             parts = {name: x for name, x in vars(own).items() if isinstance(x, PreTrainedConfig)}
             vars(own).update({name: switched(part) for name, part in parts.items()})
             if isinstance(own, text):
-                own._attn_implementation_internal = IMPLEMENTATION
+                own._attn_implementation_internal = "eager" if has_own_code else IMPLEMENTATION
             copies[id(config)] = config, own, dict(vars(own))
         return copies[id(config)][1]
 

@@ -6,15 +6,18 @@ its own way. So the model is run on one token, with a cache that only takes note
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from attnd.layer import Layer
 from attnd.operators import Dense, Operator
+from attnd.transformers._binding import binding_of
+from attnd.transformers._local import LocalPast
 from attnd.transformers._masks import Mask
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Attended
@@ -24,7 +27,7 @@ Layout = dict[int, Layer]
 """The layers by the model's numbers for them, in the order in which they run."""
 
 _KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
-_KINDS |= {"linear_attention", "conv", "hybrid", "mlp", "moe"}
+_KINDS |= {"linear_attention", "conv", "hybrid", "mlp", "moe", "indexed_attention"}
 
 
 class Schedule(NamedTuple):
@@ -39,6 +42,9 @@ class Schedule(NamedTuple):
     """The layers whose keys and values later ones use."""
     has_state: bool = False
     """Whether a layer scans or convolves, and so can't go back to any token."""
+    has_bias: bool = False
+    """Whether layers attend under a tensor, which they size by the keys that the cache gives."""
+    has_local_past: bool = False
 
 
 def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, Schedule]:
@@ -46,7 +52,38 @@ def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, S
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
     if others := set(getattr(config, "layer_types", None) or ()) - _KINDS:
         refuse(f"caching layers of the types {sorted(others)}")
-    probe = _Probe(model, rollback_tokens)
+    if config.model_type in ("xlm", "flaubert"):
+        refuse(f"{name}, which generates from a mask token that its cache would keep")
+    probe = _probed(model, rollback_tokens, shows_length=binding_of(model).has_own_code)
+    if probe.has_bias and not probe.shows_length:
+        probe = _probed(model, rollback_tokens, shows_length=True)
+    if probe.has_bias and probe.borrowed:
+        refuse("layers that share a cache, beside a bias")
+    idle = sum(x in ("mlp", "moe") for x in getattr(config, "layer_types", None) or ())
+    served = len(probe.calls) + len(probe.local_layers.difference(probe.calls))
+    if take_note() or served < config.num_hidden_layers - idle or not probe.layout:
+        refuse(f"{name}, some of whose layers keep a past of their own, or none")
+    slides = any(isinstance(x.op, Dense) and x.op.window for x in probe.layout.values())
+    if not slides and any(DynamicCache(config=config).is_sliding):
+        refuse(
+            f"{name}, whose own cache has a sliding window that its mask lacks",
+            "To attend over every token, set its config's sliding_window to None.",
+        )
+    first, last = probe.calls[0], probe.calls[-1]
+    return probe.layout, Schedule(
+        first,
+        last,
+        probe.calls.count(last),
+        frozenset(probe.borrowed),
+        probe.has_state,
+        probe.has_bias,
+        bool(probe.local_layers),
+    )
+
+
+def _probed(model: PreTrainedModel, rollback_tokens: int, shows_length: bool) -> _Probe:
+    name, probe = type(model).__name__, _Probe(model, rollback_tokens)
+    probe.shows_length = shows_length
     training = [module for module in model.modules() if module.training]
     token = torch.zeros(1, 1, dtype=torch.long, device="cpu")
     if model.device.type != "meta":  # Else its weights are offloaded, and hooks move its inputs.
@@ -59,24 +96,15 @@ def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, S
     try:
         model.eval()
         with torch.no_grad():
-            model(**inputs, use_cache=True, **StoreCache(probe).as_kwargs())
+            output = model(**inputs, use_cache=True, **StoreCache(probe).as_kwargs())
     except (AttributeError, TypeError, ValueError) as problem:
         refuse(f"{name}, which uses its cache or its mask in ways of its own ({problem})")
     finally:
         for module in training:
             module.training = True
-    idle = sum(x in ("mlp", "moe") for x in getattr(config, "layer_types", None) or ())
-    if take_note() or len(probe.calls) < config.num_hidden_layers - idle or not probe.layout:
-        refuse(f"{name}, some of whose layers keep a past of their own, or none")
-    slides = any(isinstance(x.op, Dense) and x.op.window for x in probe.layout.values())
-    if not slides and any(DynamicCache(config=config).is_sliding):
-        refuse(
-            f"{name}, whose own cache has a sliding window that its mask lacks",
-            "To attend over every token, set its config's sliding_window to None.",
-        )
-    first, last = probe.calls[0], probe.calls[-1]
-    calls, lenders = probe.calls.count(last), frozenset(probe.borrowed)
-    return probe.layout, Schedule(first, last, calls, lenders, probe.has_state)
+    if shows_length and output[0].isnan().any():
+        refuse(f"{name}, which computes with its cached keys or values in a way of its own")
+    return probe
 
 
 class _Probe(Store):
@@ -85,7 +113,9 @@ class _Probe(Store):
         self.layout: Layout = {}
         self.calls: list[int] = []
         self.borrowed: set[int] = set()
-        self.has_state = False
+        self.has_state = self.has_bias = False
+        self.local_layers: set[int] = set()
+        self._local = LocalPast(model.config)
         self._rollback_tokens = rollback_tokens
 
     def check_open(self) -> None:
@@ -117,6 +147,27 @@ class _Probe(Store):
         else:
             refuse("layers that share a cache, but differ in their heads or their window")
         return q.new_zeros(*q.shape[:3], v.shape[3]), None
+
+    def attend_under(
+        self,
+        index: int,
+        op: Dense,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        real: Tensor | None,
+        lse: bool,
+    ) -> Attended:
+        self.calls.append(index)
+        self.has_bias = True
+        self._add(index, Dense(causal=True), q, k, v, None, 0)
+        is_spoilt = bias is not None and bias.isnan().any()  # It was made of a stand-in.
+        return q.new_full((*q.shape[:3], v.shape[3]), math.nan if is_spoilt else 0), None
+
+    def local_cache(self, index: int | None) -> Cache:
+        self.local_layers |= set() if index is None else {index}
+        return self._local.cache
 
     def conv_state(self, index: int, rows: int) -> None:
         return None

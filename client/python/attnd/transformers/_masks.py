@@ -77,6 +77,13 @@ class Mask:
     def is_causal(self) -> bool:
         return not self.irregular(self.window).any()
 
+    def additive(self, device: torch.device) -> Tensor:
+        """As eager attention has it, float32 [rows, 1, queries, keys]."""
+        real, spans = self.real[:, None].to(device), self.spans.to(device)
+        before = real.cumsum(2) - 1
+        seen = real & (before >= spans[..., :1]) & (before < spans[..., 1:])
+        return torch.where(seen, 0.0, torch.finfo(torch.float32).min)[:, None]
+
     def fill_blind(self, out: Tensor, mean: Tensor) -> Tensor:
         """In eager attention, a query that sees no key weighs them all equally, masked ones too.
 
@@ -139,7 +146,7 @@ def make_mask(
     """Takes what transformers gives to any mask function."""
     q_offset, window = int(q_offset), local_size or 0
     keys = kv_offset + kv_length
-    real = _real_keys(attention_mask, batch_size, keys, q_offset + q_length)[:, kv_offset:]
+    real = real_keys(attention_mask, batch_size, keys, q_offset + q_length)[:, kv_offset:]
     past, documents = q_offset - kv_offset, current_documents()
     is_decoding = q_length == kv_length - past == 1 and mask_function is causal_mask_function
     if (
@@ -197,7 +204,7 @@ def _sees(
     return bool(mask_function(each, each[0], queries.to(device), keys.to(device)).all())
 
 
-def _real_keys(attention_mask: Tensor | None, rows: int, keys: int, tokens: int) -> Tensor:
+def real_keys(attention_mask: Tensor | None, rows: int, keys: int, tokens: int) -> Tensor:
     """A static cache has more `keys` than there are `tokens` so far."""
     if attention_mask is None:
         return _REAL.expand(rows, keys)

@@ -138,7 +138,13 @@ def _forward(
 _BESIDE_ATTENTION = ("FalconH1Mixer", "Zamba2MambaMixer")
 _CLASSES: dict[_Mixer, tuple[str, ...]] = {
     _qwen3_next: ("Qwen3NextGatedDeltaNet",),
-    _qwen3_5: ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "LaraMiniGatedDeltaNet"),
+    _qwen3_5: (
+        "Qwen3_5GatedDeltaNet",
+        "Qwen3_5MoeGatedDeltaNet",
+        "LaraMiniGatedDeltaNet",
+        "Qwen4TextGatedDeltaNet",
+        "Qwen4MoeTextGatedDeltaNet",
+    ),
     _olmo: ("OlmoHybridGatedDeltaNet",),
     _kimi: ("KimiLinearDeltaAttention",),
     _bailing: ("BailingHybridDeltaAttention",),

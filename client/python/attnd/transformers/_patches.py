@@ -11,7 +11,7 @@ from torch.nn import Module
 from transformers import GenerationMixin, PreTrainedModel
 
 from attnd.errors import AttndError
-from attnd.transformers import _mixers, _prompts
+from attnd.transformers import _mixers, _own_code, _prompts
 from attnd.transformers._binding import Patch, binding_of
 from attnd.transformers._documents import OFFSETS, find_documents
 from attnd.transformers._one_by_one import needs_own_passes, run_each
@@ -22,8 +22,9 @@ from attnd.transformers._store import store_of
 
 def patches(model: PreTrainedModel) -> Iterator[Patch]:
     text = type(model.config.get_text_config(decoder=True))
+    own_layers = set(binding_of(model).own_layers)
     for module in model.modules():
-        if forward := _mixers.forward_for(module):
+        if forward := _own_code.traced if module in own_layers else _mixers.forward_for(module):
             # Where accelerate has wrapped `forward` to fetch the weights, replace what it calls.
             name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
             yield Patch(module, name, forward)
@@ -66,6 +67,8 @@ def _pass(
     arguments = dict(zip(names, args, strict=False)) | kwargs
     store, is_outermost = None, outer is None or outer.model is not model
     if outer is None or is_outermost:
+        if binding.has_own_code and arguments.get("output_attentions"):
+            refuse("`output_attentions`", "The server returns no weights.")
         store = store_of(cache_of(arguments))
         outer = Pass(model, arguments, {}, None, store is not None and binding.has_hooks())
     documents = outer.documents
@@ -84,7 +87,7 @@ def _pass(
             kwargs["use_cache"] = False
         if is_innermost:
             scans = [x for x in module.modules() if _mixers.forward_for(x)]
-            if needs_own_passes(module, kwargs, scans):
+            if binding.has_own_code or needs_own_passes(module, kwargs, scans):
                 forward, args, kwargs = run_each, (forward, kwargs, documents), {}
                 documents = None
             elif scans:  # An argument, since a checkpointed layer runs again after this returns.

@@ -110,7 +110,7 @@ def _search(
 
 def _can_share(rows: Rows) -> bool:
     model = rows.model
-    is_plain = not (model.training or model.config.is_encoder_decoder)
+    is_plain = not (model.training or model.config.is_encoder_decoder or rows.local)
     return is_plain and rows.block.positioning.is_marked and not picks_adapters_by_row(model)
 
 

@@ -226,6 +226,11 @@ def _prefill(
     **options: Any,
 ) -> Any:
     store = store_of(cache_of(model_kwargs))
+    if isinstance(store, Rows) and generation_config.use_cache is False:
+        raise ValueError(
+            "use_cache is off, so each pass would add the whole text to the cache again. Give "
+            "`generate` use_cache=True."
+        )
     if not isinstance(store, Rows) or not (store.length or store.block.keeps_prefixes):
         return prefill(input_ids, generation_config, model_kwargs, **options)
     store.check_user(model)

@@ -12,17 +12,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from attnd._core._owner import Owner
 from attnd.errors import AttndError, UnavailableError
 from attnd.operators import Dense
 from attnd.session import Batch, Session
 from attnd.transformers import _masked_values, _replay, _saving
+from attnd.transformers._cross import CrossCache
 from attnd.transformers._layout import Layout, Schedule
+from attnd.transformers._local import LocalPast
 from attnd.transformers._pass import GENERATION
 from attnd.transformers._past import Past
 from attnd.transformers._positions import Positioning
+from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Remote
 from attnd.transformers._store import Store
 
@@ -57,9 +60,11 @@ class Rows(Store):
         self.sessions: list[Session] = []
         self.past = Past.empty()
         self.keeps_scans = False
+        self.local: LocalPast | None = None
         self._recorded = 0  # No session's record goes beyond this column.
         self._next_record = 0  # The length from which a pass is worth another.
         self._config = model.config.get_text_config(decoder=True)
+        self.start()
 
     @property
     def length(self) -> int:
@@ -68,6 +73,8 @@ class Rows(Store):
     @property
     def reach(self) -> int:
         """How many tokens the recurrent layers can take back, which without any is all."""
+        if self.local:
+            return 0
         if not self.past.conv:
             return self.length
         return min((scan.tokens for scan in self.past.scans.values()), default=0)
@@ -79,12 +86,34 @@ class Rows(Store):
     def lends(self, index: int) -> bool:
         return index in self.block.schedule.lenders
 
+    def start(self) -> None:
+        """Makes ready for a first pass, once the block has found its schedule."""
+        schedule = self.block.schedule
+        self.shows_length = schedule.has_bias
+        self.local = LocalPast(self.model.config) if schedule.has_local_past else None
+
+    def local_cache(self, index: int | None) -> Cache:
+        if self.local is None:
+            refuse("this kind of recurrent layer", "Is it the cache's model?")
+        self.local.enter(is_empty=not self.length)
+        return self.local.cache
+
+    def check_all_held(self, action: str) -> None:
+        if self.local:
+            refuse(f"{action} a cache of {type(self.model).__name__}, part of whose past is local")
+
+    def new_cross_cache(self) -> CrossCache:
+        return CrossCache(self.block.remote, self.block.owner, len(self.block.layout))
+
     def is_record_due(self, tokens: int) -> bool:
         """After a pass of so many. Records grow with the text, so each waits for an eighth more."""
         return not self.length or (tokens > 1 and self.length + tokens >= self._next_record)
 
     def record(self) -> None:
         self.wants_record = False
+        if self.local:  # Nothing can go on from its sessions alone.
+            self.local.finish()
+            return
         self._recorded, self._next_record = self.length, self.length + self.length // 8
         # The tokens are cached, and any earlier record still holds. The next call meets the fault.
         with contextlib.suppress(AttndError):
@@ -117,6 +146,7 @@ class Rows(Store):
 
     def load(self, sessions: Sequence[Session], trust: bool) -> None:
         """Goes on from forks of these, at their records."""
+        self.check_all_held("loading")
         block, infos = self.block, [session.info() for session in sessions]
         past, is_held = _saving.decode(
             infos, block.layout, self.model, block.schedule.has_state, trust
@@ -166,6 +196,7 @@ class Rows(Store):
 
     def reset(self) -> None:
         self.forget_encoder()
+        self.start()
         self.become([], Past.empty())
 
     def fork(self, user: Rows, rows: Sequence[int] | None = None) -> list[Session]:
@@ -184,10 +215,13 @@ class Rows(Store):
         sessions = [self.sessions[row] for row in rows]
         for at, fork in zip(repeats, forks, strict=True):
             sessions[at] = fork
+        if self.local:
+            self.local.select(rows)
         self.become(sessions, past)
 
     def join(self, other: Rows) -> None:
         """Takes its rows, and leaves it empty."""
+        self.check_all_held("joining")
         if not other.length:
             return
         pasts, autocast = [x.past for x in (self, other) if x.length], other.past.autocast
@@ -207,6 +241,7 @@ class Rows(Store):
 
     def keep(self, rows: Sequence[int]) -> None:
         """Drops the other rows, and the padding that all of these begin with."""
+        self.check_all_held("leaving")
         past = Past.empty()
         if rows:
             self.block.positioning.check_independent(self.length)
@@ -216,6 +251,7 @@ class Rows(Store):
             self.become([self.sessions[row] for row in rows], past)
 
     def take_back(self, tokens: int) -> None:
+        self.check_all_held("cropping")
         self.recovering(lambda: self._take_back(tokens))
 
     def _take_back(self, tokens: int) -> None:

@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -53,7 +53,10 @@ def encode_running(
 ) -> list[bytes]:
     """Each row's state, for a session that goes on. It leaves out what there is no room for."""
     assert past.state is not None
-    record = {"running_model": _describe(past.state.fingerprint(), past)}
+    try:
+        record = {"running_model": _describe(past.state.fingerprint(), past)}
+    except ValueError:  # Some weights can't be read, which mustn't stop the model.
+        return [b""] * len(past.real)
     conv_bytes = sum(x[0].nbytes for x in past.conv.values())
     if not with_conv or conv_bytes > MOST_STATE_BYTES * 3 // 4:
         past = replace(past, conv={})
@@ -94,7 +97,7 @@ def decode(
         raise ValueError("A cache needs at least one session.")
     state, autocast = ModelState(model), autocast_type(model)
     is_held = all(_is_held(*x, has_state) for x in zip(infos, rows, strict=True))
-    fingerprints = {
+    fingerprints: dict[str, Callable[[], dict[str, str]]] = {
         "model": functools.cache(lambda: fingerprint(model)),
         "running_model": state.fingerprint,
     }

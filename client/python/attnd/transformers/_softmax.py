@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from transformers.masking_utils import eager_mask
 
 from attnd._core._pytorch import untraced
 from attnd.operators import Dense
+from attnd.transformers import _biases
 from attnd.transformers._binding import binding_of
+from attnd.transformers._cross import CrossCache
 from attnd.transformers._masks import LastQueries, Mask, make_mask
 from attnd.transformers._pass import DOCUMENTS, PASS, cache_of, current_documents
 from attnd.transformers._refusal import refuse
@@ -25,15 +28,17 @@ _IRRELEVANT = frozenset(
     | {"output_hidden_states", "output_router_logits", "token_type_ids", "mm_token_type_ids"}
     | {DOCUMENTS}
 )
+_COMPUTE_WITH_MASKS = frozenset({"deepseek_v4", "doge"})
 _WAYS_OUT = {
-    "dropout": "Set the config's attention dropout to 0, or call the model's eval().",
     "cu_seq_lens_q": "Pass it to the model, and not to one of its layers.",
 }
 
 
 @untraced
-def mask(**arguments: Any) -> Mask:
+def mask(**arguments: Any) -> Mask | Tensor:
     take_note()  # A pass begins, so any note is from one that failed.
+    if getattr(arguments.get("config"), "model_type", None) in _COMPUTE_WITH_MASKS:
+        return eager_mask(**arguments)
     return make_mask(**arguments)
 
 
@@ -46,30 +51,46 @@ def attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **options: object,
+    dropout: float = 0.0,
+    position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [rows, heads, tokens, dim], and returns [rows, tokens, heads, dim]."""
+    if sinks is not None:  # One for each query and head, [rows, heads, tokens, 1].
+        s_aux = sinks[..., 0].mT
     if type(attention_mask) is LastQueries:
         whole, queries = attention_mask
         query = torch.nn.functional.pad(query, (0, 0, whole.queries - queries, 0))
-        out, _ = attention(module, query, key, value, whole, scaling, softcap, s_aux, **options)
+        rest = scaling, softcap, s_aux, dropout, position_bias, None
+        out, _ = attention(module, query, key, value, whole, *rest, **options)
         return out[:, -queries:], None
     note, call = take_note(), (module, scaling, softcap, query, key, value)
     if options.get("indices") is not None and isinstance(attention_mask, Tensor):
         del options["indices"]  # The keys that an indexer has picked, of which the mask is made.
     check_options(options)
-    if not isinstance(attention_mask, Mask):
-        out, lse = _attend_without_spans(call, note, attention_mask, s_aux is not None, options)
-    elif note is None:
-        out, lse = _attend_without_note(call, attention_mask, s_aux is not None)
+    if dropout and not module.training:
+        dropout = 0.0
+    if (
+        note is None
+        or dropout
+        or note.new
+        or position_bias is not None
+        or type(attention_mask) is not Mask
+    ):
+        if attention_mask is None and _is_causal(module, options):
+            refuse(f"{type(module).__name__}, which is causal but has no mask")
+        terms = _Terms(_checked(attention_mask), position_bias, dropout, s_aux is not None)
+        out, lse = _step_under(call, note, terms) if note else _attend_without_note(call, terms)
     else:
         is_as_cached = key is note.keys and value is note.values
         decodes = is_as_cached and attention_mask.queries == 1 and s_aux is None
         if decodes and (got := note.store.decode(note.layer, call, attention_mask)) is not None:
             return got, None
         note.store.check_user(module)
-        # Latent attention expands each cached token by itself, so the server can keep the result.
-        if not is_as_cached and not hasattr(module, "kv_b_proj"):
+        # These expand each cached token by itself, so the server can keep the result.
+        expands = hasattr(module, "kv_b_proj") or type(module).__name__ == "JetMoeAttention"
+        if not (is_as_cached or expands):
             refuse(f"{type(module).__name__}, which changes its keys or values after caching them")
         _check_tokens(call, attention_mask, attention_mask.past)
         op, q, k, v = _arguments(call)
@@ -83,29 +104,73 @@ def attention(
     return out, None
 
 
-def _attend_without_note(call: Call, mask: Mask, lse: bool) -> Attended:
-    """With no cache, with the model's own, or over the keys that an earlier layer gave to ours."""
-    if (current := PASS.get()) and (note := borrowed_note(cache_of(current.inner), *call[4:])):
-        _check_tokens(call, mask, mask.past)
-        return note.store.attend(note.layer, *_arguments(call), mask, lse, borrows=True)
-    _check_tokens(call, mask, 0)
-    return binding_of(call[0]).remotes[-1].attend(*_arguments(call), mask, lse)
+class _Terms(NamedTuple):
+    """What a call has besides its `Call`."""
+
+    mask: Mask | Tensor | None
+    """A tensor is one that the caller or the model has made."""
+    bias: Tensor | None
+    dropout: float
+    lse: bool
+
+    def summed(self, q: Tensor, keys: int) -> Tensor | None:
+        """The mask and the bias as one."""
+        mask = self.mask.additive(q.device) if isinstance(self.mask, Mask) else self.mask
+        if mask is None or self.bias is None:
+            return self.bias if mask is None else mask
+        _biases.check_shape(mask, q, keys)
+        return _biases.additive(mask) + self.bias
 
 
-def _attend_without_spans(
-    call: Call, note: Note | None, mask: object, lse: bool, options: dict[str, object]
-) -> Attended:
-    """The caller or the model has made a mask of its own, or there is none."""
-    if note is not None:
-        refuse("a custom attention mask with a cache", "Pass one of [batch, tokens], or none.")
-    if current_documents() is not None:
-        refuse("packed documents under a custom attention mask, or under none")
-    if not isinstance(mask, Tensor | None):
+def _is_causal(module: Module, options: dict[str, object]) -> bool:
+    given = options.get("is_causal")
+    return bool(getattr(module, "is_causal", True) if given is None else given)
+
+
+def _checked(mask: object) -> Mask | Tensor | None:
+    if not isinstance(mask, Mask | Tensor | None):
         refuse(f"a mask that is a {type(mask).__name__}")
-    is_causal = options.get("is_causal")
-    if mask is None and (getattr(call[0], "is_causal", True) if is_causal is None else is_causal):
-        refuse(f"{type(call[0]).__name__}, which is causal but has no mask")
-    return binding_of(call[0]).remotes[-1].attend_under(*_arguments(call), mask, lse)
+    if not isinstance(mask, Mask) and current_documents() is not None:
+        refuse("packed documents under a custom attention mask, or under none")
+    return mask
+
+
+def _attend_without_note(call: Call, terms: _Terms) -> Attended:
+    """With no cache, with the model's own, or over keys that ours was given before."""
+    (mask, bias, dropout, lse), (op, q, k, v) = terms, _arguments(call, terms.dropout)
+    cache = cache_of(current.inner) if (current := PASS.get()) else None
+    if note := borrowed_note(cache, *call[4:]):
+        if not isinstance(mask, Mask) or bias is not None or dropout:
+            refuse("a custom attention mask, a bias or dropout in layers that share a cache")
+        _check_tokens(call, mask, mask.past)
+        return note.store.attend(note.layer, op, q, k, v, mask, lse, borrows=True)
+    cross = getattr(cache, "cross_attention_cache", None)
+    out = None
+    if isinstance(cross, CrossCache) and not lse:
+        out = cross.attend(op, q, call[4:], mask, bias)
+    if out is not None:
+        return out, None
+    remote = binding_of(call[0]).remotes[-1]
+    if isinstance(mask, Mask):
+        _check_tokens(call, mask, 0)
+        return remote.attend(op, q, k, v, mask, bias, lse)
+    return remote.attend_under(op, q, k, v, terms.summed(q, k.shape[1]), lse)
+
+
+def _step_under(call: Call, note: Note, terms: _Terms) -> Attended:
+    """With our cache, where spans of keys don't say all."""
+    module, store, mask = call[0], note.store, terms.mask
+    store.check_user(module)
+    if call[4] is not note.keys or call[5] is not note.values:
+        refuse(f"{type(module).__name__} under a mask or bias of its own, with a cache")
+    if note.new:
+        call = (*call[:4], *note.new)
+    if isinstance(mask, Mask):
+        _check_tokens(call, mask, mask.past)
+    op, q, k, v = _arguments(call, terms.dropout)
+    bias = terms.summed(q, store.length + k.shape[1])
+    real = mask.real if isinstance(mask, Mask) else None
+    return store.attend_under(note.layer, op, q, k, v, bias, real, terms.lse)
 
 
 def _check_tokens(call: Call, mask: Mask, cached: int) -> None:
@@ -114,16 +179,16 @@ def _check_tokens(call: Call, mask: Mask, cached: int) -> None:
         refuse(f"{type(module).__name__}, which attends over other tokens than its mask's")
 
 
-def _arguments(call: Call) -> tuple[Dense, Tensor, Tensor, Tensor]:
+def _arguments(call: Call, dropout: float = 0.0) -> tuple[Dense, Tensor, Tensor, Tensor]:
     module, scale, softcap, q, k, v = call
     binding_of(module).was_reached = True
     qkv = same_type(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-    return _operator(softcap or 0.0, scale), *qkv
+    return _operator(softcap or 0.0, scale, dropout), *qkv
 
 
 @functools.lru_cache(maxsize=256)
-def _operator(softcap: float, scale: float | None) -> Dense:
-    return Dense(softcap=softcap, scale=scale)
+def _operator(softcap: float, scale: float | None, dropout: float) -> Dense:
+    return Dense(softcap=softcap, scale=scale, dropout=dropout)
 
 
 def check_options(options: dict[str, object]) -> None:

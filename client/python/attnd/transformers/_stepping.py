@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -21,12 +21,14 @@ from attnd._core._repeats import appender_for
 from attnd.operators import Dense, Operator
 from attnd.session import Batch, Session
 from attnd.transformers import _marks, _masked_values
+from attnd.transformers._biased_step import BiasedStep
 from attnd.transformers._decoding import Decoder, form_of
 from attnd.transformers._identity import ModelState, autocast_type
-from attnd.transformers._masks import REPEATS, Mask, begins_with
+from attnd.transformers._masks import REPEATS, Mask, begins_with, real_keys
 from attnd.transformers._padding import PaddedPass
-from attnd.transformers._pass import GENERATION, PASS, Arguments
+from attnd.transformers._pass import GENERATION, PASS, Arguments, tokens_of
 from attnd.transformers._past import Past
+from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Attended
 from attnd.transformers._rows import OUTDATED, Block, Rows
 from attnd.transformers._store import Call, Scan, same_type
@@ -115,6 +117,37 @@ class SteppedRows(Rows):
         self._end(index)
         return out, sums
 
+    @untraced
+    @stream_ordered
+    def attend_under(
+        self,
+        index: int,
+        op: Dense,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        real: Tensor | None,
+        lse: bool,
+    ) -> Attended:
+        if op.dropout:
+            refuse("attention dropout with a cache", "Call the model's eval().")
+        if self._window_of(index):
+            refuse("a custom attention mask with a sliding window's cache", "Pass a 2-D one.")
+        self._begin(index, len(q), q.shape[1], q.dtype)
+        if real is None:
+            real = self._real_of_all()
+        self._follow(mask := Mask(real, q.shape[1], self.length, 0))
+        layer = self._layer_of(index)
+        ahead = self._ahead(layer, self.past.real.sum(1).tolist())
+        step = BiasedStep(self.block.remote, self.sessions, layer, ahead, mask)
+        attended = step.attend(op, q, k, v, bias, lse)
+        given = self._given_mask()
+        if not (given is None or _is_padding(given)) or step.looks_ahead(bias):
+            self._next.marks[:, self.length :, _marks.TOKEN] = _marks.UNKNOWN
+        self._end(index)
+        return attended
+
     def decode(self, index: int, call: Call, mask: Mask) -> Tensor | None:
         if is_dynamo_compiling():  # As `untraced`, which would take a tenth of this call's time.
             return self._decode_untraced(index, call, mask)
@@ -140,7 +173,7 @@ class SteppedRows(Rows):
     @untraced
     def prepare_to_decode(self, index: int, call: Call, mask: Mask, op: Dense) -> None:
         self._decoders.pop(index, None)
-        if not self._is_steady or self.block.remote.on_step or index in self.block.schedule.lenders:
+        if not self._is_steady or self.block.remote.on_step or self.lends(index) or self.local:
             return
         layer, window = self._layer_of(index), self._window_of(index)
         op, shares = replace(op, causal=True, window=window), dict.fromkeys(self.sessions, 1)
@@ -215,7 +248,10 @@ class SteppedRows(Rows):
         self.check_rows(rows)
         if index == self.block.schedule.first:
             self._begin_pass(rows, tokens, dtype)
-            self.wants_record = self.is_record_due(tokens)
+            self.wants_record = self.is_record_due(tokens) or bool(self.local)
+            if self.local:
+                self.local.enter(is_empty=not self.length)
+                self._next.marks[..., _marks.TOKEN] = _marks.UNKNOWN
         elif not self._calls_left:
             raise ValueError(_SKIPPED)
 
@@ -254,10 +290,25 @@ class SteppedRows(Rows):
     def _real_by_arguments(self) -> Tensor:
         """Which of the pass's tokens are not padding."""
         rows, tokens = len(self.sessions), self._next.marks.shape[1] - self.length
-        mask = current.outer.get("attention_mask") if (current := PASS.get()) else None
-        if isinstance(mask, Tensor) and mask.ndim == 2:
+        if _is_padding(mask := self._given_mask()):
             return mask[:, -tokens:].cpu().bool()
         return torch.ones(rows, tokens, dtype=torch.bool, device="cpu")
+
+    def _real_of_all(self) -> Tensor:
+        """Which of the cached tokens and the pass's are not padding, for a layer with no `Mask`."""
+        if self._next.real is not self.past.real:
+            return self._next.real
+        (rows, columns, _), mask = self._next.marks.shape, self._given_mask()
+        given = tokens_of(current.outer) if (current := PASS.get()) else None
+        # A model may attend over tokens of its own, as CPM-Ant does. Then none counts as padding.
+        adds_tokens = given is not None and self.length + given.shape[1] != columns
+        if _is_padding(mask) and (self.model.config.is_encoder_decoder or not adds_tokens):
+            return real_keys(mask, rows, columns, columns)
+        return torch.nn.functional.pad(self.past.real, (0, columns - self.length), value=True)
+
+    def _given_mask(self) -> object:
+        name = "decoder_" * self.model.config.is_encoder_decoder + "attention_mask"
+        return current.outer.get(name) if (current := PASS.get()) else None
 
     def _ahead(self, layer: int, lengths: Sequence[int]) -> list[Session]:
         """The sessions in which this layer holds a step to replace, as of a pass that failed."""
@@ -281,6 +332,10 @@ class SteppedRows(Rows):
                 f"position_ids go back to {least}, but the cache holds {self.length} tokens. "
                 f"{REPEATS} If those positions are meant, pass an attention_mask too."
             )
+
+
+def _is_padding(mask: object) -> TypeGuard[Tensor]:
+    return isinstance(mask, Tensor) and mask.ndim == 2
 
 
 def _pack(x: Tensor, real: Tensor | None) -> Tensor:

@@ -8,9 +8,10 @@ that names the layer. Our attention function takes the note, and sends q, k and 
 from __future__ import annotations
 
 import inspect
+import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, Encod
 
 from attnd.errors import AttndError
 from attnd.operators import Dense, Operator
+from attnd.transformers import _local
 from attnd.transformers._binding import binding_of
 from attnd.transformers._masks import Mask
 from attnd.transformers._pass import CACHES
@@ -56,6 +58,8 @@ class Store(ABC):
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
+        self.shows_length = False
+        """Whether layers get stand-ins for all their keys, by whose number they size a bias."""
         self.wants_record = False
         """Whether the pass under way should be followed by `record`."""
         self.lent: dict[int, Note] = {}
@@ -82,6 +86,30 @@ class Store(ABC):
         borrows: bool = False,
     ) -> Attended:
         """If a later layer `borrows` this one's keys, it has had its own step in this pass."""
+
+    @abstractmethod
+    def attend_under(
+        self,
+        index: int,
+        op: Dense,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        real: Tensor | None,
+        lse: bool,
+    ) -> Attended:
+        """Each query sees all the cached and new keys, as far as the bias lets it.
+
+        `real` is as in `Mask`. Without it, the pass's `attention_mask` says what is padding.
+        """
+
+    @abstractmethod
+    def local_cache(self, index: int | None) -> Cache:
+        """Where the layer of that number keeps a past for which attnd has no layer."""
+
+    def new_cross_cache(self) -> DynamicCache:
+        return DynamicCache()
 
     def decode(self, index: int, call: Call, mask: Mask) -> Tensor | None:
         """`attend`, if the layer's last step was like this one. If not, it gives None."""
@@ -116,9 +144,9 @@ class Store(ABC):
         return False
 
     def forget_encoder(self) -> None:
-        """Cross-attention's keys stay local and have no marks, so they are computed again."""
+        """Cross-attention's keys have no marks, so they are computed again."""
         for cache in self.wrappers:
-            cache.cross_attention_cache = DynamicCache()
+            cache.cross_attention_cache = self.new_cross_cache()
             cache.is_updated = dict.fromkeys(cache.is_updated, False)
 
     def check_user(self, module: Module) -> None:
@@ -132,6 +160,13 @@ class Note(NamedTuple):
     layer: int
     keys: Tensor
     values: Tensor
+    new: tuple[Tensor, Tensor] | None = None
+    """The keys and values that the layer gave, if it got stand-ins for all the cache's instead."""
+
+
+def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a tensor that isn't here. It takes no memory, and spoils whatever is computed from it."""
+    return torch.full((), math.nan, dtype=dtype, device=device).expand(shape)
 
 
 _NOTE: ContextVar[Note | None] = ContextVar("attnd.transformers", default=None)
@@ -163,7 +198,7 @@ class StoreCache(Cache):
         parameters = inspect.signature(model.forward).parameters
         name = next((x for x in CACHES if x in parameters), "past_key_values")
         if model.config.is_encoder_decoder:
-            return {name: _WithEncoder(self, DynamicCache())}
+            return {name: _WithEncoder(self, self.store.new_cross_cache())}
         return {name: self}
 
     def update(
@@ -172,17 +207,30 @@ class StoreCache(Cache):
         self.store.check_open()
         if _NOTE.get() and take_note():  # Only the new keys came back, so its attention was wrong.
             refuse("a layer that uses the cache but attends by itself", "Is it the cache's model?")
-        _NOTE.set(note := Note(self.store, layer_idx, key_states, value_states))
+        note = Note(self.store, layer_idx, key_states, value_states)
+        if self.store.shows_length:
+            new, keys = note[2:4], self.store.length + key_states.shape[2]
+            whole = (stand_in((*x.shape[:2], keys, x.shape[3]), x.dtype, x.device) for x in new)
+            note = Note(self.store, layer_idx, next(whole), next(whole), new)
+        _NOTE.set(note)
         if self.store.lends(layer_idx):
             self.store.lent[layer_idx] = note
-        return key_states, value_states
+        return note.keys, note.values
 
-    def has_previous_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Only a recurrent layer whose `forward` we haven't replaced asks for its state."""
-        self.store.check_open()
-        refuse("this kind of recurrent layer", "Is it the cache's model?")
 
-    get_conv_state = get_recurrent_state = update_conv_state = has_previous_state
+def _forwarded(name: str) -> Callable[..., Any]:
+    signature = inspect.signature(getattr(Cache, name))
+
+    def method(cache: StoreCache, *args: Any, **kwargs: Any) -> Any:
+        cache.store.check_open()
+        index = signature.bind(cache, *args, **kwargs).arguments.get("layer_idx")
+        return getattr(cache.store.local_cache(index), name)(*args, **kwargs)
+
+    return method
+
+
+for _name in _local.METHODS.intersection(dir(Cache)):  # They vary with transformers' version.
+    setattr(StoreCache, _name, _forwarded(_name))
 
 
 class _WithEncoder(EncoderDecoderCache):

@@ -79,6 +79,7 @@ class ServerCache(StoreCache):
             )
             has_softmax = any(isinstance(x.op, Dense) for x in self._block.layout.values())
             self._block.positioning = Positioning(self.store.model, has_softmax)
+            self.store.start()
             undo.callback(self.reset)
             self._exit = undo.pop_all()
         return self
@@ -170,6 +171,7 @@ class ServerCache(StoreCache):
         """A fork of each row's session, with all that `load` needs. They are yours to delete."""
         if not self.store.length:
             raise ValueError("The cache is empty. Save it after a pass, inside its `with` block.")
+        self.store.check_all_held("saving")
         states = _saving.encode(self.store.past, self._block.layout, self.store.model)
         forks = self.store.fork(self.store)
         for fork, state in zip(forks, states, strict=True):
@@ -215,6 +217,6 @@ class ServerCache(StoreCache):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Forks the sessions. The copy lasts until it is collected, or this cache's block ends."""
         rows = (twin := self.new()).store
-        rows.keeps_scans = self.store.keeps_scans
+        rows.keeps_scans, rows.local = self.store.keeps_scans, copy.deepcopy(self.store.local)
         rows.become(self.store.fork(rows), self.store.past)
         return twin
