@@ -57,7 +57,7 @@ def test_only_the_rest_of_a_prompt_is_prefilled(client, family):
     assert prefilled(client, model, text(answered, words(3))) == 1 + 3
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "lfm2", "mamba2"])
+@pytest.mark.parametrize("family", ["qwen3_next", "lfm2", "bamba"])
 def test_a_hybrid_goes_on_from_its_latest_kept_state(client, family):
     model, prompt = build(family), words(12)
     assert prefilled(client, model, text(prompt)) == 12
@@ -65,6 +65,18 @@ def test_a_hybrid_goes_on_from_its_latest_kept_state(client, family):
     assert prefilled(client, model, text(answered, words(3))) == 1 + 3
     assert prefilled(client, model, text(answered[:, :15], 97 - answered[:, 15:17])) == 5
     assert prefilled(client, model, text(prompt[:, :9], 97 - prompt[:, 9:])) == 12
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("mamba2", {}), ("llama", {"prefill_chunk_size": 4})]
+)
+def test_a_second_turn_is_right_whatever_generate_skips(client, family, options):
+    model = build(family)
+    with ServerCache(client, model, keep_prefixes=True) as cache:
+        inputs = text(generate(model, text(words(9)), cache, **options).sequences, words(3))
+        got = [generate(model, inputs, x, **options) for x in (cache, cache.new())]
+    for one in got:
+        assert_same(one, generate(model, inputs))
 
 
 def test_a_padded_batch_finds_what_rows_kept_alone_and_keeps_its_own(client):

@@ -39,6 +39,8 @@ class _Prompt:
                 f"attention_mask has {tokens} columns, but must have one for each of the "
                 f"{given.shape[1]} tokens, and may begin with one for each of the {cached} cached."
             )
+        self.runs_whole = False
+        """Whether `generate` will skip no cached token, as in some of transformers 5.17's ways."""
         marks = _marks.of_inputs(arguments, self.left_out, model.config).cpu()
         self.marks = torch.cat([_marks.filled(len(given), self.left_out, TRUSTED), marks], 1)
         self.real = torch.ones(self.marks.shape[:2], dtype=torch.bool, device="cpu")
@@ -108,6 +110,8 @@ def _go_back(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt
         )
     elif not prompt.left_out and binding_of(model).has_hooks():
         kept, reason = 0, "The model has a forward hook, which may change what it computes"
+    elif prompt.runs_whole:
+        kept, reason = 0, "This version of `generate` runs the whole prompt here"
     if (marks[sources, kept:, TOKEN] == TRUSTED).any():
         kept = 0  # The prompt doesn't go on from the trusted tokens, so it doesn't vouch for any.
     if prompt.supplied[:, kept:].any():  # The model takes all of the images it is given, or none.
@@ -243,7 +247,10 @@ def _prefill(
         # `generate` drops a mask that hides nothing, and then notes its length.
         tokens = getattr(generation_config, "_mask_length", given.shape[1])
         tokens = tokens if mask is None else mask.shape[1]
-        _reuse(model, store, model_kwargs, _Prompt(model, arguments, tokens, store.length))
+        prompt = _Prompt(model, arguments, tokens, store.length)
+        is_chunked = generation_config.prefill_chunk_size and "past_key_values" in arguments
+        prompt.runs_whole = not prompt.left_out and bool(is_chunked or "cache_params" in arguments)
+        _reuse(model, store, model_kwargs, prompt)
         store.forget_encoder()
     output = prefill(input_ids, generation_config, model_kwargs, **options)
     _keep(store)
@@ -255,8 +262,8 @@ def _reuse(model: Any, store: Rows, arguments: dict[str, Any], prompt: _Prompt) 
     given = dict(arguments)
     if store.length:
         _go_back(model, store, arguments, prompt)
-    is_whole = not (prompt.left_out or prompt.missing.any())
-    if store.block.keeps_prefixes and is_whole and _prefixes.find(store, prompt.marks, prompt.real):
+    may_skip = not (prompt.left_out or prompt.runs_whole or prompt.missing.any())
+    if store.block.keeps_prefixes and may_skip and _prefixes.find(store, prompt.marks, prompt.real):
         arguments |= given
         _go_back(model, store, arguments, prompt)  # It knows which images must run again.
 
