@@ -8,6 +8,7 @@ from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM
 
 from attnd.transformers import ServerAttention, ServerCache
+from oracle import TOLERANCE, error
 from tiny_models import (
     assert_close,
     assert_generates_as_locally,
@@ -72,6 +73,14 @@ def test_every_layer_trains_through_the_server(client, family):
     assert remote.paths.total() == (6 if family == "t5" else 2)
     for ours, theirs in zip(got, want, strict=True):
         assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("family", OWN_CODE)
+def test_its_masks_are_understood_in_float16(client, family):
+    model, inputs = build(family, **OWN_CODE[family]).half(), prompts(12, 7)
+    want = model(**inputs).logits
+    with ServerCache(client, model) as cache:
+        assert error(model(**inputs, **cache.as_kwargs()).logits, want) <= TOLERANCE[torch.float16]
 
 
 def test_masked_tokens_get_what_they_do_locally_and_a_prompt_is_reused(client):

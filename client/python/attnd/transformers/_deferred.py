@@ -163,6 +163,8 @@ def _plus(x: Any, y: Any) -> Scores | None:
     if (term := _term(scores, other)) is None or not term.is_floating_point():
         return None
     dtype = torch.promote_types(scores.dtype, term.dtype)
+    if dtype == torch.float16:  # Its least value swamps a score there, but wouldn't in attnd.
+        term = term.float().masked_fill(term == torch.finfo(dtype).min, LEAST)
     return replace(scores, dtype=dtype, bias=term if scores.bias is None else scores.bias + term)
 
 
@@ -176,7 +178,8 @@ def _masked_fill(x: Any, mask: Any, value: Any) -> Deferred | None:
     if isinstance(x, Weights):  # Of a query that sees no key, attnd makes zeros too.
         return replace(x) if float(value) == 0 and not (hides & (bias > -math.inf)).any() else None
     # A bias does the same as putting a value in a score's place only if it swamps that score.
-    least = LEAST if float(value) == torch.finfo(x.dtype).min else float(value)
+    is_least = any(float(value) == torch.finfo(y.dtype).min for y in (x, x.queries))
+    least = LEAST if is_least else float(value)
     return replace(x, bias=bias.where(~hides, least)) if least <= ABSORBING else None
 
 
@@ -191,7 +194,8 @@ def _max(x: Any, least: Any) -> Scores | None:
         return None
     if float(least) != torch.finfo(x.dtype).min:
         return None
-    return replace(x, bias=None if x.bias is None else x.bias.clamp(min=float(least)))
+    floor = LEAST if x.dtype == torch.float16 else float(least)
+    return replace(x, bias=None if x.bias is None else x.bias.float().clamp(min=floor))
 
 
 def _term(scores: Any, x: Any, seen_as: Deferred | None = None) -> Tensor | None:
