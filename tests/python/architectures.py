@@ -32,6 +32,8 @@ from tiny_models import generate, prompts, sharpen
 TOLERANCE = 1e-3
 MOST_WEIGHTS, MOST_BYTES, MOST_SECONDS = 60_000_000, 12 << 30, 120
 LAYERS = 4
+# They have neither attention nor a scan that attnd has.
+OUT_OF_SCOPE = {"falcon_mamba", "mamba", "rwkv", "xlstm"}
 # By the pattern of a config's entry.
 SIZES = {
     r"hidden_size|d_model|n_embd|emb(ed)?_dim|embedding_size|word_embed_proj_dim|lru_width": 64,
@@ -49,6 +51,7 @@ SIZES = {
     r"mamba_d_state|ssm_state_size|state_size|(mamba_)?chunk_size": 8,
     r"mamba_(n|num)_heads": 8,
     r"mamba_(d_head|head_dim)": 16,
+    r"index_topk|indexer_budget": 8,
     r"mamba_d_ssm": 128,
     r"vocab_size(_per_layer_input)?": 128,
 }
@@ -196,9 +199,11 @@ def main():
     for column, title in enumerate(["`ServerCache`", "`ServerAttention`"]):
         by_verdict = collections.defaultdict(list)
         for name, outcomes in results.items():
-            by_verdict[outcomes[column][0]].append(name)
+            verdict = outcomes[column][0]
+            if not (name in OUT_OF_SCOPE and verdict == "refused"):
+                by_verdict[verdict].append(name)
         local, right = (
-            len(results) - len(by_verdict.pop("not local", ())),
+            sum(map(len, by_verdict.values())) - len(by_verdict.pop("not local", ())),
             by_verdict.pop("right", ()),
         )
         rest = " ".join(f"{x.capitalize()}: {', '.join(y)}." for x, y in by_verdict.items())
