@@ -41,7 +41,7 @@ class DeterministicTest : public BackendTest {
 TEST_P(DeterministicTest, EveryKernel) {
   for (const Geometry& g : EveryKernel(backend(), 2, 1)) {
     SCOPED_TRACE(Describe(g));
-    ExpectRepeats(RandomAttention(Causal(), g, {{400, 400}, {0, 5}, {5, 0}, {40, 2300}}));
+    ExpectRepeats(RandomAttention(Causal(), g, {{400, 400}, {0, 5}, {5, 0}, {200, 9}, {40, 2300}}));
   }
 }
 

@@ -35,6 +35,14 @@ TEST_P(VideoSparseTest, EveryKernel) {
   }
 }
 
+TEST_P(VideoSparseTest, EverySelectionAtTheLargestDim) {
+  const Hierarchical frames{.keep_ratio = 0.5, .frame_tokens = 64};
+  for (const Operator& op : {Operator{VideoSparse{2}}, {Moba{64, 2}}, {frames}}) {
+    SCOPED_TRACE(KindName(op));
+    ExpectCorrect(RandomAttention(op, Heads(1, 1, kMaxDim), {{64, 256}}));
+  }
+}
+
 TEST_P(VideoSparseTest, PackedRaggedAndEmpty) {
   const Attention a = RandomAttention({VideoSparse{3}}, Heads(2, 1, 64),
                                       {{70, 500}, {0, 64}, {5, 0}, {300, 100}, {1, 1}});

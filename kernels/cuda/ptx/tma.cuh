@@ -59,7 +59,20 @@ __device__ inline void AddFloats(float* to, const void* from, uint32_t count) {
       : "memory");
 }
 
-// Of this thread's AddFloats.
+__device__ inline void StoreFloats(float* to, const void* from, uint32_t count) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;" ::"l"(to),
+      "r"(SharedAddress(from)), "r"(count * 4)
+      : "memory");
+}
+
+// Orders those two with this thread's own loads and stores of global memory.
+__device__ inline void FenceAsyncProxyInGlobal() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// Of this thread's AddFloats and StoreFloats.
 __device__ inline void WaitUntilSourcesAreRead() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, 3)
       }
     });
 #pragma unroll 1
-    for (int copy = 0; copy < work.copies; ++copy) {
+    for (int copy = 0; copy < work.copies && work.turns == nullptr; ++copy) {
       float* sum = work.QuerySum(place.sequence, place.head, place.query) + work.CopyOffset(copy);
       ForColumns(work.sum_dim, [&](int d, auto count) {
         *reinterpret_cast<Columns<float, count>*>(sum + d) = {};
@@ -162,8 +162,10 @@ __global__ void __launch_bounds__(kThreads)
   const float* __restrict__ sum = work.QuerySum(place.sequence, place.head, place.query);
   T* __restrict__ d_q = reinterpret_cast<T*>(work.gradients.d_q) + place.index * dim;
   const int swizzle = work.swizzled ? BackwardWork::Swizzle(place.query) : 0;
+  const bool unwritten = work.turns != nullptr && work.turns[blockIdx.x] == 0;
   ForColumns(dim, [&](int d, auto count) {
     auto sums = *reinterpret_cast<const Columns<float, count>*>(sum + (d ^ swizzle));
+    if (unwritten) sums = {};
 #pragma unroll 1
     for (int copy = 1; copy < work.copies; ++copy) {
       const auto x =

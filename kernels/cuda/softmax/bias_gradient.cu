@@ -3,8 +3,8 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/backward_kernels.h"
+#include "kernels/cuda/softmax/fragment_modifiers.cuh"
 #include "kernels/cuda/softmax/modifiers.cuh"
-#include "kernels/cuda/softmax/online_softmax.cuh"
 #include "kernels/cuda/softmax/square_product.cuh"
 #include "kernels/plan/softmax/bias_tiles.h"
 
@@ -17,6 +17,30 @@ using softmax::BackwardWork;
 using softmax::kSliceRows;
 
 constexpr int kThreads = kPageTokens / kSide * ptx::kWarpThreads;
+
+// As SquareProduct, but with many loads in flight, for 16 bits at a dim that is a multiple of 16. A
+// lane reads four neighbours of each 16 terms, which only reorders the terms of one product. Rows
+// that are not there repeat one that is.
+template <typename T>
+__device__ void MultiplyWholeSquares(const SquareRows& q, const SquareRows& k, int dim,
+                                     SquareSums& sums) {
+  const auto row_of = [](const SquareRows& from, int half) {
+    const int row = PlaceOfSum(2 * half).row;
+    const std::byte* first = from.rows[(from.real >> row & 1) != 0 ? row : __ffs(from.real) - 1];
+    return reinterpret_cast<const uint2*>(first) + ptx::LaneIndex() % kQuadLanes;
+  };
+  const uint2* rows[] = {row_of(q, 0), row_of(q, 1), row_of(k, 0), row_of(k, 1)};
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+#pragma unroll 4
+  for (int at = 0; at < dim / 4; at += kQuadLanes) {
+    uint2 x[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x[i] = __ldg(rows[i] + at);
+    const uint32_t a[] = {x[0].x, x[1].x, x[0].y, x[1].y};
+    portable::AddSquare<T>(sums, a, {x[2].x, x[2].y, x[3].x, x[3].y});
+  }
+}
 
 template <typename T>
 class BiasWarp {
@@ -52,6 +76,14 @@ class BiasWarp {
     }
   }
 
+  __device__ void Multiply(int dim, const SquareRows& q, const SquareRows& k,
+                           SquareSums& sums) const {
+    if constexpr (sizeof(T) == 2) {
+      if (on_tensor_cores_ && dim % kSide == 0) return MultiplyWholeSquares<T>(q, k, dim, sums);
+    }
+    SquareProduct<T>(dim, on_tensor_cores_)(q, k, sums);
+  }
+
   // Returns whether any of its scores is seen.
   __device__ bool AddSquare(int slice, int head, int first_row) {
     const Geometry& g = forward_.geometry;
@@ -70,31 +102,34 @@ class BiasWarp {
     const int kv_head = head / g.group();
     SquareSums products;
     SquareSums d_weights;
-    SquareProduct<T>(g.key_dim, on_tensor_cores_)(
-        {forward_.Queries(sequence, head, first), queries},
-        {forward_.store.Keys(g, sequence, kv_head, first_key_), keys}, products);
-    SquareProduct<T>(g.value_dim, on_tensor_cores_)(
-        {work_.OutGradients(sequence, head, first), queries},
-        {forward_.store.Values(g, sequence, kv_head, first_key_), keys}, d_weights);
+    Multiply(g.key_dim, {forward_.Queries(sequence, head, first), queries},
+             {forward_.store.Keys(g, sequence, kv_head, first_key_), keys}, products);
+    Multiply(g.value_dim, {work_.OutGradients(sequence, head, first), queries},
+             {forward_.store.Values(g, sequence, kv_head, first_key_), keys}, d_weights);
+
+    QueryModifiers modifiers;
+    modifiers.Begin(forward_, sequence,
+                    {{head, first + PlaceOfSum(0).row}, {head, first + PlaceOfSum(2).row}});
+#pragma unroll
+    for (float& product : products) product = ReshapeExactly(forward_.logits, product);
+    modifiers.AddTerms<kSquareSums>(forward_, first_key_, products);
+    modifiers.Drop<kSquareSums>(forward_, first_key_, d_weights);
+    QueryModifiers::Rescale(forward_, d_weights);
 
     const softmax::Statistics& statistics = work_.StatisticsOf(slice, head);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t visible = __shfl_sync(ptx::kAllLanes, own, half, kQuadLanes);
       const int row = first_row + PlaceOfSum(2 * half).row;
-      const int query = first - first_row + row;
-      const softmax::RowTerms terms = forward_.TermsOf(sequence, head, query);
+      const float shift = statistics.shift[row];
+      const float lse = statistics.lse[row];
+      const float delta = statistics.delta[row];
 #pragma unroll
       for (int i = 0; i < kSquareSums; ++i) {
         const int column = PlaceOfSum(i).column;
         if (RowOfElement(i) != half || (visible >> column & 1) == 0) continue;
-        const int key = first_key_ + column;
-        const float score =
-            WithTerms(forward_, terms, key, ReshapeExactly(forward_.logits, products[i]));
-        const float shifted = __fsub_rn(score, statistics.shift[row]);
-        const float weight = exp2f(fminf(fmaf(shifted, softmax::kLog2E, -statistics.lse[row]), 0));
-        const float d_weight = d_weights[i] * DropoutFactor(forward_, sequence, head, query, key);
-        sums_[row][first_slot_ + column] += weight * (d_weight - statistics.delta[row]);
+        const float exponent = fmaf(__fsub_rn(products[i], shift), softmax::kLog2E, -lse);
+        sums_[row][first_slot_ + column] += exp2f(fminf(exponent, 0)) * (d_weights[i] - delta);
       }
     }
     return true;
@@ -124,7 +159,7 @@ class BiasWarp {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 6)
     BiasGradientKernel(const __grid_constant__ BackwardWork work, bool on_tensor_cores) {
   __shared__ float sums[kSliceRows][kPageTokens + 1];  // Padded against bank conflicts.
   AwaitEarlierKernels();

@@ -14,6 +14,27 @@ namespace attnd::cuda {
 __device__ constexpr int ColumnOfElement(int i) { return i / 4 * 8 + i % 2; }
 __device__ inline int FirstColumn() { return ptx::LaneIndex() % kQuadLanes * 2; }
 
+// scores = gain * scores + bias. place_of(B, i) is the address of element i's bias, as that type.
+// Past an edge it is that of a neighbour, since loads with a condition would wait for each other.
+template <int kCount, typename F>
+__device__ void AddBiasFrom(const softmax::Work& work, F place_of, float* scores) {
+  const Bias& bias = work.modifiers.bias;
+  if (!bias.present || bias.keys == 0) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = __fmul_rn(scores[i], work.logits.gain);
+    return;
+  }
+  OnElement(bias.dtype, [&]<typename B>(B type) {
+    B loaded[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) loaded[i] = __ldg(place_of(type, i));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = fmaf(scores[i], work.logits.gain, static_cast<float>(loaded[i]));
+    }
+  });
+}
+
 // For a forward kernel, whose thread has two queries. A fragment's `first_key` is a multiple of its
 // width, which is at most a block's.
 class QueryModifiers {
@@ -41,22 +62,14 @@ class QueryModifiers {
 
   template <int kCount>
   __device__ void AddBias(const softmax::Work& work, int first_key, float* scores) const {
-    const Bias& bias = work.modifiers.bias;
-    if (!bias.present) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] = __fmul_rn(scores[i], work.logits.gain);
-      return;
-    }
-    const int key = first_key + FirstColumn();
-    OnElement(bias.dtype, [&]<typename B>(B) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const B* own = reinterpret_cast<const B*>(terms_[RowOfElement(i)].bias) + key;
-        const bool real = ColumnOfElement(i) < bias.keys - key;
-        scores[i] = fmaf(scores[i], work.logits.gain,
-                         real ? static_cast<float>(__ldg(own + ColumnOfElement(i))) : 0);
-      }
-    });
+    const auto place_of = [&]<typename B>(B, int i) {
+      const uint32_t last = work.modifiers.bias.keys - 1;
+      const auto* row = reinterpret_cast<const B*>(terms_[RowOfElement(i)].bias);
+      const uint32_t key = first_key + FirstColumn() + ColumnOfElement(i);
+      if (i == 0 || i == 2) ptx::Prefetch(row + min(key + 2 * kPageTokens, last));
+      return row + min(key, last);
+    };
+    AddBiasFrom<kCount>(work, place_of, scores);
   }
 
   template <int kCount>
@@ -124,24 +137,20 @@ class KeyModifiers {
   __device__ void AddBias(const softmax::Work& work, const Queries& queries,
                           float (&scores)[kCount]) const {
     const Bias& bias = work.modifiers.bias;
-    if (!bias.present) {
-#pragma unroll
-      for (float& score : scores) score = __fmul_rn(score, work.logits.gain);
-      return;
-    }
-    const int query = queries.first + FirstColumn();
-    const int64_t first = bias.RowAt(queries.sequence.index, queries.head, query) + key_;
-    const int64_t stride = bias.queries == 1 ? 0 : bias.keys;
-    const int queries_left = queries.sequence.queries - query;
-    OnElement(bias.dtype, [&]<typename B>(B) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const B* own = reinterpret_cast<const B*>(bias.data) + first + ColumnOfElement(i) * stride;
-        const bool real = ColumnOfElement(i) < queries_left && key_ + KeyOf(i) < bias.keys;
-        scores[i] =
-            fmaf(scores[i], work.logits.gain, real ? static_cast<float>(__ldg(own + KeyOf(i))) : 0);
-      }
-    });
+    const int64_t first_row = bias.RowAt(queries.sequence.index, queries.head, 0);
+    const uint32_t last = min(bias.queries, queries.sequence.queries) - 1;
+    const auto place_of = [&]<typename B>(B, int i) {
+      const auto at = [&](uint32_t query) {
+        return reinterpret_cast<const B*>(bias.data) + first_row +
+               min(key_ + KeyOf(i), bias.keys - 1) +
+               uint64_t{min(query, last)} * static_cast<uint32_t>(bias.keys);
+      };
+      // Slices are walked from the last one down.
+      if (i % 16 == 0)
+        ptx::Prefetch(at(queries.first - softmax::kSliceRows + 2 * i + ptx::LaneIndex()));
+      return at(queries.first + FirstColumn() + ColumnOfElement(i));
+    };
+    AddBiasFrom<kCount>(work, place_of, scores);
   }
 
   template <int kCount>

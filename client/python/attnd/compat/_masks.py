@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnd.compat._common import refuse
-
 # Models write -inf as their type's least value, as -1e9, or as -1e4, which is this in bfloat16.
 HIDING = -9984.0
 # Added to this or less in float32, any usual score is rounded away.
@@ -35,11 +33,10 @@ def only_hides(mask: Tensor) -> bool:
 def from_additive(mask: Tensor) -> tuple[Tensor, Tensor]:
     """The keys that each query sees, and the queries that weigh theirs equally.
 
+    The mask `only_hides`.
     A softmax ignores what is added to a whole row. So where a finite number hides every key,
     PyTorch attends them all, and equally if that number swamps the scores.
     """
-    if not only_hides(mask):
-        refuse("an attn_mask that biases the scores", "Pass a bool mask, or one of 0 and -inf.")
     most = mask.amax(-1, keepdim=True)
     return (mask == most) & (most > -math.inf), most <= ABSORBING
 

@@ -105,7 +105,7 @@ class Session(BaseSession):
         **inputs: Unpack[ScoreInputs],
     ) -> Result[Array]:
         return finish(
-            self._step(layer, step_tensors({**inputs}, q=q), op=op, into=into, lse=return_lse)
+            self._step(layer, step_tensors(inputs, q=q), op=op, into=into, lse=return_lse)
         )
 
     def info(self) -> SessionInfo:

@@ -24,7 +24,7 @@ from attnd._core._snapshots import File
 from attnd._core._steps import describe_step
 from attnd._core._writers import Claim, Cursor, Writer
 from attnd.info import SessionInfo
-from attnd.inputs import Into, StepInputs, check_names
+from attnd.inputs import Into, ScoreInputs, StepInputs, check_names
 from attnd.operators import Operator
 from attnd.paths import PATHS
 from attnd.result import Result
@@ -295,8 +295,8 @@ class BaseSession:
         return self._cursors[layer]
 
 
-def step_tensors(inputs: StepInputs, **needed: Any) -> dict[str, Any]:
-    check_names(inputs, StepInputs)
+def step_tensors(inputs: Mapping[str, Any], **needed: Any) -> dict[str, Any]:
+    check_names(inputs, StepInputs if "k" in needed else ScoreInputs)
     for name, x in needed.items():
         if x is None:
             raise TypeError(f"{name} is None. Without q use store, or with q alone, attend.")

@@ -85,9 +85,7 @@ class Session(BaseSession):
         return_lse: bool = False,
         **inputs: Unpack[ScoreInputs],
     ) -> Result[Array]:
-        return await self._step(
-            layer, step_tensors({**inputs}, q=q), op=op, into=into, lse=return_lse
-        )
+        return await self._step(layer, step_tensors(inputs, q=q), op=op, into=into, lse=return_lse)
 
     async def info(self) -> SessionInfo:
         return await self._info()

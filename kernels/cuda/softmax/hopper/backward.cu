@@ -9,6 +9,7 @@
 //   warp 0         the loader     looks up slices, and brings Q, dO and their statistics by TMA
 //   warp 1         the scheduler  claims tiles, and brings their K and V
 //   warp 2         the adder      adds each step's dQ to the sums in L2, by TMA
+//   warp 3                        a second adder, if tiles take turns at the sums
 //   warps 4 to 11  the consumers  a warpgroup for each block
 //
 // The warpgroups take turns at dQ, which keeps them out of step: one's products run during the
@@ -39,12 +40,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     BackwardKernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ Panel memory[];
   Shared& shared = *static_cast<Shared*>(ptx::KeepInRegister(memory));
+  const int adders = !Shared::kHasAdder ? 0 : parameters.work.turns == nullptr ? 1 : 2;
   if (threadIdx.x == 0) {
     ptx::PrefetchMap(parameters.maps.q);
     ptx::PrefetchMap(parameters.maps.k);
     ptx::PrefetchMap(parameters.maps.v);
     ptx::PrefetchMap(parameters.d_out);
-    shared.InitBarriers();
+    shared.InitBarriers(adders);
     ptx::FenceAsyncProxy();
   }
   __syncthreads();
@@ -56,7 +58,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == 0) Loader<Shared>(parameters, shared).Run();
     if (warp == 1 && ptx::ElectOne()) Schedule(parameters, shared);
     if constexpr (Shared::kHasAdder) {
-      if (warp == 2) AddToSums(parameters.work, shared);
+      if (warp >= 2 && warp < 2 + adders) AddToSums(parameters.work, shared, warp - 2);
     }
   } else {
     ptx::GrowRegisters<kConsumerRegisters<Shared>>();
@@ -99,7 +101,7 @@ cudaError_t LaunchType(const Parameters& parameters, Chain& chain) {
 
 cudaError_t BackwardHopper(const softmax::BackwardWork& work, BackwardCounters* counters,
                            Chain& chain) {
-  hopper::backward::Parameters parameters{.work = work, .counters = counters, .experiment = 0};
+  hopper::backward::Parameters parameters{.work = work, .counters = counters};
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps, parameters.d_out)) {
     return error;
   }

@@ -73,7 +73,7 @@ class Loader {
       held_ = {softmax::SliceVisit(0)};
       asked_ = false;
       const int group = work_.forward.geometry.group();
-      const int together = work_.turns != nullptr || (parameters_.experiment & 1) != 0 ? group : 1;
+      const int together = work_.forward.pattern.listed() ? 1 : group;
       for (int member = 0; member < group; member += together) Walk(job, member, together);
       AskForJob();
       Load(job, {softmax::SliceVisit(0)});
@@ -94,7 +94,8 @@ class Loader {
   // in theirs. All then read and add to much the same slices at any time, and those stay in L2.
   //
   // Each slice is visited in `together` heads before the next. If that is all the group's, every
-  // tile goes the same way and only stops sooner or later, so few wait for their turns.
+  // tile goes the same way and only stops sooner or later, so they share L2, and few wait
+  // for their turns.
   __device__ void Walk(const Job& job, int member, uint32_t together) {
     const int count = work_.VisitCount(job.tile, member) * together;
     const int members = work_.forward.geometry.group();
@@ -189,9 +190,6 @@ class Loader {
   uint32_t owner_ = 0;
 };
 
-// Orders an adder's bulk adds with its own loads and stores.
-__device__ inline void FenceAdds() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
 using Turn = ::cuda::atomic_ref<int32_t, ::cuda::thread_scope_device>;
 
 // How many tiles before this one a slice's runs reach, in tiles of kBlocks.
@@ -206,36 +204,43 @@ __device__ int TurnOf(const softmax::KeyTile& tile, const softmax::BlockRuns& ru
   return a.size() + b.size() - max(0, min(a.end, b.end) - max(a.start, b.start));
 }
 
-// The adder, one warp: adds each step's d_q to the sums in global memory, and frees its stage. If
-// tiles take turns they add in the order of their keys, which is the order in which they begin.
+// An adder, one warp: adds each step's d_q to the sums in global memory, and frees its stage.
+//
+// If tiles take turns they add in the order of their keys, which is the order in which they begin.
+// The first stores, so the sums need no zeros. A turn lasts longer than a step, since it waits for
+// L2 three times, so two adders then take every other step.
 template <typename Shared>
-__device__ void AddToSums(const softmax::BackwardWork& work, Shared& shared) {
+__device__ void AddToSums(const softmax::BackwardWork& work, Shared& shared, int adder) {
   ptx::Cursor<Shared::kStages> at;
+  bool is_own = adder == 0;
   shared.jobs.ForEach([&](const Job& job) {
-    for (bool done = false; !done; at.Advance()) {
+    for (bool done = false; !done; at.Advance(), is_own ^= work.turns != nullptr) {
       shared.step_ring.WaitFull(at);
       const Step step = shared.steps[at.slot];
       done = step.is_last;
-      const bool adds = step.rows > 0 && ptx::LaneIndex() == 0;
+      const bool adds = is_own && step.rows > 0 && ptx::LaneIndex() == 0;
       int32_t* turn = nullptr;
-      int own_turn = 0;
+      int own_turn = -1;
       if (adds && work.turns != nullptr) {
         const int slice = job.tile.first_slice + step.visit.slice();
         turn = &work.turns[int64_t{slice} * work.forward.geometry.query_heads + step.head];
         own_turn = TurnOf<Shared::kBlocks>(job.tile, work.slices[slice].runs);
         while (Turn(*turn).load(::cuda::memory_order_acquire) != own_turn) {
         }
-        FenceAdds();
+        ptx::FenceAsyncProxyInGlobal();
       }
-      shared.summed[at.slot].Wait(at.parity);
+      if (is_own) shared.summed[at.slot].Wait(at.parity);
       if (adds) {
-        ptx::AddFloats(step.sums, shared.stages[at.slot].d_q, step.rows * work.sum_dim);
+        const float* d_q = shared.stages[at.slot].d_q;
+        const int count = step.rows * work.sum_dim;
+        own_turn == 0 ? ptx::StoreFloats(step.sums, d_q, count)
+                      : ptx::AddFloats(step.sums, d_q, count);
         ptx::WaitUntilSourcesAreRead();
       }
       shared.step_ring.Release(at);
       if (turn != nullptr) {
         ptx::WaitUntilAdded();
-        FenceAdds();
+        ptx::FenceAsyncProxyInGlobal();
         Turn(*turn).store(own_turn + 1, ::cuda::memory_order_release);
       }
     }

@@ -17,7 +17,6 @@ struct Parameters {
   CUtensorMap d_out;
   softmax::BackwardWork work;
   BackwardCounters* counters;
-  int experiment;
 };
 
 // A tile, from the scheduler to everyone else.
@@ -100,10 +99,10 @@ struct Shared {
   ptx::Barrier spent[kStages];   // Its inputs are no longer read.
   ptx::Barrier summed[kStages];  // Its d_q is written.
 
-  __device__ void InitBarriers() {
-    jobs.Init(kComputingWarps + 1 + kHasAdder);
+  __device__ void InitBarriers(int adders) {
+    jobs.Init(kComputingWarps + 1 + adders);
     key_ring.Init(kComputingWarps);
-    step_ring.Init(kComputingWarps + kHasAdder);
+    step_ring.Init(kComputingWarps + adders);
     for (int stage = 0; stage < kStages; ++stage) {
       scored[stage].Init(kComputingWarps);
       spent[stage].Init(kComputingWarps);
