@@ -59,6 +59,19 @@ __device__ void StoreScaled(const Columns<float, kCount>& sums, float scale, T* 
   *reinterpret_cast<Columns<T, kCount>*>(to) = rounded;
 }
 
+// Of the columns from place_of(0) to place_of(terms - 1).
+template <int kCount, int kInFlight, typename F>
+__device__ Columns<float, kCount> SumInOrder(int terms, F place_of) {
+  Columns<float, kCount> sums{};
+#pragma unroll kInFlight
+  for (int term = 0; term < terms; ++term) {
+    const auto x = *reinterpret_cast<const Columns<float, kCount>*>(place_of(term));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums.x[i] += x.x[i];
+  }
+  return sums;
+}
+
 // A warp takes the 16 rows from `first_row`. It is not inlined, so its registers cost others
 // nothing.
 template <typename T>
@@ -152,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     FinishKernel(const __grid_constant__ BackwardWork work) {
   const int dim = work.forward.geometry.key_dim;
   const Place place(work);
@@ -163,16 +176,15 @@ __global__ void __launch_bounds__(kThreads)
   T* __restrict__ d_q = reinterpret_cast<T*>(work.gradients.d_q) + place.index * dim;
   const int swizzle = work.swizzled ? BackwardWork::Swizzle(place.query) : 0;
   const bool unwritten = work.turns != nullptr && work.turns[blockIdx.x] == 0;
+  if (work.copies > 1 || unwritten) [[unlikely]] {
+    return ForColumns(dim, [&](int d, auto count) {
+      const auto copy_at = [&](int copy) { return sum + work.CopyOffset(copy) + d; };
+      StoreScaled(SumInOrder<count, 1>(unwritten ? 0 : work.copies, copy_at), work.scale(),
+                  d_q + d);
+    });
+  }
   ForColumns(dim, [&](int d, auto count) {
-    auto sums = *reinterpret_cast<const Columns<float, count>*>(sum + (d ^ swizzle));
-    if (unwritten) sums = {};
-#pragma unroll 1
-    for (int copy = 1; copy < work.copies; ++copy) {
-      const auto x =
-          *reinterpret_cast<const Columns<float, count>*>(sum + work.CopyOffset(copy) + d);
-#pragma unroll
-      for (int i = 0; i < count; ++i) sums.x[i] += x.x[i];
-    }
+    const auto sums = *reinterpret_cast<const Columns<float, count>*>(sum + (d ^ swizzle));
     StoreScaled(sums, work.scale(), d_q + d);
   });
 }
@@ -195,16 +207,11 @@ __global__ void __launch_bounds__(kMergeThreads)
   T* to = reinterpret_cast<T*>(values ? work.gradients.d_v : work.gradients.d_k) +
           work.KeyIndex(sequence, tile.kv_head, key) * dim;
   ForColumns(dim, [&](int d, auto count) {
-    Columns<float, count> sums{};
-#pragma unroll 4
-    for (int part = 0; part < tile.parts; ++part) {
+    const auto part_at = [&](int part) {
       const softmax::KeyPartial partial = work.PartialOf(tile, part, within);
-      const auto x =
-          *reinterpret_cast<Columns<float, count>*>((values ? partial.d_v : partial.d_k) + d);
-#pragma unroll
-      for (int i = 0; i < count; ++i) sums.x[i] += x.x[i];
-    }
-    StoreScaled(sums, scale, to + d);
+      return (values ? partial.d_v : partial.d_k) + d;
+    };
+    StoreScaled(SumInOrder<count, 4>(tile.parts, part_at), scale, to + d);
   });
 }
 

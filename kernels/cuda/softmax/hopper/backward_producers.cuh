@@ -73,7 +73,9 @@ class Loader {
       held_ = {softmax::SliceVisit(0)};
       asked_ = false;
       const int group = work_.forward.geometry.group();
-      const int together = work_.forward.pattern.listed() ? 1 : group;
+      const bool is_long = job.sequence.queries >= kLeastQueriesToShare;
+      const bool shares = work_.turns != nullptr || (is_long && !work_.forward.pattern.listed());
+      const int together = shares ? group : 1;
       for (int member = 0; member < group; member += together) Walk(job, member, together);
       AskForJob();
       Load(job, {softmax::SliceVisit(0)});
@@ -82,6 +84,8 @@ class Loader {
 
  private:
   static constexpr int kClaimAheadSteps = 4;
+  // A causal tile that walks its heads together ends on steps that only one warpgroup sees.
+  static constexpr int kLeastQueriesToShare = 4096;
   // A head with more slices than this does not stay in L2, with its sums, while tiles roam over it.
   static constexpr int kCachedSlices = 16384 / Shared::kKeyDim;
 
