@@ -66,7 +66,8 @@ def names(cls):
 
 def test_the_python_types_have_every_field_of_the_protos():
     kinds = operator_pb2.Operator.DESCRIPTOR.oneofs_by_name["kind"].fields
-    want = {kind.name: {"scale", *kind.message_type.fields_by_name} for kind in kinds}
+    common = {x.name for x in operator_pb2.Operator.DESCRIPTOR.fields if x not in kinds}
+    want = {kind.name: {*common, *kind.message_type.fields_by_name} for kind in kinds}
     assert {cls.kind: names(cls) for cls in attnd.Operator.__subclasses__()} == want
     for cls, message in [
         (attnd.Layer, session_pb2.LayerSpec),
