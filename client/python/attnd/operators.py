@@ -43,7 +43,8 @@ class Operator:
         try:
             parameters = self._parameters()
             common = {name: parameters.pop(name) for name in ("scale", "dropout", "deterministic")}
-            return operator_pb2.Operator(**common | {self.kind: parameters})
+            common[self.kind] = parameters
+            return operator_pb2.Operator(**common)
         except (TypeError, ValueError) as problem:
             raise ValueError(f"{self} has a field of the wrong type or size: {problem}") from None
 
