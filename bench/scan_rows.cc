@@ -119,6 +119,8 @@ std::vector<Row> ScanRows() {
       {"linear-fp32", {linear, Heads(16, 16, 64, Gate::kNone, DType::kFloat32), 1, 8192}},
       {"gated-linear", {gated, Heads(16, 16, 128, Gate::kPerHead), 4, 8192}},
       {"gated-linear-channel", {gated, per_channel, 4, 8192}},
+      {"linear-half", {linear, Heads(16, 16, 64, Gate::kNone, DType::kFloat16), 4, 8192}},
+      {"linear-channel", {linear, per_channel, 4, 8192}},
       {"delta", {delta, qwen, 4, 8192}},
       {"delta-long", {delta, qwen, 1, 32'768}},
       {"delta-channel", {delta, per_channel, 4, 8192}}};

@@ -224,6 +224,21 @@ TEST_P(ScanTest, AVanishingNormaliserIsClamped) {
   ExpectCorrect(scan);
 }
 
+TEST_P(ScanTest, LinearInFloat16HasAnyLengthAndAnyFeatures) {
+  for (const Gate gate : {Gate::kNone, Gate::kPerHead, Gate::kPerChannel}) {
+    const Scan usual = FromZero(RandomScan(kLinear, Sizes(1, 1, 64, 64, gate, kF16), {3000}));
+    ExpectCorrect(usual);
+    ExpectCorrect(Without(usual, {"d_state"}));
+    for (const char* name : {"q", "k"}) {
+      for (const float shift : {-14.F, -5.F, 40.F}) {
+        Scan shifted = FromZero(RandomScan(kLinear, usual.geometry, {300}));
+        shifted.Change(name, [&](float x) { return x + shift; });
+        ExpectCorrect(ForwardOnly(shifted));
+      }
+    }
+  }
+}
+
 TEST_P(ScanTest, LargeActivations) {
   for (Scan scan : EveryRule(Sizes(1, 1, 64, 64), {150, 1})) {
     for (const char* name : {"q", "k", "v"}) scan.Change(name, [](float x) { return 8 * x; });

@@ -156,7 +156,7 @@ class ChannelGradients : GradientBlock<T, ChannelShared<T>> {
       sum += terms.d_decay[token][terms.Place(token, threadIdx.x)];
       if (token < chunk_.tokens()) {
         StoreFloat(g.g_dtype, work_.gradients.d_g, chunk_.IndexOf(token) * g.key_dim + channel,
-                   sum);
+                   sum * GradientUnscale<T>(work_.rule));
       }
     }
   }

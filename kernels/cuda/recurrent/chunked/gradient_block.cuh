@@ -226,8 +226,9 @@ class GradientBlock {
                                               : chunk_.LikeQueries(work_.gradients.d_q);
     const Matrix d_k = records.d_k != nullptr ? chunk_.KeyRecord(records.d_k)
                                               : chunk_.LikeKeys(work_.gradients.d_k);
-    const Left<T> of_query = Pack<T>(strip.d_query + self * k_write * strip.k);
-    const Left<T> of_key = Pack<T>(strip.d_key + k_write * d_writer);
+    const Block unscale = Constant(GradientUnscale<T>(work_.rule));
+    const Left<T> of_query = Pack<T>((strip.d_query + self * k_write * strip.k) * unscale);
+    const Left<T> of_key = Pack<T>((strip.d_key + k_write * d_writer) * unscale);
     d_q.From(0, channel).Store(warp_, 0, of_query);
     d_k.From(0, channel).Store(warp_, 0, of_key);
     if (work_.overflows != nullptr) {

@@ -94,9 +94,10 @@ class Gradients : GradientBlock<T, GateTerms> {
   __device__ void StoreGateGradient() const {
     GateTerms& terms = shared_.extra;
     const int first = warp_ * kBlockSize;
-    d_decay_.ForEach([&](int row, float sum) { terms.d_decay[first + row] = sum; });
-    carried_.ForEach([&](int row, float sum) { terms.carried[first + row] = sum; });
-    if (threadIdx.x < kTileSize) terms.overlaps[threadIdx.x] = overlap_;
+    const float unscale = GradientUnscale<T>(work_.rule);
+    d_decay_.ForEach([&](int row, float sum) { terms.d_decay[first + row] = sum * unscale; });
+    carried_.ForEach([&](int row, float sum) { terms.carried[first + row] = sum * unscale; });
+    if (threadIdx.x < kTileSize) terms.overlaps[threadIdx.x] = overlap_ * unscale;
     __syncthreads();
     if (warp_ != 0) return;
     const auto share = [](const float* x) {

@@ -76,11 +76,6 @@ inline Layout ChooseLayout(const Job& job, int most_scanners) {
 
 inline bool Serves(const ScanGeometry& g, const recurrent::Rule& rule, int shared_bytes) {
   if (SizeOf(g.dtype) != 2 || g.key_dim % kBlockSize != 0 || g.value_dim % 8 != 0) return false;
-  // `linear`'s sums grow with every token and its weights shrink, beyond the range of fp16. Its
-  // normaliser needs P's row sums, which a gate per channel does not leave.
-  if (rule.normalises() && (g.dtype == DType::kFloat16 || g.gate == Gate::kPerChannel)) {
-    return false;
-  }
   return LayoutOf(g, rule, shared_bytes).bytes <= shared_bytes;
 }
 

@@ -20,9 +20,10 @@ class Pairer {
   __device__ void Begin() const {
     if (!job_.work.rule.normalises()) return;
     const float* state = pipeline_.first_state();
+    const float scale = pipeline_.reversed() ? GradientScale<T>(job_.work.rule) : 1;
 #pragma unroll 1
     for (int d = TeamThread(); d < C::kKeyDim; d += kThreads) {
-      sums_[d] = d < job_.work.geometry.key_dim && state != nullptr ? state[SumAt(d)] : 0;
+      sums_[d] = d < job_.work.geometry.key_dim && state != nullptr ? state[SumAt(d)] * scale : 0;
     }
   }
 
@@ -34,6 +35,7 @@ class Pairer {
     if (answers && !job_.per_channel()) totals = Pair(in);
     if (job_.work.rule.normalises()) {
       const Chunk chunk = pipeline_.ChunkAt(turn);
+      if (answers && job_.per_channel()) totals = TakePreparedPairs(in);
       if (job_.backward()) RecordSums(chunk);
       if (answers && !pipeline_.reversed()) Normalise(chunk, in, totals);
       Pipeline<C>::SyncPairers();
@@ -46,7 +48,8 @@ class Pairer {
     float* state = pipeline_.last_state();
     if (!job_.work.rule.normalises() || state == nullptr) return;
     Pipeline<C>::SyncPairers();
-    ForEachSum([&](int d) { state[SumAt(d)] = sums_[d]; });
+    const float scale = pipeline_.reversed() ? GradientUnscale<T>(job_.work.rule) : 1;
+    ForEachSum([&](int d) { state[SumAt(d)] = sums_[d] * scale; });
   }
 
  private:
@@ -94,6 +97,20 @@ class Pairer {
     return totals;
   }
 
+  // With a gate per channel P comes ready. In reverse it lacks the division by the normaliser.
+  __device__ RowSums TakePreparedPairs(const Stage<C>& in) const {
+    RowSums totals;
+#pragma unroll 1
+    for (int j = 0; j <= warp_; ++j) {
+      const Block pairs = Unpack(AsLeft(Get<T>(in.pairs(), warp_, j)));
+      totals.Add(pairs);
+      if (!pipeline_.reversed()) continue;
+      __syncwarp();
+      Put(in.pairs(), warp_, j, Pack<T>(pairs * ByRow(in.factors().q_scale, warp_)));
+    }
+    return totals;
+  }
+
   // The normaliser's column of O. The stage gets what O must be multiplied by.
   __device__ void Normalise(const Chunk& chunk, const Stage<C>& in, RowSums totals) const {
     Block read{};
@@ -105,7 +122,7 @@ class Pairer {
     totals.Add(read * ByRow(factors.q_carry, warp_));
     totals.ForEach([&](int row, float total) {
       const int token = warp_ * kBlockSize + row;
-      factors.normaliser[token] = ptx::Reciprocal(fmaxf(total, recurrent::kLeastNormaliser));
+      factors.normaliser[token] = InverseNormaliser<T>(token < chunk.tokens() ? total : 1);
       if (job_.backward() && pipeline_.first_column() == 0) {
         job_.records.factors[chunk.entry()].normaliser[token] = total;
       }
@@ -125,7 +142,8 @@ class Pairer {
     }
 #pragma unroll 1
     for (int d = warp_; d < C::kKeyBlocks; d += kBlocks) {
-      Block sum = ByColumn(sums_, d) * Constant(in.decay());
+      Block sum = ByColumn(sums_, d) *
+                  (job_.per_channel() ? ByColumn(in.decays(), d) : Constant(in.decay()));
 #pragma unroll
       for (int t = 0; t < kBlocks; ++t) AddProduct(sum, weights[t], rows.TransposedRightAt(t, d));
       __syncwarp();

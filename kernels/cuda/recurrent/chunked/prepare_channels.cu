@@ -10,6 +10,7 @@
 #include "kernels/cuda/recurrent/chunked/channel_decay.cuh"
 #include "kernels/cuda/recurrent/chunked/factors.cuh"
 #include "kernels/cuda/recurrent/chunked/invert.cuh"
+#include "kernels/cuda/recurrent/chunked/linear.cuh"
 
 namespace attnd::cuda::chunked {
 namespace {
@@ -49,8 +50,9 @@ class Preparer {
     Strip next = LoadStrip(0);
 #pragma unroll 1
     for (int j = 0; j * kBlockSize < keys_.columns; ++j) {
-      const Strip strip = next;
+      Strip strip = next;
       next = LoadStrip(j + 1);
+      if (job_.work.rule.normalises()) ApplyFeatures(strip);
       Add(strip, j);
     }
 
@@ -94,6 +96,18 @@ class Preparer {
 
   __device__ Strip LoadStrip(int j) const {
     return {LoadBlock(queries_, j), LoadBlock(keys_, j), LoadGates(job_.work, chunk_, warp_, j)};
+  }
+
+  // Tokens past the chunk's last stay zeros.
+  __device__ void ApplyFeatures(Strip& strip) const {
+    const Left<T> q = EluPlusOne(strip.q);
+    const Left<T> k = EluPlusOne(strip.k);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (warp_ * kBlockSize + Block::RowOf(2 * i) >= keys_.rows) continue;
+      strip.q.r[i] = q.r[i];
+      strip.k.r[i] = k.r[i];
+    }
   }
 
   __device__ void Add(const Strip& strip, int j) {

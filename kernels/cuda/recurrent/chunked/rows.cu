@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/recurrent/chunked/chunk.cuh"
+#include "kernels/cuda/recurrent/chunked/linear.cuh"
 
 namespace attnd::cuda::chunked {
 namespace {
@@ -44,8 +45,8 @@ class RowLanes {
 
 // `linear` divides O by its last column. Undoing that scales dO, which goes into the query's
 // factors, and gives that column the gradient -dO.out before the same scaling.
+template <typename T>
 __global__ void __launch_bounds__(kRowThreads) DivideKernel(const __grid_constant__ Job job) {
-  using T = __nv_bfloat16;
   AwaitEarlierKernels();
   const Chunk chunk = Chunk::Find(job, blockIdx.x);
   const RowLanes lanes(job.work.geometry.value_dim);
@@ -55,7 +56,8 @@ __global__ void __launch_bounds__(kRowThreads) DivideKernel(const __grid_constan
                                   lanes.Load<T>(chunk.LikeValues(job.work.gradients.d_out), row));
     if (lanes.column() != 0) return;
     const float normaliser = factors.normaliser[row];
-    const float share = 1 / fmaxf(normaliser, recurrent::kLeastNormaliser);
+    const float share =
+        GradientScale<T>(job.work.rule) / fmaxf(normaliser, recurrent::kLeastNormaliser);
     factors.q_scale[row] *= share;
     factors.q_carry[row] *= share;
     factors.normaliser[row] = normaliser < recurrent::kLeastNormaliser ? 0 : -along;
@@ -103,7 +105,9 @@ __global__ void __launch_bounds__(kRowThreads) FeaturesKernel(const __grid_const
 }  // namespace
 
 cudaError_t DivideGradients(const Job& job, Chain& chain) {
-  return Launch(chain, DivideKernel, Grid{dim3(job.entries()), kRowThreads}, job);
+  return WithTunedElement(job.work.geometry.dtype, [&]<typename T>(T) {
+    return Launch(chain, DivideKernel<T>, Grid{dim3(job.entries()), kRowThreads}, job);
+  });
 }
 
 cudaError_t FeatureGradients(const Job& job, Chain& chain) {

@@ -33,13 +33,15 @@ class Scanner {
 
   __device__ void Run() {
     state_.Load(pipeline_.first_state());
+    if (kIsHalf && pipeline_.reversed()) state_.Multiply(GradientScale<T>(rule_));
     if (rule_.delta) {
       Scan<true>();
     } else {
       Scan<false>();
     }
-    state_.Store(pipeline_.last_state(), pipeline_.overflow());
     if (kIsHalf && pipeline_.is_last_segment()) ReportRange();
+    if (kIsHalf && pipeline_.reversed()) state_.Multiply(GradientUnscale<T>(rule_));
+    state_.Store(pipeline_.last_state(), pipeline_.overflow());
   }
 
  private:
@@ -163,6 +165,11 @@ class Scanner {
     state_.template Await<1>(d_written);
     Scale(factors.k_tail, d_written);
     AddUpper(in.pairs(), values, d_written);
+    if constexpr (kIsHalf && !kDelta) {
+#pragma unroll
+      for (int t = 0; t < kBlocks; ++t)
+        d_written[t] = d_written[t] * Constant(GradientUnscale<T>(rule_));
+    }
     PackAll(d_written, values);
     if constexpr (kDelta) {
       Tokens d_v = {};

@@ -41,9 +41,9 @@ class Stage {
     }
   }
 
-  // From the same team, once each thread's own copies have arrived.
+  // From the same team, once each thread's own copies have arrived. Records have theirs already.
   __device__ void ApplyFeatures(const Chunk& chunk, bool answers) const {
-    if (!job_.work.rule.normalises()) return;
+    if (!job_.work.rule.normalises() || job_.per_channel()) return;
 #pragma unroll 1
     for (int i = answers ? 0 : kKeyTiles; i < 2 * kKeyTiles; ++i) {
       (&queries())[i].EluPlusOne(chunk.tokens(),

@@ -44,6 +44,11 @@ class State {
     if (zero != 0 && overflow != nullptr) *overflow = recurrent::kOverflowed;
   }
 
+  __device__ void Multiply(float factor) {
+#pragma unroll
+    for (int d = 0; d < C::kKeyBlocks; ++d) blocks_[d] = blocks_[d] * Constant(factor);
+  }
+
   // The greatest magnitude among this thread's elements.
   __device__ float Scale() const {
     float scales[Block::kElements] = {};
@@ -152,9 +157,7 @@ class State {
 #pragma unroll
       for (int d = 0; d < C::kKeyBlocks; ++d) blocks_[d] = blocks_[d] * ByColumn(in.decays(), d);
     } else if (work_.geometry.gate == Gate::kPerHead) {
-      const Block decay = Constant(in.decay());
-#pragma unroll
-      for (int d = 0; d < C::kKeyBlocks; ++d) blocks_[d] = blocks_[d] * decay;
+      Multiply(in.decay());
     }
   }
 

@@ -3,11 +3,10 @@
 #ifndef ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_TILE_CUH_
 #define ATTND_KERNELS_CUDA_RECURRENT_CHUNKED_TILE_CUH_
 
-#include <numbers>
-
 #include "kernels/cuda/ptx/async_copy.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
 #include "kernels/cuda/recurrent/chunked/chunk.cuh"
+#include "kernels/cuda/recurrent/chunked/linear.cuh"
 
 namespace attnd::cuda::chunked {
 
@@ -42,16 +41,12 @@ class alignas(128) Tile {
 
   // Applies `linear`'s feature map to what this thread loaded, so it needs no barrier first.
   __device__ void EluPlusOne(int rows, int columns) {
-    const auto feature = [](float x) {
-      return x > 0 ? x + 1 : ptx::Exp2(x * std::numbers::log2e_v<float>);
-    };
     Left<T> vectors[kOwnVectors];
 #pragma unroll
     for (int i = 0; i < kOwnVectors; ++i) vectors[i] = Own(i);
 #pragma unroll
     for (int i = 0; i < kOwnVectors; ++i) {
-      const Block x = Unpack(vectors[i]);
-      const Left<T> mapped = Pack<T>(Block::Of([&](int e) { return feature(x.x[e]); }));
+      const Left<T> mapped = chunked::EluPlusOne(vectors[i]);
       if (OwnRow(i) < rows && OwnColumn() < columns) Own(i) = mapped;
     }
   }
