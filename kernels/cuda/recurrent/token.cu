@@ -217,7 +217,7 @@ struct TokenBlock {
 // A thread block has loads in flight for only a part of its life. So it also asks L2 for the share
 // of a block that is yet to start, which keeps device memory busy.
 __device__ void PrefetchLaterState(const recurrent::Work& work, uint32_t blocks_in_head) {
-  constexpr uint32_t kBlocksAhead = 320;  // Somewhat fewer than run at once.
+  constexpr uint32_t kBlocksAhead = 400;  // Somewhat fewer than run at once.
   constexpr int kLineFloats = 32;
   const uint32_t later = blockIdx.x + kBlocksAhead;
   if (later >= gridDim.x) return;
@@ -232,7 +232,7 @@ __device__ void PrefetchLaterState(const recurrent::Work& work, uint32_t blocks_
 }
 
 template <int kSlots>
-__global__ void __launch_bounds__(kThreads, kSlots <= 4 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kSlots <= 4 ? 4 : 2)
     TokenKernel(const __grid_constant__ recurrent::Work work, uint32_t blocks_in_head) {
   __shared__ Shared<kSlots> shared;
   const uint32_t heads_before = blockIdx.x / blocks_in_head;
