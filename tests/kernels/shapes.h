@@ -35,6 +35,7 @@ inline std::vector<Geometry> EveryKernel(const Backend& backend, int32_t query_h
   if (!backend.info().is_gpu) return all;
   add(DType::kFloat32, 128, 71);
   add(DType::kFloat32, 136, 8);
+  add(DType::kFloat32, 250, 256);
   add(DType::kFloat16, 100, 34);
   add(DType::kBFloat16, 128, 128);
   add(DType::kFloat16, 160, 200);

@@ -1,15 +1,16 @@
-// Softmax attention in float32 on the tensor cores, at dims up to 128, on any GPU. For each step:
+// Softmax attention in float32 on the tensor cores, at dims up to 256, on any GPU. For each step:
 //
 //   S = Q K'      P = exp(factor (S - max))      O = decay O + P V
 //
 // A thread block takes a tile of one slice, and each of its four warps 16 rows. A step is a block
-// of keys, or half of one at dim 128. The values arrive while S is computed, and the next keys
+// of keys, or less beyond dim 64. The values arrive while S is computed, and the next keys
 // while O is.
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/float32/matrix.cuh"
+#include "kernels/cuda/softmax/float32/shapes.h"
 #include "kernels/cuda/softmax/fragment_modifiers.cuh"
 
 namespace attnd::cuda {
@@ -156,7 +157,7 @@ class Attender {
 };
 
 template <int kDim, bool kModifies>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, kDim == 256 ? 2 : 3)
     AttendKernel(const __grid_constant__ softmax::Work work) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
@@ -180,8 +181,8 @@ cudaError_t LaunchDim(const softmax::Work& work, Chain& chain) {
 }  // namespace float32
 
 cudaError_t AttendFloat32(const softmax::Work& work, Chain& chain) {
-  return (work.geometry.larger_dim() <= 64 ? float32::LaunchDim<64>
-                                           : float32::LaunchDim<128>)(work, chain);
+  return float32::WithDim(work.geometry,
+                          [&](auto dim) { return float32::LaunchDim<dim()>(work, chain); });
 }
 
 }  // namespace attnd::cuda

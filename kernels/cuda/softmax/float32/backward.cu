@@ -1,15 +1,19 @@
-// The backward main loop in float32 on the tensor cores, at dims up to 128, on any GPU.
+// The backward main loop in float32 on the tensor cores, at dims up to 256, on any GPU.
 // kernels/plan/softmax/backward_work.h has its maths and its duties.
 //
 // A thread block of four warps takes a block of keys, and steps through 32 queries at a time, or 16
-// at dim 128. A step has two phases, and the next queries arrive during the second:
+// beyond dim 64. A step has two phases, and the next queries arrive during the second:
 //
 //   S' = K Q'    dP' = V dO'    dV += P' dO    dK += dS' Q      A warp has 16 keys.
 //   dQ = dS K                                                   A warp has 16 rows and 32 columns.
+//
+// At dim 256 it takes the block's halves in turn, and two warps each have half of a key's columns.
+// Shared memory is then so full that dS takes the place of dO, and the next queries wait.
 
 #include "kernels/cuda/softmax/backward_kernels.h"
 #include "kernels/cuda/softmax/epilogue.cuh"
 #include "kernels/cuda/softmax/float32/matrix.cuh"
+#include "kernels/cuda/softmax/float32/shapes.h"
 #include "kernels/cuda/softmax/fragment_modifiers.cuh"
 #include "kernels/cuda/softmax/rounds.cuh"
 
@@ -29,13 +33,24 @@ struct QueryNote {
 
 template <int kDim>
 struct Shared {
-  static constexpr int kQueries = 32 * 64 / kDim;  // In a step.
+  static constexpr bool kWide = kDim == 256;
+  static constexpr int kQueries = kDim == 64 ? 32 : 16;  // In a step.
+  static constexpr int kKeys = kWide ? kPageTokens / 2 : kPageTokens;
+  using Scores = Matrix<kQueries, kKeys>;
 
-  Matrix<kPageTokens, kDim> k;
-  Matrix<kPageTokens, kDim> v;
+  __device__ Scores& d_s() {
+    if constexpr (kWide) {
+      return reinterpret_cast<Scores&>(d_out);
+    } else {
+      return scores;
+    }
+  }
+
+  Matrix<kKeys, kDim> k;
+  Matrix<kKeys, kDim> v;
   Matrix<kQueries, kDim> q;
   Matrix<kQueries, kDim> d_out;
-  Matrix<kQueries, kPageTokens> d_s;
+  std::conditional_t<kWide, std::byte, Scores> scores;
   QueryNote notes[kQueries];
   // These would take up registers.
   softmax::KeyTile tile;
@@ -45,13 +60,19 @@ struct Shared {
 template <int kDim, bool kModifies>
 class KeyWarp {
  public:
-  __device__ KeyWarp(const BackwardWork& work, Shared<kDim>& shared)
-      : work_(work), g_(work.forward.geometry), shared_(shared), warp_(ptx::WarpIndex()) {}
+  // It takes the keys of the block from `first_slot` on.
+  __device__ KeyWarp(const BackwardWork& work, Shared<kDim>& shared, int first_slot)
+      : work_(work),
+        g_(work.forward.geometry),
+        shared_(shared),
+        warp_(ptx::WarpIndex()),
+        first_slot_(first_slot) {}
 
   __device__ void Run() {
     FetchKeys();
     if constexpr (kModifies) {
-      modifiers_.Begin(work_.forward, shared_.tile.first_block * kPageTokens + warp_ * kSide);
+      modifiers_.Begin(work_.forward,
+                       shared_.tile.first_block * kPageTokens + first_slot_ + first_row());
     }
 #pragma unroll 1
     for (int member = 0; member < g_.group(); ++member) {
@@ -64,27 +85,37 @@ class KeyWarp {
     ptx::WaitCopies();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int key = warp_ * kSide + PlaceOfSum(2 * row).row;
-      WriteKeyGradient<float>(work_, shared_.sequence, shared_.tile, /*of_values=*/true, key, 0,
-                              d_v_, row);
-      WriteKeyGradient<float>(work_, shared_.sequence, shared_.tile, /*of_values=*/false, key, 0,
-                              d_k_, row);
+      const int key = first_slot_ + first_row() + PlaceOfSum(2 * row).row;
+      WriteKeyGradient<float>(work_, shared_.sequence, shared_.tile, /*of_values=*/true, key,
+                              first_column(), d_v_, row);
+      WriteKeyGradient<float>(work_, shared_.sequence, shared_.tile, /*of_values=*/false, key,
+                              first_column(), d_k_, row);
     }
   }
 
  private:
   static constexpr int kQueries = Shared<kDim>::kQueries;
+  static constexpr bool kWide = Shared<kDim>::kWide;
+  static constexpr int kKeys = Shared<kDim>::kKeys;
+  static constexpr int kOwnColumns = kWide ? kDim / 2 : kDim;
   static constexpr int kPatchColumns = 2 * kSide;
+
+  // Of this warp's part of d_k and d_v.
+  __device__ int first_row() const { return (kWide ? warp_ / 2 : warp_) * kSide; }
+  __device__ int first_column() const { return kWide ? warp_ % 2 * kOwnColumns : 0; }
 
   // Slots that hold no key become zeros, since a weight of zero does not stop a NaN.
   __device__ void FetchKeys() {
     const softmax::KeyStore& store = work_.forward.store;
     const softmax::Sequence& sequence = shared_.sequence;
     const softmax::KeyTile& tile = shared_.tile;
-    const softmax::KeyMask filled = work_.forward.pattern.Filled(sequence, tile.first_block);
+    const softmax::KeyMask filled =
+        work_.forward.pattern.Filled(sequence, tile.first_block) >> first_slot_;
     const int key = tile.first_block * kPageTokens;
-    shared_.k.Fetch(store.Keys(g_, sequence, tile.kv_head, key), filled, g_.key_dim);
-    shared_.v.Fetch(store.Values(g_, sequence, tile.kv_head, key), filled, g_.value_dim);
+    const softmax::Rows k = store.Keys(g_, sequence, tile.kv_head, key);
+    const softmax::Rows v = store.Values(g_, sequence, tile.kv_head, key);
+    shared_.k.Fetch({k[first_slot_], k.stride}, filled, g_.key_dim);
+    shared_.v.Fetch({v[first_slot_], v.stride}, filled, g_.value_dim);
     ptx::CommitCopies();
   }
 
@@ -94,8 +125,12 @@ class KeyWarp {
     const int end = min(visit.first_query() + softmax::kSliceRows, shared_.sequence.queries);
 #pragma unroll 1
     for (int first = visit.first_query(); first < end; first += kQueries) {
+      if constexpr (kWide) {
+        AddToQueries();
+        __syncthreads();
+      }
       FetchQueries(head, visit, first);
-      AddToQueries();
+      if constexpr (!kWide) AddToQueries();
       ptx::WaitCopies();
       __syncthreads();
       AddToKeys({shared_.sequence, head, first});
@@ -131,8 +166,8 @@ class KeyWarp {
     const softmax::Logits& logits = work_.forward.logits;
     float p[kQueries / 2];
     float d_s[kQueries / 2];
-    MultiplyRows(p, shared_.k, warp_ * kSide, shared_.q, g_.key_dim);
-    MultiplyRows(d_s, shared_.v, warp_ * kSide, shared_.d_out, g_.value_dim);
+    MultiplyRows(p, shared_.k, first_row(), shared_.q, g_.key_dim);
+    MultiplyRows(d_s, shared_.v, first_row(), shared_.d_out, g_.value_dim);
     if (logits.reshaped) [[unlikely]] {
 #pragma unroll
       for (float& score : p) score = logits.Reshape(score);
@@ -149,35 +184,46 @@ class KeyWarp {
     }
 #pragma unroll
     for (int i = 0; i < kQueries / 2; ++i) {
-      const int key = warp_ * kSide + PlaceOfSum(i).row;
+      const int key = first_slot_ + first_row() + PlaceOfSum(i).row;
       const QueryNote& note = shared_.notes[PlaceOfSum(i).column];
       const float exponent =
           fmaf(__fsub_rn(p[i], note.shift), logits.factor * softmax::kLog2E, -note.lse);
       const bool seen = (note.visible >> key & 1) != 0;
       p[i] = seen ? ptx::Exp2(fminf(exponent, 0)) : 0;
       d_s[i] = seen ? p[i] * (d_s[i] - note.delta) * slopes[i] : 0;
-      shared_.d_s.rows[PlaceOfSum(i).column][key] = d_s[i];
     }
     if constexpr (kModifies) factors.Apply(p);
-    AddWeightedRows(d_v_, p, shared_.d_out, 0, g_.value_dim);
-    AddWeightedRows(d_k_, d_s, shared_.q, 0, g_.key_dim);
+    AddWeightedRows(d_v_, p, shared_.d_out, first_column(), g_.value_dim);
+    AddWeightedRows(d_k_, d_s, shared_.q, first_column(), g_.key_dim);
+    if constexpr (kWide) __syncthreads();
+    if (first_column() != 0) return;
+#pragma unroll
+    for (int i = 0; i < kQueries / 2; ++i) {
+      shared_.d_s().rows[PlaceOfSum(i).column][first_row() + PlaceOfSum(i).row] = d_s[i];
+    }
   }
 
   // The second phase, of the step before.
   __device__ void AddToQueries() const {
-    const int first_row = warp_ * kPatchColumns / kDim * kSide;
-    const int column = warp_ * kPatchColumns % kDim;
-    if (first_row >= rows_ || column >= g_.key_dim) return;
-    float d_s[kBlockScores];
+#pragma unroll 1
+    for (int before = 0; before < (kWide ? kDim : 1); before += kOwnColumns) {
+      const int patch = before + warp_ * kPatchColumns;
+      AddToPatch(patch / kDim * kSide, patch % kDim);
+    }
+  }
+
+  __device__ void AddToPatch(int first_query, int column) const {
+    if (first_query >= rows_ || column >= g_.key_dim) return;
+    float d_s[kKeys / 2];
 #pragma unroll
-    for (int i = 0; i < kBlockScores; ++i) {
-      d_s[i] = shared_.d_s.rows[first_row + PlaceOfSum(i).row][PlaceOfSum(i).column];
+    for (int i = 0; i < kKeys / 2; ++i) {
+      d_s[i] = shared_.d_s().rows[first_query + PlaceOfSum(i).row][PlaceOfSum(i).column];
     }
     float d_q[kPatchColumns / 2] = {};
     AddWeightedRows(d_q, d_s, shared_.k, column, g_.key_dim);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = first_row + PlaceOfSum(i % 2 * 2).row;
+      const int row = first_query + PlaceOfSum(i % 2 * 2).row;
       AddToRow(sums_ + row * work_.sum_dim + column + i / 2 * kSide, &d_q[i / 2 * 8 + i % 2 * 2],
                row < rows_);
     }
@@ -187,6 +233,7 @@ class KeyWarp {
   const Geometry& g_;
   Shared<kDim>& shared_;
   const int warp_;
+  const int first_slot_;
 
   // Of the step whose second phase is to come: its first query's sum, and the queries from there
   // on.
@@ -194,8 +241,8 @@ class KeyWarp {
   int rows_ = 0;
 
   KeyModifiers modifiers_;
-  float d_k_[kDim / 2] = {};
-  float d_v_[kDim / 2] = {};
+  float d_k_[kOwnColumns / 2] = {};
+  float d_v_[kOwnColumns / 2] = {};
 };
 
 template <int kDim, bool kModifies>
@@ -210,7 +257,11 @@ __global__ void __launch_bounds__(kThreads, kDim == 64 ? 3 : 2)
   AwaitEarlierKernels();
   __syncthreads();
   if (!work.IsInRound(shared.tile.first_block)) return;
-  KeyWarp<kDim, kModifies>(work, shared).Run();
+#pragma unroll 1
+  for (int slot = 0; slot < kPageTokens; slot += Shared<kDim>::kKeys) {
+    if (slot > 0) __syncthreads();
+    KeyWarp<kDim, kModifies>(work, shared, slot).Run();
+  }
 }
 
 template <int kDim>
@@ -226,8 +277,8 @@ cudaError_t LaunchDim(const BackwardWork& work, Chain& chain) {
 }  // namespace float32
 
 cudaError_t BackwardFloat32(const softmax::BackwardWork& work, Chain& chain) {
-  const bool small = work.forward.geometry.larger_dim() <= 64;
-  return (small ? float32::LaunchDim<64> : float32::LaunchDim<128>)(work, chain);
+  return float32::WithDim(work.forward.geometry,
+                          [&](auto dim) { return float32::LaunchDim<dim()>(work, chain); });
 }
 
 }  // namespace attnd::cuda
