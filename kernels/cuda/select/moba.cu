@@ -1,7 +1,7 @@
 // moba's selection, in fp32: from queries and the chunks' mean keys to each query's picks.
 //
 // A thread block takes 64 queries of one head at a time, and multiplies them by the mean keys. The
-// scores go to the block's bay of scratch memory, which stays in the cache. Four lanes then pick
+// scores go to the block's buffer in scratch memory, which stays in the cache. Four lanes then pick
 // for each query. Both rules leave out the lowest chunks, up to some mass: each chunk has a mass of
 // one under `top_k`, and of its share under a threshold. So both are one search for a bar.
 //
@@ -172,12 +172,12 @@ __global__ void __launch_bounds__(kProductThreads, 2)
     PickKernel(const __grid_constant__ softmax::Work work) {
   const Geometry& g = work.geometry;
   const MobaView view{work, work.sequences[blockIdx.y]};
-  const softmax::Matrix scores = view.Bay(blockIdx.x);
-  const int bays = min(view.bays(), static_cast<int>(gridDim.x));
+  const softmax::Matrix scores = view.ScoreBuffer(blockIdx.x);
+  const int buffers = min(view.score_buffers(), static_cast<int>(gridDim.x));
   AwaitEarlierKernels();
-  if (blockIdx.x >= bays) return;
+  if (blockIdx.x >= buffers) return;
 
-  for (int64_t task = blockIdx.x; task < view.tasks(); task += bays) {
+  for (int64_t task = blockIdx.x; task < view.tasks(); task += buffers) {
     const auto head = static_cast<int>(task % g.query_heads);
     const auto group = static_cast<int>(task / g.query_heads);
     const int first = group * PickPolicy::kGroup;
@@ -234,7 +234,7 @@ __global__ void __launch_bounds__(kProductThreads)
 
 cudaError_t PickChunks(const softmax::Work& work, Chain& chain) {
   const MobaView longest{work, {.queries = work.most_queries, .keys = work.most_keys}};
-  const Grid grid{dim3(longest.bays(), work.sequence_count), kProductThreads};
+  const Grid grid{dim3(longest.score_buffers(), work.sequence_count), kProductThreads};
   const cudaError_t error = WithElement(
       work.geometry.dtype, [&]<typename T>(T) { return Launch(chain, PickKernel<T>, grid, work); });
   if (error != cudaSuccess || !work.tiling.gathers) return error;

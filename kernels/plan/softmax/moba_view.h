@@ -26,10 +26,10 @@ struct RunningSums {
   }
 };
 
-// Scratch memory holds the mean keys and the bays. If the tiling `gathers`, they are followed by a
-// counter and the ranks, and in a forward launch by the running sums.
+// Scratch memory holds the mean keys and the score buffers. If the tiling `gathers`, they are
+// followed by a counter and the ranks, and in a forward launch by the running sums.
 struct MobaView {
-  // What the bays may take, and what the running sums may, unless one alone needs more.
+  // What the score buffers may take, and what the running sums may, unless one alone needs more.
   static constexpr int64_t kMostFloats = 1 << 24;
 
   const Work& work;
@@ -42,22 +42,23 @@ struct MobaView {
   // A task is a group of queries of one head: one word of picks for each chunk.
   ATTND_HOST_DEVICE int64_t tasks() const { return int64_t{work.geometry.query_heads} * groups(); }
 
-  // Scores last only while their task runs. They go to a bay: [queries of a group, chunks].
-  ATTND_HOST_DEVICE int32_t bays() const {
-    constexpr int64_t kMostBays = 2048;
-    const int64_t fit = std::max<int64_t>(1, kMostFloats / BayFloats());
-    return static_cast<int32_t>(std::min({fit, tasks(), int64_t{kMostBays}}));
+  // Scores last only while their task runs. They go to a score buffer: [queries of a group,
+  // chunks].
+  ATTND_HOST_DEVICE int32_t score_buffers() const {
+    constexpr int64_t kMostBuffers = 2048;
+    const int64_t fit = std::max<int64_t>(1, kMostFloats / BufferFloats());
+    return static_cast<int32_t>(std::min({fit, tasks(), int64_t{kMostBuffers}}));
   }
-  ATTND_HOST_DEVICE int64_t BayFloats() const {
+  ATTND_HOST_DEVICE int64_t BufferFloats() const {
     return int64_t{PickPolicy::kGroup} * RoundUp(chunks(), 4);
   }
-  ATTND_HOST_DEVICE Matrix Bay(int32_t bay) const {
+  ATTND_HOST_DEVICE Matrix ScoreBuffer(int32_t buffer) const {
     const Matrix means = MeansView{work, sequence}.Of(Array::kKeys);
-    return {means[means.rows] + bay * BayFloats(), PickPolicy::kGroup, chunks()};
+    return {means[means.rows] + buffer * BufferFloats(), PickPolicy::kGroup, chunks()};
   }
 
   ATTND_HOST_DEVICE int32_t* TilesClaimed() const {
-    return reinterpret_cast<int32_t*>(Bay(bays()).data);
+    return reinterpret_cast<int32_t*>(ScoreBuffer(score_buffers()).data);
   }
 
   // How many queries picked the chunk before each group, and then in all.
@@ -79,7 +80,7 @@ struct MobaView {
   }
   ATTND_HOST_DEVICE RunningSums SumsOf(int32_t head) const {
     const int64_t words = RoundUp(Ranks(work.geometry.query_heads, 0) - TilesClaimed(), 4);
-    return {Bay(bays()).data + words + head % heads_in_round() * HeadSumFloats(),
+    return {ScoreBuffer(score_buffers()).data + words + head % heads_in_round() * HeadSumFloats(),
             Partial::Floats(work.geometry.value_dim)};
   }
 

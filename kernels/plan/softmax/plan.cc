@@ -263,7 +263,8 @@ int64_t Plan::SelectionBytes(const Sequence& sequence) const {
       ScratchBytes(selection.MeanFloats(work_.geometry, sequence, work_.store.paged), 4);
   if (selection.selector == Selector::kMoba) {
     const MobaView view{work_, sequence};
-    const int64_t picking = means + ScratchBytes(view.bays(), BytesOf<float>(view.BayFloats()));
+    const int64_t picking =
+        means + ScratchBytes(view.score_buffers(), BytesOf<float>(view.BufferFloats()));
     if (!work_.tiling.gathers) return picking;
     // A row more than the ranks need holds the counter.
     return picking +
