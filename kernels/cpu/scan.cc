@@ -65,14 +65,13 @@ class ForwardRunner {
 // workspace, to be summed in order.
 class FeatureGradient {
  public:
-  FeatureGradient(const Work& work, int32_t heads, const std::byte* raw, const Strides& strides,
-                  std::byte* gradient, float* shares)
+  FeatureGradient(const Work& work, int32_t heads, const std::byte* raw, std::byte* gradient,
+                  float* shares)
       : work_(work),
         g_(work.geometry),
         heads_(heads),
         group_(g_.value_heads / heads),
         raw_(raw),
-        strides_(strides),
         gradient_(gradient),
         shares_(shares) {}
 
@@ -105,9 +104,7 @@ class FeatureGradient {
   void Finish(int64_t row, float* sum) const {
     if (work_.rule.features != recurrent::Features::kIdentity) {
       Row raw;
-      const int64_t offset =
-          strides_.Offset(static_cast<int32_t>(row / heads_), static_cast<int32_t>(row % heads_));
-      ToFloats(g_.dtype, raw_ + offset, g_.key_dim, raw.data());
+      ToFloats(g_.dtype, raw_ + row * SizeOf(g_.dtype) * g_.key_dim, g_.key_dim, raw.data());
       std::fill(raw.begin() + g_.key_dim, raw.begin() + RoundUp(g_.key_dim, kRowGranule), 0.F);
       ChainFeatures(work_.rule.features, g_.key_dim, raw.data(), sum);
     }
@@ -119,7 +116,6 @@ class FeatureGradient {
   const int32_t heads_;
   const int32_t group_;
   const std::byte* const raw_;
-  const Strides& strides_;
   std::byte* const gradient_;
   float* const shares_;
 };
@@ -258,10 +254,10 @@ void ScanBackward(const Problem& problem, std::byte* workspace) {
   const ScanSizes sizes(problem);
   const WorkspaceLayout layout(problem, sizes);
   auto* const floats = reinterpret_cast<float*>(workspace);
-  const FeatureGradient of_q(work, work.geometry.query_heads, work.tensors.q,
-                             work.tensors.strides.q, work.gradients.d_q, floats + layout.q_shares);
-  const FeatureGradient of_k(work, work.geometry.key_heads, work.tensors.k, work.tensors.strides.k,
-                             work.gradients.d_k, floats + layout.k_shares);
+  const FeatureGradient of_q(work, work.geometry.query_heads, work.tensors.q, work.gradients.d_q,
+                             floats + layout.q_shares);
+  const FeatureGradient of_k(work, work.geometry.key_heads, work.tensors.k, work.gradients.d_k,
+                             floats + layout.k_shares);
 #pragma omp parallel if (sizes.worth_sharing)
   {
     BackwardRunner runner(problem, sizes, floats, of_q, of_k);

@@ -88,11 +88,12 @@ Chunk ScanHead::Load(int32_t chunk, bool with_queries) {
   for (int32_t i = 0; i < tokens; ++i) {
     const int32_t at = i * sizes_.rows;
     if (with_queries) {
-      LoadFeatures(work_.Query(TokenAt(i), g_.QueryHead(head_)), &q_[at]);
+      LoadFeatures(tensors.q, TokenAt(i) * g_.query_heads + g_.QueryHead(head_), &q_[at]);
     }
-    LoadFeatures(work_.Key(TokenAt(i), g_.KeyHead(head_)), &k_[at]);
+    LoadFeatures(tensors.k, TokenAt(i) * g_.key_heads + g_.KeyHead(head_), &k_[at]);
     if (g_.gate != Gate::kNone) LoadDecay(RowAt(i), &decay_[at]);
-    ToFloats(g_.dtype, work_.Value(TokenAt(i), head_), g_.value_dim, &v_[i * sizes_.columns]);
+    ToFloats(g_.dtype, tensors.v + RowAt(i) * SizeOf(g_.dtype) * g_.value_dim, g_.value_dim,
+             &v_[i * sizes_.columns]);
     if (work_.rule.delta) {
       ToFloats(g_.beta_dtype, tensors.beta + RowAt(i) * SizeOf(g_.beta_dtype), 1, &beta_[i]);
     }
@@ -107,8 +108,8 @@ Chunk ScanHead::Load(int32_t chunk, bool with_queries) {
           .beta = work_.rule.delta ? beta_.get() : nullptr};
 }
 
-void ScanHead::LoadFeatures(const std::byte* row, float* to) const {
-  ToFloats(g_.dtype, row, g_.key_dim, to);
+void ScanHead::LoadFeatures(const std::byte* tensor, int64_t row, float* to) const {
+  ToFloats(g_.dtype, tensor + row * SizeOf(g_.dtype) * g_.key_dim, g_.key_dim, to);
   ApplyFeatures(work_.rule.features, g_.key_dim, to);
   // A NaN in the row must not stay in its padding, to reach other sequences.
   std::fill(to + g_.key_dim, to + sizes_.rows, 0.F);

@@ -41,8 +41,8 @@ class ScanHead {
   // The result lasts until the next call.
   Chunk Load(int32_t chunk, bool with_queries);
   // A token of that chunk among the call's tokens, and among the rows of v.
-  int32_t TokenAt(int32_t index) const { return first_token_ + index; }
-  int64_t RowAt(int32_t index) const { return int64_t{TokenAt(index)} * g_.value_heads + head_; }
+  int64_t TokenAt(int32_t index) const { return first_token_ + index; }
+  int64_t RowAt(int32_t index) const { return TokenAt(index) * g_.value_heads + head_; }
 
   // Between a padded state and this head's share of a sequence's. Null reads as zeros, and takes no
   // writes.
@@ -50,7 +50,7 @@ class ScanHead {
   void StoreState(const float* state, float* heads) const;
 
  private:
-  void LoadFeatures(const std::byte* row, float* to) const;
+  void LoadFeatures(const std::byte* tensor, int64_t row, float* to) const;
   void LoadDecay(int64_t row, float* to) const;
 
   const recurrent::Problem& problem_;
@@ -61,7 +61,7 @@ class ScanHead {
 
   const recurrent::Sequence* sequence_ = nullptr;
   int32_t head_ = 0;
-  int32_t first_token_ = 0;
+  int64_t first_token_ = 0;
 };
 
 }  // namespace attnd::cpu

@@ -8,7 +8,6 @@
 
 #include "kernels/types/dtype.h"
 #include "kernels/types/host_device.h"
-#include "kernels/types/strides.h"
 
 namespace attnd {
 
@@ -72,10 +71,9 @@ struct ScanTensors {
   const std::byte* g = nullptr;     // If there is a gate.
   const std::byte* beta = nullptr;  // For delta_rule.
   std::byte* out = nullptr;
-  InputStrides strides;  // Unless these say otherwise.
 };
 
-// What a backward scan reads and writes, each packed, and shaped as its name says. Those of
+// What a backward scan reads and writes, each laid out as the tensor that it is named for. Those of
 // states hold all the sequences', back to back.
 struct ScanGradients {
   const std::byte* d_out = nullptr;

@@ -19,6 +19,12 @@ bool IsAligned(const std::byte* data) {
   return reinterpret_cast<uintptr_t>(data) % kTensorAlignment == 0;
 }
 
+bool IsScan(const Job& job) {
+  if (const CheckedStep* step = job.step())
+    return std::holds_alternative<ScanGeometry>(step->geometry);
+  return std::holds_alternative<ScanCall>(std::get<StatelessWork>(job.work).call);
+}
+
 }  // namespace
 
 int64_t BytesOf(const TensorType& type) {
@@ -63,6 +69,10 @@ absl::StatusOr<PreparedJob> JobBuilder::Finish(std::variant<StatelessWork, Check
   }
   Job& job = prepared_.job;
   job.work = std::move(work);
+  if (loan_ != nullptr && IsScan(job) && std::ranges::any_of(job.payload, &Operand::strides)) {
+    return Refuse(
+        "A recurrent operator's tensors must be dense and row-major. Make contiguous copies.");
+  }
   if (loan_ != nullptr) job.stream = loan_->stream;
   for (const Operand& operand : job.payload) job.bytes += operand.bytes;
   job.is_long = job.bytes > context_.most_short_bytes || multiply_adds > kShortJobMultiplyAdds;

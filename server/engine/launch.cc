@@ -31,8 +31,7 @@ ScanTensors ScanTensorsIn(const StagedTensors& tensors) {
           .v = tensors.At(TensorId::kV),
           .g = tensors.IfAny(TensorId::kG),
           .beta = tensors.IfAny(TensorId::kBeta),
-          .out = tensors.IfAny(TensorId::kOut),
-          .strides = tensors.strides()};
+          .out = tensors.IfAny(TensorId::kOut)};
 }
 
 // One of the states that a tensor holds back to back. Null if it has none.

@@ -1,10 +1,13 @@
 """Views of q, k and v give the bits of contiguous tensors, and the usual ones are not copied."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import attnd
 from attnd._core import _arrays
+from attnd._embedded import _strides
 from loads import same, tensors_of
 
 
@@ -46,10 +49,6 @@ OPERATORS = {
     "hierarchical": (attnd.Hierarchical(keep_ratio=0.5, frame_tokens=64), 256),
     "video_sparse": (attnd.VideoSparse(top_k=2), 256),
     "moba": (attnd.Moba(chunk_tokens=128, top_k=2), 600),
-    "linear": (attnd.Linear(), 150),
-    "channels": (attnd.GatedLinear(), 150),
-    "delta": (attnd.DeltaRule(normalize_qk=True), 150),
-    "token": (attnd.DeltaRule(normalize_qk=True), 1),
 }
 
 
@@ -70,63 +69,52 @@ def copies(monkeypatch):
 
 
 def inputs_for(name, rows, tokens, dim, dtype, device):
-    op = OPERATORS[name][0]
-    is_scan = not op.has_lse and name != "video_sparse"
-    heads = (2, 2, 4) if name in ("delta", "token") else (4, 4, 4) if is_scan else (4, 2, 2)
-    q, k, v = (torch.randn(rows, tokens, n, dim, device=device).to(dtype) for n in heads)
-    if name in ("hierarchical", "decode"):
-        k, v = (torch.randn(rows, 512, 2, dim, device=device).to(dtype) for _ in range(2))
-    extras = {}
-    if name == "channels":
-        extras["g"] = -torch.rand(rows, tokens, 4, dim, device=device)
-    if isinstance(op, attnd.DeltaRule):
-        extras["beta"] = torch.rand(rows, tokens, 4, device=device)
-    return (q, k, v), extras
+    keys = 512 if name in ("hierarchical", "decode") else tokens
+    q = torch.randn(rows, tokens, 4, dim, device=device).to(dtype)
+    return q, *(torch.randn(rows, keys, 2, dim, device=device).to(dtype) for _ in "kv")
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 128), (torch.float32, 40)], ids=str)
 @pytest.mark.parametrize("name", OPERATORS)
 def test_views_are_read_where_they_lie(engine, device, copies, name, dtype, dim):
     op, tokens = OPERATORS[name]
-    tensors, extras = inputs_for(name, 3, tokens, dim, dtype, device)
-    want = engine.forward(op, *tensors, **extras).out
+    tensors = inputs_for(name, 3, tokens, dim, dtype, device)
+    want = engine.forward(op, *tensors).out
     d_out = torch.randn_like(want)
-    gradients = tensors_of(engine.backward(op, *tensors, d_out, **extras))
+    gradients = tensors_of(engine.backward(op, *tensors, d_out))
     for layouts in LAYOUTS:
         views = [layout(x) for layout, x in zip(layouts, tensors, strict=True)]
-        assert same(engine.forward(op, *views, **extras).out, want)
+        assert same(engine.forward(op, *views).out, want)
         # A GPU sums gradients in any order, which may move one by its last bit.
-        got = tensors_of(engine.backward(op, *views, d_out, **extras))
+        got = tensors_of(engine.backward(op, *views, d_out))
         torch.testing.assert_close(got, gradients, rtol=1e-2 if dim == 128 else 1e-4, atol=1e-4)
     assert not copies
 
 
 def test_a_batch_may_share_its_keys(engine, device, copies):
-    (q, k, v), _ = inputs_for("dense", 3, 100, 64, torch.bfloat16, device)
+    q, k, v = inputs_for("dense", 3, 100, 64, torch.bfloat16, device)
     k, v = k[:1].expand_as(k), v[:1].expand_as(v)
     want = engine.forward(attnd.Dense(), q, k.contiguous(), v.contiguous()).out
     assert same(engine.forward(attnd.Dense(), q, k, v).out, want)
     assert not copies
 
 
-@pytest.mark.parametrize("name", ["dense", "hierarchical", "delta"])
+@pytest.mark.parametrize("name", ["dense", "hierarchical"])
 def test_steps_read_views(engine, device, copies, name):
     op = OPERATORS[name][0]
-    heads = {"query_heads": 2, "value_heads": 4} if name == "delta" else {"query_heads": 4}
-    layer = attnd.Layer(op, dtype=torch.bfloat16, kv_heads=2, key_dim=64, **heads)
+    layer = attnd.Layer(op, dtype=torch.bfloat16, query_heads=4, kv_heads=2, key_dim=64)
     for layouts in LAYOUTS:
         with engine.create_session([layer, layer]) as session:
             for tokens in (128, 64) if name == "hierarchical" else (130, 3, 1):
-                kind = "delta" if name == "delta" else "dense"
-                tensors, extras = inputs_for(kind, 1, tokens, 64, torch.bfloat16, device)
+                tensors = inputs_for("dense", 1, tokens, 64, torch.bfloat16, device)
                 views = [layout(x) for layout, x in zip(layouts, tensors, strict=True)]
-                want = session.step(0, *tensors, **extras).out
-                assert same(session.step(1, *views, **extras).out, want)
+                want = session.step(0, *tensors).out
+                assert same(session.step(1, *views).out, want)
     assert not copies
 
 
 def test_a_result_may_lie_among_a_views_rows(engine, device):
-    (q, k, v), _ = inputs_for("dense", 1, 200, 64, torch.bfloat16, device)
+    q, k, v = inputs_for("dense", 1, 200, 64, torch.bfloat16, device)
     want = engine.forward(attnd.Dense(), q, k, v).out
     memory = q.new_zeros(1, 200, 4, 256)
     q = memory[..., :64].copy_(q)
@@ -145,7 +133,20 @@ def test_a_result_may_lie_among_a_views_rows(engine, device):
     ids=["dim", "stride", "address", "batch"],
 )
 def test_other_views_are_copied(engine, device, copies, layout):
-    tensors, _ = inputs_for("dense", 3, 70, 64, torch.bfloat16, device)
+    tensors = inputs_for("dense", 3, 70, 64, torch.bfloat16, device)
     want = engine.forward(attnd.Dense(), *tensors).out
     assert same(engine.forward(attnd.Dense(), *map(layout, tensors)).out, want)
     assert len(copies) == 3
+
+
+def test_a_scans_views_are_copied_and_never_read_as_if_packed(engine, device, copies, monkeypatch):
+    tensors = torch.randn(3, 2, 70, 4, 64, device=device, dtype=torch.bfloat16)
+    want = engine.forward(attnd.Linear(), *tensors).out
+    assert same(engine.forward(attnd.Linear(), *map(fused, tensors)).out, want)
+    assert len(copies) == 3
+    locate = _strides.locate
+    monkeypatch.setattr(
+        _strides, "locate", lambda work, *rest: locate(replace(work, is_recurrent=False), *rest)
+    )
+    with pytest.raises(attnd.InvalidArgumentError, match="dense and row-major"):
+        engine.forward(attnd.Linear(), *map(fused, tensors))

@@ -272,16 +272,12 @@ __global__ void __launch_bounds__(kThreads)
                        dim);
     };
     const auto chain = [&](int64_t sums, const std::byte* raw, std::byte* gradient) {
-      Row::Load(g.dtype, raw, 0, g.key_dim)
+      Row::Load(g.dtype, raw, row, g.key_dim)
           .Chained(work.rule.features, sum(sums, g.key_dim))
           .Store(g.dtype, gradient, row, g.key_dim);
     };
-    if (row < tokens * g.query_heads) {
-      chain(layout.d_q, work.Query(row / g.query_heads, row % g.query_heads), to.d_q);
-    }
-    if (row < tokens * g.key_heads) {
-      chain(layout.d_k, work.Key(row / g.key_heads, row % g.key_heads), to.d_k);
-    }
+    if (row < tokens * g.query_heads) chain(layout.d_q, work.tensors.q, to.d_q);
+    if (row < tokens * g.key_heads) chain(layout.d_k, work.tensors.k, to.d_k);
     sum(layout.d_g, g.gate_dim()).Store(g.g_dtype, to.d_g, row, g.gate_dim());
     if (work.rule.delta) sum(layout.d_beta, 1).Store(g.beta_dtype, to.d_beta, row, 1);
   }

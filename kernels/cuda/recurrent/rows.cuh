@@ -110,13 +110,8 @@ struct TokenReader {
   }
   __device__ int64_t value_row() const { return token * work.geometry.value_heads + head; }
 
-  __device__ Row Query() const {
-    return Features(work.Query(token, work.geometry.QueryHead(head)));
-  }
-  __device__ Row Key() const { return Features(work.Key(token, work.geometry.KeyHead(head))); }
-  __device__ float Value(int column) const {
-    return LoadFloat(work.geometry.dtype, work.Value(token, head), column);
-  }
+  __device__ Row Query() const { return Features(work.tensors.q, query_row()); }
+  __device__ Row Key() const { return Features(work.tensors.k, key_row()); }
 
   __device__ Row Decay() const {
     const ScanGeometry& g = work.geometry;
@@ -134,7 +129,7 @@ struct TokenReader {
     return LoadFloat(work.geometry.beta_dtype, work.tensors.beta, value_row());
   }
 
-  // An element of a packed tensor that has the shape of v.
+  // An element of a tensor that is laid out as v.
   __device__ float Element(const std::byte* tensor, int column) const {
     return LoadFloat(work.geometry.dtype, tensor, value_row() * work.geometry.value_dim + column);
   }
@@ -142,9 +137,9 @@ struct TokenReader {
     StoreFloat(work.geometry.dtype, tensor, value_row() * work.geometry.value_dim + column, x);
   }
 
-  __device__ Row Features(const std::byte* row) const {
+  __device__ Row Features(const std::byte* tensor, int64_t row) const {
     const int dim = work.geometry.key_dim;
-    return Row::Load(work.geometry.dtype, row, 0, dim).Mapped(work.rule.features, dim);
+    return Row::Load(work.geometry.dtype, tensor, row, dim).Mapped(work.rule.features, dim);
   }
 };
 

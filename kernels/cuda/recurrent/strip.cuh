@@ -149,7 +149,7 @@ struct Strip {
       const int c = ptx::LaneIndex() % kColumns;
       const int column = ValueColumn(of_warp, c);
       const bool real = column != kNoColumn;
-      to.v[of_warp].x[c] = real ? token.Value(column) : IsNormaliser(c) ? 1 : 0;
+      to.v[of_warp].x[c] = real ? token.Element(work.tensors.v, column) : IsNormaliser(c) ? 1 : 0;
       if (with_queries && work.gradients.d_out != nullptr) {
         to.d_out[of_warp].x[c] = real ? token.Element(work.gradients.d_out, column) : 0;
       }

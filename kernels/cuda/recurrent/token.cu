@@ -132,7 +132,7 @@ struct TokenBlock {
     } else if (warp == 4) {
       for (int c = ptx::LaneIndex(); c < kColumns; c += kWarpThreads) {
         const bool real = first_column + c < work.geometry.value_dim;
-        shared.v[c] = real ? token.Value(first_column + c) : 0;
+        shared.v[c] = real ? token.Element(work.tensors.v, first_column + c) : 0;
       }
     }
   }

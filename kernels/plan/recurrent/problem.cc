@@ -21,11 +21,6 @@ Problem MakeProblem(const ScanCall& call, const ScanGradients* gradients) {
                              .rule = RuleOf(call.op, call.geometry),
                              .tensors = call.tensors},
                   .call_sequences = static_cast<int32_t>(call.sequences.size())};
-  const ScanGeometry& g = call.geometry;
-  InputStrides& strides = problem.common.tensors.strides;
-  strides = {.q = strides.q.OrPacked(g.query_heads, ScanGeometry::Bytes(g.dtype, 1, g.key_dim)),
-             .k = strides.k.OrPacked(g.key_heads, ScanGeometry::Bytes(g.dtype, 1, g.key_dim)),
-             .v = strides.v.OrPacked(g.value_heads, ScanGeometry::Bytes(g.dtype, 1, g.value_dim))};
   const bool backward = gradients != nullptr;
   if (backward) {
     problem.common.gradients = *gradients;

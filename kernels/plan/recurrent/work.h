@@ -96,17 +96,6 @@ struct Work {
     return overflows != nullptr && *OverflowOf(sequence) == wanted;
   }
 
-  // Where a token's row is, for one of that tensor's own heads.
-  ATTND_HOST_DEVICE const std::byte* Query(int32_t token, int32_t head) const {
-    return tensors.q + tensors.strides.q.Offset(token, head);
-  }
-  ATTND_HOST_DEVICE const std::byte* Key(int32_t token, int32_t head) const {
-    return tensors.k + tensors.strides.k.Offset(token, head);
-  }
-  ATTND_HOST_DEVICE const std::byte* Value(int32_t token, int32_t head) const {
-    return tensors.v + tensors.strides.v.Offset(token, head);
-  }
-
   ATTND_HOST_DEVICE int32_t state_columns() const {
     return geometry.value_dim + (rule.normalises() ? 1 : 0);
   }

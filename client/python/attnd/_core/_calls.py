@@ -276,5 +276,6 @@ async def _compute(
     given: dict[str, _work.Operand],
     wanted: list[_work.Operand],
 ) -> Answer:
-    work = _work.Work(method, head.SerializeToString(), given, wanted, _work.owner(given, wanted))
+    replica, is_recurrent = _work.owner(given, wanted), bool(operators.recurrent_kind(head.op))
+    work = _work.Work(method, head.SerializeToString(), given, wanted, replica, is_recurrent)
     return await executor.compute(work)

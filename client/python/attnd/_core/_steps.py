@@ -149,7 +149,9 @@ def describe_step(
     if op is not None:
         head.op.CopyFrom(operators.encode(op))
     replica = replica_of(head.entries[0].session_id)
-    return _work.Work("Step", head.SerializeToString(), given, wanted, replica)
+    return _work.Work(
+        "Step", head.SerializeToString(), given, wanted, replica, bool(shape.recurrent)
+    )
 
 
 @dataclass(slots=True)

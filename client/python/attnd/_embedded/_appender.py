@@ -25,7 +25,7 @@ def forms_of(shared: SharedEngine, work: Work) -> list[_dlpack.Form] | None:
     for x in work.inputs.values():
         if not _arrays.is_torch(x.value) or _arrays.gpu_of(x.value) != gpu:
             return None
-        view = (0, ()) if _arrays.locate(x.value)[0] else _strides.locate(x, x.value, gpu)
+        view = (0, ()) if _arrays.locate(x.value)[0] else _strides.locate(work, x, gpu)
         if view is None:
             return None
         forms.append(_dlpack.form_of(x.name, x.dtype, x.shape, gpu, view[1]))

@@ -76,7 +76,7 @@ class Computation:
             self._add_fields(field if is_own else {"inputs": field})
             return
         address, gpu = _arrays.locate(array)
-        if not address and (view := _strides.locate(x, array, self._shared.gpu)):
+        if not address and (view := _strides.locate(self._work, x, self._shared.gpu)):
             self._inputs.append(self._describe(x, array, view[0], gpu, view[1]))
             return
         if not address or gpu not in (-1, self._shared.gpu):

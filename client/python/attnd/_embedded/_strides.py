@@ -8,18 +8,21 @@ import sys
 import numpy as np
 
 from attnd._core import _arrays
-from attnd._core._arrays import AnyArray, Shape
-from attnd._core._work import Operand
+from attnd._core._arrays import Shape
+from attnd._core._work import Operand, Work
 from attnd._embedded import _dlpack, _library
 from attnd.v1.tensor_pb2 import DataType
 
 ALIGNMENT = 256  # The library asks for no more of an address.
 
 
-def locate(x: Operand, array: AnyArray, gpu: int) -> tuple[int, Shape] | None:
+def locate(work: Work, x: Operand, gpu: int) -> tuple[int, Shape] | None:
     """An input's address, and its strides in elements, if an engine on `gpu` can follow them."""
-    if _arrays.gpu_of(array) != gpu or not (
-        isinstance(array, np.ndarray) or array.is_cpu or array.is_cuda
+    array = x.value
+    if (
+        work.is_recurrent
+        or _arrays.gpu_of(array) != gpu
+        or not (isinstance(array, np.ndarray) or array.is_cpu or array.is_cuda)
     ):
         return None
     if isinstance(array, np.ndarray):

@@ -98,21 +98,7 @@ class Chunk {
     return int64_t{first_token_ + token} * g_.value_heads + head_;
   }
 
-  // Its rows of the call's inputs.
-  __device__ Matrix Queries(const recurrent::Work& work) const {
-    return {const_cast<std::byte*>(work.Query(first_token_, query_head_)),
-            work.tensors.strides.q.token, tokens(), g_.key_dim};
-  }
-  __device__ Matrix Keys(const recurrent::Work& work) const {
-    return {const_cast<std::byte*>(work.Key(first_token_, key_head_)), work.tensors.strides.k.token,
-            tokens(), g_.key_dim};
-  }
-  __device__ Matrix Values(const recurrent::Work& work) const {
-    return {const_cast<std::byte*>(work.Value(first_token_, head_)), work.tensors.strides.v.token,
-            tokens(), g_.value_dim};
-  }
-
-  // Its rows of one head of a packed tensor.
+  // Its rows of one head of a call's tensor.
   __device__ Matrix Rows(const std::byte* tensor, int heads, int head, int dim) const {
     return {const_cast<std::byte*>(tensor) + (int64_t{first_token_} * heads + head) * (2 * dim),
             heads * 2 * dim, tokens(), dim};

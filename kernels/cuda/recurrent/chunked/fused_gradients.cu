@@ -94,8 +94,8 @@ __device__ void Move(const Job& job, Shared<T>& shared) {
 #pragma unroll 1
       for (int team = 0; team < kTeams; ++team) {
         const int channel = team * kTileSize;
-        shared.readers[kQuery][team].StartLoad(first.Queries(work).From(0, channel));
-        shared.readers[kKey][team].StartLoad(first.Keys(work).From(0, channel));
+        shared.readers[kQuery][team].StartLoad(first.LikeQueries(work.tensors.q).From(0, channel));
+        shared.readers[kKey][team].StartLoad(first.LikeKeys(work.tensors.k).From(0, channel));
       }
       shared.reader_ring.full[0].ArriveAfterCopies();
       readers_at.Advance();

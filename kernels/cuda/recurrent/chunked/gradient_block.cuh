@@ -31,7 +31,7 @@ template <typename Values>
 __device__ void StartValues(const Job& job, const Chunk& chunk, int column, Values& to) {
   const recurrent::Work& work = job.work;
   const Matrix written =
-      work.rule.delta ? chunk.ValueRecord(job.records.written) : chunk.Values(work);
+      work.rule.delta ? chunk.ValueRecord(job.records.written) : chunk.LikeValues(work.tensors.v);
   to.written.StartLoad(written.From(0, column));
   to.gradients[kQuery].StartLoad(chunk.LikeValues(work.gradients.d_out).From(0, column));
   if (!work.rule.delta) return;
@@ -159,8 +159,8 @@ class GradientBlock {
       StartCopy(&values.state, chunk_.StateRecord(records.states, column, channel), kTileBytes);
       StartCopy(&values.d_state, chunk_.StateRecord(records.d_states, column, channel), kTileBytes);
       if (column == 0) {
-        shared_.readers[kQuery].StartLoad(chunk_.Queries(work_).From(0, channel));
-        shared_.readers[kKey].StartLoad(chunk_.Keys(work_).From(0, channel));
+        shared_.readers[kQuery].StartLoad(chunk_.LikeQueries(work_.tensors.q).From(0, channel));
+        shared_.readers[kKey].StartLoad(chunk_.LikeKeys(work_.tensors.k).From(0, channel));
       }
       FinishCopies();
       if (column == 0 && work_.rule.normalises()) {

@@ -81,8 +81,8 @@ __device__ void InvertOverlaps(const Block (&overlaps)[Triangle::kCount], const 
 template <typename T>
 __device__ void PrepareDelta(const Job& job, const Chunk& first, int heads, Shared& shared) {
   const recurrent::Work& work = job.work;
-  const Matrix keys = first.Keys(work);
-  Matrix queries = first.Queries(work);
+  const Matrix keys = first.LikeKeys(work.tensors.k);
+  Matrix queries = first.LikeQueries(work.tensors.q);
   const bool normalised = work.rule.features == recurrent::Features::kUnitLength;
   if (work.tensors.q == nullptr || !normalised) queries.columns = 0;
   TokenGates gates(work, first);

@@ -40,8 +40,8 @@ class Preparer {
       : job_(job),
         shared_(shared),
         chunk_(Chunk::Find(job, blockIdx.x)),
-        queries_(chunk_.Queries(job.work)),
-        keys_(chunk_.Keys(job.work)),
+        queries_(chunk_.LikeQueries(job.work.tensors.q)),
+        keys_(chunk_.LikeKeys(job.work.tensors.k)),
         warp_(ptx::WarpIndex()) {
     if (job.work.tensors.q == nullptr) queries_.rows = 0;
   }

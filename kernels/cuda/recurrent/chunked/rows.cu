@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kRowThreads) FeaturesKernel(const __grid_const
   if (blockIdx.x % group != 0) return;
 
   const Chunk chunk = Chunk::Find(job, blockIdx.x);
-  const Matrix inputs = keys ? chunk.Keys(work) : chunk.Queries(work);
+  const Matrix inputs = keys ? chunk.LikeKeys(work.tensors.k) : chunk.LikeQueries(work.tensors.q);
   const Matrix result =
       keys ? chunk.LikeKeys(work.gradients.d_k) : chunk.LikeQueries(work.gradients.d_q);
   const Matrix first_share =

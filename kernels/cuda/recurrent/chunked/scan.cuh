@@ -50,6 +50,8 @@ __device__ void StoreResult(const Pipeline<C>& pipeline, Turn turn) {
 // Calls loaded(turn) as each chunk arrives.
 template <typename C, typename F>
 __device__ void Move(const Pipeline<C>& pipeline, F loaded) {
+  const recurrent::Work& work = pipeline.job().work;
+  const std::byte* values = pipeline.reversed() ? work.gradients.d_out : work.tensors.v;
   // A chunk is waited for right after its loads start, unless there are stages to spare. With three
   // the pairers need it before the next one's loads start, and with more it can wait until after.
   const int lag = pipeline.stages() > 2 ? 1 : 0;
@@ -65,8 +67,8 @@ __device__ void Move(const Pipeline<C>& pipeline, F loaded) {
     for (int phase = 0; phase < 2; ++phase) {
       if (phase == loading_phase) {
         if (turn.chunk < pipeline.chunks()) {
-          pipeline.StageAt(turn).Start(pipeline.ChunkAt(turn), pipeline.reversed(),
-                                       pipeline.first_column(), pipeline.Answers(turn));
+          pipeline.StageAt(turn).Start(pipeline.ChunkAt(turn), values, pipeline.first_column(),
+                                       pipeline.Answers(turn));
         }
         ptx::CommitCopies();
       } else if (turn.chunk >= lag && arriving.chunk < pipeline.chunks()) {

@@ -16,20 +16,22 @@ class Stage {
   __device__ Stage(const Job& job, const Layout& layout, std::byte* memory)
       : job_(job), layout_(layout), memory_(memory) {}
 
-  // From a whole team. Values are the columns from `first_column` on of v, or in reverse of d_out.
-  __device__ void Start(const Chunk& chunk, bool reversed, int first_column, bool answers) const {
+  // From a whole team. Values are the columns from `first_column` on of a tensor like v.
+  __device__ void Start(const Chunk& chunk, const std::byte* tensor, int first_column,
+                        bool answers) const {
     const recurrent::Work& work = job_.work;
     const Records& records = job_.records;
     const bool scaled = job_.per_channel();
     StartCopy(&factors(), &records.factors[chunk.entry()], sizeof(Factors));
-    const Matrix all_values =
-        reversed ? chunk.LikeValues(work.gradients.d_out) : chunk.Values(work);
     ForEachScanner([&](int scanner) {
-      values(scanner).StartLoad(all_values.From(0, first_column + scanner * kTileSize));
+      values(scanner).StartLoad(
+          chunk.LikeValues(tensor).From(0, first_column + scanner * kTileSize));
     });
-    StartRows(written_keys(), scaled ? chunk.KeyRecord(records.k_tail) : chunk.Keys(work));
+    StartRows(written_keys(),
+              scaled ? chunk.KeyRecord(records.k_tail) : chunk.LikeKeys(work.tensors.k));
     if (answers) {
-      StartRows(queries(), scaled ? chunk.KeyRecord(records.q_carry) : chunk.Queries(work));
+      StartRows(queries(),
+                scaled ? chunk.KeyRecord(records.q_carry) : chunk.LikeQueries(work.tensors.q));
     }
     if (work.rule.delta) StartCopy(&inverse(), &records.inverses[chunk.entry()], sizeof(Triangle));
     if (!scaled) return;

@@ -35,22 +35,19 @@ struct Line {
   }
 };
 
-// A line's positions in one head of q, k or v. `token` is position 0's, which may not exist.
-__device__ inline softmax::Rows RowsOf(const Work& work, const Strip& strip,
-                                       const std::byte* tensor, const Strides& strides, int token,
-                                       int head) {
-  const int skipped = strides.Skipped(token + (strip.length - 1) * work.dilation);
-  return {tensor + (int64_t{token} + skipped) * strides.token + head * strides.head,
-          int64_t{work.dilation} * strides.token};
+// A line's positions in one head of q, k or v.
+__device__ inline softmax::Rows RowsOf(const Work& work, const std::byte* first,
+                                       const Strides& strides, int head) {
+  return {first + head * strides.head, int64_t{work.dilation} * strides.token};
 }
 __device__ inline softmax::Rows Queries(const Work& work, const Strip& strip, int head) {
-  return RowsOf(work, strip, work.tensors.q, work.tensors.strides.q, strip.query_token, head);
+  return RowsOf(work, work.tensors.q + strip.q_offset, work.tensors.strides.q, head);
 }
 __device__ inline softmax::Rows Keys(const Work& work, const Strip& strip, int head) {
-  return RowsOf(work, strip, work.tensors.k, work.tensors.strides.k, strip.key_token, head);
+  return RowsOf(work, work.tensors.k + strip.k_offset, work.tensors.strides.k, head);
 }
 __device__ inline softmax::Rows Values(const Work& work, const Strip& strip, int head) {
-  return RowsOf(work, strip, work.tensors.v, work.tensors.strides.v, strip.key_token, head);
+  return RowsOf(work, work.tensors.v + strip.v_offset, work.tensors.strides.v, head);
 }
 
 // This warp's part of a strip. It is empty if the line ends sooner.

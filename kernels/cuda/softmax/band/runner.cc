@@ -44,6 +44,7 @@ std::optional<Work> WorkOf(const ForwardCall& call) {
 
 // Strips that cover every query, or every key too.
 std::vector<Strip> StripsOf(const ForwardCall& call, const Work& work, bool every_key) {
+  const InputStrides& strides = work.tensors.strides;
   std::vector<Strip> strips;
   int32_t query_token = 0;
   int32_t key_token = 0;
@@ -56,7 +57,11 @@ std::vector<Strip> StripsOf(const ForwardCall& call, const Work& work, bool ever
       Strip strip{.length = positions_before(keys),
                   .first_query = positions_before(unqueried),
                   .query_token = query_token - unqueried + phase,
-                  .key_token = key_token + phase};
+                  .key_token = key_token + phase,
+                  .q_offset = strides.q.Offset(query_token, 0) +
+                              int64_t{phase - unqueried} * strides.q.token,
+                  .k_offset = strides.k.Offset(key_token + phase, 0),
+                  .v_offset = strides.v.Offset(key_token + phase, 0)};
       for (strip.start = every_key ? 0 : strip.first_query; strip.start < strip.length;
            strip.start += work.strip_positions()) {
         strips.push_back(strip);
