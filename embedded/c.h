@@ -35,8 +35,8 @@ typedef struct attnd_bytes {
 void attnd_free(attnd_bytes* reply);
 
 /* It must be in host memory or on the engine's GPU. Indices, such as cu_seqlens, must be in host
- * memory. It must be dense and row-major, but a softmax operator's q, k and v on the engine's
- * device may have other strides, if:
+ * memory. It must be dense and row-major. But unless the operator is recurrent or a neighborhood,
+ * q, k and v on the engine's device may have other strides, if:
  *   - the dim is contiguous;
  *   - the address, and the strides of tokens and of heads, are multiples of 16 bytes;
  *   - those two strides are at least a row, and a token's is at most 16 MiB;
@@ -46,8 +46,7 @@ typedef struct attnd_tensor {
   DLTensor tensor;
 } attnd_tensor;
 
-/* Whether an engine on the tensor's device takes it for a softmax operator: 1 or 0. It reads no
- * data. */
+/* Whether an engine on the tensor's device takes it for `dense`: 1 or 0. It reads no data. */
 int attnd_can_read(const attnd_tensor* tensor);
 
 /* `flags` are the server's, such as "--device=cuda:1", and its ATTND_* variables are read too.

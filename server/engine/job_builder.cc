@@ -19,10 +19,14 @@ bool IsAligned(const std::byte* data) {
   return reinterpret_cast<uintptr_t>(data) % kTensorAlignment == 0;
 }
 
-bool IsScan(const Job& job) {
-  if (const CheckedStep* step = job.step())
-    return std::holds_alternative<ScanGeometry>(step->geometry);
-  return std::holds_alternative<ScanCall>(std::get<StatelessWork>(job.work).call);
+// Not so the kernels of scans and of narrow neighborhoods, whose loads are on their critical path.
+bool FollowsStrides(const Job& job) {
+  const CheckedStep* step = job.step();
+  const Operator& op = step != nullptr
+                           ? step->op
+                           : std::visit([](const auto& call) -> const Operator& { return call.op; },
+                                        std::get<StatelessWork>(job.work).call);
+  return !IsRecurrent(op) && !std::holds_alternative<Neighborhood>(op.kind);
 }
 
 }  // namespace
@@ -69,9 +73,9 @@ absl::StatusOr<PreparedJob> JobBuilder::Finish(std::variant<StatelessWork, Check
   }
   Job& job = prepared_.job;
   job.work = std::move(work);
-  if (loan_ != nullptr && IsScan(job) && std::ranges::any_of(job.payload, &Operand::strides)) {
-    return Refuse(
-        "A recurrent operator's tensors must be dense and row-major. Make contiguous copies.");
+  if (loan_ != nullptr && !FollowsStrides(job) &&
+      std::ranges::any_of(job.payload, &Operand::strides)) {
+    return Refuse("This operator's tensors must be dense and row-major. Make contiguous copies.");
   }
   if (loan_ != nullptr) job.stream = loan_->stream;
   for (const Operand& operand : job.payload) job.bytes += operand.bytes;

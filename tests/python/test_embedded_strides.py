@@ -44,10 +44,9 @@ LAYOUTS = [
 OPERATORS = {
     "dense": (attnd.Dense(causal=True), 150),
     "decode": (attnd.Dense(), 1),
-    "band": (attnd.Neighborhood(size=[7], dilation=[2]), 150),
-    "grid": (attnd.Neighborhood(grid=[10, 15], size=[3, 5]), 150),
     "hierarchical": (attnd.Hierarchical(keep_ratio=0.5, frame_tokens=64), 256),
     "video_sparse": (attnd.VideoSparse(top_k=2), 256),
+    "tiles": (attnd.SlidingTile(tile_tokens=64, grid=[4], windows=[[3]]), 256),
     "moba": (attnd.Moba(chunk_tokens=128, top_k=2), 600),
 }
 
@@ -139,14 +138,15 @@ def test_other_views_are_copied(engine, device, copies, layout):
     assert len(copies) == 3
 
 
-def test_a_scans_views_are_copied_and_never_read_as_if_packed(engine, device, copies, monkeypatch):
+@pytest.mark.parametrize("op", [attnd.Linear(), attnd.Neighborhood(size=[7])], ids=lambda x: x.kind)
+def test_other_operators_never_read_a_view_as_if_packed(engine, device, copies, monkeypatch, op):
     tensors = torch.randn(3, 2, 70, 4, 64, device=device, dtype=torch.bfloat16)
-    want = engine.forward(attnd.Linear(), *tensors).out
-    assert same(engine.forward(attnd.Linear(), *map(fused, tensors)).out, want)
+    want = engine.forward(op, *tensors).out
+    assert same(engine.forward(op, *map(fused, tensors)).out, want)
     assert len(copies) == 3
     locate = _strides.locate
     monkeypatch.setattr(
-        _strides, "locate", lambda work, *rest: locate(replace(work, is_recurrent=False), *rest)
+        _strides, "locate", lambda work, *rest: locate(replace(work, kind_of_op="dense"), *rest)
     )
     with pytest.raises(attnd.InvalidArgumentError, match="dense and row-major"):
-        engine.forward(attnd.Linear(), *map(fused, tensors))
+        engine.forward(op, *map(fused, tensors))

@@ -21,7 +21,7 @@ def tensor(x):
 
 
 def request(**tensors):
-    return _messages.encode(_work.Work("Step", b"", _work.inputs(tensors), [], "", False), {})
+    return _messages.encode(_work.Work("Step", b"", _work.inputs(tensors), [], "", "dense"), {})
 
 
 def reply(**outputs):

@@ -276,6 +276,6 @@ async def _compute(
     given: dict[str, _work.Operand],
     wanted: list[_work.Operand],
 ) -> Answer:
-    replica, is_recurrent = _work.owner(given, wanted), bool(operators.recurrent_kind(head.op))
-    work = _work.Work(method, head.SerializeToString(), given, wanted, replica, is_recurrent)
+    replica, kind = _work.owner(given, wanted), head.op.WhichOneof("kind") or ""
+    work = _work.Work(method, head.SerializeToString(), given, wanted, replica, kind)
     return await executor.compute(work)

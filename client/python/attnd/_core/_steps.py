@@ -64,12 +64,14 @@ class Progress(NamedTuple):
 class ResultShape(NamedTuple):
     """What a layer decides of its results' shapes."""
 
+    kind: str
     recurrent: str
     value_dim: int
 
     @staticmethod
     def of(spec: session_pb2.LayerSpec) -> ResultShape:
-        return ResultShape(operators.recurrent_kind(spec.op), spec.value_dim or spec.key_dim)
+        kind = spec.op.WhichOneof("kind") or ""
+        return ResultShape(kind, operators.recurrent_kind(spec.op), spec.value_dim or spec.key_dim)
 
     def forms(
         self, given: Mapping[str, _work.Operand], sequences: int, lse: bool, state: bool
@@ -149,9 +151,7 @@ def describe_step(
     if op is not None:
         head.op.CopyFrom(operators.encode(op))
     replica = replica_of(head.entries[0].session_id)
-    return _work.Work(
-        "Step", head.SerializeToString(), given, wanted, replica, bool(shape.recurrent)
-    )
+    return _work.Work("Step", head.SerializeToString(), given, wanted, replica, shape.kind)
 
 
 @dataclass(slots=True)

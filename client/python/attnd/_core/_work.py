@@ -42,7 +42,8 @@ class Work:
     """Empty if the inputs are too malformed to tell, which the server will then put into words."""
     replica: str
     """The one that must take the call, or "" for any."""
-    is_recurrent: bool
+    kind_of_op: str
+    """As operator.proto names it."""
     repeatable: bool = True
     """False once an attempt that failed may have overwritten an input."""
 

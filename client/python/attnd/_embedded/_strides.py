@@ -11,16 +11,18 @@ from attnd._core import _arrays
 from attnd._core._arrays import Shape
 from attnd._core._work import Operand, Work
 from attnd._embedded import _dlpack, _library
+from attnd.operators import RECURRENT
 from attnd.v1.tensor_pb2 import DataType
 
 ALIGNMENT = 256  # The library asks for no more of an address.
+_PACKED_ONLY = frozenset({*RECURRENT, "neighborhood"})
 
 
 def locate(work: Work, x: Operand, gpu: int) -> tuple[int, Shape] | None:
     """An input's address, and its strides in elements, if an engine on `gpu` can follow them."""
     array = x.value
     if (
-        work.is_recurrent
+        work.kind_of_op in _PACKED_ONLY
         or _arrays.gpu_of(array) != gpu
         or not (isinstance(array, np.ndarray) or array.is_cpu or array.is_cuda)
     ):

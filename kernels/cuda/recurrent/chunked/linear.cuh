@@ -18,9 +18,8 @@ __device__ Left<T> EluPlusOne(const Left<T>& inputs) {
   constexpr float kLeastInput = -9.7F;  // Its feature is about fp16's least normal number.
   const Block x = Unpack(inputs);
   return Pack<T>(Block::Of([&](int e) {
-    // As a sum it takes no branch.
     const float feature =
-        fmaxf(x.x[e], 0) + ptx::Exp2((x.x[e] > 0 ? 0 : x.x[e]) * std::numbers::log2e_v<float>);
+        x.x[e] > 0 ? x.x[e] + 1 : ptx::Exp2(x.x[e] * std::numbers::log2e_v<float>);
     return std::is_same_v<T, __half> && x.x[e] < kLeastInput ? NAN : feature;
   }));
 }

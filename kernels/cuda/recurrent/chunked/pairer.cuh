@@ -35,7 +35,8 @@ class Pairer {
     if (answers && !job_.per_channel()) totals = Pair(in);
     if (job_.work.rule.normalises()) {
       const Chunk chunk = pipeline_.ChunkAt(turn);
-      if (answers && job_.per_channel()) totals = TakePreparedPairs(in);
+      if (answers && job_.per_channel()) [[unlikely]]
+        totals = TakePreparedPairs(in);
       if (job_.backward()) RecordSums(chunk);
       if (answers && !pipeline_.reversed()) Normalise(chunk, in, totals);
       Pipeline<C>::SyncPairers();
@@ -142,8 +143,9 @@ class Pairer {
     }
 #pragma unroll 1
     for (int d = warp_; d < C::kKeyBlocks; d += kBlocks) {
-      Block sum = ByColumn(sums_, d) *
-                  (job_.per_channel() ? ByColumn(in.decays(), d) : Constant(in.decay()));
+      Block sum = ByColumn(sums_, d) * Constant(in.decay());
+      if (job_.per_channel()) [[unlikely]]
+        sum = sum * ByColumn(in.decays(), d);
 #pragma unroll
       for (int t = 0; t < kBlocks; ++t) AddProduct(sum, weights[t], rows.TransposedRightAt(t, d));
       __syncwarp();

@@ -36,15 +36,16 @@ __global__ void __launch_bounds__(kThreads, 6) ForwardKernel(const __grid_consta
   const int last = LastOf(work, strip);
   const KeyRange halo = work.KeysOf(strip, strip.start, last);
   const Line query_line(work, strip.query_token, g.query_heads, blockIdx.x);
+  const Line key_line(work, strip.key_token, g.kv_heads, blockIdx.x / g.group());
 
   uint32_t free = ptx::SharedAddress(memory);
   const Panel q(work, {strip.start, last + 1}, work.strip_positions(), free);
   const Panel k(work, halo, work.most_keys(), free);
   const Panel v(work, halo, work.most_keys(), free);
   AwaitEarlierKernels();
-  q.Fetch(Queries(work, strip, blockIdx.x));
-  k.Fetch(Keys(work, strip, blockIdx.x / g.group()));
-  v.Fetch(Values(work, strip, blockIdx.x / g.group()));
+  q.Fetch(work.tensors.q, query_line);
+  k.Fetch(work.tensors.k, key_line);
+  v.Fetch(work.tensors.v, key_line);
   ptx::CommitCopies();
 
   const Share share(work, strip);
@@ -87,11 +88,13 @@ template <typename T>
 __device__ __noinline__ void RefineHugeRows(const Work& work, const Strip strip, int head,
                                             int first, int end, QueryNote* notes) {
   const Geometry& g = work.geometry;
-  const auto square = [](softmax::Rows line, int from, int to) {
-    return SquareRows{{line[from], line.stride},
+  const auto square = [&](const std::byte* tensor, const Line& line, int from, int to) {
+    return SquareRows{{tensor + line[from] * work.row_bytes(), line.stride * work.row_bytes()},
                       static_cast<uint32_t>(softmax::KeysBefore(to - from, 0))};
   };
-  HugeRows<T> rows({.factor = work.scale}, square(Queries(work, strip, head), first, end),
+  const Line query_line(work, strip.query_token, g.query_heads, head);
+  const Line key_line(work, strip.key_token, g.kv_heads, head / g.group());
+  HugeRows<T> rows({.factor = work.scale}, square(work.tensors.q, query_line, first, end),
                    g.key_dim,
                    /*on_tensor_cores=*/true);
   const KeyRange keys = work.KeysOf(strip, first, min(first + kSide, end) - 1);
@@ -102,7 +105,7 @@ __device__ __noinline__ void RefineHugeRows(const Work& work, const Strip strip,
       const KeyRange seen = work.KeysOf(strip, query, query);
       return static_cast<uint16_t>(softmax::KeysIn({seen.start - key, seen.end - key}, 0));
     };
-    rows.Add(square(Keys(work, strip, head / g.group()), key, keys.end),
+    rows.Add(square(work.tensors.k, key_line, key, keys.end),
              {visible_to(first + PlaceOfSum(0).row), visible_to(first + PlaceOfSum(2).row)});
   }
 #pragma unroll
@@ -137,8 +140,8 @@ class Backward {
   __device__ void Run(int kv_head) {
     const Geometry& g = work_.geometry;
     const Line key_line(work_, strip_.key_token, g.kv_heads, kv_head);
-    k_.Fetch(Keys(work_, strip_, kv_head));
-    v_.Fetch(Values(work_, strip_, kv_head));
+    k_.Fetch(work_.tensors.k, key_line);
+    v_.Fetch(work_.tensors.v, key_line);
 
     Results d_k = {};
     Results d_v = {};
@@ -160,9 +163,9 @@ class Backward {
 
  private:
   __device__ void LoadQueries(const Line& line, int head) {
-    q_.Fetch(Queries(work_, strip_, head));
-    out_.Fetch(line.In(work_.tensors.out, work_.row_bytes()));
-    d_out_.Fetch(line.In(work_.gradients.d_out, work_.row_bytes()));
+    q_.Fetch(work_.tensors.q, line);
+    out_.Fetch(work_.tensors.out, line);
+    d_out_.Fetch(work_.gradients.d_out, line);
     ptx::CommitCopies();
 #pragma unroll 1
     for (int query = queries_.start + threadIdx.x; query < queries_.end; query += kThreads) {

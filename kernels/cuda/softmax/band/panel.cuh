@@ -21,7 +21,7 @@ inline constexpr int kResultSums = kWarpPositions * kWarpColumns / ptx::kWarpThr
 using Square = float[kSquareSums];
 using Results = float[kResultSums];
 
-// Where a line's positions are among the [tokens, heads] of a packed tensor.
+// Where a line's positions are among the [tokens, heads] of a tensor.
 struct Line {
   int64_t origin;
   int64_t stride;
@@ -30,25 +30,7 @@ struct Line {
       : origin(int64_t{token} * heads + head), stride(int64_t{work.dilation} * heads) {}
 
   __device__ int64_t operator[](int position) const { return origin + position * stride; }
-  __device__ softmax::Rows In(const std::byte* tensor, int row_bytes) const {
-    return {tensor + origin * row_bytes, stride * row_bytes};
-  }
 };
-
-// A line's positions in one head of q, k or v.
-__device__ inline softmax::Rows RowsOf(const Work& work, const std::byte* first,
-                                       const Strides& strides, int head) {
-  return {first + head * strides.head, int64_t{work.dilation} * strides.token};
-}
-__device__ inline softmax::Rows Queries(const Work& work, const Strip& strip, int head) {
-  return RowsOf(work, work.tensors.q + strip.q_offset, work.tensors.strides.q, head);
-}
-__device__ inline softmax::Rows Keys(const Work& work, const Strip& strip, int head) {
-  return RowsOf(work, work.tensors.k + strip.k_offset, work.tensors.strides.k, head);
-}
-__device__ inline softmax::Rows Values(const Work& work, const Strip& strip, int head) {
-  return RowsOf(work, work.tensors.v + strip.v_offset, work.tensors.strides.v, head);
-}
 
 // This warp's part of a strip. It is empty if the line ends sooner.
 struct Share {
@@ -82,16 +64,16 @@ class Panel {
   }
 
   // Starts the copy, with the whole thread block.
-  __device__ void Fetch(softmax::Rows rows) const {
+  __device__ void Fetch(const std::byte* tensor, const Line& line) const {
     const int shift = __ffs(row_bytes_) - 1;
     const int rows_at_once = kThreads * ptx::kCopyBytes >> shift;
     const int within = threadIdx.x * ptx::kCopyBytes & (row_bytes_ - 1);
     int position = positions_.start + (threadIdx.x * ptx::kCopyBytes >> shift);
-    const std::byte* from = rows[position] + within;
+    const std::byte* from = tensor + line[position] * row_bytes_ + within;
 #pragma unroll 1
     for (; position < positions_.end; position += rows_at_once) {
       ptx::CopyAsync(Address(position - positions_.start, within), from);
-      from += rows.stride * rows_at_once;
+      from += line.stride * (kThreads * ptx::kCopyBytes);
     }
   }
 

@@ -21,10 +21,7 @@ constexpr size_t kMostStrips = 65535;
 std::optional<Work> WorkOf(const ForwardCall& call) {
   const auto* op = std::get_if<Neighborhood>(&call.op.kind);
   if (op == nullptr || op->grid.size() > 1 || call.modifiers.any()) return std::nullopt;
-  const softmax::Work general =
-      softmax::ProblemOf(
-          ForwardCall{.op = call.op, .geometry = call.geometry, .tensors = call.tensors})
-          .common;
+  const softmax::Work general = softmax::ProblemOf(ForwardCall{call.op, call.geometry}).common;
   const softmax::AxisWindow& window = general.pattern.grid.axes[softmax::kGridAxes - 1];
   const int32_t dim = call.geometry.key_dim;
   if (SizeOf(call.geometry.dtype) != 2 || call.geometry.value_dim != dim ||
@@ -32,19 +29,16 @@ std::optional<Work> WorkOf(const ForwardCall& call) {
       window.size > kLargestSize) {
     return std::nullopt;
   }
-  PackedTensors tensors = call.tensors;
-  tensors.strides = {general.q_strides, general.store.k_strides, general.store.v_strides};
   return Work{.geometry = call.geometry,
               .scale = general.logits.factor,
               .size = window.size,
               .dilation = window.dilation,
               .shifts = window.shifts,
-              .tensors = tensors};
+              .tensors = call.tensors};
 }
 
 // Strips that cover every query, or every key too.
 std::vector<Strip> StripsOf(const ForwardCall& call, const Work& work, bool every_key) {
-  const InputStrides& strides = work.tensors.strides;
   std::vector<Strip> strips;
   int32_t query_token = 0;
   int32_t key_token = 0;
@@ -57,11 +51,7 @@ std::vector<Strip> StripsOf(const ForwardCall& call, const Work& work, bool ever
       Strip strip{.length = positions_before(keys),
                   .first_query = positions_before(unqueried),
                   .query_token = query_token - unqueried + phase,
-                  .key_token = key_token + phase,
-                  .q_offset = strides.q.Offset(query_token, 0) +
-                              int64_t{phase - unqueried} * strides.q.token,
-                  .k_offset = strides.k.Offset(key_token + phase, 0),
-                  .v_offset = strides.v.Offset(key_token + phase, 0)};
+                  .key_token = key_token + phase};
       for (strip.start = every_key ? 0 : strip.first_query; strip.start < strip.length;
            strip.start += work.strip_positions()) {
         strips.push_back(strip);

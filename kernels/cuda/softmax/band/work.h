@@ -25,13 +25,9 @@ struct Strip {
   int32_t start = 0;
   int32_t length = 0;       // Of the line.
   int32_t first_query = 0;  // Positions before this have a key alone.
-  // Position 0's tokens in the queries' tensors and the keys'. The first may be before the tensor.
+  // Position 0's tokens in q and k. The first may be before the tensor.
   int32_t query_token = 0;
   int32_t key_token = 0;
-  // Position 0's bytes in q, k and v, which need not be packed.
-  int64_t q_offset = 0;
-  int64_t k_offset = 0;
-  int64_t v_offset = 0;
 };
 
 // What the backward pass keeps in shared memory for each query.
