@@ -157,6 +157,15 @@ absl::StatusOr<Run> Attended(const Load& load, Device& device) {
   return InSessions(load, device, false);
 }
 
+Geometry InInt8(Geometry geometry) {
+  geometry.format = PageFormat::kInt8;
+  return geometry;
+}
+
+Geometry DeepSeek(int32_t heads) {
+  return {DType::kBFloat16, heads, 1, 576, 512, PageFormat::kLatent};
+}
+
 Operator LightForcing(int32_t block_size) {
   return {Hierarchical{
       .keep_ratio = 0.12, .block_size = block_size, .sink_frames = 1, .near_frames = 2}};
@@ -212,6 +221,13 @@ std::vector<Row> Rows() {
       row("decode-batch", Stepped, {causal, kLlama, 64, {1, 4096}}),
       row("decode-one", Stepped, {causal, kLlama, 1, {1, 4096}}),
       row("decode-long", Stepped, {causal, kLlama, 1, {1, 131'072}}),
+      row("decode-batch-int8", Stepped, {causal, InInt8(kLlama), 64, {1, 4096}}),
+      row("decode-long-int8", Stepped, {causal, InInt8(kLlama), 1, {1, 131'072}}),
+      row("dense-step-int8", Stepped, {{Dense{}}, InInt8(kWan), 1, kLastChunk}),
+      row("hierarchical-64-int8", Stepped, {LightForcing(64), InInt8(kWan), 1, kLastChunk}),
+      row("hierarchical-128-int8", Stepped, {LightForcing(128), InInt8(kWan), 1, kLastChunk}),
+      row("decode-latent-16", Stepped, {causal, DeepSeek(16), 64, {1, 4096}}),
+      row("decode-latent-128", Stepped, {causal, DeepSeek(128), 64, {1, 4096}}),
       row("neighborhood", Stateless, {{Neighborhood{}}, kLiger, 4, {4096, 4096}}),
       row("block-sparse", Stateless, {{BlockSparse{}}, kFastVideo, 1, {49'152, 49'152}}),
       row("dense-fp32", Stateless, cpu_dense),

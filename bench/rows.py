@@ -41,6 +41,7 @@ class Row:
     goal: Goal
     peer: str
     make_peer: Callable[[], peers.Call | list[peers.Call]] | None  # Of a list, the fastest counts.
+    own_peer: str = ""  # Another of attnd's rows, which is timed as this one's peer.
 
 
 def _rows(
@@ -165,6 +166,29 @@ def _modified_rows() -> Iterator[Row]:
     yield from _rows("learned-bias", work, _softmax(t5, t5, 512), best, learning, Goal(), Goal())
 
 
+def _format_rows() -> Iterator[Row]:
+    """Steps over int8 pages and latent ones."""
+    for name, batch, keys, goal in (
+        ("decode-batch", 64, 4096, _against("FlashInfer's XQA in FP8", 0.164, 0.95)),
+        ("decode-long", 1, 131072, _against("FlashAttention 3 in FP8", 0.100, 0.95)),
+    ):
+        cost = Cost(4 * batch * keys * 32 * 128, batch * keys * 8 * (2 * 128 + 4))
+        yield from _rows(f"{name}-int8", f"{name}, in int8", (cost, cost), "", None, goal)
+    for name, seen in (
+        ("dense-step", 32256),
+        ("hierarchical-64", 3840),
+        ("hierarchical-128", 3840),
+    ):
+        cost, _ = _softmax((1, 12, 4608, 128), (1, 12, 32256, 128), seen)
+        yield Row(
+            f"{name}-int8", f"{name}, in int8", False, cost, Goal(0.9), "attnd in bf16", None, name
+        )
+    for heads, ms, must in ((16, 0.096, 0.9), (128, 0.124, 0.75)):
+        cost = Cost(2 * 64 * 4096 * heads * (576 + 512), 2 * 64 * 4096 * 576)
+        work, goal = f"64 × 4,096 keys, {heads}/1 × 576/512", _against("FlashMLA", ms, must)
+        yield from _rows(f"decode-latent-{heads}", work, (cost, cost), "", None, goal)
+
+
 def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
     tokens = 4 * 8192
     yield from _rows(
@@ -203,5 +227,10 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
 
 def all_rows(light_forcing: Path | None, fast_attn_kernels: Path | None) -> list[Row]:
     """The forward rows, and then the backward ones."""
-    rows = [*_softmax_rows(light_forcing), *_modified_rows(), *_scan_rows(fast_attn_kernels)]
+    rows = [
+        *_softmax_rows(light_forcing),
+        *_format_rows(),
+        *_modified_rows(),
+        *_scan_rows(fast_attn_kernels),
+    ]
     return sorted(rows, key=lambda row: row.backward)

@@ -34,19 +34,23 @@ def measure(row: Row, ours: Ours, peer: Peer | None, rounds: int, machine: str) 
         must=row.goal.must,
         peer_ms=recorded,
     )
-    times: dict[Ours | Peer, list[float]] = {side: [] for side in (ours, peer) if side}
+    own, other = (ours, row.name), (ours, row.own_peer) if row.own_peer else (peer, row.name)
+    times: dict[tuple[Ours | Peer, str], list[float]] = {
+        (timer, name): [] for timer, name in (own, other) if timer
+    }
     for _ in range(rounds):
         for side in list(times):
             time.sleep(REST_SECONDS)
             try:
-                times[side].append(side.time(row.name))
+                times[side].append(side[0].time(side[1]))
             except TimingError as error:
-                result.errors.append(f"{'attnd' if side is ours else row.peer}: {error}")
+                result.errors.append(f"{'attnd' if side == own else row.peer}: {error}")
                 del times[side]
-    if ours in times:
-        result.ms = statistics.median(times[ours])
-    if peer in times:
-        result.peer_ms = statistics.median(times[peer])
+    for side, found in times.items():
+        if side == own:
+            result.ms = statistics.median(found)
+        else:
+            result.peer_ms = statistics.median(found)
     return result
 
 

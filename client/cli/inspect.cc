@@ -43,6 +43,11 @@ std::string Time(const google::protobuf::Duration& time) {
                               absl::Milliseconds(time.nanos() / kNanosInTenth * 100));
 }
 
+const char* CacheNote(const v1::LayerSpec& spec) {
+  if (spec.latent()) return ",latent";
+  return spec.cache_dtype() == v1::CACHE_TYPE_INT8 ? ",int8" : "";
+}
+
 std::string Heads(const v1::LayerSpec& spec) {
   const std::string heads = StrCat(spec.query_heads(), "/", spec.kv_heads());
   return spec.value_heads() == 0 ? heads : StrCat(heads, "/", spec.value_heads());
@@ -187,8 +192,8 @@ absl::StatusOr<std::string> DescribeSession(const Client& client, const std::str
     ATTND_ASSIGN_OR_RETURN(std::string op, AsJson(spec.op()));
     layers.push_back({StrCat(layers.size() - 1), StrCat(layer.length()),
                       StrCat(layer.previous_start()), StrCat(layer.earliest()),
-                      StrCat(layer.serial()), DTypeName(dtype), Heads(spec),
-                      StrCat(spec.key_dim(), "/", spec.value_dim()), std::move(op)});
+                      StrCat(layer.serial()), StrCat(DTypeName(dtype), CacheNote(spec)),
+                      Heads(spec), StrCat(spec.key_dim(), "/", spec.value_dim()), std::move(op)});
   }
   return StrCat(
       Table({{"id", session.id()},

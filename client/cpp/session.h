@@ -38,7 +38,8 @@ class Router;
 // As `Session.labels` in session.proto.
 using Labels = std::map<std::string, std::string>;
 
-// As in `StepRequest`: without q a step only stores, and without k and v it only attends.
+// As in `StepRequest`: without q a step only stores, and without k and v it only attends. A
+// latent layer takes no v.
 struct StepInputs {
   std::optional<TensorView> q;
   std::optional<TensorView> k;

@@ -8,6 +8,7 @@
 #include "kernels/check/families.h"
 #include "kernels/check/refuse.h"
 #include "kernels/check/tensor.h"
+#include "kernels/plan/softmax/int8.h"
 #include "kernels/status_macros.h"
 
 namespace attnd {
@@ -147,6 +148,15 @@ absl::Status CheckGeometry(const Geometry& geometry) {
   if (geometry.query_heads % geometry.kv_heads != 0) {
     return Refuse("kv_heads is ", geometry.kv_heads, ", which does not divide query_heads, ",
                   geometry.query_heads, ".");
+  }
+  if (geometry.is_latent() && geometry.value_dim > geometry.key_dim) {
+    return Refuse("value_dim is ", geometry.value_dim,
+                  ", but a latent layer's values are part of its keys, whose key_dim is ",
+                  geometry.key_dim, ".");
+  }
+  if (geometry.is_int8() && geometry.larger_dim() > softmax::int8::kMaxDim) {
+    return Refuse("cache_dtype int8 takes dims up to ", softmax::int8::kMaxDim, ", not ",
+                  geometry.larger_dim(), ".");
   }
   return absl::OkStatus();
 }

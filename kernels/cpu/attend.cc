@@ -22,10 +22,12 @@
 #include "kernels/cpu/block_math.h"
 #include "kernels/cpu/modifiers.h"
 #include "kernels/cpu/pickers.h"
+#include "kernels/plan/softmax/int8.h"
 
 namespace attnd::cpu {
 namespace {
 
+namespace int8 = softmax::int8;
 using softmax::KeyMask;
 using softmax::kSliceRows;
 
@@ -43,8 +45,13 @@ class Block {
             int32_t first_key, KeyMask filled) {
     const Geometry& g = work.geometry;
     count_ = static_cast<int32_t>(RoundUp(std::bit_width(filled), kProductRows));
-    Load(work.store.Keys(g, sequence, kv_head, first_key), filled, g.dtype, g.key_dim, k_);
-    Load(work.store.Values(g, sequence, kv_head, first_key), filled, g.dtype, g.value_dim, v_);
+    const softmax::KeyStore& store = work.store;
+    Load(store.Keys(g, sequence, kv_head, first_key),
+         store.Scales(g, sequence, kv_head, first_key, /*of_values=*/false), filled, g.dtype,
+         g.key_dim, k_);
+    Load(store.Values(g, sequence, kv_head, first_key),
+         store.Scales(g, sequence, kv_head, first_key, /*of_values=*/true), filled, g.dtype,
+         g.value_dim, v_);
   }
 
   int32_t count() const { return count_; }  // The slots that a product need take.
@@ -53,7 +60,7 @@ class Block {
 
  private:
   // A head's rows lie too far apart for the processor to fetch them ahead by itself.
-  void Load(softmax::Rows from, KeyMask filled, DType dtype, int32_t dim,
+  void Load(softmax::Rows from, const uint16_t* scales, KeyMask filled, DType dtype, int32_t dim,
             std::vector<float>& to) const {
     constexpr int32_t kAhead = 4;
     constexpr int32_t kLineBytes = 64;
@@ -63,10 +70,13 @@ class Block {
            at += kLineBytes) {
         __builtin_prefetch(from[key + kAhead] + at);
       }
-      if ((filled >> key & 1) != 0) {
+      if ((filled >> key & 1) == 0) {
+        std::fill_n(&to[key * stride], dim, 0.F);
+      } else if (scales == nullptr) {
         ToFloats(dtype, from[key], dim, &to[key * stride]);
       } else {
-        std::fill_n(&to[key * stride], dim, 0.F);
+        std::transform(from[key], from[key] + dim, &to[key * stride],
+                       [scale = scales[key]](std::byte x) { return int8::Decode(x, scale); });
       }
     }
   }
@@ -96,6 +106,7 @@ class Slice {
       places_[row] = place_of(row);
       const softmax::Rows query = work_.Queries(sequence, places_[row].head, places_[row].query);
       ToFloats(g_.dtype, query.first, g_.key_dim, line_.data());
+      if (g_.is_int8()) int8::Rotate(line_.data(), g_.key_dim, int8::Direction::kForth);
       for (int32_t d = 0; d < g_.key_dim; ++d) q_[d][row] = line_[d];
     }
   }
@@ -148,6 +159,7 @@ class Slice {
     for (int32_t row = 0; row < rows_; ++row) {
       const bool empty = sum_[row] == 0;
       for (int32_t d = 0; d < g_.value_dim; ++d) line_[d] = empty ? 0 : out_[d][row] / sum_[row];
+      if (g_.is_int8()) int8::Rotate(line_.data(), g_.value_dim, int8::Direction::kBack);
       const int64_t index = work_.IndexOf(sequence, places_[row]);
       FromFloats(line_.data(), g_.value_dim, g_.dtype,
                  work_.out + index * g_.Bytes(1, g_.value_dim));

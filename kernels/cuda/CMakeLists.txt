@@ -38,8 +38,10 @@ attnd_add_cuda(attnd_cuda_any CODES ${codes} SOURCES
   softmax/backward_plain.cu
   softmax/band/kernels.cu
   softmax/bias_gradient.cu
+  softmax/decode/attend.cu
   softmax/float32/attend.cu
   softmax/float32/backward.cu
+  softmax/int8/passes.cu
   softmax/merge.cu
   softmax/plain.cu
   softmax/portable/attend.cu
@@ -49,6 +51,7 @@ attnd_add_cuda(attnd_cuda_any CODES ${codes} SOURCES
 attnd_add_cuda(attnd_cuda_hopper CODES arch=compute_90a,code=sm_90a SOURCES
   recurrent/chunked/fused_gradients.cu
   recurrent/chunked/scan_hopper.cu
+  softmax/decode/latent.cu
   softmax/hopper/attend.cu
   softmax/hopper/backward.cu)
 

@@ -49,6 +49,8 @@ void PutGeometry(const Geometry& geometry, v1::LayerSpec& layer) {
   layer.set_kv_heads(geometry.kv_heads);
   layer.set_key_dim(geometry.key_dim);
   layer.set_value_dim(geometry.value_dim);
+  layer.set_cache_dtype(geometry.is_int8() ? v1::CACHE_TYPE_INT8 : v1::CACHE_TYPE_UNSPECIFIED);
+  layer.set_latent(geometry.is_latent());
 }
 
 void PutGeometry(const ScanGeometry& geometry, v1::LayerSpec& layer) {

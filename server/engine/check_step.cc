@@ -15,9 +15,8 @@ namespace attnd {
 namespace {
 
 absl::StatusOr<StepMode> ModeOf(const StepRequest& request) {
-  if (request.k.has_value() != request.v.has_value()) {
-    return Refuse(request.k ? "k came without v" : "v came without k",
-                  ". Send both to store, or neither to attend only.");
+  if (request.v && !request.k) {
+    return Refuse("v came without k. Send both to store, or neither to attend only.");
   }
   const StepMode mode{.attends = request.q.has_value(),
                       .stores = request.k.has_value(),
@@ -38,6 +37,17 @@ absl::StatusOr<StepMode> ModeOf(const StepRequest& request) {
     return Refuse("return_lse is set, but a step without q has no lse.");
   }
   return mode;
+}
+
+absl::Status CheckHasValues(const StepRequest& request, const LayerSpec& spec) {
+  const auto* g = std::get_if<Geometry>(&spec.geometry);
+  if (g != nullptr && g->is_latent()) {
+    if (!request.v) return absl::OkStatus();
+    return Refuse("v came, but the layer is latent: its values are the first ", g->value_dim,
+                  " elements of its keys. Send k alone.");
+  }
+  if (request.v || !request.k) return absl::OkStatus();
+  return Refuse("k came without v. Send both to store, or neither to attend only.");
 }
 
 absl::Status CheckOverride(const Operator& op, const Operator& own) {
@@ -179,6 +189,7 @@ absl::StatusOr<CheckedStep> CheckStep(const StepRequest& request, SessionStore& 
   ATTND_ASSIGN_OR_RETURN(step.layers, store.Lease(ids, request.layer));
 
   const LayerSpec& spec = step.layers.spec;
+  ATTND_RETURN_IF_ERROR(CheckHasValues(request, spec));
   if (request.op) ATTND_RETURN_IF_ERROR(CheckOverride(*request.op, spec.op));
   step.op = request.op.value_or(spec.op);
   step.geometry = spec.geometry;

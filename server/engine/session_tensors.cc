@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/bytes.h"
+#include "common/safetensors_header.h"
 #include "common/text.h"
 #include "kernels/calls.h"
 #include "kernels/status_macros.h"
@@ -24,23 +25,35 @@ void AddPagedTensors(size_t index, const LayerInfo& layer, std::vector<SessionTe
   const auto& g = std::get<Geometry>(layer.spec.geometry);
   const int64_t pages = HeldPages(layer.spec, layer.progress);
   if (pages == 0) return;
-  const auto add = [&](const char* name, int64_t offset, int32_t dim) {
+  // `row` is the shape of what each token and head has.
+  const auto add = [&](const char* name, int64_t offset, const char* dtype, const Shape& row,
+                       int64_t token_bytes) {
+    Shape shape = {pages, g.kv_heads, kPageTokens};
+    shape.insert(shape.end(), row.begin(), row.end());
     all.push_back({.name = TensorName(index, name),
-                   .type = {g.dtype, {pages, g.kv_heads, kPageTokens, dim}},
+                   .dtype = dtype,
+                   .shape = shape,
                    .layer = index,
                    .pages = static_cast<size_t>(pages),
                    .offset = offset,
-                   .part_bytes = kPageTokens * g.Bytes(g.kv_heads, dim),
+                   .part_bytes = token_bytes * kPageTokens * g.kv_heads,
                    .first_padded = static_cast<size_t>(pages - 1),
-                   .row_bytes = g.Bytes(kPageTokens, dim),
-                   .used_bytes = g.Bytes(layer.progress.TokensInLastPage(), dim)});
+                   .row_bytes = token_bytes * kPageTokens,
+                   .used_bytes = token_bytes * layer.progress.TokensInLastPage()});
   };
-  add("keys", g.PageKeys(0), g.key_dim);
-  add("values", g.PageValues(0), g.value_dim);
+  const char* element = g.is_int8() ? "U8" : SafetensorsName(g.dtype);
+  add("keys", g.PageKeys(0), element, {g.key_dim}, g.PageKeyStride());
+  if (!g.is_latent()) add("values", g.PageValues(0), element, {g.value_dim}, g.PageValueStride());
+  if (g.is_int8()) {
+    constexpr DType kScale = DType::kBFloat16;
+    add("key_scales", g.PageKeyScales(0), SafetensorsName(kScale), {}, SizeOf(kScale));
+    add("value_scales", g.PageValueScales(0), SafetensorsName(kScale), {}, SizeOf(kScale));
+  }
   if (!std::holds_alternative<Hierarchical>(layer.spec.op.kind)) return;
   const int64_t row_bytes = g.PageMean(1) - g.PageMean(0);
   all.push_back({.name = TensorName(index, "means"),
-                 .type = {DType::kFloat32, {pages, g.kv_heads, row_bytes / 4}},
+                 .dtype = SafetensorsName(DType::kFloat32),
+                 .shape = {pages, g.kv_heads, row_bytes / 4},
                  .layer = index,
                  .pages = static_cast<size_t>(pages),
                  .offset = g.PageMean(0),
@@ -54,7 +67,8 @@ void AddStateTensors(size_t index, const LayerInfo& layer, std::vector<SessionTe
   const Operator& op = layer.spec.op;
   const auto add = [&](const char* name, size_t slot) {
     all.push_back({.name = TensorName(index, name),
-                   .type = {DType::kFloat32, {g.value_heads, g.key_dim, StateColumns(op, g)}},
+                   .dtype = SafetensorsName(DType::kFloat32),
+                   .shape = {g.value_heads, g.key_dim, StateColumns(op, g)},
                    .layer = index,
                    .first_page = slot,
                    .pages = 1,

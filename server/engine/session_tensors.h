@@ -14,7 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "common/file.h"
-#include "kernels/check.h"
+#include "kernels/types/tensor.h"
 #include "server/engine/pager.h"
 #include "server/state/page_marks.h"
 #include "server/state/session.h"
@@ -24,7 +24,8 @@ namespace attnd {
 // The same part of each of some pages, back to back.
 struct SessionTensor {
   std::string name;
-  TensorType type;
+  const char* dtype = nullptr;  // As safetensors names it.
+  Shape shape;
   size_t layer = 0;
   size_t first_page = 0;  // Among those that the layer holds.
   size_t pages = 0;
@@ -36,6 +37,8 @@ struct SessionTensor {
   size_t first_padded = 0;
   int64_t row_bytes = 0;
   int64_t used_bytes = 0;
+
+  int64_t bytes() const { return static_cast<int64_t>(pages) * part_bytes; }
 };
 
 std::vector<SessionTensor> TensorsOf(const std::vector<LayerInfo>& layers);

@@ -20,6 +20,21 @@ void PutSpec(const LayerSpec& spec, v1::LayerSpec& proto) {
   std::visit([&proto](const auto& geometry) { wire::PutGeometry(geometry, proto); }, spec.geometry);
 }
 
+absl::StatusOr<PageFormat> FormatOf(const v1::LayerSpec& proto, const Operator& op) {
+  if (!v1::CacheType_IsValid(proto.cache_dtype())) {
+    return Refuse("cache_dtype is ", static_cast<int>(proto.cache_dtype()),
+                  ", but must be CACHE_TYPE_INT8 or unset.");
+  }
+  const bool is_int8 = proto.cache_dtype() == v1::CACHE_TYPE_INT8;
+  if (!is_int8 && !proto.latent()) return PageFormat::kExact;
+  if (IsRecurrent(op)) {
+    return Refuse(is_int8 ? "cache_dtype" : "latent", " is for softmax layers. A ", KindName(op),
+                  " layer keeps a float32 state, and no keys.");
+  }
+  if (is_int8 && proto.latent()) return Refuse("a latent layer can't have cache_dtype int8.");
+  return is_int8 ? PageFormat::kInt8 : PageFormat::kLatent;
+}
+
 template <typename Tensors, size_t N>
 absl::Status ReadTensors(const std::array<TensorField<Tensors>, N>& fields,
                          const google::protobuf::Message& message, const wire::Payloads& payloads,
@@ -95,6 +110,7 @@ absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto) {
   const int32_t query_heads = proto.query_heads();
   const int32_t kv_heads = or_default(proto.kv_heads(), query_heads);
   const int32_t value_dim = or_default(proto.value_dim(), proto.key_dim());
+  ATTND_ASSIGN_OR_RETURN(const PageFormat format, FormatOf(proto, op));
   if (IsRecurrent(op)) {
     const int32_t value_heads = or_default(proto.value_heads(), std::max(query_heads, kv_heads));
     return LayerSpec{
@@ -104,7 +120,7 @@ absl::StatusOr<LayerSpec> FromProto(const v1::LayerSpec& proto) {
   if (proto.value_heads() != 0) {
     return Refuse("value_heads is for recurrent operators. In ", KindName(op), ", v has kv_heads.");
   }
-  return LayerSpec{op, Geometry{dtype, query_heads, kv_heads, proto.key_dim(), value_dim},
+  return LayerSpec{op, Geometry{dtype, query_heads, kv_heads, proto.key_dim(), value_dim, format},
                    proto.rollback_tokens()};
 }
 

@@ -188,7 +188,7 @@ absl::Status VerifySnapshot(ByteSource source) {
         reader.Skip(header.PartPlaceCount() * sizeof(PartPlace) + *header.own_bytes));
   } else {
     for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-      ATTND_RETURN_IF_ERROR(reader.Skip(BytesOf(tensor.type)));
+      ATTND_RETURN_IF_ERROR(reader.Skip(tensor.bytes()));
     }
   }
   ATTND_RETURN_IF_ERROR(reader.Skip(header.client_state_bytes));

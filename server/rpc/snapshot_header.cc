@@ -101,8 +101,7 @@ SafetensorsWriter TensorTable(const SnapshotHeader& header) {
     table.AddTensor("own_parts", "U8", {*header.own_bytes}, *header.own_bytes);
   } else {
     for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-      table.AddTensor(tensor.name, SafetensorsName(tensor.type.dtype), tensor.type.shape,
-                      BytesOf(tensor.type));
+      table.AddTensor(tensor.name, tensor.dtype, tensor.shape, tensor.bytes());
     }
   }
   table.AddTensor("client_state", "U8", {header.client_state_bytes}, header.client_state_bytes);

@@ -53,3 +53,8 @@ def test_the_snippet_of_the_readme_runs(client, monkeypatch, capsys):
     run_snippets("README.md")["client"].close()
     shapes = [f"torch.Size([1, {tokens}, 8, 64])" for tokens in (100, 1, 1)]
     assert capsys.readouterr().out.splitlines() == shapes
+
+
+def test_the_snippets_of_the_caches_page_run(client, monkeypatch):
+    monkeypatch.setenv("ATTND_ADDRESS", client.address)
+    assert run_snippets("docs/caches.md")["session"].length(0) == 10

@@ -67,9 +67,15 @@ HostTensor JoinTokens(HostTensor front, const HostTensor& back) {
 
 Tokens Tokens::Random(const Geometry& geometry, int64_t count, std::mt19937& random) {
   const auto [dtype, query_heads, kv_heads, key_dim, value_dim, format] = geometry;
-  return {RandomTensor(dtype, {1, count, query_heads, key_dim}, random),
-          RandomTensor(dtype, {1, count, kv_heads, key_dim}, random),
-          RandomTensor(dtype, {1, count, kv_heads, value_dim}, random)};
+  Tokens tokens{RandomTensor(dtype, {1, count, query_heads, key_dim}, random),
+                RandomTensor(dtype, {1, count, kv_heads, key_dim}, random),
+                RandomTensor(dtype, {1, count, kv_heads, value_dim}, random)};
+  const int64_t value_bytes = geometry.Bytes(1, value_dim);
+  for (int64_t row = 0; format == PageFormat::kLatent && row < count * kv_heads; ++row) {
+    tokens.v.bytes.replace(row * value_bytes, value_bytes, tokens.k.bytes,
+                           row * geometry.Bytes(1, key_dim), value_bytes);
+  }
+  return tokens;
 }
 
 Tokens Tokens::Random(const ScanGeometry& geometry, bool with_beta, int64_t count,

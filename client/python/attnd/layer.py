@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 from attnd import operators
 from attnd._core import _arrays
 from attnd.operators import Operator
 from attnd.v1 import session_pb2
+
+CacheType = Literal["int8"] | None
+
+
+def cache_type(cache_dtype: CacheType) -> session_pb2.CacheType:
+    if cache_dtype is None:
+        return session_pb2.CACHE_TYPE_UNSPECIFIED
+    if isinstance(cache_dtype, str) and cache_dtype == "int8":
+        return session_pb2.CACHE_TYPE_INT8
+    raise ValueError(f"cache_dtype is {cache_dtype!r}, but must be the string 'int8' or None.")
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,9 @@ class Layer:
     `kv_heads` defaults to `query_heads`, and `value_dim` to `key_dim`. A recurrent layer's v has
     `value_heads`, by default the larger of the other two counts. A softmax layer with a window
     keeps the keys that it takes to truncate `rollback_tokens`, even beyond its last step.
+
+    With `cache_dtype="int8"` a softmax layer stores its keys and values in 8 bits. In a `latent`
+    one each value is the first `value_dim` elements of its key, so steps bring k but no v.
     """
 
     op: Operator
@@ -28,6 +42,8 @@ class Layer:
     value_dim: int | None = None
     value_heads: int | None = None
     rollback_tokens: int = 0
+    cache_dtype: CacheType = None
+    latent: bool = False
 
     def to_proto(self) -> session_pb2.LayerSpec:
         return session_pb2.LayerSpec(
@@ -39,6 +55,8 @@ class Layer:
             value_dim=self.value_dim,
             value_heads=self.value_heads,
             rollback_tokens=self.rollback_tokens,
+            cache_dtype=cache_type(self.cache_dtype),
+            latent=self.latent,
         )
 
     @staticmethod
@@ -52,4 +70,6 @@ class Layer:
             value_dim=message.value_dim or message.key_dim,
             value_heads=message.value_heads or None,
             rollback_tokens=message.rollback_tokens,
+            cache_dtype="int8" if message.cache_dtype == session_pb2.CACHE_TYPE_INT8 else None,
+            latent=message.latent,
         )

@@ -37,7 +37,7 @@ class _Steps:
         layer: int,
         q: Array | BufferTensor[Array],
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None = None,
         *,
         replace: bool | Collection[Session] = False,
         op: Operator | None = None,
@@ -47,6 +47,8 @@ class _Steps:
         **inputs: Unpack[StepInputs],
     ) -> Result[Array]:
         """Appends k and v to the layer, and attends q over all that it then holds.
+
+        A latent layer takes no v.
 
         Args:
             replace: Put them in place of the layer's last step. A batch may name some sessions.
@@ -64,7 +66,7 @@ class _Steps:
         self,
         layer: int,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None = None,
         *,
         replace: bool | Collection[Session] = False,
         **inputs: Unpack[StepInputs],

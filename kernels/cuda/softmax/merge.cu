@@ -3,6 +3,7 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/cuda/softmax/int8/row.cuh"
 #include "kernels/cuda/softmax/merge.cuh"
 
 namespace attnd::cuda {
@@ -11,11 +12,16 @@ namespace {
 using ptx::kWarpThreads;
 
 constexpr int kWarps = 4;
-constexpr int kMaxDecodeDim = 256;  // Only the tensor cores' kernels have tilings for decode.
-constexpr int kPartsInFlight = 8;
+constexpr int kMaxDecodeDim = 512;  // Only the tensor cores' kernels have tilings for decode.
+constexpr int kFewParts = 8;
+
+// The decode kernel has no pass after it to rotate the results of int8 pages back.
+__host__ __device__ bool IsStillRotated(const softmax::Work& work) {
+  return work.geometry.is_int8() && work.tiling.folds;
+}
 
 // A warp takes a row.
-template <typename T>
+template <typename T, int kPartsInFlight>
 __global__ void __launch_bounds__(kWarps* kWarpThreads, 6)
     MergeKernel(const __grid_constant__ softmax::Work work) {
   const softmax::Tile tile = work.TileOf(work.merges[blockIdx.x]);
@@ -23,8 +29,9 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 6)
   const int place = blockIdx.y * kWarps + ptx::WarpIndex();
   AwaitEarlierKernels();
   if (place >= work.RealRows(sequence, tile)) return;
+  const softmax::Row row = RealRowAt(work, tile, place);
   for (int d = 4 * ptx::LaneIndex(); d < work.geometry.value_dim; d += 4 * kWarpThreads) {
-    MergeColumns<T, kPartsInFlight>(work, sequence, tile, RealRowAt(work, tile, place), d);
+    MergeColumns<T, kPartsInFlight>(work, sequence, tile, row, d);
   }
 }
 
@@ -90,9 +97,22 @@ __global__ void __launch_bounds__(kMaxDecodeDim)
     }
   }
   const int64_t index = work.IndexOf(sequence, row);
-  if (threadIdx.x < dim)
-    StoreElement<T>(work.out, index * dim + threadIdx.x, value * scale.Normaliser());
   if (threadIdx.x == 0 && work.lse != nullptr) work.lse[index] = scale.Lse(work.logits.factor);
+  value *= scale.Normaliser();
+  if (IsStillRotated(work)) {
+    __shared__ __align__(16) float line[kMaxDecodeDim];
+    line[threadIdx.x] = value;
+    __syncthreads();
+    if (threadIdx.x < kWarpThreads) {
+      int8::RowPiece piece(dim);
+      piece.Load(DType::kFloat32, line);
+      piece.Rotate(int8::Direction::kBack, line);
+      piece.Store(work.geometry.dtype,
+                  piece.row() == 0 ? work.out + index * dim * sizeof(T) : nullptr);
+    }
+  } else if (threadIdx.x < dim) {
+    StoreElement<T>(work.out, index * dim + threadIdx.x, value);
+  }
 }
 
 }  // namespace
@@ -101,12 +121,14 @@ cudaError_t Merge(const softmax::Work& work, Chain& chain) {
   const int rows =
       std::min(work.most_queries, work.tiling.tile_tokens()) * work.tiling.packed_heads;
   return WithElement(work.geometry.dtype, [&]<typename T>(T) {
-    if (work.tiling.decode_part_steps > 0) {
+    const bool has_many_parts = work.tiling.decode_part_steps > 0 && work.most_parts > kFewParts;
+    if (has_many_parts || IsStillRotated(work)) {
       const Grid grid{dim3(work.merge_count, rows), RoundUp(work.geometry.value_dim, kWarpThreads)};
       return Launch(chain, MergeDecodeKernel<T>, grid, work);
     }
     const Grid grid{dim3(work.merge_count, CeilDiv(rows, kWarps)), kWarps * kWarpThreads};
-    return Launch(chain, MergeKernel<T>, grid, work);
+    return Launch(chain, work.most_parts <= 2 ? MergeKernel<T, 2> : MergeKernel<T, kFewParts>, grid,
+                  work);
   });
 }
 

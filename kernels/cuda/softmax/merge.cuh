@@ -16,10 +16,10 @@ __device__ inline softmax::Row RealRowAt(const softmax::Work& work, const softma
           .real = true};
 }
 
-// From one thread: writes the four columns from `d` of a row's result, and with the first its lse.
-template <typename T, int kPartsInFlight>
-__device__ void MergeColumns(const softmax::Work& work, const softmax::Sequence& sequence,
-                             const softmax::Tile& tile, const softmax::Row& row, int d) {
+// From one thread: the four columns from `d` of a row's result. With the first it writes the lse.
+template <int kPartsInFlight>
+__device__ float4 FoldColumns(const softmax::Work& work, const softmax::Sequence& sequence,
+                              const softmax::Tile& tile, const softmax::Row& row, int d) {
   const int dim = work.geometry.value_dim;
   const int stride = softmax::Partial::Floats(dim);
   const int parts = tile.parts;
@@ -48,12 +48,22 @@ __device__ void MergeColumns(const softmax::Work& work, const softmax::Sequence&
     }
   }
 
-  const int64_t index = work.IndexOf(sequence, row);
-  Quad<T> quad;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) quad.x[i] = static_cast<T>(values[i] * scale.Normaliser());
-  StoreQuad(quad, work.out + index * dim * sizeof(T), d, dim);
-  if (d == 0 && work.lse != nullptr) work.lse[index] = scale.Lse(work.logits.factor);
+  if (d == 0 && work.lse != nullptr) {
+    work.lse[work.IndexOf(sequence, row)] = scale.Lse(work.logits.factor);
+  }
+  const float normaliser = scale.Normaliser();
+  return {values[0] * normaliser, values[1] * normaliser, values[2] * normaliser,
+          values[3] * normaliser};
+}
+
+// The same, and writes them.
+template <typename T, int kPartsInFlight>
+__device__ void MergeColumns(const softmax::Work& work, const softmax::Sequence& sequence,
+                             const softmax::Tile& tile, const softmax::Row& row, int d) {
+  const float4 x = FoldColumns<kPartsInFlight>(work, sequence, tile, row, d);
+  const int dim = work.geometry.value_dim;
+  StoreQuad<T>({static_cast<T>(x.x), static_cast<T>(x.y), static_cast<T>(x.z), static_cast<T>(x.w)},
+               work.out + work.IndexOf(sequence, row) * dim * sizeof(T), d, dim);
 }
 
 }  // namespace attnd::cuda

@@ -13,6 +13,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
 #include "kernels/cuda/softmax/modifiers.cuh"
+#include "kernels/plan/softmax/int8.h"
 
 namespace attnd::cuda {
 namespace {
@@ -34,6 +35,17 @@ struct Shared {
   float decay[kRows];
   KeyMask visible[kRows];
   float q[kMaxDim][kRows];  // A launch has room only for its own dim.
+};
+
+struct StoredRows {
+  softmax::Rows rows;
+  const uint16_t* scales;  // Null unless they are int8.
+
+  template <typename T>
+  __device__ float At(int row, int d) const {
+    return scales == nullptr ? LoadElement<T>(rows[row], d)
+                             : softmax::int8::Decode(rows[row][d], scales[row]);
+  }
 };
 
 template <typename T>
@@ -67,7 +79,7 @@ struct PlainTile {
     }
   }
 
-  __device__ void Score(softmax::Rows keys, KeyMask filled, int first_key) {
+  __device__ void Score(StoredRows keys, KeyMask filled, int first_key) {
     constexpr int kRowsPerThread = kRows * kPageTokens / kThreads;
     const int key = threadIdx.x % kPageTokens;
     const int first_row = threadIdx.x / kPageTokens * kRowsPerThread;
@@ -80,7 +92,7 @@ struct PlainTile {
         const int j = i / kDimsAtOnce;
         const int d = i % kDimsAtOnce;
         const bool real = (filled >> j & 1) != 0 && first + d < dim;
-        shared.k[j][d] = real ? LoadElement<T>(keys[j], first + d) : 0;
+        shared.k[j][d] = real ? keys.At<T>(j, first + d) : 0;
       }
       __syncthreads();
 #pragma unroll 4
@@ -131,7 +143,7 @@ struct PlainTile {
     }
   }
 
-  __device__ void Accumulate(softmax::Rows values, KeyMask filled) {
+  __device__ void Accumulate(StoredRows values, KeyMask filled) {
 #pragma unroll
     for (int column = 0; column < kColumnsPerThread; ++column) {
       const int d = ColumnAt(column);
@@ -140,7 +152,7 @@ struct PlainTile {
       for (int row = 0; row < kRows; ++row) out[column][row] *= shared.decay[row];
 #pragma unroll 4
       for (int key = 0; key < kPageTokens; ++key) {
-        const float value = (filled >> key & 1) != 0 ? LoadElement<T>(values[key], d) : 0;
+        const float value = (filled >> key & 1) != 0 ? values.At<T>(key, d) : 0;
 #pragma unroll
         for (int row = 0; row < kRows; ++row) out[column][row] += shared.scores[row][key] * value;
       }
@@ -156,11 +168,16 @@ struct PlainTile {
           row.real ? work.pattern.Visible(sequence, row.head, row.query, block) : 0;
     }
     const KeyMask filled = work.pattern.Filled(sequence, block);
-    Score(work.store.Keys(g, sequence, head, block * kPageTokens), filled, block * kPageTokens);
+    const int key = block * kPageTokens;
+    Score({work.store.Keys(g, sequence, head, key),
+           work.store.Scales(g, sequence, head, key, /*of_values=*/false)},
+          filled, key);
     __syncthreads();
     Weigh(block * kPageTokens);
     __syncthreads();
-    Accumulate(work.store.Values(g, sequence, head, block * kPageTokens), filled);
+    Accumulate({work.store.Values(g, sequence, head, key),
+                work.store.Scales(g, sequence, head, key, /*of_values=*/true)},
+               filled);
   }
 
   __device__ void Finish() {

@@ -4,8 +4,10 @@
 #include <functional>
 
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/softmax/decode/kernels.h"
 #include "kernels/cuda/softmax/float32/shapes.h"
 #include "kernels/cuda/softmax/hopper/shapes.h"
+#include "kernels/cuda/softmax/int8/passes.h"
 #include "kernels/cuda/softmax/portable/shapes.h"
 #include "kernels/plan/softmax/launches.h"
 #include "kernels/status_macros.h"
@@ -25,7 +27,8 @@ absl::Status SoftmaxRunner::Write(const softmax::Writes& writes, LaunchQueue& qu
     ATTND_RETURN_IF_ERROR(queue.Reserve(bytes));
     const auto* placed = static_cast<softmax::PageWrite*>(queue.Place(some.data(), bytes));
     queue.Add([source = writes.source, placed, count](Chain& chain) {
-      return WritePages(source, placed, count, chain);
+      return (source.geometry.is_int8() ? int8::WritePages : WritePages)(source, placed, count,
+                                                                         chain);
     });
   }
   return absl::OkStatus();
@@ -33,8 +36,7 @@ absl::Status SoftmaxRunner::Write(const softmax::Writes& writes, LaunchQueue& qu
 
 absl::Status SoftmaxRunner::Step(const StepCall& call, LaunchQueue& queue) {
   softmax::Problem problem = softmax::ProblemOf(call);
-  if (FamilyOf(problem.common) == Family::kHopper && softmax::SeesAllThatItStores(call) &&
-      IsDecode(problem)) {
+  if (softmax::SeesAllThatItStores(call) && IsDecode(problem)) {
     problem.common.store.new_k = call.tensors.k;
     problem.common.store.new_v = call.tensors.v;
   } else {
@@ -85,12 +87,34 @@ absl::Status SoftmaxRunner::RunSteps(LaunchQueue& queue, const softmax::MeansLau
 bool SoftmaxRunner::IsDecode(const softmax::Problem& problem) const {
   const auto widest = std::ranges::max_element(
       problem.members, {}, [](const softmax::Member& member) { return member.sequence.queries; });
-  return !problem.common.pattern.listed() && widest != problem.members.end() &&
-         TilingOf(problem, *widest).decode_part_steps > 0;
+  if (problem.common.pattern.listed() || widest == problem.members.end()) return false;
+  const softmax::Tiling tiling = TilingOf(problem, *widest);
+  const softmax::Work& work = problem.common;
+  return decode::BandsOf(tiling) > 0 ||
+         (tiling.decode_part_steps > 0 &&
+          (HasHopperDecodeForm(work) || IsHopperLatent(work, widest->policy)));
+}
+
+bool SoftmaxRunner::MayDecode(const softmax::Work& work, softmax::PolicyKind policy) const {
+  return path_ != CodePath::kPlain && policy == softmax::PolicyKind::kRanges &&
+         decode::PaddedDim(work.geometry) > 0 && portable::Serves(work.logits) &&
+         !work.modifiers.dropout.drops();
+}
+
+bool SoftmaxRunner::HasHopperDecodeForm(const softmax::Work& work) const {
+  return FamilyOf(work) == Family::kHopper && work.geometry.format == PageFormat::kExact &&
+         !work.modifiers.any();
+}
+
+bool SoftmaxRunner::IsHopperLatent(const softmax::Work& work, softmax::PolicyKind policy) const {
+  return path_ == CodePath::kBest && MayDecode(work, policy) && !work.modifiers.any() &&
+         decode::PaddedDim(work.geometry) == decode::kLatentKeyDim;
 }
 
 SoftmaxRunner::Family SoftmaxRunner::FamilyOf(const softmax::Work& work) const {
   if (path_ == CodePath::kPlain) return Family::kPlain;
+  // The others take a row's alignment from its dim, but a latent value's is its key's.
+  if (work.geometry.is_latent() && work.geometry.key_dim % 8 != 0) return Family::kPlain;
   if (float32::Serves(work.geometry)) return Family::kFloat32;
   if (!portable::Serves(work.geometry, work.logits)) return Family::kPlain;
   if (work.modifiers.any() && !hopper::ServesModifiers(work)) return Family::kPortable;
@@ -106,6 +130,20 @@ bool SoftmaxRunner::Gathers(const softmax::Problem& problem, const softmax::Memb
 
 softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
                                         const softmax::Member& member) const {
+  const softmax::Work& work = problem.common;
+  const int32_t queries = member.sequence.queries;
+  if (IsHopperLatent(work, member.policy)) {
+    return decode::ChooseLatentTiling(work.geometry, queries, multiprocessors_);
+  }
+  if (!HasHopperDecodeForm(work) && MayDecode(work, member.policy) &&
+      decode::Serves(work.geometry, queries)) {
+    return decode::ChooseTiling(work.geometry, queries, multiprocessors_);
+  }
+  return FamilyTilingOf(problem, member);
+}
+
+softmax::Tiling SoftmaxRunner::FamilyTilingOf(const softmax::Problem& problem,
+                                              const softmax::Member& member) const {
   const Geometry& geometry = problem.common.geometry;
   softmax::Pattern pattern = problem.common.pattern;
   pattern.kind = member.policy;
@@ -135,7 +173,27 @@ void SoftmaxRunner::Launch(const softmax::Work& work, LaunchQueue& queue) const 
   if (work.selects) queue.Add(std::bind_front(Select, work));
   if (work.tiling.gathers) return queue.Add(std::bind_front(AttendGathered, work));
   if (work.pattern.listed()) queue.Add(std::bind_front(ListBlocks, work));
-  if (const Family family = FamilyOf(work); family == Family::kHopper) {
+  if (work.geometry.is_int8() && decode::BandsOf(work.tiling) == 0) {
+    const auto sequences = absl::MakeSpan(queue.OnHost(work.sequences), work.sequence_count);
+    const KeyRange tokens{sequences.front().first_query,
+                          sequences.back().first_query + sequences.back().queries};
+    const int8::RotatedLaunch rotated = int8::RotatedLaunchOf(work, tokens, scratch_.end());
+    queue.Add(std::bind_front(int8::Rotate, work, rotated.before));
+    Attend(rotated.work, queue);
+    queue.Add(std::bind_front(int8::Rotate, work, rotated.after));
+  } else {
+    Attend(work, queue);
+  }
+  if (work.selects) queue.Add(std::bind_front(TakeSteps, work, softmax::StepsAfter(work)));
+}
+
+void SoftmaxRunner::Attend(const softmax::Work& work, LaunchQueue& queue) const {
+  if (decode::BandsOf(work.tiling) > 0) {
+    queue.Add(std::bind_front(AttendDecode, work, queue.OnHost(work.store.pages), counters_));
+    if (decode::MergesItself(work)) return;
+  } else if (IsHopperLatent(work, work.pattern.kind)) {
+    queue.Add(std::bind_front(AttendLatent, work, queue.OnHost(work.store.pages)));
+  } else if (const Family family = FamilyOf(work); family == Family::kHopper) {
     queue.Add(std::bind_front(AttendHopper, work, queue.OnHost(work.store.pages), counters_));
     if (hopper::MergesItself(work)) return;
   } else if (family == Family::kPortable) {
@@ -144,7 +202,6 @@ void SoftmaxRunner::Launch(const softmax::Work& work, LaunchQueue& queue) const 
     queue.Add(std::bind_front(family == Family::kFloat32 ? AttendFloat32 : AttendPlain, work));
   }
   if (work.merge_count > 0) queue.Add(std::bind_front(Merge, work));
-  if (work.selects) queue.Add(std::bind_front(TakeSteps, work, softmax::StepsAfter(work)));
 }
 
 }  // namespace attnd::cuda

@@ -48,11 +48,19 @@ class SoftmaxRunner {
   enum class Family : uint8_t { kHopper, kPortable, kFloat32, kPlain };
 
   static absl::Status Write(const softmax::Writes& writes, LaunchQueue& queue);
-  // Whether every member has a tiling for decode.
+  // Whether every member goes to a decode kernel, with its queries in one tile.
   bool IsDecode(const softmax::Problem& problem) const;
   Family FamilyOf(const softmax::Work& work) const;
   // Whether the portable kernels take the member a chunk at a time. They do so on Hopper too.
   bool Gathers(const softmax::Problem& problem, const softmax::Member& member) const;
+  // Whether the decode kernel could take the work, given few enough queries.
+  bool MayDecode(const softmax::Work& work, softmax::PolicyKind policy) const;
+  // Whether Hopper's main loop could, which is then the faster.
+  bool HasHopperDecodeForm(const softmax::Work& work) const;
+  // Whether Hopper's kernel for latent pages takes it, with any number of queries.
+  bool IsHopperLatent(const softmax::Work& work, softmax::PolicyKind policy) const;
+  softmax::Tiling FamilyTilingOf(const softmax::Problem& problem,
+                                 const softmax::Member& member) const;
   softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Footprint limit() const;
   // Calls `launch` with each launch of the problem, bound to its tables. It may place counters.
@@ -60,6 +68,8 @@ class SoftmaxRunner {
                              softmax::KeptPlans& kept, LaunchQueue& queue,
                              absl::FunctionRef<void(const softmax::BackwardWork&)> launch) const;
   void Launch(const softmax::Work& work, LaunchQueue& queue) const;
+  // The main loop, and any merge.
+  void Attend(const softmax::Work& work, LaunchQueue& queue) const;
   Family BackwardFamilyOf(const softmax::Problem& problem) const;
   softmax::SumLayout SumsOf(const softmax::Problem& problem) const;
   softmax::Tiling BackwardTilingOf(const softmax::Problem& problem,

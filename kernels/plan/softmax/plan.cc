@@ -87,7 +87,12 @@ absl::Status Plan::Admit(const Member& member) const {
 
 bool Plan::Add(const Member& member) {
   const Split split = SplitOf(member);
-  const Footprint grown = Grown(footprint_, member, split);
+  Footprint grown = Grown(footprint_, member, split);
+  if (!tables_.sequences
+           .empty()) {  // Rotated tokens keep their places, with gaps for other plans'.
+    const Sequence& last = tables_.sequences.back();
+    grown.scratch += RotatedBytes(member.sequence.first_query - last.first_query - last.queries);
+  }
   if (grown.scratch > limit_.scratch || grown.tables > limit_.tables ||
       tables_.sequences.size() == kMostSequencesInLaunch) {
     return false;
@@ -239,6 +244,7 @@ Footprint Plan::Grown(Footprint footprint, const Member& member, const Split& sp
     if (split.tail > 0) footprint += SplitFootprint(sequence, split);
   }
   if (work_.selects) footprint.scratch += MapBytes(sequence) + SelectionBytes(sequence);
+  footprint.scratch += RotatedBytes(sequence.queries);
   return footprint;
 }
 
@@ -247,6 +253,12 @@ Footprint Plan::SplitFootprint(const Sequence& sequence, const Split& split) con
   const int64_t entries = std::min(split.tail, split.tiles / head_tiles_);
   return {.tables = BytesOf<Tile>(entries) + BytesOf<TileId>(split.tail * split.parts),
           .scratch = split.tail * PartialBytes(sequence, split.parts)};
+}
+
+// They lie at the end of the scratch memory, as two aligned arrays. The decode kernel needs none.
+int64_t Plan::RotatedBytes(int32_t tokens) const {
+  const int64_t bytes = tokens * RotatedTokenBytes(work_.geometry);
+  return !work_.tiling.folds && bytes > 0 ? bytes + 2 * kPageAlignment : 0;
 }
 
 int64_t Plan::SelectionBytes(const Sequence& sequence) const {

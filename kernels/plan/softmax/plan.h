@@ -37,6 +37,13 @@ inline constexpr int64_t kTableAlignment = 16;
 // Selection kernels give each sequence a row of their grid.
 inline constexpr size_t kMostSequencesInLaunch = 65535;
 
+// A GPU rotates the queries of int8 pages to bfloat16, and the results back. It does so in `out` if
+// they fit there, and otherwise takes this much scratch memory for each token.
+inline int64_t RotatedTokenBytes(const Geometry& g) {
+  if (!g.is_int8() || (SizeOf(g.dtype) == 2 && g.key_dim == g.value_dim)) return 0;
+  return int64_t{2} * g.query_heads * (g.key_dim + g.value_dim);
+}
+
 // The tiles of some members of a problem, all with one policy. It must not outlive the problem.
 class Plan {
  public:
@@ -82,6 +89,7 @@ class Plan {
   Footprint EmptyFootprint() const;
   Footprint Grown(Footprint footprint, const Member& member, const Split& split) const;
   Footprint SplitFootprint(const Sequence& sequence, const Split& split) const;
+  int64_t RotatedBytes(int32_t tokens) const;
   int64_t SelectionBytes(const Sequence& sequence) const;
   int64_t MapBytes(const Sequence& sequence) const;
   int64_t ListBytes(const Member& member) const;

@@ -261,7 +261,7 @@ std::vector<Writes> WritesOf(const StepCall& call) {
   Writes tokens{.source = {.geometry = call.geometry,
                            .pool = call.pool.data(),
                            .k = call.tensors.k,
-                           .v = call.tensors.v,
+                           .v = call.geometry.is_latent() ? nullptr : call.tensors.v,
                            .keeps_means = std::holds_alternative<Hierarchical>(call.op.kind),
                            .k_strides = strides.k,
                            .v_strides = strides.v}};

@@ -116,6 +116,9 @@ class ModelTest : public StateFolderFixture, public testing::WithParamInterface<
 
   int64_t Below(int64_t end) { return static_cast<int64_t>(random_() % end); }
   bool recurrent() const { return wire::HasState(op_); }
+  PageFormat format() const {
+    return recurrent() ? PageFormat::kExact : std::get<Geometry>(layer_.geometry).format;
+  }
 
   Tokens RandomTokens(int64_t count) {
     if (!recurrent()) return Random(count, std::get<Geometry>(layer_.geometry));
@@ -139,20 +142,38 @@ class ModelTest : public StateFolderFixture, public testing::WithParamInterface<
 
     const ForwardInputs views = tokens.Views();
     StepInputs inputs{views.q, views.k, views.v, views.g, views.beta};
+    if (format() == PageFormat::kLatent) inputs.v.reset();
     const Tokens sinks = RandomTokens(layer_.sinks);
     if (layer_.sinks > 0 && history.count() >= layer_.sinks && Below(3) == 0) {
       inputs.sink_k = sinks.k.view();
       history.k =
           JoinTokens(sinks.k, SliceTokens(history.k, layer_.sinks, history.count() - layer_.sinks));
+      if (format() == PageFormat::kLatent) {
+        history.v = JoinTokens(
+            sinks.v, SliceTokens(history.v, layer_.sinks, history.count() - layer_.sinks));
+      }
     }
     ASSERT_OK_AND_ASSIGN(const AttentionResult got,
                          replaces ? session.Replace(0, inputs) : session.Append(0, inputs));
     if (recurrent()) {
       const HostTensor all = *client_->Forward(op_, history.Views()).value().out;
       EXPECT_TRUE(IsNear(*got.out, SliceTokens(all, position, count), all.dtype));
+    } else if (format() == PageFormat::kInt8) {
+      EXPECT_EQ(got.out->bytes, OutOfFreshSession(history, tokens));
     } else {
       EXPECT_TRUE(IsClose(*got.out, *Oracle(op_, tokens.q, history).out, tokens.q.dtype));
     }
+  }
+
+  // A token is rounded once, whatever happens to its page, so the way to a history changes no bit.
+  std::string OutOfFreshSession(const Tokens& history, const Tokens& last) {
+    Session fresh = client_->CreateSession({LayerOf(op_, layer_.geometry)}).value();
+    const int64_t before = history.count() - last.count();
+    for (int64_t first = 0; first < before; first += 2 * kPageTokens) {
+      const Tokens some = history.Slice(first, std::min<int64_t>(2 * kPageTokens, before - first));
+      EXPECT_OK(fresh.Append(0, {.k = some.k.view(), .v = some.v.view()}));
+    }
+    return fresh.Append(0, InputsOf(history.Slice(before, last.count()))).value().out->bytes;
   }
 
   void Truncate(Modelled& model) {
@@ -198,6 +219,16 @@ TEST_P(ModelTest, NeighborhoodAndHierarchical) {
       R"({"hierarchical": {"keep_ratio": 0.4, "keep_frames": 3, "frame_tokens": 64)";
   Wander({frames + "}}", Geometry{DType::kFloat32, 2, 1, 6, 5}, 64});
   Wander({frames + R"(, "window": 256, "sink_tokens": 64}})", kTuned, 64, 64, 100, true});
+}
+
+TEST_P(ModelTest, Int8AndLatentPages) {
+  for (const Geometry& g : {Geometry{DType::kFloat16, 4, 2, 48, 48, PageFormat::kInt8},
+                            Geometry{DType::kFloat32, 2, 1, 12, 7, PageFormat::kLatent}}) {
+    Wander(
+        {R"({"dense": {"causal": true, "window": 70, "sink_tokens": 65}})", g, 1, 65, 100, true});
+    Wander(
+        {R"({"hierarchical": {"keep_ratio": 0.4, "keep_frames": 3, "frame_tokens": 64}})", g, 64});
+  }
 }
 
 TEST_P(ModelTest, Recurrent) {

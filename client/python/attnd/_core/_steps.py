@@ -67,11 +67,12 @@ class ResultShape(NamedTuple):
     kind: str
     recurrent: str
     value_dim: int
+    latent: bool
 
     @staticmethod
     def of(spec: session_pb2.LayerSpec) -> ResultShape:
-        kind = spec.op.WhichOneof("kind") or ""
-        return ResultShape(kind, operators.recurrent_kind(spec.op), spec.value_dim or spec.key_dim)
+        kind, value_dim = spec.op.WhichOneof("kind") or "", spec.value_dim or spec.key_dim
+        return ResultShape(kind, operators.recurrent_kind(spec.op), value_dim, spec.latent)
 
     def forms(
         self, given: Mapping[str, _work.Operand], sequences: int, lse: bool, state: bool
@@ -144,6 +145,8 @@ def describe_step(
 ) -> _work.Work:
     """`head` has the step's layer and entries, and the results that the caller asked for."""
     given, places = _work.inputs(tensors), _work.destinations(into)
+    if "k" in given and "v" not in given and not shape.latent:
+        raise TypeError("v is None, but only a latent layer takes k without v.")
     head.return_lse |= "lse" in places
     head.return_state |= "state" in places
     forms = shape.forms(given, len(head.entries), head.return_lse, head.return_state)
@@ -165,7 +168,7 @@ class Target:
 
     async def step(
         self,
-        qkv: tuple[Tensor, Tensor, Tensor],
+        qkv: tuple[Tensor, Tensor, Tensor | None],
         inputs: StepInputs,
         op: Operator | None,
         into: Into,
@@ -173,7 +176,7 @@ class Target:
         return_state: bool,
     ) -> Result[Any]:
         q, k, v = qkv
-        if q is None or k is None or v is None:
+        if q is None or k is None:
             raise TypeError("step needs q, k and v. Without q use store, or with q alone, attend.")
         started = time.perf_counter()
         check_names(inputs, StepInputs)
@@ -181,7 +184,7 @@ class Target:
         answer = await self._change(head, {"q": q, "k": k, "v": v, **inputs}, op, into)
         return _calls.make_result(answer, started)
 
-    async def store(self, k: Tensor, v: Tensor, inputs: StepInputs) -> StageTimes:
+    async def store(self, k: Tensor, v: Tensor | None, inputs: StepInputs) -> StageTimes:
         started = time.perf_counter()
         check_names(inputs, StepInputs)
         answer = await self._change(pb.StepRequest(), {"k": k, "v": v, **inputs}, None, None)

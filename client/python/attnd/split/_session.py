@@ -298,7 +298,7 @@ class BaseSession:
 def step_tensors(inputs: Mapping[str, Any], **needed: Any) -> dict[str, Any]:
     check_names(inputs, StepInputs if "k" in needed else ScoreInputs)
     for name, x in needed.items():
-        if x is None:
+        if x is None and name != "v":
             raise TypeError(f"{name} is None. Without q use store, or with q alone, attend.")
         if _arrays.is_array(x) and x.ndim != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}, not [1, tokens, heads, dim].")

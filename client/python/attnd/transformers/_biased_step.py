@@ -40,10 +40,11 @@ class BiasedStep:
                 "a pass after cached tokens in which a token sees padding, or only padding",
                 "Pass all of a row's padding in its first pass.",
             )
+        stored = (k,) if self.sessions[0]._shapes[self.layer].latent else (k, v)
         every = Batch(dict.fromkeys(self.sessions, q.shape[1]))
         if not (is_whole := bool(new.all())):
             some = Batch(dict(zip(self.sessions, new.sum(1).tolist(), strict=True)))
-            some.store(self.layer, k[new][None], v[new][None], replace=self.ahead)
+            some.store(self.layer, *(x[new][None] for x in stored), replace=self.ahead)
             if not self.mask.past:
                 return self.remote.attend_under(op, q, k, v, bias, lse)
 
@@ -51,7 +52,7 @@ class BiasedStep:
         held = _biases.reordered(level.bias, _biases.real_first(real))[
             ..., : int(real.sum(1).max())
         ]
-        packed = [x.flatten(0, 1)[None] for x in (level.q, k, v)]
+        packed = [x.flatten(0, 1)[None] for x in (level.q, *stored)]
         if is_whole:
             result = every.step(
                 self.layer, *packed, op=op, bias=held, replace=self.ahead, return_lse=lse

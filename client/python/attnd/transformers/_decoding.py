@@ -45,13 +45,15 @@ class Decoder:
     out_shape: tuple[int, ...]
     columns: int
     """How many tokens of each row, with its padding, the layer holds. -1 if that is unknown."""
+    inputs: int
+    """How many of q, k and v the layer takes. A latent one has no v."""
 
     def step(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
         """Takes [rows, heads, 1, dim]. None if it did nothing, and an ordinary step must."""
         if (dtype := self.copies_to) is not None:
             q, k, v = q.to(dtype).contiguous(), k.to(dtype).contiguous(), v.to(dtype).contiguous()
         out, columns, self.columns = q.new_empty(self.out_shape), self.columns, -1
-        if not self.appender.append(q, k, v, out):
+        if not self.appender.append(*(q, k, v)[: self.inputs], out):
             return None
         self.columns = columns + 1
         return out

@@ -7,16 +7,18 @@ its own way. So the model is run on one token, with a cache that only takes note
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from attnd.layer import Layer
+from attnd.layer import CacheType, Layer
 from attnd.operators import Dense, Operator
 from attnd.transformers._binding import binding_of
+from attnd.transformers._latent import is_latent
 from attnd.transformers._local import LocalPast
 from attnd.transformers._masks import Mask
 from attnd.transformers._refusal import refuse
@@ -47,16 +49,25 @@ class Schedule(NamedTuple):
     has_local_past: bool = False
 
 
-def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, Schedule]:
-    """The model must be bound."""
+def find_layout(
+    model: PreTrainedModel, rollback_tokens: int, cache_dtype: CacheType, *, latents: bool = True
+) -> tuple[Layout, Schedule]:
+    """The model must be bound. Without `latents`, latent attention caches what it expands."""
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
     if others := set(getattr(config, "layer_types", None) or ()) - _KINDS:
         refuse(f"caching layers of the types {sorted(others)}")
     if config.model_type in ("xlm", "flaubert"):
         refuse(f"{name}, which generates from a mask token that its cache would keep")
-    probe = _probed(model, rollback_tokens, shows_length=binding_of(model).has_own_code)
+    probe = _probed(
+        _Probe(model, rollback_tokens, cache_dtype, latents), binding_of(model).has_own_code
+    )
     if probe.has_bias and not probe.shows_length:
-        probe = _probed(model, rollback_tokens, shows_length=True)
+        probe = _probed(_Probe(model, rollback_tokens, cache_dtype, False), shows_length=True)
+    if any(x.latent and cast(Dense, x.op).window for x in probe.layout.values()):
+        # Padding moves a window on with keys that have no values, which a latent layer can't hold.
+        return find_layout(model, rollback_tokens, cache_dtype, latents=False)
+    if cache_dtype and any(x.latent for x in probe.layout.values()):
+        refuse("cache_dtype for latent attention", "Leave it out: the latents are smaller already.")
     if probe.has_bias and probe.borrowed:
         refuse("layers that share a cache, beside a bias")
     idle = sum(x in ("mlp", "moe") for x in getattr(config, "layer_types", None) or ())
@@ -81,8 +92,8 @@ def find_layout(model: PreTrainedModel, rollback_tokens: int) -> tuple[Layout, S
     )
 
 
-def _probed(model: PreTrainedModel, rollback_tokens: int, shows_length: bool) -> _Probe:
-    name, probe = type(model).__name__, _Probe(model, rollback_tokens)
+def _probed(probe: _Probe, shows_length: bool) -> _Probe:
+    name, model = type(probe.model).__name__, probe.model
     probe.shows_length = shows_length
     training = [module for module in model.modules() if module.training]
     token = torch.zeros(1, 1, dtype=torch.long, device="cpu")
@@ -108,7 +119,9 @@ def _probed(model: PreTrainedModel, rollback_tokens: int, shows_length: bool) ->
 
 
 class _Probe(Store):
-    def __init__(self, model: PreTrainedModel, rollback_tokens: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, rollback_tokens: int, cache_dtype: CacheType, latents: bool
+    ) -> None:
         super().__init__(model)
         self.layout: Layout = {}
         self.calls: list[int] = []
@@ -117,6 +130,10 @@ class _Probe(Store):
         self.local_layers: set[int] = set()
         self._local = LocalPast(model.config)
         self._rollback_tokens = rollback_tokens
+        self._cache_dtype, self._latents = cache_dtype, latents
+
+    def keeps_latents(self, index: int, could: Callable[[], bool]) -> bool:
+        return self._latents and not self.shows_length and could()
 
     def check_open(self) -> None:
         pass
@@ -202,4 +219,9 @@ class _Probe(Store):
             value_dim=v.shape[3],
             value_heads=value_heads,
             rollback_tokens=rollback_tokens,
+            cache_dtype=self._cache_dtype if isinstance(op, Dense) else None,
+            latent=self._latents
+            and not self.shows_length
+            and isinstance(op, Dense)
+            and is_latent(k, v),
         )

@@ -11,7 +11,7 @@ from torch.nn import Module
 from transformers import GenerationMixin, PreTrainedModel
 
 from attnd.errors import AttndError
-from attnd.transformers import _mixers, _own_code, _prompts
+from attnd.transformers import _latent, _mixers, _own_code, _prompts
 from attnd.transformers._binding import Patch, binding_of
 from attnd.transformers._documents import OFFSETS, find_documents
 from attnd.transformers._one_by_one import needs_own_passes, run_each
@@ -28,6 +28,8 @@ def patches(model: PreTrainedModel) -> Iterator[Patch]:
             # Where accelerate has wrapped `forward` to fetch the weights, replace what it calls.
             name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
             yield Patch(module, name, forward)
+        if _latent.has_latents(module):
+            yield Patch(module, "expand_kv", _latent.keep_latents)
         if not isinstance(module, PreTrainedModel):
             continue
         models = [x for x in module.modules() if isinstance(x, PreTrainedModel)]

@@ -20,7 +20,7 @@ from attnd.operators import Dense
 from attnd.session import Batch, Session
 from attnd.transformers import _masked_values, _replay, _saving
 from attnd.transformers._cross import CrossCache
-from attnd.transformers._layout import Layout, Schedule
+from attnd.transformers._layout import Layout, Schedule, find_layout
 from attnd.transformers._local import LocalPast
 from attnd.transformers._pass import GENERATION
 from attnd.transformers._past import Past
@@ -78,6 +78,11 @@ class Rows(Store):
         if not self.past.conv:
             return self.length
         return min((scan.tokens for scan in self.past.scans.values()), default=0)
+
+    def keeps_latents(self, index: int, could: Callable[[], bool]) -> bool:
+        if not self.length:
+            return self.block.layout[index].latent
+        return self.sessions[0]._shapes[list(self.block.layout).index(index)].latent
 
     def check_open(self) -> None:
         if not self.block.layout:
@@ -148,9 +153,13 @@ class Rows(Store):
         """Goes on from forks of these, at their records."""
         self.check_all_held("loading")
         block, infos = self.block, [session.info() for session in sessions]
-        past, is_held = _saving.decode(
-            infos, block.layout, self.model, block.schedule.has_state, trust
-        )
+        layout = block.layout
+        if any(x.latent for x in layout.values()) and not any(
+            x.spec.latent for info in infos for x in info.layers
+        ):
+            # They hold expanded keys and values, as those that attnd 0.1.0 saved do.
+            layout, _ = find_layout(self.model, 0, None, latents=False)
+        past, is_held = _saving.decode(infos, layout, self.model, block.schedule.has_state, trust)
         if len(set(past.unscanned)) > 1:  # Some have been padded.
             block.positioning.check_independent(past.real.shape[1])
         if is_held:

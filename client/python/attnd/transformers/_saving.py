@@ -169,6 +169,12 @@ def _read(info: SessionInfo, layout: Layout) -> dict[str, Tensor]:
     except (safetensors.SafetensorError, KeyError):
         raise ValueError(f"Session {info.id} has no record from a ServerCache.") from None
     theirs = [x.spec for x in info.layers]
+    if (kinds := {x.cache_dtype for x in theirs} - {None}) != {
+        x.cache_dtype for x in layout.values()
+    } - {None}:
+        raise ValueError(
+            f"Session {info.id} needs a ServerCache with cache_dtype={next(iter(kinds), None)!r}."
+        )
     if len(theirs) != len(layout) or any(
         replace(ours, dtype=spec.dtype, rollback_tokens=spec.rollback_tokens) != spec
         for ours, spec in zip(layout.values(), theirs, strict=True)

@@ -15,11 +15,12 @@ from attnd.operators import Dense
 from attnd.transformers import _biases
 from attnd.transformers._binding import binding_of
 from attnd.transformers._cross import CrossCache
+from attnd.transformers._latent import Expansion
 from attnd.transformers._masks import LastQueries, Mask, make_mask
 from attnd.transformers._pass import DOCUMENTS, PASS, cache_of, current_documents
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Attended
-from attnd.transformers._store import Call, Note, borrowed_note, same_type, take_note
+from attnd.transformers._store import Call, Note, borrowed_note, leave_note, same_type, take_note
 
 # What models pass to an attention function, though the mask says it or it changes no result.
 _IRRELEVANT = frozenset(
@@ -66,6 +67,18 @@ def attention(
         out, _ = attention(module, query, key, value, whole, *rest, **options)
         return out[:, -queries:], None
     note, call = take_note(), (module, scaling, softcap, query, key, value)
+    if note is not None and note.is_latent:
+        if key is not note.keys or value is not note.values:
+            refuse(
+                f"{type(module).__name__}, which changes its keys or values after expanding them"
+            )
+        leave_note(note._replace(is_latent=False))
+        expansion = Expansion.of(module, value)
+        scale = query.shape[3] ** -0.5 if scaling is None else scaling
+        query = expansion.absorb(query)
+        rest = scale, softcap, s_aux, dropout, position_bias, None
+        out, _ = attention(module, query, key, value, attention_mask, *rest, **options)
+        return expansion.expand(out), None
     if options.get("indices") is not None and isinstance(attention_mask, Tensor):
         del options["indices"]  # The keys that an indexer has picked, of which the mask is made.
     check_options(options)

@@ -101,7 +101,7 @@ class SteppedRows(Rows):
             mean = padded_pass.mean_value(self.past, index, mask) if has_blind else None
             ahead = self._ahead(layer, lengths)
 
-        packed = _pack(q, new), _pack(k, new), _pack(v, new)
+        packed = _pack(q, new), _pack(k, new), None if self._is_latent(layer) else _pack(v, new)
         result = remote.count(batch.step(layer, *packed, op=op, replace=ahead, return_lse=lse))
         out = _unpack(result.out, q, new, 0)
         sums = None if result.lse is None else _unpack(result.lse, q, new, -math.inf)
@@ -179,13 +179,17 @@ class SteppedRows(Rows):
         op, shares = replace(op, causal=True, window=window), dict.fromkeys(self.sessions, 1)
         q, k, v = same_type(*call[3:])
         views = {"q": q.movedim(2, 0), "k": k.movedim(2, 0), "v": v.movedim(2, 0)}
+        if self._is_latent(layer):
+            del views["v"]
         is_cast, copies_to = any(x.dtype != q.dtype for x in call[3:]), None
         if is_cast or not (appender := appender_for(shares, layer, op, views)):
             copies, copies_to = {name: x.contiguous() for name, x in views.items()}, q.dtype
             appender = appender_for(shares, layer, op, copies)
         if appender:
             form, out_shape = (call[:3], form_of(*call[3:])), (len(q), 1, q.shape[1], v.shape[3])
-            decoder = Decoder(appender, form, window, copies_to, out_shape, mask.past + 1)
+            decoder = Decoder(
+                appender, form, window, copies_to, out_shape, mask.past + 1, len(views)
+            )
             self._decoders[index] = decoder
 
     def check_finished(self) -> None:
@@ -195,6 +199,9 @@ class SteppedRows(Rows):
     def _layer_of(self, index: int) -> int:
         """The sessions' number for a layer of the model."""
         return list(self.block.layout).index(index)
+
+    def _is_latent(self, layer: int) -> bool:
+        return self.sessions[0]._shapes[layer].latent
 
     def _window_of(self, index: int) -> int:
         return cast(Dense, self.block.layout[index].op).window

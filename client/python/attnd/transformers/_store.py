@@ -111,6 +111,10 @@ class Store(ABC):
     def new_cross_cache(self) -> DynamicCache:
         return DynamicCache()
 
+    @abstractmethod
+    def keeps_latents(self, index: int, could: Callable[[], bool]) -> bool:
+        """Whether the layer caches its latents. `could` says if its module allows that."""
+
     def decode(self, index: int, call: Call, mask: Mask) -> Tensor | None:
         """`attend`, if the layer's last step was like this one. If not, it gives None."""
         return None
@@ -162,6 +166,7 @@ class Note(NamedTuple):
     values: Tensor
     new: tuple[Tensor, Tensor] | None = None
     """The keys and values that the layer gave, if it got stand-ins for all the cache's instead."""
+    is_latent: bool = False
 
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -170,6 +175,10 @@ def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 
 _NOTE: ContextVar[Note | None] = ContextVar("attnd.transformers", default=None)
+
+
+def leave_note(note: Note) -> None:
+    _NOTE.set(note)
 
 
 def take_note() -> Note | None:

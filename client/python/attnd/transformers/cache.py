@@ -15,6 +15,7 @@ from typing_extensions import Self
 
 from attnd._core._owner import Owner
 from attnd.client import Client
+from attnd.layer import CacheType, cache_type
 from attnd.operators import Dense
 from attnd.session import Session
 from attnd.times import StageTimes
@@ -45,6 +46,7 @@ class ServerCache(StoreCache):
     Args:
         ttl: How many idle seconds the sessions last. By default they last while it holds them.
         rollback_tokens: How far `crop` can take a sliding window back, beyond the last pass.
+        cache_dtype: "int8" keeps the keys and values in 8 bits, at little over half the memory.
         keep_prefixes: `generate` goes on from the longest beginning of its prompt that the server
             has kept, from any process, and has it keep the prompt and the whole text.
         on_step: Is called with the times of every step.
@@ -59,12 +61,14 @@ class ServerCache(StoreCache):
         *,
         ttl: float | None = None,
         rollback_tokens: int = 64,
+        cache_dtype: CacheType = None,
         keep_prefixes: bool = False,
         on_step: Callable[[StageTimes], object] | None = None,
     ) -> None:
         remote = Remote(client, on_step, has_cache=True)
         self._block = Block(remote, Owner(client, ttl), keep_prefixes)
-        self._rollback_tokens = rollback_tokens
+        cache_type(cache_dtype)
+        self._rollback_tokens, self._cache_dtype = rollback_tokens, cache_dtype
         self._exit = contextlib.ExitStack()
         self.paths = self._block.remote.paths
         super().__init__(SteppedRows(unwrap(model), self._block))
@@ -75,7 +79,7 @@ class ServerCache(StoreCache):
         with contextlib.ExitStack() as undo:
             undo.enter_context(bind(self.store.model, self._block.remote, patches))
             self._block.layout, self._block.schedule = find_layout(
-                self.store.model, self._rollback_tokens
+                self.store.model, self._rollback_tokens, self._cache_dtype
             )
             has_softmax = any(isinstance(x.op, Dense) for x in self._block.layout.values())
             self._block.positioning = Positioning(self.store.model, has_softmax)

@@ -21,6 +21,7 @@ from typing_extensions import Self
 
 from attnd._core._owner import Owner
 from attnd.client import Client
+from attnd.layer import CacheType, cache_type
 from attnd.paths import Path
 from attnd.wan._attention import replacement_for
 from attnd.wan._check import Rules, check_pipeline
@@ -43,13 +44,20 @@ class WanCache:
         pipeline: A `CausalInferencePipeline` or `CausalDiffusionInferencePipeline`. For a loop of
             your own it may be the model, whose `kv_cache` must then come from `new_kv_cache`.
         ttl: The idle seconds that a video's cache lasts. By default it lasts while it is held.
+        cache_dtype: "int8" keeps the keys and values in 8 bits, at little over half the memory.
     """
 
     def __init__(
-        self, client: Client, pipeline: torch.nn.Module, *, ttl: float | None = None
+        self,
+        client: Client,
+        pipeline: torch.nn.Module,
+        *,
+        ttl: float | None = None,
+        cache_dtype: CacheType = None,
     ) -> None:
         if not isinstance(client, Client):
             raise TypeError(f"client is {client!r}, not what attnd.connect returns.")
+        cache_type(cache_dtype)
         self.paths: Counter[Path] = Counter()
         """How many steps took each path."""
         self._pipeline = pipeline
@@ -57,7 +65,7 @@ class WanCache:
         names = [name for name in _CACHE_NAMES if hasattr(pipeline, name)]
         rules = Rules(client, pipeline, modules)
         check_pipeline(pipeline, names, modules[0])
-        self._shared = Shared(owner, modules, self.paths, rules.find)
+        self._shared = Shared(owner, modules, self.paths, rules.find, cache_dtype)
         self._videos: weakref.WeakSet[Videos] = weakref.WeakSet()
 
         self._patches = contextlib.ExitStack()

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from attnd._core._owner import Owner
-from attnd.layer import Layer
+from attnd.layer import CacheType, Layer
 from attnd.paths import Path
 from attnd.session import Batch, Session
 from attnd.wan._frames import Grid, check_table, rotate
@@ -55,6 +55,7 @@ class Shared:
     paths: Counter[Path]
     find_rule: Callable[[Any, int, torch.Tensor], Rule]
     """Takes a module, a frame's tokens, and a tensor of the video's type and device."""
+    cache_dtype: CacheType = None
 
     def check_open(self) -> None:
         if not self.modules:
@@ -224,7 +225,13 @@ class Videos:
             for x in modules
         ]
         specs = [
-            Layer(x.op, dtype=given.dtype, query_heads=module.num_heads, key_dim=module.head_dim)
+            Layer(
+                x.op,
+                dtype=given.dtype,
+                query_heads=module.num_heads,
+                key_dim=module.head_dim,
+                cache_dtype=self._shared.cache_dtype,
+            )
             for x, module in zip(patterns, modules, strict=True)
         ]
         self.reset()

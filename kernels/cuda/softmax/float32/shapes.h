@@ -12,7 +12,7 @@ namespace attnd::cuda::float32 {
 
 // Dims are padded with zeros to 64, 128 or 256.
 inline bool Serves(const Geometry& g) {
-  return g.dtype == DType::kFloat32 && g.larger_dim() <= 256;
+  return g.dtype == DType::kFloat32 && !g.is_int8() && g.larger_dim() <= 256;
 }
 
 // Calls `f` with the padded dim, as a constant.

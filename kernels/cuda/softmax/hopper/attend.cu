@@ -8,6 +8,8 @@
 //   warp 0         the loader     looks up blocks, and brings keys and values by TMA
 //   warp 1         the scheduler  claims tiles, and brings their queries
 //   warp 2         the writer     in decode, stores a step's new keys and values in their pages
+//   warps 2 and 3  the wideners   turn the blocks of int8 pages into bfloat16, unless a last
+//                                 warpgroup does
 //   warps 4 and up the consumers  a warpgroup for each slice: wgmma, softmax, and the output
 //
 // They meet only at rings of barriers in shared memory, so loads run ahead across tiles. The
@@ -18,6 +20,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/hopper/consumer.cuh"
 #include "kernels/cuda/softmax/hopper/producers.cuh"
+#include "kernels/cuda/softmax/hopper/widening.cuh"
 
 namespace attnd::cuda {
 namespace hopper {
@@ -29,11 +32,16 @@ constexpr int kRegistersAtStart = (64 << 10) / (C::kResident * C::kThreads) / 8 
 template <typename C>
 constexpr bool kTradesRegisters = kRegistersAtStart<C> < 256;
 template <typename C>
-constexpr int kProducerRegisters = C::kSlices* C::kResident > 2 ? 32 : 40;
+constexpr int ProducerRegisters() {
+  const bool widens = C::kInt8 && !C::kHasWideners;
+  if (C::kSlices * C::kResident <= 2) return widens ? 56 : 40;
+  return widens && C::kSkips ? 80 : 32;
+}
+constexpr int kWidenerRegisters = 56;
 template <typename C>
-constexpr int kConsumerRegisters = (kRegistersAtStart<C> +
-                                    (kRegistersAtStart<C> - kProducerRegisters<C>) / C::kSlices) /
-                                   8 * 8;
+constexpr int kConsumerRegisters = (kRegistersAtStart<C> * C::kThreads / ptx::kWarpgroupThreads -
+                                    ProducerRegisters<C>() - C::kHasWideners * kWidenerRegisters) /
+                                   C::kSlices / 8 * 8;
 
 template <typename C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
@@ -54,13 +62,21 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
 
   const int warp = ptx::WarpIndex();
   if (warp < ptx::kWarpgroupWarps) {
-    if constexpr (kTradesRegisters<C>) ptx::ShrinkRegisters<kProducerRegisters<C>>();
+    if constexpr (kTradesRegisters<C>) ptx::ShrinkRegisters<ProducerRegisters<C>()>();
     softmax::KeyStore store = parameters.work.store;
     if (C::kDecodes && store.page_count <= few.kMost) store.pages = few.pages;
     if (warp == 0) Loader<C>(parameters, store, shared).Run();
     if (warp == 1 && ptx::ElectOne()) Schedule(parameters, shared);
     if constexpr (C::kDecodes) {
       if (warp == 2) StoreNewKeys(parameters.work, store, shared);
+    }
+    if constexpr (C::kInt8 && !C::kHasWideners) {
+      if (warp >= 2) Widen<C, ProducerRegisters<C>()>(shared);
+    }
+  } else if (C::kHasWideners && warp >= (1 + C::kSlices) * ptx::kWarpgroupWarps) {
+    if constexpr (C::kHasWideners) {
+      ptx::ShrinkRegisters<kWidenerRegisters>();
+      Widen<C, kWidenerRegisters>(shared);
     }
   } else {
     if constexpr (kTradesRegisters<C>) ptx::GrowRegisters<kConsumerRegisters<C>>();
@@ -94,6 +110,15 @@ cudaError_t LaunchForm(const Parameters& parameters, const uint32_t* pages, Chai
   return LaunchConfig<Config<T, 256, 256, kBeyond>>(parameters, pages, chain);
 }
 
+template <Form kForm>
+cudaError_t LaunchInt8(const Parameters& parameters, const uint32_t* pages, Chain& chain) {
+  using T = __nv_bfloat16;
+  const int dim = DimsOf(parameters.work.geometry, kForm).key;
+  if (dim == 64) return LaunchConfig<Config<T, 64, 64, kForm, true>>(parameters, pages, chain);
+  if (dim == 128) return LaunchConfig<Config<T, 128, 128, kForm, true>>(parameters, pages, chain);
+  return LaunchConfig<Config<T, 256, 256, kForm, true>>(parameters, pages, chain);
+}
+
 template <typename T>
 cudaError_t LaunchType(const Parameters& parameters, const uint32_t* pages, Chain& chain) {
   switch (static_cast<Form>(parameters.work.tiling.form)) {
@@ -121,6 +146,12 @@ cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages,
   hopper::Parameters parameters{
       .work = work, .counters = counters, .merges = hopper::MergesItself(work)};
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps)) return error;
+  if (work.geometry.is_int8()) {
+    using enum hopper::Form;
+    return work.tiling.form == static_cast<uint8_t>(kPaired)
+               ? hopper::LaunchInt8<kPaired>(parameters, pages, chain)
+               : hopper::LaunchInt8<kSparse>(parameters, pages, chain);
+  }
   return WithTunedElement(work.geometry.dtype, [&]<typename T>(T) {
     return hopper::LaunchType<T>(parameters, pages, chain);
   });

@@ -10,7 +10,8 @@
 namespace attnd::cuda::hopper {
 
 // A tile is found through three tables in turn, and a short decode tile has little time to hide
-// their misses. So each thread of the grid first asks L2 for an entry of each.
+// their misses. So each thread of the grid first asks L2 for an entry of each, and for a
+// sector of the page table, which may be in the host's memory.
 __device__ inline void PrefetchTables(const softmax::Work& work) {
   const int index = threadIdx.x * gridDim.x + blockIdx.x;
   if (index < work.tile_count) ptx::Prefetch(&work.order[index]);
@@ -18,6 +19,7 @@ __device__ inline void PrefetchTables(const softmax::Work& work) {
     ptx::Prefetch(&work.tiles[index]);
     ptx::Prefetch(&work.sequences[index]);
   }
+  if (index * 8 < work.store.page_count) ptx::Prefetch(&work.store.pages[index * 8]);
 }
 
 // The scheduler, one thread: claims tiles, announces them, and loads their queries.
@@ -184,6 +186,27 @@ class Loader {
     }
   }
 
+  // The same from int8 pages, whose head has its scales `scales_at` bytes into each. A block that
+  // is nowhere gets scales from the pool's start, which aren't used.
+  template <int kPanels>
+  __device__ void FetchNarrow(const CUtensorMap& map, int head, int scales_at,
+                              const int (&rows)[C::kBlocks], Panel (&to)[kPanels][C::kBlocks],
+                              NarrowStage<C>& narrow) const {
+    constexpr int kBoxes = CeilDiv(kPanels, 2);
+    narrow.arrived.ArriveExpecting(kBoxes * sizeof(to[0]) + sizeof(narrow.scales));
+#pragma unroll
+    for (int block = 0; block < C::kBlocks; ++block) {
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        ptx::LoadBox(&to[NarrowPanel(box, kPanels)][block], map, box * kPanelDims,
+                     rows[block] + head, 0, narrow.arrived);
+      }
+      ptx::LoadBytes(narrow.scales[block],
+                     work_.store.k + max(rows[block], 0) * kPageAlignment + scales_at,
+                     sizeof(narrow.scales[block]), narrow.arrived);
+    }
+  }
+
   // Where slices skip steps, a lane for each slice calls it to those that it sees, and to a tile's
   // last. False if this lane has a slice that is not called, and must release the step for it.
   __device__ bool Call(const Step<C::kBlocks>& note) {
@@ -207,14 +230,14 @@ class Loader {
 
   __device__ void Load(const Job& job) {
     const Geometry& g = work_.geometry;
-    int key_head = job.tile.head / g.group();
-    int value_head = key_head;
+    const int kv_head = job.tile.head / g.group();
+    int key_head = kv_head;
+    int value_head = kv_head;
     const int keys_skipped = work_.store.k_strides.Skipped(job.sequence.first_key);
     const int values_skipped = work_.store.v_strides.Skipped(job.sequence.first_key);
     if (work_.store.paged) {
-      constexpr int kDimsInPlace = kPageAlignment / (2 * kPageTokens);
-      value_head = (g.kv_heads * g.key_dim + key_head * g.value_dim) / kDimsInPlace;
-      key_head = key_head * g.key_dim / kDimsInPlace;
+      key_head = static_cast<int>(g.PageKeys(kv_head) / kPageAlignment);
+      value_head = static_cast<int>(g.PageValues(kv_head) / kPageAlignment);
     }
     // A tile that sees nothing still takes a step, so that there is one to mark as its last.
     const int steps = max(1, CeilDiv(job.visits.size(), C::kBlocks));
@@ -254,14 +277,24 @@ class Loader {
       shared_.k_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
         shared_.steps[slot] = note;
-        Fetch(maps_.k, key_head, keys_skipped, rows, shared_.k[slot], shared_.k_ring.full[slot]);
+        if constexpr (C::kInt8) {
+          FetchNarrow(maps_.k, key_head, g.PageKeyScales(kv_head), rows, shared_.k[slot],
+                      shared_.narrow_k[slot]);
+        } else {
+          Fetch(maps_.k, key_head, keys_skipped, rows, shared_.k[slot], shared_.k_ring.full[slot]);
+        }
       }
       const bool excused = C::kSkips && !Call(note);
       if (excused) shared_.k_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
       shared_.v_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
-        Fetch(maps_.v, value_head, values_skipped, rows, shared_.v[slot],
-              shared_.v_ring.full[slot]);
+        if constexpr (C::kInt8) {
+          FetchNarrow(maps_.v, value_head, g.PageValueScales(kv_head), rows, shared_.v[slot],
+                      shared_.narrow_v[slot]);
+        } else {
+          Fetch(maps_.v, value_head, values_skipped, rows, shared_.v[slot],
+                shared_.v_ring.full[slot]);
+        }
       }
       if (excused) shared_.v_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
     }

@@ -103,10 +103,13 @@ inline Dims BackwardDims(const softmax::Work& work) {
 }
 
 // Of the calls that the portable kernels serve. TMA needs rows of whole 16-byte vectors.
-inline bool Serves(const Geometry& g) { return g.key_dim % 8 == 0 && g.value_dim % 8 == 0; }
+inline bool Serves(const Geometry& g) {
+  const int vector = g.is_int8() ? 16 : 8;
+  return g.key_dim % vector == 0 && g.value_dim % vector == 0;
+}
 
 inline bool ServesModifiers(const softmax::Work& work) {
-  return work.geometry.larger_dim() <= 128 && !work.logits.capped;
+  return work.geometry.larger_dim() <= 128 && !work.logits.capped && !work.geometry.is_int8();
 }
 
 // Tiles can take turns at the sums if an adder makes the adds, and it can count who comes first.
@@ -115,7 +118,7 @@ inline bool TakesTurns(const softmax::Work& work) {
 }
 
 inline Dims DimsOf(const Geometry& g, Form form) {
-  return PaddedDims(g.key_dim, g.value_dim, HasExactDims(form));
+  return PaddedDims(g.key_dim, g.value_dim, HasExactDims(form) && !g.is_int8());
 }
 
 // A wide tile packs only as many heads as leave no row idle.
@@ -123,17 +126,27 @@ inline int32_t WidePackedHeads(const Geometry& g) {
   return std::gcd(g.group(), softmax::kSliceRows);
 }
 
+inline bool FitsInSlice(const Geometry& g, int32_t queries) {
+  return queries <= softmax::kSliceRows / softmax::MostPackedHeads(g);
+}
+
 inline Form FormOf(const Geometry& g, const softmax::Pattern& pattern, int32_t queries) {
   const auto rows_in = [&](Form form) {
     return ShapeOf(form, DimsOf(g, form)).slices * softmax::kSliceRows;
   };
+  // Wide tiles leave too few registers to widen int8.
+  if (g.is_int8()) {
+    const bool is_sparse = pattern.listed() && pattern.cell_tokens() % rows_in(Form::kPaired) != 0;
+    return is_sparse ? Form::kSparse : Form::kPaired;
+  }
   if (pattern.listed()) {
     for (const Form form : {Form::kWide, Form::kPaired}) {
       if (pattern.cell_tokens() % rows_in(form) == 0) return form;
     }
     return Form::kSparse;
   }
-  if (queries <= softmax::kSliceRows / softmax::MostPackedHeads(g)) return Form::kDecode;
+  if (FitsInSlice(g, queries))
+    return g.format == PageFormat::kExact ? Form::kDecode : Form::kPaired;
   const int64_t rows = int64_t{queries} * WidePackedHeads(g);
   const bool as_few_tiles =
       CeilDiv(rows, rows_in(Form::kPaired)) == CeilDiv(rows, rows_in(Form::kWide));
@@ -153,10 +166,10 @@ inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& p
       .workers = multiprocessors,
       .folds = Folds(form, dims),
       .form = static_cast<uint8_t>(form)};
-  if (form == Form::kDecode) {
+  if (!modifies && !pattern.listed() && FitsInSlice(g, queries)) {
     const int step_bytes = shape.blocks_per_step * kPageTokens * 2 * (dims.key + dims.value);
     tiling.packed_heads = softmax::MostPackedHeads(g);
-    tiling.decode_part_steps = kDecodePartBytes / step_bytes;
+    tiling.decode_part_steps = CeilDiv(kDecodePartBytes, step_bytes);
   }
   return tiling;
 }

@@ -17,7 +17,7 @@ struct alignas(1024) Panel {
   uint4 rows[kPageTokens][kPanelRowBytes / sizeof(uint4)];
 };
 
-template <typename T, int kPaddedKeyDim, int kPaddedValueDim, Form kTileForm>
+template <typename T, int kPaddedKeyDim, int kPaddedValueDim, Form kTileForm, bool kHasInt8 = false>
 struct Config {
   using Element = T;
   static constexpr int kKeyDim = kPaddedKeyDim;
@@ -27,6 +27,7 @@ struct Config {
   static constexpr bool kFolds = Folds(kForm, {kKeyDim, kValueDim});
   static constexpr bool kDecodes = kForm == Form::kDecode;
   static constexpr bool kModifies = kForm == Form::kModified;
+  static constexpr bool kInt8 = kHasInt8;
   static constexpr bool kSkips = kForm == Form::kSparse;  // Slices wait only for their own steps.
   // A step's softmax runs during the last step's product.
   static constexpr bool kOverlaps = kShape.slices == 2 && kShape.blocks_per_step == 2;
@@ -39,7 +40,10 @@ struct Config {
   static constexpr int kKeyPanels = CeilDiv(kKeyDim, kPanelDims);
   static constexpr int kValuePanels = CeilDiv(kValueDim, kPanelDims);
   static constexpr int kKeys = kBlocks * kPageTokens;
-  static constexpr int kThreads = (kSlices + 1) * ptx::kWarpgroupThreads;
+  // The producers' two spare warps widen int8, unless the registers allow a warpgroup for that.
+  static constexpr bool kHasWideners = kInt8 && kOverlaps;
+  static constexpr int kWideningWarps = kHasWideners ? 4 : kInt8 ? 2 : 0;
+  static constexpr int kThreads = (kSlices + 1 + kHasWideners) * ptx::kWarpgroupThreads;
 
   static_assert(kSlices <= softmax::kMaxSlices, "A Visit has flags for only so many slices.");
 };
@@ -127,6 +131,18 @@ class JobQueue {
   ptx::Barrier wanted_;
 };
 
+// The keys or the values of a step in int8, until they are widened.
+template <typename C>
+struct alignas(16) NarrowStage {
+  uint16_t scales[C::kBlocks][kPageTokens];
+  ptx::Barrier arrived;
+};
+
+// The panel to which a block's bytes come, for each 128 of a row.
+__device__ constexpr int NarrowPanel(int index, int panels) {
+  return std::min(2 * index + 1, panels - 1);
+}
+
 template <typename C>
 struct Shared {
   Panel q[C::kQueryStages][C::kSlices][C::kKeyPanels];
@@ -147,19 +163,24 @@ struct Shared {
   ptx::Ring<C::kStages> k_ring;
   ptx::Ring<C::kStages> v_ring;
   ptx::Ring<1> stored;  // Full once a job's new keys and values are in their pages.
+  std::conditional_t<C::kInt8, NarrowStage<C>[C::kStages], char> narrow_k, narrow_v;
 
   __device__ void InitBarriers() {
     constexpr int kComputingWarps = C::kSlices * ptx::kWarpgroupWarps;
     q_ring.Init(kComputingWarps);
-    k_ring.Init(kComputingWarps);
-    v_ring.Init(kComputingWarps);
+    k_ring.Init(kComputingWarps, C::kInt8 ? C::kWideningWarps : 1);
+    v_ring.Init(kComputingWarps, C::kInt8 ? C::kWideningWarps : 1);
+    if constexpr (C::kInt8) {
+      for (NarrowStage<C>& stage : narrow_k) stage.arrived.Init(1);
+      for (NarrowStage<C>& stage : narrow_v) stage.arrived.Init(1);
+    }
     if constexpr (C::kDecodes) stored.Init(1);
     if constexpr (C::kSkips) {
       for (auto& ring : calls) {
         for (auto& call : ring) call.made.Init(1);
       }
     }
-    jobs.Init(kComputingWarps + 1 + C::kDecodes);
+    jobs.Init(kComputingWarps + 1 + C::kDecodes + C::kWideningWarps);
   }
 };
 

@@ -41,14 +41,15 @@ bool EncodeQueries(const softmax::Work& work, const std::byte* data, const Strid
 }
 
 bool EncodeKeys(const softmax::Work& work, const std::byte* data, const Strides& strides,
-                int64_t bytes, int32_t dim, CUtensorMap& map) {
+                int64_t bytes, int32_t dim, int32_t page_stride, CUtensorMap& map) {
   const Geometry& g = work.geometry;
+  if (g.is_int8()) dim /= 2;  // Its bytes go in pairs.
   const int64_t row_bytes = g.Bytes(1, dim);
   // A map can't be empty. With no keys nothing is read, so any memory will do.
   if (bytes < row_bytes)
     return Encode(work.q, {1, row_bytes, kPageTokens}, {1, row_bytes, 1}, dim, map);
   if (work.store.paged) {
-    return Encode(data, {kPageTokens, row_bytes, kPageTokens},
+    return Encode(data, {kPageTokens, page_stride, kPageTokens},
                   {CeilDiv(bytes, kPageAlignment), kPageAlignment, 1}, dim, map);
   }
   const auto tokens = static_cast<int32_t>(bytes / g.Bytes(g.kv_heads, dim));
@@ -62,8 +63,10 @@ cudaError_t MakeTensorMaps(const softmax::Work& work, TensorMaps& maps) {
   const Geometry& g = work.geometry;
   const softmax::KeyStore& store = work.store;
   const bool made = EncodeQueries(work, work.q, work.q_strides, g.key_dim, maps.q) &&
-                    EncodeKeys(work, store.k, store.k_strides, store.k_bytes, g.key_dim, maps.k) &&
-                    EncodeKeys(work, store.v, store.v_strides, store.v_bytes, g.value_dim, maps.v);
+                    EncodeKeys(work, store.k, store.k_strides, store.k_bytes, g.key_dim,
+                               g.PageKeyStride(), maps.k) &&
+                    EncodeKeys(work, store.v, store.v_strides, store.v_bytes, g.value_dim,
+                               g.PageValueStride(), maps.v);
   return made ? cudaSuccess : cudaErrorInvalidValue;
 }
 

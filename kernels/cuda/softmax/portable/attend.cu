@@ -17,6 +17,7 @@
 #include "kernels/cuda/softmax/online_softmax.cuh"
 #include "kernels/cuda/softmax/portable/matrix.cuh"
 #include "kernels/cuda/softmax/portable/shapes.h"
+#include "kernels/cuda/softmax/portable/widening.cuh"
 
 namespace attnd::cuda {
 namespace portable {
@@ -50,7 +51,7 @@ struct Shared {
 };
 
 // Rows are padded to kDim columns in shared memory, of which the products take the first kUsed.
-template <typename T, int kDim, bool kExact, int kSlices, int kUsed, bool kModifies>
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed, bool kModifies, bool kInt8>
 class Attender {
  public:
   __device__ Attender(const softmax::Work& work, Shared<kDim, kSlices>& shared)
@@ -58,6 +59,7 @@ class Attender {
 
   __device__ void Run() {
     FetchQueries();
+    if constexpr (kInt8) ptx::CommitCopies();
     Clear(out_);
     if constexpr (kModifies) {
       modifiers_.Begin(work_, shared_.sequence, {RowAt(RowIn(0, 0)), RowAt(RowIn(0, 1))});
@@ -127,12 +129,25 @@ class Attender {
   }
 
   __device__ void FetchKeys(const Step& step) {
+    if constexpr (kInt8) {
+      const Geometry& g = work_.geometry;
+      const std::byte* page = step.keys - g.PageKeys(shared_.kv_head);
+      return FetchWidened<kThreads>(shared_.k, step.keys, page + g.PageKeyScales(shared_.kv_head),
+                                    step.filled, key_dim());
+    }
     shared_.k.template Fetch<kThreads>({step.keys, shared_.key_stride}, step.filled, key_dim());
     ptx::CommitCopies();
   }
 
   // Slots that hold no key become zeros, since a weight of zero does not stop a NaN.
   __device__ void FetchValues(const Step& step) {
+    if constexpr (kInt8) {
+      const Geometry& g = work_.geometry;
+      const std::byte* page = step.keys - g.PageKeys(shared_.kv_head);
+      return FetchWidened<kThreads>(shared_.v, step.values,
+                                    page + g.PageValueScales(shared_.kv_head), step.filled,
+                                    value_dim());
+    }
     shared_.v.template Fetch<kThreads>({step.values, shared_.value_stride}, step.filled,
                                        value_dim());
     ptx::CommitCopies();
@@ -204,7 +219,7 @@ class Attender {
   float out_[kBands][kUsed / 2];
 };
 
-template <typename T, int kDim, bool kExact, int kSlices, int kUsed, bool kModifies>
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed, bool kModifies, bool kInt8>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     AttendKernel(const __grid_constant__ softmax::Work work) {
   extern __shared__ __align__(128) std::byte memory[];
@@ -222,14 +237,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     shared.visits = work.VisitsOf(tile);
   }
   __syncthreads();
-  Attender<T, kDim, kExact, kSlices, kUsed, kModifies>(work, shared).Run();
+  Attender<T, kDim, kExact, kSlices, kUsed, kModifies, kInt8>(work, shared).Run();
 }
 
-template <typename T, int kDim, bool kExact, int kSlices, int kUsed = kDim, bool kModifies = false>
+template <typename T, int kDim, bool kExact, int kSlices, int kUsed = kDim, bool kModifies = false,
+          bool kInt8 = false>
 cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
   static_assert(sizeof(Shared<kDim, kSlices>) <= kPortableSharedBytes, "Some GPUs have no more.");
   const Grid grid{dim3(work.tile_count), kThreads, sizeof(Shared<kDim, kSlices>)};
-  return Launch(chain, AttendKernel<T, kDim, kExact, kSlices, kUsed, kModifies>, grid, work);
+  return Launch(chain, AttendKernel<T, kDim, kExact, kSlices, kUsed, kModifies, kInt8>, grid, work);
 }
 
 }  // namespace
@@ -237,6 +253,16 @@ cudaError_t LaunchShape(const softmax::Work& work, Chain& chain) {
 
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain) {
   return portable::WithDims(work.geometry, [&]<typename T>(T, auto dim, auto exact) {
+    if (work.geometry.is_int8()) {
+      if (work.modifiers.any())
+        return portable::LaunchShape<__nv_bfloat16, dim(), false, 1, dim(), true, true>(work,
+                                                                                        chain);
+      constexpr int kMostSlices = dim() == 256 ? 1 : 2;
+      return (work.tiling.slices == 1
+                  ? portable::LaunchShape<__nv_bfloat16, dim(), false, 1, dim(), false, true>
+                  : portable::LaunchShape<__nv_bfloat16, dim(), false, kMostSlices, dim(), false,
+                                          true>)(work, chain);
+    }
     if (work.modifiers.any())
       return portable::LaunchShape<T, dim(), false, 1, dim(), true>(work, chain);
     if constexpr (dim() != 256 && !exact()) {

@@ -19,12 +19,15 @@ inline constexpr int kResidentBlocks = 2;
 // multiprocessor needs several to keep up with device memory.
 inline constexpr int kDecodePartKeys = 256;
 
-// Dims are padded with zeros to 64, 128 or 256. A larger softcap would magnify the error of the
-// kernels' tanh.
-inline bool Serves(const Geometry& g, const softmax::Logits& logits) {
+// A larger softcap would magnify the error of the kernels' tanh.
+inline bool Serves(const softmax::Logits& logits) {
   constexpr float kLargestSoftcap = 256;
-  return SizeOf(g.dtype) == 2 && g.larger_dim() <= 256 &&
-         !(logits.capped && logits.factor * logits.gain > kLargestSoftcap);
+  return !(logits.capped && logits.factor * logits.gain > kLargestSoftcap);
+}
+
+// Dims are padded with zeros to 64, 128 or 256.
+inline bool Serves(const Geometry& g, const softmax::Logits& logits) {
+  return (SizeOf(g.dtype) == 2 || g.is_int8()) && g.larger_dim() <= 256 && Serves(logits);
 }
 
 // Each warp reads all of a step's keys and values from shared memory, which keeps up with the
