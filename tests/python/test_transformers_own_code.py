@@ -10,6 +10,7 @@ from transformers import AutoModelForSeq2SeqLM
 from attnd.transformers import ServerAttention, ServerCache
 from oracle import TOLERANCE, error
 from tiny_models import (
+    FAMILIES,
     assert_close,
     assert_generates_as_locally,
     assert_same,
@@ -185,6 +186,14 @@ def jamba_cache(client, model):
     if not hasattr(ServerCache, "get_conv_state"):
         pytest.skip("this transformers' Jamba reaches into the cache's layers")
     return ServerCache(client, model)
+
+
+def test_attention_that_an_indexer_picks_keeps_its_latents_in_the_server(client):
+    if not hasattr(ServerCache, "update_compressed_states"):
+        pytest.skip("this transformers' indexer reaches into the cache's layers")
+    model = build("deepseek_v32", **FAMILIES["deepseek_v3"], index_topk=5, index_head_dim=16)
+    held = assert_generates_as_locally(client, model, prompts(12, 7), num_beams=2)
+    assert all(layer.spec.latent for layer in held[0].layers)
 
 
 def test_a_past_that_stays_local_follows_beams_and_copies(client):

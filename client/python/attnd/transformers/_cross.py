@@ -98,7 +98,7 @@ class CrossCache(DynamicCache):
 
     def _send(self, index: int, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> bool:
         """False if the layer doesn't fit the sessions that an earlier one made."""
-        shape = {"query_heads": q.shape[2], "kv_heads": k.shape[2]}
+        shape: dict[str, Any] = {"query_heads": q.shape[2], "kv_heads": k.shape[2]}
         spec = Layer(Dense(), dtype=q.dtype, key_dim=k.shape[3], value_dim=v.shape[3], **shape)
         differs = [(x[1:] != x[:-1]).flatten(1).any(1).cpu() for x in (k, v, real)]
         begins = torch.nn.functional.pad(torch.stack(differs).any(0), (1, 0), value=True)

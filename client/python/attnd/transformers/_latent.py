@@ -32,6 +32,8 @@ def keep_latents(
     if (note := take_note()) is None:
         return expand(latents, rotated)
     keeps = note.keys is latents and note.values is rotated
+    given = latents, rotated
+    latents, rotated = note.new or given
     if keeps:
         note.store.check_user(module)
         keeps = note.store.keeps_latents(
@@ -39,13 +41,12 @@ def keep_latents(
         )
     if not keeps:
         leave_note(note)
-        return expand(latents, rotated)
+        return expand(*given)
     device = latents.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else latents.dtype
     keys = torch.cat([latents.to(dtype), rotated.to(dtype)], 3)
-    leave_note(
-        note := note._replace(keys=keys, values=keys[..., : latents.shape[3]], is_latent=True)
-    )
+    note = note._replace(keys=keys, values=keys[..., : latents.shape[3]], is_latent=True)
+    leave_note(note := note.with_stand_ins() if note.new else note)
     return note.keys, note.values
 
 

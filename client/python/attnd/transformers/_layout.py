@@ -62,7 +62,7 @@ def find_layout(
         _Probe(model, rollback_tokens, cache_dtype, latents), binding_of(model).has_own_code
     )
     if probe.has_bias and not probe.shows_length:
-        probe = _probed(_Probe(model, rollback_tokens, cache_dtype, False), shows_length=True)
+        probe = _probed(_Probe(model, rollback_tokens, cache_dtype, latents), shows_length=True)
     if any(x.latent and cast(Dense, x.op).window for x in probe.layout.values()):
         # Padding moves a window on with keys that have no values, which a latent layer can't hold.
         return find_layout(model, rollback_tokens, cache_dtype, latents=False)
@@ -133,7 +133,7 @@ class _Probe(Store):
         self._cache_dtype, self._latents = cache_dtype, latents
 
     def keeps_latents(self, index: int, could: Callable[[], bool]) -> bool:
-        return self._latents and not self.shows_length and could()
+        return self._latents and could()
 
     def check_open(self) -> None:
         pass
@@ -220,8 +220,5 @@ class _Probe(Store):
             value_heads=value_heads,
             rollback_tokens=rollback_tokens,
             cache_dtype=self._cache_dtype if isinstance(op, Dense) else None,
-            latent=self._latents
-            and not self.shows_length
-            and isinstance(op, Dense)
-            and is_latent(k, v),
+            latent=self._latents and isinstance(op, Dense) and is_latent(k, v),
         )

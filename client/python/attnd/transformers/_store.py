@@ -168,6 +168,12 @@ class Note(NamedTuple):
     """The keys and values that the layer gave, if it got stand-ins for all the cache's instead."""
     is_latent: bool = False
 
+    def with_stand_ins(self) -> Note:
+        """Its keys and values, which are the pass's own, become `new`."""
+        new, tokens = (self.keys, self.values), self.store.length + self.keys.shape[2]
+        k, v = (stand_in((*x.shape[:2], tokens, x.shape[3]), x.dtype, x.device) for x in new)
+        return self._replace(keys=k, values=v, new=new)
+
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a tensor that isn't here. It takes no memory, and spoils whatever is computed from it."""
@@ -218,9 +224,7 @@ class StoreCache(Cache):
             refuse("a layer that uses the cache but attends by itself", "Is it the cache's model?")
         note = Note(self.store, layer_idx, key_states, value_states)
         if self.store.shows_length:
-            new, keys = note[2:4], self.store.length + key_states.shape[2]
-            whole = (stand_in((*x.shape[:2], keys, x.shape[3]), x.dtype, x.device) for x in new)
-            note = Note(self.store, layer_idx, next(whole), next(whole), new)
+            note = note.with_stand_ins()
         _NOTE.set(note)
         if self.store.lends(layer_idx):
             self.store.lent[layer_idx] = note
