@@ -11,6 +11,8 @@ from attnd.transformers import ServerAttention, ServerCache
 from oracle import TOLERANCE, error
 from tiny_models import (
     FAMILIES,
+    MIXED,
+    SMALL,
     assert_close,
     assert_generates_as_locally,
     assert_same,
@@ -26,6 +28,7 @@ pytestmark = pytest.mark.also_embedded
 
 OWN_CODE = {
     "bloom": {},
+    "falcon": {"alibi": True},
     "mpt": {"max_seq_len": 64, "use_cache": True},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 5},
     "xglm": {"ffn_dim": 32, "init_std": 0.2},
@@ -113,6 +116,18 @@ def test_passes_that_would_repeat_cached_tokens_raise(client):
         assert cache.get_seq_length() == 4
 
 
+def twisted(twist):
+    """A model whose second layer does that to its scores."""
+
+    def attention(q, k, v, mask):
+        weights = functional.softmax(twist(q @ k.transpose(2, 3)) + mask, dim=-1)
+        return weights @ v, weights
+
+    model = build("gpt_neo", **OWN_CODE["gpt_neo"])
+    model.transformer.h[1].attn.attention._attn = attention
+    return model
+
+
 def tempered(scores):
     return scores.tanh()
 
@@ -126,21 +141,41 @@ def filled(scores):
     return scores.masked_fill(torch.eye(scores.shape[-1]).bool(), -1.0)
 
 
-@pytest.mark.parametrize("twist", [tempered, written, filled])
+def rebiased(scores):
+    biased = scores + (bias := torch.zeros(scores.shape[-1]))
+    bias += torch.arange(len(bias))
+    return biased
+
+
+def written_through_a_view(scores):
+    scores.view(-1, *scores.shape[2:])[:, 1:].add_(torch.arange(scores.shape[-1]))
+    return scores
+
+
+@pytest.mark.parametrize("twist", [tempered, written, filled, rebiased, written_through_a_view])
 def test_scores_that_are_used_otherwise_stay_local_or_are_refused(client, twist):
-    model, inputs = build("gpt_neo", **OWN_CODE["gpt_neo"]), prompts(9)
-
-    def attention(q, k, v, mask):
-        weights = functional.softmax(twist(q @ k.transpose(2, 3)) + mask, dim=-1)
-        return weights @ v, weights
-
-    model.transformer.h[1].attn.attention._attn = attention
+    model, inputs = twisted(twist), prompts(9)
     want = model(**inputs).logits
-    with ServerAttention(client, model) as remote:
+    with ServerAttention(client, model) as remote, torch.inference_mode():
         assert_close(model(**inputs).logits, want)
     assert remote.paths.total() == 1
     with pytest.raises(NotImplementedError, match="cached keys"), ServerCache(client, model):
         pass
+
+
+@pytest.mark.parametrize(
+    "twist",
+    [
+        torch.no_grad()(lambda x: x * 2),
+        lambda x: x - torch.no_grad()(torch.amax)(x, -1, keepdim=True),
+    ],
+    ids=["scaled", "shifted"],
+)
+def test_a_layer_may_turn_gradients_off_for_a_while(client, twist):
+    model, inputs = twisted(twist), prompts(9)
+    want = gradients(model, **inputs)[1]
+    with ServerAttention(client, model):
+        assert_close(gradients(model, **inputs)[1], want)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom"])
@@ -167,6 +202,31 @@ def test_t5_generates_with_its_position_bias(client, device):
     with ServerCache(client, model) as cache:
         for _ in range(2):
             assert_same(generate(model, inputs, cache, num_beams=3), want)
+
+
+@pytest.mark.parametrize("change", ["reset", "batch_select_indices"])
+def test_a_copy_of_a_cache_drops_the_encoders_keys_with_its_rows(client, change):
+    model, ids, rows = t5(), prompts(4, 4)["input_ids"], torch.tensor([1, 0])
+    encoded = model.get_encoder()(**prompts(7, 7))[0]
+    want = model(encoder_outputs=(encoded[rows],), decoder_input_ids=ids[rows]).logits
+    with ServerCache(client, model) as cache:
+        ((name, first),) = cache.as_kwargs().items()
+        model(encoder_outputs=(encoded,), decoder_input_ids=ids[:, :3], **{name: first})
+        twin = copy.deepcopy(first)
+        getattr(twin, change)(*([] if change == "reset" else [rows]))
+        rest = ids[rows, twin.get_seq_length() :]
+        got = model(encoder_outputs=(encoded[rows],), decoder_input_ids=rest, **{name: twin}).logits
+    assert_close(got[:, -1], want[:, -1])
+
+
+def test_t5gemma_generates_though_it_makes_its_own_cache_for_the_encoder(client):
+    half = SMALL | MIXED
+    config = configure("t5gemma", encoder=dict(half), decoder=dict(half), decoder_start_token_id=1)
+    model = AutoModelForSeq2SeqLM.from_config(config, attn_implementation="eager").eval()
+    inputs = prompts(12, 7, side="right")
+    want = generate(model, inputs, num_beams=2)
+    with ServerCache(client, model) as cache:
+        assert_same(generate(model, inputs, cache, num_beams=2), want)
 
 
 def test_a_four_dimensional_mask_serves_a_cache_whose_tokens_are_then_never_reused(client):

@@ -46,7 +46,8 @@ class Levelled(NamedTuple):
         bias = additive(bias).to(q.device)
         bias = bias.float() if bias.dtype == torch.float64 else bias
         most = bias.detach().amax(-1, keepdim=True)
-        is_swamped = (most <= ABSORBING) & (most > -math.inf)
+        swamping = max(ABSORBING, torch.finfo(bias.dtype).min)  # In float16, its least value.
+        is_swamped = (most <= swamping) & (most > -math.inf)
         lowered = most.where(is_swamped, 0)
         bias = (bias - lowered).expand(-1, -1, -1, keys)
         return Levelled(q.masked_fill(is_swamped.transpose(1, 2), 0), bias, lowered[..., 0].mT)

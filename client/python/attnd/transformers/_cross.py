@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,10 +36,19 @@ class _Sent:
     sessions: list[Session] = field(default_factory=list)
 
 
+class Home(NamedTuple):
+    """Where a cache's sessions are, and how many layers each has."""
+
+    remote: Remote
+    owner: Owner
+    layers: int
+
+
 class CrossCache(DynamicCache):
-    def __init__(self, remote: Remote, owner: Owner, layers: int) -> None:
-        super().__init__()
-        self._remote, self._owner, self._count = remote, owner, layers
+    def __init__(self, home: Home | None = None, **options: Any) -> None:
+        """T5Gemma makes another of its cache's type. That has no home, so its keys stay local."""
+        super().__init__(**options)
+        self._home = home
         self._sent: _Sent | None = None
         self._sources = torch.zeros(0, dtype=torch.long, device="cpu")  # Each row's session.
         self._moved: set[int] = set()
@@ -53,7 +62,7 @@ class CrossCache(DynamicCache):
         index = next(
             (n for n, x in enumerate(held) if x[0] is cached[0] and x[1] is cached[1]), None
         )
-        if index is None:
+        if index is None or (home := self._home) is None:
             return None
         real = _plain_keys(mask, cached[0])
         is_plain = real is not None and not op.dropout and self._is_zero(bias)
@@ -61,7 +70,7 @@ class CrossCache(DynamicCache):
             k, v = (x.transpose(1, 2).to(q.dtype) for x in cached)
             if real is None or not is_plain or needs_autograd([q, k, v]):
                 return None
-            if not self._send(index, q, k, v, real):
+            if not self._send(home, index, q, k, v, real):
                 return None
         sent, (_, tokens, heads, dim) = self._sent, q.shape
         assert sent is not None
@@ -71,7 +80,7 @@ class CrossCache(DynamicCache):
         batch = Batch({session: n * tokens for session, n in counts if n})
         order = self._sources.argsort(stable=True).to(q.device)
         result = batch.attend(index, q[order].reshape(1, -1, heads, dim), op=op)
-        return self._remote.count(result).out.view(*q.shape[:3], -1)[order.argsort()]
+        return home.remote.count(result).out.view(*q.shape[:3], -1)[order.argsort()]
 
     def reorder_cache(self, beam_idx: Any) -> None:
         if self._sent:
@@ -96,7 +105,7 @@ class CrossCache(DynamicCache):
             self._zero_bias = bias
         return bias is None or bias is self._zero_bias
 
-    def _send(self, index: int, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> bool:
+    def _send(self, home: Home, index: int, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> bool:
         """False if the layer doesn't fit the sessions that an earlier one made."""
         shape: dict[str, Any] = {"query_heads": q.shape[2], "kv_heads": k.shape[2]}
         spec = Layer(Dense(), dtype=q.dtype, key_dim=k.shape[3], value_dim=v.shape[3], **shape)
@@ -105,9 +114,9 @@ class CrossCache(DynamicCache):
         sources, real = begins.cumsum(0) - 1, real[begins]
         if (sent := self._sent) is None:
             sent = _Sent(spec, real)
-            sent.sessions = self._owner.create(sent, [spec] * self._count, len(real))
+            sent.sessions = home.owner.create(sent, [spec] * home.layers, len(real))
             self._sent, self._sources = sent, sources
-        if index >= self._count or spec != sent.spec:
+        if index >= home.layers or spec != sent.spec:
             return False
         if not (sources.equal(self._sources) and real.equal(sent.real)):
             return False

@@ -101,7 +101,9 @@ def _probed(probe: _Probe, shows_length: bool) -> _Probe:
         token = token.to(model.device)
     inputs: dict[str, Any] = {"input_ids": token}
     if model.config.is_encoder_decoder:
-        width = model.config.get_text_config(encoder=True).hidden_size
+        own = getattr(model.config, "encoder", None)
+        encoder = own.get_text_config() if own else model.config.get_text_config(encoder=True)
+        width = encoder.hidden_size
         encoded = torch.zeros(1, 1, width, dtype=model.dtype, device=token.device)
         inputs = {"decoder_input_ids": token, "encoder_outputs": BaseModelOutput(encoded)}
     try:

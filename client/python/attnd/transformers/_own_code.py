@@ -9,9 +9,11 @@ that are in a ServerCache can't be computed with here, so any other use of them 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
@@ -31,6 +33,7 @@ _READS_ONLY_FORM |= dict.fromkeys(("shape", "dtype", "device", "ndim"), 0)
 _IN_PLACE = frozenset(
     {"masked_fill_", "add_", "mul_", "div_", "__iadd__", "__imul__", "__itruediv__"}
 )
+_WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__")
 
 
 class _Tracer(TorchFunctionMode):
@@ -40,6 +43,8 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self._layer = layer
         self._known: dict[int, tuple[Tensor, Deferred | Tensor]] = {}  # By the id of a stand-in.
+        self._read: list[Tensor] = []  # The tensors on which what is put off depends.
+        self._has_grad = torch.is_grad_enabled()
         self.pending: Note | None = None
 
     def __torch_function__(
@@ -54,37 +59,49 @@ class _Tracer(TorchFunctionMode):
         read = [x for n, x in enumerate(args) if n != place], kwargs
         is_deferred = any(id(x) in self._known for x in pytree.tree_leaves(read))
         if not (is_deferred or name in _deferred.PRODUCTS):
+            self._before_writing(name, args, kwargs)
             return func(*args, **kwargs)
 
         given, options = pytree.tree_map(self._resolved, (args, kwargs))
         is_in_place = name in _IN_PLACE
-        if is_in_place and (not isinstance(given[0], Deferred) or given[0].is_aliased):
-            return self._compute(func, args, kwargs)
+        is_shared = is_in_place and (not isinstance(given[0], Deferred) or given[0].is_aliased)
+        if is_shared or torch.is_grad_enabled() != self._has_grad:
+            return self._compute(func, name, args, kwargs)
         if (result := _deferred.apply(name, given, options)) is None:
-            return self._compute(func, args, kwargs)
+            return self._compute(func, name, args, kwargs)
         if isinstance(result, _deferred.Attention):
             return self._attend(result)
         result.recipe = lambda: _deferred.compute(func, given, options, is_in_place)
+        self._read += [x for x in pytree.tree_leaves((given, options)) if isinstance(x, Tensor)]
         x = args[0] if is_in_place else stand_in(result.shape, result.dtype, result.device)
         self._known[id(x)] = x, result
         return x
 
-    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The function may write to what it is given, so its stand-ins become tensors for good."""
-        shared = []
+    def _compute(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         for x in pytree.tree_leaves((args, kwargs)):
-            if isinstance(deferred := self._resolved(x), Deferred):
-                self._known[id(x)] = x, (value := deferred.value().clone())
-                shared += (
-                    [(value, value._version)]
-                    if deferred.is_aliased and not value.is_inference()
-                    else []
-                )
+            self._settle(x)
         args, kwargs = pytree.tree_map(self._resolved, (args, kwargs))
-        result = func(*args, **kwargs)
-        if any(value._version != before for value, before in shared):
-            refuse(f"{type(self._layer).__name__}, which writes to its scores through a view")
-        return result
+        self._before_writing(name, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _settle(self, x: object) -> None:
+        """A stand-in becomes a tensor for good."""
+        if isinstance(deferred := self._resolved(x), Deferred):
+            with torch.set_grad_enabled(self._has_grad):
+                self._read.append(value := deferred.value())
+            self._known[id(x)] = self._known[id(x)][0], value
+
+    def _before_writing(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        """Computes all that is put off, if this call would change what any of it is made of."""
+        if not self._read:
+            return
+        writes_first = kwargs.get("inplace") or _WRITES.fullmatch(name)
+        targets = pytree.tree_leaves(args[:1] if writes_first else kwargs.get("out"))
+        written = [x.untyped_storage() for x in targets if isinstance(x, Tensor)]
+        if any(x.untyped_storage() is y for y in written for x in self._read):
+            for x, found in list(self._known.values()):
+                if not isinstance(found, Cached):
+                    self._settle(x)
 
     def returned(self, x: object) -> object:
         """What the layer's caller gets for one of its results. There are no weights to give."""

@@ -19,7 +19,7 @@ from attnd.errors import AttndError, UnavailableError
 from attnd.operators import Dense
 from attnd.session import Batch, Session
 from attnd.transformers import _masked_values, _replay, _saving
-from attnd.transformers._cross import CrossCache
+from attnd.transformers._cross import CrossCache, Home
 from attnd.transformers._layout import Layout, Schedule, find_layout
 from attnd.transformers._local import LocalPast
 from attnd.transformers._pass import GENERATION
@@ -108,7 +108,7 @@ class Rows(Store):
             refuse(f"{action} a cache of {type(self.model).__name__}, part of whose past is local")
 
     def new_cross_cache(self) -> CrossCache:
-        return CrossCache(self.block.remote, self.block.owner, len(self.block.layout))
+        return CrossCache(Home(self.block.remote, self.block.owner, len(self.block.layout)))
 
     def is_record_due(self, tokens: int) -> bool:
         """After a pass of so many. Records grow with the text, so each waits for an eighth more."""

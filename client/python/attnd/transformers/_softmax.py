@@ -29,7 +29,9 @@ _IRRELEVANT = frozenset(
     | {"output_hidden_states", "output_router_logits", "token_type_ids", "mm_token_type_ids"}
     | {DOCUMENTS}
 )
-_COMPUTE_WITH_MASKS = frozenset({"deepseek_v4", "doge"})
+_COMPUTE_WITH_MASKS = frozenset({"deepseek_v4", "doge", "nllb-moe", "t5gemma2_decoder"})
+# These do only if their config has that entry set.
+_COMPUTE_WITH_MASKS_IF = {"bigbird_pegasus": "is_encoder_decoder", "falcon": "alibi"}
 _WAYS_OUT = {
     "cu_seq_lens_q": "Pass it to the model, and not to one of its layers.",
 }
@@ -38,7 +40,8 @@ _WAYS_OUT = {
 @untraced
 def mask(**arguments: Any) -> Mask | Tensor:
     take_note()  # A pass begins, so any note is from one that failed.
-    if getattr(arguments.get("config"), "model_type", None) in _COMPUTE_WITH_MASKS:
+    kind = getattr(config := arguments.get("config"), "model_type", "")
+    if kind in _COMPUTE_WITH_MASKS or getattr(config, _COMPUTE_WITH_MASKS_IF.get(kind, ""), False):
         return eager_mask(**arguments)
     return make_mask(**arguments)
 

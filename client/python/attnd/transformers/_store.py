@@ -7,6 +7,7 @@ that names the layer. Our attention function takes the note, and sends q, k and 
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 import weakref
@@ -247,6 +248,18 @@ for _name in _local.METHODS.intersection(dir(Cache)):  # They vary with transfor
 
 
 class _WithEncoder(EncoderDecoderCache):
+    def __deepcopy__(self, memo: dict[int, Any]) -> _WithEncoder:
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        store_of(twin)  # So that it forgets its encoder with its rows, even before its first pass.
+        return twin
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.self_attention_cache.batch_select_indices(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.self_attention_cache.batch_repeat_interleave(repeats)
+
     def reorder_cache(self, beam_idx: Any) -> None:
         """Any other change to the rows drops the encoder's keys, but beams change every token."""
         cross, is_updated = self.cross_attention_cache, self.is_updated
