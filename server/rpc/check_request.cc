@@ -63,8 +63,9 @@ absl::Status CheckRequest(const Message& request, const Caller& caller,
                           const std::string& replica) {
   const google::protobuf::Descriptor* type = request.GetDescriptor();
   const bool administers =
-      caller.token.is_admin && (type == v1::GetSessionRequest::descriptor() ||
-                                type == v1::DeleteSessionRequest::descriptor());
+      caller.token.is_admin &&
+      (type == v1::GetSessionRequest::descriptor() ||
+       type == v1::DeleteSessionRequest::descriptor() || type == v1::RenewRequest::descriptor());
   return RequestChecker{caller, replica, !caller.owner.empty() && !administers}.Check("The request",
                                                                                       request);
 }

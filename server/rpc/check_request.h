@@ -14,7 +14,8 @@ namespace attnd::rpc {
 // Refuses, at any depth:
 //  - a field that this server doesn't know, since to ignore it could give a wrong result;
 //  - another's id in a field whose name begins with session_id or buffer_id, just as if there were
-//    no such thing, unless an admin asks to describe or delete a session.
+//    no such thing, unless an admin asks to describe or delete a session, or to renew, whose
+//    handler skips what is another's.
 absl::Status CheckRequest(const google::protobuf::Message& request, const Caller& caller,
                           const std::string& replica);
 

@@ -35,6 +35,10 @@ absl::StatusOr<Response> Attend(const Proto& proto, Method method, Call& call) {
   return ResponseOf<Response>(result, call.reply_payloads);
 }
 
+bool IsOwn(const std::string& id, const Caller& caller) {
+  return caller.owner.empty() || OwnerOf(id) == caller.owner;
+}
+
 // The ttl that a request asks for, if it does and its token's quota allows that.
 template <typename Request>
 absl::StatusOr<std::optional<absl::Duration>> TtlIn(const Request& request, const Call& call) {
@@ -135,7 +139,7 @@ absl::StatusOr<v1::GetSessionResponse> Handle(const v1::GetSessionRequest& reque
                          call.host.engine.sessions().Get(request.session_id()));
   v1::GetSessionResponse response;
   // An admin sees what another's session is, but not what it holds.
-  const bool is_own = call.caller.owner.empty() || OwnerOf(session.id) == call.caller.owner;
+  const bool is_own = IsOwn(session.id, call.caller);
   *response.mutable_session() =
       is_own ? ToProtoWithState(session, call.reply_payloads) : ToProto(session);
   return response;
@@ -271,10 +275,14 @@ absl::StatusOr<v1::WithdrawCallResponse> Handle(const v1::WithdrawCallRequest& r
 }
 
 absl::StatusOr<v1::RenewResponse> Handle(const v1::RenewRequest& request, Call& call) {
-  call.host.engine.sessions().Renew(
-      std::vector<std::string>(request.session_ids().begin(), request.session_ids().end()));
-  call.host.engine.buffers().Renew(
-      std::vector<std::string>(request.buffer_ids().begin(), request.buffer_ids().end()));
+  // An admin's client may hold another's session, which must not cost it the renewal of its own.
+  const auto own = [&call](const auto& ids) {
+    std::vector<std::string> kept(ids.begin(), ids.end());
+    std::erase_if(kept, [&call](const std::string& id) { return !IsOwn(id, call.caller); });
+    return kept;
+  };
+  call.host.engine.sessions().Renew(own(request.session_ids()));
+  call.host.engine.buffers().Renew(own(request.buffer_ids()));
   return v1::RenewResponse();
 }
 

@@ -89,6 +89,9 @@ absl::StatusOr<Owner> ReadTokenLine(const std::vector<absl::string_view>& words)
 
 absl::StatusOr<std::map<std::string, Owner>> ReadTokenFile(const std::string& path) {
   ATTND_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  if (absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF")) {
+    return Refuse(path, " is in UTF-16, as Windows PowerShell writes. Save it as UTF-8.");
+  }
   constexpr absl::string_view kByteOrderMark = "\xEF\xBB\xBF";
   std::map<std::string, Owner> tokens;
   std::set<std::string> names;

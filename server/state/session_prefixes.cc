@@ -63,13 +63,14 @@ absl::StatusOr<bool> SessionStore::KeepPrefix(const PrefixToKeep& wanted) {
   for (const auto covered : prefixes_.CoveredBy(prefixes_.Add(std::move(prefix)))) {
     DropPrefix(covered);
   }
-  // Only other prefixes give way to it. It is the newest, and so the last to go.
+  // Only other prefixes give way to it. It is the newest, and so the last to go. Its token's quota
+  // comes first, so that no other token's makes room for one that can't stay.
+  while (session->account != nullptr && session->account->IsOverBytes() &&
+         DropOldestPrefix(session->account->digits)) {
+  }
   while ((prefixes_.size() > kMaxPrefixes || prefixes_.page_bytes() > options_.prefix_bytes ||
           HostBytes() > options_.max_host_bytes) &&
          DropOldestPrefix()) {
-  }
-  while (session->account != nullptr && session->account->IsOverBytes() &&
-         DropOldestPrefix(session->account->digits)) {
   }
   return !session->deleted;
 }

@@ -73,10 +73,13 @@ int64_t WorkOf(const SessionState& session) {
   return PagesOf(session) + std::ssize(session.layers) * kPagesPerLayer;
 }
 
-// A ttl that was asked for is cut to the quota, which may be lower than when it was given.
-void InheritTtl(SessionState& copy, const SessionState& original) {
-  const bool is_limited = original.account != nullptr && !original.renewable;
-  copy.ttl = is_limited ? std::min(original.ttl, original.account->owner.quota.ttl) : original.ttl;
+// It is cut to the quota, which may be lower than where and when it was given. A session that was
+// given none may have the default, as a new one would.
+void InheritTtl(SessionState& copy, const SessionState& original, absl::Duration default_ttl) {
+  absl::Duration longest = absl::InfiniteDuration();
+  if (original.account != nullptr) longest = original.account->owner.quota.ttl;
+  if (original.renewable) longest = std::max(longest, default_ttl);
+  copy.ttl = std::min(original.ttl, longest);
   copy.renewable = original.renewable;
 }
 
@@ -352,7 +355,7 @@ absl::StatusOr<std::vector<SessionInfo>> SessionStore::FillForks(
         OwnBytes(*source) - BytesOfLabels(source->labels) + BytesOfLabels(forks[i]->labels)));
     ATTND_RETURN_IF_ERROR(CheckRoomToKeep(BytesOfCopy(*source)));
     SessionState& fork = *forks[i];
-    if (fork.renewable) InheritTtl(fork, *source);  // The call gave no ttl.
+    if (fork.renewable) InheritTtl(fork, *source, options_.default_ttl);  // The call gave no ttl.
     CopyInto(fork, *source, /*may_be_resident=*/true);
     residency_.Add(fork);
     described.push_back(Describe(fork, fork.last_used()));
@@ -455,7 +458,7 @@ absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const st
   session->id = id;
   session->labels = detached.labels;
   session->account = detached.account;
-  InheritTtl(*session, detached);
+  InheritTtl(*session, detached, options_.default_ttl);
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   if (sessions_.by_id().contains(id)) return absl::AlreadyExistsError("Session " + id + " exists.");

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import time
 
 import grpc
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import attnd
 from loads import LAYER
 from oracle import qkv
-from servers import BIN, serve
+from servers import BIN, StartError, serve
 
 ALICE, BOB, ADMIN = (f"{x}-0123456789abcdef" for x in "abc")
 FORGERY = '"\n2030-01-01 error: forged\x1b[2J'
@@ -66,6 +67,50 @@ def test_an_admin_sees_and_deletes_all_sessions_but_reads_none(tokens):
         seen.delete()
         assert alice.info().owners[0].bytes == 0
         assert alice.list_sessions() == []
+
+
+def test_an_admin_who_holds_anothers_session_renews_its_own_and_no_other(tokens):
+    with (
+        serve(*tokens, "--session-ttl", "2s") as address,
+        attnd.connect(address, token=ADMIN) as admin,
+    ):
+        with attnd.connect(address, token=BOB) as bob:
+            held = [admin.resume_session(bob.create_session([LAYER]).id)]
+        held.append(admin.create_session([LAYER]))
+        time.sleep(3)
+        assert [x.id for x in admin.list_sessions()] == [held[1].id]
+
+
+def test_an_import_brings_no_longer_ttl_from_another_server(tokens, tmp_path):
+    with attnd.embed(device="cpu", session_ttl="1000h") as other:
+        other.create_session([LAYER]).export(tmp_path / "snapshot")
+    for default, longest in ("10m", 3600), ("2h", 7200):
+        with (
+            serve(*tokens, "--session-ttl", default) as address,
+            attnd.connect(address, token=ALICE) as alice,
+        ):
+            assert alice.import_session(tmp_path / "snapshot").info().ttl == longest
+
+
+def test_a_prefix_beyond_its_quota_costs_no_other_token_its_own(tokens):
+    with (
+        serve(*tokens, "--session-host-bytes", "2MiB") as address,
+        attnd.connect(address, token=ALICE) as alice,
+        attnd.connect(address, token=BOB) as bob,
+    ):
+        for client, size, fits in (bob, 1, True), (alice, 3 << 20, False):
+            with client.create_session([LAYER]) as session:
+                session.step(0, *qkv(1))
+                assert session.keep_prefix(bytes(16), client_state=bytes(size)) == fits
+        assert bob.find_prefix(bytes(16)) is not None
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_token_file_in_utf_16_is_refused_as_such(tmp_path, capfd, encoding):
+    (tmp_path / "tokens").write_text(f"\ufeff{BOB}\r\n", encoding=encoding)
+    with pytest.raises(StartError), serve("--token-file", tmp_path / "tokens"):
+        pass
+    assert "UTF-16" in capfd.readouterr().err
 
 
 def test_prefixes_count_towards_a_quota_and_give_way_to_it(tokens):
