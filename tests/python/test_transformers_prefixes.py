@@ -1,11 +1,14 @@
 """Prompts that go on from a prefix which another cache, of another copy of the model, has kept."""
 
 import copy
+import functools
 
 import pytest
 import torch
 
+import attnd
 from attnd.transformers import ServerCache
+from servers import serve
 from tiny_models import (
     IMAGE,
     STRETCHED,
@@ -108,7 +111,7 @@ def test_nothing_is_kept_or_found_unless_it_is_asked_for(client):
     assert client.info().prefixes == 0
 
 
-@pytest.mark.parametrize("change", ["weight", "config", "position", "mask", "hook"])
+@pytest.mark.parametrize("change", ["weight", "config", "rotary", "position", "mask", "hook"])
 def test_a_prefix_that_was_made_otherwise_is_not_found(client, change):
     model, inputs = build(), prompts(12)
     prefilled(client, model, inputs)
@@ -116,6 +119,8 @@ def test_a_prefix_that_was_made_otherwise_is_not_found(client, change):
         model.model.layers[0].self_attn.k_proj.weight.data[0, 0] += 1
     elif change == "config":
         model.config.rms_norm_eps = 0.5
+    elif change == "rotary":  # They are no weights, and a round trip through 16 bits rounds them.
+        model.model.rotary_emb.bfloat16().float()
     elif change == "position":
         inputs["position_ids"] = torch.arange(12)[None] * 2 + 1
     elif change == "mask":
@@ -135,6 +140,71 @@ def test_what_dropout_or_a_longer_texts_frequencies_made_is_not_kept(client):
             model.eval()
             assert not cache.keep_prefix()
     assert client.info().prefixes == 0
+
+
+def test_a_cache_starts_again_when_the_rotary_frequencies_are_edited(client):
+    model, inputs = build(), prompts(12)
+    with ServerCache(client, model) as cache:
+        generate(model, inputs, cache)
+        model.model.rotary_emb.inv_freq /= 4
+        got = generate(model, inputs, cache)
+    assert_same(got, generate(model, inputs))
+
+
+def test_frequencies_that_positions_stretched_are_not_kept_and_hide_no_prefix(client):
+    model, inputs = build(**STRETCHED["llama"]), prompts(8)
+    prefilled(client, model, inputs)
+    with ServerCache(client, model) as cache:
+        model(**inputs, position_ids=torch.arange(8)[None] * 4, **cache.as_kwargs())
+        assert not cache.keep_prefix()
+    assert prefilled(client, model, inputs) == 1
+
+
+@pytest.mark.parametrize("noise", ["a later pass", "one module"])
+def test_what_any_dropout_touched_is_not_kept(client, noise):
+    model = build("gpt2", attn_pdrop=0)
+    with ServerCache(client, model) as cache:
+        model.transformer.drop.train(noise == "one module")  # As an adapter's is, when it is new.
+        model(**cache.inputs_for(words(4)))
+        model.train(noise == "a later pass")(**cache.inputs_for(words(4)))
+        model.eval()
+        assert not cache.keep_prefix()
+
+
+def test_an_adapter_that_begins_within_the_prompt_reuses_nothing(client):
+    def scale(module, given, out, alora_offsets):
+        return torch.cat([out[:, :-alora_offsets], 2 * out[:, -alora_offsets:]], 1)
+
+    scale.__module__ = "peft.tuners.lora.model"  # Its activated LoRA has such a hook.
+    model, inputs = build(), prompts(12)
+    layer = model.model.layers[0].self_attn.k_proj
+    for tokens in (8, 3):
+        with layer.register_forward_hook(functools.partial(scale, alora_offsets=tokens)):
+            assert prefilled(client, model, inputs) == 12
+
+
+def test_a_search_that_finds_no_room_leaves_the_prompt_to_be_prefilled():
+    model, system = build(), words(12)
+    with serve("--max-sessions", "1") as address, attnd.connect(address) as client:
+        prefilled(client, model, inputs := text(system, words(4)))
+        with ServerCache(client, model, keep_prefixes=True) as cache:
+            model(**cache.inputs_for(system))
+            got = generate(model, inputs, cache)
+    assert_same(got, generate(model, inputs))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "lfm2"])
+def test_a_session_that_was_found_has_a_record_after_its_first_pass(client, family):
+    model, ids = build(family), words(10)
+    with ServerCache(client, model) as cache:
+        model(**cache.inputs_for(ids[:, :8]))
+        cache.keep_prefix()
+        crashed = cache.new()
+        assert crashed.find_prefix(ids[:, :9]) == 8
+        model(**crashed.inputs_for(ids[:, 8:9]))
+        cache.load([client.resume_session(crashed.sessions[0].id)])
+        got = model(**cache.inputs_for(ids[:, 9:])).logits
+    assert_close(got, model(ids).logits[:, 9:])
 
 
 def test_another_image_under_the_same_ids_is_not_found(client):

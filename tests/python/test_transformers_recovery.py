@@ -128,8 +128,9 @@ def test_a_loss_stays_an_error_if_the_ids_dont_give_the_tokens_or_another_writer
 
 def test_a_cache_outlasts_a_crash_that_took_it_back_to_a_checkpoint(tmp_path):
     model, ids = build("qwen3_next"), prompts(12)["input_ids"]
+    flags = "--state-dir", tmp_path, "--max-sessions", "1"  # There is no room for old and new.
     with contextlib.ExitStack() as stack:
-        process, address = stack.enter_context(launch("--state-dir", tmp_path))
+        process, address = stack.enter_context(launch(*flags))
         client = stack.enter_context(attnd.connect(address))
         with ServerCache(client, model) as cache:
             model(**cache.inputs_for(ids[:, :6]))
@@ -137,6 +138,6 @@ def test_a_cache_outlasts_a_crash_that_took_it_back_to_a_checkpoint(tmp_path):
             model(**cache.inputs_for(ids[:, 6:9]))
             process.kill()
             process.wait()
-            stack.enter_context(launch("--state-dir", tmp_path, listen=address))
+            stack.enter_context(launch(*flags, listen=address))
             got = model(**cache.inputs_for(ids[:, 9:])).logits
     assert_close(got, model(ids).logits[:, 9:])

@@ -65,11 +65,16 @@ class Binding:
         tables += [
             y for x in self.model.modules() for y in (x._forward_pre_hooks, x._forward_hooks)
         ]
-        hooks = (getattr(x, "func", x) for table in tables for x in table.values())
-        if not all(str(getattr(x, "__module__", "")).startswith(_KNOWN_HOOKS) for x in hooks):
+        if not all(_is_known(x) for table in tables for x in table.values()):
             return True
         self._hookless_at = registered
         return False
+
+
+def _is_known(hook: object) -> bool:
+    """PEFT's activated LoRA is not: later tokens decide which of a prompt's it adapts."""
+    module = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    return module.startswith(_KNOWN_HOOKS) and "alora_offsets" not in getattr(hook, "keywords", {})
 
 
 _BINDINGS: dict[Module, Binding] = {}

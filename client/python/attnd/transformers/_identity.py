@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
 
+from attnd.transformers import _rotary
 from attnd.transformers._checksums import checksums, grid_sums
 from attnd.transformers._pass import GENERATION
 
@@ -39,18 +40,23 @@ class ModelState:
         self._generation = GENERATION.get()
         self._details, self._bits = self._thorough()
         self._fingerprint: dict[str, str] | None = None
-        self.was_training = model.training
+        self.had_dropout = has_dropout(model)
+        """Whether dropout may have touched a token. A later pass can set it."""
 
     def fingerprint(self) -> dict[str, str]:
         """As the function of this name, but of what was read already, and so of other values."""
         if self._fingerprint is None:
             names, settings = self._details
-            weights = hashlib.sha256(f"{names} {self._bits.item()}".encode()).hexdigest()
+            weights = hashlib.sha256(f"{names} {self._bits[0].item()}".encode()).hexdigest()
             is_partial = bool(_offloaded(self._model))
             self._fingerprint = (
                 fingerprint(self._model) if is_partial else {"weights": weights} | settings
             )
         return self._fingerprint
+
+    def rotary_checksum(self) -> int:
+        """Of frequencies that no checkpoint has. Another machine may round them otherwise."""
+        return int(self._bits[1])
 
     def has_changed(self, thorough: bool = False) -> bool:
         """Unless `thorough`, this only compares counters and flags, so every pass can ask.
@@ -69,12 +75,12 @@ class ModelState:
         if not thorough:
             return False
         details, bits = self._thorough()
-        return details != self._details or bits.item() != self._bits.item()
+        return details != self._details or bits.tolist() != self._bits.tolist()
 
     def is_as(self, other: ModelState) -> bool:
         """Whether the two found the same weights, adapters and config."""
         return self is other or (
-            self._details == other._details and self._bits.item() == other._bits.item()
+            self._details == other._details and self._bits.tolist() == other._bits.tolist()
         )
 
     def _versions_now(self) -> list[int]:
@@ -84,7 +90,10 @@ class ModelState:
         return [x.get(name) for x in self._adapters for name in _PEFT_SWITCHES]
 
     def _thorough(self) -> tuple[tuple[list[str], dict[str, str]], Tensor]:
-        """A write through `.data` leaves a tensor's version as it was, so read its values too."""
+        """A write through `.data` leaves a tensor's version as it was, so read its values too.
+
+        It gives a checksum of the weights, and one of the rotary frequencies.
+        """
         model, offloaded = self._model, _offloaded(self._model)
         tensors: dict[str, Tensor] = dict(model.named_parameters())
         for prefix, module in model.named_modules():
@@ -93,8 +102,13 @@ class ModelState:
                 if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
                     tensors[name] = buffer
         parts = (part for name, x in tensors.items() if name not in offloaded for part in _plain(x))
-        sums = (y for x in parts if not x.is_meta for y in grid_sums(x))
-        return (list(tensors), _settings(model)), checksums(_joined(sums))
+        weights, frequencies = (
+            checksums(_joined(y for x in some if not x.is_meta for y in grid_sums(x)))[None]
+            for some in (parts, _rotary.frequencies(model))
+        )
+        # A copy to a GPU need not wait for the pass that it is running.
+        both = torch.cat([weights, frequencies.to(weights.device, non_blocking=weights.is_cuda)])
+        return (list(tensors), _settings(model)), both
 
 
 def fingerprint(model: PreTrainedModel) -> dict[str, str]:
@@ -118,6 +132,13 @@ def autocast_type(model: PreTrainedModel) -> str:
     if device == "meta":  # Its weights are offloaded.
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
+
+
+def has_dropout(model: Module) -> bool:
+    """An adapter that is added to a model in evaluation mode may itself be in training mode."""
+    return model.training or any(
+        isinstance(x, torch.nn.Dropout) and x.training and x.p for x in model.modules()
+    )
 
 
 def picks_adapters_by_row(model: Module) -> bool:

@@ -18,10 +18,16 @@ import transformers
 from torch import Tensor
 
 from attnd._core._prefixes import HASH_BYTES
+from attnd.errors import ResourceExhaustedError
 from attnd.session import Session
 from attnd.transformers import _rotary
 from attnd.transformers._binding import binding_of
-from attnd.transformers._identity import ModelState, autocast_type, picks_adapters_by_row
+from attnd.transformers._identity import (
+    ModelState,
+    autocast_type,
+    has_dropout,
+    picks_adapters_by_row,
+)
 from attnd.transformers._marks import EMBEDDING, POSITION, TOKEN
 from attnd.transformers._past import Past
 from attnd.transformers._rows import Rows
@@ -31,7 +37,7 @@ from attnd.transformers._saving import MOST_STATE_BYTES
 def keep(rows: Rows) -> bool:
     """Whether the server now has every row."""
     past = rows.past
-    if not (past.state and _can_share(rows)) or past.state.was_training:
+    if not (past.state and _can_share(rows)) or past.state.had_dropout:
         return False
     if past.is_outdated(past.autocast, thorough=True):
         return False
@@ -80,7 +86,10 @@ def find(rows: Rows, marks: Tensor, real: Tensor) -> bool:
             past.conv = {int(name): torch.stack([x[name] for x in states]) for name in states[0]}
         rows.forget_encoder()
         rows.become(found, past)
+        rows.lacks_record = True
         return True
+    except ResourceExhaustedError:  # The cache may have room to go on with the sessions it has.
+        return False
     finally:
         rows.block.owner.delete_unused(rows, rows.sessions)
 
@@ -110,7 +119,7 @@ def _search(
 
 def _can_share(rows: Rows) -> bool:
     model = rows.model
-    is_plain = not (model.training or model.config.is_encoder_decoder or rows.local)
+    is_plain = not (has_dropout(model) or model.config.is_encoder_decoder or rows.local)
     return is_plain and rows.block.positioning.is_marked and not picks_adapters_by_row(model)
 
 
@@ -120,7 +129,8 @@ def _usable_tokens(rows: Rows, marks: Tensor, real: Tensor) -> int:
     own = marks[padding:]
     if not len(own) or not real[padding:].all():
         return 0
-    if _rotary.stage(config, len(real)) != _rotary.stage(config, 1):
+    furthest = max(len(real), int(own[:, POSITION].max()) + 1)
+    if _rotary.stage(config, furthest) != _rotary.stage(config, 1):
         return 0
     if padding and (own[0, POSITION] or not rows.block.positioning.is_independent(len(real))):
         return 0
@@ -135,7 +145,7 @@ def _scope(rows: Rows, state: ModelState, autocast: str) -> bytes:
         [type(model).__name__, transformers.__version__, autocast],
         [repr(layer) for layer in rows.block.layout.values()],
         # A model's `to` rounds its rotary frequencies, which are not among its weights.
-        [str(x.dtype) for x in model.buffers()],
+        [state.rotary_checksum(), sorted({str(x.dtype) for x in model.buffers()})],
     ]
     return json.dumps(parts).encode()
 

@@ -14,7 +14,7 @@ from attnd.errors import AttndError
 from attnd.session import Session
 from attnd.transformers import _rotary
 from attnd.transformers._binding import binding_of
-from attnd.transformers._identity import autocast_type, picks_adapters_by_row
+from attnd.transformers._identity import autocast_type, has_dropout, picks_adapters_by_row
 from attnd.transformers._marks import CONTENT, CONTEXT, PADDING, POSITION, TOKEN
 from attnd.transformers._pass import PASS
 from attnd.transformers._past import Past
@@ -44,7 +44,7 @@ def is_possible(rows: Rows, past: Past) -> bool:
     """Whether ids, types and positions are all that the tokens were made from, by this model."""
     model, marks = rows.model, past.marks.cpu()
     config, ran = model.config.get_text_config(decoder=True), marks[marks[..., TOKEN] != PADDING]
-    if model.training or binding_of(model).has_hooks() or picks_adapters_by_row(model):
+    if has_dropout(model) or binding_of(model).has_hooks() or picks_adapters_by_row(model):
         return False
     if (ran[:, TOKEN] < 0).any() or ran[:, CONTENT].any() or not rows.block.positioning.is_marked:
         return False
@@ -73,8 +73,10 @@ def replay(rows: Rows, past: Past, last_pass: int = 0) -> tuple[list[Session], l
     for added in set(past.unscanned):
         picks = [row for row, x in enumerate(past.unscanned) if x == added]
         group, filled = past.select(picks).shifted(-added), type(rows)(rows.model, rows.block)
-        contextvars.copy_context().run(_fill, filled, group, last_pass)
-        rows.block.owner.handing_over(filled.sessions, rows)()
+        try:
+            contextvars.copy_context().run(_fill, filled, group, last_pass)
+        finally:
+            rows.block.owner.handing_over(filled.sessions, rows)()
         made |= {row: (filled.sessions[n], filled.past.select([n])) for n, row in enumerate(picks)}
     sessions, pasts = zip(*(made[row] for row in range(len(made))), strict=True)
     return list(sessions), list(pasts)

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+
 
 def follows_length(config: Any) -> bool:
     return bool(_varying(config))
+
+
+def frequencies(model: Any) -> list[Tensor]:
+    """The buffers that hold them, but for those that a pass rewrites."""
+    is_rewritten = follows_length(model.config.get_text_config(decoder=True))
+    ending = "original_inv_freq" if is_rewritten else "inv_freq"
+    return [x for name, x in model.named_buffers(remove_duplicate=False) if name.endswith(ending)]
 
 
 def stage(config: Any, tokens: int) -> list[int]:

@@ -15,7 +15,7 @@ from typing import TypeVar
 from transformers import Cache, PreTrainedModel
 
 from attnd._core._owner import Owner
-from attnd.errors import AttndError, UnavailableError
+from attnd.errors import AttndError, ResourceExhaustedError, UnavailableError
 from attnd.operators import Dense
 from attnd.session import Batch, Session
 from attnd.transformers import _masked_values, _replay, _saving
@@ -61,6 +61,8 @@ class Rows(Store):
         self.past = Past.empty()
         self.keeps_scans = False
         self.local: LocalPast | None = None
+        self.lacks_record = False
+        """Whether the sessions are as the server made them of its prefixes."""
         self._recorded = 0  # No session's record goes beyond this column.
         self._next_record = 0  # The length from which a pass is worth another.
         self._config = model.config.get_text_config(decoder=True)
@@ -112,10 +114,11 @@ class Rows(Store):
 
     def is_record_due(self, tokens: int) -> bool:
         """After a pass of so many. Records grow with the text, so each waits for an eighth more."""
-        return not self.length or (tokens > 1 and self.length + tokens >= self._next_record)
+        is_first = not self.length or self.lacks_record
+        return is_first or (tokens > 1 and self.length + tokens >= self._next_record)
 
     def record(self) -> None:
-        self.wants_record = False
+        self.wants_record = self.lacks_record = False
         if self.local:  # Nothing can go on from its sessions alone.
             self.local.finish()
             return
@@ -136,7 +139,12 @@ class Rows(Store):
         if not _replay.is_possible(self, self.past):
             return False
         _LOG.warning("Prefilling %d rows again, which were lost: %s", len(self.sessions), problem)
-        sessions, _ = _replay.replay(self, self.past, self.reach if self.past.scans else 0)
+        last_pass = self.reach if self.past.scans else 0
+        try:
+            sessions, _ = _replay.replay(self, self.past, last_pass)
+        except ResourceExhaustedError:  # What is left of the old sessions takes the room.
+            self.block.owner.delete_unused(self, [])
+            sessions, _ = _replay.replay(self, self.past, last_pass)
         self.become(sessions, self.past)
         return True
 
@@ -243,6 +251,7 @@ class Rows(Store):
         kept = self.sessions if self.length else []
         after = kept + other.sessions, Past.joined(pasts), list[Session](), Past.empty()
         self.become(kept, self.past)  # The other's next pass begins anew in any case.
+        self.lacks_record |= other.lacks_record
         hand_over = self.block.owner.handing_over(other.sessions, self)
         # No Ctrl-C can come between these two.
         self.sessions, self.past, other.sessions, other.past = after

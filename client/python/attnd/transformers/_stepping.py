@@ -274,6 +274,8 @@ class SteppedRows(Rows):
         elif current and not (tokens == 1 and generation and generation is self._generation):
             self._check_positions(current.outer)  # Which waits for the GPU.
         self._generation = generation
+        if self.model.training and self.past.state:
+            self.past.state.had_dropout = True
         if self.past.scans:  # They are no longer the last steps.
             self.past = replace(self.past, scans={})
         marks = _marks.of_pass(current, self.length, rows, tokens)

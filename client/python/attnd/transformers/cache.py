@@ -223,4 +223,5 @@ class ServerCache(StoreCache):
         rows = (twin := self.new()).store
         rows.keeps_scans, rows.local = self.store.keeps_scans, copy.deepcopy(self.store.local)
         rows.become(self.store.fork(rows), self.store.past)
+        rows.lacks_record = self.store.lacks_record
         return twin
