@@ -23,7 +23,7 @@ import numpy as np
 
 import attnd
 from servers import BIN, launch
-from soak_client import DIM, FULL, HEADS, LAYERS, RECURRENT, TOLERANCE, History
+from soak_client import DIM, FULL, HEADS, LAYERS, RECURRENT, History, taken, tolerance
 
 USERS, MOST_SESSIONS, MOST_TOKENS = 4, 4, 400
 LABELS = {"test": "crashes"}
@@ -44,7 +44,7 @@ class Twin:
 
 def is_right(history, layer, q, out):
     want = history.attend(layer, q)
-    return np.linalg.norm(out - want) <= TOLERANCE * np.linalg.norm(want)
+    return np.linalg.norm(out - want) <= tolerance(layer) * np.linalg.norm(want)
 
 
 class User:
@@ -63,7 +63,7 @@ class User:
             while True:
                 if not self.twins:
                     self.twins.append(
-                        Twin(client.create_session(LAYERS, labels=LABELS), [3 * (EMPTY,)])
+                        Twin(client.create_session(LAYERS, labels=LABELS), [len(LAYERS) * (EMPTY,)])
                     )
                 twin = self.chance.choice(self.twins)
                 (act,) = self.chance.choices(list(acts), acts.values())
@@ -79,10 +79,10 @@ class User:
         twin.states.append((*now[:layer], history, *now[layer + 1 :]))
 
     def step(self, twin):
-        layer, replace = self.chance.randrange(3), self.chance.random() < 0.3
+        layer, replace = self.chance.randrange(len(LAYERS)), self.chance.random() < 0.3
         q, k, v = self.qkv(self.chance.choice([1, 20, 70]))
         self.note(twin, layer, history := twin.states[-1][layer].stepped(k, v, replace))
-        out = twin.session.step(layer, q, k, v, replace=replace).out
+        out = twin.session.step(layer, *taken(layer, q, k, v), replace=replace).out
         assert is_right(history, layer, q, out), "a wrong result"
 
     def truncate(self, twin):
@@ -148,7 +148,7 @@ class User:
         with session.fork() as fork:
             for layer, history in enumerate(state):
                 q, k, v = self.qkv(1)
-                out = fork.step(layer, q, k, v).out
+                out = fork.step(layer, *taken(layer, q, k, v)).out
                 if not is_right(history.stepped(k, v, False), layer, q, out):
                     return False
                 if layer == RECURRENT and history.previous_start:  # It keeps a second state.

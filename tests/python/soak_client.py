@@ -23,9 +23,9 @@ from attnd.v1 import tensor_pb2
 
 HEADS, DIM, WINDOW, SINKS = 2, 32, 48, 4
 MOST_TOKENS, MOST_SESSIONS = 800, 3
-TOLERANCE = 1e-4
 AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-FULL, WINDOWED, RECURRENT = range(3)
+FULL, WINDOWED, RECURRENT, INT8, LATENT = range(5)
+LATENT_VALUE_DIM = 24
 SHAPE = {"dtype": "float32", "query_heads": HEADS, "key_dim": DIM}
 LAYERS = [
     attnd.Layer(attnd.Dense(causal=True), **SHAPE),
@@ -33,7 +33,27 @@ LAYERS = [
         attnd.Dense(causal=True, window=WINDOW, sink_tokens=SINKS), rollback_tokens=32, **SHAPE
     ),
     attnd.Layer(attnd.GatedLinear(), **SHAPE),
+    attnd.Layer(attnd.Dense(causal=True), cache_dtype="int8", **SHAPE),
+    attnd.Layer(attnd.Dense(causal=True), latent=True, value_dim=LATENT_VALUE_DIM, **SHAPE),
 ]
+HADAMARD = functools.reduce(np.kron, (DIM.bit_length() - 1) * [[[1, 1], [1, -1]]]) / DIM**0.5
+
+
+def tolerance(layer):
+    return 1e-2 if layer == INT8 else 1e-4  # A GPU multiplies an int8 layer's in bfloat16.
+
+
+def rounded(x):
+    """What an int8 layer makes of keys or values. Its scales have 8 significant bits."""
+    x = x @ HADAMARD
+    fraction, exponent = np.frexp(np.abs(x).max(-1, keepdims=True) / 127)
+    scale = np.ldexp(np.ceil(fraction * 256), exponent - 8)
+    return (np.round(x / scale) * scale) @ HADAMARD
+
+
+def taken(layer, *tensors):
+    """Without the last, which is v, if the layer takes none."""
+    return tensors[:-1] if layer == LATENT else tensors
 
 
 def report(event):
@@ -60,6 +80,10 @@ class History:
 
     def attend(self, layer, q):
         q, k, v = (x.astype(np.float64).swapaxes(0, 1) for x in (q[0], *self.kv))
+        if layer == INT8:
+            k, v = rounded(k), rounded(v)
+        elif layer == LATENT:
+            v = k[..., :LATENT_VALUE_DIM]
         key = np.arange(self.length)
         age = key[-q.shape[1] :, None] - key
         visible = (age >= 0) & ((layer != WINDOWED) | (age < WINDOW) | (key < SINKS))
@@ -120,7 +144,7 @@ class User:
         while True:
             if not self.twins:
                 empty = History(np.empty((2, 0, HEADS, DIM), np.float32))
-                self.twins = [Twin(await self.client.create_session(LAYERS), 3 * [empty])]
+                self.twins = [Twin(await self.client.create_session(LAYERS), len(LAYERS) * [empty])]
             twin = self.chance.choice(self.twins)
             (act,) = self.chance.choices(list(weights), weights.values())
             try:
@@ -147,11 +171,11 @@ class User:
 
     async def append(self, twin, layer, replace=False):
         q, k, v = self.qkv()
-        out = (await twin.session.step(layer, q, k, v, replace=replace)).out
+        out = (await twin.session.step(layer, *taken(layer, q, k, v), replace=replace)).out
         twin.layers[layer] = twin.layers[layer].stepped(k, v, replace)
         want = twin.layers[layer].attend(layer, q)
         error = np.linalg.norm(out - want) / np.linalg.norm(want)
-        assert error <= TOLERANCE, f"layer {layer} is off by {error}"
+        assert error <= tolerance(layer), f"layer {layer} is off by {error}"
 
     async def replace(self, twin, layer):
         await self.append(twin, layer, replace=True)
@@ -184,7 +208,7 @@ class User:
     async def truncate(self, twin, layer):
         history, theirs = twin.layers[layer], (await twin.session.info()).layers[layer]
         assert (theirs.previous_start, theirs.length) == (history.previous_start, history.length)
-        assert theirs.earliest <= (0 if layer == FULL else history.previous_start)
+        assert theirs.earliest <= (history.previous_start if layer in (WINDOWED, RECURRENT) else 0)
         length = self.chance.randint(theirs.earliest, history.length)
         if layer == RECURRENT:
             length = self.chance.choice([history.previous_start, history.length])
@@ -218,7 +242,7 @@ class User:
         match self.chance.randrange(4):
             case 0:
                 with refused(attnd.InvalidArgumentError) as caught:
-                    await session.step(layer, q, k[..., 1:], v)
+                    await session.step(layer, *taken(layer, q, k[..., 1:], v))
             case 1:
                 with refused(attnd.FailedPreconditionError) as caught:
                     await session.truncate(twin.layers[layer].length + 1)
