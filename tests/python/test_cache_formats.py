@@ -1,7 +1,9 @@
 """Layers that store their keys and values in 8 bits, and latent ones."""
 
 import asyncio
+import contextlib
 import dataclasses
+import functools
 import io
 from unittest import mock
 
@@ -171,6 +173,19 @@ def test_an_int8_cache_loads_only_as_one(client):
         session.delete()
 
 
+@both
+@torch.no_grad()
+def test_int8_stays_near_where_padding_takes_room_in_a_window(client):
+    """At a dim that is no power of two, a huge key's rounding errors reach its other channels."""
+    model, inputs = build("mistral", head_dim=96, initializer_range=0.1), prompts(*4 * [40])
+    inputs["attention_mask"][:, [10, 11, 20, 21, 22, 31]] = 0
+    want = model(**inputs).logits
+    with ServerCache(client, model, cache_dtype="int8") as cache:
+        passes = (tiny_models.columns(inputs, x, x + 2) for x in range(0, 40, 2))
+        got = torch.cat([model(**x, **cache.as_kwargs()).logits for x in passes], 1)
+    assert ((got - want).norm(dim=2) / want.norm(dim=2)).max() < 2e-2
+
+
 @torch.no_grad()
 def test_int8_barely_moves_a_real_model(client, pretrained):
     model, tokenizer = pretrained
@@ -214,6 +229,7 @@ def test_an_adapted_expansion_is_absorbed_and_any_other_is_cached(client):
         (torch.nn.Linear(plain.out_features, plain.out_features, bias=False), True),
         (torch.nn.Linear(plain.out_features, plain.out_features), False),
         (torch.nn.ReLU(), False),
+        (torch.nn.Hardtanh(-1.5, 1.5), False),
     ):
         module.kv_b_proj = torch.nn.Sequential(plain, change).eval()
         assert (
@@ -221,32 +237,79 @@ def test_an_adapted_expansion_is_absorbed_and_any_other_is_cached(client):
             == stays_latent
         )
 
-    module.kv_b_proj = plain
+
+@torch.no_grad()
+def test_a_hook_on_the_expansion_is_followed_from_a_caches_first_pass(client):
+    model, inputs = build("deepseek_v3"), prompts(9, 4)
+    projection = model.model.layers[-1].self_attn.kv_b_proj
+    hook = functools.partial(projection.register_forward_hook, lambda *args: args[2].tanh())
+    with hook():
+        want = generate(model, inputs)
+        assert not is_latent(tiny_models.assert_generates_as_locally(client, model, inputs))
     with ServerCache(client, model) as cache:
-        plain.register_forward_hook(lambda _module, _inputs, out: out.tanh())
-        with pytest.raises(NotImplementedError, match="hook that was put on `kv_b_proj`"):
-            generate(model, inputs, cache)
-    assert not is_latent(tiny_models.assert_generates_as_locally(client, model, inputs))
+        model(**tiny_models.columns(inputs, 0, 6), **cache.as_kwargs())
+        with hook():
+            with pytest.raises(NotImplementedError, match="hook that was put on `kv_b_proj`"):
+                model(**tiny_models.columns(inputs, 6), **cache.as_kwargs())
+            cache.reset()
+            assert_same(generate(model, inputs, cache), want)
+
+
+@torch.no_grad()
+def test_latents_need_no_rotated_part(client):
+    model = build("kimi_linear", qk_rope_head_dim=0)
+    assert is_latent(tiny_models.assert_generates_as_locally(client, model, prompts(9, 4)))
+
+
+@contextlib.contextmanager
+def loaded_expanded(client, model, inputs):
+    with (
+        mock.patch.object(_latent, "_can_absorb", return_value=False),
+        ServerCache(client, model) as cache,
+    ):
+        model(**inputs, **cache.as_kwargs())
+        saved = cache.save()
+    with ServerCache(client, model) as cache:
+        cache.load(saved)
+        for session in saved:
+            session.delete()
+        yield cache
 
 
 @torch.no_grad()
 def test_a_cache_that_was_saved_expanded_still_loads(client):
     model, inputs = build("deepseek_v3"), prompts(9)
-    with (
-        mock.patch.object(_latent, "_can_absorb", return_value=False),
-        ServerCache(client, model) as cache,
-    ):
-        model(**tiny_models.columns(inputs, 0, 6), **cache.as_kwargs())
-        (saved,) = cache.save()
     want = generate(model, inputs)
-    with saved, ServerCache(client, model) as cache:
-        cache.load([saved])
+    with loaded_expanded(client, model, tiny_models.columns(inputs, 0, 6)) as cache:
         assert cache.get_seq_length() == 6
         assert_same(generate(model, inputs, cache), want)
         assert not is_latent([cache.sessions[0].info()])
         cache.reset()
         assert_same(generate(model, inputs, cache), want)
         assert is_latent([cache.sessions[0].info()])
+
+
+@torch.no_grad()
+def test_expanded_rows_never_meet_latent_ones(client):
+    model, inputs = build("deepseek_v3"), prompts(9)
+    with loaded_expanded(client, model, inputs) as cache:
+        assert not cache.keep_prefix()
+        model(**inputs, **(other := cache.new()).as_kwargs())
+        with pytest.raises(ValueError, match="holds latents, and the other expanded"):
+            cache.join(other)
+        assert cache.batch_size == other.batch_size == 1
+
+
+@torch.no_grad()
+def test_expanded_rows_that_are_lost_come_back_as_latents(client):
+    model, inputs = build("deepseek_v3"), prompts(9, 2)
+    first, rest = tiny_models.columns(inputs, 0, 5), tiny_models.columns(inputs, 5)
+    want = model(**rest, past_key_values=model(**first).past_key_values).logits
+    with loaded_expanded(client, model, first) as cache:
+        client.resume_session(cache.sessions[0].id).delete()
+        got = model(**rest, **cache.as_kwargs()).logits
+        assert is_latent([cache.sessions[0].info()])
+    tiny_models.assert_close(got, want)
 
 
 def test_latents_are_not_rounded(client):

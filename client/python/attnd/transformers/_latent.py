@@ -50,11 +50,6 @@ def keep_latents(
     return note.keys, note.values
 
 
-def is_latent(k: Tensor, v: Tensor) -> bool:
-    """Whether v is a view of k's first columns, as `keep_latents` makes it."""
-    return v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[3] < k.shape[3]
-
-
 class Expansion(NamedTuple):
     """The two halves of `kv_b_proj`, each as [heads, dim, latent dim]."""
 
@@ -64,10 +59,10 @@ class Expansion(NamedTuple):
     @staticmethod
     def of(module: Any, latents: Tensor) -> Expansion:
         projection, rank = module.kv_b_proj, latents.shape[3]
-        if _has_hooks(projection):
+        if has_hooks(projection):
             refuse(
-                "a hook that was put on `kv_b_proj` inside a ServerCache's block",
-                "Put it there before the block begins.",
+                "a hook that was put on `kv_b_proj` after the cache was filled",
+                "Call the cache's reset().",
             )
         if type(projection) is Linear and "forward" not in vars(projection):
             weight = projection.weight
@@ -87,7 +82,7 @@ class Expansion(NamedTuple):
         return torch.einsum("rthl,hdl->rthd", out, self.values)
 
 
-def _has_hooks(projection: Module) -> bool:
+def has_hooks(projection: Module) -> bool:
     return any(x._forward_hooks or x._forward_pre_hooks for x in projection.modules())
 
 
@@ -95,14 +90,16 @@ def _can_absorb(module: Any, expand: Expand, latents: Tensor, rotated: Tensor) -
     """Whether the module's own expansion of a made-up token is the one that `Expansion` knows."""
     projection = module.kv_b_proj
     has_bias = any(getattr(x, "bias", None) is not None for x in projection.modules())
-    if has_bias or _has_hooks(projection):
+    if has_bias or has_hooks(projection):
         return False
-    latents, rotated = (
-        torch.arange(x.shape[3], device=x.device).cos().to(x.dtype).expand_as(x)
+    latents, rotated = (  # As large as real ones get, so that any saturation shows.
+        (4 * torch.arange(x.shape[3], device=x.device).cos()).to(x.dtype).expand_as(x)
         for x in (latents, rotated)
     )
-    keys, values = (x[0, :, 0].float() for x in expand(latents, rotated))
+    keys, values = (x[0, :, 0] for x in expand(latents, rotated))
+    # A model in 16 bits may round the projection's input to 8, and one in 32 to TF32.
+    tolerance = 0.05 if values.itemsize == 2 else 0.002
     plain, weighted = ((x.float() * latents[0, 0, 0]).sum(2) for x in Expansion.of(module, latents))
-    want = torch.cat([keys, values], 1)
+    want = torch.cat([keys, values], 1).float()
     got = torch.cat([plain, rotated[0, 0, 0].expand(len(plain), -1), weighted], 1)
-    return got.shape == want.shape and bool((got - want).norm() <= 0.05 * want.norm())
+    return got.shape == want.shape and bool((got - want).norm() <= tolerance * want.norm())

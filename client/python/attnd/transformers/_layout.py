@@ -6,6 +6,7 @@ its own way. So the model is run on one token, with a cache that only takes note
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -18,7 +19,6 @@ from transformers.modeling_outputs import BaseModelOutput
 from attnd.layer import CacheType, Layer
 from attnd.operators import Dense, Operator
 from attnd.transformers._binding import binding_of
-from attnd.transformers._latent import is_latent
 from attnd.transformers._local import LocalPast
 from attnd.transformers._masks import Mask
 from attnd.transformers._refusal import refuse
@@ -64,7 +64,7 @@ def find_layout(
     if probe.has_bias and not probe.shows_length:
         probe = _probed(_Probe(model, rollback_tokens, cache_dtype, latents), shows_length=True)
     if any(x.latent and cast(Dense, x.op).window for x in probe.layout.values()):
-        # Padding moves a window on with keys that have no values, which a latent layer can't hold.
+        # `PaddedPass` moves a window on with keys and values, and a latent layer takes no values.
         return find_layout(model, rollback_tokens, cache_dtype, latents=False)
     if cache_dtype and any(x.latent for x in probe.layout.values()):
         refuse("cache_dtype for latent attention", "Leave it out: the latents are smaller already.")
@@ -90,6 +90,14 @@ def find_layout(
         probe.has_bias,
         bool(probe.local_layers),
     )
+
+
+def expanded_layout(model: PreTrainedModel, layout: Layout, rollback_tokens: int) -> Layout:
+    """That in which latent attention caches what it expands, if the model can do so."""
+    if any(x.latent for x in layout.values()):
+        with contextlib.suppress(NotImplementedError):
+            return find_layout(model, rollback_tokens, None, latents=False)[0]
+    return layout
 
 
 def _probed(probe: _Probe, shows_length: bool) -> _Probe:
@@ -133,9 +141,12 @@ class _Probe(Store):
         self._local = LocalPast(model.config)
         self._rollback_tokens = rollback_tokens
         self._cache_dtype, self._latents = cache_dtype, latents
+        self._latent_layers: set[int] = set()
 
     def keeps_latents(self, index: int, could: Callable[[], bool]) -> bool:
-        return self._latents and could()
+        if self._latents and could():
+            self._latent_layers.add(index)
+        return index in self._latent_layers
 
     def check_open(self) -> None:
         pass
@@ -222,5 +233,5 @@ class _Probe(Store):
             value_heads=value_heads,
             rollback_tokens=rollback_tokens,
             cache_dtype=self._cache_dtype if isinstance(op, Dense) else None,
-            latent=self._latents and isinstance(op, Dense) and is_latent(k, v),
+            latent=index in self._latent_layers,
         )

@@ -8,6 +8,7 @@ over this pass's are computed apart, and joined by their lse.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,8 +26,6 @@ from attnd.transformers._remote import Remote
 
 _Part = tuple[Tensor, Tensor, Tensor]
 """Which queries, as bool [rows, queries], and their `out` and `lse` over the cached tokens."""
-
-_FILLER = 2.0**15  # The largest power of two in float16.
 
 
 @dataclass
@@ -110,11 +109,9 @@ class PaddedPass:
     def _shifted_window(self, shifts: Tensor) -> Iterator[_Part]:
         """A session's window has one size, so these slide it on by their shift in filler tokens.
 
-        A filler's value is zero. Its key is huge in one channel, against the query's sign there,
-        which takes a step for each sign. Any weight that it still gets, as under a softcap, is
-        known and taken out.
+        A bias hides the fillers.
         """
-        scale = self.q.shape[3] ** -0.5 if self.op.scale is None else self.op.scale
+        lengths = torch.tensor(self.lengths, device="cpu")
         while shifts.any():  # A step has room for one query at each shift of each row.
             rows, columns = shifts.nonzero().T
             counts = shifts.amax(1)
@@ -126,26 +123,16 @@ class PaddedPass:
             tensors = self.q, self.k, self.v
             q, k, v = (x.new_zeros(1, int(counts.sum()), *x.shape[2:]) for x in tensors)
             q[0, slots] = self.q[queries]
-            results = []
-            for key in (-_FILLER, _FILLER):
-                k[..., 0] = key
-                stepped = zip(self.sessions, self.lengths, counts, strict=True)
-                again = [x for x, length, n in stepped if n and x.length(self.layer) > length]
-                result = self._batch(counts).step(
-                    self.layer, q, k, v, op=self.op, replace=again, return_lse=True
-                )
-                assert result.lse is not None
-                results.append((self.remote.count(result).out[0, slots], result.lse[0, slots]))
-
-            score = self.q[queries][..., 0].float() * (scale * _FILLER)
-            out = torch.where((score >= 0)[..., None], results[0][0], results[1][0])
-            lse = torch.where(score >= 0, results[0][1], results[1][1])
-            score = -score.abs()
-            if self.op.softcap:
-                score = self.op.softcap * (score / self.op.softcap).tanh()
-            real_share = 1 - shifts[queries][:, None].to(lse) * (score - lse).exp()
-            real_share = real_share.clamp(min=torch.finfo(lse.dtype).eps)
-            yield queries, out / real_share[..., None], lse + real_share.log()
+            stepped = zip(self.sessions, self.lengths, counts, strict=True)
+            again = [x for x, length, n in stepped if n and x.length(self.layer) > length]
+            keys = torch.arange(int((lengths + counts)[counts > 0].max()), device="cpu")
+            is_filler = keys >= lengths[counts > 0, None, None, None]
+            bias = torch.where(is_filler, -math.inf, 0.0).to(q.device, torch.float32)
+            result = self._batch(counts).step(
+                self.layer, q, k, v, op=self.op, bias=bias, replace=again, return_lse=True
+            )
+            assert result.lse is not None
+            yield queries, self.remote.count(result).out[0, slots], result.lse[0, slots]
             shifts = shifts * ~queries
 
     def _batch(self, counts: Tensor) -> Batch:

@@ -41,6 +41,8 @@ def keep(rows: Rows) -> bool:
         return False
     if past.is_outdated(past.autocast, thorough=True):
         return False
+    if rows.latent_layers() != [x.latent for x in rows.block.layout.values()]:
+        return False  # They couldn't share a batch with other prefixes of the same scope.
     scope, marks = _scope(rows, past.state, past.autocast), past.marks.cpu()
     kept: dict[bytes, bool] = {}
     for row, session in enumerate(rows.sessions):

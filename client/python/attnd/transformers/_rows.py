@@ -9,18 +9,19 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from torch.nn import Module
 from transformers import Cache, PreTrainedModel
 
 from attnd._core._owner import Owner
 from attnd.errors import AttndError, ResourceExhaustedError, UnavailableError
 from attnd.operators import Dense
 from attnd.session import Batch, Session
-from attnd.transformers import _masked_values, _replay, _saving
+from attnd.transformers import _latent, _masked_values, _replay, _saving
 from attnd.transformers._cross import CrossCache, Home
-from attnd.transformers._layout import Layout, Schedule, find_layout
+from attnd.transformers._layout import Layout, Schedule
 from attnd.transformers._local import LocalPast
 from attnd.transformers._pass import GENERATION
 from attnd.transformers._past import Past
@@ -47,8 +48,18 @@ class Block:
     keeps_prefixes: bool
     layout: Layout = field(default_factory=dict)
     """Empty outside the `with` block."""
+    expanded: Layout = field(default_factory=dict)
+    """The same, but with expanded keys and values in place of any latents."""
+    latent_modules: list[Module] = field(default_factory=list)
     schedule: Schedule = field(default_factory=Schedule)
     positioning: Positioning = field(init=False)
+
+    def layout_for_new_rows(self) -> Layout:
+        """A hook on an expansion can't be absorbed. PEFT has one for a call's `adapter_names`."""
+        is_hooked = any(
+            _latent.has_hooks(x.get_submodule("kv_b_proj")) for x in self.latent_modules
+        )
+        return self.expanded if is_hooked else self.layout
 
 
 class Rows(Store):
@@ -83,8 +94,12 @@ class Rows(Store):
 
     def keeps_latents(self, index: int, could: Callable[[], bool]) -> bool:
         if not self.length:
-            return self.block.layout[index].latent
+            return self.block.layout_for_new_rows()[index].latent
         return self.sessions[0]._shapes[list(self.block.layout).index(index)].latent
+
+    def latent_layers(self) -> list[bool]:
+        """Which of the sessions' layers are latent. The cache must hold tokens."""
+        return [x.latent for x in self.sessions[0]._shapes]
 
     def check_open(self) -> None:
         if not self.block.layout:
@@ -141,11 +156,15 @@ class Rows(Store):
         _LOG.warning("Prefilling %d rows again, which were lost: %s", len(self.sessions), problem)
         last_pass = self.reach if self.past.scans else 0
         try:
-            sessions, _ = _replay.replay(self, self.past, last_pass)
+            sessions, pasts = _replay.replay(self, self.past, last_pass)
         except ResourceExhaustedError:  # What is left of the old sessions takes the room.
             self.block.owner.delete_unused(self, [])
-            sessions, _ = _replay.replay(self, self.past, last_pass)
-        self.become(sessions, self.past)
+            sessions, pasts = _replay.replay(self, self.past, last_pass)
+        past = self.past
+        if sessions[0]._shapes != self.sessions[0]._shapes:  # Expanded values are now latents.
+            again = zip(pasts, past.unscanned, strict=True)
+            past = replace(past, masked=tuple(x.masked[0].shifted(added) for x, added in again))
+        self.become(sessions, past)
         return True
 
     def recovering(self, call: Callable[[], _T]) -> _T:
@@ -161,12 +180,8 @@ class Rows(Store):
         """Goes on from forks of these, at their records."""
         self.check_all_held("loading")
         block, infos = self.block, [session.info() for session in sessions]
-        layout = block.layout
-        if any(x.latent for x in layout.values()) and not any(
-            x.spec.latent for info in infos for x in info.layers
-        ):
-            # They hold expanded keys and values, as those that attnd 0.1.0 saved do.
-            layout, _ = find_layout(self.model, 0, None, latents=False)
+        is_latent = any(x.spec.latent for info in infos for x in info.layers)
+        layout = block.layout if is_latent else block.expanded
         past, is_held = _saving.decode(infos, layout, self.model, block.schedule.has_state, trust)
         if len(set(past.unscanned)) > 1:  # Some have been padded.
             block.positioning.check_independent(past.real.shape[1])
@@ -248,6 +263,11 @@ class Rows(Store):
             ours and theirs and not ours.is_as(theirs)
         ):
             raise ValueError(OUTDATED)
+        if self.length and self.latent_layers() != other.latent_layers():
+            raise ValueError(
+                "One of these caches holds latents, and the other expanded keys and values. Run "
+                "the latter's text through a cache from new(), and join that."
+            )
         kept = self.sessions if self.length else []
         after = kept + other.sessions, Past.joined(pasts), list[Session](), Past.empty()
         self.become(kept, self.past)  # The other's next pass begins anew in any case.

@@ -266,7 +266,7 @@ class SteppedRows(Rows):
         self._shared, self._only_appends, self._calls_left = {}, {}, self.block.schedule.last_calls
         current, generation, autocast = PASS.get(), GENERATION.get(), autocast_type(self.model)
         if self.length == 0:
-            layers = [replace(x, dtype=dtype) for x in self.block.layout.values()]
+            layers = [replace(x, dtype=dtype) for x in self.block.layout_for_new_rows().values()]
             empty = replace(Past.empty(rows), autocast=autocast)
             self.become(self.block.owner.create(self, layers, rows), empty)
         elif self.past.is_outdated(autocast):

@@ -19,9 +19,9 @@ from attnd.layer import CacheType, cache_type
 from attnd.operators import Dense
 from attnd.session import Session
 from attnd.times import StageTimes
-from attnd.transformers import _marks, _prefixes, _saving
+from attnd.transformers import _latent, _marks, _prefixes, _saving
 from attnd.transformers._binding import bind, unwrap
-from attnd.transformers._layout import find_layout
+from attnd.transformers._layout import expanded_layout, find_layout
 from attnd.transformers._patches import patches
 from attnd.transformers._positions import Positioning
 from attnd.transformers._remote import Remote
@@ -78,9 +78,10 @@ class ServerCache(StoreCache):
             raise ValueError("This ServerCache is in its `with` block already, as are its copies.")
         with contextlib.ExitStack() as undo:
             undo.enter_context(bind(self.store.model, self._block.remote, patches))
-            self._block.layout, self._block.schedule = find_layout(
-                self.store.model, self._rollback_tokens, self._cache_dtype
-            )
+            block, model, rollback = self._block, self.store.model, self._rollback_tokens
+            block.layout, block.schedule = find_layout(model, rollback, self._cache_dtype)
+            block.expanded = expanded_layout(model, block.layout, rollback)
+            block.latent_modules = list(filter(_latent.has_latents, model.modules()))
             has_softmax = any(isinstance(x.op, Dense) for x in self._block.layout.values())
             self._block.positioning = Positioning(self.store.model, has_softmax)
             self.store.start()
