@@ -5,12 +5,10 @@
 #include <array>
 #include <cstring>
 #include <utility>
-#include <vector>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_replace.h"
-#include "absl/strings/str_split.h"
 #include "kernels/status_macros.h"
 #include "proto/wire/transport.h"
 #include "server/rpc/token_file.h"
@@ -25,6 +23,10 @@ std::string HexDigest(absl::string_view secret) {
   return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
 }
 
+size_t PieceAt(absl::string_view text, size_t at) {
+  return absl::Hash<absl::string_view>()(text.substr(at, kShortestToken));
+}
+
 }  // namespace
 
 absl::StatusOr<Keyring> Keyring::Load(const std::string& token_file) {
@@ -36,6 +38,7 @@ absl::StatusOr<Keyring> Keyring::Load(const std::string& token_file) {
   ATTND_ASSIGN_OR_RETURN(const auto tokens, ReadTokenFile(token_file));
   for (const auto& [secret, token] : tokens) {
     ATTND_RETURN_IF_ERROR(keyring.Add(HexDigest(secret), token));
+    keyring.NotePieces(secret);
   }
   return keyring;
 }
@@ -45,6 +48,7 @@ absl::Status Keyring::Add(const std::string& digest, Owner token) {
   const std::string owner = digest.substr(0, kOwnerDigits);
   if (token.name.empty()) token.name = owner;
   by_token_[digest] = by_local_key_[HexDigest(key)] = {owner, key, std::move(token)};
+  NotePieces(key);
   return absl::OkStatus();
 }
 
@@ -56,16 +60,23 @@ std::map<std::string, Owner> Keyring::Owners() const {
   return owners;
 }
 
-std::string Keyring::WithoutSecrets(absl::string_view text) const {
-  std::vector<std::pair<absl::string_view, absl::string_view>> secrets;
-  for (const absl::string_view word : absl::StrSplit(text, absl::ByAnyChar(" \""))) {
-    std::string unescaped;
-    const std::string digest = HexDigest(absl::CUnescape(word, &unescaped) ? unescaped : word);
-    if (by_token_.contains(digest) || by_local_key_.contains(digest)) {
-      secrets.emplace_back(word, "[secret]");
-    }
+void Keyring::NotePieces(absl::string_view secret) {
+  for (const std::string& text : {std::string(secret), absl::CHexEscape(secret)}) {
+    for (size_t at = 0; at + kShortestToken <= text.size(); ++at) pieces_.insert(PieceAt(text, at));
   }
-  return absl::StrReplaceAll(text, secrets);
+}
+
+std::string Keyring::WithoutSecrets(absl::string_view text) const {
+  std::string shown;
+  size_t hidden_until = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (at + kShortestToken <= text.size() && pieces_.contains(PieceAt(text, at))) {
+      if (at >= hidden_until) shown += "[secret]";
+      hidden_until = at + kShortestToken;
+    }
+    if (at >= hidden_until) shown += text[at];
+  }
+  return shown;
 }
 
 absl::StatusOr<Caller> Keyring::Authenticate(std::optional<absl::string_view> authorization) const {

@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -39,14 +40,17 @@ class Keyring {
   std::optional<Caller> ByLocalKey(absl::string_view key) const;
   // By `Caller::owner`. Empty if the server has no tokens.
   std::map<std::string, Owner> Owners() const;
-  // The text, less any word that is a token or a local key. A message may quote what a client sent.
+  // The text, less whatever it has of a token or a local key, if that is as long as the shortest
+  // token. A message may quote what a client sent, or a part of it.
   std::string WithoutSecrets(absl::string_view text) const;
 
  private:
   absl::Status Add(const std::string& digest, Owner token);
+  void NotePieces(absl::string_view secret);
 
   std::map<std::string, Caller> by_token_;  // With no tokens, the one caller is under "".
   std::map<std::string, Caller> by_local_key_;
+  absl::flat_hash_set<size_t> pieces_;  // The hashes of what WithoutSecrets looks for.
 };
 
 }  // namespace attnd::rpc

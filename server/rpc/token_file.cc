@@ -20,9 +20,6 @@
 namespace attnd::rpc {
 namespace {
 
-// An id shows part of its token's digest, against which a short token could be guessed.
-constexpr size_t kShortestToken = 16;
-
 struct TokenSetting {
   const char* start;
   const char* expected;

@@ -11,6 +11,9 @@
 
 namespace attnd::rpc {
 
+// An id shows part of its token's digest, against which a short token could be guessed.
+inline constexpr size_t kShortestToken = 16;
+
 // Each token, and what its line says of it. One that has no name there has an empty one. An error
 // names the line, but shows no word of it, since any may be a secret.
 absl::StatusOr<std::map<std::string, Owner>> ReadTokenFile(const std::string& path);
