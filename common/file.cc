@@ -22,6 +22,7 @@ namespace {
 
 using OpenFile = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 using Writer = absl::FunctionRef<absl::Status(ByteSink)>;
+using Reader = absl::FunctionRef<absl::Status(ByteSource)>;
 
 constexpr absl::string_view kDraftSuffix = ".partial-";
 
@@ -31,7 +32,7 @@ absl::Status CannotWrite(const std::string& name) {
 }
 
 // `name` is what errors call the file.
-absl::Status WriteTo(const OpenFile file, const std::string& name, Writer write, bool syncs) {
+absl::Status WriteTo(const OpenFile& file, const std::string& name, Writer write, bool syncs) {
   if (file == nullptr) return CannotWrite(name);
   ATTND_RETURN_IF_ERROR(write([&](const absl::Cord& bytes) {
     for (const absl::string_view piece : bytes.Chunks()) {
@@ -45,11 +46,25 @@ absl::Status WriteTo(const OpenFile file, const std::string& name, Writer write,
   return absl::OkStatus();
 }
 
+absl::Status ReadFrom(const OpenFile& file, const std::string& name, Reader read) {
+  const auto cannot_read = [&name] {
+    const int error = errno;
+    return absl::ErrnoToStatus(error, absl::StrCat("Cannot read ", name));
+  };
+  if (file == nullptr) return cannot_read();
+  return read([&]() -> absl::StatusOr<absl::Cord> {
+    const auto [block, bytes] = UninitializedCord(kMiB);
+    const size_t size = std::fread(bytes, 1, block.size(), file.get());
+    if (std::ferror(file.get()) != 0) return cannot_read();
+    return block.Subcord(0, size);
+  });
+}
+
 // The file is always a new one: whoever had made or opened an old one could still read it.
 OpenFile CreateAnew(const std::string& path, mode_t mode) {
   unlink(path.c_str());
-  const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-  return {file < 0 ? nullptr : fdopen(file, "wb"), std::fclose};
+  const int file = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  return {file < 0 ? nullptr : fdopen(file, "w+b"), std::fclose};
 }
 
 absl::Status ReplaceFile(const std::string& path, const std::string& name, Writer write,
@@ -76,16 +91,8 @@ std::optional<std::string> FileOfDraft(const std::string& draft) {
   return std::string(file);
 }
 
-absl::Status ReadFile(const std::string& path, absl::FunctionRef<absl::Status(ByteSource)> read) {
-  const std::string failure = absl::StrCat("Cannot read ", path);
-  const OpenFile file(std::fopen(path.c_str(), "rbe"), std::fclose);
-  if (file == nullptr) return absl::ErrnoToStatus(errno, failure);
-  return read([&]() -> absl::StatusOr<absl::Cord> {
-    const auto [block, bytes] = UninitializedCord(kMiB);
-    const size_t size = std::fread(bytes, 1, block.size(), file.get());
-    if (std::ferror(file.get()) != 0) return absl::ErrnoToStatus(errno, failure);
-    return block.Subcord(0, size);
-  });
+absl::Status ReadFile(const std::string& path, Reader read) {
+  return ReadFrom({std::fopen(path.c_str(), "rbe"), std::fclose}, path, read);
 }
 
 absl::StatusOr<std::string> ReadFile(const std::string& path) {
@@ -120,6 +127,14 @@ absl::Status WriteFile(const std::string& path, absl::Span<const absl::string_vi
       ATTND_RETURN_IF_ERROR(sink(Borrow(AsBytes(piece))));
     return absl::OkStatus();
   });
+}
+
+absl::Status PassThroughFile(const std::string& path, Writer write, Reader read) {
+  const OpenFile file = CreateAnew(path, S_IRUSR | S_IWUSR);
+  if (file != nullptr) unlink(path.c_str());
+  ATTND_RETURN_IF_ERROR(WriteTo(file, path, write, /*syncs=*/false));
+  std::rewind(file.get());
+  return ReadFrom(file, path, read);
 }
 
 }  // namespace attnd

@@ -40,6 +40,11 @@ absl::Status WriteFile(const std::string& path, absl::FunctionRef<absl::Status(B
                        Readers readers = Readers::kUsual);
 absl::Status WriteFile(const std::string& path, absl::Span<const absl::string_view> pieces);
 
+// Writes a file that loses its name at once, and reads it back if all of it was written.
+absl::Status PassThroughFile(const std::string& path,
+                             absl::FunctionRef<absl::Status(ByteSink)> write,
+                             absl::FunctionRef<absl::Status(ByteSource)> read);
+
 }  // namespace attnd
 
 #endif  // ATTND_COMMON_FILE_H_

@@ -352,8 +352,10 @@ absl::StatusOr<DetachedSession> Engine::Freeze(const std::string& id, const Vers
 }
 
 absl::StatusOr<DetachedSession> Engine::Reserve(absl::Span<const LayerInfo> layers,
-                                                SharedPages shared, const std::string& owner) {
-  ATTND_ASSIGN_OR_RETURN(DetachedSession reserved, store_.Reserve(layers, shared, owner));
+                                                SharedPages shared, const std::string& owner,
+                                                Displacing displacing) {
+  ATTND_ASSIGN_OR_RETURN(DetachedSession reserved,
+                         store_.Reserve(layers, shared, owner, displacing));
   ATTND_RETURN_IF_ERROR(executor_->AwaitLaunches());
   return reserved;
 }

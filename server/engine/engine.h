@@ -58,7 +58,8 @@ class Engine {
   // The store's methods of these names, which here return once no kernel is using the pages.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id, const Versions& versions = {});
   absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers,
-                                          SharedPages shared = {}, const std::string& owner = "");
+                                          SharedPages shared = {}, const std::string& owner = "",
+                                          Displacing displacing = Displacing::kYes);
   // The tensors of such a session. An Internal error of the callback's is taken for the device's.
   absl::Status Read(const SessionTensor& tensor, const SessionState& session, ByteSink sink);
   absl::Status Write(const SessionTensor& tensor, const SessionState& session,

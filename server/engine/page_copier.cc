@@ -89,7 +89,7 @@ std::vector<PageCopier::Location> PageCopier::Locate(PageIds ids) {
   std::vector<Location> found;
   found.reserve(ids.size());
   const SessionStore::Locked locked(store_);
-  for (const PageId id : ids) found.push_back({locked.pages.pool_slot(id), locked.pages[id]});
+  for (const PageId id : ids) found.push_back({id, locked.pages.pool_slot(id), locked.pages[id]});
   return found;
 }
 
@@ -111,7 +111,7 @@ absl::Status PageCopier::ForEachHostPiece(int64_t offset, int64_t bytes, Visit v
 
 absl::Status PageCopier::FromDisk(absl::Span<const Location> pages, std::byte* to) {
   std::vector<PageFiles::Range> ranges;
-  for (const auto& [pool_slot, page] : pages) {
+  for (const auto& [id, pool_slot, page] : pages) {
     ranges.push_back({page.disk_slot, Extent(std::exchange(to, to + page.bytes), page.bytes)});
   }
   ATTND_RETURN_IF_ERROR(files_->Read(ranges));
@@ -120,6 +120,7 @@ absl::Status PageCopier::FromDisk(absl::Span<const Location> pages, std::byte* t
     traffic_.from_disk_bytes += std::ssize(bytes);
     if (XXH3_64bits(bytes.data(), bytes.size()) == pages[i].page.checksum) continue;
     ++traffic_.damaged_reads;
+    store_.DropPrefixesHolding(pages[i].id);
     return WithErrorInfo(absl::DataLossError(absl::StrCat(
                              "a page of it is damaged, at byte ", offset % kTierChunkBytes, " of ",
                              files_->FileOf(offset).string(),
@@ -226,7 +227,7 @@ absl::Status PageCopier::WriteBatch(std::vector<PageId> ids, int64_t bytes) {
   ATTND_ASSIGN_OR_RETURN(const std::vector<Location> pages, Gather(ids, 0, 0, next));
   std::vector<PageFiles::Range> ranges;
   std::vector<uint64_t> checksums;
-  for (const auto& [pool_slot, page] : pages) {
+  for (const auto& [id, pool_slot, page] : pages) {
     checksums.push_back(XXH3_64bits(next, page.bytes));
     ranges.push_back({page.disk_slot, Extent(std::exchange(next, next + page.bytes), page.bytes)});
   }
@@ -243,7 +244,7 @@ absl::Status PageCopier::ToPool(PageIds ids, absl::Span<const int64_t> slots) {
   std::vector<Location> on_disk;
   std::vector<int64_t> their_slots;
   for (size_t i = 0; i < pages.size(); ++i) {
-    const auto& [pool_slot, page] = pages[i];
+    const auto& [id, pool_slot, page] = pages[i];
     std::byte* to = pool_ + slots[i];
     if (pool_slot != kNoSlot) {
       ATTND_RETURN_IF_ERROR(copies.Add(to, pool_ + pool_slot, page.bytes, false));

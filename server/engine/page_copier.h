@@ -76,6 +76,7 @@ class PageCopier {
 
   // A page's copies, at a time when it was pinned.
   struct Location {
+    PageId id = 0;
     int64_t pool_slot = kNoSlot;
     Page page;
   };

@@ -136,7 +136,9 @@ absl::StatusOr<bool> Pager::ReserveInTiers(const CheckedStep& step) {
       }
       if (store_.storage() == nullptr) has_room = NoRoomInAnyTier(spec, needs.in_all, pages);
     }
-    if (has_room.ok()) has_room = store_.storage()->ReservePages(spec.page_bytes(), needs.in_all);
+    if (has_room.ok()) {
+      has_room = store_.storage()->ReservePages(spec.page_bytes(), needs.in_all, Displacing::kYes);
+    }
     if (!has_room.ok() && !store_.DisplacePrefix()) return has_room;
   }
 }

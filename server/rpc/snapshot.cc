@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/bytes.h"
@@ -58,9 +59,16 @@ class SnapshotReader {
     return bytes;
   }
 
-  absl::Status Skip(int64_t size) {
-    for (; size > 0; size -= kMiB) ATTND_RETURN_IF_ERROR(Take(std::min(size, kMiB)).status());
+  absl::Status CopyTo(ByteSink sink, int64_t size) {
+    for (; size > 0; size -= kMiB) {
+      ATTND_ASSIGN_OR_RETURN(const absl::Cord bytes, Take(std::min(size, kMiB)));
+      ATTND_RETURN_IF_ERROR(sink(bytes));
+    }
     return absl::OkStatus();
+  }
+
+  absl::Status Skip(int64_t size) {
+    return CopyTo([](const absl::Cord&) { return absl::OkStatus(); }, size);
   }
 
   template <typename Number>
@@ -125,14 +133,48 @@ absl::Status FillForkPages(Engine& engine, SnapshotReader& reader, const Snapsho
   return absl::OkStatus();
 }
 
-// Reads what follows the pages.
-absl::Status FillRest(SnapshotReader& reader, const SnapshotHeader& header, SessionState& session) {
+// Reads what follows the pages, and gives the client_state once the whole has proved sound.
+absl::StatusOr<absl::Cord> ReadRest(SnapshotReader& reader, const SnapshotHeader& header) {
   ATTND_ASSIGN_OR_RETURN(const absl::Cord client_state, reader.Take(header.client_state_bytes));
-  session.client_state = std::string(client_state);
+  ATTND_RETURN_IF_ERROR(reader.Finish());
+  return absl::Cord(std::string(client_state));
+}
+
+void Complete(SessionState& session, const SnapshotHeader& header, absl::Cord client_state) {
+  session.client_state = std::move(client_state);
   session.labels = header.labels;
   session.ttl = header.ttl;
   session.renewable = header.renewable;
-  return reader.Finish();
+}
+
+// Unclaimed sessions must not give way to a snapshot that then proves to be damaged. So one that
+// needs their room is first received whole, into a file.
+absl::StatusOr<DetachedSession> ImportThroughFile(Engine& engine, SnapshotReader& reader,
+                                                  const SnapshotHeader& header,
+                                                  const std::string& owner) {
+  int64_t bytes = 0;
+  for (const SessionTensor& tensor : TensorsOf(header.layers)) bytes += tensor.bytes();
+  absl::Cord client_state;
+  const auto receive = [&](ByteSink file) {
+    Checksum checksum;
+    const auto write = [&](const absl::Cord& some) {
+      checksum.Add(some);
+      return file(some);
+    };
+    ATTND_RETURN_IF_ERROR(reader.CopyTo(write, bytes));
+    ATTND_ASSIGN_OR_RETURN(client_state, ReadRest(reader, header));
+    return file(absl::Cord(checksum.Digest()));
+  };
+  DetachedSession session;
+  const auto load = [&](ByteSource file) {
+    SnapshotReader tensors(file);
+    ATTND_ASSIGN_OR_RETURN(session, engine.Reserve(header.layers, {}, owner, Displacing::kYes));
+    ATTND_RETURN_IF_ERROR(FillPages(engine, tensors, header, {}, *session));
+    return tensors.Finish();
+  };
+  ATTND_RETURN_IF_ERROR(engine.sessions().storage()->Spool(bytes, receive, load));
+  Complete(*session, header, std::move(client_state));
+  return session;
 }
 
 }  // namespace
@@ -171,11 +213,18 @@ absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source
   // The session is a new one, which no writer has changed. Its sinks are the same.
   for (LayerInfo& layer : header.layers)
     layer.last_change = {.sink_stamp = layer.last_change.sink_stamp};
-  ATTND_ASSIGN_OR_RETURN(DetachedSession session, engine.Reserve(header.layers, {}, owner));
   // A client's marks could name anyone's pages.
   ATTND_RETURN_IF_ERROR(reader.Skip(header.PageMarkCount() * sizeof(int64_t)));
-  ATTND_RETURN_IF_ERROR(FillPages(engine, reader, header, {}, *session));
-  ATTND_RETURN_IF_ERROR(FillRest(reader, header, *session));
+  absl::StatusOr<DetachedSession> session =
+      engine.Reserve(header.layers, {}, owner, Displacing::kNo);
+  if (!session.ok()) {
+    const bool could_fit = absl::IsResourceExhausted(session.status()) &&
+                           engine.sessions().CouldDisplaceFor(header.layers, owner);
+    return could_fit ? ImportThroughFile(engine, reader, header, owner) : session;
+  }
+  ATTND_RETURN_IF_ERROR(FillPages(engine, reader, header, {}, **session));
+  ATTND_ASSIGN_OR_RETURN(absl::Cord client_state, ReadRest(reader, header));
+  Complete(**session, header, std::move(client_state));
   return session;
 }
 
@@ -212,7 +261,8 @@ absl::StatusOr<DetachedSession> RestoreSnapshot(Engine& engine, ByteSource sourc
   ATTND_RETURN_IF_ERROR(header.own_bytes
                             ? FillForkPages(engine, reader, header, filled, *session, read_shared)
                             : FillPages(engine, reader, header, filled, *session));
-  ATTND_RETURN_IF_ERROR(FillRest(reader, header, *session));
+  ATTND_ASSIGN_OR_RETURN(absl::Cord client_state, ReadRest(reader, header));
+  Complete(*session, header, std::move(client_state));
   loaded.Add(header.save, marks, *session);
   return session;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "absl/algorithm/container.h"
 #include "kernels/check/refuse.h"
 
 namespace attnd {
@@ -72,6 +73,18 @@ std::vector<PrefixTable::Entry> PrefixTable::CoveredBy(Entry entry) const {
     }
   }
   return covered;
+}
+
+std::vector<PrefixTable::Entry> PrefixTable::Holding(PageId page) const {
+  if (!holders_.contains(page)) return {};
+  const auto holds = [page](const Layer& layer) {
+    return absl::c_linear_search(layer.pages(), page);
+  };
+  std::vector<Entry> holding;
+  for (const auto& [key, entry] : by_text_) {
+    if (std::ranges::any_of(entry->session->layers, holds)) holding.push_back(entry);
+  }
+  return holding;
 }
 
 PrefixTable::Entry PrefixTable::Add(Prefix prefix) {

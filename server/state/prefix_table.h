@@ -61,6 +61,7 @@ class PrefixTable {
   std::optional<Entry> Oldest(std::optional<absl::string_view> owner = std::nullopt);
   // The others that offer nothing that this one doesn't.
   std::vector<Entry> CoveredBy(Entry entry) const;
+  std::vector<Entry> Holding(PageId page) const;
 
   Entry Add(Prefix prefix);
   void Touch(Entry entry, absl::Time now);

@@ -24,6 +24,20 @@ constexpr int64_t kEmptyCatalogueBytes = kMiB;
 // The catalogue has room for this many pages beyond those that there are, so steps seldom wait.
 constexpr int64_t kSparePages = 1 << 14;
 
+// Of the layers' pages that are not shared. It refuses a layer that could take no step.
+absl::StatusOr<int64_t> BytesToAdd(absl::Span<const LayerInfo> layers, SharedPages shared,
+                                   PageTable& table) {
+  int64_t bytes = 0;
+  for (const auto& [spec, progress, last_change] : layers) {
+    const int64_t held = HeldPages(spec, progress);
+    if (held > table.pool().bytes() / spec.page_bytes()) return NoRoomInPool(spec, held, table);
+    const SharedPages own = shared.subspan(0, held);
+    shared.remove_prefix(own.size());
+    bytes += (held - CountShared(own)) * spec.page_bytes();
+  }
+  return bytes;
+}
+
 }  // namespace
 
 absl::Status SessionStore::ReserveCatalogue(int64_t pages) {
@@ -54,6 +68,19 @@ bool SessionStore::DisplaceUnclaimed(int64_t bytes) {
   const absl::MutexLock lock(&mutex_);
   Expire();
   return prefixes_.size() == 0 && Displace(bytes, Room::kPageBytes);
+}
+
+bool SessionStore::CouldDisplaceFor(absl::Span<const LayerInfo> layers, const std::string& owner) {
+  const absl::MutexLock lock(&mutex_);
+  const absl::StatusOr<int64_t> bytes = BytesToAdd(layers, {}, pages_);
+  if (!bytes.ok()) return false;
+  const Account* account = AccountOf(owner);
+  if (const int64_t excess = account != nullptr ? account->ExcessBytes(*bytes) : 0; excess > 0) {
+    return !Displaceable(excess, Room::kQuotaBytes, account).empty();
+  }
+  // The limit may leave room that the folder's files have no slots for.
+  return !Displaceable(std::max<int64_t>(*bytes - pages_.SpareBytes(0), 1), Room::kPageBytes)
+              .empty();
 }
 
 void SessionStore::OpenAccounts(const std::map<std::string, Owner>& owners) {
@@ -108,7 +135,8 @@ absl::Status SessionStore::MakeRoomInQuota(const CheckedStep& step) {
   return CheckQuota(account, 0, bytes);
 }
 
-absl::Status SessionStore::CheckQuota(const Account* account, int64_t sessions, int64_t bytes) {
+absl::Status SessionStore::CheckQuota(const Account* account, int64_t sessions, int64_t bytes,
+                                      Displacing displacing) {
   if (account == nullptr) return absl::OkStatus();
   // None is displaced for its bytes unless the number of sessions can then be met too.
   const auto is_own = [account](const auto& one) { return one.second->account == account; };
@@ -119,7 +147,8 @@ absl::Status SessionStore::CheckQuota(const Account* account, int64_t sessions, 
   while (account->ExcessBytes(bytes) > 0 && DropOldestPrefix(account->digits)) {
   }
   if (const int64_t excess = account->ExcessBytes(bytes);
-      excess > 0 && !Displace(excess, Room::kQuotaBytes, account)) {
+      excess > 0 &&
+      (displacing == Displacing::kNo || !Displace(excess, Room::kQuotaBytes, account))) {
     return account->NoRoomForBytes(bytes);
   }
   const int64_t excess = account->ExcessSessions(sessions);
@@ -127,8 +156,9 @@ absl::Status SessionStore::CheckQuota(const Account* account, int64_t sessions, 
   return account->NoRoomForSessions(sessions);
 }
 
-bool SessionStore::Displace(int64_t wanted, Room room, const Account* account) {
-  if (!expires_) return false;
+std::vector<SessionPtr> SessionStore::Displaceable(int64_t wanted, Room room,
+                                                   const Account* account) {
+  if (!expires_) return {};
   std::vector<SessionPtr> leaving;
   // A page is freed only if all the layers that hold it leave.
   absl::flat_hash_map<PageId, int32_t> leaving_holders;
@@ -150,7 +180,7 @@ bool SessionStore::Displace(int64_t wanted, Room room, const Account* account) {
       }
     }
   }
-  if (wanted > 0) return false;
+  if (wanted > 0) return {};
   if (room == Room::kPageBytes) {
     const PageTable& table = pages_;
     const auto is_freed = [&](PageId id) {
@@ -162,6 +192,11 @@ bool SessionStore::Displace(int64_t wanted, Room room, const Account* account) {
       });
     });
   }
+  return leaving;
+}
+
+bool SessionStore::Displace(int64_t wanted, Room room, const Account* account) {
+  const std::vector<SessionPtr> leaving = Displaceable(wanted, room, account);
   for (const SessionPtr& session : leaving) {
     sessions_.Expire(session, clock_(), Expiry::Kind::kDisplaced);
     int64_t work = 0;
@@ -220,28 +255,21 @@ absl::Status SessionStore::CheckRoomToAdd(int64_t sessions, int64_t bytes) {
 }
 
 absl::Status SessionStore::CheckRoomForLayers(absl::Span<const LayerInfo> layers,
-                                              SharedPages shared, const Account* account) {
-  int64_t bytes = 0;
+                                              SharedPages shared, const Account* account,
+                                              Displacing displacing) {
+  ATTND_ASSIGN_OR_RETURN(const int64_t bytes, BytesToAdd(layers, shared, pages_));
   int64_t largest = 1;
-  for (const auto& [spec, progress, last_change] : layers) {
-    const int64_t held = HeldPages(spec, progress);
-    // Such a layer could take no step.
-    if (held > pages_.pool().bytes() / spec.page_bytes()) return NoRoomInPool(spec, held, pages_);
-    const SharedPages own = shared.subspan(0, held);
-    shared.remove_prefix(own.size());
-    bytes += (held - CountShared(own)) * spec.page_bytes();
-    largest = std::max(largest, spec.page_bytes());
-  }
-  ATTND_RETURN_IF_ERROR(CheckQuota(account, 0, bytes));
+  for (const LayerInfo& layer : layers) largest = std::max(largest, layer.spec.page_bytes());
+  ATTND_RETURN_IF_ERROR(CheckQuota(account, 0, bytes, displacing));
   if (storage_ == nullptr || pages_.CanAdd(largest, bytes / largest)) return absl::OkStatus();
-  return ReservePages(largest, bytes / largest);
+  return ReservePages(largest, bytes / largest, displacing);
 }
 
-absl::Status SessionStore::ReservePages(int64_t page_bytes, int64_t pages) {
+absl::Status SessionStore::ReservePages(int64_t page_bytes, int64_t pages, Displacing displacing) {
   absl::Status has_room;
   do {
     mutex_.Unlock();
-    has_room = storage()->ReservePages(page_bytes, pages);
+    has_room = storage()->ReservePages(page_bytes, pages, displacing);
     mutex_.Lock();
   } while (!has_room.ok() && DropOldestPrefix());
   return has_room;

@@ -127,6 +127,11 @@ bool SessionStore::DisplacePrefix() {
   return DropOldestPrefix();
 }
 
+void SessionStore::DropPrefixesHolding(PageId page) {
+  const absl::MutexLock lock(&mutex_);
+  for (const auto entry : prefixes_.Holding(page)) DropPrefix(entry);
+}
+
 bool SessionStore::DropOldestPrefix(std::optional<absl::string_view> owner) {
   const std::optional<PrefixTable::Entry> oldest = prefixes_.Oldest(owner);
   if (oldest) DropPrefix(*oldest);

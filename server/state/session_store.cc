@@ -417,15 +417,15 @@ absl::StatusOr<DetachedSession> SessionStore::Freeze(const std::string& id,
 }
 
 absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo> layers,
-                                                      SharedPages shared,
-                                                      const std::string& owner) {
+                                                      SharedPages shared, const std::string& owner,
+                                                      Displacing displacing) {
   const DetachedSession reserved = NewDetached();
   const absl::MutexLock lock(&mutex_);
   Expire();
   // Adopt displaces a session if it must, once the bytes have proved to be whole.
   if (sessions_.unclaimed().empty()) ATTND_RETURN_IF_ERROR(CheckRoomFor(1));
   reserved->account = AccountOf(owner);
-  ATTND_RETURN_IF_ERROR(CheckRoomForLayers(layers, shared, reserved->account));
+  ATTND_RETURN_IF_ERROR(CheckRoomForLayers(layers, shared, reserved->account, displacing));
   for (const auto& [spec, progress, last_change] : layers) {
     const int64_t held = HeldPages(spec, progress);
     const SharedPages own = shared.subspan(0, held);
@@ -433,12 +433,12 @@ absl::StatusOr<DetachedSession> SessionStore::Reserve(absl::Span<const LayerInfo
     const int64_t added = held - CountShared(own);
     while (!pages_.CanAdd(spec.page_bytes(), added)) {
       if (storage_ != nullptr) {
-        ATTND_RETURN_IF_ERROR(ReservePages(spec.page_bytes(), added));
+        ATTND_RETURN_IF_ERROR(ReservePages(spec.page_bytes(), added, displacing));
       } else if (!DropOldestPrefix()) {
         return NoRoomInAnyTier(spec, added, pages_);
       }
     }
-    ATTND_RETURN_IF_ERROR(CheckQuota(reserved->account, 0, added * spec.page_bytes()));
+    ATTND_RETURN_IF_ERROR(CheckQuota(reserved->account, 0, added * spec.page_bytes(), displacing));
     pages_.pool().GrowFor(spec.page_bytes(), added);
     const LastChange start =
         last_change.version != 0

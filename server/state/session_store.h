@@ -184,13 +184,18 @@ class SessionStore {
   void ForgetPrefixes(const std::string& owner = "");
   // For a step that lacks room, which should then try again. False if there was no prefix to drop.
   bool DisplacePrefix();
+  // For a page that has proved to be damaged.
+  void DropPrefixesHolding(PageId page);
 
   // A parked fork, whose pages may still be being written by launches that are under way.
   absl::StatusOr<DetachedSession> Freeze(const std::string& id, const Versions& versions = {});
   // A session of these checked layers. The pages that it doesn't share hold anything, and may still
   // be in use by such launches. A layer with no version gets a new one.
   absl::StatusOr<DetachedSession> Reserve(absl::Span<const LayerInfo> layers, SharedPages shared,
-                                          const std::string& owner = "");
+                                          const std::string& owner = "",
+                                          Displacing displacing = Displacing::kYes);
+  // Whether unclaimed sessions could make the room that this owner lacks for these layers.
+  bool CouldDisplaceFor(absl::Span<const LayerInfo> layers, const std::string& owner);
   // Moves a detached session's layers into a new session with this id.
   absl::StatusOr<SessionInfo> Adopt(SessionState& detached, const std::string& id);
 
@@ -247,8 +252,11 @@ class SessionStore {
   // For a session that the table has expired. It adds to `work`, and keeps the lock.
   void DiscardExpired(const SessionPtr& session, int64_t& work)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Expires the longest unclaimed sessions to free `wanted` of some room, or none if they can't.
+  // The longest unclaimed sessions that would free `wanted` of some room, or none if they can't.
   // With an account, it takes only that one's.
+  std::vector<SessionPtr> Displaceable(int64_t wanted, Room room, const Account* account = nullptr)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Expires those, and says whether there were any.
   bool Displace(int64_t wanted, Room room, const Account* account = nullptr)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // The least recently used, of this owner's or of all. False if there is none.
@@ -263,7 +271,8 @@ class SessionStore {
   // Null if the owner has none.
   Account* AccountOf(absl::string_view owner) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These three displace unclaimed sessions if they must.
-  absl::Status CheckQuota(const Account* account, int64_t sessions, int64_t bytes)
+  absl::Status CheckQuota(const Account* account, int64_t sessions, int64_t bytes,
+                          Displacing displacing = Displacing::kYes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoomFor(int64_t sessions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckHostRoomFor(int64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -275,9 +284,10 @@ class SessionStore {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Refuses what Reserve would at some layer, before sessions are displaced for an earlier one.
   absl::Status CheckRoomForLayers(absl::Span<const LayerInfo> layers, SharedPages shared,
-                                  const Account* account) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+                                  const Account* account, Displacing displacing)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // The Storage's, for which it lets go of the lock.
-  absl::Status ReservePages(int64_t page_bytes, int64_t pages)
+  absl::Status ReservePages(int64_t page_bytes, int64_t pages, Displacing displacing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int64_t CatalogueBytes(int64_t more_bytes, int64_t pages) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

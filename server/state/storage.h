@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "common/file.h"
 #include "server/state/session.h"
 
 namespace attnd {
@@ -23,6 +24,9 @@ struct StorageUsage {
   absl::Duration oldest_change;  // How long ago a change was made that no checkpoint has yet.
 };
 
+// Whether unclaimed sessions may expire early to make room for a call.
+enum class Displacing : uint8_t { kNo, kYes };
+
 class Storage {
  public:
   virtual ~Storage() = default;
@@ -31,7 +35,11 @@ class Storage {
   // called with the store's lock held, and seldom has anything to do.
   virtual absl::Status ReserveCatalogue(int64_t bytes) = 0;
   // Returns once PageTable::CanAdd has held for these, or with the reason why it can't.
-  virtual absl::Status ReservePages(int64_t page_bytes, int64_t pages) = 0;
+  virtual absl::Status ReservePages(int64_t page_bytes, int64_t pages, Displacing displacing) = 0;
+  // Puts what `write` gives, which is about `bytes`, in a file with no name, and then lets `read`
+  // have it. Callers take turns.
+  virtual absl::Status Spool(int64_t bytes, absl::FunctionRef<absl::Status(ByteSink)> write,
+                             absl::FunctionRef<absl::Status(ByteSource)> read) = 0;
   // Removes these sessions' checkpoints for good, and those of expired sessions. If that succeeds
   // it calls `then`, before any further checkpoint is committed.
   virtual absl::Status Forget(absl::Span<const std::string> ids,

@@ -262,7 +262,7 @@ absl::StatusOr<std::vector<std::string>> Checkpointer::RemoveUnloaded(
   return format1::RemoveSnapshots(folder_, store_.options().replica, ids);
 }
 
-absl::Status Checkpointer::ReservePages(int64_t page_bytes, int64_t pages) {
+absl::Status Checkpointer::ReservePages(int64_t page_bytes, int64_t pages, Displacing displacing) {
   // An old checkpoint may hold what displaced sessions shared, so the two take turns.
   for (bool has_replaced = false;; has_replaced = !has_replaced) {
     absl::Status has_room = space_.GrowFor(page_bytes, pages);
@@ -272,6 +272,8 @@ absl::Status Checkpointer::ReservePages(int64_t page_bytes, int64_t pages) {
     }
     if (!has_replaced) {
       ReplaceOldCheckpoints();
+    } else if (displacing == Displacing::kNo) {
+      return has_room;
     } else {
       const int64_t free = SessionStore::Locked(store_).pages.SpareBytes(page_bytes);
       // Where the limit is not what is in the way, only slots that are freed can help.

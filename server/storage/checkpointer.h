@@ -53,7 +53,11 @@ class Checkpointer final : public Storage {
   bool Close();
 
   absl::Status ReserveCatalogue(int64_t bytes) override { return space_.Reserve(bytes); }
-  absl::Status ReservePages(int64_t page_bytes, int64_t pages) override;
+  absl::Status ReservePages(int64_t page_bytes, int64_t pages, Displacing displacing) override;
+  absl::Status Spool(int64_t bytes, absl::FunctionRef<absl::Status(ByteSink)> write,
+                     absl::FunctionRef<absl::Status(ByteSource)> read) override {
+    return space_.Spool(bytes, write, read);
+  }
   absl::Status Forget(absl::Span<const std::string> ids, absl::FunctionRef<void()> then) override;
   absl::StatusOr<std::vector<std::string>> RemoveUnloaded(
       absl::Span<const std::string> ids) override;

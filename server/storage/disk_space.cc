@@ -15,6 +15,7 @@ namespace {
 
 // An eighth of what pages take is kept ready for more, up to this.
 constexpr int64_t kMostReadyBytes = kGiB;
+constexpr char kSpoolName[] = "spool";
 
 }  // namespace
 
@@ -98,6 +99,19 @@ bool DiskSpace::FreeSomeReserve() {
   const int64_t before = reserved_bytes_;
   ShrinkReserve(std::max<int64_t>(before - before / 8 - 256 * kKiB, 0));
   return reserved_bytes_ < before;
+}
+
+absl::Status DiskSpace::Spool(int64_t bytes, absl::FunctionRef<absl::Status(ByteSink)> write,
+                              absl::FunctionRef<absl::Status(ByteSource)> read) {
+  const absl::MutexLock lock(&spooling_);
+  const std::filesystem::path folder = reserve_.parent_path();
+  std::error_code unknown;
+  const auto free = static_cast<int64_t>(std::filesystem::space(folder, unknown).available);
+  if (!unknown && free < bytes) {
+    return PoolFull("The disk has no room to check the snapshot before unclaimed sessions give way",
+                    bytes, free, "Delete sessions, or free some of the disk.");
+  }
+  return PassThroughFile(folder / kSpoolName, write, read);
 }
 
 void DiskSpace::Tend() {

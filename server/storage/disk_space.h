@@ -39,6 +39,9 @@ class DiskSpace {
   absl::Status Reserve(int64_t bytes);
   // Gives up some of the reserve. False if there is none left.
   bool FreeSomeReserve();
+  // As Storage's. The file doesn't count towards the limit.
+  absl::Status Spool(int64_t bytes, absl::FunctionRef<absl::Status(ByteSink)> write,
+                     absl::FunctionRef<absl::Status(ByteSource)> read);
   // Keeps some room ready, so that steps seldom wait for the disk, and gives back the rest.
   void Tend();
   // Removes the empty page files, and changes no file again.
@@ -55,6 +58,7 @@ class DiskSpace {
 
   absl::Mutex growing_;
   absl::Mutex reserving_;
+  absl::Mutex spooling_;
   bool is_closed_ ABSL_GUARDED_BY(reserving_) = false;
   std::atomic<int64_t> reserved_bytes_ = 0;
   std::atomic<int64_t> wanted_bytes_ = 0;  // The most that Reserve was asked for since Tend.

@@ -8,6 +8,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "server/log.h"
+#include "server/rpc/keyring.h"
 #include "server/rpc/token_file.h"
 #include "tests/server/state_folder.h"
 
@@ -107,6 +108,27 @@ TEST_F(QuotaTest, OnlyATokensOwnUnclaimedSessionsGiveWayToItsQuota) {
   EXPECT_FALSE(Exists(full));
   EXPECT_TRUE(Exists(theirs));
   EXPECT_EQ(Own().sessions(), 1);
+}
+
+TEST_F(QuotaTest, ADamagedSnapshotTakesNoSessionsRoom) {
+  StartWith(BytesFor(3));
+  const std::string id = CreateDense(2 * kPageTokens).Release();
+  const std::string whole = Export(*client_, id);
+  clock_.Advance(absl::Hours(1));
+  EXPECT_ERROR(Import(*client_, whole.substr(0, whole.size() - 1)), kInvalidArgument, "cut short");
+  EXPECT_TRUE(Exists(id));
+  EXPECT_OK(Import(*client_, whole));
+  EXPECT_FALSE(Exists(id));
+}
+
+TEST_F(QuotaTest, TheLogShowsNoPartOfAToken) {
+  const std::string secret = "0123456789abcdef.\"" + std::string(200, 'x');
+  StartWith("", secret);
+  const rpc::Keyring keyring = rpc::Keyring::Load(options_.security.token_file).value();
+  EXPECT_EQ(keyring.WithoutSecrets("No session " + Quoted(secret)), "No session \"[secret]...\"");
+  EXPECT_EQ(keyring.WithoutSecrets("Replica 0123456789abcdef."), "Replica [secret]");
+  EXPECT_EQ(keyring.WithoutSecrets(absl::StrCat("id=", kFirstSecret, ";")), "id=[secret];");
+  EXPECT_EQ(keyring.WithoutSecrets("0123456789abcde!"), "0123456789abcde!");
 }
 
 TEST_F(QuotaTest, ALongerTtlIsRefusedOrIfItIsInheritedCut) {

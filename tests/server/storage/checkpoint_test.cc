@@ -6,6 +6,7 @@
 #include <chrono>
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <future>
 #include <map>
 #include <memory>
@@ -268,6 +269,27 @@ TEST_F(CheckpointTest, NoneGivesWayToACallThatALaterLayerOrAnotherLimitRefuses) 
   EXPECT_OK(client_->GetSession(id));
 }
 
+TEST_F(CheckpointTest, NoneGivesWayToASnapshotUntilItHasProvedWhole) {
+  options_.state_bytes = 5 * page_bytes_;
+  Start("cpu");
+  Session original = CreateDense(3 * kPageTokens);
+  ASSERT_OK(original.SetClientState("conv"));
+  const std::string whole = Export(*client_, original.id());
+  const std::string id = original.Release();
+  clock_.Advance(absl::Hours(1));
+  WaitUntil([&] { return UsedBytes() == 0; });
+  std::string flipped = whole;
+  flipped[whole.size() / 2] ^= 1;
+  for (const std::string& bad : {flipped, whole.substr(0, whole.size() / 2), whole + "x"}) {
+    EXPECT_ERROR(Import(*client_, bad), kInvalidArgument, "cannot be loaded");
+    EXPECT_OK(client_->GetSession(id));
+  }
+  const Session copy = Import(*client_, whole).value();
+  EXPECT_ERROR(client_->GetSession(id), kNotFound, "");
+  EXPECT_TRUE(Export(*client_, copy.id()) == whole);
+  EXPECT_FALSE(std::filesystem::exists(state_ / "spool"));
+}
+
 TEST_F(CheckpointTest, AReplacementNeedsRoomBesideItsCheckpointButATruncationMakesRoom) {
   options_.state_bytes = 6 * page_bytes_;
   Start("cpu");
@@ -409,6 +431,28 @@ TEST_F(CheckpointTest, AHandleWhoseClientStateWasLostIsRefusedUntilItSetsItAgain
   }
   ASSERT_OK(session.SetClientState("again"));
   EXPECT_OK(session.Append(0, InputsOf(Random(1))));
+}
+
+TEST_F(CheckpointTest, APrefixWithADamagedPageIsFoundNoMore) {
+  options_.engine.prefix_bytes = 10 * page_bytes_;
+  Start("cpu");
+  Session session = CreateDense(kPageTokens);
+  const std::string first(kPageTokens * kTokenHashBytes, 'a');
+  const std::string both = first + std::string(first.size(), 'b');
+  const std::string id = session.id();
+  SessionStore& store = server_->engine().sessions();
+  ASSERT_TRUE(store.KeepPrefix({.session_id = id, .hashes = first}).value());
+  ASSERT_OK(session.Append(0, InputsOf(Random(kPageTokens))));
+  ASSERT_TRUE(store.KeepPrefix({.session_id = id, .hashes = both, .only_whole = true}).value());
+  session.Release();
+  clock_.Advance(absl::Minutes(20));
+  WaitUntil([&] { return UsedBytes() == 0; });
+  std::fstream(first_chunk_).seekp(page_bytes_).write("damaged", 7);
+
+  const auto find = [&] { return store.FindPrefix(both, std::nullopt).value().value(); };
+  EXPECT_EQ(GetErrorInfo(PlainStep(find().id, 2 * kPageTokens)).reason, "SESSION_DAMAGED");
+  EXPECT_THAT(TakeLosses(), testing::SizeIs(1));
+  EXPECT_OK(PlainStep(find().id, kPageTokens));
 }
 
 TEST_F(CheckpointTest, ADamagedRowCostsOnlyItsSessions) {
