@@ -123,7 +123,10 @@ def build(name):
 def logits(model, inputs, client=None):
     options = {"min_new_tokens": 8, "cache_implementation": None, "use_cache": True, "num_beams": 1}
     with ServerCache(client, model) if client else contextlib.nullcontext() as cache:
-        return torch.stack(generate(model, inputs, cache, **options).logits)
+        got = generate(model, inputs, cache, **options).logits
+        if cache and cache.store.past.state:
+            assert not cache.store.past.state.has_changed(thorough=True), "passes change the model"
+        return torch.stack(got)
 
 
 def gradients(model, inputs, client=None):

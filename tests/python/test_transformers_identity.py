@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from attnd.transformers import ServerCache
+from attnd.transformers import ServerCache, _identity
 from attnd.transformers._checksums import checksums, grid_sums
 from servers import ROOT
 from tiny_models import assert_same, build, columns, generate, prompts
@@ -52,6 +52,10 @@ CHANGES = {
     "one weight through .data": (lambda x: adapter(x).up.weight.data[3, 5].add_(1e-4), "weights"),
     "a buffer": (lambda x: x.model.norm.bias_of_a_router.add_(1), "weights"),
     "config": (lambda x: setattr(x.config, "rms_norm_eps", 0.1), r"config\.rms_norm_eps"),
+    "an attribute": (
+        lambda x: setattr(x.model.layers[0].self_attn, "scaling", 0.9),
+        r"attribute\.scaling",
+    ),
 }
 
 
@@ -68,7 +72,7 @@ def test_a_model_that_has_changed_does_not_use_its_old_tokens(client, device, na
             cache.load(saved, trust=True)
         with pytest.raises(ValueError, match="changed since the cache was filled"):
             cache.save()
-        if name not in ("through .data", "one weight through .data", "a buffer", "config"):
+        if list(CHANGES).index(name) < list(CHANGES).index("through .data"):
             with pytest.raises(ValueError, match="changed since the cache was filled"):
                 model(**columns(inputs, 8), **cache.as_kwargs())
         before = cache.sessions[0].id
@@ -156,6 +160,18 @@ def test_an_equal_model_loads_it_on_any_device_and_under_the_same_autocast(clien
                 cache.load(narrow)
     with plain[0], ServerCache(client, twin) as cache:
         cache.load(plain)
+        assert cache.get_seq_length() == 9
+
+
+def test_another_version_of_transformers_may_have_other_attributes(client, monkeypatch):
+    model = build()
+    with ServerCache(client, model) as cache:
+        model(**prompts(9), **cache.as_kwargs())
+        saved = cache.save()
+    monkeypatch.setattr(_identity.transformers, "__version__", "99")
+    model.model.layers[0].self_attn.tile_size = 64
+    with saved[0], ServerCache(client, model) as cache:
+        cache.load(saved)
         assert cache.get_seq_length() == 9
 
 

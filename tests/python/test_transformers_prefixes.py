@@ -111,7 +111,9 @@ def test_nothing_is_kept_or_found_unless_it_is_asked_for(client):
     assert client.info().prefixes == 0
 
 
-@pytest.mark.parametrize("change", ["weight", "config", "rotary", "position", "mask", "hook"])
+@pytest.mark.parametrize(
+    "change", ["weight", "config", "eps", "rotary", "position", "mask", "hook"]
+)
 def test_a_prefix_that_was_made_otherwise_is_not_found(client, change):
     model, inputs = build(), prompts(12)
     prefilled(client, model, inputs)
@@ -119,6 +121,8 @@ def test_a_prefix_that_was_made_otherwise_is_not_found(client, change):
         model.model.layers[0].self_attn.k_proj.weight.data[0, 0] += 1
     elif change == "config":
         model.config.rms_norm_eps = 0.5
+    elif change == "eps":
+        model.model.layers[0].input_layernorm.variance_epsilon = 0.5
     elif change == "rotary":  # They are no weights, and a round trip through 16 bits rounds them.
         model.model.rotary_emb.bfloat16().float()
     elif change == "position":
@@ -149,6 +153,23 @@ def test_a_cache_starts_again_when_the_rotary_frequencies_are_edited(client):
         model.model.rotary_emb.inv_freq /= 4
         got = generate(model, inputs, cache)
     assert_same(got, generate(model, inputs))
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_only_a_model_with_the_same_rotary_frequencies_loads_a_cache(client, is_saved):
+    model, inputs = build(), prompts(12)
+    frequencies = model.model.rotary_emb.inv_freq
+    with ServerCache(client, model) as cache:
+        length = generate(model, inputs, cache).sequences.shape[1] - 1
+        sessions = cache.save() if is_saved else [x.fork() for x in cache.sessions]
+    with sessions[0]:
+        frequencies *= 1 + 2e-7  # As another machine may round them.
+        with ServerCache(client, model) as cache:
+            cache.load(sessions)
+            assert cache.get_seq_length() == length
+        frequencies.copy_(frequencies.bfloat16())
+        with ServerCache(client, model) as cache, pytest.raises(ValueError, match="in: rotary"):
+            cache.load(sessions)
 
 
 def test_frequencies_that_positions_stretched_are_not_kept_and_hide_no_prefix(client):

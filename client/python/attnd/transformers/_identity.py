@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
@@ -25,6 +28,9 @@ _IRRELEVANT = frozenset(
 )
 _PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _BOOKKEEPING = ("training", "_is_hf_initialized")
+# Attributes that follow the text, or matter only in training.
+_INCIDENTAL = re.compile("^_|cached|dropout|layerdrop")
+_ATTRIBUTE = "attribute."
 
 
 class ModelState:
@@ -40,6 +46,8 @@ class ModelState:
         self._generation = GENERATION.get()
         self._details, self._bits = self._thorough()
         self._fingerprint: dict[str, str] | None = None
+        self._rotary = [x.clone() for x in _rotary.frequencies(model) if not x.is_meta]
+        self._frequencies: Tensor | None = None
         self.had_dropout = has_dropout(model)
         """Whether dropout may have touched a token. A later pass can set it."""
 
@@ -53,6 +61,12 @@ class ModelState:
                 fingerprint(self._model) if is_partial else {"weights": weights} | settings
             )
         return self._fingerprint
+
+    def frequencies(self) -> Tensor:
+        """The distinct rotary ones. Only the first call waits for their device."""
+        if self._frequencies is None:
+            self._frequencies = _rotary.distinct(self._rotary)
+        return self._frequencies
 
     def rotary_checksum(self) -> int:
         """Of frequencies that no checkpoint has. Another machine may round them otherwise."""
@@ -126,6 +140,14 @@ def fingerprint(model: PreTrainedModel) -> dict[str, str]:
     return {"weights": weights} | _settings(model)
 
 
+def differences(theirs: dict[str, str], ours: dict[str, str]) -> list[str]:
+    """The parts in which two fingerprints differ. Other versions' modules have other attributes."""
+    names = (theirs.keys() | ours.keys()) - {"versions"}
+    if theirs.get("versions") != ours["versions"]:
+        names = {x for x in names if not x.startswith(_ATTRIBUTE)}
+    return sorted(x for x in names if theirs.get(x) != ours.get(x))
+
+
 def autocast_type(model: PreTrainedModel) -> str:
     """The type to which autocast would now narrow the model's keys and values, if any."""
     device = model.device.type
@@ -154,7 +176,30 @@ def _adapter_names(module: Module) -> list[object]:
 def _settings(model: PreTrainedModel) -> dict[str, str]:
     entries = _entries("config", model.config.to_dict())
     adapters = [(name, _switches(x)) for name, x in model.named_modules() if _is_added(x)]
-    return {"adapter": hashlib.sha256(repr(adapters).encode()).hexdigest(), **dict(entries)}
+    return {
+        "adapter": hashlib.sha256(repr(adapters).encode()).hexdigest(),
+        "versions": f"{transformers.__version__} {torch.__version__}",
+        **dict(entries),
+        **_attributes(model),
+    }
+
+
+def _attributes(model: Module) -> dict[str, str]:
+    """The numbers that modules take from the config, and that people then set, as `scaling` is."""
+    found = collections.defaultdict(list)
+    for module in model.modules():
+        origin = type(module).__module__
+        if origin.startswith("torch.nn.modules.normalization"):
+            found["eps"].append(getattr(module, "eps", None))
+        elif origin.startswith("transformers.") and not isinstance(module, PreTrainedModel):
+            for name, x in vars(module).items():
+                if type(x) in (int, float):
+                    found[name].append(x)
+    return {
+        _ATTRIBUTE + name: hashlib.blake2b(repr(x).encode(), digest_size=8).hexdigest()
+        for name, x in found.items()
+        if not _INCIDENTAL.search(name)
+    }
 
 
 def _entries(path: str, config: dict[Any, Any]) -> Iterator[tuple[str, str]]:
@@ -168,7 +213,7 @@ def _entries(path: str, config: dict[Any, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _is_added(module: Module) -> bool:
-    """Whether it is from neither PyTorch nor transformers, whose settings follow the config."""
+    """Whether it is from neither PyTorch nor transformers, whose numbers `_attributes` reads."""
     is_stock = type(module).__module__.startswith(("torch.", "transformers"))
     return not (is_stock or isinstance(module, PreTrainedModel))
 

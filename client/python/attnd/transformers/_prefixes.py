@@ -14,7 +14,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import transformers
 from torch import Tensor
 
 from attnd._core._prefixes import HASH_BYTES
@@ -144,7 +143,7 @@ def _scope(rows: Rows, state: ModelState, autocast: str) -> bytes:
     model = rows.model
     parts: list[Any] = [
         sorted(state.fingerprint().items()),
-        [type(model).__name__, transformers.__version__, autocast],
+        [type(model).__name__, autocast],
         [repr(layer) for layer in rows.block.layout.values()],
         # A model's `to` rounds its rotary frequencies, which are not among its weights.
         [state.rotary_checksum(), sorted({str(x.dtype) for x in model.buffers()})],

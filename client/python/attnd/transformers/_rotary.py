@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -16,6 +17,18 @@ def frequencies(model: Any) -> list[Tensor]:
     is_rewritten = follows_length(model.config.get_text_config(decoder=True))
     ending = "original_inv_freq" if is_rewritten else "inv_freq"
     return [x for name, x in model.named_buffers(remove_duplicate=False) if name.endswith(ending)]
+
+
+def distinct(buffers: list[Tensor]) -> Tensor:
+    """Their values on the CPU, each once. Versions of transformers differ in how they hold them."""
+    values = [x.cpu().float().flatten() for x in buffers]
+    return torch.cat(values).unique() if values else torch.zeros(0, device="cpu").float()
+
+
+def are_alike(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether two results of `distinct` differ by no more than two machines' float32 does."""
+    is_close = torch.isclose(ours[:, None], theirs, rtol=1e-5, atol=0)
+    return bool(is_close.any(0).all() and is_close.any(1).all())
 
 
 def stage(config: Any, tokens: int) -> list[int]:

@@ -2,9 +2,10 @@
 
 The state is a safetensors file. It has `real`, a `conv.N` for each recurrent layer, and two zlib
 streams: `marks`, the differences from token to token of each kind of mark in turn, and `model`, the
-JSON of the model's fingerprint. A softmax layer whose next pass may need the mean of its masked
-tokens' values has that as `masked.N`, and a row whose padding has changed has `unscanned`, as in
-`Past`. A file from attnd 0.1.0 has only `real` and `conv.N`.
+JSON of the model's fingerprint. `rotary` has the model's distinct rotary frequencies. A softmax
+layer whose next pass may need the mean of its masked tokens' values has that as `masked.N`, and a
+row whose padding has changed has `unscanned`, as in `Past`. A file from attnd 0.1.0 has only `real`
+and `conv.N`.
 
 A session that was not saved has `running_model` in place of `model`, and may lack `conv.N`. That
 record is of the beginning of what the session holds.
@@ -28,7 +29,7 @@ from transformers import PreTrainedModel
 from attnd.info import LayerInfo, SessionInfo
 from attnd.operators import Dense
 from attnd.transformers import _marks, _rotary
-from attnd.transformers._identity import ModelState, autocast_type, fingerprint
+from attnd.transformers._identity import ModelState, autocast_type, differences, fingerprint
 from attnd.transformers._layout import Layout
 from attnd.transformers._masked_values import MaskedValues, held_columns
 from attnd.transformers._past import Past
@@ -44,7 +45,7 @@ def encode(past: Past, layout: Layout, model: PreTrainedModel) -> list[bytes]:
             "The model's weights, adapter or config have changed since the cache was filled, so "
             "there is no model to load it into. Save it before such a change."
         )
-    record = {"model": _describe(fingerprint(model), past)}
+    record = _record("model", fingerprint(model), past)
     return [safetensors.torch.save(row | record) for row in _rows_of(past, layout, model)]
 
 
@@ -54,7 +55,7 @@ def encode_running(
     """Each row's state, for a session that goes on. It leaves out what there is no room for."""
     assert past.state is not None
     try:
-        record = {"running_model": _describe(past.state.fingerprint(), past)}
+        record = _record("running_model", past.state.fingerprint(), past)
     except ValueError:  # Some weights can't be read, which mustn't stop the model.
         return [b""] * len(past.real)
     conv_bytes = sum(x[0].nbytes for x in past.conv.values())
@@ -64,8 +65,9 @@ def encode_running(
     return [x if len(x) <= MOST_STATE_BYTES else b"" for x in states]
 
 
-def _describe(model: dict[str, str], past: Past) -> Tensor:
-    return _compress(json.dumps(model | {"autocast": past.autocast}).encode())
+def _record(name: str, model: dict[str, str], past: Past) -> dict[str, Tensor]:
+    record = {name: _compress(json.dumps(model | {"autocast": past.autocast}).encode())}
+    return record | ({"rotary": past.state.frequencies()} if past.state else {})
 
 
 def _rows_of(past: Past, layout: Layout, model: PreTrainedModel) -> Iterator[dict[str, Tensor]]:
@@ -104,7 +106,10 @@ def decode(
     for info, row in zip(infos, rows, strict=True):
         if name := next((x for x in fingerprints if x in row), None):
             ours = fingerprints[name]() | {"autocast": autocast}
-            _check_model(info, json.loads(_decompress(row.pop(name))), ours)
+            differ = differences(json.loads(_decompress(row.pop(name))), ours)
+            if not _rotary.are_alike(row.pop("rotary", state.frequencies()), state.frequencies()):
+                differ.append("rotary frequencies")
+            _check_same(info, differ)
             steps = np.frombuffer(_decompress(row["marks"]), "<i8").reshape(4, -1)
             row["marks"] = torch.from_numpy(steps.cumsum(1)).T
         else:
@@ -146,8 +151,8 @@ def _take_masked_means(row: dict[str, Tensor], layout: Layout) -> MaskedValues:
     return masked
 
 
-def _check_model(info: SessionInfo, theirs: dict[str, str], ours: dict[str, str]) -> None:
-    if differ := sorted(x for x in theirs.keys() | ours.keys() if theirs.get(x) != ours.get(x)):
+def _check_same(info: SessionInfo, differ: list[str]) -> None:
+    if differ:
         raise ValueError(
             f"Session {info.id} was filled by another model, which differs in: "
             f"{', '.join(differ)}. Load it into that one, or run its prompt through this one."
