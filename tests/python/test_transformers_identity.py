@@ -11,7 +11,7 @@ from torch import nn
 from attnd.transformers import ServerCache, _identity
 from attnd.transformers._checksums import checksums, grid_sums
 from servers import ROOT
-from tiny_models import assert_same, build, columns, generate, prompts
+from tiny_models import assert_close, assert_same, build, columns, generate, prompts
 
 
 @pytest.fixture(autouse=True)
@@ -161,6 +161,34 @@ def test_an_equal_model_loads_it_on_any_device_and_under_the_same_autocast(clien
     with plain[0], ServerCache(client, twin) as cache:
         cache.load(plain)
         assert cache.get_seq_length() == 9
+
+
+def test_a_checkpoint_that_was_given_a_pad_token_is_the_same_model(client, tmp_path):
+    model, inputs = build("gemma2"), prompts(9)
+    model.config.pad_token_id = 5
+    model.save_pretrained(tmp_path)
+    twin = type(model).from_pretrained(tmp_path, attn_implementation="eager")
+    with ServerCache(client, model) as cache:
+        model(**columns(inputs, 0, 8), **cache.as_kwargs())
+        saved = cache.save()
+    with saved[0], ServerCache(client, twin) as cache:
+        cache.load(saved)
+        got = twin(**columns(inputs, 8), **cache.as_kwargs()).logits
+    assert_close(got, model(**inputs).logits[:, 8:])
+
+
+def test_a_config_may_repeat_its_partial_rotary_factor(client):
+    model = build("qwen3_next")
+    vars(model.config).pop("partial_rotary_factor", None)
+    with ServerCache(client, model) as cache:
+        model(**prompts(9), **cache.as_kwargs())
+        with cache.save()[0] as saved:
+            model.config.partial_rotary_factor = 0.25
+            cache.load([saved])
+            assert cache.get_seq_length() == 9
+            model.config.partial_rotary_factor = 0.5
+            with pytest.raises(ValueError, match=r"differs in: config\.partial_rotary_factor"):
+                cache.load([saved])
 
 
 def test_another_version_of_transformers_may_have_other_attributes(client, monkeypatch):

@@ -29,7 +29,7 @@ _IRRELEVANT = frozenset(
 _PEFT_SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _BOOKKEEPING = ("training", "_is_hf_initialized")
 # Attributes that follow the text, or matter only in training.
-_INCIDENTAL = re.compile("^_|cached|dropout|layerdrop")
+_INCIDENTAL = re.compile("^_|cached|dropout|layerdrop|expert_capacity")
 _ATTRIBUTE = "attribute."
 
 
@@ -192,8 +192,10 @@ def _attributes(model: Module) -> dict[str, str]:
         if origin.startswith("torch.nn.modules.normalization"):
             found["eps"].append(getattr(module, "eps", None))
         elif origin.startswith("transformers.") and not isinstance(module, PreTrainedModel):
+            # An embedding's follows the config's `pad_token_id`, and only stops a gradient.
+            ignored = "padding_idx" if isinstance(module, torch.nn.Embedding) else None
             for name, x in vars(module).items():
-                if type(x) in (int, float):
+                if type(x) in (int, float) and name != ignored:
                     found[name].append(x)
     return {
         _ATTRIBUTE + name: hashlib.blake2b(repr(x).encode(), digest_size=8).hexdigest()
@@ -206,6 +208,8 @@ def _entries(path: str, config: dict[Any, Any]) -> Iterator[tuple[str, str]]:
     for name, x in config.items():
         if x is None or name in _IRRELEVANT or str(name).startswith("_"):
             continue
+        if name == "partial_rotary_factor" and x == (config.get("rope_parameters") or {}).get(name):
+            continue  # transformers 5.17 has it in both places.
         if isinstance(x, dict):
             yield from _entries(f"{path}.{name}", x)
         else:
