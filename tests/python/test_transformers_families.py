@@ -4,7 +4,12 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+)
 
 from attnd.transformers import ServerAttention, ServerCache
 from tiny_models import (
@@ -194,6 +199,59 @@ def test_an_encoder_and_a_decoder(client, family, beams):
         for x, tokens in zip((inputs, others), want, strict=True):
             assert model.generate(**x, **options, **cache.as_kwargs()).equal(tokens)
             assert len(cache.sessions) == 2 * beams
+
+
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 4}
+T5 |= {"num_layers": 3, "num_decoder_layers": 2}  # ByT5 too has a shallower decoder.
+BART = {"d_model": 32, "encoder_layers": 3, "decoder_layers": 2, "init_std": 0.2}
+BART |= {f"{x}_attention_heads": 4 for x in ("encoder", "decoder")}
+BART |= {f"{x}_ffn_dim": 32 for x in ("encoder", "decoder")}
+UNEVEN = {
+    "t5": (AutoModelForSeq2SeqLM, T5),
+    "switch_transformers": (AutoModelForSeq2SeqLM, T5 | {"num_experts": 2}),
+    "nllb-moe": (AutoModelForSeq2SeqLM, BART | {"num_experts": 4, "decoder_sparse_step": 2}),
+    "mbart": (AutoModelForCausalLM, BART),  # Donut's decoder.
+    "moonshine": (AutoModelForSpeechSeq2Seq, {"hidden_size": 64, "intermediate_size": 32}),
+}
+
+
+def uneven(family):
+    auto, sizes = UNEVEN[family]
+    config = AutoConfig.for_model(family, vocab_size=97, decoder_start_token_id=2, **sizes)
+    return auto.from_config(config, attn_implementation="eager").eval()
+
+
+@pytest.mark.parametrize("family", UNEVEN)
+def test_encoders_of_another_depth_or_with_further_outputs(client, family):
+    model = uneven(family)
+    inputs = {"input_values": torch.randn(2, 2000)} if family == "moonshine" else prompts(6, 6)
+    want = generate(model, inputs, num_beams=2)
+    with ServerCache(client, model) as cache:
+        assert_same(generate(model, inputs, cache, num_beams=2), want)
+
+
+def test_a_router_whose_capacity_follows_the_text_is_still_the_same_model(client):
+    model, inputs, ids = uneven("nllb-moe"), prompts(6), prompts(6)["input_ids"]
+    want = model(**inputs, decoder_input_ids=ids).logits
+    with ServerCache(client, model) as cache:
+        for x in ids[:, :5].split([4, 1], 1):
+            model(**inputs, decoder_input_ids=x, **cache.as_kwargs())
+        with cache.save()[0] as saved:
+            cache.load([saved])
+        got = model(**inputs, decoder_input_ids=ids[:, 5:], **cache.as_kwargs()).logits
+    assert_close(got, want[:, 5:])
+
+
+def test_whisper_gives_its_logits_and_falls_back_on_other_temperatures(client):
+    model, inputs = translator("whisper")
+    fallback = {"temperature": (0.0, 0.5), "logprob_threshold": 0.0, "max_new_tokens": 8}
+    want = generate(model, inputs)
+    torch.manual_seed(1)
+    sampled = model.generate(**inputs, **fallback)
+    with ServerCache(client, model) as cache:
+        assert_same(generate(model, inputs, cache), want)
+        torch.manual_seed(1)
+        assert model.generate(**inputs, **fallback, **cache.as_kwargs()).equal(sampled)
 
 
 def test_each_inputs_cross_attention_keys_are_held_once_for_all_its_beams(client):

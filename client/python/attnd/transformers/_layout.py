@@ -23,7 +23,7 @@ from attnd.transformers._local import LocalPast
 from attnd.transformers._masks import Mask
 from attnd.transformers._refusal import refuse
 from attnd.transformers._remote import Attended
-from attnd.transformers._store import Scan, Store, StoreCache, take_note
+from attnd.transformers._store import Scan, Store, StoreCache, decoder_layers, take_note
 
 Layout = dict[int, Layer]
 """The layers by the model's numbers for them, in the order in which they run."""
@@ -72,7 +72,7 @@ def find_layout(
         refuse("layers that share a cache, beside a bias")
     idle = sum(x in ("mlp", "moe") for x in getattr(config, "layer_types", None) or ())
     served = len(probe.calls) + len(probe.local_layers.difference(probe.calls))
-    if take_note() or served < config.num_hidden_layers - idle or not probe.layout:
+    if take_note() or served < decoder_layers(model) - idle or not probe.layout:
         refuse(f"{name}, some of whose layers keep a past of their own, or none")
     slides = any(isinstance(x.op, Dense) and x.op.window for x in probe.layout.values())
     if not slides and any(DynamicCache(config=config).is_sliding):
@@ -112,8 +112,10 @@ def _probed(probe: _Probe, shows_length: bool) -> _Probe:
         own = getattr(model.config, "encoder", None)
         encoder = own.get_text_config() if own else model.config.get_text_config(encoder=True)
         width = encoder.hidden_size
-        encoded = torch.zeros(1, 1, width, dtype=model.dtype, device=token.device)
-        inputs = {"decoder_input_ids": token, "encoder_outputs": BaseModelOutput(encoded)}
+        encoded = BaseModelOutput(torch.zeros(1, 1, width, dtype=model.dtype, device=token.device))
+        # Switch Transformers and NLLB-MoE read the first from their encoder, Moonshine the second.
+        encoded.router_logits = encoded.attention_mask = None
+        inputs = {"decoder_input_ids": token, "encoder_outputs": encoded}
     try:
         model.eval()
         with torch.no_grad():

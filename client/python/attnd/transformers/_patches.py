@@ -9,13 +9,14 @@ from typing import Any
 
 from torch.nn import Module
 from transformers import GenerationMixin, PreTrainedModel
+from transformers.utils.generic import ModelOutput
 
 from attnd.errors import AttndError
 from attnd.transformers import _latent, _mixers, _own_code, _prompts
 from attnd.transformers._binding import Patch, binding_of
 from attnd.transformers._documents import OFFSETS, find_documents
 from attnd.transformers._one_by_one import needs_own_passes, run_each
-from attnd.transformers._pass import DOCUMENTS, GENERATION, PASS, Pass, cache_of
+from attnd.transformers._pass import CACHES, DOCUMENTS, GENERATION, PASS, Pass, cache_of
 from attnd.transformers._refusal import refuse
 from attnd.transformers._store import store_of
 
@@ -44,6 +45,8 @@ def patches(model: PreTrainedModel) -> Iterator[Patch]:
                 yield Patch(module, name, hook)
             if hasattr(module.config, "original_max_position_embeddings"):
                 yield Patch(module, "prepare_inputs_for_generation", _prompts.keep_cache)
+            if hasattr(module, "_postprocess_outputs"):
+                yield Patch(module, "_postprocess_outputs", _without_cache)
 
 
 def _generate(module: Module, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +57,16 @@ def _generate(module: Module, generate: Callable[..., Any], *args: Any, **kwargs
         GENERATION.reset(token)
     _prompts.after_generating(kwargs)
     return output
+
+
+def _without_cache(
+    module: Module, split: Callable[..., Any], seek_outputs: Any, **kwargs: Any
+) -> Any:
+    """Whisper splits its outputs by row, and would copy keys and values that the server holds."""
+    if isinstance(seek_outputs, ModelOutput) and store_of(cache_of(seek_outputs)):
+        others = {name: x for name, x in seek_outputs.items() if name not in CACHES}
+        seek_outputs = type(seek_outputs)(**others)
+    return split(seek_outputs, **kwargs)
 
 
 def _pass(

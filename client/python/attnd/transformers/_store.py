@@ -200,13 +200,21 @@ def borrowed_note(cache: object, keys: Tensor, values: Tensor) -> Note | None:
     return next((x for x in notes if x.keys is keys and x.values is values), None)
 
 
+def decoder_layers(model: PreTrainedModel) -> int:
+    """In the configs of T5, and of BART's decoder alone, `num_hidden_layers` is the encoder's."""
+    config = model.config.get_text_config(decoder=True)
+    # The decoder's copy of a flat config has its class's default in place of `decoder_layers`.
+    given = model.config if type(config) is type(model.config) else config
+    own = getattr(given, "num_decoder_layers", None) or getattr(given, "decoder_layers", None)
+    return int(own or config.num_hidden_layers)
+
+
 class StoreCache(Cache):
     """A store, as transformers wants a cache."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        layers = store.model.config.get_text_config(decoder=True).num_hidden_layers
-        super().__init__(layers=[_Layer(store) for _ in range(layers)])
+        super().__init__(layers=[_Layer(store) for _ in range(decoder_layers(store.model))])
 
     def as_kwargs(self) -> dict[str, Any]:
         """The cache as an argument of the model or its `generate`, whose name varies by version."""
