@@ -37,7 +37,7 @@ class Storage {
   // Returns once PageTable::CanAdd has held for these, or with the reason why it can't.
   virtual absl::Status ReservePages(int64_t page_bytes, int64_t pages, Displacing displacing) = 0;
   // Puts what `write` gives, which is about `bytes`, in a file with no name, and then lets `read`
-  // have it. Callers take turns.
+  // have it. PoolFull if there is no room.
   virtual absl::Status Spool(int64_t bytes, absl::FunctionRef<absl::Status(ByteSink)> write,
                              absl::FunctionRef<absl::Status(ByteSource)> read) = 0;
   // Removes these sessions' checkpoints for good, and those of expired sessions. If that succeeds

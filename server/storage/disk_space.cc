@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
 
@@ -15,7 +16,6 @@ namespace {
 
 // An eighth of what pages take is kept ready for more, up to this.
 constexpr int64_t kMostReadyBytes = kGiB;
-constexpr char kSpoolName[] = "spool";
 
 }  // namespace
 
@@ -103,15 +103,21 @@ bool DiskSpace::FreeSomeReserve() {
 
 absl::Status DiskSpace::Spool(int64_t bytes, absl::FunctionRef<absl::Status(ByteSink)> write,
                               absl::FunctionRef<absl::Status(ByteSource)> read) {
-  const absl::MutexLock lock(&spooling_);
+  const int64_t others = spooled_bytes_.fetch_add(bytes);
+  const absl::Cleanup leave = [this, bytes] { spooled_bytes_ -= bytes; };
   const std::filesystem::path folder = reserve_.parent_path();
+  int64_t room = SessionStore::Locked(store_).pages.disk_limit();
   std::error_code unknown;
-  const auto free = static_cast<int64_t>(std::filesystem::space(folder, unknown).available);
-  if (!unknown && free < bytes) {
-    return PoolFull("The disk has no room to check the snapshot before unclaimed sessions give way",
-                    bytes, free, "Delete sessions, or free some of the disk.");
+  if (const std::filesystem::space_info disk = std::filesystem::space(folder, unknown); !unknown) {
+    room = std::min(room, static_cast<int64_t>(disk.available));
   }
-  return PassThroughFile(folder / kSpoolName, write, read);
+  if (others + bytes > room) {
+    return PoolFull("There is no room to check the snapshot before unclaimed sessions give way",
+                    bytes, std::max<int64_t>(room - others, 0),
+                    others > 0 ? "Send it again when other imports have ended."
+                               : "Delete sessions, or free some of the disk.");
+  }
+  return PassThroughFile(folder / absl::StrCat("spool-", ++spools_), write, read);
 }
 
 void DiskSpace::Tend() {

@@ -39,7 +39,7 @@ class DiskSpace {
   absl::Status Reserve(int64_t bytes);
   // Gives up some of the reserve. False if there is none left.
   bool FreeSomeReserve();
-  // As Storage's. The file doesn't count towards the limit.
+  // As Storage's. Such files may take as much again as the limit of the pages.
   absl::Status Spool(int64_t bytes, absl::FunctionRef<absl::Status(ByteSink)> write,
                      absl::FunctionRef<absl::Status(ByteSource)> read);
   // Keeps some room ready, so that steps seldom wait for the disk, and gives back the rest.
@@ -58,10 +58,11 @@ class DiskSpace {
 
   absl::Mutex growing_;
   absl::Mutex reserving_;
-  absl::Mutex spooling_;
   bool is_closed_ ABSL_GUARDED_BY(reserving_) = false;
   std::atomic<int64_t> reserved_bytes_ = 0;
-  std::atomic<int64_t> wanted_bytes_ = 0;  // The most that Reserve was asked for since Tend.
+  std::atomic<int64_t> wanted_bytes_ = 0;   // The most that Reserve was asked for since Tend.
+  std::atomic<int64_t> spools_ = 0;         // Since the start.
+  std::atomic<int64_t> spooled_bytes_ = 0;  // Of those under way.
 };
 
 }  // namespace attnd

@@ -287,7 +287,27 @@ TEST_F(CheckpointTest, NoneGivesWayToASnapshotUntilItHasProvedWhole) {
   const Session copy = Import(*client_, whole).value();
   EXPECT_ERROR(client_->GetSession(id), kNotFound, "");
   EXPECT_TRUE(Export(*client_, copy.id()) == whole);
-  EXPECT_FALSE(std::filesystem::exists(state_ / "spool"));
+  EXPECT_FALSE(std::filesystem::exists(state_ / "spool-1"));
+}
+
+TEST_F(CheckpointTest, SpoolsDoNotWaitForEachOtherAndTogetherAreBounded) {
+  options_.state_bytes = 5 * page_bytes_;
+  Start("cpu");
+  const auto spool = [this](int64_t pages, absl::FunctionRef<absl::Status()> meanwhile) {
+    const absl::Cord bytes(absl::StrCat(pages));
+    const auto write = [&](ByteSink file) {
+      EXPECT_OK(file(bytes));
+      return meanwhile();
+    };
+    return server_->engine().sessions().storage()->Spool(pages * page_bytes_, write,
+                                                         [&](ByteSource file) {
+                                                           EXPECT_EQ(file().value(), bytes);
+                                                           return absl::OkStatus();
+                                                         });
+  };
+  const auto nothing = [] { return absl::OkStatus(); };
+  EXPECT_ERROR(spool(4, [&] { return spool(2, nothing); }), kResourceExhausted, "other imports");
+  EXPECT_OK(spool(3, [&] { return spool(2, nothing); }));
 }
 
 TEST_F(CheckpointTest, AReplacementNeedsRoomBesideItsCheckpointButATruncationMakesRoom) {
