@@ -41,6 +41,16 @@ class Checksum {
   std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state_;
 };
 
+// Passes on what `write` gives, and then the checksum that SnapshotReader::Finish expects.
+absl::Status WriteWithChecksum(ByteSink sink, absl::FunctionRef<absl::Status(ByteSink)> write) {
+  Checksum checksum;
+  ATTND_RETURN_IF_ERROR(write([&](const absl::Cord& bytes) {
+    checksum.Add(bytes);
+    return sink(bytes);
+  }));
+  return sink(absl::Cord(checksum.Digest()));
+}
+
 class SnapshotReader {
  public:
   explicit SnapshotReader(ByteSource source) : source_(source) {}
@@ -156,14 +166,10 @@ absl::StatusOr<DetachedSession> ImportThroughFile(Engine& engine, SnapshotReader
   for (const SessionTensor& tensor : TensorsOf(header.layers)) bytes += tensor.bytes();
   absl::Cord client_state;
   const auto receive = [&](ByteSink file) {
-    Checksum checksum;
-    const auto write = [&](const absl::Cord& some) {
-      checksum.Add(some);
-      return file(some);
-    };
-    ATTND_RETURN_IF_ERROR(reader.CopyTo(write, bytes));
+    const auto copy = [&](ByteSink write) { return reader.CopyTo(write, bytes); };
+    ATTND_RETURN_IF_ERROR(WriteWithChecksum(file, copy));
     ATTND_ASSIGN_OR_RETURN(client_state, ReadRest(reader, header));
-    return file(absl::Cord(checksum.Digest()));
+    return absl::OkStatus();
   };
   DetachedSession session;
   const auto load = [&](ByteSource file) {
@@ -186,19 +192,13 @@ absl::Status WriteSnapshot(Engine& engine, const SessionState& frozen, ByteSink 
                               .renewable = frozen.renewable,
                               .labels = frozen.labels};
   ATTND_ASSIGN_OR_RETURN(const std::string encoded, EncodeSnapshotHeader(header));
-  const absl::Cord start(encoded);
-
-  Checksum checksum;
-  const auto write = [&](const absl::Cord& bytes) {
-    checksum.Add(bytes);
-    return sink(bytes);
-  };
-  ATTND_RETURN_IF_ERROR(write(start));
-  for (const SessionTensor& tensor : TensorsOf(header.layers)) {
-    ATTND_RETURN_IF_ERROR(engine.Read(tensor, frozen, write));
-  }
-  ATTND_RETURN_IF_ERROR(write(frozen.client_state));
-  return sink(absl::Cord(checksum.Digest()));
+  return WriteWithChecksum(sink, [&](ByteSink write) {
+    ATTND_RETURN_IF_ERROR(write(absl::Cord(encoded)));
+    for (const SessionTensor& tensor : TensorsOf(header.layers)) {
+      ATTND_RETURN_IF_ERROR(engine.Read(tensor, frozen, write));
+    }
+    return write(frozen.client_state);
+  });
 }
 
 absl::StatusOr<DetachedSession> ImportSnapshot(Engine& engine, ByteSource source,

@@ -42,12 +42,14 @@ def adapter(model):
     return model.model.layers[0].self_attn.k_proj
 
 
-CHANGES = {
+PLAIN_CHANGES = {
     "one weight": (lambda x: x.model.layers[0].mlp.up_proj.weight[3, 5].add_(1), "weights"),
     "another adapter": (lambda x: adapt(x, 1), "adapter, weights"),
     "adapter off": (lambda x: setattr(adapter(x), "_disable_adapters", True), "adapter"),
     "adapter scaled": (lambda x: adapter(x).scaling.update(one=2.0), "adapter"),
-    # Only `generate`, `save` and `load` look closely enough for these.
+}
+# Only `generate`, `save` and `load` look closely enough for the rest.
+CHANGES = PLAIN_CHANGES | {
     "through .data": (lambda x: adapter(x).up.weight.data.mul_(2), "weights"),
     "one weight through .data": (lambda x: adapter(x).up.weight.data[3, 5].add_(1e-4), "weights"),
     "a buffer": (lambda x: x.model.norm.bias_of_a_router.add_(1), "weights"),
@@ -72,7 +74,7 @@ def test_a_model_that_has_changed_does_not_use_its_old_tokens(client, device, na
             cache.load(saved, trust=True)
         with pytest.raises(ValueError, match="changed since the cache was filled"):
             cache.save()
-        if list(CHANGES).index(name) < list(CHANGES).index("through .data"):
+        if name in PLAIN_CHANGES:
             with pytest.raises(ValueError, match="changed since the cache was filled"):
                 model(**columns(inputs, 8), **cache.as_kwargs())
         before = cache.sessions[0].id

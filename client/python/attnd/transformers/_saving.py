@@ -106,10 +106,8 @@ def decode(
     for info, row in zip(infos, rows, strict=True):
         if name := next((x for x in fingerprints if x in row), None):
             ours = fingerprints[name]() | {"autocast": autocast}
-            differ = differences(json.loads(_decompress(row.pop(name))), ours)
-            if not _rotary.are_alike(row.pop("rotary", state.frequencies()), state.frequencies()):
-                differ.append("rotary frequencies")
-            _check_same(info, differ)
+            theirs = json.loads(_decompress(row.pop(name)))
+            _check_model(info, theirs, ours, row.pop("rotary", None), state)
             steps = np.frombuffer(_decompress(row["marks"]), "<i8").reshape(4, -1)
             row["marks"] = torch.from_numpy(steps.cumsum(1)).T
         else:
@@ -151,7 +149,16 @@ def _take_masked_means(row: dict[str, Tensor], layout: Layout) -> MaskedValues:
     return masked
 
 
-def _check_same(info: SessionInfo, differ: list[str]) -> None:
+def _check_model(
+    info: SessionInfo,
+    theirs: dict[str, str],
+    ours: dict[str, str],
+    frequencies: Tensor | None,
+    state: ModelState,
+) -> None:
+    differ = differences(theirs, ours)
+    if frequencies is not None and not _rotary.are_alike(frequencies, state.frequencies()):
+        differ.append("rotary frequencies")
     if differ:
         raise ValueError(
             f"Session {info.id} was filled by another model, which differs in: "
