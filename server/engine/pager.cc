@@ -187,12 +187,17 @@ absl::Status Pager::AwaitSlots(int64_t page_bytes, int64_t least, int64_t count,
     return PoolFull("The device is full", least * page_bytes, *most * page_bytes,
                     "Free some of its memory, or take shorter steps.");
   }
+  const auto turnover = [&] { return SessionStore::Locked(store_).pages.turnover(); };
+  // An attempt shows that there is no room only if no other thread came between its parts.
   for (;;) {
     const bool others_claim = ready_claims_ > 0;
     const int64_t pinnings = copier_.pinnings().ended;
+    const int64_t turnover_before = turnover();
     ATTND_RETURN_IF_ERROR(evictor_.TakeSlots(page_bytes, count, kAnyWait, slots));
     if (std::ssize(slots) >= least) return absl::OkStatus();
-    if (!others_claim && copier_.pinnings().begun == pinnings && !store_.DisplacePrefix()) {
+    const bool was_alone =
+        !others_claim && copier_.pinnings().begun == pinnings && turnover() == turnover_before;
+    if (was_alone && !store_.DisplacePrefix()) {
       return PoolFull("The pool is full, and no lower tier has room for what is in it",
                       count * page_bytes, std::ssize(slots) * page_bytes,
                       "Delete sessions, or raise --pool-bytes or --host-cache-bytes.");

@@ -94,11 +94,14 @@ void PageTable::Release(PageIds ids, bool is_resident) {
     if (page.residents == 0) Settle(id);
   }
   layer_references_ -= std::ssize(ids);
+  turnover_ += std::ssize(ids);
 }
 
 void PageTable::AddResident(PageIds ids) {
   for (const PageId id : ids) {
-    if (++pages_[id].residents == 1) Settle(id);
+    if (++pages_[id].residents > 1) continue;
+    Settle(id);
+    ++turnover_;
   }
 }
 

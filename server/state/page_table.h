@@ -93,6 +93,8 @@ class PageTable {
   int64_t held_bytes() const { return held_bytes_; }  // Of the pages that some layer holds.
   int64_t layer_references() const { return layer_references_; }
   int64_t cold_bytes() const { return cold_bytes_; }
+  // Rises whenever a layer releases pages, or takes cold ones back into use.
+  int64_t turnover() const { return turnover_; }
   PageId Oldest(List list) const { return lists_[list].after; }
 
   // What the tiers together could still take of such pages, if the disk grew to its limit.
@@ -158,6 +160,7 @@ class PageTable {
   int64_t held_bytes_ = 0;
   int64_t layer_references_ = 0;
   int64_t cold_bytes_ = 0;
+  int64_t turnover_ = 0;
   std::array<Page::Links, 3> lists_;  // The last page of each is `before`, and the first `after`.
 };
 

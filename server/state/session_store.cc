@@ -590,6 +590,7 @@ void SessionStore::DiscardExpired(const SessionPtr& session, int64_t& work) {
   for (Layer& layer : session->layers) {
     work += ReleaseCharged(layer, &Layer::Clear, session->account, pages_);
   }
+  residency_.Remove(*session);
 }
 
 void SessionStore::Add(const SessionPtr& session, absl::Time now) {
@@ -655,7 +656,6 @@ void SessionStore::Discard(SessionState& session) {
   session.client_state.Clear();
   session.deleted = true;
   if (std::exchange(session.is_in_quota, false)) --session.account->sessions;
-  residency_.Remove(session);
   Recount(session);
 }
 
@@ -663,6 +663,7 @@ void SessionStore::ReleasePages(SessionState& session) {
   for (Layer& layer : session.layers) {
     CountWork(ReleaseCharged(layer, &Layer::Clear, session.account, pages_));
   }
+  residency_.Remove(session);
 }
 
 void SessionStore::CountWork(int64_t pages) {

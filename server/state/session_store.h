@@ -296,7 +296,8 @@ class SessionStore {
   void CopyInto(SessionState& copy, const SessionState& original, bool may_be_resident)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   DetachedSession NewDetached();
-  // Marks a session that is in no table as deleted. Its pages stay taken until they are released.
+  // Marks a session that is in no table as deleted. Until they are released its pages stay taken,
+  // and may be parked.
   void Discard(SessionState& session) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These three let go of the lock for a moment whenever a slice of work is over.
   void DeleteAll(absl::Span<const SessionPtr> sessions) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -46,6 +46,11 @@ void LazyGpu::Hold() {
   running_ = false;
 }
 
+void LazyGpu::BeforeDownloads(std::function<void()> call) {
+  const absl::MutexLock lock(&hook_mutex_);
+  before_downloads_ = std::move(call);
+}
+
 void LazyGpu::Resume() {
   const absl::MutexLock lock(&mutex_);
   running_ = true;
@@ -104,6 +109,9 @@ absl::Status LazyGpu::Record(Lane lane, Event& event) {
 }
 
 absl::Status LazyGpu::Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) {
+  if (const absl::MutexLock lock(&hook_mutex_); lane == Lane::kCopyOut && before_downloads_) {
+    before_downloads_();
+  }
   const absl::MutexLock lock(&mutex_);
   if (!IsAllocated(to, bytes) && !IsAllocated(from, bytes)) {
     return absl::InternalError("A copy ran past the end of device memory.");

@@ -50,6 +50,8 @@ class LazyGpu : public Backend {
   void LimitLength(int32_t tokens) { longest_ = tokens; }
   // Makes each backward call need this much more workspace, which it overwrites.
   void WantWorkspace(int64_t bytes) { more_workspace_ = bytes; }
+  // Each copy to the host will begin by calling this, unless it is null.
+  void BeforeDownloads(std::function<void()> call);
   Counts counts() const;
 
   const DeviceInfo& info() const override { return info_; }
@@ -99,6 +101,9 @@ class LazyGpu : public Backend {
                             true,     std::string(32, '0'), kPageBytes};
   std::atomic<int32_t> longest_ = kMaxTokens;
   std::atomic<int64_t> more_workspace_ = 0;
+
+  absl::Mutex hook_mutex_;
+  std::function<void()> before_downloads_ ABSL_GUARDED_BY(hook_mutex_);
 
   mutable absl::Mutex mutex_;
   std::array<Queue, 3> queues_ ABSL_GUARDED_BY(mutex_);

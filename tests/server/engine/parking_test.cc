@@ -12,6 +12,7 @@
 #include "server/engine/engine.h"
 #include "tests/support/lazy_gpu.h"
 #include "tests/support/status.h"
+#include "tests/support/time.h"
 #include "tests/support/tokens.h"
 
 namespace attnd::test {
@@ -26,8 +27,10 @@ class ParkingTest : public testing::TestWithParam<std::string> {
     const EngineOptions options{.pool_bytes = pool_pages * kSmallPage,
                                 .host_cache_bytes = host_pages * kSmallPage,
                                 .batch_bytes = 16 * kKiB,
-                                .max_call_bytes = 8 * kMiB};
+                                .max_call_bytes = 8 * kMiB,
+                                .clock = clock_.AsClock()};
     auto gpu = std::make_unique<LazyGpu>();
+    gpu_ = gpu.get();
     engine_ = (GetParam() == "server" ? Engine::Create(std::move(gpu), options)
                                       : Engine::CreateEmbedded(std::move(gpu), options))
                   .value();
@@ -64,6 +67,8 @@ class ParkingTest : public testing::TestWithParam<std::string> {
   SessionInfo Info(const std::string& id) { return engine_->sessions().Get(id).value(); }
   int64_t FetchedPages() const { return engine_->traffic().from_host_bytes / kSmallPage; }
 
+  FakeClock clock_;
+  LazyGpu* gpu_ = nullptr;
   std::unique_ptr<Engine> engine_;
 };
 
@@ -159,6 +164,38 @@ TEST_P(ParkingTest, ItIsFullOnlyWhenEveryTierIsAndEverySessionStillSteps) {
   ASSERT_OK(engine_->sessions().Delete({id}));
   const StoreUsage usage = engine_->sessions().Usage();
   while (engine_->sessions().Usage().pool_free_bytes < usage.pool_bytes) std::this_thread::yield();
+}
+
+TEST_P(ParkingTest, AStepGetsItsRoomThoughEachPageIsWantedAgainWhileItLeaves) {
+  Start(8, 100);
+  for (int n = 0; n < 8; ++n) Walk(Create(1), 0, 1);
+  SessionStore& store = engine_->sessions();
+  std::vector<LeasedLayers> wanted;
+  gpu_->BeforeDownloads([&] {
+    for (const SessionPtr& session : store.All()) {
+      const auto is_leaving = [&] {
+        const SessionStore::Locked locked(store);
+        return session->layers[0].is_parked();
+      };
+      if (wanted.size() < 6 && is_leaving())
+        wanted.push_back(store.Lease({session->id}, 0).value());
+    }
+  });
+  const std::string id = Create(1);
+  EXPECT_OK(Step(id, 0, 0, 1));
+  gpu_->BeforeDownloads(nullptr);
+}
+
+TEST_P(ParkingTest, ExpiredSessionsThatAreTooManyToReleaseAtOnceMakeRoom) {
+  Start(512, 1000);
+  const std::string prompt = Create(1);
+  std::mt19937 random(0);
+  const Tokens tokens = Tokens::Random(kSmall, 512 * kPageTokens, random);
+  ASSERT_OK(engine_->Step({.entries = {{prompt, 0}}, .k = tokens.k.view(), .v = tokens.v.view()}));
+  for (int n = 0; n < 300; ++n) ASSERT_OK(engine_->sessions().Fork({prompt}, absl::Seconds(1)));
+  ASSERT_OK(engine_->sessions().Delete({prompt}));
+  clock_.Advance(absl::Seconds(2));
+  EXPECT_OK(Step(Create(1), 0, 0, 1));
 }
 
 TEST_P(ParkingTest, FreeMemoryServesAPageOfManySlabs) {
