@@ -86,6 +86,12 @@ __device__ inline void StoreMatricesTransposed(uint32_t address, const uint32_t*
       : "memory");
 }
 
+// Two floats to shared memory. Under a condition the compiler would store them one by one.
+__device__ inline void StorePair(float* to, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(SharedAddress(to)), "f"(first), "f"(second)
+               : "memory");
+}
+
 // Keeps the compiler from moving work on these registers past a Begin or a Wait.
 template <int kCount>
 __device__ void Pin(float (&registers)[kCount]) {

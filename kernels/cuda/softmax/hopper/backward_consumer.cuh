@@ -78,11 +78,14 @@ class Consumer {
     Packed d_scores;
     Statistic lse;
     const softmax::Statistics& statistics = shared_.statistics[at_.slot];
-    if constexpr (Shared::kModifies) modifying_.Prepare(job, step);
+    if constexpr (Shared::kModifies) {
+      modifying_.Prepare(job, step);
+    } else {
+      Read(statistics.lse, lse);  // Behind the products, it would wait for their reads.
+    }
     ptx::BeginProducts();
     Score<T, kDim>(keys().k[block_], stage().in.q, scores);
     Score<T, kDim>(keys().v[block_], stage().in.d_out, d_weights);
-    if constexpr (!Shared::kModifies) Read(statistics.lse, lse);
 
     ptx::WaitCommitted<1>();
     ptx::Pin(scores);
@@ -117,9 +120,9 @@ class Consumer {
     Scores scores;
     Packed packed;
     Statistic lse;
+    Read(statistics.lse, lse);
     ptx::BeginProducts();
     Score<T, kDim>(keys().k[block_], stage().in.q, scores);
-    Read(statistics.lse, lse);
     ptx::WaitCommitted<0>();
     ptx::Pin(scores);
     weigher_.Weigh(mask, statistics, lse, scores, packed);

@@ -226,18 +226,21 @@ __device__ void Differentiate(const softmax::Statistics& statistics, const Parke
 template <typename Shared, int kCount>
 __device__ void LeaveForAdder(Shared& shared, ptx::Cursor<Shared::kStages> at, int sum_dim,
                               int first, const float (&d_q)[kCount]) {
-  shared.spent[at.slot].Wait(at.parity);
+  constexpr int kGroup = 32;  // The columns that are swizzled among themselves.
   const int swizzle = softmax::BackwardWork::Swizzle(Row());
+  const auto store = [&](int row_floats) {
+    float* top = &shared.stages[at.slot].d_q[Row() * row_floats + Column()];
 #pragma unroll
-  for (int i = 0; i < kCount; i += 2) {
-    const int column = first + i / 4 * 8;
-    float* to =
-        &shared.stages[at.slot]
-             .d_q[(Row() + 8 * RowOfElement(i)) * sum_dim + Column() + (column % 32 ^ swizzle)];
-    if (column / 32 * 32 < sum_dim) {
-      *reinterpret_cast<float2*>(to + column / 32 * 32) = {d_q[i], d_q[i + 1]};
+    for (int i = 0; i < kCount; i += 2) {
+      const int column = first + i / 4 * 8;
+      const int group = column / kGroup * kGroup;
+      float* to = top + 8 * RowOfElement(i) * row_floats + (column % kGroup ^ swizzle) + group;
+      if (group < row_floats) ptx::StorePair(to, d_q[i], d_q[i + 1]);
     }
-  }
+  };
+  shared.spent[at.slot].Wait(at.parity);
+  // The tensor cores may be waiting for this warpgroup, and constant addresses are the sooner.
+  sum_dim == Shared::kKeyDim ? store(Shared::kKeyDim) : store(sum_dim);
   ptx::FenceAsyncProxy();
   shared.summed[at.slot].ArriveAsWarp();
 }

@@ -74,9 +74,9 @@ class WideConsumer {
     Scores scores;
     Statistic lse;
     Packed weights;
+    Read(shared_.statistics[at_.slot].lse, lse);
     ptx::BeginProducts();
     Score<T, Shared::kKeyDim>(keys().k[0], in().q, scores);
-    Read(shared_.statistics[at_.slot].lse, lse);
     ptx::WaitCommitted<0>();
     ptx::Pin(scores);
     weigher_.Weigh(mask, shared_.statistics[at_.slot], lse, scores, weights);
