@@ -40,7 +40,12 @@ void* LaunchQueue::Place(const void* table, int64_t bytes) {
 }
 
 const void* LaunchQueue::PlaceForFewReads(const void* table, int64_t bytes) {
-  if (used_ > flushed_) return Place(table, bytes);
+  // Behind earlier kernels an upload takes no time but the host's, which a long call repays.
+  constexpr int64_t kLongCallBytes = 8 << 10;
+  if (used_ > flushed_ ||
+      (bytes >= kLongCallBytes && cudaStreamQuery(chain_.stream) == cudaErrorNotReady)) {
+    return Place(table, bytes);
+  }
   const std::byte* pinned = host_.get() + slot() * kSlotBytes + used_;
   Place(table, bytes);
   flushed_ = used_;

@@ -35,8 +35,8 @@ class LaunchQueue {
   // Copies a table into reserved room, and returns where it will be on the GPU.
   void* Place(const void* table, int64_t bytes);
 
-  // The same for a table of which each entry is read only a few times. If there is nothing else to
-  // upload it stays in pinned memory, since reading it there takes less time than an upload.
+  // The same for a table of which each entry is read only a few times. If the GPU would have to
+  // wait for its upload alone, it stays in pinned memory, since reading it there takes less time.
   const void* PlaceForFewReads(const void* table, int64_t bytes);
 
   // The host's copy of a table that was placed, or null for null.
