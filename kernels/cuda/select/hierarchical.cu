@@ -132,8 +132,9 @@ __device__ void PickCells(const SelectionView& view, float* scores, uint8_t* map
       for (int i = 0; !taken && i < per_frame; ++i) scores[frame * per_frame + i] = -INFINITY;
     });
   }
-  WarpTop<512>(scores, cells, selection.CellsToKeep(view.sequence),
-               [&](int cell, bool taken) { map[cell] = taken; });
+  const int kept = selection.CellsToKeep(view.sequence);
+  const auto mark = [&](int cell, bool taken) { map[cell] = taken; };
+  cells <= 256 ? WarpTop<256>(scores, cells, kept, mark) : WarpTop<512>(scores, cells, kept, mark);
 }
 
 template <typename T, int kMostDim>
