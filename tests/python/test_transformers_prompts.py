@@ -86,6 +86,8 @@ def test_a_window_that_has_let_its_tokens_go_starts_again(client):
 def test_a_length_with_other_rotary_frequencies_starts_again(client, family):
     model, inputs = build(family, **STRETCHED[family]), prompts(40)
     with caching(client, model) as cache:
+        if family == "phi3":  # With a cache of its own, transformers 5.17 loses the text there.
+            cache.twin.generation_config.use_cache = False
         held = [reused(model, columns(inputs, 0, n), cache) for n in (30, 8, 9, 15, 40)]
         assert held == [0, 0, 8, 9, 0]
         assert cache.get_seq_length() == 47

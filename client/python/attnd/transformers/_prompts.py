@@ -312,6 +312,8 @@ def keep_cache(
     """Where its frequencies change, Phi-3 drops its cache and runs the whole text into another."""
     inputs, cache = prepare(*args, **arguments), cache_of(arguments)
     if isinstance(cache, StoreCache) and isinstance(cache.store, Rows) and cache_of(inputs) is None:
+        if "next_sequence_length" in arguments:  # transformers 5.17 would run just the last token.
+            inputs = prepare(*args, **arguments | {"next_sequence_length": None})
         given, mask = tokens_of(inputs), arguments.get("attention_mask")
         assert given is not None
         if given.shape[1] < (cache.store.length + 1 if mask is None else mask.shape[1]):
