@@ -30,8 +30,8 @@ cudaError_t Select(const softmax::Work& work, Chain& chain);
 cudaError_t ListBlocks(const softmax::Work& work, Chain& chain);
 cudaError_t AttendPlain(const softmax::Work& work, Chain& chain);
 // The work has a tiling from hopper::ChooseTiling. `pages` is the host's copy of its page table. No
-// Merge follows if hopper::MergesItself.
-cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages,
+// Merge follows if hopper::MergesItself. It `rotates` only if hopper::CanRotate.
+cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages, bool rotates,
                          hopper::Counters* counters, Chain& chain);
 // The work has a tiling from portable::ChooseTiling.
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain);

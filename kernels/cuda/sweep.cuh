@@ -13,6 +13,14 @@ struct SweepOutputs {
   float* mean = nullptr;      // Their mean, padded with zeros to a multiple of four floats.
 };
 
+// From a warp that will read these rows a few at a time, and should wait for device memory once.
+__device__ inline void PrefetchRows(softmax::Rows rows, int count, int row_bytes) {
+  constexpr int kLineBytes = 128;
+  for (int row = ptx::LaneIndex(); row < count; row += ptx::kWarpThreads) {
+    for (int at = 0; at < row_bytes; at += kLineBytes) ptx::Prefetch(rows[row] + at);
+  }
+}
+
 // A warp reads some rows once. A lane takes four columns, from the first row to the last, with
 // loads for kRegisters registers in flight.
 template <typename T, int kRegisters = 32>

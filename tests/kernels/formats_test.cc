@@ -135,6 +135,35 @@ TEST_P(FormatTest, WindowsSinksSoftcapsAndNeighborhoods) {
   }
 }
 
+// Its slices see different blocks, some of which have empty slots, and share out the widening.
+TEST_P(FormatTest, Int8InSparseTiles) {
+  if (!is_gpu()) GTEST_SKIP() << "Only a GPU has tiles of several slices.";
+  for (const Geometry& g : {Int8(2, 1, 64, 64), Int8(2, 2, 128, 128), Int8(1, 1, 256, 256),
+                            Int8(2, 1, 96, 128, kFloat16)}) {
+    for (const int32_t size : {9, 201}) {
+      ExpectRight(RandomStep({Neighborhood{.size = {size}}}, g, {{700, 901}, {65, 300}}));
+    }
+  }
+}
+
+TEST_P(FormatTest, Int8PagesThatManyRowsReadAreWidenedFirstIfThereIsRoom) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "Only Hopper's kernels do that.";
+  const auto cramped = Open(100 << 10);
+  ASSERT_TRUE(cramped.ok()) << cramped.status();
+  const Attention large = RandomStep({Dense{}}, Int8(4, 1, 128, 128), {{300, 500}});
+  ExpectRight(RunPaged(**cramped, large), large);
+
+  for (const Geometry& g : {Int8(8, 2, 128, 128), Int8(4, 1, 96, 96, kFloat16),
+                            Int8(4, 1, 192, 128, kFloat32), Int8(4, 1, 16, 256)}) {
+    for (const Operator& op : {Operator{Dense{}}, Causal({300, 4})}) {
+      const Attention batch = RandomStep(op, g, {{260, 1001}, {1, 90}, {260, 260}, {100, 130}});
+      const Result all = RunPaged(backend(), batch);
+      ExpectRight(all, batch);
+      EXPECT_TRUE(HasSameBits(RunPaged(backend(), Alone(batch, 2)), ShareOf(all, batch, 2)));
+    }
+  }
+}
+
 TEST_P(FormatTest, Alibi) {
   for (const Geometry& g : {Int8(2, 1, 64, 64), Latent(2, 40, 32), Latent(2)}) {
     Attention a = RandomStep(Causal(), g, {{1, 700}, {3, 130}, {70, 200}});
@@ -178,6 +207,19 @@ TEST_P(FormatTest, Int8KeepsAnyMagnitude) {
     Attention a = RandomStep(Causal(), Int8(2, 1, 64, 64, dtype), {{1, 200}, {70, 70}});
     for (float& x : a.v) x = (std::abs(x) < 1 ? 4 : x) * size;  // Their rotation overflows fp16.
     std::fill_n(a.k.begin(), 64, 0.F);
+    ExpectRight(a);
+  }
+}
+
+// Hopper's kernel widens rows of up to about 2^18 one way, and larger ones another.
+TEST_P(FormatTest, Int8KeepsHugeRowsBesideOthers) {
+  for (const Geometry& g : {Int8(2, 1, 64, 64), Int8(2, 1, 128, 128)}) {
+    Attention a = RandomStep(Causal(), g, {{1, 200}, {70, 200}});
+    for (float& x : a.q) x *= 0x1p-17F;
+    for (size_t i = 0; i < a.k.size(); ++i) {
+      a.k[i] *= i / g.key_dim % 3 == 0 ? 0x1p18F : 0x1p15F;
+      a.v[i] *= i / g.value_dim % 2 == 0 ? 0x1p18F : 0x1p15F;
+    }
     ExpectRight(a);
   }
 }

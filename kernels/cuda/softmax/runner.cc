@@ -139,7 +139,22 @@ softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
       decode::Serves(work.geometry, queries)) {
     return decode::ChooseTiling(work.geometry, queries, multiprocessors_);
   }
-  return FamilyTilingOf(problem, member);
+  return WideningTilingOf(problem, member).value_or(FamilyTilingOf(problem, member));
+}
+
+std::optional<softmax::Tiling> SoftmaxRunner::WideningTilingOf(
+    const softmax::Problem& problem, const softmax::Member& member) const {
+  const softmax::Work& work = problem.common;
+  if (!work.geometry.is_int8() || FamilyOf(work) != Family::kHopper ||
+      member.policy != softmax::PolicyKind::kRanges ||
+      !hopper::RepaysWidening(work.geometry, work.pattern.ranges, member.sequence)) {
+    return std::nullopt;
+  }
+  softmax::Tiling tiling = hopper::ChooseTiling(softmax::WidenedGeometry(work.geometry), {},
+                                                member.sequence.queries, multiprocessors_);
+  tiling.widens = true;
+  const bool fits = softmax::Plan(problem, member.policy, tiling, limit()).Admit(member).ok();
+  return fits ? std::optional(tiling) : std::nullopt;
 }
 
 softmax::Tiling SoftmaxRunner::FamilyTilingOf(const softmax::Problem& problem,
@@ -173,28 +188,39 @@ void SoftmaxRunner::Launch(const softmax::Work& work, LaunchQueue& queue) const 
   if (work.selects) queue.Add(std::bind_front(Select, work));
   if (work.tiling.gathers) return queue.Add(std::bind_front(AttendGathered, work));
   if (work.pattern.listed()) queue.Add(std::bind_front(ListBlocks, work));
-  if (work.geometry.is_int8() && decode::BandsOf(work.tiling) == 0) {
-    const auto sequences = absl::MakeSpan(queue.OnHost(work.sequences), work.sequence_count);
-    const KeyRange tokens{sequences.front().first_query,
-                          sequences.back().first_query + sequences.back().queries};
-    const int8::RotatedLaunch rotated = int8::RotatedLaunchOf(work, tokens, scratch_.end());
-    queue.Add(std::bind_front(int8::Rotate, work, rotated.before));
-    Attend(rotated.work, queue);
-    queue.Add(std::bind_front(int8::Rotate, work, rotated.after));
-  } else {
+  if (!work.geometry.is_int8() || decode::BandsOf(work.tiling) > 0) {
     Attend(work, queue);
+  } else if (FamilyOf(work) == Family::kHopper && hopper::CanRotate(work)) {
+    Attend(work, queue, /*rotates=*/true);
+  } else {
+    AttendBetweenPasses(work, queue);
   }
   if (work.selects) queue.Add(std::bind_front(TakeSteps, work, softmax::StepsAfter(work)));
 }
 
-void SoftmaxRunner::Attend(const softmax::Work& work, LaunchQueue& queue) const {
+void SoftmaxRunner::AttendBetweenPasses(const softmax::Work& work, LaunchQueue& queue) const {
+  const auto sequences = absl::MakeSpan(queue.OnHost(work.sequences), work.sequence_count);
+  const KeyRange tokens{sequences.front().first_query,
+                        sequences.back().first_query + sequences.back().queries};
+  const int8::InnerLaunch inner = int8::InnerLaunchOf(work, tokens, scratch_.end());
+  if (work.tiling.widens) queue.Add(std::bind_front(int8::WidenPages, work, inner.work.store));
+  queue.Add(std::bind_front(int8::Rotate, work, inner.before));
+  Attend(inner.work, queue);
+  queue.Add(std::bind_front(int8::Rotate, work, inner.after));
+}
+
+void SoftmaxRunner::Attend(softmax::Work work, LaunchQueue& queue, bool rotates) const {
   if (decode::BandsOf(work.tiling) > 0) {
     queue.Add(std::bind_front(AttendDecode, work, queue.OnHost(work.store.pages), counters_));
     if (decode::MergesItself(work)) return;
   } else if (IsHopperLatent(work, work.pattern.kind)) {
     queue.Add(std::bind_front(AttendLatent, work, queue.OnHost(work.store.pages)));
   } else if (const Family family = FamilyOf(work); family == Family::kHopper) {
-    queue.Add(std::bind_front(AttendHopper, work, queue.OnHost(work.store.pages), counters_));
+    if (softmax::Logits& logits = work.logits; work.geometry.is_int8()) {
+      (logits.reshaped ? logits.inner : logits.factor) *= hopper::kInt8Shrinkage;
+    }
+    queue.Add(
+        std::bind_front(AttendHopper, work, queue.OnHost(work.store.pages), rotates, counters_));
     if (hopper::MergesItself(work)) return;
   } else if (family == Family::kPortable) {
     queue.Add(std::bind_front(AttendPortable, work));

@@ -16,8 +16,10 @@ class PlanFinder {
       : problem_(problem), choose_(choose), limit_(limit) {}
 
   Plan& For(const Member& member) {
+    // Whether int8 pages are widened first depends on their number too.
+    const bool only_queries_count = !problem_.common.geometry.is_int8() || queries_ == 1;
     if (last_ != nullptr && member.policy == last_->policy() &&
-        member.sequence.queries == queries_) {
+        member.sequence.queries == queries_ && only_queries_count) {
       return *last_;
     }
     const Tiling tiling = choose_(problem_, member);

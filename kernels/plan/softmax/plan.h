@@ -44,6 +44,17 @@ inline int64_t RotatedTokenBytes(const Geometry& g) {
   return int64_t{2} * g.query_heads * (g.key_dim + g.value_dim);
 }
 
+// That of int8 pages once they are widened.
+inline Geometry WidenedGeometry(Geometry g) {
+  g.dtype = DType::kBFloat16;
+  g.format = PageFormat::kExact;
+  return g;
+}
+
+inline int64_t WidenedPageBytes(const Geometry& g) {
+  return RoundUp(WidenedGeometry(g).PageValues(g.kv_heads), kPageAlignment);
+}
+
 // The tiles of some members of a problem, all with one policy. It must not outlive the problem.
 class Plan {
  public:

@@ -44,6 +44,8 @@ struct Tiling {
   bool splits_key_tiles = false;
   // Under the picks policy, on a GPU: the kernel finds each chunk's queries for itself.
   bool gathers = false;
+  // On a GPU: int8 pages are first widened into scratch memory, and the kernel reads them there.
+  bool widens = false;
 
   ATTND_HOST_DEVICE int32_t slice_tokens() const { return kSliceRows / packed_heads; }
   ATTND_HOST_DEVICE int32_t tile_tokens() const { return slices * slice_tokens(); }

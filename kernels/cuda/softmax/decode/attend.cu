@@ -235,7 +235,8 @@ class Decoder {
       if constexpr (C::kInt8) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const uint4 x = int8::Widener().Widen(words[2 * half], words[2 * half + 1]);
+          const uint4 x =
+              int8::Widener(int8::kStandInScale).Widen(words[2 * half], words[2 * half + 1]);
           const uint32_t a[] = {x.x, x.z, x.y, x.w};
           add(2 * i + half, a);
         }
@@ -255,11 +256,13 @@ class Decoder {
     if constexpr (C::kInt8) {
       const int tokens = key_count_ - block * kPageTokens;
       const auto& scales = shared_.int8.scales[key_slot_];
+      const auto factor_of = [](uint16_t x) {
+        return softmax::int8::ValueOfScale(x) / int8::kStandInScale;
+      };
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale = softmax::int8::ValueOfScale(scales[0][KeyOf(i)]);
-        value_scales[i / 2] =
-            KeyOf(i) < tokens ? softmax::int8::ValueOfScale(scales[1][KeyOf(i)]) : 0;
+        const float scale = factor_of(scales[0][KeyOf(i)]);
+        value_scales[i / 2] = KeyOf(i) < tokens ? factor_of(scales[1][KeyOf(i)]) : 0;
 #pragma unroll
         for (auto& band : scores) band[i] *= scale;
       }
@@ -383,8 +386,8 @@ class Decoder {
       ptx::LoadMatricesTransposed(words, values.At(key + lane_, square));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        a[i / 2][i % 2 * 2] = int8::Widener().Widen<0, 2>(words[i]);
-        a[i / 2][i % 2 * 2 + 1] = int8::Widener().Widen<1, 3>(words[i]);
+        a[i / 2][i % 2 * 2] = int8::Widener(int8::kStandInScale).Widen<0, 2>(words[i]);
+        a[i / 2][i % 2 * 2 + 1] = int8::Widener(int8::kStandInScale).Widen<1, 3>(words[i]);
       }
     } else {
 #pragma unroll

@@ -8,9 +8,8 @@
 //   warp 0         the loader     looks up blocks, and brings keys and values by TMA
 //   warp 1         the scheduler  claims tiles, and brings their queries
 //   warp 2         the writer     in decode, stores a step's new keys and values in their pages
-//   warps 2 and 3  the wideners   turn the blocks of int8 pages into bfloat16, unless a last
-//                                 warpgroup does
 //   warps 4 and up the consumers  a warpgroup for each slice: wgmma, softmax, and the output
+//   the last four  the wideners   in one form, turn the blocks of int8 pages into bfloat16
 //
 // They meet only at rings of barriers in shared memory, so loads run ahead across tiles. The
 // operator is run-time data: the loader asks its policy for blocks, and consumers for the masks at
@@ -32,15 +31,11 @@ constexpr int kRegistersAtStart = (64 << 10) / (C::kResident * C::kThreads) / 8 
 template <typename C>
 constexpr bool kTradesRegisters = kRegistersAtStart<C> < 256;
 template <typename C>
-constexpr int ProducerRegisters() {
-  const bool widens = C::kInt8 && !C::kHasWideners;
-  if (C::kSlices * C::kResident <= 2) return widens ? 56 : 40;
-  return widens && C::kSkips ? 80 : 32;
-}
-constexpr int kWidenerRegisters = 56;
+constexpr int kProducerRegisters = C::kSlices* C::kResident <= 2 ? 40 : 32;
+constexpr int kWidenerRegisters = 72;
 template <typename C>
 constexpr int kConsumerRegisters = (kRegistersAtStart<C> * C::kThreads / ptx::kWarpgroupThreads -
-                                    ProducerRegisters<C>() - C::kHasWideners * kWidenerRegisters) /
+                                    kProducerRegisters<C> - C::kHasWideners * kWidenerRegisters) /
                                    C::kSlices / 8 * 8;
 
 template <typename C>
@@ -62,7 +57,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
 
   const int warp = ptx::WarpIndex();
   if (warp < ptx::kWarpgroupWarps) {
-    if constexpr (kTradesRegisters<C>) ptx::ShrinkRegisters<ProducerRegisters<C>()>();
+    if constexpr (kTradesRegisters<C>) ptx::ShrinkRegisters<kProducerRegisters<C>>();
     softmax::KeyStore store = parameters.work.store;
     if (C::kDecodes && store.page_count <= few.kMost) store.pages = few.pages;
     if (warp == 0) Loader<C>(parameters, store, shared).Run();
@@ -70,13 +65,10 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     if constexpr (C::kDecodes) {
       if (warp == 2) StoreNewKeys(parameters.work, store, shared);
     }
-    if constexpr (C::kInt8 && !C::kHasWideners) {
-      if (warp >= 2) Widen<C, ProducerRegisters<C>()>(shared);
-    }
   } else if (C::kHasWideners && warp >= (1 + C::kSlices) * ptx::kWarpgroupWarps) {
     if constexpr (C::kHasWideners) {
       ptx::ShrinkRegisters<kWidenerRegisters>();
-      Widen<C, kWidenerRegisters>(shared);
+      WidenAll(shared);
     }
   } else {
     if constexpr (kTradesRegisters<C>) ptx::GrowRegisters<kConsumerRegisters<C>>();
@@ -141,10 +133,10 @@ cudaError_t LaunchType(const Parameters& parameters, const uint32_t* pages, Chai
 }  // namespace
 }  // namespace hopper
 
-cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages,
+cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages, bool rotates,
                          hopper::Counters* counters, Chain& chain) {
   hopper::Parameters parameters{
-      .work = work, .counters = counters, .merges = hopper::MergesItself(work)};
+      .work = work, .counters = counters, .merges = hopper::MergesItself(work), .rotates = rotates};
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps)) return error;
   if (work.geometry.is_int8()) {
     using enum hopper::Form;

@@ -6,7 +6,9 @@
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
 #include "kernels/cuda/softmax/epilogue.cuh"
+#include "kernels/cuda/softmax/hopper/rotation.cuh"
 #include "kernels/cuda/softmax/hopper/shared.cuh"
+#include "kernels/cuda/softmax/hopper/widening.cuh"
 #include "kernels/cuda/softmax/merge.cuh"
 
 namespace attnd::cuda::hopper {
@@ -63,14 +65,18 @@ class Consumer {
         Scores scores;
         const Masks masks = Prepare(job, step);
         StartScores(scores);
+        WidenOwnValues(step);
         Await(scores);
         ReleaseKeys(step);
         if (has_rows) Weigh(step, masks, scores);
+        if (C::kSlicesWiden && step.has_holes) [[unlikely]]
+          ZeroHoles(job, step);
         Weights weights;
         Round(scores, weights);
         StartValues(weights, at_);
         Await(out_);
       } else {
+        WidenOwnValues(step);
         ReleaseKeys(step);
         shared_.v_ring.WaitFull(at_);  // Or the release could count towards the slot's last lap.
       }
@@ -135,6 +141,7 @@ class Consumer {
     for (bool done = false; !done; at_.Advance()) {
       const Note step = AwaitKeys();
       done = step.is_last;
+      WidenOwnValues(step);
       ReleaseKeys(step);
       shared_.v_ring.WaitFull(at_);
       shared_.v_ring.Release(at_);
@@ -145,6 +152,12 @@ class Consumer {
     if constexpr (C::kModifies) {
       modifiers_.Begin(work_, job.sequence, {RowAt(job, 0), RowAt(job, 1)});
       bias_block_ = -1;
+    }
+    if constexpr (C::kInt8) {
+      if (parameters_.rotates) {
+        RotateQueries(shared_.q[q_at_.slot][slice_]);
+        ptx::SyncNamed(1 + slice_, ptx::kWarpgroupThreads);
+      }
     }
     BeginPart();
     if constexpr (C::kFolds) folded_ = {};
@@ -181,8 +194,19 @@ class Consumer {
       at_ = call.to;
       call_at_.Advance();
     }
+    if constexpr (C::kSlicesWiden) {
+      shared_.narrow_k[at_.slot].arrived.Wait(at_.parity);
+      const Note step = shared_.steps[at_.slot];
+      if (WidenerOf<C>(step.visits[0]) == slice_) WidenKeys(shared_, step, at_.slot);
+    }
     shared_.k_ring.WaitFull(at_);
     return shared_.steps[at_.slot];
+  }
+
+  __device__ void WidenOwnValues(const Note& step) {
+    if constexpr (C::kSlicesWiden) {
+      if (WidenerOf<C>(step.visits[0]) == slice_) WidenValues(shared_, step, at_);
+    }
   }
 
   __device__ void ReleaseKeys(const Note& step) {
@@ -199,7 +223,7 @@ class Consumer {
       masks.needed |= !step.visits[block].WholeFor(slice_);
     }
     if (masks.needed) [[unlikely]] {
-      if (step.has_holes) ZeroHoles(job, step);
+      if (!C::kSlicesWiden && step.has_holes) ZeroHoles(job, step);
 #pragma unroll 1  // One copy of the policies' code is enough.
       for (int i = 0; i < 2 * C::kBlocks; ++i) {
         const softmax::Visit visit = i < 2 ? step.visits[0] : step.visits[C::kBlocks - 1];
@@ -356,6 +380,11 @@ class Consumer {
 
   __device__ void Finish(const Job& job) {
     if constexpr (C::kModifies) QueryModifiers::Rescale(work_, out_);
+    if constexpr (C::kInt8) {
+      if (parameters_.rotates) RotateRows(out_);
+#pragma unroll
+      for (float& x : out_) x *= kInt8Shrinkage;
+    }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const softmax::Row place = RowAt(job, row);

@@ -239,6 +239,8 @@ class Loader {
       key_head = static_cast<int>(g.PageKeys(kv_head) / kPageAlignment);
       value_head = static_cast<int>(g.PageValues(kv_head) / kPageAlignment);
     }
+    const auto key_scales = static_cast<int>(g.PageKeyScales(kv_head));
+    const auto value_scales = static_cast<int>(g.PageValueScales(kv_head));
     // A tile that sees nothing still takes a step, so that there is one to mark as its last.
     const int steps = max(1, CeilDiv(job.visits.size(), C::kBlocks));
     const int first_new_step = C::kDecodes ? FirstNewStep(job) : -1;
@@ -278,25 +280,27 @@ class Loader {
       if (ptx::ElectOne()) {
         shared_.steps[slot] = note;
         if constexpr (C::kInt8) {
-          FetchNarrow(maps_.k, key_head, g.PageKeyScales(kv_head), rows, shared_.k[slot],
-                      shared_.narrow_k[slot]);
+          FetchNarrow(maps_.k, key_head, key_scales, rows, shared_.k[slot], shared_.narrow_k[slot]);
         } else {
           Fetch(maps_.k, key_head, keys_skipped, rows, shared_.k[slot], shared_.k_ring.full[slot]);
         }
       }
-      const bool excused = C::kSkips && !Call(note);
-      if (excused) shared_.k_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
       shared_.v_ring.WaitEmpty(at_);
       if (ptx::ElectOne()) {
         if constexpr (C::kInt8) {
-          FetchNarrow(maps_.v, value_head, g.PageValueScales(kv_head), rows, shared_.v[slot],
+          FetchNarrow(maps_.v, value_head, value_scales, rows, shared_.v[slot],
                       shared_.narrow_v[slot]);
         } else {
           Fetch(maps_.v, value_head, values_skipped, rows, shared_.v[slot],
                 shared_.v_ring.full[slot]);
         }
       }
-      if (excused) shared_.v_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
+      // Only now, or a slice that skipped the stage's last lap could take its values for this
+      // one's.
+      if (C::kSkips && !Call(note)) {
+        shared_.k_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
+        shared_.v_ring.empty[slot].Arrive(ptx::kWarpgroupWarps);
+      }
     }
   }
 

@@ -108,6 +108,30 @@ inline bool Serves(const Geometry& g) {
   return g.key_dim % vector == 0 && g.value_dim % vector == 0;
 }
 
+// The kernel widens int8 keys and values to this much less than they are, which saves an operation
+// for all but huge ones. It makes up for that in its results, and its caller in the logits.
+inline constexpr float kInt8Shrinkage = 0x1p16F;
+
+// Whether the kernel needs no passes around it to rotate the queries and results of int8 pages.
+inline bool CanRotate(const softmax::Work& work) {
+  const Geometry& g = work.geometry;
+  const int padded = PaddedDims(g.key_dim, g.value_dim, /*exact=*/false).key;
+  return !work.tiling.widens && g.dtype == DType::kBFloat16 && g.key_dim == padded &&
+         g.value_dim == padded;
+}
+
+// Each tile widens the int8 blocks that it reads. With this many rows for a key, a pass that does
+// so once takes less time.
+inline bool RepaysWidening(const Geometry& g, const softmax::RangePolicy& ranges,
+                           const softmax::Sequence& sequence) {
+  constexpr int64_t kLeastRows = 1024;
+  const int64_t readers = ranges.causal && ranges.window > 0
+                              ? std::min(ranges.window, sequence.queries)
+                              : sequence.queries;
+  return sequence.keys > 0 && sequence.queries > softmax::kSliceRows &&
+         readers * g.group() >= kLeastRows;
+}
+
 inline bool ServesModifiers(const softmax::Work& work) {
   return work.geometry.larger_dim() <= 128 && !work.logits.capped && !work.geometry.is_int8();
 }

@@ -40,9 +40,9 @@ struct Config {
   static constexpr int kKeyPanels = CeilDiv(kKeyDim, kPanelDims);
   static constexpr int kValuePanels = CeilDiv(kValueDim, kPanelDims);
   static constexpr int kKeys = kBlocks * kPageTokens;
-  // The producers' two spare warps widen int8, unless the registers allow a warpgroup for that.
+  // Who widens int8: a further warpgroup, or else the slices, which have time between products.
   static constexpr bool kHasWideners = kInt8 && kOverlaps;
-  static constexpr int kWideningWarps = kHasWideners ? 4 : kInt8 ? 2 : 0;
+  static constexpr bool kSlicesWiden = kInt8 && !kOverlaps;
   static constexpr int kThreads = (kSlices + 1 + kHasWideners) * ptx::kWarpgroupThreads;
 
   static_assert(kSlices <= softmax::kMaxSlices, "A Visit has flags for only so many slices.");
@@ -52,7 +52,8 @@ struct Parameters {
   TensorMaps maps;
   softmax::Work work;
   Counters* counters;
-  bool merges;  // As MergesItself says.
+  bool merges;   // As MergesItself says.
+  bool rotates;  // The queries and results of int8 pages.
 };
 
 // A short page table travels with a decode launch, which is the quickest way to the GPU.
@@ -168,8 +169,8 @@ struct Shared {
   __device__ void InitBarriers() {
     constexpr int kComputingWarps = C::kSlices * ptx::kWarpgroupWarps;
     q_ring.Init(kComputingWarps);
-    k_ring.Init(kComputingWarps, C::kInt8 ? C::kWideningWarps : 1);
-    v_ring.Init(kComputingWarps, C::kInt8 ? C::kWideningWarps : 1);
+    k_ring.Init(kComputingWarps, C::kInt8 ? ptx::kWarpgroupWarps : 1);
+    v_ring.Init(kComputingWarps, C::kInt8 ? ptx::kWarpgroupWarps : 1);
     if constexpr (C::kInt8) {
       for (NarrowStage<C>& stage : narrow_k) stage.arrived.Init(1);
       for (NarrowStage<C>& stage : narrow_v) stage.arrived.Init(1);
@@ -180,7 +181,7 @@ struct Shared {
         for (auto& call : ring) call.made.Init(1);
       }
     }
-    jobs.Init(kComputingWarps + 1 + C::kDecodes + C::kWideningWarps);
+    jobs.Init(kComputingWarps + 1 + C::kDecodes + C::kHasWideners * ptx::kWarpgroupWarps);
   }
 };
 

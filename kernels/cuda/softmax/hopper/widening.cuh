@@ -1,7 +1,7 @@
-// The warps that turn blocks of int8 pages into bfloat16 for the Hopper kernel.
+// Turns blocks of int8 pages into bfloat16 for the Hopper kernel.
 //
 // TMA brings each 128 bytes of a row to the second of the two panels that they will fill, so a
-// block is widened in place and takes no more shared memory than any other. A lane has one row.
+// block is widened in place and takes no more shared memory than any other.
 
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_WIDENING_CUH_
 #define ATTND_KERNELS_CUDA_SOFTMAX_HOPPER_WIDENING_CUH_
@@ -11,80 +11,92 @@
 
 namespace attnd::cuda::hopper {
 
-// These two stay in the order in which they are written.
-__device__ inline uint4 LoadVector(uint32_t address) {
-  uint4 x;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-               : "r"(address)
-               : "memory");
-  return x;
-}
-
-__device__ inline void StoreVector(uint32_t address, uint4 x) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y),
-               "r"(x.z), "r"(x.w)
-               : "memory");
-}
-
-// With loads for kAhead vectors in flight. Each address is worked out where it is used, from one
-// register, since the wideners have few.
-template <int kAhead, int kPanels, int kBlocks>
-__device__ void WidenRow(Panel (&panels)[kPanels][kBlocks], int block, int row, uint16_t scale) {
-  constexpr int kPanelVectors = kPanelRowBytes / sizeof(uint4);
-  constexpr int kVectors = kPanels * kPanelVectors / 2;
-  uint32_t first = ptx::SharedAddress(&panels[0][block].rows[row][row & 7]);
-  const auto at = [&](int panel, int vector) {
-    asm volatile("" : "+r"(first));
-    const uint32_t address =
-        (first ^ vector % kPanelVectors * sizeof(uint4)) + panel * sizeof(panels[0]);
-    return address;
+// From a warpgroup: a step's keys, or its values. Two lanes of a warp share a row, and both read
+// before either writes. Blocks that nobody sees become zeros.
+template <typename C, int kPanels>
+__device__ void WidenStep(const Step<C::kBlocks>& step, Panel (&panels)[kPanels][C::kBlocks],
+                          const NarrowStage<C>& narrow, ptx::Barrier& full) {
+  constexpr uint32_t kPanelVectors = kPanelRowBytes / sizeof(uint4);
+  constexpr uint32_t kVectors = kPanels * kPanelVectors / 4;  // Of bytes, for a lane.
+  const uint32_t row =
+      threadIdx.x % ptx::kWarpgroupThreads / ptx::kWarpThreads * 16 + threadIdx.x % 16;
+  const uint32_t first = threadIdx.x / 16 % 2 * kVectors;
+  const auto at = [&](int block, uint32_t panel, uint32_t vector) -> uint4& {
+    return panels[panel][block].rows[row][(vector ^ row) % kPanelVectors];
   };
-  // In this order each vector has been read before it is overwritten.
-  const auto vector_at = [](int turn) { return kPanels == 1 ? kVectors - 1 - turn : turn; };
-  uint4 ahead[kAhead];
-  const int8::Widener widener(scale);
+  uint4 bytes[C::kBlocks][kVectors];
+  float scales[C::kBlocks];
 #pragma unroll
-  for (int turn = -kAhead; turn < kVectors; ++turn) {
-    uint4& bytes = ahead[(turn + kAhead) % kAhead];
-    if (turn >= 0) {
-      const int wide = 2 * vector_at(turn);
-      StoreVector(at(wide / kPanelVectors, wide), widener.Widen(bytes.x, bytes.y));
-      StoreVector(at(wide / kPanelVectors, wide + 1), widener.Widen(bytes.z, bytes.w));
-    }
-    if (const int next = vector_at(turn + kAhead); turn + kAhead < kVectors) {
-      bytes = LoadVector(at(NarrowPanel(next / kPanelVectors, kPanels), next));
+  for (int block = 0; block < C::kBlocks; ++block) {
+    scales[block] = step.visits[block].seen()
+                        ? softmax::int8::ValueOfScale(narrow.scales[block][row]) / kInt8Shrinkage
+                        : 0;
+#pragma unroll
+    for (uint32_t i = 0; i < kVectors; ++i) {
+      bytes[block][i] = at(block, NarrowPanel(first / kPanelVectors, kPanels), first + i);
     }
   }
+  __syncwarp();
+#pragma unroll
+  for (int block = 0; block < C::kBlocks; ++block) {
+    const bool is_huge = scales[block] >= int8::Widener::kScaleLimit;
+    const int8::Widener widener(is_huge ? int8::kStandInScale : scales[block]);
+#pragma unroll
+    for (uint32_t i = 0; i < kVectors; ++i) {
+      const uint32_t wide = 2 * (first + i);
+      const uint4 own = bytes[block][i];
+      at(block, wide / kPanelVectors, wide) = widener.Widen(own.x, own.y);
+      at(block, wide / kPanelVectors, wide + 1) = widener.Widen(own.z, own.w);
+    }
+    if (!is_huge) [[likely]]
+      continue;
+#pragma unroll 1
+    for (uint32_t wide = 2 * first; wide < 2 * (first + kVectors); ++wide) {
+      uint4& own = at(block, wide / kPanelVectors, wide);
+      own = int8::Widener::Multiply(own, scales[block] / int8::kStandInScale);
+    }
+  }
+  ptx::FenceAsyncProxy();
+  full.ArriveAsWarp();
 }
 
-template <typename C, int kRegisters>
-__device__ void Widen(Shared<C>& shared) {
-  constexpr int kAhead = kRegisters > 40 ? 4 : 2;
-  const int row = threadIdx.x % kPageTokens;
-  constexpr int kBlocksAtOnce = C::kWideningWarps * ptx::kWarpThreads / kPageTokens;
-  const int first_block = threadIdx.x / kPageTokens % kBlocksAtOnce;
+template <typename C>
+__device__ void WidenKeys(Shared<C>& shared, const Step<C::kBlocks>& step, uint32_t slot) {
+  WidenStep<C>(step, shared.k[slot], shared.narrow_k[slot], shared.k_ring.full[slot]);
+}
+
+template <typename C>
+__device__ void WidenValues(Shared<C>& shared, const Step<C::kBlocks>& step,
+                            ptx::Cursor<C::kStages> at) {
+  shared.narrow_v[at.slot].arrived.Wait(at.parity);
+  WidenStep<C>(step, shared.v[at.slot], shared.narrow_v[at.slot], shared.v_ring.full[at.slot]);
+}
+
+// The wideners' warpgroup, in the forms that have one.
+template <typename C>
+__device__ void WidenAll(Shared<C>& shared) {
   ptx::Cursor<C::kStages> at;
   shared.jobs.ForEach([&](const Job&) {
     for (bool done = false; !done; at.Advance()) {
       shared.narrow_k[at.slot].arrived.Wait(at.parity);
-      const Step<C::kBlocks>& step = shared.steps[at.slot];
+      const Step<C::kBlocks> step = shared.steps[at.slot];
       done = step.is_last;
-      const int real_blocks =
-          step.visits[C::kBlocks - 1].seen() ? C::kBlocks : step.visits[0].seen();
-      const auto widen = [&](auto& panels, NarrowStage<C>& narrow, ptx::Barrier& full) {
-#pragma unroll 1
-        for (int block = first_block; block < C::kBlocks; block += kBlocksAtOnce) {
-          WidenRow<kAhead>(panels, block, row, block < real_blocks ? narrow.scales[block][row] : 0);
-        }
-        ptx::FenceAsyncProxy();
-        full.ArriveAsWarp();
-      };
-      widen(shared.k[at.slot], shared.narrow_k[at.slot], shared.k_ring.full[at.slot]);
-      shared.narrow_v[at.slot].arrived.Wait(at.parity);
-      widen(shared.v[at.slot], shared.narrow_v[at.slot], shared.v_ring.full[at.slot]);
+      WidenKeys(shared, step, at.slot);
+      WidenValues(shared, step, at);
     }
   });
+}
+
+// In the other forms a block is widened by one of the slices that see it. They take turns.
+template <typename C>
+__device__ int WidenerOf(softmax::Visit visit) {
+  const int first = static_cast<uint32_t>(visit.block()) % C::kSlices;
+  int chosen = first;
+#pragma unroll
+  for (int slice = 0; slice < C::kSlices; ++slice) {
+    if (!visit.SeenBy(chosen) && visit.SeenBy(slice)) chosen = slice;
+  }
+  return chosen;
 }
 
 }  // namespace attnd::cuda::hopper

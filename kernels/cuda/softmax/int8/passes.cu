@@ -1,9 +1,10 @@
-// The passes around a launch over int8 pages: one rounds a step's keys and values into them, and
-// one rotates queries or results. The decode kernel does all that itself.
+// The passes around a launch over int8 pages: one rounds a step's keys and values into them, one
+// rotates queries or results, and one widens pages. The decode kernel does all that itself.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/softmax/int8/passes.h"
 #include "kernels/cuda/softmax/int8/row.cuh"
+#include "kernels/cuda/softmax/int8/widen.cuh"
 #include "kernels/cuda/sweep.cuh"
 
 namespace attnd::cuda::int8 {
@@ -24,11 +25,12 @@ __global__ void __launch_bounds__((kWarps + 1) * kWarpThreads, 7)
   const int head = blockIdx.y;
   const bool keys = blockIdx.z == 0;
   const int warp = ptx::WarpIndex();
+  const softmax::Rows from = keys ? source.Keys(write, head) : source.Values(write, head);
+  const int dim = keys ? g.key_dim : g.value_dim;
+  if (warp == 0) PrefetchRows(from, write.tokens, dim * sizeof(T));
   AwaitEarlierKernels();
 
   std::byte* page = source.pool + write.page;
-  const softmax::Rows from = keys ? source.Keys(write, head) : source.Values(write, head);
-  const int dim = keys ? g.key_dim : g.value_dim;
   if (warp == kWarps) {
     auto* mean = reinterpret_cast<float*>(page + g.PageMean(head));
     if (keys) Sweep<T>(from, write.tokens, dim, {.mean = mean});
@@ -71,7 +73,53 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 12)
   piece.Store(rotation.to_type, real ? rotation.to + index * SizeOf(rotation.to_type) : nullptr);
 }
 
+constexpr int kWideningThreads = 256;
+
+// A thread block takes one head's keys, or values, of one page. The first heads, which the main
+// loop begins with, come last and so stay in L2.
+__global__ void __launch_bounds__(kWideningThreads)
+    WidenKernel(const __grid_constant__ Geometry g, const __grid_constant__ softmax::KeyStore from,
+                std::byte* pool, int64_t page_bytes, uint32_t* pages) {
+  constexpr int kInFlight = 4;
+  const bool keys = blockIdx.y == 0;
+  const int head = g.kv_heads - 1 - blockIdx.z;
+  const std::byte* page = from.k + from.pages[blockIdx.x] * kPageAlignment;
+  const int64_t in_page = keys ? g.PageKeys(head) : g.PageValues(head);
+  const auto* bytes = reinterpret_cast<const uint2*>(page + in_page);
+  const auto* scales = reinterpret_cast<const uint16_t*>(
+      page + (keys ? g.PageKeyScales(head) : g.PageValueScales(head)));
+  auto* to = reinterpret_cast<uint4*>(pool + blockIdx.x * page_bytes + 2 * in_page);
+  const uint32_t in_row = (keys ? g.key_dim : g.value_dim) / sizeof(uint2);
+  const uint32_t count = kPageTokens * in_row;
+  AwaitEarlierKernels();
+
+  if (threadIdx.x == 0 && keys && head == 0)
+    pages[blockIdx.x] = blockIdx.x * page_bytes / kPageAlignment;
+  for (uint32_t first = threadIdx.x; first < count; first += kInFlight * kWideningThreads) {
+    uint2 narrow[kInFlight];
+    uint16_t own_scales[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t at = min(first + i * kWideningThreads, count - 1);
+      narrow[i] = __ldcs(bytes + at);
+      own_scales[i] = scales[at / in_row];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t at = first + i * kWideningThreads;
+      if (at < count) to[at] = Widen(narrow[i].x, narrow[i].y, own_scales[i]);
+    }
+  }
+}
+
 }  // namespace
+
+cudaError_t WidenPages(const softmax::Work& work, const softmax::KeyStore& to, Chain& chain) {
+  const Geometry& g = work.geometry;
+  const Grid grid{dim3(to.page_count, 2, g.kv_heads), kWideningThreads};
+  return Launch(chain, WidenKernel, grid, g, work.store, const_cast<std::byte*>(to.k),
+                softmax::WidenedPageBytes(g), const_cast<uint32_t*>(to.pages));
+}
 
 cudaError_t WritePages(const softmax::WriteSource& source, const softmax::PageWrite* writes,
                        int count, Chain& chain) {

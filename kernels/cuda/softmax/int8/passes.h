@@ -26,34 +26,43 @@ struct Rotation {
   DType to_type;
 };
 
-struct RotatedLaunch {
+// A launch over int8 pages, as its main loop sees it, and the passes around that.
+struct InnerLaunch {
   Rotation before;
   softmax::Work work;
   Rotation after;
 };
 
-// The work's queries lie among the call's `tokens`. Plan has left room for them, if they need any,
-// before `scratch_end`.
-inline RotatedLaunch RotatedLaunchOf(const softmax::Work& work, KeyRange tokens,
-                                     std::byte* scratch_end) {
+// The work's queries lie among the call's `tokens`. Plan has left room before `scratch_end` for
+// them, if they need any, and for pages that are widened.
+inline InnerLaunch InnerLaunchOf(const softmax::Work& work, KeyRange tokens,
+                                 std::byte* scratch_end) {
   constexpr DType kInner = DType::kBFloat16;
+  const auto take = [&](int64_t bytes) {
+    scratch_end -= bytes;
+    return scratch_end -= reinterpret_cast<uintptr_t>(scratch_end) % kPageAlignment;
+  };
   const Geometry& outer = work.geometry;
   softmax::Work inner = work;
   Geometry& g = inner.geometry;
   g.dtype = kInner;
   std::byte* q = work.out;  // A tile has read its queries before anyone writes its results.
   if (softmax::RotatedTokenBytes(outer) > 0) {
-    const auto take = [&](int64_t token_bytes) {
-      scratch_end -= (tokens.end - tokens.start) * token_bytes;
-      scratch_end -= reinterpret_cast<uintptr_t>(scratch_end) % kPageAlignment;
-      return scratch_end - tokens.start * token_bytes;
+    const auto take_tokens = [&](int64_t token_bytes) {
+      return take((tokens.end - tokens.start) * token_bytes) - tokens.start * token_bytes;
     };
-    q = take(g.q_bytes());
-    inner.out = take(g.out_bytes());
+    q = take_tokens(g.q_bytes());
+    inner.out = take_tokens(g.out_bytes());
     inner.total_queries = tokens.end;
   }
   inner.q = q;
   inner.q_strides = Strides::Packed(g.query_heads, g.Bytes(1, g.key_dim));
+  if (softmax::KeyStore& store = inner.store; work.tiling.widens) {
+    g = softmax::WidenedGeometry(g);
+    store.k_bytes = store.v_bytes = store.page_count * softmax::WidenedPageBytes(g);
+    store.k = store.v = take(store.k_bytes + store.page_count * int64_t{sizeof(uint32_t)});
+    store.pages = reinterpret_cast<const uint32_t*>(store.k + store.k_bytes);
+  }
   const Strides out_strides = Strides::Packed(g.query_heads, g.Bytes(1, g.value_dim));
   using enum softmax::int8::Direction;
   return {
@@ -61,6 +70,9 @@ inline RotatedLaunch RotatedLaunchOf(const softmax::Work& work, KeyRange tokens,
       inner,
       {kBack, g.query_heads, g.value_dim, inner.out, out_strides, kInner, work.out, outer.dtype}};
 }
+
+// Fills the pages of an inner launch, and their table, from the work's. Dims are multiples of 8.
+cudaError_t WidenPages(const softmax::Work& work, const softmax::KeyStore& to, Chain& chain);
 
 // For each query of the work's sequences.
 cudaError_t Rotate(const softmax::Work& work, const Rotation& rotation, Chain& chain);

@@ -3,48 +3,59 @@
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_INT8_WIDEN_CUH_
 #define ATTND_KERNELS_CUDA_SOFTMAX_INT8_WIDEN_CUH_
 
-#include <cuda_bf16.h>
-
-#include <bit>
 #include <cstdint>
+#include <initializer_list>
+
+#include "kernels/plan/softmax/int8.h"
 
 namespace attnd::cuda::int8 {
 
-// Under a top byte of 0x43, a byte u is the bfloat16 y = 128 + u if u < 128, and otherwise y = 2 u.
-// So (u - 128) scale is the lesser of (y - 256) scale and (y / 2 - 128) scale, rounded once.
+// Under a top byte of zero, a byte u is the bfloat16 u 2^-133, subnormal or not. So one operation
+// turns two of a word's bytes into (u - 128) scale, rounded once, if the scale is under
+// kScaleLimit.
 class Widener {
  public:
-  static constexpr uint16_t kOne = 0x3f80;
+  static constexpr float kScaleLimit = 0x1p-5F;
 
-  __device__ explicit Widener(uint16_t scale = kOne)
-      : scale_(Pair(scale * 0x10001U)),
-        half_scale_(scale_ * __float2bfloat162_rn(0.5F)),
-        low_offset_(scale_ * __float2bfloat162_rn(-256)),
-        high_offset_(scale_ * __float2bfloat162_rn(-128)) {}
+  // The scale is a bfloat16.
+  __device__ explicit Widener(float scale)
+      : slope_(Twice(scale * 0x1p67F * 0x1p66F)), offset_(Twice(scale * -128)) {}
 
-  // Two of a word's bytes, as a pair.
   template <int kFirst, int kSecond>
   __device__ uint32_t Widen(uint32_t word) const {
-    const __nv_bfloat162 y = Pair(__byte_perm(word, 0x43, 0x4040 | kFirst | kSecond << 8));
-    const __nv_bfloat162_raw x =
-        __hmin2(__hfma2(y, scale_, low_offset_), __hfma2(y, half_scale_, high_offset_));
-    return reinterpret_cast<const uint32_t&>(x);
+    uint32_t pair = __byte_perm(word, 0, 0x4040 | kFirst | kSecond << 8);
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(slope_), "r"(offset_));
+    return pair;
   }
 
   __device__ uint4 Widen(uint32_t first, uint32_t second) const {
     return {Widen<0, 1>(first), Widen<2, 3>(first), Widen<0, 1>(second), Widen<2, 3>(second)};
   }
 
- private:
-  __device__ static __nv_bfloat162 Pair(uint32_t bits) {
-    return std::bit_cast<__nv_bfloat162_raw>(bits);
+  // Of eight elements, by a bfloat16.
+  __device__ static uint4 Multiply(uint4 x, float factor) {
+    constexpr uint32_t kMinusZero = 0x80008000;
+    for (uint32_t* pair : {&x.x, &x.y, &x.z, &x.w}) {
+      asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(*pair) : "r"(Twice(factor)), "r"(kMinusZero));
+    }
+    return x;
   }
 
-  __nv_bfloat162 scale_;
-  __nv_bfloat162 half_scale_;
-  __nv_bfloat162 low_offset_;
-  __nv_bfloat162 high_offset_;
+ private:
+  __device__ static uint32_t Twice(float x) { return __byte_perm(__float_as_uint(x), 0, 0x3232); }
+
+  uint32_t slope_;
+  uint32_t offset_;
 };
+
+// A scale that stands in for a row's own, which is then applied later, over this.
+inline constexpr float kStandInScale = 0x1p-7F;
+
+// For any scale, in a further operation.
+__device__ inline uint4 Widen(uint32_t first, uint32_t second, uint16_t scale) {
+  return Widener::Multiply(Widener(kStandInScale).Widen(first, second),
+                           softmax::int8::ValueOfScale(scale) / kStandInScale);
+}
 
 }  // namespace attnd::cuda::int8
 

@@ -40,7 +40,7 @@ __device__ void FetchWidened(Matrix<kPageTokens, kDim>& to, const std::byte* row
     for (int i = 0; i < kInFlight; ++i) {
       const uint32_t address = to.Address(0, 0, {first + i * kRowsAtOnce, column});
       *static_cast<uint4*>(__cvta_shared_to_generic(address)) =
-          int8::Widener(row_scales[i]).Widen(bytes[i], bytes[i] >> 32);
+          int8::Widen(bytes[i], bytes[i] >> 32, row_scales[i]);
     }
   }
 }
