@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
@@ -182,7 +183,7 @@ def begins_with(mask: Mask, real: Tensor) -> bool:
     """Whether the keys before the mask's queries have this padding."""
     if mask.real.data_ptr() == real.data_ptr() == _REAL.data_ptr():  # Neither has any.
         return real.shape == (len(mask.real), mask.past)
-    return mask.real[:, : mask.past].equal(real)
+    return np.array_equal(mask.real.numpy()[:, : mask.past], real.numpy())  # On one thread.
 
 
 def _within(documents: Tensor, spans: Tensor, real_before: Tensor) -> Tensor:
@@ -214,9 +215,9 @@ def real_keys(attention_mask: Tensor | None, rows: int, keys: int, tokens: int) 
             f"attention_mask is {list(attention_mask.shape)}, but must be [{rows}, {needed}]: "
             f"a column for each cached token, and then for each new one. {REPEATS}"
         )
-    real = torch.zeros(rows, keys, dtype=torch.bool, device="cpu")
-    real[:, : attention_mask.shape[1]] = attention_mask[:, :keys]
-    return real
+    # PyTorch would wake all its threads to narrow a large mask on the CPU, and they slow this one.
+    real = attention_mask[:, :keys].bool().to("cpu", copy=True)
+    return real if (lack := keys - real.shape[1]) == 0 else torch.nn.functional.pad(real, (0, lack))
 
 
 def _causal(ends: Tensor, window: int) -> Tensor:
