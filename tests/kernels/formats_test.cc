@@ -146,22 +146,22 @@ TEST_P(FormatTest, Int8InSparseTiles) {
   }
 }
 
-TEST_P(FormatTest, Int8PagesThatManyRowsReadAreWidenedFirstIfThereIsRoom) {
+TEST_P(FormatTest, Int8PagesThatManyRowsReadAreWidenedFirst) {
   if (GetParam() != "cuda") GTEST_SKIP() << "Only Hopper's kernels do that.";
-  const auto cramped = Open(100 << 10);
-  ASSERT_TRUE(cramped.ok()) << cramped.status();
-  const Attention large = RandomStep({Dense{}}, Int8(4, 1, 128, 128), {{300, 500}});
-  ExpectRight(RunPaged(**cramped, large), large);
-
-  for (const Geometry& g : {Int8(8, 2, 128, 128), Int8(4, 1, 96, 96, kFloat16),
-                            Int8(4, 1, 192, 128, kFloat32), Int8(4, 1, 16, 256)}) {
-    for (const Operator& op : {Operator{Dense{}}, Causal({300, 4})}) {
-      const Attention batch = RandomStep(op, g, {{260, 1001}, {1, 90}, {260, 260}, {100, 130}});
+  const auto small = Open(2 << 20);  // Too small for some of these batches to be one launch.
+  ASSERT_TRUE(small.ok()) << small.status();
+  for (const Geometry& g : {Int8(4, 1, 128, 128), Int8(8, 2, 64, 64, kFloat16),
+                            Int8(4, 1, 192, 128, kFloat32), Int8(4, 1, 16, 96)}) {
+    for (const Operator& op : {Operator{Dense{.softcap = 5}}, Causal({300, 4})}) {
+      const Attention batch = RandomStep(op, g, {{260, 701}, {1, 90}, {260, 260}, {100, 130}});
       const Result all = RunPaged(backend(), batch);
       ExpectRight(all, batch);
-      EXPECT_TRUE(HasSameBits(RunPaged(backend(), Alone(batch, 2)), ShareOf(all, batch, 2)));
+      EXPECT_TRUE(HasSameBits(RunPaged(**small, batch), all)) << Describe(g);
     }
   }
+  const Attention first_chunk =
+      RandomStep({Hierarchical{.frame_tokens = 128}}, Int8(4, 1, 64, 64), {{256, 256}});
+  ExpectRight(first_chunk);
 }
 
 TEST_P(FormatTest, Alibi) {
@@ -194,11 +194,13 @@ TEST_P(FormatTest, HierarchicalStepsChooseAsExactPagesDo) {
 }
 
 TEST_P(FormatTest, SinkKeysAreRoundedAsOthersAre) {
-  const Attention old = RandomStep(Causal({200, 70}), Int8(2, 2, 64, 64), {{1, 900}});
-  const std::vector<float> sink_k = RandomStep(Causal(), old.call.geometry, {{0, 70}}, 9).k;
-  Attention moved = old;
-  std::ranges::copy(sink_k, moved.k.begin());
-  ExpectRight(RunPaged(backend(), old, sink_k), moved);
+  for (const int32_t queries : {1, is_gpu() ? 260 : 2}) {
+    const Attention old = RandomStep(Causal({300, 70}), Int8(8, 2, 64, 64), {{queries, 900}});
+    const std::vector<float> sink_k = RandomStep(Causal(), old.call.geometry, {{0, 70}}, 9).k;
+    Attention moved = old;
+    std::ranges::copy(sink_k, moved.k.begin());
+    ExpectRight(RunPaged(backend(), old, sink_k), moved);
+  }
 }
 
 TEST_P(FormatTest, Int8KeepsAnyMagnitude) {
@@ -282,19 +284,23 @@ TEST_P(FormatTest, RandomShapes) {
   const auto dim = [&] { return up_to(5) == 1 ? 8 + up_to(248) : 16 * up_to(16); };
   for (int round = 0; round < (is_gpu() ? 60 : 2); ++round) {
     const int32_t kv_heads = up_to(2);
-    Geometry g = Int8(kv_heads * up_to(4), kv_heads, dim(), dim(),
+    Geometry g = Int8(kv_heads * up_to(is_gpu() ? 8 : 4), kv_heads, dim(), dim(),
                       std::array{kFloat32, kFloat16, kBFloat16}[random() % 3]);
     if (up_to(2) == 1) g.value_dim = g.key_dim;
     if (up_to(3) == 1)
       g = Latent(g.query_heads, g.value_dim + 8 * up_to(40), g.value_dim, g.dtype, kv_heads);
     std::vector<SequenceLengths> sequences(up_to(3));
     for (auto& [queries, keys] : sequences) {
-      queries = up_to(3) > 1 ? up_to(4) : up_to(200);
+      queries = up_to(3) > 1 ? up_to(4) : up_to(is_gpu() ? 300 : 200);
       keys = queries + up_to(queries <= 4 ? 2500 : 150);
     }
     SCOPED_TRACE(absl::StrCat("round ", round));
-    ExpectRight(RandomStep(up_to(2) == 1 ? Causal() : Causal({1 + up_to(300), up_to(70) - 1}), g,
-                           sequences, random()));
+    const Operator op = up_to(2) == 1 ? Causal() : Causal({1 + up_to(300), up_to(70) - 1});
+    const Attention batch = RandomStep(op, g, sequences, random());
+    const Result all = RunPaged(backend(), batch);
+    ExpectRight(all, batch);
+    const size_t last = sequences.size() - 1;
+    EXPECT_TRUE(HasSameBits(RunPaged(backend(), Alone(batch, last)), ShareOf(all, batch, last)));
   }
 }
 

@@ -13,6 +13,29 @@
 #include "kernels/status_macros.h"
 
 namespace attnd::cuda {
+namespace {
+
+// Each of Hopper's tiles widens the int8 blocks that it reads. If many rows read each key, a pass
+// that does so once takes less time. That changes a result's last bits, so the limit on its scratch
+// memory is a constant: half of the default.
+bool WidensFirst(const softmax::Work& work, const softmax::Member& member) {
+  constexpr int64_t kLeastRows = 1024;
+  constexpr int64_t kMostBytes = int64_t{512} << 20;
+  const Geometry& g = work.geometry;
+  const softmax::Sequence& sequence = member.sequence;
+  if (!g.is_int8() || member.policy != softmax::PolicyKind::kRanges) return false;
+  const softmax::RangePolicy& ranges = work.pattern.ranges;
+  const int64_t readers = ranges.causal && ranges.window > 0
+                              ? std::min(ranges.window, sequence.queries)
+                              : sequence.queries;
+  const int64_t bytes =
+      CeilDiv(sequence.keys + sequence.jump, kPageTokens) * softmax::WidenedPageBytes(g) +
+      sequence.queries * softmax::RotatedTokenBytes(g);
+  return sequence.keys > 0 && sequence.queries > softmax::kSliceRows &&
+         readers * g.group() >= kLeastRows && bytes <= kMostBytes;
+}
+
+}  // namespace
 
 absl::Status SoftmaxRunner::Admit(const softmax::Problem& problem) const {
   return softmax::Admit(problem, std::bind_front(&SoftmaxRunner::TilingOf, this), limit());
@@ -139,22 +162,13 @@ softmax::Tiling SoftmaxRunner::TilingOf(const softmax::Problem& problem,
       decode::Serves(work.geometry, queries)) {
     return decode::ChooseTiling(work.geometry, queries, multiprocessors_);
   }
-  return WideningTilingOf(problem, member).value_or(FamilyTilingOf(problem, member));
-}
-
-std::optional<softmax::Tiling> SoftmaxRunner::WideningTilingOf(
-    const softmax::Problem& problem, const softmax::Member& member) const {
-  const softmax::Work& work = problem.common;
-  if (!work.geometry.is_int8() || FamilyOf(work) != Family::kHopper ||
-      member.policy != softmax::PolicyKind::kRanges ||
-      !hopper::RepaysWidening(work.geometry, work.pattern.ranges, member.sequence)) {
-    return std::nullopt;
+  if (FamilyOf(work) == Family::kHopper && WidensFirst(work, member)) {
+    softmax::Tiling tiling = hopper::ChooseTiling(softmax::WidenedGeometry(work.geometry), {},
+                                                  queries, multiprocessors_);
+    tiling.widens = true;
+    return tiling;
   }
-  softmax::Tiling tiling = hopper::ChooseTiling(softmax::WidenedGeometry(work.geometry), {},
-                                                member.sequence.queries, multiprocessors_);
-  tiling.widens = true;
-  const bool fits = softmax::Plan(problem, member.policy, tiling, limit()).Admit(member).ok();
-  return fits ? std::optional(tiling) : std::nullopt;
+  return FamilyTilingOf(problem, member);
 }
 
 softmax::Tiling SoftmaxRunner::FamilyTilingOf(const softmax::Problem& problem,

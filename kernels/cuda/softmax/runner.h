@@ -4,7 +4,6 @@
 #define ATTND_KERNELS_CUDA_SOFTMAX_RUNNER_H_
 
 #include <cstdint>
-#include <optional>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -62,9 +61,6 @@ class SoftmaxRunner {
   bool IsHopperLatent(const softmax::Work& work, softmax::PolicyKind policy) const;
   softmax::Tiling FamilyTilingOf(const softmax::Problem& problem,
                                  const softmax::Member& member) const;
-  // Unless the member's pages are not worth widening first, or scratch memory has no room for that.
-  std::optional<softmax::Tiling> WideningTilingOf(const softmax::Problem& problem,
-                                                  const softmax::Member& member) const;
   softmax::Tiling TilingOf(const softmax::Problem& problem, const softmax::Member& member) const;
   softmax::Footprint limit() const;
   // Calls `launch` with each launch of the problem, bound to its tables. It may place counters.
@@ -73,7 +69,7 @@ class SoftmaxRunner {
                              absl::FunctionRef<void(const softmax::BackwardWork&)> launch) const;
   void Launch(const softmax::Work& work, LaunchQueue& queue) const;
   void AttendBetweenPasses(const softmax::Work& work, LaunchQueue& queue) const;
-  // The main loop, and any merge. Hopper's `rotates` if it has no passes around it.
+  // The main loop, and any merge. `rotates` is as for AttendHopper.
   void Attend(softmax::Work work, LaunchQueue& queue, bool rotates = false) const;
   Family BackwardFamilyOf(const softmax::Problem& problem) const;
   softmax::SumLayout SumsOf(const softmax::Problem& problem) const;

@@ -245,7 +245,8 @@ Footprint Plan::Grown(Footprint footprint, const Member& member, const Split& sp
   }
   if (work_.selects) footprint.scratch += MapBytes(sequence) + SelectionBytes(sequence);
   footprint.scratch += RotatedBytes(sequence.queries);
-  if (work_.tiling.widens) {  // They get a page table too, and a page more pays for alignment.
+  if (work_.tiling.widens) {
+    // Widened pages have a table of their own, and one page more pays for their alignment.
     footprint.scratch += ScratchBytes(std::max<int64_t>(pages, std::ssize(member.pages)) + 1,
                                       WidenedPageBytes(work_.geometry) + BytesOf<uint32_t>(1));
   }

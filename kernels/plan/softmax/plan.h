@@ -37,14 +37,14 @@ inline constexpr int64_t kTableAlignment = 16;
 // Selection kernels give each sequence a row of their grid.
 inline constexpr size_t kMostSequencesInLaunch = 65535;
 
-// A GPU rotates the queries of int8 pages to bfloat16, and the results back. It does so in `out` if
-// they fit there, and otherwise takes this much scratch memory for each token.
+// A GPU's passes rotate the queries of int8 pages to bfloat16, and the results back. They do so in
+// `out` if those fit there, and otherwise take this much scratch memory for each token.
 inline int64_t RotatedTokenBytes(const Geometry& g) {
   if (!g.is_int8() || (SizeOf(g.dtype) == 2 && g.key_dim == g.value_dim)) return 0;
   return int64_t{2} * g.query_heads * (g.key_dim + g.value_dim);
 }
 
-// That of int8 pages once they are widened.
+// The geometry of int8 pages once a pass has widened them.
 inline Geometry WidenedGeometry(Geometry g) {
   g.dtype = DType::kBFloat16;
   g.format = PageFormat::kExact;

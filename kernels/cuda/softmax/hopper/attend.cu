@@ -31,7 +31,7 @@ constexpr int kRegistersAtStart = (64 << 10) / (C::kResident * C::kThreads) / 8 
 template <typename C>
 constexpr bool kTradesRegisters = kRegistersAtStart<C> < 256;
 template <typename C>
-constexpr int kProducerRegisters = C::kSlices* C::kResident <= 2 ? 40 : 32;
+constexpr int kProducerRegisters = (C::kSlices * C::kResident) <= 2 ? 40 : 32;
 constexpr int kWidenerRegisters = 72;
 template <typename C>
 constexpr int kConsumerRegisters = (kRegistersAtStart<C> * C::kThreads / ptx::kWarpgroupThreads -

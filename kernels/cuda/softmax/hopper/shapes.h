@@ -120,18 +120,6 @@ inline bool CanRotate(const softmax::Work& work) {
          g.value_dim == padded;
 }
 
-// Each tile widens the int8 blocks that it reads. With this many rows for a key, a pass that does
-// so once takes less time.
-inline bool RepaysWidening(const Geometry& g, const softmax::RangePolicy& ranges,
-                           const softmax::Sequence& sequence) {
-  constexpr int64_t kLeastRows = 1024;
-  const int64_t readers = ranges.causal && ranges.window > 0
-                              ? std::min(ranges.window, sequence.queries)
-                              : sequence.queries;
-  return sequence.keys > 0 && sequence.queries > softmax::kSliceRows &&
-         readers * g.group() >= kLeastRows;
-}
-
 inline bool ServesModifiers(const softmax::Work& work) {
   return work.geometry.larger_dim() <= 128 && !work.logits.capped && !work.geometry.is_int8();
 }
@@ -158,7 +146,7 @@ inline Form FormOf(const Geometry& g, const softmax::Pattern& pattern, int32_t q
   const auto rows_in = [&](Form form) {
     return ShapeOf(form, DimsOf(g, form)).slices * softmax::kSliceRows;
   };
-  // Wide tiles leave too few registers to widen int8.
+  // Wide tiles leave too few registers to widen int8 themselves.
   if (g.is_int8()) {
     const bool is_sparse = pattern.listed() && pattern.cell_tokens() % rows_in(Form::kPaired) != 0;
     return is_sparse ? Form::kSparse : Form::kPaired;

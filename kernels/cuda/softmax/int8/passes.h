@@ -1,6 +1,6 @@
 // How the kernels for many queries read int8 pages. They compute in bfloat16, whose rounding is
-// small beside the pages', between a pass that rotates the queries and one that rotates the results
-// back.
+// small beside the pages'. Unless a kernel does that itself, one pass rotates its queries and
+// another rotates its results back. A third may widen the pages beforehand.
 
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_INT8_PASSES_H_
 #define ATTND_KERNELS_CUDA_SOFTMAX_INT8_PASSES_H_

@@ -32,7 +32,7 @@ class Widener {
     return {Widen<0, 1>(first), Widen<2, 3>(first), Widen<0, 1>(second), Widen<2, 3>(second)};
   }
 
-  // Of eight elements, by a bfloat16.
+  // Multiplies eight elements by a factor that is a bfloat16.
   __device__ static uint4 Multiply(uint4 x, float factor) {
     constexpr uint32_t kMinusZero = 0x80008000;
     for (uint32_t* pair : {&x.x, &x.y, &x.z, &x.w}) {
@@ -48,10 +48,10 @@ class Widener {
   uint32_t offset_;
 };
 
-// A scale that stands in for a row's own, which is then applied later, over this.
+// Serves a row of any scale. What it gives is then multiplied by that scale over this one.
 inline constexpr float kStandInScale = 0x1p-7F;
 
-// For any scale, in a further operation.
+// Widens eight bytes at any scale, which takes a further operation.
 __device__ inline uint4 Widen(uint32_t first, uint32_t second, uint16_t scale) {
   return Widener::Multiply(Widener(kStandInScale).Widen(first, second),
                            softmax::int8::ValueOfScale(scale) / kStandInScale);
