@@ -35,9 +35,11 @@ def set_client(client: Client | None) -> None:
 
 
 def _after_fork() -> None:
-    """The clients reconnect by themselves, but a thread that held the lock is gone."""
-    global _connecting
+    """A thread that held the lock is gone, as is an embedded engine. Other clients reconnect."""
+    global _connecting, _default
     _connecting = threading.Lock()
+    if _default is not None and _default.address == "embedded":
+        _default = None
 
 
 if hasattr(os, "register_at_fork"):
