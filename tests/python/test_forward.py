@@ -1,4 +1,5 @@
 import grpc
+import numpy as np
 import pytest
 import torch
 
@@ -116,3 +117,24 @@ def test_a_refusal_is_typed_and_carries_the_servers_words(client):
     assert refusal.value.reason.isupper()
     q, k, v = qkv(8)
     check(client.forward(CAUSAL, q, k, v), q, k, v)
+
+
+@pytest.mark.parametrize(
+    "zeros", [torch.zeros, lambda n: np.zeros(n, "f4")], ids=["torch", "numpy"]
+)
+def test_destinations_may_interleave_but_not_overlap(client, zeros):
+    tensors, memory = qkv(4), zeros(4 * 4 * 65)
+    want = client.forward(CAUSAL, *tensors, return_lse=True)
+    fused = memory.reshape(1, 4, 4, 65)
+    out = fused[..., :64]
+    for into in (
+        {"out": memory[:1024].reshape(out.shape), "lse": memory[1023:1039].reshape(1, 4, 4)},
+        {"out": out, "lse": fused[..., 63]},
+    ):
+        with pytest.raises(ValueError, match=r"into\['out'\] overlaps into\['lse'\]"):
+            client.forward(CAUSAL, *tensors, into=into)
+    assert not memory.any()
+    if not torch.is_tensor(memory):
+        tensors = [x.numpy() for x in tensors]
+    client.forward(CAUSAL, *tensors, into={"out": out, "lse": fused[..., 64]})
+    assert torch.as_tensor(fused).equal(torch.cat([want.out, want.lse[..., None]], -1))

@@ -11,6 +11,7 @@ import importlib
 import math
 import operator
 import sys
+import types
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
@@ -49,6 +50,8 @@ _ELEMENT_BYTES = {
 }
 # Up to here, copying a PyTorch tensor's bytes takes less time than making a view of them.
 _QUICK_COPY_BYTES = 64 << 10
+# NumPy's search for a common byte can take exponential time. It then gives up, and says yes.
+_MOST_OVERLAP_WORK = 1 << 20
 
 
 @functools.lru_cache(maxsize=256)
@@ -168,6 +171,12 @@ def may_overlap(x: object, y: object) -> bool:
     return x_start < y_end and y_start < x_end
 
 
+def overlap(x: object, y: object) -> bool:
+    """Whether both are arrays with a byte in common, which interleaved views of one have not."""
+    search: Any = np.may_share_memory  # Its stub allows no limit on the work.
+    return may_overlap(x, y) and search(_outline(x), _outline(y), _MOST_OVERLAP_WORK)
+
+
 def is_plain(x: AnyArray) -> bool:
     """Whether its bytes lie in host memory just as they would on the wire."""
     return (isinstance(x, np.ndarray) or x.is_cpu) and address_of(x) != 0
@@ -271,6 +280,20 @@ def _bounds(x: AnyArray) -> tuple[int, int]:
     spans = [(size - 1) * stride for size, stride in zip(x.shape, strides, strict=True)]
     below, above = sum(min(0, span) for span in spans), sum(max(0, span) for span in spans)
     return first + below, first + above + x.itemsize
+
+
+def _outline(x: Any) -> npt.NDArray[Any]:
+    """A NumPy array with the addresses of `x`. They may be a GPU's, so it must never be read."""
+    if isinstance(x, np.ndarray):
+        return x
+    interface = {
+        "version": 3,
+        "data": (x.data_ptr(), True),
+        "typestr": f"<u{x.itemsize}",
+        "shape": tuple(x.shape),
+        "strides": tuple(stride * x.itemsize for stride in x.stride()),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def _little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -88,6 +89,12 @@ def results(forms: Forms, into: Mapping[str, Tensor]) -> list[Operand]:
         if name not in forms:
             raise ValueError(f"into names {name!r}, but the call's results are {', '.join(forms)}.")
         check_destination(f"into[{name!r}]", x, *forms[name])
+    if len(into) > 1:  # A server sees only copies of arrays. It does check ranges of its buffers.
+        for (name, x), (other, y) in itertools.combinations(into.items(), 2):
+            if _arrays.overlap(x, y):
+                raise ValueError(
+                    f"into[{name!r}] overlaps into[{other!r}]. Give each result memory of its own."
+                )
     return [Operand(name, into.get(name), *form) for name, form in forms.items()]
 
 
