@@ -192,10 +192,8 @@ class Client:
         labels: Labels = None,
     ) -> Session:
         """Opens an empty session. It lasts while its handle is held, or else `ttl` idle seconds."""
-        return Session(
-            self._executor,
-            finish(self._executor.call(_calls.create_session(layers, ttl, client_state, labels))),
-        )
+        call = _calls.create_session(layers, ttl, client_state, labels)
+        return Session._of_new(self._executor, [finish(self._executor.call(call))])[0]
 
     def resume_session(self, session_id: str) -> Session:
         """Takes up a session where its last user, perhaps another process, left it."""
@@ -206,7 +204,7 @@ class Client:
     ) -> list[Session]:
         """A fork of each session, all or none. One that is named twice is forked twice."""
         forks = finish(_branches.fork(self._executor, sessions, ttl, labels))
-        return [Session(self._executor, message) for message in forks]
+        return Session._of_new(self._executor, forks)
 
     @_writers.operation
     def truncate_sessions(
@@ -218,7 +216,7 @@ class Client:
     def find_prefix(self, hashes: Bytes, *, ttl: float | None = None) -> Session | None:
         """A new session of the longest beginning of a text that `keep_prefix` has kept, if any."""
         found = finish(self._executor.call(_prefixes.find(hashes, ttl)))
-        return None if found is None else Session(self._executor, found)
+        return None if found is None else Session._of_new(self._executor, [found])[0]
 
     def forget_prefixes(self) -> None:
         """Drops all the prefixes that have been kept with this client's token."""
@@ -226,7 +224,8 @@ class Client:
 
     def import_session(self, source: File) -> Session:
         """A new session of a snapshot: a path, or a binary file that is read to its end."""
-        return Session(self._executor, finish(_snapshots.import_(self._executor, source)))
+        message = finish(_snapshots.import_(self._executor, source))
+        return Session._of_new(self._executor, [message])[0]
 
     def list_sessions(
         self, *, labels: Labels = None, limit: int | None = None, after: str = ""

@@ -122,8 +122,8 @@ class Session(Tracked, _Steps):
 
         It has this one's labels, with `labels` set over them. An empty value removes one.
         """
-        (message,) = finish(_branches.fork(self._executor, [self], ttl, labels))
-        return Session(self._executor, message)
+        forks = finish(_branches.fork(self._executor, [self], ttl, labels))
+        return Session._of_new(self._executor, forks)[0]
 
     @_writers.operation
     def truncate(self, length: int, layers: Iterable[int] | None = None) -> None:

@@ -26,9 +26,14 @@ async def create_buffer(
     request = pb.CreateBufferRequest(
         size=operator.index(size), location=_LOCATIONS[location], ttl=encode_ttl(ttl)
     )
-    buffer = cls(executor, await executor.create_buffer(request))
-    if ttl is None:
-        executor.upkeep.hold_buffer(buffer, buffer._message)
+    message = await executor.create_buffer(request)
+    try:
+        buffer = cls(executor, message)
+        if ttl is None:
+            executor.upkeep.hold_buffer(buffer, message)
+    except BaseException:  # An interrupt.
+        executor.upkeep.tie(message, None)
+        raise
     return buffer
 
 

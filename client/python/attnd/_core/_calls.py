@@ -23,7 +23,7 @@ from attnd.operators import Operator
 from attnd.result import Gradients, Result
 from attnd.times import StageTimes
 from attnd.v1 import attention_service_pb2 as pb
-from attnd.v1 import session_pb2
+from attnd.v1 import buffer_pb2, session_pb2
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 Labels: TypeAlias = Mapping[str, str] | None
@@ -245,6 +245,17 @@ async def list_sessions(
         sessions.extend(map(SessionInfo.from_proto, page.sessions))
         if not (after := page.next_page_token) or len(sessions) == limit:
             return sessions
+
+
+def create_buffer(request: pb.CreateBufferRequest, replica: str = "") -> Call[buffer_pb2.Buffer]:
+    return Call(
+        "CreateBuffer",
+        request,
+        pb.CreateBufferResponse,
+        lambda r: r.buffer,
+        replica,
+        undo=lambda upkeep, buffer: upkeep.tie(buffer, None),
+    )
 
 
 def server_info(timeout: float | None) -> Call[ServerInfo]:

@@ -30,22 +30,24 @@ class Owner:
         self._starting = threading.Lock()
 
     def create(self, user: object, layers: Iterable[Layer], count: int) -> list[Session]:
-        first = self._client.create_session(layers, ttl=self._ttl)
-        self._users[first] = self._watch(user)
+        (first,) = self._own(user, lambda: [self._client.create_session(layers, ttl=self._ttl)])
         return [first, *self.fork(user, [first] * (count - 1))]
 
     def fork(self, user: object, sessions: Iterable[Session]) -> list[Session]:
-        forks = self._client.fork_sessions(sessions, ttl=self._ttl)
-        self._users.update(dict.fromkeys(forks, self._watch(user)))
-        return forks
+        if not (originals := list(sessions)):
+            return []
+        return self._own(user, lambda: self._client.fork_sessions(originals, ttl=self._ttl))
 
     def find(self, user: object, hashes: bytes, beside: Session | None) -> Session | None:
         """As the client's `find_prefix`, but behind a proxy in the server that has that session."""
         call = _prefixes.find(hashes, self._ttl, beside._replica if beside else "")
-        if (found := finish(self._client._executor.call(call))) is None:
-            return None
-        self._users[session := Session(self._client._executor, found)] = self._watch(user)
-        return session
+        executor = self._client._executor
+
+        def make() -> list[Session]:
+            found = finish(executor.call(call))
+            return [] if found is None else [Session(executor, found)]
+
+        return next(iter(self._own(user, make)), None)
 
     def handing_over(self, sessions: Iterable[Session], user: object) -> Callable[[], None]:
         """What makes them that user's. It runs no Python, so it can't be interrupted."""
@@ -71,6 +73,22 @@ class Owner:
             collected.put(None)
         sessions, self._users = list(self._users), {}
         self._delete(sessions, cause)
+
+    def _own(self, user: object, make: Callable[[], list[Session]]) -> list[Session]:
+        """Gives the user the sessions that `make` creates. No interrupt can come between."""
+        executor = self._client._executor
+
+        def make_and_record() -> list[Session]:
+            self._users.update(dict.fromkeys(sessions := make(), watched))
+            return sessions
+
+        def undo(sessions: list[Session]) -> None:  # The `with` block may have ended by now.
+            if sessions:
+                self.release(sessions)
+                executor.upkeep.drop_sessions([x.id for x in sessions])
+
+        watched = self._watch(user)
+        return finish(executor.waiter.create(make_and_record, undo))
 
     def _watch(self, user: object) -> weakref.ref[object]:
         with self._starting:

@@ -8,9 +8,11 @@ build on them.
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from typing_extensions import Self
 
 from attnd import errors, operators
 from attnd._core import _calls, _work
@@ -96,6 +98,16 @@ class Tracked:
         ]
         self._client_state_serial = message.client_state_serial
         executor.upkeep.hold_session(self, message)
+
+    @classmethod
+    def _of_new(cls, executor: Executor, messages: Sequence[session_pb2.Session]) -> list[Self]:
+        """Handles for sessions that a call has just made. An interrupt here deletes them."""
+        try:
+            return [cls(executor, message) for message in messages]
+        except BaseException:
+            if messages:
+                executor.upkeep.drop_sessions([message.id for message in messages])
+            raise
 
     def length(self, layer: int) -> int:
         """The tokens that the layer has stored, counting those that have left its window."""

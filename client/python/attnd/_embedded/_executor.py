@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
+from collections.abc import Callable
 from typing import TypeVar
 
 from attnd import errors
-from attnd._core import _arrays, _deadline, _threads
+from attnd._core import _arrays, _calls, _deadline, _threads
 from attnd._core._arrays import AnyArray
 from attnd._core._executor import Answer, Appender, Call, Executor
 from attnd._core._snapshots import CHUNK_BYTES, Reader, Writer
@@ -29,7 +31,7 @@ _T = TypeVar("_T")
 
 
 class EmbeddedExecutor(Executor):
-    """Nothing interrupts a call that has begun, so a timeout counts only before that."""
+    """A call that has begun runs on in the engine, so a timeout counts only before that."""
 
     def __init__(self, settings: Flags, waiter: Waiter) -> None:
         self.address, self.closed, self.waiter = ADDRESS, False, waiter
@@ -44,7 +46,13 @@ class EmbeddedExecutor(Executor):
         return "embedded"
 
     async def call(self, call: Call[_T], *, retry: bool = True) -> _T:
-        return call.read(self._open().engine.call(call.method, call.request.SerializeToString()))
+        engine, request = self._open().engine, call.request.SerializeToString()
+
+        def run() -> _T:
+            return call.read(engine.call(call.method, request))
+
+        # Any call may wait: for the disk, for the GPU, or behind another thread's.
+        return await (self._create(engine, run, call.undo) if call.undo else self.waiter.block(run))
 
     async def compute(self, work: Work) -> Answer:
         await work.save_what_it_overwrites()
@@ -71,45 +79,74 @@ class EmbeddedExecutor(Executor):
         )
 
     async def import_session(self, reader: Reader) -> session_pb2.Session:
-        _memory.reclaim()  # Beforehand, since a file may not be readable twice.
-        reply = await self.waiter.block(_threads.shielded, self._open().engine.import_, reader.read)
-        return pb.ImportSessionResponse.FromString(reply).session
+        await self.waiter.block(_memory.reclaim)  # First, since a file may not be readable twice.
+        engine = self._open().engine
+        return await self._create(
+            engine,
+            lambda: pb.ImportSessionResponse.FromString(engine.import_(reader.read)).session,
+            lambda upkeep, session: upkeep.drop_sessions([session.id]),
+        )
 
     async def create_buffer(self, request: pb.CreateBufferRequest) -> buffer_pb2.Buffer:
-        call: Call[buffer_pb2.Buffer] = Call(
-            "CreateBuffer", request, pb.CreateBufferResponse, lambda r: r.buffer
-        )
+        call = _calls.create_buffer(request)
         with contextlib.suppress(errors.ResourceExhaustedError):
             return await self.call(call)
         await self.waiter.block(self.upkeep.flush)  # Collected tensors' buffers may be in the way.
-        _memory.reclaim()
+        await self.waiter.block(_memory.reclaim)
         return await self.call(call)
 
     async def write_buffer(self, buffer: BaseBuffer, offset: int, array: AnyArray) -> None:
-        data, engine = memoryview(_arrays.to_bytes(array)), self._open().engine
-        for start in range(0, len(data), CHUNK_BYTES):
+        engine = self._open().engine
+        await self.waiter.drain(_arrays.streams([array]))
+        data = memoryview(await self.waiter.block(_arrays.to_bytes, array))
+
+        def write(start: int) -> None:
             chunk = bytes(data[start : start + CHUNK_BYTES])
             request = pb.WriteBufferRequest(buffer_id=buffer.id, offset=offset + start, data=chunk)
             engine.call("WriteBuffer", request.SerializeToString())
 
+        await self._write(*(functools.partial(write, x) for x in range(0, len(data), CHUNK_BYTES)))
+
     async def read_buffer(self, buffer: BaseBuffer, offset: int, array: AnyArray) -> None:
         landing = array if _arrays.is_plain(array) else _arrays.plain_like(array)
         memory, engine = _arrays.memory_of(landing), self._open().engine
-        for start in range(0, len(memory), CHUNK_BYTES):
+
+        def read(start: int) -> None:
             chunk = memory[start : start + CHUNK_BYTES]
             request = pb.ReadBufferRequest(
                 buffer_id=buffer.id, offset=offset + start, size=len(chunk)
             )
             reply = engine.call("ReadBuffer", request.SerializeToString())
             chunk[:] = pb.ReadBufferResponse.FromString(reply).data
+
+        await self._write(*(functools.partial(read, x) for x in range(0, len(memory), CHUNK_BYTES)))
         if landing is not array:
-            _arrays.copy(array, landing)
+            await self.waiter.drain(_arrays.streams([array]))
+            await self._write(functools.partial(_arrays.copy, array, landing))
 
     async def close(self) -> None:
         shared, self._shared, self.closed = self._shared, None, True
         if shared is not None:
             await self.waiter.block(self.upkeep.close)
             await self.waiter.block(_engines.leave, self, shared)
+
+    async def _create(
+        self, engine: Engine, make: Callable[[], _T], undo: Callable[[Upkeep, _T], None]
+    ) -> _T:
+        def drop(made: _T) -> None:
+            upkeep = Upkeep(_UpkeepCalls(engine))  # The client's own stops if the client is closed.
+            undo(upkeep, made)
+            upkeep.stop()
+
+        return await self.waiter.create(make, drop)
+
+    async def _write(self, *writes: Callable[[], None]) -> None:
+        """Makes these writes to a buffer or an array in turn. None goes on after a cancellation."""
+        gate = _threads.Gate()
+        try:
+            await self.waiter.block(lambda: list(map(gate.run, writes)))
+        finally:
+            gate.close()
 
     def _open(self) -> SharedEngine:
         _deadline.for_wait()

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import grpc
 
 from attnd import errors, paths
-from attnd._core import _arrays, _deadline
+from attnd._core import _arrays, _calls, _deadline
 from attnd._core._arrays import AnyArray
 from attnd._core._executor import Call, Executor
 from attnd._core._upkeep import Upkeep
@@ -215,14 +215,7 @@ class Transport(Executor):
         self, peer: Peer, request: pb.CreateBufferRequest
     ) -> buffer_pb2.Buffer:
         """If the server is full, first gives it back what this client no longer needs."""
-        call: Call[buffer_pb2.Buffer] = Call(
-            "CreateBuffer",
-            request,
-            pb.CreateBufferResponse,
-            lambda r: r.buffer,
-            peer.replica,
-            undo=lambda upkeep, buffer: upkeep.tie(buffer, None),
-        )
+        call = _calls.create_buffer(request, peer.replica)
         try:
             return await self._call_once(call)
         except errors.ResourceExhaustedError as problem:
