@@ -36,12 +36,12 @@ class ScoreInputs(TypedDict, total=False):
 
 
 class Inputs(RecurrentInputs, ScoreInputs, total=False):
-    """Those of `Client.forward` and `Client.backward`."""
+    """The optional inputs of `Client.forward` and `Client.backward`."""
 
     cu_seqlens: Indices | None
     """[sequences + 1] offsets, which pack sequences into a batch of 1."""
     cu_seqlens_k: Indices | None
-    """The same for keys, where they differ."""
+    """The offsets of the keys, where they differ from `cu_seqlens`."""
     key_ranges: Indices | None
     """For Dense, [batch, queries, 1 or 2, 2]: the spans of keys that a query may see."""
     block_map: Tensor | None
@@ -69,7 +69,7 @@ class BackwardInputs(Inputs, total=False):
 
 
 class StepInputs(RecurrentInputs, ScoreInputs, total=False):
-    """Those of a session's `step` and `store`."""
+    """The optional inputs of a session's `step` and `store`."""
 
     sink_k: Tensor | None
     """[sessions, sink_tokens, kv heads, dim]: new keys for the sinks."""

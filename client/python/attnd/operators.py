@@ -206,6 +206,6 @@ def encode(op: Operator) -> operator_pb2.Operator:
 
 
 def recurrent_kind(op: operator_pb2.Operator) -> str:
-    """Its kind, or "" if it is a softmax operator."""
+    """The operator's kind, or "" if it is a softmax operator."""
     kind = op.WhichOneof("kind") or ""
     return kind if kind in RECURRENT else ""

@@ -10,7 +10,7 @@ Path: TypeAlias = _ToServer | Literal["embedded", "compiled"]
 """The last is for a call inside a graph of torch.compile, which can't tell how it travelled."""
 
 PATHS: tuple[Path, ...] = get_args(_ToServer)
-"""Those to a server, slowest first."""
+"""The paths to a server, slowest first."""
 
 
 def allowed(ceiling: Path | None) -> tuple[Path, ...]:

@@ -27,7 +27,7 @@ class _Call:
     executor: Executor
     op: Operator
     names: list[str]
-    """Those of the tensors, in order."""
+    """The names of the tensors, in order."""
     constants: dict[str, Any]
 
     def inputs(self, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:

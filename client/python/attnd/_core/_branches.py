@@ -15,7 +15,7 @@ from attnd.v1 import session_pb2
 
 
 def versions_to_copy(session: Tracked) -> pb.Versions:
-    """Those of its layers, none of which may be changing or in doubt."""
+    """The versions of the session's layers, none of which may be changing or in doubt."""
     layers = [cursor.read() for cursor in session._cursors]
     for progress in layers:
         progress.check_known()

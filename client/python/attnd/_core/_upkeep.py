@@ -46,7 +46,7 @@ class Caller(Protocol):
 class _Held(NamedTuple):
     id: str
     field: str
-    """That of `RenewRequest` in which the id goes."""
+    """The field of `RenewRequest` in which the id goes."""
     period: float
 
 

@@ -50,7 +50,7 @@ class Work:
 
     @property
     def kind(self) -> Kind:
-        """That of new results."""
+        """The kind of array in which new results come."""
         q = self.inputs["q"].value
         return q._kind if type(q) is BufferTensor else _arrays.kind_of(q)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def forms_of(shared: SharedEngine, work: Work) -> list[_dlpack.Form] | None:
-    """Those of a step's inputs and results, if the engine reads those PyTorch tensors in place."""
+    """The DLPack forms of a step's PyTorch inputs and results, if the engine uses them in place."""
     forms, gpu = [], shared.gpu
     for x in work.inputs.values():
         if not _arrays.is_torch(x.value) or _arrays.gpu_of(x.value) != gpu:

@@ -113,7 +113,7 @@ class Staging:
                 arena.stream = None
 
     def _routes(self, oversize: bool) -> Iterator[Route]:
-        """Those that the tensors could take, best first."""
+        """The routes that the tensors could take, best first."""
         peer, size = self._peer, self._size
         is_large, gpus = (
             oversize or size >= MIN_MAPPED_BYTES,

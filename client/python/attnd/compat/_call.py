@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 
     op: Operator
     inputs: dict[str, Any]
-    """Those that the planner has made, such as `key_ranges`."""
+    """The inputs that the planner has made, such as `key_ranges`."""
     queries: Tokens = None
     keys: Tokens = None
     zeroed: Tensor | None = None

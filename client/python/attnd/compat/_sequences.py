@@ -58,7 +58,7 @@ class Sequences(NamedTuple):
 
     @property
     def offsets(self) -> Numbers:
-        """Theirs once they are packed."""
+        """The sequences' offsets once they are packed."""
         return np.concatenate([[0], self.lengths.cumsum()])
 
     def places(self) -> tuple[Numbers, Numbers]:
@@ -67,7 +67,7 @@ class Sequences(NamedTuple):
         return sequence, np.arange(len(sequence)) - self.offsets[sequence]
 
     def tokens(self) -> Tokens:
-        """Those that pack the sequences into a batch of 1."""
+        """The tokens that pack the sequences into a batch of 1."""
         cuts = self.offsets + self.starts[:1].sum()
         if self.table is None and self.shape[0] == 1 and np.array_equal(cuts[:-1], self.starts):
             return slice(int(cuts[0]), int(cuts[-1]))

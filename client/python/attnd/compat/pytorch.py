@@ -50,7 +50,7 @@ def attend_as_pytorch(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> tuple[Tensor, Path]:
-    """The same through any client. An `op` says which keys a query sees, in place of a mask."""
+    """SDPA through any client. An `op` says which keys a query sees, in place of a mask."""
     for name, x in {"query": query, "key": key, "value": value}.items():
         _check(name, x, enable_gqa)
     # Where no axis is named as heads, all are batch: it has the higher limit and its own ranges.

@@ -77,7 +77,7 @@ def resize(layer: Layer, groups: int) -> Layer:
 
 
 def heads_of(layer: Layer, name: str) -> int:
-    """Those of the input or result of that name."""
+    """The number of heads in the input or result of that name."""
     q, k = layer.query_heads, layer.kv_heads or layer.query_heads
     if name in ("q", "lse", "bias", "alibi_slopes"):
         return q

@@ -21,7 +21,7 @@ class BiasedStep:
     sessions: Sequence[Session]
     layer: int
     ahead: Sequence[Session]
-    """Those that hold a step to replace."""
+    """The sessions that hold a step to replace."""
     mask: Mask
     """Only its padding counts."""
 

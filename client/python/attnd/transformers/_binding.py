@@ -44,7 +44,7 @@ class Binding:
         self.was_reached = False
         """Whether a layer has called attnd."""
         self.own_layers = _own_layers(model)
-        """Those that attend with code of their own, and are traced."""
+        """The layers that attend with code of their own, and are traced."""
         self.has_own_code = bool(self.own_layers)
         self._hookless_at = -1
         with contextlib.ExitStack() as undo:

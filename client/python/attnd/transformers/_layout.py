@@ -93,7 +93,7 @@ def find_layout(
 
 
 def expanded_layout(model: PreTrainedModel, layout: Layout, rollback_tokens: int) -> Layout:
-    """That in which latent attention caches what it expands, if the model can do so."""
+    """The layout in which latent attention caches what it expands, if the model can do so."""
     if any(x.latent for x in layout.values()):
         with contextlib.suppress(NotImplementedError):
             return find_layout(model, rollback_tokens, None, latents=False)[0]

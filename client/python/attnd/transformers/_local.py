@@ -19,7 +19,7 @@ METHODS = frozenset(
     | {"get_recurrent_state", "update_recurrent_state"}
     | {"get_compression_tail", "update_compressed_states"}
 )
-"""Those of a cache by which layers reach such a past."""
+"""The methods of a cache by which layers reach a past that stays in this process."""
 
 
 class LocalPast:

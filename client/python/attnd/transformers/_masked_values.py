@@ -37,7 +37,7 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class MaskedValues:
-    """Those of one row, by the model's number for a layer."""
+    """The values of one row's masked tokens, by the model's number for a layer."""
 
     layers: Mapping[int, tuple[_Piece, ...]] = field(default_factory=dict)
 

@@ -226,7 +226,7 @@ def _causal(ends: Tensor, window: int) -> Tensor:
 
 
 def _spans(seen: Tensor, real_before: Tensor) -> Tensor:
-    """Those of a bool [rows, queries, keys] mask, which must hide the padding."""
+    """Each query's span of keys in a bool [rows, queries, keys] mask, which must hide padding."""
     seen, counts = seen.byte(), seen.sum(2).cpu()
     starts = real_before.gather(1, seen.argmax(2).cpu())
     ends = real_before.gather(1, seen.shape[2] - seen.flip(2).argmax(2).cpu())

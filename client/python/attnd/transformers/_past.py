@@ -92,7 +92,7 @@ class Past:
         return [self.real.shape[1] - x for x in self.unscanned]
 
     def resized(self, real: Tensor, marks: Tensor) -> Past:
-        """That of other tokens from the same model, with nothing yet for recurrent layers."""
+        """The past of other tokens from the same model, with nothing yet for recurrent layers."""
         return Past(real, marks, self.masked, self.unscanned, self.state, self.autocast)
 
     def is_outdated(self, autocast: str, thorough: bool = False) -> bool:

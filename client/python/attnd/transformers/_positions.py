@@ -47,7 +47,7 @@ class Positioning:
             )
 
     def following(self, past: Past, ids: Tensor) -> Tensor:
-        """Those of these [rows, tokens] ids, each row going on from its last real token."""
+        """The positions of these [rows, tokens] ids, each row going on from its last real token."""
         placeholders = _marks.placeholder_ids(self._model.config).values()
         if self._has_grid and any((ids == x).any() for x in placeholders):
             refuse("inputs_for an image in this model", "Pass that prompt with as_kwargs().")

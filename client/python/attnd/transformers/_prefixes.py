@@ -152,7 +152,7 @@ def _scope(rows: Rows, state: ModelState, autocast: str) -> bytes:
 
 
 def _hashes(scope: bytes, marks: Tensor) -> bytes:
-    """Those of a row's [tokens, 4] marks."""
+    """The prefix hashes of a row's [tokens, 4] marks."""
     digest, hashes = hashlib.blake2b(scope, digest_size=HASH_BYTES), []
     for token in marks.contiguous().numpy().astype("<i8"):
         digest.update(token.data)

@@ -216,7 +216,7 @@ def _refuse(reason: str, prompt: _Prompt) -> NoReturn:
 
 
 def _store_of(arguments: Arguments) -> Rows | None:
-    """That of a ServerCache that holds tokens."""
+    """The store of the arguments' cache, if that is a ServerCache that holds tokens."""
     store = store_of(cache_of(arguments))
     return store if isinstance(store, Rows) and store.length else None
 

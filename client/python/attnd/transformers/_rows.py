@@ -49,7 +49,7 @@ class Block:
     layout: Layout = field(default_factory=dict)
     """Empty outside the `with` block."""
     expanded: Layout = field(default_factory=dict)
-    """The same, but with expanded keys and values in place of any latents."""
+    """The layout with expanded keys and values in place of any latents."""
     latent_modules: list[Module] = field(default_factory=list)
     schedule: Schedule = field(default_factory=Schedule)
     positioning: Positioning = field(init=False)

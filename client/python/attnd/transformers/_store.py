@@ -42,7 +42,7 @@ class Scan(NamedTuple):
     conv: Tensor
     """What the convolution read: its state, and then these tokens."""
     inputs: dict[str, Tensor]
-    """Those of its step, by name. A layer that only convolves has none."""
+    """The inputs of the layer's step, by name. A layer that only convolves has none."""
 
     def map(self, function: Callable[[Tensor], Tensor], tokens: int) -> Scan:
         return Scan(tokens, function(self.conv), {n: function(x) for n, x in self.inputs.items()})
@@ -195,7 +195,7 @@ def take_note() -> Note | None:
 
 
 def borrowed_note(cache: object, keys: Tensor, values: Tensor) -> Note | None:
-    """That of the earlier layer of this pass whose keys and values these are, if there is one."""
+    """The note of the earlier layer of this pass whose keys and values these are, if any."""
     notes = cache.store.lent.values() if isinstance(cache, StoreCache) else ()
     return next((x for x in notes if x.keys is keys and x.values is values), None)
 
@@ -277,7 +277,7 @@ class _WithEncoder(EncoderDecoderCache):
 
 
 def store_of(cache: Any) -> Store | None:
-    """That of one of our caches, which may be the first half of an encoder-decoder's."""
+    """The store of one of our caches, which may be the first half of an encoder-decoder's."""
     inner = getattr(cache, "self_attention_cache", cache)
     if not isinstance(inner, StoreCache):
         return None
