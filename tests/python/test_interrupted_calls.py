@@ -17,6 +17,7 @@ from attnd._core._snapshots import CHUNK_BYTES
 from attnd._core._threads import Gate
 from attnd._core._upkeep import Upkeep
 from attnd._embedded._library import Engine
+from attnd._remote._local import Connection
 from loads import LAYER, settled
 from oracle import qkv
 from test_recovery import wait_until
@@ -190,3 +191,7 @@ def test_a_cancelled_embedded_copy_goes_no_further(device, direction):
             return await aio.download(there) if direction == "upload" else zeros
 
     assert asyncio.run(main()).sum() == CHUNK_BYTES // 4  # The first of two chunks.
+
+
+def test_a_connection_that_was_interrupted_before_it_had_a_socket_is_collected_quietly():
+    Connection.__new__(Connection).__del__()

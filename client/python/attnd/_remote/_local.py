@@ -153,7 +153,9 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    __del__ = close
+    def __del__(self) -> None:
+        if hasattr(self, "_socket"):  # Ctrl-C may have ended __init__ at once.
+            self.close()
 
     async def _receive(self, link: Link, most: int) -> bytes:
         try:
