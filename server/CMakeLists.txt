@@ -19,15 +19,16 @@ add_library(attnd::engine ALIAS attnd_engine)
 target_link_libraries(attnd_engine PUBLIC attnd::state attnd::kernels Threads::Threads
                                    PRIVATE absl::cleanup absl::memory PkgConfig::xxHash)
 
-add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc flags.cc log.cc
-                         peer_user.cc security.cc server.cc
+add_library(attnd_server acceptor.cc address.cc daemon.cc default_state_dir.cc flags.cc
+                         folder_lock.cc log.cc peer_user.cc security.cc server.cc
                          state_dir.cc metrics/http_page.cc metrics/metrics.cc
                          rpc/call_stream.cc rpc/check_request.cc rpc/convert.cc rpc/grpc_server.cc
                          rpc/handlers.cc rpc/keyring.cc rpc/listener.cc rpc/local_listener.cc
                          rpc/operators.cc rpc/prefixes.cc rpc/reflection.cc rpc/refusals.cc
                          rpc/server_info.cc rpc/service.cc rpc/snapshot.cc rpc/token_file.cc
                          rpc/snapshot_header.cc rpc/unread_replies.cc storage/catalogue.cc
-                         storage/checkpoint.cc storage/checkpointer.cc storage/disk_space.cc
+                         storage/checkpoint.cc storage/checkpointer.cc
+                         storage/checkpointer_moves.cc storage/disk_space.cc
                          storage/folder.cc storage/format1.cc storage/migration.cc)
 add_library(attnd::server ALIAS attnd_server)
 target_link_libraries(attnd_server PUBLIC attnd::engine

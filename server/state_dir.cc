@@ -1,7 +1,6 @@
 #include "server/state_dir.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -62,9 +61,10 @@ int64_t DefaultStateBytes(const fs::path& folder, const std::vector<fs::path>& f
 
 }  // namespace
 
-StateDir::StateDir(fs::path path, FileDescriptor folder, bool is_default, ReportLoss report)
+StateDir::StateDir(fs::path path, std::unique_ptr<FolderLock> lock, bool is_default,
+                   ReportLoss report)
     : path_(std::move(path)),
-      folder_(std::move(folder)),
+      lock_(std::move(lock)),
       is_default_(is_default),
       report_(std::move(report)) {}
 
@@ -80,9 +80,8 @@ absl::StatusOr<StateDir> StateDir::Open(const std::string& path, bool is_default
                      ". Raise ulimit -f, or give --state-dir off to lose them at each stop."));
   }
   if (!MakeFolders(path)) return CannotUse(path, errno);
-  FileDescriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!folder.is_open()) return CannotUse(path, errno);
-  if (flock(folder.get(), LOCK_EX | LOCK_NB) != 0) {
+  std::unique_ptr<FolderLock> lock = FolderLock::Take(path);
+  if (lock == nullptr) {
     if (errno != EWOULDBLOCK) return CannotUse(path, errno);
     return absl::AbortedError(absl::StrCat(
         "Cannot keep sessions in ", path,
@@ -91,13 +90,11 @@ absl::StatusOr<StateDir> StateDir::Open(const std::string& path, bool is_default
   // Only a try shows that the folder takes files: root passes any check of its permissions.
   const std::string trial = fs::path(path) / ".attnd-trial";
   if (!MakeEmptyFile(trial) || unlink(trial.c_str()) != 0 ||
-      (is_default && fchmod(folder.get(), S_IRWXU) != 0)) {
+      (is_default && fchmod(lock->descriptor(), S_IRWXU) != 0)) {
     return CannotUse(path, errno);
   }
-  return StateDir(path, std::move(folder), is_default, std::move(report));
+  return StateDir(path, std::move(lock), is_default, std::move(report));
 }
-
-void StateDir::Unlock() const { flock(folder_.get(), LOCK_UN); }
 
 absl::Status StateDir::Restore(Engine& engine, std::optional<int64_t> bytes,
                                absl::FunctionRef<absl::Status()> serve) {

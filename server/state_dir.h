@@ -16,8 +16,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/types/file_descriptor.h"
 #include "server/engine/engine.h"
+#include "server/folder_lock.h"
 
 namespace attnd {
 
@@ -45,17 +45,18 @@ class StateDir {
   // Closes the engine, and writes what is new of each session as soon as no step is writing to it.
   // `settled` hears the id of each that has been saved, or reported as unsaved.
   absl::Status Save(Engine& engine, absl::FunctionRef<void(const std::string&)> settled);
-  // Lets another server have the folder, even while a forked child holds a copy of its descriptor.
-  void Unlock() const;
+  // Lets another server have the folder.
+  void Unlock() const { lock_->Release(); }
 
  private:
-  StateDir(std::filesystem::path path, FileDescriptor folder, bool is_default, ReportLoss report);
+  StateDir(std::filesystem::path path, std::unique_ptr<FolderLock> lock, bool is_default,
+           ReportLoss report);
 
   // Leaves nothing behind of a folder that has no session.
   void RemoveEmptyCatalogue() const;
 
   std::filesystem::path path_;
-  FileDescriptor folder_;
+  std::unique_ptr<FolderLock> lock_;
   bool is_default_;
   ReportLoss report_;
   std::unique_ptr<Checkpointer> checkpointer_;

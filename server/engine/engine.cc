@@ -404,6 +404,10 @@ absl::Status Engine::WriteToDisk(PageIds pages, absl::Span<const int64_t> launch
   return Watch(pager_->copier().ToDisk(pages));
 }
 
+absl::Status Engine::MoveOnDisk(PageIds pages, absl::Span<int64_t> slots) {
+  return pager_->copier().MoveOnDisk(pages, slots);
+}
+
 absl::StatusOr<AttentionResult> Engine::Run(absl::StatusOr<PreparedJob> prepared,
                                             absl::Time received, const IsAbandoned& is_abandoned,
                                             uint64_t call_id) {

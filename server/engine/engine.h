@@ -95,6 +95,8 @@ class Engine {
   void AttachDisk(std::shared_ptr<PageFiles> files);
   // Writes those of the pages that the disk lacks, once these launches have ended.
   absl::Status WriteToDisk(PageIds pages, absl::Span<const int64_t> launches);
+  // As PageCopier's.
+  absl::Status MoveOnDisk(PageIds pages, absl::Span<int64_t> slots);
   const TierTraffic& traffic() const { return pager_->copier().traffic(); }
 
   const DeviceInfo& device() const { return backend_->info(); }

@@ -14,7 +14,6 @@ constexpr int64_t kLargestHeadroom = 256 * kMiB;
 constexpr int64_t kEvictedBatchBytes = 256 * kMiB;
 constexpr int64_t kEvictedBatchPages = 4096;
 constexpr int64_t kPassedOnBytes = 32 * kMiB;
-constexpr int64_t kCompactedBytes = 32 * kMiB;
 
 }  // namespace
 
@@ -22,7 +21,7 @@ Pinned::~Pinned() {
   if (ids.empty() && slots.empty()) return;
   const SessionStore::Locked locked(store_);
   Unpin(locked);
-  for (const int64_t slot : slots) locked.pages.pool().Release(slot);
+  locked.pages.pool().Release(slots);
 }
 
 void Pinned::Unpin(const SessionStore::Locked& locked) {
@@ -57,7 +56,7 @@ absl::Status Evictor::TakeSlots(int64_t page_bytes, int64_t count, double least_
       }
     }
     if (wanted() == 0) return absl::OkStatus();
-    ATTND_ASSIGN_OR_RETURN(const bool has_slot, Compact(page_bytes, wanted()));
+    ATTND_ASSIGN_OR_RETURN(const bool has_slot, Compact(Tier::kPool, page_bytes, wanted()));
     if (has_slot) continue;
     ATTND_ASSIGN_OR_RETURN(const int64_t freed, Evict(wanted() * page_bytes, least_wait));
     if (freed == 0) return absl::OkStatus();
@@ -127,11 +126,12 @@ absl::Status Evictor::CopyDown(PageIds ids) {
 
 absl::Status Evictor::TakeHostSlots(PageIds ids, std::vector<int64_t>& slots) {
   for (bool may_grow = true;;) {
+    int64_t bytes = 0;
     {
       const SessionStore::Locked locked(store_);
       PageTable& pages = locked.pages;
       while (slots.size() < ids.size()) {
-        const int64_t bytes = pages[ids[slots.size()]].bytes;
+        bytes = pages[ids[slots.size()]].bytes;
         if (bytes > pages.host().bytes()) return absl::OkStatus();
         if (pages.host().FreePages(bytes, 1) == 1) {
           slots.push_back(pages.host().Take(bytes));
@@ -148,7 +148,9 @@ absl::Status Evictor::TakeHostSlots(PageIds ids, std::vector<int64_t>& slots) {
       continue;
     }
     ATTND_ASSIGN_OR_RETURN(const bool has_freed, PassToDisk());
-    if (!has_freed) return absl::OkStatus();
+    if (has_freed) continue;
+    ATTND_ASSIGN_OR_RETURN(const bool has_slot, Compact(Tier::kHost, bytes, 1));
+    if (!has_slot) return absl::OkStatus();
   }
 }
 
@@ -177,39 +179,39 @@ absl::StatusOr<bool> Evictor::PassToDisk() {
   return has_freed;
 }
 
-absl::StatusOr<bool> Evictor::Compact(int64_t page_bytes, int64_t count) {
-  for (count = std::clamp<int64_t>(kCompactedBytes / page_bytes, 1, count); count > 0; count /= 2) {
-    Pinned fences(store_);
-    Pinned moving(store_);
-    {
-      const SessionStore::Locked locked(store_);
-      PagePool& pool = locked.pages.pool();
-      if (pool.free_committed_bytes() < count * page_bytes) continue;
-      std::optional<PagePool::Stretch> stretch = pool.Fence(page_bytes, count);
-      if (!stretch) continue;
-      fences.slots = std::move(stretch->fences);
-      for (const PageId id : stretch->pages) {
-        if (locked.pages[id].pins > 0 || pool.FreePages(locked.pages[id].bytes, 1) == 0) break;
-        moving.slots.push_back(pool.Take(locked.pages[id].bytes));
-        moving.Add(id, locked);
-      }
-      if (moving.ids.size() < stretch->pages.size()) continue;
-    }
-    ATTND_RETURN_IF_ERROR(executor_.AwaitLaunches());
-    ATTND_RETURN_IF_ERROR(copier_.ToPool(moving.ids, moving.slots));
+absl::StatusOr<bool> Evictor::Compact(Tier tier, int64_t page_bytes, int64_t count) {
+  const bool in_pool = tier == Tier::kPool;
+  const auto slots_of = [&](PageTable& pages) -> PagePool& {
+    return in_pool ? pages.pool() : pages.host();
+  };
+  std::optional<PagePool::Clearing> clearing;
+  Pinned moving(store_);
+  {
     const SessionStore::Locked locked(store_);
-    PagePool& pool = locked.pages.pool();
-    for (size_t i = 0; i < moving.ids.size(); ++i) {
-      // Another copy may be reading the page where it is.
-      locked.pages[moving.ids[i]].pins == 1
-          ? locked.pages.SetPoolSlot(moving.ids[i], moving.slots[i])
-          : pool.Release(moving.slots[i]);
-    }
-    moving.slots.clear();
-    for (const int64_t fence : std::exchange(fences.slots, {})) pool.Release(fence);
-    return pool.FreePages(page_bytes, 1) == 1;
+    clearing = slots_of(locked.pages).PlanClearing(page_bytes, count);
+    if (!clearing) return slots_of(locked.pages).FreePages(page_bytes, 1) == 1;
+    for (const PageId id : clearing->pages) moving.Add(id, locked);
   }
-  return false;
+  absl::Status copied =
+      in_pool ? executor_.AwaitLaunches() : copier_.WithinHost(moving.ids, clearing->slots);
+  if (in_pool && copied.ok()) copied = copier_.ToPool(moving.ids, clearing->slots);
+  const SessionStore::Locked locked(store_);
+  PageTable& pages = locked.pages;
+  // Another thread may be reading a page where it is. This one's own pins look their slots up
+  // later.
+  const bool others_read = copier_.pinnings().begun > copier_.pinnings().ended;
+  for (size_t i = 0; i < moving.ids.size(); ++i) {
+    const PageId id = moving.ids[i];
+    const int64_t slot = clearing->slots[i];
+    if (!copied.ok() || (others_read && pages[id].pins > 1)) {
+      slots_of(pages).Release(slot);
+    } else {
+      in_pool ? pages.SetPoolSlot(id, slot) : pages.SetHostSlot(id, slot);
+    }
+  }
+  slots_of(pages).Release(clearing->fences);
+  ATTND_RETURN_IF_ERROR(copied);
+  return slots_of(pages).FreePages(page_bytes, 1) == 1;
 }
 
 }  // namespace attnd

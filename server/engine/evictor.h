@@ -1,5 +1,5 @@
 // Makes room in the pool: it parks layers, moves their pages down, and gathers scattered free
-// memory into one piece.
+// memory into one piece, there and in the host cache.
 //
 // A page goes to the host cache, which makes room first by dropping what the pool has too, and then
 // by passing to the disk what has not come back when it was due. If all that it has is still due,
@@ -55,14 +55,16 @@ class Evictor {
   absl::StatusOr<int64_t> Evict(int64_t bytes, double least_wait);
 
  private:
+  enum class Tier : uint8_t { kPool, kHost };
+
   // Gives each of these pages of the pool a lower copy, if there is room.
   absl::Status CopyDown(PageIds ids);
   // Slots for the first of these, as many as it can make room for.
   absl::Status TakeHostSlots(PageIds ids, std::vector<int64_t>& slots);
   // Frees some of the host cache, of pages that are overdue. False if there are none.
   absl::StatusOr<bool> PassToDisk();
-  // Moves pages within the pool. True if there is then a slot of this size.
-  absl::StatusOr<bool> Compact(int64_t page_bytes, int64_t count);
+  // Moves pages within a tier. True if it then has a slot of this size.
+  absl::StatusOr<bool> Compact(Tier tier, int64_t page_bytes, int64_t count);
 
   SessionStore& store_;
   Executor& executor_;

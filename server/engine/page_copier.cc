@@ -238,6 +238,32 @@ absl::Status PageCopier::WriteBatch(std::vector<PageId> ids, int64_t bytes) {
   return absl::OkStatus();
 }
 
+absl::Status PageCopier::MoveOnDisk(PageIds ids, absl::Span<int64_t> slots) {
+  const absl::MutexLock writing(&writing_);
+  const std::vector<Location> pages = Locate(ids);
+  int64_t bytes = 0;
+  for (const Location& one : pages) bytes += one.page.is_on_disk ? one.page.bytes : 0;
+  auto [buffer, next] = UninitializedCord(bytes);
+  std::vector<PageFiles::Range> from;
+  std::vector<PageFiles::Range> to;
+  for (size_t i = 0; i < pages.size(); ++i) {
+    const Page& page = pages[i].page;
+    if (!page.is_on_disk) continue;
+    const Extent room(std::exchange(next, next + page.bytes), page.bytes);
+    from.push_back({page.disk_slot, room});
+    to.push_back({slots[i], room});
+  }
+  // A damaged page moves as it is, and its checksum still shows that.
+  ATTND_RETURN_IF_ERROR(files_->Read(from));
+  std::ranges::sort(to, {}, &PageFiles::Range::offset);
+  ATTND_RETURN_IF_ERROR(files_->Write(to));
+  traffic_.from_disk_bytes += bytes;
+  traffic_.to_disk_bytes += bytes;
+  const SessionStore::Locked locked(store_);
+  for (size_t i = 0; i < ids.size(); ++i) slots[i] = locked.pages.MoveOnDisk(ids[i], slots[i]);
+  return absl::OkStatus();
+}
+
 absl::Status PageCopier::ToPool(PageIds ids, absl::Span<const int64_t> slots) {
   const std::vector<Location> pages = Locate(ids);
   CopyQueue copies(*this, Lane::kCopyIn);
@@ -291,6 +317,21 @@ absl::Status PageCopier::ToHost(PageIds ids, absl::Span<const int64_t> slots) {
         }));
   }
   return copies.Finish();
+}
+
+absl::Status PageCopier::WithinHost(PageIds ids, absl::Span<const int64_t> slots) {
+  const int64_t* slot = slots.data();
+  for (const Location& one : Locate(ids)) {
+    const int64_t to = *slot++;
+    const auto move = [&](int64_t start, Extent from, bool) {
+      return ForEachHostPiece(to + start, std::ssize(from), [&](int64_t at, Extent piece, bool) {
+        std::ranges::copy(from.subspan(at, piece.size()), piece.begin());
+        return absl::OkStatus();
+      });
+    };
+    ATTND_RETURN_IF_ERROR(ForEachHostPiece(one.page.host_slot, one.page.bytes, move));
+  }
+  return absl::OkStatus();
 }
 
 bool PageCopier::GrowHost() {

@@ -48,13 +48,16 @@ class PageCopier {
   void AttachDisk(std::shared_ptr<PageFiles> files) { files_ = std::move(files); }
   const TierTraffic& traffic() const { return traffic_; }
 
-  // These two may be called from any thread that holds a reference to each page.
+  // These three may be called from any thread that holds a reference to each page.
 
   // Writes those that are not on the disk yet, and notes that they are.
   absl::Status ToDisk(PageIds ids);
   // The same part of each, back to back, from whichever tier has it.
   absl::Status Read(PageIds ids, int64_t offset, int64_t bytes, std::byte* to);
-  // Those two pin pages for a moment, as others may. This counts how often that has begun and
+  // Gives each page one of these slots of the disk, which have been taken, and puts its old one in
+  // that one's place. After an error nothing has changed.
+  absl::Status MoveOnDisk(PageIds ids, absl::Span<int64_t> slots);
+  // The first two pin pages for a moment, as others may. This counts how often that has begun and
   // ended.
   struct Pinnings {
     std::atomic<int64_t> begun = 0;
@@ -66,6 +69,7 @@ class PageCopier {
 
   absl::Status ToPool(PageIds ids, absl::Span<const int64_t> slots);
   absl::Status ToHost(PageIds ids, absl::Span<const int64_t> slots);
+  absl::Status WithinHost(PageIds ids, absl::Span<const int64_t> slots);
   // Adds a chunk to the host cache, unless it is at its limit or the host has no memory for it.
   bool GrowHost();
   // Frees some of its empty chunks. That waits for the device.

@@ -24,22 +24,6 @@ Layer& LayerOf(const SessionLease& lease, const CheckedStep& step) {
   return lease.get().layers[step.layers.index];
 }
 
-// Whether the step's own layers, with this many more pages, fit a pool that has nothing else.
-bool FitsAlone(const CheckedStep& step, int64_t more_pages, PageTable& table) {
-  const int64_t room = table.pool().bytes() / step.layers.spec.page_bytes() - more_pages;
-  int64_t pages = 0;
-  for (const SessionLease& lease : step.layers.leases) {
-    pages += std::ssize(LayerOf(lease, step).pages());
-  }
-  if (pages <= room || step.layers.leases.size() == 1) return pages <= room;
-  absl::flat_hash_set<PageId> distinct;
-  for (const SessionLease& lease : step.layers.leases) {
-    distinct.insert(LayerOf(lease, step).pages().begin(), LayerOf(lease, step).pages().end());
-    if (std::ssize(distinct) > room) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 Pager::Claim::Claim(Pager& pager, std::vector<SessionPtr> sessions, int32_t layer)
@@ -54,7 +38,7 @@ Pager::Claim::~Claim() {
     session->layers[layer_].Unclaim(locked.pages);
     if (!session->deleted) locked.residency.Add(*session);
   }
-  for (const int64_t slot : slots_) locked.pages.pool().Release(slot);
+  locked.pages.pool().Release(slots_);
   if (is_ready_) --pager_.ready_claims_;
 }
 

@@ -15,6 +15,8 @@ namespace {
 // it too has room for many sizes of page.
 constexpr int64_t kSlabBytes = 2 * kMiB;
 constexpr int64_t kFewestSlabs = 64;
+// A clearing is this big at most, or one page.
+constexpr int64_t kClearedBytes = 32 * kMiB;
 
 }  // namespace
 
@@ -141,6 +143,10 @@ void PagePool::Release(int64_t slot) {
   slabs_.erase(found);
 }
 
+void PagePool::Release(absl::Span<const int64_t> slots) {
+  for (const int64_t slot : slots) Release(slot);
+}
+
 std::optional<std::pair<int64_t, int64_t>> PagePool::EmptiestStretch(int64_t page_bytes,
                                                                      int64_t bytes) const {
   struct Piece {
@@ -177,25 +183,44 @@ std::optional<std::pair<int64_t, int64_t>> PagePool::EmptiestStretch(int64_t pag
   return best;
 }
 
-std::optional<PagePool::Stretch> PagePool::Fence(int64_t page_bytes, int64_t count) {
-  const auto bounds = EmptiestStretch(page_bytes, count * page_bytes);
-  if (!bounds) return std::nullopt;
-  Stretch stretch;
-  for (int64_t offset = bounds->first; offset < bounds->second; offset += slabs_[offset].bytes()) {
+std::vector<int64_t> PagePool::Fence(int64_t begin, int64_t end, Clearing& clearing) {
+  std::vector<int64_t> sizes;
+  for (int64_t offset = begin; offset < end; offset += slabs_[offset].bytes()) {
     if (const auto gap = gaps_.find(offset); gap != gaps_.end()) {
       TakeAt(offset, gap->second, {kNoPage});
-      stretch.fences.push_back(offset);
+      clearing.fences.push_back(offset);
       continue;
     }
     Slab& slab = slabs_[offset];
-    std::ranges::remove_copy(slab.owners, std::back_inserter(stretch.pages), kNoPage);
+    std::ranges::remove_copy(slab.owners, std::back_inserter(clearing.pages), kNoPage);
+    sizes.resize(clearing.pages.size(), slab.page_bytes);
     if (!slab.free.empty()) CloseSlab(offset, slab);
     for (const int32_t index : std::exchange(slab.free, {})) {
-      stretch.fences.push_back(offset + index * slab.page_bytes);
+      clearing.fences.push_back(offset + index * slab.page_bytes);
       used_bytes_ += slab.page_bytes;
     }
   }
-  return stretch;
+  return sizes;
+}
+
+std::optional<PagePool::Clearing> PagePool::PlanClearing(int64_t page_bytes, int64_t count) {
+  for (count = std::clamp<int64_t>(kClearedBytes / page_bytes, 1, count); count > 0; count /= 2) {
+    Clearing clearing;
+    // The pages that move must not take the slots that there are already.
+    while (FreePages(page_bytes, 1) == 1) clearing.fences.push_back(Take(page_bytes));
+    const int64_t bytes = count * page_bytes;
+    if (const auto bounds =
+            free_committed_bytes() < bytes ? std::nullopt : EmptiestStretch(page_bytes, bytes)) {
+      for (const int64_t size : Fence(bounds->first, bounds->second, clearing)) {
+        if (FreePages(size, 1) == 0) break;
+        clearing.slots.push_back(Take(size));
+      }
+      if (clearing.slots.size() == clearing.pages.size()) return clearing;
+    }
+    Release(clearing.slots);
+    Release(clearing.fences);
+  }
+  return std::nullopt;
 }
 
 // Uses the smallest gap that holds a whole slab, or else as much as it can of the largest.

@@ -38,6 +38,7 @@ class PagePool {
   static PagePool InChunks(int64_t bytes, int64_t chunk_bytes);
 
   int64_t bytes() const { return bytes_; }
+  int64_t slab_bytes() const { return slab_bytes_; }
   int64_t used_bytes() const { return used_bytes_; }
   int64_t committed_bytes() const { return committed_bytes_; }
   // What no slot takes. FreePages says how much of it one size of page can use.
@@ -69,15 +70,18 @@ class PagePool {
   bool TakeAt(int64_t offset, int64_t page_bytes, absl::Span<const PageId> owners);
   void SetOwner(int64_t slot, PageId owner);
   void Release(int64_t slot);
+  void Release(absl::Span<const int64_t> slots);
 
   // Some neighbouring slabs and gaps. Once the pages have moved out and the fences are released,
   // they are one gap.
-  struct Stretch {
+  struct Clearing {
     std::vector<PageId> pages;
+    std::vector<int64_t> slots;   // One has been taken for each page to move to.
     std::vector<int64_t> fences;  // Slots that take all that was free.
   };
-  // The emptiest stretch that could hold `count` pages of a size, and has none of that size.
-  std::optional<Stretch> Fence(int64_t page_bytes, int64_t count);
+  // Of the emptiest stretch that would give up to `count` more slots of a size, unless the rest has
+  // no room for its pages.
+  std::optional<Clearing> PlanClearing(int64_t page_bytes, int64_t count);
 
  private:
   struct Slab {
@@ -96,9 +100,11 @@ class PagePool {
 
   PagePool(int64_t bytes, int64_t chunk_bytes, GrowingMemory* memory);
 
-  // The bounds of the stretch for Fence.
+  // The bounds of the emptiest stretch of these bytes that has no slot of this size.
   std::optional<std::pair<int64_t, int64_t>> EmptiestStretch(int64_t page_bytes,
                                                              int64_t bytes) const;
+  // Takes what is free in [begin, end) as fences, lists its pages, and returns their sizes.
+  std::vector<int64_t> Fence(int64_t begin, int64_t end, Clearing& clearing);
   void CutSlab(int64_t page_bytes, int64_t most_pages);
   // Takes a slab out of those that are open.
   void CloseSlab(int64_t offset, const Slab& slab);

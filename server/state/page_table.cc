@@ -10,10 +10,19 @@ PageTable::PageTable(int64_t pool_bytes, int64_t host_bytes, GrowingMemory* memo
       host_(PagePool::InChunks(host_bytes, kTierChunkBytes)),
       disk_(PagePool::InChunks(kDiskRangeBytes, kTierChunkBytes)) {}
 
+// With one size of page a slot will do. With several, each tier needs room to clear a stretch in.
+int64_t PageTable::TradingBytes(int64_t page_bytes) const {
+  const int64_t sizes =
+      std::ssize(counts_by_size_) + (counts_by_size_.contains(page_bytes) ? 0 : 1);
+  if (sizes == 1) return page_bytes;
+  const int64_t largest = std::max(page_bytes, counts_by_size_.rbegin()->first);
+  return (sizes + 1) * (2 * largest + pool_.slab_bytes() + host_.slab_bytes());
+}
+
 int64_t PageTable::SpareBytes(int64_t page_bytes) const {
-  // With no disk, one slot stays free, through which the other two tiers can trade pages.
   const int64_t all =
-      has_disk() ? disk_limit_ : pool_.bytes() + std::max<int64_t>(host_.bytes() - page_bytes, 0);
+      has_disk() ? disk_limit_
+                 : pool_.bytes() + std::max<int64_t>(host_.bytes() - TradingBytes(page_bytes), 0);
   return std::max<int64_t>(all - bytes_, 0);
 }
 
@@ -33,6 +42,7 @@ PageId PageTable::NewPage(int64_t page_bytes) {
   free_ids_.pop_back();
   pages_[id] = {.bytes = page_bytes};
   bytes_ += page_bytes;
+  ++counts_by_size_[page_bytes];
   return id;
 }
 
@@ -173,7 +183,15 @@ void PageTable::SetPoolSlot(PageId id, int64_t slot) {
 void PageTable::SetHostSlot(PageId id, int64_t slot) {
   const int64_t old = std::exchange(pages_[id].host_slot, slot);
   if (old != kNoSlot) host_.Release(old);
+  if (slot != kNoSlot) host_.SetOwner(slot, id);
   Settle(id);
+}
+
+int64_t PageTable::MoveOnDisk(PageId id, int64_t slot) {
+  disk_.SetOwner(pages_[id].disk_slot, kNoPage);
+  disk_.SetOwner(slot, id);
+  pages_[id].is_catalogued = false;
+  return std::exchange(pages_[id].disk_slot, slot);
 }
 
 void PageTable::NoteOnDisk(PageId id, uint64_t checksum) {
@@ -195,6 +213,7 @@ void PageTable::Settle(PageId id) {
   if (page.host_slot != kNoSlot) host_.Release(page.host_slot);
   if (page.disk_slot != kNoSlot) disk_.Release(page.disk_slot);
   bytes_ -= page.bytes;
+  if (--counts_by_size_[page.bytes] == 0) counts_by_size_.erase(page.bytes);
   free_ids_.push_back(id);
 }
 

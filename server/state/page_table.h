@@ -17,6 +17,7 @@
 #include <cstdint>
 #include <deque>
 #include <limits>
+#include <map>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -135,10 +136,15 @@ class PageTable {
   // These take over a slot that has been taken and filled, or drop a copy if it is kNoSlot.
   void SetPoolSlot(PageId id, int64_t slot);
   void SetHostSlot(PageId id, int64_t slot);
+  // To a slot that has been taken, and filled if the page is on the disk. It returns the old slot,
+  // which stays taken.
+  int64_t MoveOnDisk(PageId id, int64_t slot);
   void NoteOnDisk(PageId id, uint64_t checksum);
   void NoteCatalogued(PageId id) { pages_[id].is_catalogued = true; }
 
  private:
+  // What the pool and the host cache keep free, if there is no disk, to trade pages through.
+  int64_t TradingBytes(int64_t page_bytes) const;
   // With no reference and no slot.
   PageId NewPage(int64_t page_bytes);
   // A layer's page, with its slot on the disk.
@@ -156,6 +162,7 @@ class PageTable {
   std::deque<Page> pages_;
   std::vector<int64_t> pool_slots_;  // Apart from the rest, since every step reads them.
   std::vector<PageId> free_ids_;
+  std::map<int64_t, int64_t> counts_by_size_;
   int64_t bytes_ = 0;
   int64_t held_bytes_ = 0;
   int64_t layer_references_ = 0;

@@ -131,13 +131,18 @@ absl::Status SessionStore::MakeRoomInQuota(const CheckedStep& step) {
     // A step that is refused now may be right once those before it have been placed.
     if (!needs.ok()) return absl::OkStatus();
     bytes = needs->in_quota * step.layers.spec.page_bytes();
-  } while (account->ExcessBytes(bytes) > 0 && DropOldestPrefix(account->digits));
+    if (account->ExcessBytes(bytes) <= 0) return absl::OkStatus();
+    // Nothing gives way to a step that would still be refused.
+    const int64_t added = std::max<int64_t>(needs->in_layers, 0);
+    if (!FitsAlone(step, added, pages_)) return NoRoomInPool(step.layers.spec, added, pages_);
+  } while (bytes <= account->owner.quota.bytes && DropOldestPrefix(account->digits));
   return CheckQuota(account, 0, bytes);
 }
 
 absl::Status SessionStore::CheckQuota(const Account* account, int64_t sessions, int64_t bytes,
                                       Displacing displacing) {
   if (account == nullptr) return absl::OkStatus();
+  if (bytes > account->owner.quota.bytes.value_or(bytes)) return account->NoRoomForBytes(bytes);
   // None is displaced for its bytes unless the number of sessions can then be met too.
   const auto is_own = [account](const auto& one) { return one.second->account == account; };
   if (const int64_t excess = account->ExcessSessions(sessions);

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "common/error_info.h"
@@ -174,6 +175,24 @@ absl::Status NoRoomInAnyTier(const LayerSpec& spec, int64_t pages, PageTable& ta
                   AdviceOn(spec, table.has_disk() ? "--state-bytes"
                                  : has_host       ? "--pool-bytes or --host-cache-bytes"
                                                   : "--pool-bytes"));
+}
+
+bool FitsAlone(const CheckedStep& step, int64_t more_pages, PageTable& table) {
+  const int64_t room = table.pool().bytes() / step.layers.spec.page_bytes() - more_pages;
+  const auto pages_of = [&](const SessionLease& lease) {
+    return PageIds(lease.get().layers[step.layers.index].pages());
+  };
+  int64_t pages = 0;
+  for (const SessionLease& lease : step.layers.leases) {
+    pages += std::ssize(pages_of(lease));
+  }
+  if (pages <= room || step.layers.leases.size() == 1) return pages <= room;
+  absl::flat_hash_set<PageId> distinct;
+  for (const SessionLease& lease : step.layers.leases) {
+    distinct.insert(pages_of(lease).begin(), pages_of(lease).end());
+    if (std::ssize(distinct) > room) return false;
+  }
+  return true;
 }
 
 absl::StatusOr<PageNeeds> NeedsOf(const CheckedStep& step, const PageTable& table) {

@@ -68,6 +68,8 @@ bool IsPoolFull(const absl::Status& status);
 absl::Status NoRoomInPool(const LayerSpec& spec, int64_t pages, PageTable& table);
 absl::Status NoRoomInAnyTier(const LayerSpec& spec, int64_t pages, PageTable& table);
 
+// Whether the step's own layers, with this many more pages, fit a pool that has nothing else.
+bool FitsAlone(const CheckedStep& step, int64_t more_pages, PageTable& table);
 // What the step would need of the table, or else its refusal.
 absl::StatusOr<PageNeeds> NeedsOf(const CheckedStep& step, const PageTable& table);
 

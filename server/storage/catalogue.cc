@@ -50,16 +50,14 @@ class Catalogue::Statement {
 
   template <typename... Values>
   absl::Status Run(const Values&... values) {
-    ATTND_RETURN_IF_ERROR(prepared_);
-    sqlite3_reset(statement_);
-    int index = 0;
-    const bool is_bound = (... && (Bind(++index, values) == SQLITE_OK));
-    return is_bound && sqlite3_step(statement_) == SQLITE_DONE ? absl::OkStatus()
-                                                               : catalogue_.Failure();
+    ATTND_RETURN_IF_ERROR(Start(values...));
+    return sqlite3_step(statement_) == SQLITE_DONE ? absl::OkStatus() : catalogue_.Failure();
   }
 
-  absl::Status ForEachRow(absl::FunctionRef<void(const Statement&)> visit) {
-    ATTND_RETURN_IF_ERROR(prepared_);
+  template <typename... Values>
+  absl::Status ForEachRow(absl::FunctionRef<void(const Statement&)> visit,
+                          const Values&... values) {
+    ATTND_RETURN_IF_ERROR(Start(values...));
     int code = SQLITE_OK;
     while ((code = sqlite3_step(statement_)) == SQLITE_ROW) visit(*this);
     return code == SQLITE_DONE ? absl::OkStatus() : catalogue_.Failure();
@@ -71,8 +69,22 @@ class Catalogue::Statement {
     const auto* bytes = static_cast<const char*>(sqlite3_column_blob(statement_, column));
     return {bytes, bytes + sqlite3_column_bytes(statement_, column)};
   }
+  // From the columns id, checkpoint and checksum.
+  Row Session() const {
+    Row row{Bytes(0), Bytes(1)};
+    row.is_intact = ChecksumOfRow(row) == Number(2);
+    return row;
+  }
 
  private:
+  template <typename... Values>
+  absl::Status Start(const Values&... values) {
+    ATTND_RETURN_IF_ERROR(prepared_);
+    sqlite3_reset(statement_);
+    [[maybe_unused]] int index = 0;
+    return (... && (Bind(++index, values) == SQLITE_OK)) ? absl::OkStatus() : catalogue_.Failure();
+  }
+
   int Bind(int index, std::optional<int64_t> number) {
     return number ? sqlite3_bind_int64(statement_, index, *number)
                   : sqlite3_bind_null(statement_, index);
@@ -123,12 +135,9 @@ absl::Status Catalogue::SetUp() {
 
 absl::StatusOr<Catalogue::Contents> Catalogue::Read() {
   Contents contents;
-  ATTND_RETURN_IF_ERROR(Statement(*this, "SELECT id, checkpoint, checksum FROM sessions")
-                            .ForEachRow([&](const Statement& read) {
-                              Row row{read.Bytes(0), read.Bytes(1)};
-                              row.is_intact = ChecksumOfRow(row) == read.Number(2);
-                              contents.sessions.push_back(std::move(row));
-                            }));
+  ATTND_RETURN_IF_ERROR(
+      Statement(*this, "SELECT id, checkpoint, checksum FROM sessions")
+          .ForEachRow([&](const Statement& read) { contents.sessions.push_back(read.Session()); }));
   ATTND_RETURN_IF_ERROR(
       Statement(*this, "SELECT slot, checksum FROM pages").ForEachRow([&](const Statement& read) {
         contents.checksums[read.Number(0)] = read.Number(1);
@@ -139,6 +148,14 @@ absl::StatusOr<Catalogue::Contents> Catalogue::Read() {
                               if (!read.IsNull(1)) stop = {absl::Seconds(read.Number(1))};
                             }));
   return contents;
+}
+
+absl::StatusOr<Catalogue::Row> Catalogue::ReadSession(const std::string& id) {
+  Row row{.is_intact = false};
+  ATTND_RETURN_IF_ERROR(
+      Statement(*this, "SELECT id, checkpoint, checksum FROM sessions WHERE id = ?")
+          .ForEachRow([&](const Statement& read) { row = read.Session(); }, id));
+  return row;
 }
 
 absl::Status Catalogue::Commit(const Change& change, FreeRoom free_room) {

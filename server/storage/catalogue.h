@@ -64,6 +64,8 @@ class Catalogue {
   ~Catalogue();
 
   absl::StatusOr<Contents> Read();
+  // A row that is missing is not intact.
+  absl::StatusOr<Row> ReadSession(const std::string& id);
   // All or nothing, and on the disk when it returns. After an error a crash may show either.
   absl::Status Commit(const Change& change, FreeRoom free_room);
 

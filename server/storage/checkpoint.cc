@@ -33,6 +33,26 @@ absl::Status NotUnderstood() {
       "this server doesn't know how its checkpoint describes it. Is it from a newer server?");
 }
 
+// Takes the next `count` slots.
+void EncodeSlots(const int64_t*& slot, int64_t count, storage::v1::LayerDetails& details) {
+  details.clear_page_gaps();
+  for (int64_t end = 0; count > 0; --count) {
+    details.add_page_gaps((*slot - end) / kPageAlignment);
+    end = *slot++ + details.page_bytes();
+  }
+}
+
+std::string Serialized(const storage::v1::Checkpoint& proto) {
+  std::string bytes;
+  {  // Otherwise labels would come in any order.
+    google::protobuf::io::StringOutputStream sink(&bytes);
+    google::protobuf::io::CodedOutputStream coded(&sink);
+    coded.SetSerializationDeterministic(true);
+    proto.SerializeToCodedStream(&coded);
+  }
+  return bytes;
+}
+
 absl::Status DecodeSlots(const storage::v1::LayerDetails& details, std::vector<int64_t>& slots) {
   constexpr int64_t kWidestGap = kDiskRangeBytes / kPageAlignment;
   int64_t end = 0;
@@ -140,20 +160,22 @@ std::string EncodeCheckpoint(const Checkpoint& checkpoint) {
     details.set_base_version(last_change.base_version);
     details.set_kept_tokens(last_change.kept_tokens);
     details.set_page_bytes(spec.page_bytes());
-    for (int64_t end = 0, n = HeldPages(spec, progress); n > 0; --n) {
-      details.add_page_gaps((*slot - end) / kPageAlignment);
-      end = *slot++ + details.page_bytes();
-    }
+    EncodeSlots(slot, HeldPages(spec, progress), details);
   }
   proto.set_pages_checksum(ChecksumOfAll(checkpoint.checksums));
-  std::string bytes;
-  {  // Otherwise labels would come in any order.
-    google::protobuf::io::StringOutputStream sink(&bytes);
-    google::protobuf::io::CodedOutputStream coded(&sink);
-    coded.SetSerializationDeterministic(true);
-    proto.SerializeToCodedStream(&coded);
+  return Serialized(proto);
+}
+
+bool MoveCheckpoint(Catalogue::Row& row, absl::Span<const int64_t> slots) {
+  storage::v1::Checkpoint proto;
+  if (!row.is_intact || !proto.ParseFromString(row.checkpoint)) return false;
+  const int64_t* slot = slots.data();
+  for (storage::v1::LayerDetails& details : *proto.mutable_layers()) {
+    if (details.page_gaps_size() > slots.end() - slot) return false;
+    EncodeSlots(slot, details.page_gaps_size(), details);
   }
-  return bytes;
+  row.checkpoint = Serialized(proto);
+  return true;
 }
 
 absl::StatusOr<Recovery> Recover(const Catalogue::Contents& contents, SessionStore& store,

@@ -24,6 +24,8 @@ struct Checkpoint {
 };
 
 std::string EncodeCheckpoint(const Checkpoint& checkpoint);
+// Gives a row's pages these slots. False if it is damaged, and so can't be restored anyway.
+bool MoveCheckpoint(Catalogue::Row& row, absl::Span<const int64_t> slots);
 
 struct Recovery {
   struct Restored {

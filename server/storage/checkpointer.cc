@@ -141,6 +141,7 @@ Checkpointer::Capture Checkpointer::CaptureOf(const SessionPtr& session) {
 }
 
 absl::Status Checkpointer::WriteTogether(absl::Span<const SessionPtr> sessions, bool is_last) {
+  const absl::ReaderMutexLock still(&moving_);
   std::vector<Capture> captures;
   std::vector<PageId> pages;
   std::vector<int64_t> launches;
@@ -221,7 +222,7 @@ absl::Status Checkpointer::Commit(std::vector<Capture>& captures, bool is_last) 
 }
 
 absl::Status Checkpointer::Commit(const Catalogue::Change& change) {
-  if (catalogue_ == nullptr) return absl::UnavailableError("The state folder has been closed.");
+  if (catalogue_ == nullptr) return FolderClosed();
   ATTND_RETURN_IF_ERROR(catalogue_->Commit(change, [this] { return space_.FreeSomeReserve(); }));
   // One that changes no row doesn't write over what a failed one may have left in the log.
   if (change.sessions.empty()) return absl::OkStatus();
@@ -266,6 +267,11 @@ absl::Status Checkpointer::ReservePages(int64_t page_bytes, int64_t pages, Displ
   // An old checkpoint may hold what displaced sessions shared, so the two take turns.
   for (bool has_replaced = false;; has_replaced = !has_replaced) {
     absl::Status has_room = space_.GrowFor(page_bytes, pages);
+    while (!has_room.ok()) {
+      ATTND_ASSIGN_OR_RETURN(const bool has_more, Compact(page_bytes, pages));
+      if (!has_more) break;
+      has_room = space_.GrowFor(page_bytes, pages);
+    }
     if (has_room.ok()) {
       if (SessionStore::Locked(store_).pages.CanAdd(page_bytes, pages)) return has_room;
       return store_.ReserveCatalogue(pages);

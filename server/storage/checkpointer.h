@@ -83,6 +83,15 @@ class Checkpointer final : public Storage {
   void Unkeep(PageIds pages);
   // Frees the pages that only old checkpoints hold.
   void ReplaceOldCheckpoints();
+  static absl::Status FolderClosed() {
+    return absl::UnavailableError("The state folder has been closed.");
+  }
+
+  // Moves some pages. True if that left more slots of this size, or there are `pages` already.
+  absl::StatusOr<bool> Compact(int64_t page_bytes, int64_t pages);
+  void AwaitReaders(PageIds pages);
+  // Has the checkpoints name the new slots of the pages that moved, and frees the old ones.
+  absl::Status CommitMoves() ABSL_EXCLUSIVE_LOCKS_REQUIRED(moving_);
 
   void Work();
   void WriteWhatIsDue(std::vector<Pending>& pending);
@@ -94,6 +103,11 @@ class Checkpointer final : public Storage {
   const std::filesystem::path folder_;
   DiskSpace space_;
   const Report report_;
+
+  absl::Mutex moving_;  // A checkpoint shares it, so that the slots that it names stay its pages'.
+  // Until CommitMoves succeeds: pages that have moved, and the slots that they left.
+  absl::flat_hash_set<PageId> moved_ ABSL_GUARDED_BY(moving_);
+  std::vector<int64_t> vacated_ ABSL_GUARDED_BY(moving_);
 
   absl::Mutex mutex_;
   std::unique_ptr<Catalogue> catalogue_ ABSL_GUARDED_BY(mutex_);  // Null once it is closed.

@@ -39,7 +39,9 @@ absl::Status DiskSpace::GrowFor(int64_t page_bytes, int64_t pages) {
       const int64_t allowed = table.SpareBytes(page_bytes) / page_bytes;
       free = table.disk().FreePages(page_bytes, pages);
       if (pages <= std::min(free, allowed)) return absl::OkStatus();
-      if (pages > allowed || table.disk().committed_bytes() >= table.disk_limit()) {
+      // One file beyond the limit leaves room to move pages in, however near they are to it.
+      if (pages > allowed ||
+          table.disk().committed_bytes() >= table.disk_limit() + kTierChunkBytes) {
         return PoolFull("The state folder is full", pages * page_bytes,
                         (pages > allowed ? allowed : free) * page_bytes,
                         "Delete sessions, or raise --state-bytes.");

@@ -110,6 +110,17 @@ TEST_F(QuotaTest, OnlyATokensOwnUnclaimedSessionsGiveWayToItsQuota) {
   EXPECT_EQ(Own().sessions(), 1);
 }
 
+TEST_F(QuotaTest, NoneGivesWayToAStepThatThePoolCouldNotHold) {
+  options_.engine.pool_bytes = 3 * page_bytes_;
+  StartWith(BytesFor(5));
+  const std::string id = CreateDense(2 * kPageTokens).Release();
+  clock_.Advance(absl::Hours(1));
+  Session session = client_->CreateSession(layers_).value();
+  EXPECT_ERROR(session.Append(0, InputsOf(Random(4 * kPageTokens))), kResourceExhausted,
+               "--pool-bytes");
+  EXPECT_TRUE(Exists(id));
+}
+
 TEST_F(QuotaTest, ADamagedSnapshotTakesNoSessionsRoom) {
   StartWith(BytesFor(3));
   const std::string id = CreateDense(2 * kPageTokens).Release();

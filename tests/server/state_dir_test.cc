@@ -1,9 +1,13 @@
 // Sessions that wait out a restart go on with the same bits, and no fault costs more than it must.
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <csignal>
 #include <filesystem>
 #include <future>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -11,6 +15,7 @@
 #include "common/text.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "server/folder_lock.h"
 #include "tests/server/state_folder.h"
 #include "tests/support/lazy_gpu.h"
 #include "tests/support/process.h"
@@ -201,6 +206,20 @@ TEST_F(StateDirTest, AStartThatFailsLosesNoSession) {
   Start("cpu");
   EXPECT_FALSE(client_->GetSession(id).value().layers(0).recovered());
   EXPECT_EQ(client_->GetSession(id).value().tokens(), 128);
+}
+
+TEST(FolderLockTest, AForkedChildDoesNotKeepIt) {
+  const TempFolder folder;
+  std::unique_ptr<FolderLock> lock = FolderLock::Take(folder / "");
+  ASSERT_NE(lock, nullptr);
+  const pid_t child = fork();
+  if (child == 0) _exit(raise(SIGSTOP));
+  waitpid(child, nullptr, WUNTRACED);
+  EXPECT_EQ(FolderLock::Take(folder / ""), nullptr);
+  lock = nullptr;  // Like a crash, this only closes its descriptor.
+  EXPECT_NE(FolderLock::Take(folder / ""), nullptr);
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
 }
 
 TEST_F(StateDirTest, TheProgramsKeepASessionThroughSigtermAndAKillAndInAFile) {

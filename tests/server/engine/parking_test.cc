@@ -198,6 +198,35 @@ TEST_P(ParkingTest, ExpiredSessionsThatAreTooManyToReleaseAtOnceMakeRoom) {
   EXPECT_OK(Step(Create(1), 0, 0, 1));
 }
 
+TEST_P(ParkingTest, EverySessionStillStepsOnceLargerPagesHaveFilledTheScatteredRoom) {
+  Start(64, 192);
+  const auto fill = [&](const Geometry& geometry) {
+    std::vector<std::string> ids;
+    for (int seed = 0;
+         Step(ids.emplace_back(Create(1, {{Dense()}, geometry})), 0, 0, 1, seed, geometry).ok();
+         ++seed) {
+    }
+    ids.pop_back();
+    return ids;
+  };
+  const std::vector<std::string> small = fill(kSmall);
+  std::vector<std::string> want;
+  for (size_t n = 0; n + 1 < small.size(); n += 2) {
+    want.push_back(Walk(small[n], 1, 1));
+    ASSERT_OK(engine_->sessions().Delete({small[n + 1]}));
+  }
+  const Geometry wide = {DType::kFloat32, 2, 2, 40, 40};
+  const std::vector<std::string> large = fill(wide);
+  EXPECT_GE(large.size(), 22);  // Of four small pages each, in the room of 128.
+
+  std::mt19937 random(0);
+  const Tokens query = Tokens::Random(wide, 1, random);
+  for (size_t n = 0; n < want.size(); ++n) {
+    EXPECT_TRUE(Walk(small[2 * n], 1, 1) == want[n]);
+    EXPECT_OK(engine_->Step({.entries = {{large[n % large.size()], 1}}, .q = query.q.view()}));
+  }
+}
+
 TEST_P(ParkingTest, FreeMemoryServesAPageOfManySlabs) {
   Start(256, 0);
   std::vector<std::string> ids(4);
