@@ -20,6 +20,7 @@ class Consumer {
       : parameters_(parameters), work_(parameters.work), shared_(shared), slice_(slice) {}
 
   __device__ void Run() {
+    if (C::kTakesTurns && slice_ == 1) PassTurn();
     shared_.jobs.ForEach([&](const Job& job) {
       shared_.q_ring.WaitFull(q_at_);
       if (C::kSlices == 1 || work_.RowOf(job.sequence, job.tile, slice_ * softmax::kSliceRows).real)
@@ -95,6 +96,7 @@ class Consumer {
   __device__ void OverlappedSteps(const Job& job) {
     Scores scores;
     Weights weights;
+    const bool are_both_real = work_.RowOf(job.sequence, job.tile, softmax::kSliceRows).real;
     Note step = AwaitKeys();
     const Masks first_masks = Prepare(job, step);
     StartScores(scores);
@@ -107,8 +109,10 @@ class Consumer {
       at_.Advance();
       step = AwaitKeys();
       const Masks masks = Prepare(job, step);
+      if (C::kTakesTurns && are_both_real) AwaitTurn();
       StartScores(scores);
       StartValues(weights, last);
+      if (C::kTakesTurns && are_both_real) PassTurn();
       Await<1>(scores);
       ReleaseKeys(step);
       Adjust(step, masks, scores);
@@ -134,6 +138,16 @@ class Consumer {
     Await(out_);
     shared_.v_ring.Release(at_);
     at_.Advance();
+  }
+
+  // Two warpgroups take turns to start their products, so that one's run during the other's
+  // softmax.
+  static constexpr int kFirstTurnBarrier = 1 + C::kSlices;
+  __device__ void AwaitTurn() const {
+    ptx::SyncNamed(kFirstTurnBarrier + slice_, 2 * ptx::kWarpgroupThreads);
+  }
+  __device__ void PassTurn() const {
+    ptx::ArriveNamed(kFirstTurnBarrier + 1 - slice_, 2 * ptx::kWarpgroupThreads);
   }
 
   // For a slice past the sequence's last query.

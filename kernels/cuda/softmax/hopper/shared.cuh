@@ -30,7 +30,10 @@ struct Config {
   static constexpr bool kInt8 = kHasInt8;
   static constexpr bool kSkips = kForm == Form::kSparse;  // Slices wait only for their own steps.
   // A step's softmax runs during the last step's product.
-  static constexpr bool kOverlaps = kShape.slices == 2 && kShape.blocks_per_step == 2;
+  static constexpr bool kOverlaps =
+      kShape.slices == 2 && (kShape.blocks_per_step == 2 || kForm == Form::kWide);
+  // The slices start their products in turn, which pays only where a step is one block.
+  static constexpr bool kTakesTurns = kOverlaps && kShape.blocks_per_step == 1;
   static constexpr int kSlices = kShape.slices;
   static constexpr int kBlocks = kShape.blocks_per_step;
   static constexpr int kStages = kShape.stages;
