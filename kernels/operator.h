@@ -130,7 +130,7 @@ int64_t FirstKeyInWindow(const Operator& op, int64_t queries, int64_t keys);
 // InvalidArgument, naming the field, unless every parameter is in range.
 absl::Status CheckOperator(const Operator& op);
 
-// The same, and also unless a session's layer can have this operator.
+// Also refuses an operator that a session's layer can't have.
 absl::Status CheckSessionOperator(const Operator& op);
 
 // InvalidArgument unless the operator, which passed its check, suits a sequence of this shape.

@@ -21,7 +21,7 @@ struct SecurityOptions {
   std::optional<std::string> tls_key;
 };
 
-// The same, checked, and with the files read.
+// Security options that have been checked, with their files read.
 struct Credentials {
   static absl::StatusOr<Credentials> Load(const SecurityOptions& options);
 

@@ -29,7 +29,7 @@ class LoadedPages {
  public:
   struct Found {
     std::vector<std::optional<PageId>> shared;  // For each mark.
-    PageSet filled;                             // Those of them that lack nothing.
+    PageSet filled;                             // The shared pages that lack nothing.
   };
 
   Found Find(const std::string& save, absl::Span<const int64_t> marks,

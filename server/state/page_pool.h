@@ -49,7 +49,7 @@ class PagePool {
   int64_t FreePages(int64_t page_bytes, int64_t at_most) const;
   // FreePages, once a pool over GrowingMemory has grown to have `wanted`, or as far as it can.
   int64_t GrowFor(int64_t page_bytes, int64_t wanted);
-  // The same, but it doesn't grow for more than it could ever have.
+  // As GrowFor, but it doesn't grow for more than it could ever have.
   int64_t Provide(int64_t page_bytes, int64_t wanted);
 
   // The offset of the first chunk that isn't committed.

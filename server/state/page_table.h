@@ -48,7 +48,7 @@ struct Page {
   uint64_t checksum = 0;  // Of the copy on the disk.
   int64_t due = 0;        // When a parked page should have been used again, in Residency's time.
   int32_t references = 0;
-  // Those of the references that are layers', resident layers', and copies' under way.
+  // How many of the references are from layers, resident layers, and copies under way.
   int32_t layers = 0;
   int32_t residents = 0;
   int32_t pins = 0;

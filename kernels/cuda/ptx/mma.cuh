@@ -54,7 +54,7 @@ __device__ inline void LoadMatrices(uint32_t* to, uint32_t row_address) {
                : "memory");
 }
 
-// The same, with each matrix transposed.
+// As LoadMatrices, with each matrix transposed.
 __device__ inline void LoadMatricesTransposed(uint32_t* to, uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

@@ -78,7 +78,7 @@ __device__ inline void StoreMatrices(uint32_t address, const uint32_t* from) {
                : "memory");
 }
 
-// The same, with each matrix transposed.
+// As StoreMatrices, with each matrix transposed.
 __device__ inline void StoreMatricesTransposed(uint32_t address, const uint32_t* from) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

@@ -56,7 +56,7 @@ __device__ float4 FoldColumns(const softmax::Work& work, const softmax::Sequence
           values[3] * normaliser};
 }
 
-// The same, and writes them.
+// As FoldColumns, and writes the columns.
 template <typename T, int kPartsInFlight>
 __device__ void MergeColumns(const softmax::Work& work, const softmax::Sequence& sequence,
                              const softmax::Tile& tile, const softmax::Row& row, int d) {

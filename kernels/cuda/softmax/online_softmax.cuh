@@ -99,7 +99,7 @@ class OnlineSoftmax {
     for (int i = 0; i < kOutputs; ++i) out[i] *= decay[RowOfElement(i)];
   }
 
-  // The same, but if `out` has to be rescaled, the whole warp calls raised(decay) instead.
+  // As Weigh, but if `out` has to be rescaled, the whole warp calls raised(decay) instead.
   template <int kScores, typename Raised>
   __device__ void WeighAnd(float (&scores)[kScores], float factor, Raised raised) {
     const float slope = factor * std::numbers::log2e_v<float>;

@@ -54,7 +54,7 @@ struct KeyTile {
   int32_t kv_head = 0;
   int32_t first_block = 0;
   int32_t first_slice = 0;  // The sequence's first, among the launch's.
-  BlockRun slices;          // Those of the sequence that may see the tile.
+  BlockRun slices;          // The sequence's slices that may see the tile.
   // A split tile's parts each have some of its slices.
   int32_t part = 0;
   int32_t parts = 1;

@@ -73,7 +73,7 @@ class BiasTile {
     return digit;
   }
 
-  // That of the tile's first sequence, by bisection.
+  // The first slice of the tile's first sequence, by bisection.
   ATTND_HOST_DEVICE int32_t FirstSlice() const {
     int32_t low = 0;
     for (int32_t high = work_.slice_count; low < high;) {

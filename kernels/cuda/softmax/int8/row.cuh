@@ -89,7 +89,7 @@ class RowPiece {
     softmax::int8::Rotate<Warp>(line, dim, direction);
   }
 
-  // Those of the lane's elements that the row has.
+  // Copies as many of the lane's elements as the row has.
   template <typename T>
   __device__ void Move(T* to, const T* from) const {
     if (dim_ % kElements == 0) {
