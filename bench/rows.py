@@ -23,13 +23,13 @@ class Cost:
 class Goal:
     must: float | None = None  # A speed-up over the peer.
     recorded_ms: float | None = None  # Stands in for a peer that isn't run.
-    card: str = "H100"  # On which that was recorded.
+    card: str = "H200"  # On which that was recorded.
     library: str = ""  # A faster peer than the other direction's, which is never run.
 
 
-def _against(library: str, ms: float, must: float) -> Goal:
-    """For a library that is built apart from PyTorch, and was timed on an H200."""
-    return Goal(must, ms, "H200", library)
+def _against(library: str, ms: float, must: float | None = None) -> Goal:
+    """For a library that is built apart from PyTorch."""
+    return Goal(must, ms, library=library)
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,10 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
     cudnn = partial(peers.sdpa, SDPBackend.CUDNN_ATTENTION)
     wan = (1, 12, 4608, 128), (1, 12, 32256, 128)
     chunk = "4,608 × 32,256 tokens, 12 × 128"
+    flash_4 = partial(_against, "FlashAttention 4", must=0.9)
     for block, goals in (
-        (64, (_against("FlashInfer", 0.233, 0.9), Goal(2.5, 2.82))),
-        (128, (_against("FlashAttention 4", 0.212, 0.9), Goal(1.7, 1.40))),
+        (64, (_against("FlashInfer", 0.222, 0.9), Goal(2.5, 2.622))),
+        (128, (flash_4(0.199), flash_4(0.581))),
     ):
         yield from _rows(
             f"hierarchical-{block}",
@@ -99,19 +100,19 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
         )
 
     dense, flash_3 = _softmax(*wan, seen=32256), partial(_against, "FlashAttention 3")
-    yield from _rows("dense", chunk, dense, "", None, flash_3(1.466, 1.12), flash_3(3.81, 0.97))
-    yield from _rows("dense-step", "the same, as a step", dense, "", None, flash_3(1.466, 1))
+    yield from _rows("dense", chunk, dense, "", None, flash_3(1.405, 1.12), flash_3(3.776, 0.97))
+    yield from _rows("dense-step", "the same, as a step", dense, "", None, flash_3(1.405, 1))
     flash = partial(peers.sdpa, SDPBackend.FLASH_ATTENTION, *wan, False)
     work = "the same, on the portable path"
     yield from _rows("dense-portable", work, dense, "FlashAttention-2", flash, Goal(0.8), Goal(0.8))
 
     flash_3_or_cudnn = partial(_against, "FlashAttention 3 or cuDNN", must=0.85)
     for name, dim, value_dim, forward, backward in (
-        ("dense-causal", 128, 128, flash_3(1.769, 1), flash_3(5.02, 0.97)),
-        ("dense-causal-64", 64, 64, flash_3(1.131, 0.95), flash_3_or_cudnn(2.86)),
-        ("dense-causal-96", 96, 96, flash_3(1.471, 0.95), flash_3_or_cudnn(4.13)),
-        ("dense-causal-192", 192, 128, flash_3(2.133, 0.95), flash_3_or_cudnn(8.17)),
-        ("dense-causal-256", 256, 256, flash_3(3.371, 0.95), flash_3_or_cudnn(12.49)),
+        ("dense-causal", 128, 128, flash_3(1.691, 1), flash_3(4.964, 0.97)),
+        ("dense-causal-64", 64, 64, flash_3(1.089, 0.95), flash_3_or_cudnn(2.731)),
+        ("dense-causal-96", 96, 96, flash_3(1.422, 0.95), flash_3_or_cudnn(4.079)),
+        ("dense-causal-192", 192, 128, flash_3(1.988, 0.95), flash_3_or_cudnn(7.843)),
+        ("dense-causal-256", 256, 256, flash_3(3.114, 0.95), flash_3_or_cudnn(12.368)),
     ):
         costs = _softmax((2, 32, 8192, dim), (2, 8, 8192, dim), 4096, value_dim)
         work = f"2 × 8,192 tokens, 32/8 × {dim}" + f"/{value_dim}" * (value_dim != dim)
@@ -138,13 +139,15 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
         costs,
         "FastVideo",
         None,
-        _against("FlashInfer", 3.14, 0.97),
-        Goal(1.2, 13.8),
+        _against("FlashInfer", 3.108, 0.97),
+        Goal(1.2, 12.827),
     )
-    yield from _rows("video-sparse", "the same, gated", costs, "", None, Goal(), Goal())
+    fast_video = partial(_against, "FastVideo")
+    gated = fast_video(5.383), fast_video(13.869)
+    yield from _rows("video-sparse", "the same, gated", costs, "", None, *gated)
     clip = (1, 12, 29120, 128)
     costs, work = _softmax(clip, clip, seen=6240), "29,120 tokens, 12 × 128, 6 of 28 chunks"
-    yield from _rows("moba", work, costs, "", None, Goal(), Goal())
+    yield from _rows("moba", work, costs, "", None, fast_video(12.866), fast_video(18.034))
 
 
 def _modified_rows() -> Iterator[Row]:
@@ -158,7 +161,7 @@ def _modified_rows() -> Iterator[Row]:
         yield from _rows(f"alibi{suffix}", "the same, ALiBi", costs, "FlexAttention", flex, *goals)
         dropping, work = partial(sdpa, dropout_p=0.1), "the same, dropout of 0.1"
         yield from _rows(f"dropout{suffix}", work, costs, best, dropping, *goals)
-        goal = _against("FlashAttention 3", 5.74, 0.85) if dim == 128 else Goal()
+        goal = _against("FlashAttention 3", *((5.74, 0.85) if dim == 128 else (2.878, None)))
         name, work = f"deterministic{suffix}-backward", "the same, deterministic"
         yield Row(name, work, True, costs[1], goal, goal.library, None)
     t5, work = (32, 12, 512, 64), "32 × 512 tokens, 12 × 64, a bias and its gradient"
@@ -169,8 +172,8 @@ def _modified_rows() -> Iterator[Row]:
 def _format_rows() -> Iterator[Row]:
     """Steps over int8 pages and latent ones."""
     for name, batch, keys, goal in (
-        ("decode-batch", 64, 4096, _against("FlashInfer's XQA in FP8", 0.164, 0.95)),
-        ("decode-long", 1, 131072, _against("FlashAttention 3 in FP8", 0.100, 0.95)),
+        ("decode-batch", 64, 4096, _against("FlashInfer's XQA in FP8", 0.165, 0.95)),
+        ("decode-long", 1, 131072, _against("FlashAttention 3 in FP8", 0.099, 0.95)),
     ):
         cost = Cost(4 * batch * keys * 32 * 128, batch * keys * 8 * (2 * 128 + 4))
         yield from _rows(f"{name}-int8", f"{name}, in int8", (cost, cost), "", None, goal)
@@ -183,7 +186,7 @@ def _format_rows() -> Iterator[Row]:
         yield Row(
             f"{name}-int8", f"{name}, in int8", False, cost, Goal(0.9), "attnd in bf16", None, name
         )
-    for heads, ms, must in ((16, 0.096, 0.9), (128, 0.124, 0.75)):
+    for heads, ms, must in ((16, 0.095, 0.9), (128, 0.123, 0.75)):
         cost = Cost(2 * 64 * 4096 * heads * (576 + 512), 2 * 64 * 4096 * 576)
         work, goal = f"64 × 4,096 keys, {heads}/1 × 576/512", _against("FlashMLA", ms, must)
         yield from _rows(f"decode-latent-{heads}", work, (cost, cost), "", None, goal)
@@ -199,18 +202,18 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
         partial(peers.fast_attn_kernels, fast_attn_kernels, (4, 16, 8192, 64))
         if fast_attn_kernels
         else None,
-        Goal(4, 1.045),
-        Goal(3, 3.46),
+        Goal(4, 1.054),
+        Goal(3, 3.352),
     )
     costs, work = _scan(tokens, 16, 16, 128, 4), "4 × 8,192 tokens, 16 × 128, a gate per head"
-    yield from _rows("gated-linear", work, costs, "FLA", None, Goal(1.5, 0.506), Goal(1.5, 2.65))
+    yield from _rows("gated-linear", work, costs, "FLA", None, Goal(1.5, 0.602), Goal(1.5, 1.659))
     costs, work = _scan(tokens, 16, 16, 128, 512), "4 × 8,192 tokens, 16 × 128, a gate per channel"
-    yield from _rows("gated-linear-channel", work, costs, "", None, Goal(), Goal())
+    yield from _rows("gated-linear-channel", work, costs, "", None, _against("FLA", 1.329), Goal())
 
     flash_qla = partial(_against, "FlashQLA")
     costs, work = _scan(tokens, 16, 32, 128, 6), "4 × 8,192 tokens, 16/32 × 128, gated, normalised"
     yield from _rows(
-        "delta", work, costs, "", None, _against("FlashInfer", 0.523, 1.05), flash_qla(2.39, 1.05)
+        "delta", work, costs, "", None, _against("FlashInfer", 0.509, 1.05), flash_qla(2.39, 1.05)
     )
     work = "the same, 1 × 32,768 tokens"
     yield from _rows(
@@ -219,10 +222,10 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
     states = Cost(0, 2 * 256 * 32 * 128 * 128 * 4)
     work = "the same, one token for 256 sessions"
     yield from _rows(
-        "delta-token", work, (states, states), "", None, _against("FlashInfer", 0.265, 0.97)
+        "delta-token", work, (states, states), "", None, _against("FlashInfer", 0.2645, 0.97)
     )
     costs, work = _scan(tokens, 16, 16, 128, 514), "4 × 8,192 tokens, 16 × 128, a gate per channel"
-    yield from _rows("delta-channel", work, costs, "", None, Goal(), Goal())
+    yield from _rows("delta-channel", work, costs, "", None, _against("FLA", 1.716), Goal())
 
 
 def all_rows(light_forcing: Path | None, fast_attn_kernels: Path | None) -> list[Row]:

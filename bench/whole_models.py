@@ -58,7 +58,7 @@ def text_groups() -> Iterator[Group]:
     rows = [dataclasses.replace(rate, work="Llama-8B, 16 x 2,048"), first]
     yield Group(rows, lambda client: list(llama.generate(client, 16, 2048)), repeats=5)
     long = Row("Llama-8B, 8 x 32,768", "tokens/s", {"embedded": 1.3})
-    yield Group([long], lambda client: [llama.generate(client, 8, 32768).rate], repeats=1)
+    yield Group([long], lambda client: [llama.generate(client, 8, 32768).rate], repeats=3)
 
 
 def measure(group: Group, clients: dict[str, attnd.Client]) -> dict[str, list[float]]:
