@@ -184,12 +184,23 @@ absl::StatusOr<bool> Evictor::Compact(Tier tier, int64_t page_bytes, int64_t cou
   const auto slots_of = [&](PageTable& pages) -> PagePool& {
     return in_pool ? pages.pool() : pages.host();
   };
+  // Whether other threads may be reading or writing the pages that they have pinned. This one's own
+  // pins are for later.
+  const auto others_copy = [&] { return copier_.pinnings().begun > copier_.pinnings().ended; };
   std::optional<PagePool::Clearing> clearing;
   Pinned moving(store_);
   {
     const SessionStore::Locked locked(store_);
-    clearing = slots_of(locked.pages).PlanClearing(page_bytes, count);
-    if (!clearing) return slots_of(locked.pages).FreePages(page_bytes, 1) == 1;
+    PagePool& slots = slots_of(locked.pages);
+    clearing = slots.PlanClearing(page_bytes, count);
+    if (!clearing) return slots.FreePages(page_bytes, 1) == 1;
+    const auto is_pinned = [&](PageId id) { return locked.pages[id].pins > 0; };
+    if (others_copy() && std::ranges::any_of(clearing->pages, is_pinned)) {
+      slots.Release(clearing->slots);
+      slots.Release(clearing->fences);
+      return false;
+    }
+    // No write begins on a pinned page, though a read may.
     for (const PageId id : clearing->pages) moving.Add(id, locked);
   }
   absl::Status copied =
@@ -197,13 +208,10 @@ absl::StatusOr<bool> Evictor::Compact(Tier tier, int64_t page_bytes, int64_t cou
   if (in_pool && copied.ok()) copied = copier_.ToPool(moving.ids, clearing->slots);
   const SessionStore::Locked locked(store_);
   PageTable& pages = locked.pages;
-  // Another thread may be reading a page where it is. This one's own pins look their slots up
-  // later.
-  const bool others_read = copier_.pinnings().begun > copier_.pinnings().ended;
   for (size_t i = 0; i < moving.ids.size(); ++i) {
     const PageId id = moving.ids[i];
     const int64_t slot = clearing->slots[i];
-    if (!copied.ok() || (others_read && pages[id].pins > 1)) {
+    if (!copied.ok() || (pages[id].pins > 1 && others_copy())) {
       slots_of(pages).Release(slot);
     } else {
       in_pool ? pages.SetPoolSlot(id, slot) : pages.SetHostSlot(id, slot);

@@ -46,9 +46,9 @@ void LazyGpu::Hold() {
   running_ = false;
 }
 
-void LazyGpu::BeforeDownloads(std::function<void()> call) {
-  const absl::MutexLock lock(&hook_mutex_);
-  before_downloads_ = std::move(call);
+void LazyGpu::AfterCopies(Lane lane, std::function<void()> call) {
+  const absl::MutexLock lock(&mutex_);
+  after_copies_[static_cast<int>(lane)] = std::move(call);
 }
 
 void LazyGpu::Resume() {
@@ -109,16 +109,16 @@ absl::Status LazyGpu::Record(Lane lane, Event& event) {
 }
 
 absl::Status LazyGpu::Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) {
-  if (const absl::MutexLock lock(&hook_mutex_); lane == Lane::kCopyOut && before_downloads_) {
-    before_downloads_();
-  }
-  const absl::MutexLock lock(&mutex_);
+  absl::ReleasableMutexLock lock(&mutex_);
   if (!IsAllocated(to, bytes) && !IsAllocated(from, bytes)) {
     return absl::InternalError("A copy ran past the end of device memory.");
   }
   ++counts_.copies[static_cast<int>(lane)];
   queue(lane).seconds += kCopySeconds;
   queue(lane).work.emplace_back([=] { std::copy_n(from, bytes, to); });
+  const std::function<void()> call = after_copies_[static_cast<int>(lane)];
+  lock.Release();
+  if (call) call();
   return absl::OkStatus();
 }
 

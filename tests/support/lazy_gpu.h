@@ -50,8 +50,8 @@ class LazyGpu : public Backend {
   void LimitLength(int32_t tokens) { longest_ = tokens; }
   // Makes each backward call need this much more workspace, which it overwrites.
   void WantWorkspace(int64_t bytes) { more_workspace_ = bytes; }
-  // Each copy to the host will begin by calling this, unless it is null.
-  void BeforeDownloads(std::function<void()> call);
+  // Whoever queues a copy on this lane then calls this, until it is replaced.
+  void AfterCopies(Lane lane, std::function<void()> call);
   Counts counts() const;
 
   const DeviceInfo& info() const override { return info_; }
@@ -102,12 +102,10 @@ class LazyGpu : public Backend {
   std::atomic<int32_t> longest_ = kMaxTokens;
   std::atomic<int64_t> more_workspace_ = 0;
 
-  absl::Mutex hook_mutex_;
-  std::function<void()> before_downloads_ ABSL_GUARDED_BY(hook_mutex_);
-
   mutable absl::Mutex mutex_;
   std::array<Queue, 3> queues_ ABSL_GUARDED_BY(mutex_);
   std::map<const std::byte*, int64_t> allocations_ ABSL_GUARDED_BY(mutex_);
+  std::array<std::function<void()>, 3> after_copies_ ABSL_GUARDED_BY(mutex_);  // By lane.
   Counts counts_ ABSL_GUARDED_BY(mutex_);
   bool running_ ABSL_GUARDED_BY(mutex_) = true;
   absl::Status wait_status_ ABSL_GUARDED_BY(mutex_);

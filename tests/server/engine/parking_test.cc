@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/synchronization/notification.h"
 #include "common/error_info.h"
 #include "common/text.h"
 #include "gtest/gtest.h"
@@ -170,20 +171,20 @@ TEST_P(ParkingTest, AStepGetsItsRoomThoughEachPageIsWantedAgainWhileItLeaves) {
   Start(8, 100);
   for (int n = 0; n < 8; ++n) Walk(Create(1), 0, 1);
   SessionStore& store = engine_->sessions();
-  std::vector<LeasedLayers> wanted;
-  gpu_->BeforeDownloads([&] {
+  // The pager's thread may be in the call when it is replaced.
+  const auto wanted = std::make_shared<std::vector<LeasedLayers>>();
+  gpu_->AfterCopies(Lane::kCopyOut, [&store, wanted] {
     for (const SessionPtr& session : store.All()) {
       const auto is_leaving = [&] {
         const SessionStore::Locked locked(store);
         return session->layers[0].is_parked();
       };
-      if (wanted.size() < 6 && is_leaving())
-        wanted.push_back(store.Lease({session->id}, 0).value());
+      if (wanted->size() < 6 && is_leaving())
+        wanted->push_back(store.Lease({session->id}, 0).value());
     }
   });
-  const std::string id = Create(1);
-  EXPECT_OK(Step(id, 0, 0, 1));
-  gpu_->BeforeDownloads(nullptr);
+  EXPECT_OK(Step(Create(1), 0, 0, 1));
+  gpu_->AfterCopies(Lane::kCopyOut, nullptr);
 }
 
 TEST_P(ParkingTest, ExpiredSessionsThatAreTooManyToReleaseAtOnceMakeRoom) {
@@ -226,6 +227,61 @@ TEST_P(ParkingTest, EverySessionStillStepsOnceLargerPagesHaveFilledTheScatteredR
     EXPECT_OK(engine_->Step({.entries = {{large[n % large.size()], 1}}, .q = query.q.view()}));
   }
 }
+
+TEST_P(ParkingTest, APageThatAnImportIsWritingIsNotMoved) {
+  Start(64, 0);
+  const std::string original = Create(1);
+  Walk(original, 0, 2 * kPageTokens);
+  const std::vector<LayerInfo> layers = Info(original).layers;
+  ASSERT_OK(engine_->sessions().Delete({original}));
+  const DetachedSession imported = engine_->Reserve(layers).value();
+  std::vector<std::string> ids(62);
+  for (std::string& id : ids) Walk(id = Create(1), 0, 1);
+  // The imported pages, and the two free ones after them, are the emptiest four in a row.
+  ASSERT_OK(engine_->sessions().Delete({ids[0], ids[1], ids[10], ids[20], ids[30]}));
+
+  // The import stops after its first copy, until the step has copied its pages or waits for them.
+  const SessionTensor keys = TensorsOf(layers).front();
+  absl::Notification has_begun;
+  absl::Notification may_end;
+  std::shared_future<absl::Status> import;
+  const auto end_import = [&] {
+    gpu_->AfterCopies(Lane::kCopyIn, nullptr);
+    if (!may_end.HasBeenNotified()) may_end.Notify();
+    import.wait();
+    return false;
+  };
+  gpu_->AfterCopies(Lane::kCopyIn, [&] {
+    gpu_->AfterCopies(Lane::kCopyIn, nullptr);
+    has_begun.Notify();
+    may_end.WaitForNotification();
+  });
+  import = std::async(std::launch::async, [&] {
+    return engine_->Write(keys, *imported, {}, [](int64_t size) { return absl::Cord(std::string(size, 'k'));
+});
+}  // namespace
+);
+has_begun.WaitForNotification();
+int copies = 0;
+gpu_->AfterCopies(Lane::kCopyIn, [&] {
+  if (++copies == 2) end_import();
+});
+const Geometry wide = {DType::kFloat32, 2, 2, 40, 40};
+std::mt19937 random(0);
+const Tokens token = Tokens::Random(wide, 1, random);
+EXPECT_OK(engine_->Step({.entries = {{Create(1, {{Dense()}, wide}), 0}},
+                         .k = token.k.view(),
+                         .v = token.v.view(),
+                         .is_abandoned = [&, asked = 0]() mutable {
+                           return ++asked > 1 && end_import();
+                         }}));
+end_import();
+ASSERT_OK(import.get());
+EXPECT_OK(engine_->Read(keys, *imported, [](const absl::Cord& bytes) {
+  EXPECT_TRUE(bytes == std::string(bytes.size(), 'k'));
+  return absl::OkStatus();
+}));
+}  // namespace attnd::test
 
 TEST_P(ParkingTest, FreeMemoryServesAPageOfManySlabs) {
   Start(256, 0);
