@@ -49,22 +49,26 @@ class CompactionTest : public StateFolderFixture {
   }
 
   std::vector<std::string> SyncAndExportKept() const {
-    for (const Session& session : kept_) EXPECT_OK(session.Sync());
-    return ExportKept();
-  }
-  std::vector<std::string> ExportKept() const {
     std::vector<std::string> snapshots;
-    snapshots.reserve(kept_.size());
-    for (const Session& session : kept_) snapshots.push_back(Export(*client_, session.id()));
+    for (const Session& session : kept_) {
+      EXPECT_OK(session.Sync());
+      snapshots.push_back(Export(*client_, session.id()));
+    }
     return snapshots;
   }
 
   // Writes over every slot that was freed, and then crashes.
   void ExpectKeptAfterACrash(const std::vector<std::string>& want) {
-    for (const Session& session : broad_) ASSERT_OK(session.Sync());
+    for (Session& session : broad_) {
+      ASSERT_OK(session.Sync());
+      session.Release();
+    }
+    std::vector<std::string> ids;
+    ids.reserve(kept_.size());
+    for (Session& session : kept_) ids.push_back(session.Release());
     Crash();
     Start("cpu");
-    EXPECT_TRUE(ExportKept() == want);
+    for (size_t n = 0; n < ids.size(); ++n) EXPECT_TRUE(Export(*client_, ids[n]) == want[n]) << n;
     EXPECT_EQ(Usage().state_used_bytes, 32 * kMiB);  // The forks still share their pages.
   }
 
