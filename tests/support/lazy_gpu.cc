@@ -109,15 +109,17 @@ absl::Status LazyGpu::Record(Lane lane, Event& event) {
 }
 
 absl::Status LazyGpu::Copy(Lane lane, std::byte* to, const std::byte* from, int64_t bytes) {
-  absl::ReleasableMutexLock lock(&mutex_);
-  if (!IsAllocated(to, bytes) && !IsAllocated(from, bytes)) {
-    return absl::InternalError("A copy ran past the end of device memory.");
+  std::function<void()> call;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!IsAllocated(to, bytes) && !IsAllocated(from, bytes)) {
+      return absl::InternalError("A copy ran past the end of device memory.");
+    }
+    ++counts_.copies[static_cast<int>(lane)];
+    queue(lane).seconds += kCopySeconds;
+    queue(lane).work.emplace_back([=] { std::copy_n(from, bytes, to); });
+    call = after_copies_[static_cast<int>(lane)];
   }
-  ++counts_.copies[static_cast<int>(lane)];
-  queue(lane).seconds += kCopySeconds;
-  queue(lane).work.emplace_back([=] { std::copy_n(from, bytes, to); });
-  const std::function<void()> call = after_copies_[static_cast<int>(lane)];
-  lock.Release();
   if (call) call();
   return absl::OkStatus();
 }

@@ -1,12 +1,12 @@
 // Sessions that don't fit the pool take turns in it, with the bits of a pool that holds them all.
 
+#include <atomic>
 #include <future>
 #include <memory>
 #include <random>
 #include <string>
 #include <vector>
 
-#include "absl/synchronization/notification.h"
 #include "common/error_info.h"
 #include "common/text.h"
 #include "gtest/gtest.h"
@@ -242,26 +242,26 @@ TEST_P(ParkingTest, APageThatAnImportIsWritingIsNotMoved) {
 
   // The import stops after its first copy, until the step has copied its pages or waits for them.
   const SessionTensor keys = TensorsOf(layers).front();
-  absl::Notification has_begun;
-  absl::Notification may_end;
+  std::atomic<bool> has_begun = false;
+  std::atomic<bool> may_end = false;
   std::shared_future<absl::Status> import;
   const auto end_import = [&] {
     gpu_->AfterCopies(Lane::kCopyIn, nullptr);
-    if (!may_end.HasBeenNotified()) may_end.Notify();
+    may_end = true;
     import.wait();
     return false;
   };
   gpu_->AfterCopies(Lane::kCopyIn, [&] {
     gpu_->AfterCopies(Lane::kCopyIn, nullptr);
-    has_begun.Notify();
-    may_end.WaitForNotification();
+    has_begun = true;
+    WaitUntil([&] { return may_end.load(); });
   });
   import = std::async(std::launch::async, [&] {
     return engine_->Write(keys, *imported, {}, [](int64_t size) { return absl::Cord(std::string(size, 'k'));
 });
 }  // namespace
 );
-has_begun.WaitForNotification();
+WaitUntil([&] { return has_begun.load(); });
 int copies = 0;
 gpu_->AfterCopies(Lane::kCopyIn, [&] {
   if (++copies == 2) end_import();
