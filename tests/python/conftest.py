@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -64,6 +65,14 @@ def client(address):
     with attnd.connect(address) as client:
         yield client
         assert client.list_sessions() == [], "the test left sessions behind"
+
+
+@pytest.fixture
+def no_cycle_collector():
+    """So that what a reference cycle holds stays, as it may for long in a large process."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

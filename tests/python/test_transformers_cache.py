@@ -1,7 +1,6 @@
 """A ServerCache's own calls, what it refuses, and what it leaves behind."""
 
 import copy
-import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -58,6 +57,7 @@ def test_copies_reuse_a_prompt_and_go_once_they_are_collected(client, family):
         generate(model, inputs, kept)
 
 
+@pytest.mark.usefixtures("no_cycle_collector")
 def test_a_dropped_copy_frees_its_sessions_with_no_further_call(client):
     model, inputs = build(), prompts(9, 4)
     with ServerCache(client, model) as cache:
@@ -66,7 +66,18 @@ def test_a_dropped_copy_frees_its_sessions_with_no_further_call(client):
         generate(model, inputs, twin)
         assert len(client.list_sessions()) == 4
         del twin
-        gc.collect()
+        assert wait_for_sessions(client, 2) == {x.id for x in cache.sessions}
+
+
+@pytest.mark.usefixtures("no_cycle_collector")
+def test_a_copy_goes_even_after_the_server_refused_one_of_its_calls(client):
+    model, inputs = build(), prompts(9, 4)
+    with ServerCache(client, model) as cache:
+        run(model, inputs, cache, 0, 8)
+        twin = copy.deepcopy(cache)
+        twin.sessions[1].delete()
+        twin.batch_select_indices([0])  # It deletes that row's session again.
+        del twin
         assert wait_for_sessions(client, 2) == {x.id for x in cache.sessions}
 
 

@@ -47,9 +47,11 @@ async def import_(executor: Executor, source: File) -> session_pb2.Session:
     reader = Reader(_binary("source", source, "read"))
     try:
         return await executor.import_session(reader)
-    except errors.AttndError as problem:
+    except errors.AttndError:
         await executor.waiter.block(reader.wait)  # The caller gets its file with no read under way.
-        raise reader.failure or problem from None
+        if reader.failures:
+            raise reader.failures.pop() from None
+        raise
     finally:
         reader.ended = True
 
@@ -77,14 +79,14 @@ class Reader:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._lock = file, threading.Lock()
         self.started = self.ended = False
-        self.failure: Exception | None = None
+        self.failures: list[Exception] = []
 
     def read(self, most: int) -> bytes:
         try:
             with self._lock:
                 return b"" if self.ended else bytes(self._file.read(most) or b"")
         except Exception as failure:
-            self.failure = failure
+            self.failures.append(failure)
             return b""
 
     def chunks(self, size: int) -> Iterator[bytes]:

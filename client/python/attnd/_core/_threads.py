@@ -15,24 +15,48 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 _T = TypeVar("_T")
-Outcomes: TypeAlias = "queue.SimpleQueue[tuple[Any, BaseException | None]]"
-"""Gets a result and None, or else None and an exception."""
-_Inbox: TypeAlias = "queue.SimpleQueue[tuple[Callable[[], Any], Outcomes]]"
+_Inbox: TypeAlias = "queue.SimpleQueue[tuple[Callable[[], Any], Callable[[Any], object]]]"
 
 _idle: list[_Inbox] = []
+
+
+class Outcome(Generic[_T]):
+    """A function's result or exception, on its way to another thread.
+
+    An exception holds the frames that it has passed, and their callers'. If one of those still held
+    the exception, their tensors would wait for the cycle collector. So `take` gives it up.
+    """
+
+    def __init__(self, result: Any = None, problem: BaseException | None = None) -> None:
+        self.result, self._problem = result, problem
+
+    def take(self) -> _T:
+        """Gives the result, or raises the exception. Call it once."""
+        if self._problem is None:
+            return self.result  # type: ignore[no-any-return]
+        try:
+            raise self._problem
+        finally:
+            self._problem = None
+
+
+def outcome_of(function: Callable[..., _T], *arguments: Any) -> Outcome[_T]:
+    try:
+        return Outcome(function(*arguments))
+    except BaseException as problem:
+        return Outcome(problem=problem)
 
 
 def gets_interrupts() -> bool:
     return _thread.get_ident() == threading.main_thread().ident and not sys.is_finalizing()
 
 
-def start(function: Callable[..., _T], *arguments: Any) -> Callable[[], _T]:
-    """Calls it in a helper, under this thread's timeout. Gives a function that waits for it."""
-    job = functools.partial(contextvars.copy_context().run, function, *arguments)
-    outcomes: Outcomes = queue.SimpleQueue()
+def hand_over(function: Callable[[], _T], deliver: Callable[[Outcome[_T]], object]) -> None:
+    """Has a helper call the function, under this thread's timeout, and then `deliver`."""
+    job = functools.partial(contextvars.copy_context().run, function)
     try:
         inbox = _idle.pop()
     except IndexError:
@@ -40,30 +64,20 @@ def start(function: Callable[..., _T], *arguments: Any) -> Callable[[], _T]:
         try:
             _thread.start_new_thread(_serve, (inbox,))
         except RuntimeError:  # The interpreter is exiting, and starts no more.
-            outcomes.put(outcome_of(job))
-    inbox.put((job, outcomes))
-    return lambda: unpack(outcomes.get())
+            deliver(outcome_of(job))
+    inbox.put((job, deliver))
+
+
+def start(function: Callable[..., _T], *arguments: Any) -> Callable[[], _T]:
+    """Calls it in a helper, under this thread's timeout. Gives a function that waits for it."""
+    outcomes: queue.SimpleQueue[Outcome[_T]] = queue.SimpleQueue()
+    hand_over(functools.partial(function, *arguments), outcomes.put)
+    return lambda: outcomes.get().take()
 
 
 def shielded(function: Callable[..., _T], *arguments: Any) -> _T:
     """Calls it where no interrupt can land. One still ends the wait, and the function runs on."""
     return start(function, *arguments)() if gets_interrupts() else function(*arguments)
-
-
-def outcome_of(function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    try:
-        return function(), None
-    except BaseException as problem:
-        return None, problem
-
-
-def unpack(outcome: tuple[Any, BaseException | None]) -> Any:
-    if outcome[1] is None:
-        return outcome[0]
-    try:
-        raise outcome[1]
-    finally:
-        del outcome  # Or the traceback would hold its own exception, and so the call's tensors.
 
 
 class Gate:
@@ -90,12 +104,12 @@ class Gate:
 
 def _serve(inbox: _Inbox) -> None:
     while True:
-        job, outcomes = inbox.get()
+        job, deliver = inbox.get()
         outcome = outcome_of(job)
         del job  # An idle helper mustn't keep a call's tensors alive.
         _idle.append(inbox)
-        outcomes.put(outcome)
-        del outcomes, outcome
+        deliver(outcome)
+        del deliver, outcome
 
 
 if hasattr(os, "register_at_fork"):

@@ -111,8 +111,10 @@ class Engine:
         function = self._library.attnd_export
         try:
             self._invoke(function, request, len(request), _WRITE(take), None)
-        except errors.AttndError as problem:
-            raise failures[0] if failures else problem from None
+        except errors.AttndError:
+            if failures:
+                raise failures.pop() from None
+            raise
 
     def import_(self, read: Callable[[int], bytes]) -> bytes:
         """`read` mustn't raise."""

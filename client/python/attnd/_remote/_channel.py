@@ -9,12 +9,13 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import grpc
 
 from attnd import errors
 from attnd._core import _deadline, _threads
+from attnd._core._threads import Outcome
 from attnd._remote._dialer import Dialer
 
 SERVICE = "/attnd.v1.AttentionService/"
@@ -97,7 +98,7 @@ class _BackgroundCall:
 
     def __init__(self, address: str, undo: Undo) -> None:
         self._address, self._undo = address, undo
-        self._outcomes: _threads.Outcomes = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[Outcome[bytes]] = queue.SimpleQueue()
         # Emptied at the call's end, since gRPC's finalizer mustn't run in the main thread either.
         self._running: list[grpc.Future[bytes]] = []
         self._reply: bytes | None = None
@@ -106,28 +107,28 @@ class _BackgroundCall:
     def run(self, begin: Callable[[], grpc.Future[bytes]]) -> bytes:
         try:
             _threads.start(self._begin, begin)
-            reply: bytes = _threads.unpack(self._outcomes.get())
+            return self._outcomes.get().take()
         except errors.AttndError:
             raise
         except BaseException:
             self._given_up = True
             _threads.start(self._clean_up)
             raise
-        return reply
 
     def _begin(self, begin: Callable[[], grpc.Future[bytes]]) -> None:
         try:
             self._running.append(call := begin())
         except Exception as problem:
-            self._outcomes.put((None, problem))
+            self._outcomes.put(Outcome(problem=problem))
             return
         call.add_done_callback(self._end)
         self._clean_up()
 
     def _end(self, call: grpc.Future[bytes]) -> None:
         self._running.clear()
-        self._reply, problem = _threads.outcome_of(lambda: _checked(self._address, call.result))
-        self._outcomes.put((self._reply, problem))
+        outcome = _threads.outcome_of(_checked, self._address, call.result)
+        self._reply = outcome.result
+        self._outcomes.put(outcome)
         self._clean_up()
 
     def _clean_up(self) -> None:
@@ -148,7 +149,7 @@ class Stream:
 
     def __init__(self, channel: grpc.Channel, dialer: Dialer, replica: str) -> None:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._outcomes: _threads.Outcomes = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[Outcome[bytes]] = queue.SimpleQueue()
         self._running: list[Any] = []  # As in `_BackgroundCall`.
         # gRPC's threads mustn't hold `self`, or it would never be collected.
         requests, outcomes, running = self._requests, self._outcomes, self._running
@@ -162,13 +163,16 @@ class Stream:
             _cancel(running)
 
         def receive(reply: bytes) -> bytes:
-            outcomes.put((reply, None))
+            outcomes.put(Outcome(reply))
             return b""
+
+        def fail(call: Any) -> NoReturn:
+            _checked(dialer.address, call.result)
+            raise errors.unanswered()
 
         def end(call: Any) -> None:
             running.clear()
-            _, problem = _threads.outcome_of(lambda: _checked(dialer.address, call.result))
-            outcomes.put((None, problem or errors.unanswered()))
+            outcomes.put(_threads.outcome_of(fail, call))
             requests.put(None)
 
         rpc: Any = channel.stream_stream(SERVICE + "StreamSteps", response_deserializer=receive)
@@ -183,10 +187,9 @@ class Stream:
         """It can't `linger`, since gRPC's threads need the GIL."""
         timeout = _deadline.for_wait()
         try:
-            reply: bytes = _threads.unpack(self._outcomes.get(timeout=timeout))
+            return self._outcomes.get(timeout=timeout).take()
         except queue.Empty:
             raise errors.timed_out() from None
-        return reply
 
     def is_open(self) -> bool:
         return self._outcomes.empty()
@@ -208,6 +211,7 @@ def _checked(address: str, function: Callable[..., _T], *arguments: Any) -> _T:
     try:
         return function(*arguments)
     except grpc.RpcError as failure:
+        failure.__traceback__ = None  # A call raises itself, and so would hold itself.
         raise errors.from_rpc(failure, address) from None
     except grpc.FutureCancelledError:
         raise errors.unanswered() from None

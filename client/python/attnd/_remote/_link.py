@@ -17,6 +17,7 @@ import grpc
 
 from attnd import errors
 from attnd._core import _deadline, _threads, _wire
+from attnd._core._threads import Outcome
 from attnd._core._waiting import AsyncWaiter, Waiter
 from attnd._remote import _channel, _messages, _native
 from attnd._remote._channel import Channel, Undo
@@ -123,14 +124,13 @@ class BlockingLink(Link):
         return reply, True
 
     async def in_thread(self, function: Callable[[], _T]) -> _T:
-        outcomes: _threads.Outcomes = queue.SimpleQueue()
+        outcomes: queue.SimpleQueue[Outcome[_T]] = queue.SimpleQueue()
         seconds = _deadline.for_wait()
-        _threads.start(lambda: outcomes.put(_threads.outcome_of(function)))
+        _threads.hand_over(function, outcomes.put)
         try:
-            result: _T = _threads.unpack(outcomes.get(timeout=seconds))
+            return outcomes.get(timeout=seconds).take()
         except queue.Empty:
             raise errors.timed_out() from None
-        return result
 
     async def send(self, sock: socket.socket, data: bytes) -> None:
         _limit_waits(sock)
@@ -150,8 +150,9 @@ class BlockingLink(Link):
     async def gather(self, submit: Submit) -> None:
         def wait() -> None:
             until = concurrent.futures.FIRST_EXCEPTION
-            for future in concurrent.futures.wait(submit(), return_when=until).done:
-                future.result()
+            done = concurrent.futures.wait(submit(), return_when=until).done
+            while done:  # This frame mustn't keep a future whose exception it raises.
+                done.pop().result()
 
         _threads.shielded(wait)
 
@@ -185,14 +186,20 @@ class AsyncLink(Link, AsyncWaiter):
     ) -> bytes:
         if undo is None:
             return await self._call(method, request, replica, timeout)
-        call = asyncio.create_task(self._call(method, request, replica, timeout))
+
+        async def run() -> Outcome[bytes]:
+            try:
+                return Outcome(await self._call(method, request, replica, timeout))
+            except (errors.AttndError, ValueError) as problem:
+                return Outcome(problem=problem)
 
         async def undo_later() -> None:
-            with contextlib.suppress(errors.AttndError, ValueError):
-                undo(await call)
+            if (reply := (await call).result) is not None:
+                undo(reply)
 
+        call = asyncio.create_task(run())
         try:
-            return await asyncio.shield(call)
+            return (await asyncio.shield(call)).take()
         except asyncio.CancelledError:
             self._undoing.add(task := asyncio.create_task(undo_later()))
             task.add_done_callback(self._undoing.discard)
@@ -240,21 +247,19 @@ class AsyncLink(Link, AsyncWaiter):
 
     async def in_thread(self, function: Callable[[], _T]) -> _T:
         loop, seconds = asyncio.get_running_loop(), _deadline.for_wait()
-        settled: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+        settled: asyncio.Future[Outcome[_T]] = loop.create_future()
 
-        def settle(outcome: tuple[Any, BaseException | None]) -> None:
+        def settle(outcome: Outcome[_T]) -> None:
             if not settled.done():
                 settled.set_result(outcome)
 
-        def run() -> None:
-            outcome = _threads.outcome_of(function)
+        def deliver(outcome: Outcome[_T]) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(settle, outcome)
 
-        _threads.start(run)
-        with _when_late(seconds, lambda: settle((None, errors.timed_out()))):
-            result: _T = _threads.unpack(await settled)
-        return result
+        _threads.hand_over(function, deliver)
+        with _when_late(seconds, lambda: settle(Outcome(problem=errors.timed_out()))):
+            return (await settled).take()
 
     async def send(self, sock: socket.socket, data: bytes) -> None:
         if sock.getblocking():

@@ -113,10 +113,12 @@ class Endpoint:
                 raise (BusyError if problem.errno in _BUSY_ERRORS else GoneError) from problem
             answer = pb.StreamStepsResponse.FromString(data[_LENGTH_BYTES:])
             if answer.HasField("refusal"):
-                refusal = errors.from_refusal(answer.refusal)
-                if isinstance(refusal, errors.ResourceExhaustedError):
-                    raise BusyError
-                raise GoneError if isinstance(refusal, errors.UnavailableError) else refusal
+                try:
+                    raise errors.from_refusal(answer.refusal)
+                except errors.ResourceExhaustedError as refusal:
+                    raise BusyError from refusal
+                except errors.UnavailableError as refusal:
+                    raise GoneError from refusal
             undo.pop_all()
         sock.settimeout(None)
         return sock, descriptors

@@ -6,6 +6,7 @@ an arena if they are large or on the server's GPU, and else inside the messages.
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any
 
@@ -106,7 +107,7 @@ class _Attempt:
             if arena := await staging.find_arena(oversize):
                 return await self._run_through(staging, arena)
             if staging.refusal and self._largest_message() > self.peer.max_message_bytes:
-                raise staging.refusal
+                raise copy.copy(staging.refusal)
         response, payloads, path = await self._send()
         if self.mapped:
             path = "cuda_ipc" if any(x.gpu >= 0 for x in self.mapped.values()) else "shared_memory"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import time
 from collections.abc import Iterator
@@ -51,7 +52,7 @@ class Staging:
         self._transport, self._peer, self._work = transport, peer, work
         self.arena_id = ""
         self.refusal: errors.AttndError | None = None
-        """The server's, if it had no room for an arena."""
+        """The server's, if it had no room for an arena. Raise a copy, or it would hold `self`."""
         self.results: dict[Operand, Any] = {}
         """The arrays that results come out to, from `put` on."""
         self.offsets: dict[Operand, int] = {}
@@ -71,7 +72,7 @@ class Staging:
             except errors.ResourceExhaustedError as problem:
                 if not is_full(problem):
                     raise
-                self.refusal = self.refusal or problem
+                self.refusal = self.refusal or copy.copy(problem)
                 arenas.full_until = time.monotonic() + _FULL_SECONDS
         return None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 from attnd._core import _threads
@@ -24,14 +24,14 @@ async def outcomes(jobs: Iterable[Job[_T]]) -> list[_T | Exception]:
     return [finish(job) for job in guarded[:1]] + [wait() for wait in waits]
 
 
-def results(ended: Sequence[_T | Exception]) -> list[_T]:
-    """Or raises the first failure."""
-    values = []
-    for outcome in ended:
-        if isinstance(outcome, Exception):
-            raise outcome
-        values.append(outcome)
-    return values
+def results(ended: list[_T | Exception]) -> list[_T]:
+    """Raises the first failure, if there is one. It empties `ended`, as `Outcome.take` does."""
+    try:
+        if any(isinstance(x, Exception) for x in ended):
+            raise next(x for x in ended if isinstance(x, Exception))
+        return [x for x in ended if not isinstance(x, Exception)]
+    finally:
+        ended.clear()
 
 
 async def in_parallel(jobs: Iterable[Job[_T]]) -> list[_T]:

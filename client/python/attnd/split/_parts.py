@@ -189,13 +189,13 @@ def check_count(name: str, given: object, servers: int) -> None:
 async def _make_all(executors: Sequence[Executor], make: _Make, plan: Plan | None = None) -> Parts:
     """Without a `plan`, the new parts are copies, and get a family of their own."""
     made: list[tuple[Executor, str]] = []
-    failure: BaseException | None = None
+    has_failed = False
 
     async def make_one(server: int) -> session_pb2.Session:
         message = await make(server)
         made.append((executors[server], message.id))
-        if failure:  # The caller was interrupted, and has cleared up without this one.
-            await _calls.delete_session(executors[server], message.id, failure)
+        if has_failed:  # The caller was interrupted, and has cleared up without this one.
+            await _calls.delete_session(executors[server], message.id, InterruptedError())
         return message
 
     try:
@@ -203,7 +203,7 @@ async def _make_all(executors: Sequence[Executor], make: _Make, plan: Plan | Non
         plan = plan or await _relabel(executors, messages)
         return _assemble(executors, messages, plan)
     except BaseException as problem:
-        failure = problem
+        has_failed = True
         await delete(made.copy(), problem)
         raise
 

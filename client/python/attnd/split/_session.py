@@ -213,11 +213,9 @@ class BaseSession:
 
     async def _check_imported(self) -> Self:
         if torn := [x.index for x in self._cursors if x.progress.torn]:
-            problem = ValueError(
-                f"These snapshots disagree on layer {torn[0]}, so they are not of one export."
-            )
-            await self._delete(problem)
-            raise problem
+            message = f"These snapshots disagree on layer {torn[0]}, so they are not of one export."
+            await self._delete(cause=ValueError(message))
+            raise ValueError(message)
         return self
 
     async def _delete(self, cause: BaseException | None = None) -> None:
