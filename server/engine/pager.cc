@@ -20,10 +20,6 @@ constexpr int64_t kWrittenBytes = 8 * kMiB;
 // Freeing pinned memory holds up the device, so it waits until no step has come for this long.
 constexpr absl::Duration kQuietBeforeShrinking = absl::Seconds(10);
 
-Layer& LayerOf(const SessionLease& lease, const CheckedStep& step) {
-  return lease.get().layers[step.layers.index];
-}
-
 }  // namespace
 
 Pager::Claim::Claim(Pager& pager, std::vector<SessionPtr> sessions, int32_t layer)
@@ -83,7 +79,7 @@ absl::StatusOr<std::unique_ptr<Pager::Claim>> Pager::MakeReady(const CheckedStep
   auto claim = std::make_unique<Claim>(*this, std::move(sessions), step.layers.index);
   for (const SessionLease& lease : step.layers.leases) {
     ATTND_RETURN_IF_ERROR(check_wanted());
-    const absl::Status fetched = Fetch(LayerOf(lease, step), check_wanted);
+    const absl::Status fetched = Fetch(step.layers.of(lease), check_wanted);
     if (absl::IsDataLoss(fetched)) return InSession(fetched, lease.get(), step.layers.index);
     ATTND_RETURN_IF_ERROR(fetched);
   }
@@ -108,7 +104,7 @@ absl::StatusOr<bool> Pager::ReserveInTiers(const CheckedStep& step) {
       const SessionStore::Locked locked(store_);
       PageTable& pages = locked.pages;
       const auto is_resident = [&](const SessionLease& lease) {
-        return LayerOf(lease, step).is_resident();
+        return step.layers.of(lease).is_resident();
       };
       ATTND_ASSIGN_OR_RETURN(needs, NeedsOf(step, pages));
       const int64_t added = std::max<int64_t>(needs.in_layers, 0);
@@ -143,7 +139,7 @@ absl::StatusOr<int64_t> Pager::SlotsNeeded(const CheckedStep& step) {
       while (locked.residency.Park(std::numeric_limits<int64_t>::max(), kAnyWait, pages)) {
       }
       for (const SessionLease& lease : step.layers.leases) {
-        for (const PageId id : LayerOf(lease, step).pages()) own.Add(id, locked);
+        for (const PageId id : step.layers.of(lease).pages()) own.Add(id, locked);
       }
     }
     ATTND_RETURN_IF_ERROR(executor_.AwaitLaunches());

@@ -59,6 +59,7 @@ using DetachedSession = std::shared_ptr<SessionState>;
 // The same layer of several sessions, each named once.
 struct LeasedLayers {
   Account* account() const { return leases.front().get().account; }
+  Layer& of(const SessionLease& lease) const { return lease.get().layers[index]; }
 
   int32_t index = 0;
   LayerSpec spec;

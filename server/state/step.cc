@@ -179,17 +179,15 @@ absl::Status NoRoomInAnyTier(const LayerSpec& spec, int64_t pages, PageTable& ta
 
 bool FitsAlone(const CheckedStep& step, int64_t more_pages, PageTable& table) {
   const int64_t room = table.pool().bytes() / step.layers.spec.page_bytes() - more_pages;
-  const auto pages_of = [&](const SessionLease& lease) {
-    return PageIds(lease.get().layers[step.layers.index].pages());
-  };
   int64_t pages = 0;
   for (const SessionLease& lease : step.layers.leases) {
-    pages += std::ssize(pages_of(lease));
+    pages += std::ssize(step.layers.of(lease).pages());
   }
   if (pages <= room || step.layers.leases.size() == 1) return pages <= room;
   absl::flat_hash_set<PageId> distinct;
   for (const SessionLease& lease : step.layers.leases) {
-    distinct.insert(pages_of(lease).begin(), pages_of(lease).end());
+    const PageIds held = step.layers.of(lease).pages();
+    distinct.insert(held.begin(), held.end());
     if (std::ssize(distinct) > room) return false;
   }
   return true;

@@ -17,6 +17,7 @@ namespace attnd {
 absl::StatusOr<bool> Checkpointer::Compact(int64_t page_bytes, int64_t pages) {
   if (pages > SessionStore::Locked(store_).pages.SpareBytes(page_bytes) / page_bytes) return false;
   const absl::MutexLock moving(&moving_);
+  // A commit that failed could wait until now, since the slots that it left count in no limit.
   ATTND_RETURN_IF_ERROR(CommitMoves());
   // A crash could still show a commit that failed, with the slots that it named.
   if (const absl::MutexLock lock(&mutex_); !in_doubt_.empty()) return false;
@@ -75,12 +76,12 @@ absl::Status Checkpointer::CommitMoves() {
     }
     if (MoveCheckpoint(row, slots)) change.sessions.push_back(std::move(row));
   }
-  if (!change.sessions.empty()) ATTND_RETURN_IF_ERROR(Commit(change));
-  const SessionStore::Locked locked(store_);
   if (!change.sessions.empty()) {
+    ATTND_RETURN_IF_ERROR(Commit(change));
+    const SessionStore::Locked locked(store_);
     for (const PageId page : named) locked.pages.NoteCatalogued(page);
   }
-  locked.pages.disk().Release(std::exchange(vacated_, {}));
+  SessionStore::Locked(store_).pages.disk().Release(std::exchange(vacated_, {}));
   moved_.clear();
   return absl::OkStatus();
 }
