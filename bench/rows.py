@@ -10,6 +10,8 @@ from pathlib import Path
 import peers
 from torch.nn.attention import SDPBackend
 
+RECORDED_CARD = "H200"
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -22,8 +24,7 @@ class Cost:
 @dataclass(frozen=True)
 class Goal:
     must: float | None = None  # A speed-up over the peer.
-    recorded_ms: float | None = None  # Stands in for a peer that isn't run.
-    card: str = "H200"  # On which that was recorded.
+    recorded_ms: float | None = None  # On RECORDED_CARD. It stands in for a peer that isn't run.
     library: str = ""  # A faster peer than the other direction's, which is never run.
 
 

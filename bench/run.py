@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 from results import HEADER, Result, Results
-from rows import Row, all_rows
+from rows import RECORDED_CARD, Row, all_rows
 from timers import REST_SECONDS, Ours, Peer, TimingError
 
 
@@ -30,7 +30,7 @@ def measure(row: Row, ours: Ours, peer: Peer | None, rounds: int, machine: str) 
         moved_bytes=row.cost.moved_bytes,
         peer=row.peer,
         card="H200" if "H200" in machine else "H100",
-        recorded=row.goal.card if recorded else "",
+        recorded=RECORDED_CARD if recorded else "",
         must=row.goal.must,
         peer_ms=recorded,
     )
