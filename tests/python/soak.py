@@ -144,6 +144,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup the server would ignore it too.
 
     with tempfile.TemporaryFile("a+") as log, Server(options.device) as server:
         memory, kills, faults = wear(server, log, options)
