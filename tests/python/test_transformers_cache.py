@@ -36,6 +36,7 @@ def run(model, inputs, cache, start, end=None):
     return model(**columns(inputs, start, end), **cache.as_kwargs()).logits
 
 
+@pytest.mark.usefixtures("no_cycle_collector")
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_next"])
 def test_copies_reuse_a_prompt_and_go_once_they_are_collected(client, family):
     model, inputs = build(family), prompts(12)
