@@ -43,7 +43,8 @@ attnd_add_test(service_test
           server/rpc/model_test.cc server/rpc/security_test.cc server/rpc/snapshot_test.cc
           server/rpc/recurrent_test.cc server/rpc/sessions_test.cc server/server_test.cc
           server/state_dir_test.cc server/stop_test.cc server/storage/checkpoint_test.cc
-          server/storage/compaction_test.cc server/storage/migration_test.cc
+          server/storage/compaction_test.cc server/storage/disk_fault_test.cc
+          server/storage/migration_test.cc
   LIBRARIES attnd_service_support attnd::cli nlohmann_json::nlohmann_json SQLite::SQLite3)
 target_compile_definitions(service_test PRIVATE ATTND_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(service_test attnd attnctl)

@@ -22,6 +22,7 @@ namespace attnd {
 namespace {
 
 constexpr int kOpenFlags = O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC;
+constexpr char kDiskFullPayload[] = "attnd/disk_full";
 
 std::string NameOfChunk(int64_t number) { return absl::StrFormat("%08d.chunk", number); }
 
@@ -37,10 +38,17 @@ absl::Status DiskFailed(absl::string_view what, absl::string_view cause) {
       {.reason = "DISK_FAILED"});
 }
 
+bool IsDiskFull(const absl::Status& status) {
+  return status.GetPayload(kDiskFullPayload).has_value();
+}
+
 absl::Status AllocateFile(const std::filesystem::path& file, int64_t bytes) {
   const FileDescriptor opened(open(file.c_str(), O_RDWR | O_CREAT | kOpenFlags, S_IRUSR | S_IWUSR));
   const int error = opened.is_open() ? posix_fallocate(opened.get(), 0, bytes) : errno;
-  return error == 0 ? absl::OkStatus() : CannotDo("make room in", file, error);
+  if (error == 0) return absl::OkStatus();
+  absl::Status failure = CannotDo("make room in", file, error);
+  if (error == ENOSPC || error == EDQUOT) failure.SetPayload(kDiskFullPayload, absl::Cord());
+  return failure;
 }
 
 std::optional<int64_t> PageFiles::ChunkOf(const std::filesystem::path& file) {

@@ -25,6 +25,8 @@ namespace attnd {
 
 // The refusal of a call that the disk failed.
 absl::Status DiskFailed(absl::string_view what, absl::string_view cause);
+// Whether AllocateFile failed for lack of room, and not for a fault.
+bool IsDiskFull(const absl::Status& status);
 // Makes a private file if there is none, and has the disk set aside its first `bytes`.
 absl::Status AllocateFile(const std::filesystem::path& file, int64_t bytes);
 

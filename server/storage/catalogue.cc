@@ -169,6 +169,9 @@ absl::Status Catalogue::Commit(const Change& change, FreeRoom free_room) {
 
 absl::Status Catalogue::Apply(const Change& change) {
   ATTND_RETURN_IF_ERROR(Execute("BEGIN"));
+  if (change.always_writes) {
+    ATTND_RETURN_IF_ERROR(Execute(absl::StrCat("PRAGMA user_version = ", kFolderFormat).c_str()));
+  }
   if (change.clears_stops) ATTND_RETURN_IF_ERROR(Execute("DELETE FROM stops"));
   Statement remove(*this, "DELETE FROM sessions WHERE id = ?");
   for (const std::string& id : change.removed) ATTND_RETURN_IF_ERROR(remove.Run(id));

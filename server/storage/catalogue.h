@@ -54,6 +54,8 @@ class Catalogue {
     std::vector<std::string> removed;
     absl::flat_hash_map<std::string, Stop> stops;
     bool clears_stops = false;
+    // Writes to the log even if no row changes, and so over what a failed commit left there.
+    bool always_writes = false;
   };
 
   // Frees some of the disk, or else gives false.

@@ -225,10 +225,15 @@ absl::Status Checkpointer::Commit(const Catalogue::Change& change) {
   if (catalogue_ == nullptr) return FolderClosed();
   ATTND_RETURN_IF_ERROR(catalogue_->Commit(change, [this] { return space_.FreeSomeReserve(); }));
   // One that changes no row doesn't write over what a failed one may have left in the log.
-  if (change.sessions.empty()) return absl::OkStatus();
+  if (change.sessions.empty() && !change.always_writes) return absl::OkStatus();
   Unkeep(std::vector(in_doubt_.begin(), in_doubt_.end()));
   in_doubt_.clear();
   return absl::OkStatus();
+}
+
+absl::Status Checkpointer::DiscardFailedCommits() {
+  const absl::MutexLock lock(&mutex_);
+  return in_doubt_.empty() ? absl::OkStatus() : Commit({.always_writes = true});
 }
 
 void Checkpointer::Unkeep(PageIds pages) {
@@ -264,10 +269,11 @@ absl::StatusOr<std::vector<std::string>> Checkpointer::RemoveUnloaded(
 }
 
 absl::Status Checkpointer::ReservePages(int64_t page_bytes, int64_t pages, Displacing displacing) {
+  absl::Status replaced;
   // An old checkpoint may hold what displaced sessions shared, so the two take turns.
   for (bool has_replaced = false;; has_replaced = !has_replaced) {
     absl::Status has_room = space_.GrowFor(page_bytes, pages);
-    while (!has_room.ok()) {
+    while (IsPoolFull(has_room)) {
       ATTND_ASSIGN_OR_RETURN(const bool has_more, Compact(page_bytes, pages));
       if (!has_more) break;
       has_room = space_.GrowFor(page_bytes, pages);
@@ -276,8 +282,11 @@ absl::Status Checkpointer::ReservePages(int64_t page_bytes, int64_t pages, Displ
       if (SessionStore::Locked(store_).pages.CanAdd(page_bytes, pages)) return has_room;
       return store_.ReserveCatalogue(pages);
     }
+    // No session gives way to a disk that is failing, since it may have room once it is back.
+    if (!IsPoolFull(has_room)) return has_room;
+    ATTND_RETURN_IF_ERROR(replaced);
     if (!has_replaced) {
-      ReplaceOldCheckpoints();
+      replaced = ReplaceOldCheckpoints();
     } else if (displacing == Displacing::kNo) {
       return has_room;
     } else {
@@ -290,7 +299,7 @@ absl::Status Checkpointer::ReservePages(int64_t page_bytes, int64_t pages, Displ
   }
 }
 
-void Checkpointer::ReplaceOldCheckpoints() {
+absl::Status Checkpointer::ReplaceOldCheckpoints() {
   std::vector<SessionPtr> outdated;
   {
     const absl::MutexLock lock(&mutex_);
@@ -303,7 +312,11 @@ void Checkpointer::ReplaceOldCheckpoints() {
       }
     }
   }
-  Write(outdated, /*is_last=*/false, [](const SessionPtr&, const absl::Status&) {});
+  absl::Status replaced;
+  Write(outdated, /*is_last=*/false,
+        [&](const SessionPtr&, const absl::Status& written) { replaced.Update(written); });
+  replaced.Update(DiscardFailedCommits());
+  return replaced;
 }
 
 StorageUsage Checkpointer::Usage() const {

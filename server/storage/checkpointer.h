@@ -81,8 +81,10 @@ class Checkpointer final : public Storage {
   absl::Status Commit(std::vector<Capture>& captures, bool is_last);
   absl::Status Commit(const Catalogue::Change& change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unkeep(PageIds pages);
-  // Frees the pages that only old checkpoints hold.
-  void ReplaceOldCheckpoints();
+  // Makes sure that no crash can show a commit that failed, and releases its pages.
+  absl::Status DiscardFailedCommits();
+  // Frees the pages that only old or failed checkpoints hold. After an error some may be left.
+  absl::Status ReplaceOldCheckpoints();
   static absl::Status FolderClosed() {
     return absl::UnavailableError("The state folder has been closed.");
   }

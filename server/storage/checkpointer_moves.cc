@@ -17,10 +17,9 @@ namespace attnd {
 absl::StatusOr<bool> Checkpointer::Compact(int64_t page_bytes, int64_t pages) {
   if (pages > SessionStore::Locked(store_).pages.SpareBytes(page_bytes) / page_bytes) return false;
   const absl::MutexLock moving(&moving_);
-  // A commit that failed could wait until now, since the slots that it left count in no limit.
+  // A move whose commit failed could wait until now, since its old slots count in no limit.
   ATTND_RETURN_IF_ERROR(CommitMoves());
-  // A crash could still show a commit that failed, with the slots that it named.
-  if (const absl::MutexLock lock(&mutex_); !in_doubt_.empty()) return false;
+  ATTND_RETURN_IF_ERROR(DiscardFailedCommits());  // A crash could show the slots that they name.
   int64_t had = 0;
   std::optional<PagePool::Clearing> clearing;
   {

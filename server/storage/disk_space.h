@@ -33,7 +33,7 @@ class DiskSpace {
 
   const std::shared_ptr<PageFiles>& files() const { return files_; }
 
-  // Adds page files until these pages have slots. PoolFull if the limit or the disk forbids it.
+  // Adds page files until these pages have slots. PoolFull if the limit or a full disk forbids it.
   absl::Status GrowFor(int64_t page_bytes, int64_t pages);
   // Makes the reserve this large at least. It doesn't take the store's lock.
   absl::Status Reserve(int64_t bytes);

@@ -3,16 +3,33 @@
 #ifndef ATTND_TESTS_SERVER_STATE_FOLDER_H_
 #define ATTND_TESTS_SERVER_STATE_FOLDER_H_
 
+#include <sys/resource.h>
+
+#include <csignal>
 #include <filesystem>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "tests/server/hybrid.h"
 #include "tests/support/process.h"
 
 namespace attnd::test {
+
+// Gives the call's status, while every write of this process beyond that offset of a file fails.
+inline absl::Status WithWritesFailingAt(int64_t offset, absl::FunctionRef<absl::Status()> call) {
+  rlimit before{};
+  getrlimit(RLIMIT_FSIZE, &before);
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  const rlimit low = {static_cast<rlim_t>(offset), before.rlim_max};
+  setrlimit(RLIMIT_FSIZE, &low);
+  absl::Status status = call();
+  setrlimit(RLIMIT_FSIZE, &before);
+  std::signal(SIGXFSZ, handler);
+  return status;
+}
 
 class StateFolderFixture : public HybridFixture {
  protected:

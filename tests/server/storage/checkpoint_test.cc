@@ -1,10 +1,8 @@
 // What a crash, a silent client, a full disk and a faulty one may cost.
 
 #include <sqlite3.h>
-#include <sys/resource.h>
 
 #include <chrono>
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <future>
@@ -13,7 +11,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "common/error_info.h"
 #include "common/file.h"
 #include "gmock/gmock.h"
@@ -334,21 +331,12 @@ TEST_F(CheckpointTest, AnOldCheckpointGivesWayToANewOne) {
 TEST_F(CheckpointTest, WritesThatFailAreReportedAndCostNothingOnceTheDiskIsBack) {
   Session session = CreateDense(kPageTokens);
   ASSERT_OK(session.Sync());
-  rlimit before{};
-  getrlimit(RLIMIT_FSIZE, &before);
-  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
-  const absl::Cleanup restore = [&] {
-    setrlimit(RLIMIT_FSIZE, &before);
-    std::signal(SIGXFSZ, handler);
-  };
   ASSERT_OK(session.Append(0, InputsOf(Random(1))));
   // The first limit tears the new page, and the second fails only the catalogue's log.
   for (const int64_t limit : {page_bytes_ + 100, 2 * page_bytes_}) {
-    const rlimit low = {static_cast<rlim_t>(limit), before.rlim_max};
-    setrlimit(RLIMIT_FSIZE, &low);
-    const absl::Status failed = session.Sync();
-    const absl::Status kept = client_->DeleteSessions({session.id()});
-    setrlimit(RLIMIT_FSIZE, &before);
+    const absl::Status failed = WithWritesFailingAt(limit, [&] { return session.Sync(); });
+    const absl::Status kept =
+        WithWritesFailingAt(limit, [&] { return client_->DeleteSessions({session.id()}); });
     EXPECT_EQ(GetErrorInfo(failed).reason, "DISK_FAILED");
     EXPECT_ERROR(failed, kResourceExhausted, limit < 2 * page_bytes_ ? ".chunk" : "catalogue");
     EXPECT_ERROR(kept, kResourceExhausted, "catalogue");

@@ -1,12 +1,8 @@
 // A state folder's scattered free slots serve pages of another size, and what moves stays whole.
 
-#include <sys/resource.h>
-
-#include <csignal>
 #include <string>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "gtest/gtest.h"
 #include "tests/server/state_folder.h"
 
@@ -93,18 +89,21 @@ TEST_F(CompactionTest, CheckpointsFollowTheirPagesThoughTheSessionHasGoneOn) {
 TEST_F(CompactionTest, AMoveThatFailsCostsNothingOnceTheDiskIsBack) {
   for (Session& session : kept_) ASSERT_OK(session.SetClientState(std::string(4 * kMiB, 'a')));
   const std::vector<std::string> want = SyncAndExportKept();
-  rlimit before{};
-  getrlimit(RLIMIT_FSIZE, &before);
-  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
-  const absl::Cleanup restore = [&] { std::signal(SIGXFSZ, handler); };
   // The first limit fails the pages' copies, and the second only the catalogue's log.
   for (const int64_t limit : {kKiB, kTierChunkBytes}) {
-    const rlimit low = {static_cast<rlim_t>(limit), before.rlim_max};
-    setrlimit(RLIMIT_FSIZE, &low);
-    const absl::Status failed = StoreBroadPage();
-    setrlimit(RLIMIT_FSIZE, &before);
+    const absl::Status failed = WithWritesFailingAt(limit, [&] { return StoreBroadPage(); });
     EXPECT_ERROR(failed, kResourceExhausted, limit == kKiB ? ".chunk" : "catalogue");
   }
+  FillWithBroadPages();
+  ExpectKeptAfterACrash(want);
+}
+
+TEST_F(CompactionTest, ACheckpointThatFailedKeepsNoPageFromMoving) {
+  const std::vector<std::string> want = SyncAndExportKept();
+  ASSERT_OK(broad_[0].Sync());
+  ASSERT_OK(broad_[0].SetClientState("conv"));
+  EXPECT_ERROR(WithWritesFailingAt(kKiB, [&] { return broad_[0].Sync(); }), kResourceExhausted,
+               "catalogue");
   FillWithBroadPages();
   ExpectKeptAfterACrash(want);
 }
