@@ -12,6 +12,7 @@ import time
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import attnd
@@ -142,6 +143,9 @@ def test_a_call_that_finds_no_room_for_a_buffer_lets_go_of_its_tensors(api):
         client = await result_of(api.connect(address))
         calls = {"forward": lambda x, *tensors: x.forward(DENSE, *tensors)}
         await assert_let_go(calls, client, fail=False)  # It goes inline instead.
+        huge = np.zeros((1, 2**21, 4, 64), "f4")
+        calls = {"too large to go inline": lambda x, _, k, v: x.forward(DENSE, huge, k, v)}
+        await assert_let_go(calls, client)
         await result_of(client.close())
 
     with serve("--host-buffer-bytes", "1MiB") as address:

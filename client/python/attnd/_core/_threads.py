@@ -43,9 +43,9 @@ class Outcome(Generic[_T]):
             self._problem = None
 
 
-def outcome_of(function: Callable[..., _T], *arguments: Any) -> Outcome[_T]:
+def _outcome_of(function: Callable[[], _T]) -> Outcome[_T]:
     try:
-        return Outcome(function(*arguments))
+        return Outcome(function())
     except BaseException as problem:
         return Outcome(problem=problem)
 
@@ -64,7 +64,7 @@ def hand_over(function: Callable[[], _T], deliver: Callable[[Outcome[_T]], objec
         try:
             _thread.start_new_thread(_serve, (inbox,))
         except RuntimeError:  # The interpreter is exiting, and starts no more.
-            deliver(outcome_of(job))
+            deliver(_outcome_of(job))
     inbox.put((job, deliver))
 
 
@@ -105,7 +105,7 @@ class Gate:
 def _serve(inbox: _Inbox) -> None:
     while True:
         job, deliver = inbox.get()
-        outcome = outcome_of(job)
+        outcome = _outcome_of(job)
         del job  # An idle helper mustn't keep a call's tensors alive.
         _idle.append(inbox)
         deliver(outcome)

@@ -9,7 +9,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 
@@ -126,9 +126,9 @@ class _BackgroundCall:
 
     def _end(self, call: grpc.Future[bytes]) -> None:
         self._running.clear()
-        outcome = _threads.outcome_of(_checked, self._address, call.result)
-        self._reply = outcome.result
-        self._outcomes.put(outcome)
+        if (failure := _failure_of(call, self._address)) is None:
+            self._reply = call.result()
+        self._outcomes.put(Outcome(self._reply, failure))
         self._clean_up()
 
     def _clean_up(self) -> None:
@@ -166,13 +166,9 @@ class Stream:
             outcomes.put(Outcome(reply))
             return b""
 
-        def fail(call: Any) -> NoReturn:
-            _checked(dialer.address, call.result)
-            raise errors.unanswered()
-
         def end(call: Any) -> None:
             running.clear()
-            outcomes.put(_threads.outcome_of(fail, call))
+            outcomes.put(Outcome(problem=_failure_of(call, dialer.address) or errors.unanswered()))
             requests.put(None)
 
         rpc: Any = channel.stream_stream(SERVICE + "StreamSteps", response_deserializer=receive)
@@ -205,6 +201,16 @@ class Stream:
 def _cancel(running: list[Any]) -> None:
     for call in running.copy():
         call.cancel()
+
+
+def _failure_of(call: Any, address: str) -> Exception | None:
+    """Why a call has ended, unless it succeeded. It mustn't raise, or the caller would wait on."""
+    if call.cancelled():
+        return errors.unanswered()
+    try:
+        return None if call.code() == grpc.StatusCode.OK else errors.from_rpc(call, address)
+    except Exception as unreadable:
+        return unreadable
 
 
 def _checked(address: str, function: Callable[..., _T], *arguments: Any) -> _T:
