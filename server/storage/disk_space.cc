@@ -47,7 +47,7 @@ absl::Status DiskSpace::GrowFor(int64_t page_bytes, int64_t pages) {
                         "Delete sessions, or raise --state-bytes.");
       }
     }
-    if (const absl::Status added = AddChunk(); !added.ok()) {
+    if (absl::Status added = AddChunk(); !added.ok()) {
       if (!IsDiskFull(added)) return added;
       return PoolFull(kDiskIsFull, pages * page_bytes, free * page_bytes,
                       absl::StrCat(added.message(), " Delete sessions, or free some of the disk."));

@@ -62,7 +62,7 @@ std::vector<Catalogue::Row> RecoverAndSave(const Catalogue::Contents& contents) 
     rows.push_back({session->id, EncodeCheckpoint(checkpoint)});
   }
   int64_t end = 0;
-  for (const auto [slot, id] : by_slot) {
+  for (const auto& [slot, id] : by_slot) {
     Require(slot >= end, "No two pages overlap.");
     end = slot + SessionStore::Locked(store).pages[id].bytes;
   }
