@@ -42,9 +42,14 @@ class Twin:
     """The same for its `client_state`."""
 
 
-def is_right(history, layer, q, out):
+def error(history, layer, q, out):
+    """As a share of the layer's tolerance."""
     want = history.attend(layer, q)
-    return np.linalg.norm(out - want) <= tolerance(layer) * np.linalg.norm(want)
+    return np.linalg.norm(out - want) / np.linalg.norm(want) / tolerance(layer)
+
+
+def is_right(history, layer, q, out):
+    return error(history, layer, q, out) <= 1
 
 
 class User:
@@ -67,7 +72,8 @@ class User:
                     )
                 twin = self.chance.choice(self.twins)
                 (act,) = self.chance.choices(list(acts), acts.values())
-                if len(self.twins) > MOST_SESSIONS or twin.states[-1][FULL].length > MOST_TOKENS:
+                longest = max(x.length for x in twin.states[-1])
+                if len(self.twins) > MOST_SESSIONS or longest > MOST_TOKENS:
                     act = self.delete
                 twin.in_doubt = True
                 act(twin)
@@ -119,10 +125,10 @@ class User:
             if not twin.in_doubt:
                 self.try_old_handle(twin, note)
             twin.session, twin.in_doubt, twin.notes = resumed, False, [note]
-            states = [x for x in twin.states if self.holds(twin.session, x)]
-            assert states, "a session is in no state that it has had since its last sync"
-            self.counts["went back" if states[-1] is not twin.states[-1] else "lost nothing"] += 1
-            twin.states, twin.must_survive = states[-1:], True
+            state = self.state_of(twin.session, twin.states)
+            assert state, "a session is in no state that it has had since its last sync"
+            self.counts["went back" if state is not twin.states[-1] else "lost nothing"] += 1
+            twin.states, twin.must_survive = [state], True
 
     def try_old_handle(self, twin, note):
         if not (history := twin.states[-1][FULL]).length:
@@ -141,22 +147,27 @@ class User:
             return
         raise AssertionError("an old client never connected again")
 
-    def holds(self, session, state):
-        theirs = [(x.previous_start, x.length) for x in session.info().layers]
-        if theirs != [(x.previous_start, x.length) for x in state]:
-            return False
-        with session.fork() as fork:
-            for layer, history in enumerate(state):
-                q, k, v = self.qkv(1)
-                out = fork.step(layer, *taken(layer, q, k, v)).out
-                if not is_right(history.stepped(k, v, False), layer, q, out):
-                    return False
-                if layer == RECURRENT and history.previous_start:  # It keeps a second state.
-                    with session.fork() as other:
-                        out = other.step(layer, q, k, v, replace=True).out
-                    if not is_right(history.stepped(k, v, True), layer, q, out):
-                        return False
-        return True
+    def state_of(self, session, states):
+        """The nearest, or None if that is wrong. Two that differ in one token may both pass."""
+        layers, probes = session.info().layers, []
+        steps = [(layer, False) for layer in range(len(LAYERS))]
+        if layers[RECURRENT].previous_start:  # It keeps a second state.
+            steps.append((RECURRENT, True))
+        for layer, replace in steps:
+            q, k, v = self.qkv(20)
+            with session.fork() as fork:
+                out = fork.step(layer, *taken(layer, q, k, v), replace=replace).out
+            probes.append((layer, (k, v, replace), q, out))
+
+        def errors(state):
+            return [error(state[n].stepped(*step), n, q, out) for n, step, q, out in probes]
+
+        def bounds(layers):
+            return [(x.previous_start, x.length) for x in layers]
+
+        alike = [x for x in reversed(states) if bounds(x) == bounds(layers)]
+        nearest = min(alike, key=lambda x: sum(errors(x)), default=None)
+        return nearest if nearest and all(x <= 1 for x in errors(nearest)) else None
 
 
 def run(kills, seed=0, device="cpu"):
