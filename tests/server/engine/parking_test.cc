@@ -244,11 +244,11 @@ TEST_P(ParkingTest, APageThatAnImportIsWritingIsNotMoved) {
   const SessionTensor keys = TensorsOf(layers).front();
   std::atomic<bool> has_begun = false;
   std::atomic<bool> may_end = false;
-  std::shared_future<absl::Status> import;
+  std::shared_future<absl::Status> written;
   const auto end_import = [&] {
     gpu_->AfterCopies(Lane::kCopyIn, nullptr);
     may_end = true;
-    import.wait();
+    written.wait();
     return false;
   };
   gpu_->AfterCopies(Lane::kCopyIn, [&] {
@@ -256,32 +256,30 @@ TEST_P(ParkingTest, APageThatAnImportIsWritingIsNotMoved) {
     has_begun = true;
     WaitUntil([&] { return may_end.load(); });
   });
-  import = std::async(std::launch::async, [&] {
-    return engine_->Write(keys, *imported, {}, [](int64_t size) { return absl::Cord(std::string(size, 'k'));
-});
-}  // namespace
-);
-WaitUntil([&] { return has_begun.load(); });
-int copies = 0;
-gpu_->AfterCopies(Lane::kCopyIn, [&] {
-  if (++copies == 2) end_import();
-});
-const Geometry wide = {DType::kFloat32, 2, 2, 40, 40};
-std::mt19937 random(0);
-const Tokens token = Tokens::Random(wide, 1, random);
-EXPECT_OK(engine_->Step({.entries = {{Create(1, {{Dense()}, wide}), 0}},
-                         .k = token.k.view(),
-                         .v = token.v.view(),
-                         .is_abandoned = [&, asked = 0]() mutable {
-                           return ++asked > 1 && end_import();
-                         }}));
-end_import();
-ASSERT_OK(import.get());
-EXPECT_OK(engine_->Read(keys, *imported, [](const absl::Cord& bytes) {
-  EXPECT_TRUE(bytes == std::string(bytes.size(), 'k'));
-  return absl::OkStatus();
-}));
-}  // namespace attnd::test
+  written = std::async(std::launch::async, [&] {
+    return engine_->Write(keys, *imported, {},
+                          [](int64_t size) { return absl::Cord(std::string(size, 'k')); });
+  });
+  WaitUntil([&] { return has_begun.load(); });
+  int copies = 0;
+  gpu_->AfterCopies(Lane::kCopyIn, [&] {
+    if (++copies == 2) end_import();
+  });
+  const Geometry wide = {DType::kFloat32, 2, 2, 40, 40};
+  std::mt19937 random(0);
+  const Tokens token = Tokens::Random(wide, 1, random);
+  EXPECT_OK(engine_->Step(
+      {.entries = {{Create(1, {{Dense()}, wide}), 0}},
+       .k = token.k.view(),
+       .v = token.v.view(),
+       .is_abandoned = [&, asked = 0]() mutable { return ++asked > 1 && end_import(); }}));
+  end_import();
+  ASSERT_OK(written.get());
+  EXPECT_OK(engine_->Read(keys, *imported, [](const absl::Cord& bytes) {
+    EXPECT_TRUE(bytes == std::string(bytes.size(), 'k'));
+    return absl::OkStatus();
+  }));
+}
 
 TEST_P(ParkingTest, FreeMemoryServesAPageOfManySlabs) {
   Start(256, 0);
