@@ -76,8 +76,12 @@ class StateFolderFixture : public HybridFixture {
     return server_->engine().sessions().storage()->Usage().checkpoints;
   }
 
+  Session CreateEmpty(const Geometry& geometry = kSmall) const {
+    return client_->CreateSession({LayerOf(Op(R"({"dense": {}})"), geometry)}).value();
+  }
+
   Session CreateDense(int64_t tokens) {
-    Session session = client_->CreateSession({LayerOf(Op(R"({"dense": {}})"), kSmall)}).value();
+    Session session = CreateEmpty();
     EXPECT_OK(session.Append(0, InputsOf(Random(tokens))));
     return session;
   }

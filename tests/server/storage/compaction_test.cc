@@ -19,8 +19,8 @@ class CompactionTest : public StateFolderFixture {
     options_.state_bytes = 32 * kMiB;
     options_.engine.pool_bytes = 64 * kMiB;
     Start("cpu");
-    kept_.push_back(Create(kNarrow));
-    Session others = Create(kNarrow);
+    kept_.push_back(CreateEmpty(kNarrow));
+    Session others = CreateEmpty(kNarrow);
     const Tokens filling = Random(3 * kPageTokens, kNarrow);
     for (int n = 0; n < 128; ++n) {
       ASSERT_OK(Store(kept_[0], Random(kPageTokens, kNarrow)));
@@ -31,13 +31,12 @@ class CompactionTest : public StateFolderFixture {
     for (int n = 0; n < 32; ++n) ASSERT_OK(StoreBroadPage());
   }
 
-  Session Create(const Geometry& geometry) const {
-    return client_->CreateSession({LayerOf(Op(R"({"dense": {}})"), geometry)}).value();
-  }
   static absl::Status Store(Session& session, const Tokens& tokens) {
     return session.Append(0, {.k = tokens.k.view(), .v = tokens.v.view()}).status();
   }
-  absl::Status StoreBroadPage() { return Store(broad_.emplace_back(Create(kBroad)), broad_page_); }
+  absl::Status StoreBroadPage() {
+    return Store(broad_.emplace_back(CreateEmpty(kBroad)), broad_page_);
+  }
 
   void FillWithBroadPages() {
     for (int n = 0; n < 16; ++n) ASSERT_OK(StoreBroadPage());

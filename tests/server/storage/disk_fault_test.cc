@@ -21,10 +21,6 @@ class DiskFaultTest : public StateFolderFixture {
     WaitUntil([&] { return Usage().unclaimed_sessions == 1 && UsedBytes() == 0; });
   }
 
-  Session CreateEmpty() const {
-    return client_->CreateSession({LayerOf(Op(R"({"dense": {}})"), kSmall)}).value();
-  }
-
   absl::Status StorePages(Session& session, int64_t pages) {
     const Tokens tokens = Random(pages * kPageTokens);
     return session.Append(0, {.k = tokens.k.view(), .v = tokens.v.view()}).status();
