@@ -305,7 +305,7 @@ class Session(Tracked, _Steps):
         return self
 
     async def __aexit__(self, kind: object, exception: BaseException | None, _: object) -> None:
-        await _calls.delete_session(self._executor, self.id, exception)
+        await _calls.delete_session(self._executor, self.id, after_failure=exception is not None)
 
     def _shares(self) -> Mapping[Session, int | None]:
         return {self: None}

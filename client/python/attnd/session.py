@@ -161,7 +161,7 @@ class Session(Tracked, _Steps):
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        finish(_calls.delete_session(self._executor, self.id, exception))
+        finish(_calls.delete_session(self._executor, self.id, after_failure=exception is not None))
 
     def __repr__(self) -> str:
         return f"<attnd.Session {self.id}>"

@@ -215,11 +215,11 @@ def export_request(session_id: str, versions: pb.Versions) -> pb.ExportSessionRe
 
 
 async def delete_session(
-    executor: Executor, session_id: str, cause: BaseException | None = None
+    executor: Executor, session_id: str, *, after_failure: bool = False
 ) -> None:
     request, replica = pb.DeleteSessionRequest(session_ids=[session_id]), replica_of(session_id)
     call = Call("DeleteSession", request, pb.DeleteSessionResponse, lambda _: None, replica)
-    if cause is None:
+    if not after_failure:
         with contextlib.suppress(NotFoundError):
             await executor.call(call)
         return

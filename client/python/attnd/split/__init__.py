@@ -139,4 +139,4 @@ class Session(BaseSession):
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        finish(self._delete(exception))
+        finish(self._delete(after_failure=exception is not None))

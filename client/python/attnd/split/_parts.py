@@ -170,10 +170,11 @@ async def describe(executors: Sequence[Executor], ids: Sequence[str]) -> list[se
     )
 
 
-async def delete(sessions: Iterable[tuple[Executor, str]], cause: BaseException | None) -> None:
+async def delete(sessions: Iterable[tuple[Executor, str]], *, after_failure: bool) -> None:
     """A server that is away doesn't keep the others from freeing their parts."""
     await in_parallel(
-        (x, _calls.delete_session(x, session_id, cause)) for x, session_id in sessions
+        (x, _calls.delete_session(x, session_id, after_failure=after_failure))
+        for x, session_id in sessions
     )
 
 
@@ -195,16 +196,16 @@ async def _make_all(executors: Sequence[Executor], make: _Make, plan: Plan | Non
         message = await make(server)
         made.append((executors[server], message.id))
         if has_failed:  # The caller was interrupted, and has cleared up without this one.
-            await _calls.delete_session(executors[server], message.id, InterruptedError())
+            await _calls.delete_session(executors[server], message.id, after_failure=True)
         return message
 
     try:
         messages = await in_parallel((x, make_one(server)) for server, x in enumerate(executors))
         plan = plan or await _relabel(executors, messages)
         return _assemble(executors, messages, plan)
-    except BaseException as problem:
+    except BaseException:
         has_failed = True
-        await delete(made.copy(), problem)
+        await delete(made.copy(), after_failure=True)
         raise
 
 

@@ -213,13 +213,15 @@ class BaseSession:
 
     async def _check_imported(self) -> Self:
         if torn := [x.index for x in self._cursors if x.progress.torn]:
-            message = f"These snapshots disagree on layer {torn[0]}, so they are not of one export."
-            await self._delete(cause=ValueError(message))
-            raise ValueError(message)
+            await self._delete(after_failure=True)
+            raise ValueError(
+                f"These snapshots disagree on layer {torn[0]}, so they are not of one export."
+            )
         return self
 
-    async def _delete(self, cause: BaseException | None = None) -> None:
-        await _parts.delete([(part.executor, part.id) for part in self._parts], cause)
+    async def _delete(self, *, after_failure: bool = False) -> None:
+        sessions = [(part.executor, part.id) for part in self._parts]
+        await _parts.delete(sessions, after_failure=after_failure)
 
     async def _settle(self) -> list[SplitLayer]:
         """Before a copy is made, which wouldn't know what is amiss."""

@@ -116,4 +116,4 @@ class Session(BaseSession):
         return self
 
     async def __aexit__(self, kind: object, exception: BaseException | None, _: object) -> None:
-        await self._delete(exception)
+        await self._delete(after_failure=exception is not None)
