@@ -26,6 +26,8 @@ endif()
 
 # Designated initialisers leave out fields that have defaults, on purpose.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+# Nothing replaces the library's own functions, so they may be inlined.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>")
 
 if(ATTND_SANITIZE)
   add_compile_options(

@@ -118,6 +118,7 @@ absl::Status CheckAllAreFirst(const std::vector<LayerStep>& parts) {
 absl::StatusOr<std::vector<LayerStep>> SplitTokens(const std::vector<StepEntry>& entries,
                                                    int64_t packed) {
   std::vector<LayerStep> parts;
+  parts.reserve(entries.size());
   int64_t sum = 0;
   for (size_t i = 0; i < entries.size(); ++i) {
     if (!entries[i].tokens && entries.size() > 1) {
@@ -183,9 +184,9 @@ absl::StatusOr<CheckedStep> CheckStep(const StepRequest& request, SessionStore& 
   CheckedStep step;
   ATTND_ASSIGN_OR_RETURN(step.mode, ModeOf(request));
 
-  std::vector<std::string> ids;
+  std::vector<absl::string_view> ids;
   ids.reserve(request.entries.size());
-  for (const StepEntry& entry : request.entries) ids.push_back(entry.session_id);
+  for (const StepEntry& entry : request.entries) ids.emplace_back(entry.session_id);
   ATTND_ASSIGN_OR_RETURN(step.layers, store.Lease(ids, request.layer));
 
   const LayerSpec& spec = step.layers.spec;

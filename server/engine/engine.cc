@@ -258,6 +258,7 @@ absl::StatusOr<AttentionResult> Engine::Step(const StepRequest& request) {
     }
     if (step.layers.precedes_parked) pager_->Prefetch(step.layers);
     std::vector<uint64_t> versions;
+    versions.reserve(step.parts.size());
     step.versions = &versions;
     absl::StatusOr<AttentionResult> result =
         Run(std::move(prepared), received, request.is_abandoned, request.call_id);

@@ -179,11 +179,13 @@ class ExpiringTable {
   }
 
   // All or none, each named once.
-  absl::StatusOr<std::vector<Pointer>> Find(absl::Span<const std::string> ids) const {
+  template <typename Ids = absl::Span<const std::string>>
+  absl::StatusOr<std::vector<Pointer>> Find(const Ids& ids) const {
     std::vector<Pointer> found;
     absl::flat_hash_set<const T*> seen;
-    seen.reserve(std::min(ids.size(), hashed_.size()));
-    for (const std::string& id : ids) {
+    found.reserve(std::min(ids.size(), hashed_.size()));
+    seen.reserve(found.capacity());
+    for (const absl::string_view id : ids) {
       const auto entry = hashed_.find(id);
       if (entry == hashed_.end()) return NoSuch(kind_, id, replica_);
       if (!seen.insert(entry->second.get()).second) {

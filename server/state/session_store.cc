@@ -473,7 +473,8 @@ absl::StatusOr<SessionInfo> SessionStore::Adopt(SessionState& detached, const st
   return Describe(*session, now);
 }
 
-absl::StatusOr<LeasedLayers> SessionStore::Lease(absl::Span<const std::string> ids, int32_t layer) {
+absl::StatusOr<LeasedLayers> SessionStore::Lease(absl::Span<const absl::string_view> ids,
+                                                 int32_t layer) {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = Expire();
   ATTND_ASSIGN_OR_RETURN(const std::vector<SessionPtr> found, sessions_.Find(ids));

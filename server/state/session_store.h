@@ -200,7 +200,7 @@ class SessionStore {
   absl::StatusOr<SessionInfo> Adopt(SessionState& detached, const std::string& id);
 
   // Finds one layer of each of these sessions, of which there must be at least one.
-  absl::StatusOr<LeasedLayers> Lease(absl::Span<const std::string> ids, int32_t layer);
+  absl::StatusOr<LeasedLayers> Lease(absl::Span<const absl::string_view> ids, int32_t layer);
 
   // Places each step of a batch, or refuses that step alone. No two may share a session's layer.
   // It is all one transaction, or a delete could pass one step's pages to another of the batch.

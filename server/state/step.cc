@@ -86,6 +86,7 @@ absl::StatusOr<std::vector<PagedSequence>> AdmitSequences(const CheckedStep& ste
                                                           AdmitStep admit) {
   StepCall call{
       .op = step.op, .geometry = std::get<Geometry>(step.geometry), .modifiers = step.modifiers};
+  call.sequences.reserve(changes.size());
   SequenceLengths most;
   for (const Change& change : changes) {
     if (!NeedsDevice(change, step.mode)) continue;

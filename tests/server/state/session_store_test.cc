@@ -32,7 +32,8 @@ class SessionStoreTest : public testing::Test {
 
   CheckedStep Checked(const std::vector<std::string>& ids, std::vector<LayerStep> parts,
                       StepMode mode = kStore) {
-    CheckedStep step{.layers = *store_.Lease(ids, 0), .mode = mode, .parts = std::move(parts)};
+    const std::vector<absl::string_view> views(ids.begin(), ids.end());
+    CheckedStep step{.layers = *store_.Lease(views, 0), .mode = mode, .parts = std::move(parts)};
     step.op = step.layers.spec.op;
     step.geometry = step.layers.spec.geometry;
     return step;

@@ -147,14 +147,15 @@ def make_mask(
     """Takes what transformers gives to any mask function."""
     q_offset, window = int(q_offset), local_size or 0
     keys = kv_offset + kv_length
-    real = real_keys(attention_mask, batch_size, keys, q_offset + q_length)[:, kv_offset:]
+    real = real_keys(attention_mask, batch_size, keys, q_offset + q_length)
+    real = real[:, kv_offset:] if kv_offset else real
     past, documents = q_offset - kv_offset, current_documents()
     is_decoding = q_length == kv_length - past == 1 and mask_function is causal_mask_function
     if (
         is_decoding
         and not window
         and documents is None
-        and (attention_mask is None or real[:, past].all())
+        and (_has_no_padding(real) or real[:, past].all())
     ):
         return Mask(real, 1, past, 0)
     real_before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
@@ -181,9 +182,14 @@ def make_mask(
 
 def begins_with(mask: Mask, real: Tensor) -> bool:
     """Whether the keys before the mask's queries have this padding."""
-    if mask.real.data_ptr() == real.data_ptr() == _REAL.data_ptr():  # Neither has any.
+    if _has_no_padding(mask.real) and _has_no_padding(real):
         return real.shape == (len(mask.real), mask.past)
     return np.array_equal(mask.real.numpy()[:, : mask.past], real.numpy())  # On one thread.
+
+
+def _has_no_padding(real: Tensor) -> bool:
+    """True only if `real_keys` has found so already. It reads no element."""
+    return real.data_ptr() == _REAL.data_ptr()
 
 
 def _within(documents: Tensor, spans: Tensor, real_before: Tensor) -> Tensor:
@@ -207,7 +213,7 @@ def _sees(
 
 def real_keys(attention_mask: Tensor | None, rows: int, keys: int, tokens: int) -> Tensor:
     """A static cache has more `keys` than there are `tokens` so far."""
-    if attention_mask is None:
+    if attention_mask is None or (attention_mask.shape == (rows, keys) and attention_mask.all()):
         return _REAL.expand(rows, keys)
     needed = min(keys, tokens)
     if attention_mask[:, :needed].shape != (rows, needed):
