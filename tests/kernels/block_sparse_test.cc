@@ -52,6 +52,22 @@ TEST_P(BlockSparseTest, SplitLists) {
   }
 }
 
+// Below zero, across it and above it. A weight overflows if a kernel misses one of the leaps.
+TEST_P(BlockSparseTest, ScoresThatLeap) {
+  for (const Geometry& g : EveryKernel(backend(), 1, 1)) {
+    for (const int32_t block : {64, 128, 192}) {
+      SCOPED_TRACE(absl::StrCat(Describe(g), " in blocks of ", block));
+      Attention a = Sparse(block, g, 1, {100, 800}, 1);
+      a.d_out.clear();
+      for (int query = 0; query < 100; ++query) {
+        a.q[query * g.key_dim] = query % 3 == 0 ? std::round(std::sqrt(g.key_dim)) : 0;
+      }
+      for (int key = 0; key < 800; ++key) a.k[key * g.key_dim] = std::floor(key / 200.F) * 96 - 160;
+      ExpectCorrect(a);
+    }
+  }
+}
+
 TEST_P(BlockSparseTest, ManyTilesForEachMultiprocessor) {
   ExpectCorrect(Sparse(64, Heads(30, 3, 64), 10, {70, 400}, 0.15));
 }

@@ -88,9 +88,13 @@ struct RowScale {
 class OnlineSoftmax {
  public:
   // Turns scores into weights, exp(factor (score - max)), and keeps `out` at the same `max`.
-  template <int kScores, int kOutputs>
+  // With kScreens a bound on the scores mostly stands in for their maximum, in half the
+  // instructions on Hopper. The results are the same. A row's first step needs both, so short tiles
+  // lose by it.
+  template <bool kScreens = false, int kScores, int kOutputs>
   __device__ void Weigh(float (&scores)[kScores], float (&out)[kOutputs], float factor) {
-    WeighAnd(scores, factor, [&](const float(&decay)[2]) { Rescale(decay, out); });
+    WeighAnd<kScreens>(
+        scores, factor, [&](const float(&decay)[2]) { Rescale(decay, out); }, [] {});
   }
 
   template <int kOutputs>
@@ -99,35 +103,37 @@ class OnlineSoftmax {
     for (int i = 0; i < kOutputs; ++i) out[i] *= decay[RowOfElement(i)];
   }
 
-  // As Weigh, but if `out` has to be rescaled, the whole warp calls raised(decay) instead.
-  template <int kScores, typename Raised>
-  __device__ void WeighAnd(float (&scores)[kScores], float factor, Raised raised) {
+  // As Weigh, but if `out` has to be rescaled, the whole warp calls raised(decay) instead. It calls
+  // ready() before the exponentials.
+  template <bool kScreens = false, int kScores, typename Raised, typename Ready>
+  __device__ void WeighAnd(float (&scores)[kScores], float factor, Raised raised, Ready ready) {
     const float slope = factor * std::numbers::log2e_v<float>;
-    float top[2];
-    float offset[2];
-    bool unusual = false;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      top[row] = TopOf(scores, row);
-      offset[row] = Base(row) * slope;
-      unusual |= Outgrows(top[row], row, slope) || fabsf(offset[row]) > kLargestOffset;
-    }
+    float offset[2] = {Base(0) * slope, Base(1) * slope};
+    const bool has_large = fabsf(offset[0]) > kLargestOffset || fabsf(offset[1]) > kLargestOffset;
+    const auto is_unusual = [&](float first, float second) {
+      return __any_sync(ptx::kAllLanes,
+                        has_large | Outgrows(first, 0, slope) | Outgrows(second, 1, slope));
+    };
 
-    if (__any_sync(ptx::kAllLanes, unusual)) [[unlikely]] {
-      float decay[2];
-      float shift[2];
+    if (!kScreens || __builtin_expect(is_unusual(BoundOf(scores, 0), BoundOf(scores, 1)), 0)) {
+      const float top[2] = {TopOf(scores, 0), TopOf(scores, 1)};
+      if (is_unusual(top[0], top[1])) [[unlikely]] {
+        float decay[2];
+        float shift[2];
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        decay[row] = Raise(ptx::MaxAcross<kQuadLanes>(top[row]), row, slope);
-        const bool large = fabsf(Base(row) * slope) > kLargestOffset;
-        shift[row] = large ? Base(row) : 0;
-        offset[row] = large ? 0 : Base(row) * slope;
+        for (int row = 0; row < 2; ++row) {
+          decay[row] = Raise(ptx::MaxAcross<kQuadLanes>(top[row]), row, slope);
+          const bool large = fabsf(Base(row) * slope) > kLargestOffset;
+          shift[row] = large ? Base(row) : 0;
+          offset[row] = large ? 0 : Base(row) * slope;
+        }
+        raised(decay);
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) scores[i] -= shift[RowOfElement(i)];
       }
-      raised(decay);
-#pragma unroll
-      for (int i = 0; i < kScores; ++i) scores[i] -= shift[RowOfElement(i)];
     }
 
+    ready();
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       scores[i] = ptx::Exp2(fmaf(scores[i], slope, -offset[RowOfElement(i)]));
@@ -156,6 +162,19 @@ class OnlineSoftmax {
       odd = fmaxf(odd, scores[i + 1]);
     }
     return fmaxf(even, odd);
+  }
+
+  // The larger of that and zero. Positive floats are in the order of their bits, and one
+  // instruction takes the largest of three integers, but only of two floats.
+  template <int kScores>
+  __device__ static float BoundOf(const float (&scores)[kScores], int row) {
+    int bounds[2] = {};
+#pragma unroll
+    for (int i = 2 * row; i < kScores; i += 4) {
+      int& bound = bounds[i / 4 % 2];
+      bound = __vimax3_s32(bound, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+    }
+    return __int_as_float(max(bounds[0], bounds[1]));
   }
 
   __device__ float Base(int row) const { return max_[row] == -INFINITY ? 0 : max_[row]; }

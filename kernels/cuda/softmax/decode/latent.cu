@@ -133,9 +133,8 @@ class Scorer {
     if (mask != ~ThreadMask{0}) [[unlikely]]
       ApplyMask(mask, scores);
     float2 decays = {1, 1};
-    softmax_.WeighAnd(scores, work_.logits.factor, [&](const float(&needed)[2]) {
-      decays = {needed[0], needed[1]};
-    });
+    const auto raised = [&](const float(&needed)[2]) { decays = {needed[0], needed[1]}; };
+    softmax_.WeighAnd(scores, work_.logits.factor, raised, [] {});
 
     shared_.ring.empty[before.slot].Wait(before.parity);  // The last weights have been used.
     shared_.decays[QuadIndex()] = decays;

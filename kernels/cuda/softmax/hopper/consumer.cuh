@@ -91,7 +91,7 @@ class Consumer {
     }
   }
 
-  // Two warpgroups leave gaps, but have the registers to work out a step's weights while the last
+  // Two warpgroups leave gaps, but have the registers to start on a step's weights while the last
   // step's values are being added.
   __device__ void OverlappedSteps(const Job& job) {
     Scores scores;
@@ -116,22 +116,17 @@ class Consumer {
       Await<1>(scores);
       ReleaseKeys(step);
       Adjust(step, masks, scores);
-      float decay[2];
-      bool raised = false;
-      softmax_.WeighAnd(scores, work_.logits.factor, [&](const float(&needed)[2]) {
-        decay[0] = needed[0];
-        decay[1] = needed[1];
-        raised = true;
-      });
-      Drop(step, scores);
-      ptx::Pin(scores);
-      // Without a branch here, ptxas would move the wait ahead of the exponentials.
-      if (raised) [[unlikely]] {
+      const auto raised = [&](const float(&decay)[2]) {
         Await(out_);
         OnlineSoftmax::Rescale(decay, out_);
-      }
-      Await(out_);
-      shared_.v_ring.Release(last);
+      };
+      // That product has all but ended, and frees the registers for rounding among the
+      // exponentials.
+      softmax_.WeighAnd</*kScreens=*/true>(scores, work_.logits.factor, raised, [&] {
+        Await(out_);
+        shared_.v_ring.Release(last);
+      });
+      Drop(step, scores);
       Round(scores, weights);
     }
     StartValues(weights, at_);
@@ -298,7 +293,7 @@ class Consumer {
 
   __device__ void Weigh(const Note& step, const Masks& masks, Scores& scores) {
     Adjust(step, masks, scores);
-    softmax_.Weigh(scores, out_, work_.logits.factor);
+    softmax_.Weigh</*kScreens=*/C::kSkips>(scores, out_, work_.logits.factor);
     Drop(step, scores);
   }
 
