@@ -89,7 +89,10 @@ constexpr Shape ShapeOf(Form form, Dims dims) {
 constexpr bool Folds(Form form, Dims dims) { return form == Form::kDecode && dims.value <= 128; }
 
 // The least that a decode part reads: enough to repay folding it, and some microseconds' work.
-inline constexpr int kDecodePartBytes = 128 << 10;
+inline constexpr int kFoldedPartBytes = 128 << 10;
+// Where nothing folds, each part is a tile, with queries to load and a result to store and merge.
+// Parts twice as long would save a batch 3%, and cost a lone short sequence a quarter.
+inline constexpr int kUnfoldedPartBytes = 512 << 10;
 
 // A backward tile has a warpgroup for each block of keys. Its dK, dV, S and dP take 192 registers a
 // thread at dim 128, which leaves room for two warpgroups. At dim 256 those two share one block.
@@ -181,7 +184,8 @@ inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& p
   if (!modifies && !pattern.listed() && FitsInSlice(g, queries)) {
     const int step_bytes = shape.blocks_per_step * kPageTokens * 2 * (dims.key + dims.value);
     tiling.packed_heads = softmax::MostPackedHeads(g);
-    tiling.decode_part_steps = CeilDiv(kDecodePartBytes, step_bytes);
+    tiling.decode_part_steps =
+        CeilDiv(tiling.folds ? kFoldedPartBytes : kUnfoldedPartBytes, step_bytes);
   }
   return tiling;
 }
