@@ -31,8 +31,8 @@ cudaError_t ListBlocks(const softmax::Work& work, Chain& chain);
 cudaError_t AttendPlain(const softmax::Work& work, Chain& chain);
 // The work has a tiling from hopper::ChooseTiling. `pages` is the host's copy of its page table. No
 // Merge follows if hopper::MergesItself. Over int8 pages the logits of both must make up for
-// hopper::kInt8Shrinkage, and `rotates`, which needs hopper::CanRotate, replaces int8::Rotate.
-cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages, bool rotates,
+// hopper::kInt8Shrinkage.
+cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages,
                          hopper::Counters* counters, Chain& chain);
 // The work has a tiling from portable::ChooseTiling.
 cudaError_t AttendPortable(const softmax::Work& work, Chain& chain);

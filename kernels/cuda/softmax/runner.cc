@@ -202,12 +202,10 @@ void SoftmaxRunner::Launch(const softmax::Work& work, LaunchQueue& queue) const 
   if (work.selects) queue.Add(std::bind_front(Select, work));
   if (work.tiling.gathers) return queue.Add(std::bind_front(AttendGathered, work));
   if (work.pattern.listed()) queue.Add(std::bind_front(ListBlocks, work));
-  if (!work.geometry.is_int8() || decode::BandsOf(work.tiling) > 0) {
-    Attend(work, queue);
-  } else if (FamilyOf(work) == Family::kHopper && hopper::CanRotate(work)) {
-    Attend(work, queue, /*rotates=*/true);
-  } else {
+  if (work.geometry.is_int8() && !work.tiling.rotates) {
     AttendBetweenPasses(work, queue);
+  } else {
+    Attend(work, queue);
   }
   if (work.selects) queue.Add(std::bind_front(TakeSteps, work, softmax::StepsAfter(work)));
 }
@@ -223,7 +221,7 @@ void SoftmaxRunner::AttendBetweenPasses(const softmax::Work& work, LaunchQueue& 
   queue.Add(std::bind_front(int8::Rotate, work, inner.after));
 }
 
-void SoftmaxRunner::Attend(softmax::Work work, LaunchQueue& queue, bool rotates) const {
+void SoftmaxRunner::Attend(softmax::Work work, LaunchQueue& queue) const {
   if (decode::BandsOf(work.tiling) > 0) {
     queue.Add(std::bind_front(AttendDecode, work, queue.OnHost(work.store.pages), counters_));
     if (decode::MergesItself(work)) return;
@@ -233,8 +231,7 @@ void SoftmaxRunner::Attend(softmax::Work work, LaunchQueue& queue, bool rotates)
     if (softmax::Logits& logits = work.logits; work.geometry.is_int8()) {
       (logits.reshaped ? logits.inner : logits.factor) *= hopper::kInt8Shrinkage;
     }
-    queue.Add(
-        std::bind_front(AttendHopper, work, queue.OnHost(work.store.pages), rotates, counters_));
+    queue.Add(std::bind_front(AttendHopper, work, queue.OnHost(work.store.pages), counters_));
     if (hopper::MergesItself(work)) return;
   } else if (family == Family::kPortable) {
     queue.Add(std::bind_front(AttendPortable, work));

@@ -69,8 +69,8 @@ class SoftmaxRunner {
                              absl::FunctionRef<void(const softmax::BackwardWork&)> launch) const;
   void Launch(const softmax::Work& work, LaunchQueue& queue) const;
   void AttendBetweenPasses(const softmax::Work& work, LaunchQueue& queue) const;
-  // The main loop, and any merge. `rotates` is as for AttendHopper.
-  void Attend(softmax::Work work, LaunchQueue& queue, bool rotates = false) const;
+  // The main loop, and any merge.
+  void Attend(softmax::Work work, LaunchQueue& queue) const;
   Family BackwardFamilyOf(const softmax::Problem& problem) const;
   softmax::SumLayout SumsOf(const softmax::Problem& problem) const;
   softmax::Tiling BackwardTilingOf(const softmax::Problem& problem,

@@ -260,10 +260,10 @@ Footprint Plan::SplitFootprint(const Sequence& sequence, const Split& split) con
           .scratch = split.tail * PartialBytes(sequence, split.parts)};
 }
 
-// They lie at the end of the scratch memory, as two aligned arrays. The decode kernel needs none.
+// They lie at the end of the scratch memory, as two aligned arrays.
 int64_t Plan::RotatedBytes(int32_t tokens) const {
   const int64_t bytes = tokens * RotatedTokenBytes(work_.geometry);
-  return !work_.tiling.folds && bytes > 0 ? bytes + 2 * kPageAlignment : 0;
+  return !work_.tiling.rotates && bytes > 0 ? bytes + 2 * kPageAlignment : 0;
 }
 
 int64_t Plan::SelectionBytes(const Sequence& sequence) const {

@@ -46,6 +46,8 @@ struct Tiling {
   bool gathers = false;
   // On a GPU: int8 pages are first widened into scratch memory, and the kernel reads them there.
   bool widens = false;
+  // On a GPU: the kernel rotates the queries and results of int8 pages, so no pass has to.
+  bool rotates = false;
 
   ATTND_HOST_DEVICE int32_t slice_tokens() const { return kSliceRows / packed_heads; }
   ATTND_HOST_DEVICE int32_t tile_tokens() const { return slices * slice_tokens(); }

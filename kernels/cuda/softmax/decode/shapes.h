@@ -78,7 +78,8 @@ inline softmax::Tiling ChooseTiling(const Geometry& g, int32_t queries, int32_t 
           .workers = multiprocessors * ResidentBlocks(PaddedDim(g), bands) / 2,
           .decode_part_steps = std::max(2, bands * kPartBytes / StepBytes(g)),
           .folds = true,
-          .form = static_cast<uint8_t>(kFirstForm + bands)};
+          .form = static_cast<uint8_t>(kFirstForm + bands),
+          .rotates = g.is_int8()};
 }
 
 // The thread block that ends a tile's last part merges them all, which saves a launch. In a round

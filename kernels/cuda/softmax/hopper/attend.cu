@@ -133,10 +133,10 @@ cudaError_t LaunchType(const Parameters& parameters, const uint32_t* pages, Chai
 }  // namespace
 }  // namespace hopper
 
-cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages, bool rotates,
+cudaError_t AttendHopper(const softmax::Work& work, const uint32_t* pages,
                          hopper::Counters* counters, Chain& chain) {
   hopper::Parameters parameters{
-      .work = work, .counters = counters, .merges = hopper::MergesItself(work), .rotates = rotates};
+      .work = work, .counters = counters, .merges = hopper::MergesItself(work)};
   if (const cudaError_t error = hopper::MakeTensorMaps(work, parameters.maps)) return error;
   if (work.geometry.is_int8()) {
     using enum hopper::Form;

@@ -163,7 +163,7 @@ class Consumer {
       bias_block_ = -1;
     }
     if constexpr (C::kInt8) {
-      if (parameters_.rotates) {
+      if (work_.tiling.rotates) {
         RotateQueries(shared_.q[q_at_.slot][slice_]);
         ptx::SyncNamed(1 + slice_, ptx::kWarpgroupThreads);
       }
@@ -390,7 +390,7 @@ class Consumer {
   __device__ void Finish(const Job& job) {
     if constexpr (C::kModifies) QueryModifiers::Rescale(work_, out_);
     if constexpr (C::kInt8) {
-      if (parameters_.rotates) RotateRows(out_);
+      if (work_.tiling.rotates) RotateRows(out_);
 #pragma unroll
       for (float& x : out_) x *= kInt8Shrinkage;
     }

@@ -5,34 +5,15 @@
 
 #include "kernels/cuda/element.cuh"
 #include "kernels/cuda/softmax/hopper/shared.cuh"
+#include "kernels/cuda/softmax/int8/row.cuh"
 #include "kernels/cuda/softmax/online_softmax.cuh"
-#include "kernels/plan/softmax/int8.h"
 
 namespace attnd::cuda::hopper {
 
-// From a warp: softmax::int8::Hadamard of each row of a tensor core's accumulators. Two bits of a
-// column are the lane's, and the others are those of the element, but for the one that is its row.
+// From a warp: each row of a tensor core's accumulators.
 template <int kCount>
 __device__ void RotateRows(float (&x)[kCount]) {
-#pragma unroll
-  for (int half = 1; half < kCount; half *= 2) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (RowOfElement(half) != 0 || (i & half) != 0) continue;
-      const float sum = x[i] + x[i + half];
-      x[i + half] = x[i] - x[i + half];
-      x[i] = sum;
-    }
-  }
-#pragma unroll 1
-  for (int half = 1; half < kQuadLanes; half *= 2) {
-    const float sign = (ptx::LaneIndex() & half) != 0 ? -1 : 1;
-#pragma unroll
-    for (float& each : x) each = fmaf(each, sign, __shfl_xor_sync(ptx::kAllLanes, each, half));
-  }
-  const float norm = softmax::int8::HadamardNorm(2 * kCount);
-#pragma unroll
-  for (float& each : x) each *= norm;
+  int8::Hadamard</*kRowBit=*/2>(x, kQuadLanes, 2 * kCount);
 }
 
 // From a warpgroup, which must then meet: a slice of queries in bfloat16, in place.

@@ -115,14 +115,6 @@ inline bool Serves(const Geometry& g) {
 // for all but huge ones. It makes up for that in its results, and its caller in the logits.
 inline constexpr float kInt8Shrinkage = 0x1p16F;
 
-// Whether the kernel needs no passes around it to rotate the queries and results of int8 pages.
-inline bool CanRotate(const softmax::Work& work) {
-  const Geometry& g = work.geometry;
-  const int padded = PaddedDims(g.key_dim, g.value_dim, /*exact=*/false).key;
-  return !work.tiling.widens && g.dtype == DType::kBFloat16 && g.key_dim == padded &&
-         g.value_dim == padded;
-}
-
 inline bool ServesModifiers(const softmax::Work& work) {
   return work.geometry.larger_dim() <= 128 && !work.logits.capped && !work.geometry.is_int8();
 }
@@ -180,7 +172,9 @@ inline softmax::Tiling ChooseTiling(const Geometry& g, const softmax::Pattern& p
       .blocks_per_step = shape.blocks_per_step,
       .workers = multiprocessors,
       .folds = Folds(form, dims),
-      .form = static_cast<uint8_t>(form)};
+      .form = static_cast<uint8_t>(form),
+      .rotates = g.is_int8() && g.dtype == DType::kBFloat16 && g.key_dim == dims.key &&
+                 g.value_dim == dims.value};
   if (!modifies && !pattern.listed() && FitsInSlice(g, queries)) {
     const int step_bytes = shape.blocks_per_step * kPageTokens * 2 * (dims.key + dims.value);
     tiling.packed_heads = softmax::MostPackedHeads(g);

@@ -55,8 +55,7 @@ struct Parameters {
   TensorMaps maps;
   softmax::Work work;
   Counters* counters;
-  bool merges;   // As MergesItself says.
-  bool rotates;  // The queries and results of int8 pages.
+  bool merges;  // As MergesItself says.
 };
 
 // A short page table travels with a decode launch, which is the quickest way to the GPU.

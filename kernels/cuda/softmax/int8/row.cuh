@@ -11,6 +11,32 @@ namespace attnd::cuda::int8 {
 
 using softmax::int8::Direction;
 
+// From a warp: the same operations as softmax::int8::Hadamard, on rows that `lanes` lanes share. An
+// element's index gives the other bits of its column, but for `kRowBit`, which tells two rows
+// apart.
+template <int kRowBit = 0, int kCount>
+__device__ void Hadamard(float (&x)[kCount], int lanes, int dim) {
+#pragma unroll
+  for (int half = 1; half < kCount; half *= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (half == kRowBit || (i & half) != 0) continue;
+      const float sum = x[i] + x[i + half];
+      x[i + half] = x[i] - x[i + half];
+      x[i] = sum;
+    }
+  }
+#pragma unroll 1
+  for (int half = 1; half < lanes; half *= 2) {
+    const float sign = (ptx::LaneIndex() & half) != 0 ? -1 : 1;
+#pragma unroll
+    for (float& each : x) each = fmaf(each, sign, __shfl_xor_sync(ptx::kAllLanes, each, half));
+  }
+  const float norm = softmax::int8::HadamardNorm(dim);
+#pragma unroll
+  for (float& each : x) each = __fmul_rn(each, norm);
+}
+
 // A lane's 16 elements of a row. If the dim is a power of two a warp has several rows, and
 // otherwise one. Whole warps call everything here, with null for a row that isn't there.
 class RowPiece {
@@ -49,7 +75,7 @@ class RowPiece {
 
   // `line` is the warp's own shared memory for a row, aligned to 16 bytes.
   __device__ void Rotate(Direction direction, float* line) {
-    if (IsInRegisters(dim_)) return Hadamard();
+    if (IsInRegisters(dim_)) return Hadamard(x_, lanes_, dim_);
     Store(DType::kFloat32, line);
     RotateLine(line, dim_, direction);
     Load(DType::kFloat32, line);
@@ -104,29 +130,6 @@ class RowPiece {
     for (int i = 0; i < kElements; ++i) {
       if (first_ + i < dim_) to[i] = from[i];
     }
-  }
-
-  // The same operations as softmax::int8::Hadamard.
-  __device__ void Hadamard() {
-#pragma unroll
-    for (int half = 1; half < kElements; half *= 2) {
-#pragma unroll
-      for (int i = 0; i < kElements; ++i) {
-        if ((i & half) != 0) continue;
-        const float sum = x_[i] + x_[i + half];
-        x_[i + half] = x_[i] - x_[i + half];
-        x_[i] = sum;
-      }
-    }
-#pragma unroll 1
-    for (int half = 1; half < lanes_; half *= 2) {
-      const float sign = (ptx::LaneIndex() & half) != 0 ? -1 : 1;
-#pragma unroll
-      for (float& x : x_) x = fmaf(x, sign, __shfl_xor_sync(ptx::kAllLanes, x, half));
-    }
-    const float norm = softmax::int8::HadamardNorm(dim_);
-#pragma unroll
-    for (float& x : x_) x = __fmul_rn(x, norm);
   }
 
   const int dim_;
