@@ -9,7 +9,7 @@ import torch
 import attnd
 from attnd.transformers import ServerCache
 from interrupts import interrupted_everywhere
-from tiny_models import FAMILIES, assert_close, build, columns, generate, prompts
+from tiny_models import FAMILIES, assert_close, assert_same, build, columns, generate, prompts
 
 
 @pytest.fixture(autouse=True)
@@ -203,3 +203,15 @@ def test_a_compiled_model_takes_them_too(embedded, device, full_steps):
         assert_close(one_by_one(compiled, inputs, cache, 5, 9), want[:, 5:])
     torch.compiler.reset()
     assert len(full_steps) == 2 * 2
+
+
+def test_a_model_may_be_compiled_before_its_prompt(embedded, device):
+    model, inputs = build().to(device), on(device, prompts(9, 6))
+    want = generate(model, inputs)
+    model.compile(backend="eager")
+    try:
+        with ServerCache(embedded, model) as cache:
+            got = generate(model, inputs, cache)
+    finally:
+        torch.compiler.reset()
+    assert_same(got, want)

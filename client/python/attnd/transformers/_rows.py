@@ -16,6 +16,7 @@ from torch.nn import Module
 from transformers import Cache, PreTrainedModel
 
 from attnd._core._owner import Owner
+from attnd._core._pytorch import untraced
 from attnd.errors import AttndError, ResourceExhaustedError, UnavailableError
 from attnd.operators import Dense
 from attnd.session import Batch, Session
@@ -132,6 +133,7 @@ class Rows(Store):
         is_first = not self.length or self.lacks_record
         return is_first or (tokens > 1 and self.length + tokens >= self._next_record)
 
+    @untraced
     def record(self) -> None:
         self.wants_record = self.lacks_record = False
         if self.local:  # Nothing can go on from its sessions alone.
@@ -148,6 +150,7 @@ class Rows(Store):
         for session, record in zip(self.sessions, records, strict=True):
             session.set_client_state(record)
 
+    @untraced
     def recover(self, problem: AttndError) -> bool:
         if not (self.length and _replay.is_loss(problem, self.sessions)):
             return False
