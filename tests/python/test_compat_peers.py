@@ -20,6 +20,7 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU"),
     pytest.mark.parametrize("device", ["cuda"], indirect=True),
     pytest.mark.usefixtures("served"),
+    pytest.mark.also_embedded,
 ]
 
 TOKENS, HEADS, DIM = 200, 4, 64

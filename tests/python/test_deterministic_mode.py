@@ -9,7 +9,7 @@ from attnd import compat
 from attnd._core import _calls
 from attnd.compat import flash_attn_3, flash_attn_4
 
-pytestmark = pytest.mark.usefixtures("served")
+pytestmark = [pytest.mark.usefixtures("served"), pytest.mark.also_embedded]
 
 CUTS, ONE = torch.tensor([0, 64]), torch.ones(1, 1, 1, 1)
 FUNCTIONS = {

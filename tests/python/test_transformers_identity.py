@@ -13,6 +13,8 @@ from attnd.transformers._checksums import checksums, grid_sums
 from servers import ROOT
 from tiny_models import assert_close, assert_same, build, columns, generate, prompts
 
+pytestmark = pytest.mark.also_embedded
+
 
 @pytest.fixture(autouse=True)
 def _no_grad():

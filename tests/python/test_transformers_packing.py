@@ -9,6 +9,8 @@ from transformers import AutoModel, DataCollatorWithFlattening
 from attnd.transformers import ServerAttention, ServerCache
 from tiny_models import GROUPED, STRETCHED, assert_close, build, configure, prompts, seeing, sharpen
 
+pytestmark = pytest.mark.also_embedded
+
 LENGTHS = [[9, 1, 1, 2, 7], [3, 17]]
 ENCODER = {"intermediate_size": 48, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}

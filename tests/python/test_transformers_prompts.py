@@ -11,6 +11,8 @@ from transformers import DynamicCache, EncoderDecoderCache
 from attnd.transformers import ServerCache
 from tiny_models import IMAGE, STRETCHED, assert_same, build, columns, generate, prompts, seeing
 
+pytestmark = pytest.mark.also_embedded
+
 
 @pytest.fixture(autouse=True)
 def _no_grad():

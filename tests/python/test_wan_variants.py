@@ -12,6 +12,8 @@ from oracle import TOLERANCE
 from test_wan import LONG, ROLLING, SMALL, denoise, disagreement, passes, sparse
 from wan_model import Pipeline, SelfAttention, rotate
 
+pytestmark = pytest.mark.also_embedded
+
 
 class Variant(SelfAttention):
     """It keeps a window of frames, and its attributes say how it departs from Self-Forcing."""
