@@ -164,7 +164,7 @@ class OnlineSoftmax {
     return fmaxf(even, odd);
   }
 
-  // The larger of that and zero. Positive floats are in the order of their bits, and one
+  // The larger of TopOf and zero. Positive floats are in the order of their bits, and one
   // instruction takes the largest of three integers, but only of two floats.
   template <int kScores>
   __device__ static float BoundOf(const float (&scores)[kScores], int row) {

@@ -120,8 +120,8 @@ class Consumer {
         Await(out_);
         OnlineSoftmax::Rescale(decay, out_);
       };
-      // That product has all but ended, and frees the registers for rounding among the
-      // exponentials.
+      // The last step's product has all but ended by the exponentials. Waiting for it there frees
+      // the registers of its weights, so that the new ones are rounded as they come.
       softmax_.WeighAnd</*kScreens=*/true>(scores, work_.logits.factor, raised, [&] {
         Await(out_);
         shared_.v_ring.Release(last);

@@ -10,7 +10,7 @@
 
 namespace attnd::cuda::hopper {
 
-// From a warp: each row of a tensor core's accumulators.
+// From a warp: rotates each row of a tensor core's accumulators.
 template <int kCount>
 __device__ void RotateRows(float (&x)[kCount]) {
   int8::Hadamard</*kRowBit=*/2>(x, kQuadLanes, 2 * kCount);
