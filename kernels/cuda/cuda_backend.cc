@@ -242,7 +242,7 @@ absl::StatusOr<cudaDeviceProp> FindGpu(int index) {
     int version = 0;
     const bool has_driver = cudaDriverGetVersion(&version) == cudaSuccess && version > 0 &&
                             error != cudaErrorStubLibrary;
-    return FailedSearch{.error = cudaGetErrorString(error),
+    return FailedSearch{.error = TextOf(error),
                         .driver_answered = has_driver && error != cudaErrorNoDevice,
                         .has_driver = has_driver,
                         .has_device_files = HasGpuDeviceFiles(),

@@ -7,11 +7,17 @@
 
 namespace attnd::cuda {
 
+std::string TextOf(cudaError_t error) {
+  return absl::StrCat(cudaGetErrorString(error), " (", cudaGetErrorName(error), ")",
+                      error == cudaErrorInitializationError
+                          ? ", as in any process that was forked after its parent had used CUDA. "
+                            "Start such a process with spawn"
+                          : "");
+}
+
 absl::Status Check(cudaError_t error, const char* doing) {
   if (error == cudaSuccess) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat("CUDA failed while ", doing, ": ",
-                                          cudaGetErrorString(error), " (", cudaGetErrorName(error),
-                                          ")."));
+  return absl::InternalError(absl::StrCat("CUDA failed while ", doing, ": ", TextOf(error), "."));
 }
 
 absl::StatusOr<StreamHandle> MakeStream() {

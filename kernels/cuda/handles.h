@@ -7,12 +7,16 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 
 namespace attnd::cuda {
+
+// For a message, with the usual cause if there is one.
+std::string TextOf(cudaError_t error);
 
 // OK, or Internal with a message that says what was being done.
 absl::Status Check(cudaError_t error, const char* doing);

@@ -32,7 +32,8 @@ assert attend()
 
 @pytest.mark.also_embedded
 def test_the_default_client_is_made_once_and_outlives_a_fork_and_a_close(address):
-    environment = os.environ | {"ATTND_ADDRESS": address}
+    # A child can't embed an engine on a GPU that its parent has used.
+    environment = os.environ | {"ATTND_ADDRESS": address, "ATTND_DEVICE": "cpu"}
     subprocess.run([sys.executable, "-c", PROGRAM], env=environment, check=True, timeout=120)
 
 

@@ -318,6 +318,18 @@ def test_a_forked_child_is_told_to_connect_again():
     assert "Connect in the child" in ran.stderr
 
 
+@pytest.mark.usefixtures("on_gpu")
+@pytest.mark.parametrize("use", ["attnd.embed(device='cuda')", "torch.ones(1, device='cuda')"])
+def test_a_child_that_was_forked_after_cuda_began_is_told_why_it_has_no_gpu(use):
+    ran = python(
+        f"import attnd, os, torch\nused = {use}\n"
+        "if not os.fork():\n"
+        "    attnd.embed(device='auto')\n"
+        "os.wait()"
+    )
+    assert "forked after its parent had used CUDA" in ran.stderr
+
+
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
