@@ -101,8 +101,8 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
         )
 
     dense, flash_3 = _softmax(*wan, seen=32256), partial(_against, "FlashAttention 3")
-    yield from _rows("dense", chunk, dense, "", None, flash_3(1.405, 1.12), flash_3(3.776, 0.97))
-    yield from _rows("dense-step", "the same, as a step", dense, "", None, flash_3(1.405, 1))
+    yield from _rows("dense", chunk, dense, "", None, flash_3(1.431, 1.12), flash_3(3.776, 0.97))
+    yield from _rows("dense-step", "the same, as a step", dense, "", None, flash_3(1.431, 1))
     flash = partial(peers.sdpa, SDPBackend.FLASH_ATTENTION, *wan, False)
     work = "the same, on the portable path"
     yield from _rows("dense-portable", work, dense, "FlashAttention-2", flash, Goal(0.8), Goal(0.8))
@@ -112,8 +112,8 @@ def _softmax_rows(light_forcing: Path | None) -> Iterator[Row]:
         ("dense-causal", 128, 128, flash_3(1.691, 1), flash_3(4.964, 0.97)),
         ("dense-causal-64", 64, 64, flash_3(1.089, 0.95), flash_3_or_cudnn(2.731)),
         ("dense-causal-96", 96, 96, flash_3(1.422, 0.95), flash_3_or_cudnn(4.079)),
-        ("dense-causal-192", 192, 128, flash_3(1.988, 0.95), flash_3_or_cudnn(7.843)),
-        ("dense-causal-256", 256, 256, flash_3(3.114, 0.95), flash_3_or_cudnn(12.368)),
+        ("dense-causal-192", 192, 128, flash_3(2.035, 0.95), flash_3_or_cudnn(7.843)),
+        ("dense-causal-256", 256, 256, flash_3(3.221, 0.95), flash_3_or_cudnn(12.368)),
     ):
         costs = _softmax((2, 32, 8192, dim), (2, 8, 8192, dim), 4096, value_dim)
         work = f"2 × 8,192 tokens, 32/8 × {dim}" + f"/{value_dim}" * (value_dim != dim)
@@ -209,7 +209,8 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
     costs, work = _scan(tokens, 16, 16, 128, 4), "4 × 8,192 tokens, 16 × 128, a gate per head"
     yield from _rows("gated-linear", work, costs, "FLA", None, Goal(1.5, 0.602), Goal(1.5, 1.659))
     costs, work = _scan(tokens, 16, 16, 128, 512), "4 × 8,192 tokens, 16 × 128, a gate per channel"
-    yield from _rows("gated-linear-channel", work, costs, "", None, _against("FLA", 1.329), Goal())
+    fla = partial(_against, "FLA")
+    yield from _rows("gated-linear-channel", work, costs, "", None, fla(1.329), fla(4.599))
 
     flash_qla = partial(_against, "FlashQLA")
     costs, work = _scan(tokens, 16, 32, 128, 6), "4 × 8,192 tokens, 16/32 × 128, gated, normalised"
@@ -226,7 +227,7 @@ def _scan_rows(fast_attn_kernels: Path | None) -> Iterator[Row]:
         "delta-token", work, (states, states), "", None, _against("FlashInfer", 0.2645, 0.97)
     )
     costs, work = _scan(tokens, 16, 16, 128, 514), "4 × 8,192 tokens, 16 × 128, a gate per channel"
-    yield from _rows("delta-channel", work, costs, "", None, _against("FLA", 1.716), Goal())
+    yield from _rows("delta-channel", work, costs, "", None, fla(1.716), fla(5.401))
 
 
 def all_rows(light_forcing: Path | None, fast_attn_kernels: Path | None) -> list[Row]:
