@@ -29,7 +29,7 @@ struct Config {
   static constexpr bool kModifies = kForm == Form::kModified;
   static constexpr bool kInt8 = kHasInt8;
   static constexpr bool kSkips = kForm == Form::kSparse;  // Slices wait only for their own steps.
-  // A step's softmax runs during the last step's product.
+  // A step's softmax starts during the last step's product.
   static constexpr bool kOverlaps =
       kShape.slices == 2 && (kShape.blocks_per_step == 2 || kForm == Form::kWide);
   // The slices start their products in turn, which pays only where a step is one block.
