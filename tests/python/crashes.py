@@ -165,9 +165,9 @@ class User:
         def bounds(layers):
             return [(x.previous_start, x.length) for x in layers]
 
-        alike = [x for x in reversed(states) if bounds(x) == bounds(layers)]
-        nearest = min(alike, key=lambda x: sum(errors(x)), default=None)
-        return nearest if nearest and all(x <= 1 for x in errors(nearest)) else None
+        alike = [(x, errors(x)) for x in reversed(states) if bounds(x) == bounds(layers)]
+        nearest, its_errors = min(alike, key=lambda x: sum(x[1]), default=(None, []))
+        return nearest if all(x <= 1 for x in its_errors) else None
 
 
 def run(kills, seed=0, device="cpu"):

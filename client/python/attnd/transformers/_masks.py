@@ -147,8 +147,7 @@ def make_mask(
     """Takes what transformers gives to any mask function."""
     q_offset, window = int(q_offset), local_size or 0
     keys = kv_offset + kv_length
-    real = real_keys(attention_mask, batch_size, keys, q_offset + q_length)
-    real = real[:, kv_offset:] if kv_offset else real
+    real = real_keys(attention_mask, batch_size, keys, q_offset + q_length)[:, kv_offset:]
     past, documents = q_offset - kv_offset, current_documents()
     is_decoding = q_length == kv_length - past == 1 and mask_function is causal_mask_function
     if (
