@@ -129,7 +129,7 @@ def test_an_interrupt_loses_no_session_on_its_way_to_a_cache(client, method):
     owner = Owner(client, None)
     with once_after(attnd.Client, method, ctrl_c), pytest.raises(KeyboardInterrupt):
         owner.create(owner, [LAYER], 3)
-    owner.close(None)
+    owner.close()
     wait_until(lambda: not client.list_sessions())
 
 

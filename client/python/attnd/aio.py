@@ -208,7 +208,7 @@ class Buffer(BaseBuffer):
         return self
 
     async def __aexit__(self, kind: object, exception: BaseException | None, _: object) -> None:
-        await self._delete(exception)
+        await self._delete(after_failure=exception is not None)
 
 
 class _Steps(ABC):

@@ -144,11 +144,13 @@ class BaseBuffer:
     async def _renew(self) -> None:
         await self._call("WriteBuffer", pb.WriteBufferRequest(buffer_id=self.id))
 
-    async def _delete(self, cause: BaseException | None = None) -> None:
+    async def _delete(self, *, after_failure: bool = False) -> None:
         # Don't hide a first failure behind its consequence. The buffer will expire.
-        with contextlib.suppress(AttndError if cause else NotFoundError):
+        with contextlib.suppress(AttndError if after_failure else NotFoundError):
             await self._call(
-                "DeleteBuffer", pb.DeleteBufferRequest(buffer_ids=[self.id]), retry=cause is None
+                "DeleteBuffer",
+                pb.DeleteBufferRequest(buffer_ids=[self.id]),
+                retry=not after_failure,
             )
 
     async def _call(self, method: str, request: Any, *, retry: bool = True) -> None:
@@ -185,4 +187,4 @@ class Buffer(BaseBuffer):
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        finish(self._delete(exception))
+        finish(self._delete(after_failure=exception is not None))

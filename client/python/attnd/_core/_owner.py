@@ -59,20 +59,20 @@ class Owner:
             self._users.pop(session, None)
 
     def delete_unused(
-        self, user: object, used: Sequence[Session], cause: BaseException | None = None
+        self, user: object, used: Sequence[Session], *, after_failure: bool = False
     ) -> None:
         """Deletes the user's other sessions, and those of collected users."""
         users = self._users.copy()  # Copies of a cache may be in other threads.
         unused = [x for x, ref in users.items() if ref() in (user, None) and x not in used]
-        self._delete(unused, cause)
+        self._delete(unused, after_failure)
 
-    def close(self, cause: BaseException | None) -> None:
+    def close(self, *, after_failure: bool = False) -> None:
         with self._starting:
             collected, self._collected = self._collected, None
         if collected:
             collected.put(None)
         sessions, self._users = list(self._users), {}
-        self._delete(sessions, cause)
+        self._delete(sessions, after_failure)
 
     def _own(self, user: object, make: Callable[[], list[Session]]) -> list[Session]:
         """Gives the user the sessions that `make` creates. No interrupt can come between."""
@@ -105,8 +105,8 @@ class Owner:
             with contextlib.suppress(AttndError, ValueError):
                 self.delete_unused(None, [])
 
-    def _delete(self, sessions: Sequence[Session], cause: BaseException | None) -> None:
-        if sessions and cause is None:
+    def _delete(self, sessions: Sequence[Session], after_failure: bool) -> None:
+        if sessions and not after_failure:
             self._send_deletion(sessions, retry=True)
         elif sessions:  # Don't hide or delay a first failure. What is left expires.
             with contextlib.suppress(AttndError):

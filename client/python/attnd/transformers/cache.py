@@ -92,7 +92,7 @@ class ServerCache(StoreCache):
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         with self._exit:
             self._block.layout = {}
-            self._block.owner.close(exception)
+            self._block.owner.close(after_failure=exception is not None)
 
     @property
     def sessions(self) -> list[Session]:

@@ -89,7 +89,7 @@ class WanCache:
 
     def reset(self) -> None:
         """Frees the server's memory now, rather than when the next video starts."""
-        self._free(None)
+        self._free()
 
     def close(self) -> None:
         """Frees the server's memory, and gives the pipeline its own attention back."""
@@ -104,11 +104,11 @@ class WanCache:
         for name in self._named:
             setattr(self._pipeline, name, None)
         self._shared.modules, self._named = [], {}
-        self._free(exception)
+        self._free(after_failure=exception is not None)
 
-    def _free(self, cause: BaseException | None) -> None:
+    def _free(self, *, after_failure: bool = False) -> None:
         try:
-            self._shared.owner.close(cause)
+            self._shared.owner.close(after_failure=after_failure)
         finally:
             for videos in list(self._videos):
                 videos.reset()

@@ -245,10 +245,10 @@ def _sessions(client: Client) -> Iterator[Owner]:
     owner = Owner(client, None)
     try:
         yield owner
-    except BaseException as problem:
-        owner.close(problem)
+    except BaseException:
+        owner.close(after_failure=True)
         raise
-    owner.close(None)
+    owner.close()
 
 
 def _tolerance(result: Tensor) -> float:

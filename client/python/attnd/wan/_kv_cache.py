@@ -92,10 +92,10 @@ class Videos:
         self._format: _Format | None = None
         self._phases: dict[tuple[Grid, int, torch.device], torch.Tensor] = {}
 
-    def reset(self, cause: BaseException | None = None) -> None:
-        """With a `cause`, a server that is away isn't waited for."""
+    def reset(self, *, after_failure: bool = False) -> None:
+        """After a failure, a server that is away isn't waited for."""
         self.sessions, self._layers, self._format, self._phases = [], [], None, {}
-        self._shared.owner.delete_unused(self, [], cause)
+        self._shared.owner.delete_unused(self, [], after_failure=after_failure)
 
     def _length(self, index: int) -> int:
         """The video's tokens so far."""
@@ -237,8 +237,8 @@ class Videos:
         self.reset()
         try:
             self.sessions = self._shared.owner.create(self, specs, given.batch)
-        except BaseException as problem:
-            self.reset(problem)
+        except BaseException:
+            self.reset(after_failure=True)
             raise
         self._layers, self._format = [_Layer(pattern, skew=start) for pattern in patterns], given
 
